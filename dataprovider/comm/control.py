@@ -1,0 +1,172 @@
+"""The Unix socket that every peer holds to the coordinator, whichever comm driver is in use.
+
+It carries the rare, long messages and the memory's descriptor, and its closing tells of a death. `Hello` and `Refusal`
+must never change, so that any two releases can tell that they differ.
+"""
+
+import os
+import socket
+import struct
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from dataprovider.comm import runtime
+from dataprovider.comm.messages import Failure
+from dataprovider.comm.statistics import Statistics
+from dataprovider.errors import ServiceError
+from dataprovider.plan.state import Identity
+from dataprovider.plan.stream import Rules
+from dataprovider.version import __version__
+
+REQUEST_LIMIT = 1 << 16  # bytes in a message to the coordinator
+_LENGTH = struct.Struct("<I")
+
+
+class Control(Struct, tag=True):
+    pass
+
+
+class Hello(Control):
+    version: str
+    pid: int
+    generator: bool  # whether the peer wants batches, or only to ask and tell
+
+
+class Refusal(Control):
+    """The last message before the coordinator hangs up."""
+
+    failure: Failure
+
+
+class Facts(Struct):
+    """What a generator must know of the data and the options."""
+
+    rules: Rules
+    identity: Identity
+    files: list[str]
+    classes: list[str | int | None]
+    seed: int
+    batch_size: int
+    rank: int
+    world_size: int
+    max_batches: int | None
+    n_buckets: int
+    live: bool  # whether the data changes between epochs
+    shared: bool  # whether other generators are expected
+    recipe: dict[str, str]  # the sources and options as text, to compare with another job's
+    config: str | None  # the file that they came from
+
+
+class Welcome(Control):
+    facts: Facts
+    channel: str
+    driver: bytes  # pickled, since it may be a user's own
+
+
+class Scanning(Control):
+    done: int
+    total: int
+
+
+class Started(Control):
+    pid: int
+
+
+class Ask(Control):
+    """For the statistics."""
+
+
+class Report(Control):
+    statistics: Statistics
+
+
+class Stop(Control):
+    wait_for_writers: bool
+
+
+_decode = msgspec.msgpack.Decoder(Hello | Refusal | Welcome | Scanning | Started | Ask | Report | Stop).decode
+
+
+def frame(message: Control) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+def unframe(buffer: bytearray, limit: int | None = None) -> Control | None:
+    """Take one whole message off the front of `buffer`, if it has one."""
+    if len(buffer) < _LENGTH.size:
+        return None
+    (length,) = _LENGTH.unpack_from(buffer)
+    if limit is not None and length > limit:
+        raise ValueError(f"A message claims to be {length:,} bytes long.")
+    if len(buffer) < (end := _LENGTH.size + length):
+        return None
+    body, buffer[:end] = bytes(buffer[_LENGTH.size : end]), b""
+    message: Control = _decode(body)
+    return message
+
+
+class Lifeline:
+    """A peer's blocking end of the socket."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self.socket = connected
+        self.fds: list[int] = []
+        self._buffer = bytearray()
+
+    @classmethod
+    def dial(cls, folder: Path, *, generator: bool, timeout: float | None = None) -> "Lifeline":
+        """Connect and say hello. Raises `OSError` if nobody listens."""
+        lifeline = cls(socket.socket(socket.AF_UNIX))
+        try:
+            lifeline.socket.settimeout(None)
+            with runtime.socket_path(runtime.control_socket(folder)) as path:
+                lifeline.socket.connect(path)
+            lifeline.socket.settimeout(timeout)
+            lifeline.socket.sendall(frame(Hello(__version__, os.getpid(), generator)), _NO_SIGNAL)
+        except BaseException:
+            lifeline.close()
+            raise
+        return lifeline
+
+    def send(self, message: Control) -> None:
+        """Send, if anyone is there. The next `receive` tells if not."""
+        try:
+            self.socket.sendall(frame(message), _NO_SIGNAL)
+        except ConnectionError:
+            return
+
+    def receive(self) -> Control | None:
+        """The next message, or None once the other end has closed. A refusal is raised."""
+        while (message := unframe(self._buffer)) is None:
+            try:
+                data, fds, _, _ = socket.recv_fds(self.socket, 1 << 18, 1)
+            except ConnectionError:
+                return None
+            except TimeoutError:
+                raise ServiceError("The coordinator does not answer. Is its process suspended?") from None
+            for fd in fds:
+                os.set_inheritable(fd, False)
+            self.fds += fds
+            if not data:
+                return None
+            self._buffer += data
+        if isinstance(message, Refusal):
+            raise message.failure.error()
+        return message
+
+    def close(self) -> None:
+        self.socket.close()
+        while self.fds:
+            os.close(self.fds.pop())
+
+    def __enter__(self) -> "Lifeline":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+_NO_SIGNAL: int = getattr(socket, "MSG_NOSIGNAL", 0)

@@ -1,0 +1,168 @@
+"""The small messages that cross a comm driver. Arrays and row lists lie in shared memory."""
+
+import msgspec
+from msgspec import Struct
+
+from dataprovider import errors
+from dataprovider.plan.stream import Count, Stream
+
+_TEXT_LIMIT = 3400  # bytes, so that a failure fits in any message
+
+
+class Message(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Failure(Struct, array_like=True):
+    """An error on its way to the consumer."""
+
+    kind: str
+    text: str
+
+    @classmethod
+    def of(cls, error: errors.DataProviderError) -> "Failure":
+        kinds = (errors.ConfigError, errors.DataError, errors.ServiceError)
+        kind = next((kind for kind in kinds if isinstance(error, kind)), errors.WorkerError)
+        return cls(kind.__name__, str(error).encode(errors="backslashreplace").decode())
+
+    def clipped(self) -> "Failure":
+        data, half = self.text.encode(), _TEXT_LIMIT // 2
+        if len(data) <= _TEXT_LIMIT:
+            return self
+        return Failure(self.kind, (data[:half] + b"\n[...]\n" + data[-half:]).decode(errors="ignore"))
+
+    def error(self) -> errors.DataProviderError:
+        error: errors.DataProviderError = getattr(errors, self.kind)(self.text)
+        return error
+
+
+class Span(Struct, array_like=True, frozen=True):
+    """Consecutive batches of one epoch of a stream."""
+
+    stream: Stream
+    epoch: int
+    first: int
+    count: int
+
+
+# From a generator
+
+
+class Attach(Message):
+    """The first message on any channel: the other end is open."""
+
+
+class Seek(Message):
+    """Deliver from here on. Buckets that were announced before are given up, except those in `held`."""
+
+    token: Count  # repeated in each answer, so that answers to an earlier seek can be told apart
+    stream: Stream
+    epoch: Count
+    batch: Count
+    length: Count  # batches in this epoch
+    later_length: Count  # and in each later one
+    limit: Count | None  # batches that will be wanted at most
+    held: list[int]
+
+
+class Advance(Message):
+    """Where the generator stands. Buckets that it has finished are free, except those in `held`."""
+
+    finished: Count  # buckets, since the seek
+    held: list[int]
+    epoch: Count
+    batch: Count
+    rows: Count  # delivered since it attached
+    seconds: float  # since it first asked for a batch
+    waited: float  # the part of them that it spent waiting
+    waiting: bool  # whether it has asked for a batch that is not there
+
+
+class Refresh(Message):
+    """Ask for the data as of now, or as of `snapshot`. The answer is a `Refreshed`."""
+
+    token: Count
+    epoch: Count | None  # that is starting; None only looks
+    snapshot: tuple[int, ...] | None
+
+
+# To a generator
+
+
+class Ready(Message):
+    """A bucket holds `count` batches. A `failure` stands in the place of the batch after them."""
+
+    token: int
+    bucket: int
+    first: int
+    count: int
+    size: int
+    lent: bool  # no other generator will see this bucket
+    failure: Failure | None
+
+
+class Refreshed(Message):
+    """The size of the data in a snapshot. No snapshot means that the one asked for is gone."""
+
+    token: int
+    snapshot: tuple[int, ...] | None
+    n_rows: int = 0
+    class_rows: tuple[int, ...] = ()
+    windowed: bool = False
+    failure: Failure | None = None
+
+
+# To a worker
+
+
+class Plan(Message):
+    bucket: int
+    span: Span
+    fresh: bool  # the first bucket after a seek
+    look_ahead: bool
+
+
+class Decode(Message):
+    blocks: list[int]
+    addresses: list[int]
+    untouched: int  # the cache has never been written from this address on
+
+
+class Read(Message):
+    bucket: int
+    span: Span
+    share: int = 0  # of `shares` readers that fill one large batch together
+    shares: int = 1
+    careful: bool = False  # announce each batch, since this work has killed a reader before
+
+
+Task = Plan | Decode | Read | Refresh
+
+
+# From a worker
+
+
+class Working(Message):
+    """A careful read starts on a batch."""
+
+    batch: int
+    what: str
+
+
+class Done(Message):
+    """The oldest task is over."""
+
+    seconds: float
+    user_seconds: float = 0  # the part of it that was spent in the user's functions
+    rows: int = 0
+    good: int = 0  # batches in the bucket
+    size: int = 0  # its bytes
+    failure: Failure | None = None
+    failed_blocks: list[int] = []
+
+
+encode = msgspec.msgpack.Encoder().encode
+from_generator = msgspec.msgpack.Decoder(Attach | Seek | Advance | Refresh).decode
+to_generator = msgspec.msgpack.Decoder(Ready | Refreshed).decode
+to_worker = msgspec.msgpack.Decoder(Task).decode
+from_worker = msgspec.msgpack.Decoder(Attach | Working | Done | Refreshed).decode

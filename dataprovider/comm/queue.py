@@ -1,0 +1,81 @@
+"""The default comm driver: a pair of named pipes for each channel.
+
+No queue is shared, since one that is shared hangs for good when a process is killed while it holds the lock.
+"""
+
+import os
+import select
+import struct
+from collections import deque
+
+from dataprovider.comm.driver import MESSAGE_LIMIT, Channel, CommDriver
+
+_LENGTH = struct.Struct("<H")
+_READ_SIZE = 1 << 16
+
+
+class QueueDriver(CommDriver):
+    def create(self, name: str) -> Channel:
+        for suffix in (".up", ".down"):
+            os.mkfifo(name + suffix, 0o600)
+        return _Pipes(name + ".up", name + ".down")
+
+    def open(self, name: str) -> Channel:
+        return _Pipes(name + ".down", name + ".up")
+
+
+class _Pipes(Channel):
+    edge_triggered = False
+
+    def __init__(self, incoming: str, outgoing: str) -> None:
+        # A pipe that is open for both reading and writing opens at once, and never raises SIGPIPE.
+        self._fds: list[int] = []
+        try:
+            for path in (incoming, outgoing):
+                self._fds.append(os.open(path, os.O_RDWR | os.O_NONBLOCK))
+        except OSError:
+            self.close()
+            raise
+        self._messages: deque[bytes] = deque()
+        self._partial = b""
+
+    def try_read(self) -> bytes | None:
+        while not self._messages:
+            try:
+                data = self._partial + os.read(self._fds[0], _READ_SIZE)
+            except BlockingIOError:
+                return None
+            start = 0
+            while len(data) - start >= _LENGTH.size:
+                (length,) = _LENGTH.unpack_from(data, start)
+                if length > MESSAGE_LIMIT:
+                    raise ValueError(f"A message claims to be {length} bytes long.")
+                if (stop := start + _LENGTH.size + length) > len(data):
+                    break
+                self._messages.append(data[start + _LENGTH.size : stop])
+                start = stop
+            self._partial = data[start:]
+        return self._messages.popleft()
+
+    def try_write(self, message: bytes) -> bool:
+        data = _LENGTH.pack(len(message)) + message
+        try:
+            written = os.write(self._fds[1], data)
+        except BlockingIOError:
+            return False
+        while data := data[written:]:  # Linux writes a message whole; other systems may split a long one
+            self.wait_writable(None)
+            written = os.write(self._fds[1], data)
+        return True
+
+    def fileno(self) -> int:
+        return self._fds[0]
+
+    def wait_writable(self, timeout: float | None) -> None:
+        poll = select.poll()
+        poll.register(self._fds[1], select.POLLOUT)
+        poll.poll(None if timeout is None else timeout * 1000)
+
+    def close(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())

@@ -1,0 +1,127 @@
+"""The private folder of sockets, locks and logs. Its permissions are what keeps other users out."""
+
+import fcntl
+import os
+import re
+import secrets
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dataprovider.errors import ConfigError, ServiceError
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
+_SOCKET_PATH_LIMIT = 100  # bytes; systems allow 104 or 108
+_UNNAMED = "@"  # no service name can start with it
+_SUFFIX = ".run"
+
+
+def root() -> Path:
+    """The folder, made if need be and checked.
+
+    The default is not under XDG_RUNTIME_DIR or TMPDIR: a logout removes the first, and each batch job has its own
+    of the second, while a service must be found from all of them.
+    """
+    parent = "/tmp" if os.access("/tmp", os.W_OK | os.X_OK) else tempfile.gettempdir()
+    chosen = os.environ.get("DATAPROVIDER_RUNTIME_DIR")
+    path = Path(chosen or f"{parent}/dataprovider-{os.geteuid()}").expanduser().absolute()
+    cure = "or set DATAPROVIDER_RUNTIME_DIR to a folder that only you can open"
+    try:
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        link, found = path.lstat(), path.stat()
+    except OSError as error:
+        raise ServiceError(f"Cannot make the runtime folder {path}: {error.strerror}. Allow that, {cure}.") from None
+    if found.st_uid != os.geteuid() or link.st_uid not in (os.geteuid(), 0):
+        raise ServiceError(f"The runtime folder {path} belongs to another user. Have it removed, {cure}.")
+    if (mode := stat.S_IMODE(found.st_mode)) & 0o077:
+        raise ServiceError(f"The runtime folder {path} is open to others (mode {mode:o}). Run chmod 700 on it, {cure}.")
+    return path
+
+
+def check_name(name: object) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ConfigError(
+            f"{name!r} cannot name a service. Use up to 64 letters, digits, '_', '-' and '.', and start with neither "
+            "of the last two."
+        )
+    return name
+
+
+def folder_of(name: str | None) -> Path:
+    """Where a coordinator keeps its sockets while it runs. A provider with no name gets a new folder each time."""
+    return root() / ((check_name(name) if name is not None else _UNNAMED + secrets.token_hex(6)) + _SUFFIX)
+
+
+def names() -> list[str]:
+    """The services that may be running."""
+    return sorted(path.stem for path in root().glob("*" + _SUFFIX) if _NAME.fullmatch(path.stem))
+
+
+def control_socket(folder: Path) -> str:
+    return str(folder / "control")
+
+
+def log_file(folder: Path) -> Path:
+    return folder.with_suffix(".log")
+
+
+def claim(folder: Path) -> int | None:
+    """Make `folder` afresh, and return a descriptor that keeps it claimed. None if a live coordinator has it."""
+    with _locked(folder.parent):
+        for other in folder.parent.glob("*" + _SUFFIX):
+            _remove_if_dead(other)
+        try:
+            folder.mkdir(0o700)
+        except FileExistsError:
+            return None
+        fd = os.open(folder, os.O_RDONLY)
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        return fd
+
+
+def claimed(folder: Path) -> bool:
+    """Whether a live coordinator has `folder`. What a killed one left is removed."""
+    with suppress(FileNotFoundError), _locked(folder.parent):
+        _remove_if_dead(folder)
+    return folder.exists()
+
+
+def release(folder: Path) -> None:
+    with suppress(FileNotFoundError), _locked(folder.parent):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_if_dead(folder: Path) -> None:
+    with suppress(OSError), _locked(folder, fcntl.LOCK_NB):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | flags)
+        try:
+            yield
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough if another thread forked meanwhile
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def socket_path(path: str) -> Iterator[str]:
+    """A name for `path` that is short enough for a Unix socket, good while the context lasts."""
+    if len(os.fsencode(path)) <= _SOCKET_PATH_LIMIT:
+        yield path
+        return
+    if not os.path.isdir("/proc/self/fd"):
+        raise ServiceError(f"{path} is too long for a socket. Set DATAPROVIDER_RUNTIME_DIR to a shorter path.")
+    fd = os.open(os.path.dirname(path), os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{fd}/{os.path.basename(path)}"
+    finally:
+        os.close(fd)

@@ -1,0 +1,1 @@
+"""Options and their checks, from Python and from TOML."""

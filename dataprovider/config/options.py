@@ -1,0 +1,196 @@
+"""A provider's options, checked once. Everything behind this module trusts them."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from dataprovider.comm import drivers
+from dataprovider.comm.driver import CommDriver
+from dataprovider.errors import ConfigError, nearest
+from dataprovider.sizes import parse_size
+from dataprovider.sources.choices import Choices
+from dataprovider.sources.labels import ClassName
+
+Function = Callable[..., Any]
+
+_MOST_WORKERS = 1024
+_MOST_BUCKETS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Choices):
+    """None stands for `"auto"`."""
+
+    batch_size: int
+    seed: int = 0
+    max_batches: int | None = None
+    rank: int = 0
+    world_size: int = 1
+    n_readers: int | None = None
+    n_fillers: int | None = None
+    read_multiplier: int | None = None
+    n_buckets: int | None = None
+    cache_size: int | None = None
+    comm_driver: str | CommDriver = "queue"
+    n_generators: int = 1
+    worker_timeout: float | None = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Functions:
+    """The user's code. The coordinator itself never loads it."""
+
+    filter_function: Function | Mapping[ClassName, Function] | None = None
+    process_function: Function | None = None
+    delivery_function: Function | None = None
+    worker_init_function: Function | None = None
+
+
+def check(given: Mapping[str, Any]) -> tuple[Options, Functions]:
+    for name in given:
+        if name not in _CHECKS:
+            raise ConfigError(f"There is no option {name!r}. {nearest(name, _CHECKS)}")
+    if given.get("batch_size") is None:
+        raise ConfigError("batch_size is required: the rows in a batch, for each rank.")
+    values = {name: _CHECKS[name](name, value) for name, value in given.items()}
+    functions = Functions(**{each.name: values.pop(each.name, None) for each in fields(Functions)})
+    options = Options(**values)
+    check_shard(options.rank, options.world_size)
+    return options, functions
+
+
+def check_shard(rank: int, world_size: int) -> None:
+    if rank >= world_size:
+        raise ConfigError(f"rank must be below world_size, which is {world_size}, and not {rank}.")
+
+
+def whole(name: str, value: Any, least: int = 1, most: int = 1 << 62, otherwise: str = "") -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        bounds = f"of {least} or more" if most >= 1 << 62 else f"from {least} to {most:,}"
+        raise ConfigError(f"{name} must be an integer {bounds}{otherwise}, not {value!r}.")
+    return int(value)
+
+
+def seed(name: str, value: Any) -> int:
+    return whole(name, value, 0, (1 << 64) - 1)
+
+
+def function(name: str, value: Any) -> Function | None:
+    if value is not None and not callable(value):
+        raise ConfigError(f"{name} must be a function, not {value!r}.")
+    found: Function | None = value
+    return found
+
+
+def takes_rng(process: Function) -> bool:
+    try:
+        return "rng" in inspect.signature(process).parameters
+    except (TypeError, ValueError):  # built-in functions may have no signature
+        return False
+
+
+def _auto(most: int) -> Callable[[str, Any], int | None]:
+    return lambda name, value: None if _is(value, "auto") else whole(name, value, 1, most, ", or 'auto'")
+
+
+def _is(value: Any, *words: str) -> bool:
+    return isinstance(value, str) and value in words
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def _shuffle(name: str, value: Any) -> Any:
+    if not (isinstance(value, bool | np.bool_) or _is(value, "once")):
+        raise ConfigError(f"shuffle must be True, False or 'once', not {value!r}.")
+    return value if isinstance(value, str) else bool(value)
+
+
+def _size(*words: str) -> Callable[[str, Any], Any]:
+    def parse(name: str, value: Any) -> Any:
+        try:
+            return value if _is(value, *words) else parse_size(value, name)
+        except ConfigError as error:
+            raise ConfigError(f"{error} It may also be {' or '.join(map(repr, words))}.") from None
+
+    return parse
+
+
+def by_class(name: str, value: Any, each: Callable[[str, Any], Any]) -> dict[ClassName, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str | numbers.Integral) for key in value):
+        raise ConfigError(f"{name} must be a dict whose keys are classes, which are strings or integers: {value!r}.")
+    return {str(k) if isinstance(k, str) else int(k): each(f"{name}[{k!r}]", item) for k, item in value.items()}
+
+
+def weight(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ConfigError(f"{name} must be a weight, which is a finite number of 0 or more, not {value!r}.")
+    return float(value)
+
+
+def _weights(name: str, value: Any) -> Any:
+    if value is None or _is(value, "balanced"):
+        return value
+    if isinstance(value, str):
+        raise ConfigError(f"class_weights must be {{class: weight}} or 'balanced', not {value!r}.")
+    weights = by_class(name, value, weight)
+    if not any(weights.values()):
+        raise ConfigError("class_weights must give some class a weight above 0.")
+    return weights
+
+
+def _driver(name: str, value: Any) -> Any:
+    if not (isinstance(value, CommDriver) or _is(value, *drivers.NAMES)):
+        raise ConfigError(f"comm_driver must be 'queue', 'zmq' or a CommDriver object, not {value!r}.")
+    return value
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ConfigError(f"{name} must be a positive number of seconds, or None for no limit, not {value!r}.")
+    return None if value == math.inf else float(value)
+
+
+def _optional(inner: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    return lambda name, value: None if value is None else inner(name, value)
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "batch_size": whole,
+    "shuffle": _shuffle,
+    "seed": seed,
+    "shuffle_window": _size("auto", "all"),
+    "drop_last": _flag,
+    "class_weights": _weights,
+    "class_index_map": _optional(lambda name, value: by_class(name, value, lambda key, index: whole(key, index, 0))),
+    "epoch_size": _optional(whole),
+    "wrap_examples": _flag,
+    "max_batches": _optional(lambda name, value: whole(name, value, 0)),
+    "rank": lambda name, value: whole(name, value, 0),
+    "world_size": lambda name, value: whole(name, value, otherwise=", or 'auto'"),
+    "even_batches": _flag,
+    "make_class_index": _optional(_flag),
+    "make_one_hot": _flag,
+    "make_file_index": _flag,
+    "filter_function": lambda name, f: by_class(name, f, function) if isinstance(f, Mapping) else function(name, f),
+    "process_function": function,
+    "delivery_function": function,
+    "n_readers": _auto(_MOST_WORKERS),
+    "n_fillers": _auto(_MOST_WORKERS),
+    "read_multiplier": _auto(1 << 20),
+    "n_buckets": _auto(_MOST_BUCKETS),
+    "cache_size": lambda name, value: None if _is(value, "auto") else _size("auto")(name, value),
+    "comm_driver": _driver,
+    "n_generators": lambda name, value: whole(name, value, 1, _MOST_WORKERS),
+    "worker_init_function": function,
+    "worker_timeout": _optional(_seconds),
+}
+NAMES = tuple(_CHECKS)

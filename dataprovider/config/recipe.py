@@ -1,0 +1,35 @@
+"""Everything that a coordinator is started with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from dataprovider.config.options import Functions, Options
+from dataprovider.fingerprint import describe
+from dataprovider.sources.choices import Choices
+from dataprovider.sources.source import Source
+
+
+@dataclass(frozen=True)
+class Recipe:
+    sources: Sequence[Source]
+    options: Options
+    functions: Functions
+    config: str | None = None  # the file that it came from
+
+    def summary(self) -> dict[str, str]:
+        """What decides the rows, as text that two jobs can compare. Each consumer has its own shard."""
+        names = [each.name for each in fields(Choices)] + ["batch_size", "seed", "max_batches"]
+        summary = {name: repr(_sorted(getattr(self.options, name))) for name in names}
+        summary["number of sources"] = str(len(self.sources))
+        for number, source in enumerate(self.sources, 1):
+            summary[f"source {number}"] = source.recipe()
+            for name in ("class_name", "split", "split_by"):
+                summary[f"{name} of source {number}"] = repr(getattr(source, name))
+        for name in ("filter_function", "process_function"):
+            summary[name] = describe(getattr(self.functions, name))
+        return summary
+
+
+def _sorted(value: Any) -> Any:
+    return dict(sorted((str(key), item) for key, item in value.items())) if isinstance(value, dict) else value

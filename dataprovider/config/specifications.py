@@ -1,0 +1,60 @@
+"""Sample specifications: rows `[path, datasets, class_name, weight]` that are short for a source and a weight."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from dataprovider.config import options
+from dataprovider.errors import ConfigError
+from dataprovider.sources.hdf5.source import H5Source
+from dataprovider.sources.labels import ClassName
+from dataprovider.sources.source import Source
+
+_FORM = "a source such as H5Source(path, fields), or a row [path, datasets, class_name, weight]"
+
+
+def resolve(given: Any, class_weights: Any) -> tuple[list[Source], Any]:
+    """The sources, and `class_weights` with the weights of the rows added."""
+    single = not isinstance(given, list | tuple) or (given and isinstance(given[0], str | os.PathLike))
+    entries = [given] if single else given
+    if not entries:
+        raise ConfigError(f"There are no sources. Give {_FORM}, or a list of them.")
+    sources: list[Source] = []
+    weights: dict[ClassName, float] = {}
+    for entry in entries:
+        if isinstance(entry, Source):
+            sources.append(entry)
+            continue
+        if not isinstance(entry, list | tuple) or not 2 <= len(entry) <= 4:
+            raise ConfigError(f"Each source must be {_FORM}, not {entry!r}.")
+        path, datasets, class_name, weight = (*entry, None, None)[:4]
+        sources.append(source := _source_for(path, datasets, class_name))
+        add_weight(weights, source.class_name, weight)
+    return sources, merge_weights(weights, class_weights)
+
+
+def _source_for(path: Any, datasets: Any, class_name: Any) -> Source:
+    return H5Source(path, datasets, class_name=class_name)
+
+
+def add_weight(weights: dict[ClassName, float], class_name: ClassName | None, weight: Any) -> None:
+    if weight is None:
+        return
+    if class_name is None:
+        raise ConfigError(f"The weight {weight!r} belongs to no class. Give its source a class_name.")
+    weight = options.weight(f"The weight of {class_name!r}", weight)
+    if weights.setdefault(class_name, weight) != weight:
+        raise ConfigError(
+            f"The class {class_name!r} has the weights {weights[class_name]:g} and {weight:g}. A weight is that of "
+            "the whole class, so all that name it must agree."
+        )
+
+
+def merge_weights(weights: dict[ClassName, float], class_weights: Any) -> Any:
+    if not weights or class_weights is None:
+        return weights or class_weights
+    if not isinstance(class_weights, Mapping):
+        raise ConfigError(f"The sources have weights, and class_weights is {class_weights!r}. Give one or the other.")
+    for name, weight in class_weights.items():
+        add_weight(weights, name, weight)
+    return weights

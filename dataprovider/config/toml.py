@@ -1,0 +1,147 @@
+"""Config files: the keys of `DataProvider`, and one `[[sources]]` table for each source."""
+
+import codecs
+import importlib
+import inspect
+import os
+import sys
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from dataprovider.comm import drivers
+from dataprovider.config import options, specifications
+from dataprovider.errors import ConfigError, nearest
+from dataprovider.sources.hdf5.field import Field
+from dataprovider.sources.hdf5.source import H5Source
+from dataprovider.sources.labels import ClassName
+from dataprovider.sources.paths import PathLike
+from dataprovider.sources.source import Source
+
+VERSION = 1
+
+_KINDS: dict[str, Callable[..., Source]] = {"hdf5": H5Source}
+_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+def load(path: PathLike) -> tuple[list[Source], dict[str, Any]]:
+    """The sources and the options in a file."""
+    file = Path(path).expanduser().absolute()
+    try:
+        return _Reader(file.parent).provider(_parse(file))
+    except ConfigError as error:
+        raise ConfigError(f"{file}: {error}") from error.__cause__
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        offer = nearest(file.name, os.listdir(file.parent)) if file.parent.is_dir() and not file.exists() else ""
+        raise ConfigError(f"{error.strerror}. {offer}".strip()) from None
+    try:
+        text = data.decode(_MARKS.get(data[:2], "utf-8-sig"))
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        cure = " Write paths with backslashes in 'single quotes'." if "\\" in text else ""
+        raise ConfigError(f"this is not valid TOML: {error}.{cure}") from None
+
+
+class _Reader:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def provider(self, table: dict[str, Any]) -> tuple[list[Source], dict[str, Any]]:
+        if (version := table.pop("version", VERSION)) != VERSION:
+            raise ConfigError(f"it has version = {version!r}, and this release reads version {VERSION}.")
+        _known(table, ["sources", *options.NAMES], "")
+        entries = table.pop("sources", None)
+        if not isinstance(entries, list) or not entries or not all(isinstance(each, dict) for each in entries):
+            raise ConfigError("it needs one [[sources]] table for each source, with double brackets.")
+        sources, weights = [], dict[ClassName, float]()
+        for number, entry in enumerate(entries, 1):
+            try:
+                weight = entry.pop("weight", None)
+                sources.append(self._source(entry))
+                specifications.add_weight(weights, sources[-1].class_name, weight)
+            except ConfigError as error:
+                raise ConfigError(f"[[sources]] number {number}: {error}") from error.__cause__
+        for key, value in table.items():
+            if key == "filter_function" and isinstance(value, dict):
+                table[key] = {name: self._named(key, each) for name, each in value.items()}
+            elif key.endswith("_function"):
+                table[key] = self._named(key, value)
+            elif key == "comm_driver" and value not in drivers.NAMES and ":" in str(value):
+                table[key] = self._named(key, value)()
+        table["class_weights"] = specifications.merge_weights(weights, table.get("class_weights"))
+        return sources, table
+
+    def _source(self, table: dict[str, Any]) -> Source:
+        kind = table.pop("kind", "hdf5")
+        if not isinstance(kind, str) or kind not in _KINDS:
+            raise ConfigError(f"there is no kind {kind!r}. {nearest(kind, _KINDS)}")
+        if isinstance(fields := table.get("fields"), dict):
+            table["fields"] = {name: self._field(each, name) for name, each in fields.items()}
+        elif isinstance(fields, list):
+            table["fields"] = [self._field(each) for each in fields]
+        if "label" in table:
+            table["label"] = self._field(table["label"])
+        source: Source = self._build(_KINDS[kind], table, ["kind", "weight"])
+        return source
+
+    def _field(self, value: Any, name: str | None = None) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if str(value.get("sample_axis")).lower() == "none":  # TOML has no None
+            value["sample_axis"] = None
+        return self._build(Field, ({"dataset": name} if name else {}) | value)
+
+    def _build(self, make: Callable[..., Any], table: dict[str, Any], also: Iterable[str] = ()) -> Any:
+        parameters = inspect.signature(make).parameters
+        _known(table, [*parameters, *also], " Options of the provider go above the first table.")
+        for name, parameter in parameters.items():
+            if parameter.default is parameter.empty and name not in table:
+                raise ConfigError(f"the key {name!r} is missing.")
+        return make(**{key: self._value(key, value) for key, value in table.items()})
+
+    def _value(self, key: str, value: Any) -> Any:
+        if key in ("path", "file"):
+            return self._path(value)
+        return value
+
+    def _path(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._path(each) for each in value]
+        return self._folder / os.path.expanduser(value) if isinstance(value, str) and value else value
+
+    def _named(self, key: str, name: Any) -> Any:
+        """The object called `"module:name"`. The module may lie beside the config file."""
+        module, _, attribute = str(name).partition(":")
+        if not (isinstance(name, str) and module and attribute):
+            raise ConfigError(f'{key} must be written "module:name", not {name!r}.')
+        # The folder stays on the path, since the workers import the module too.
+        beside = self._folder / module.partition(".")[0]
+        if (beside.is_dir() or beside.with_suffix(".py").exists()) and str(self._folder) not in sys.path:
+            sys.path.insert(0, str(self._folder))
+        importlib.invalidate_caches()
+        try:
+            found = importlib.import_module(module)
+        except Exception as error:
+            raise ConfigError(f"{key}: cannot import {module!r}: {error!r}") from error
+        try:
+            return reduce(getattr, attribute.split("."), found)
+        except AttributeError:
+            public = [each for each in dir(found) if not each.startswith("_")]
+            raise ConfigError(f"{key}: {module!r} has no {attribute!r}. {nearest(attribute, public)}") from None
+
+
+def _known(table: Mapping[str, Any], valid: list[str], misplaced: str) -> None:
+    for key in table:
+        if key not in valid:
+            offer = misplaced if key in options.NAMES else f" {nearest(key, valid)}"
+            raise ConfigError(f"there is no key {key!r} here.{offer}")

@@ -1,0 +1,176 @@
+"""Start a coordinator, from the training job's side.
+
+It is a fresh interpreter and never a fork, so it inherits no CUDA state, threads or open files, and the job needs no
+`__main__` guard. It has a session of its own, so Ctrl-C reaches only the job; it ends when the job's socket closes.
+"""
+
+import dataclasses
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import weakref
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from dataprovider.comm import control, runtime
+from dataprovider.comm.control import Lifeline
+from dataprovider.config.options import Options
+from dataprovider.config.recipe import Recipe
+from dataprovider.errors import ConfigError, ServiceError
+from dataprovider.memory import parcel, segment
+
+Life = Literal["owned", "detached", "on demand"]
+"""A coordinator ends with the process that started it, or when told to, or once it has had no consumer for a while."""
+
+_BOOT = """
+import json, os, sys
+path, detach, fds = json.loads(sys.argv[2])
+if detach and os.fork():
+    os._exit(0)
+sys.path[:] = path
+from dataprovider.coordinator.main import main
+main(*fds)
+"""
+# Readers are the parallelism. A pool of threads in each would only fight over the same cores.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLOSC_NTHREADS"), "1")
+_BAR_AFTER_SECONDS = 1.0
+_EXIT_SECONDS = 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Orders:
+    """What the coordinator itself is told. The user's code travels apart from it."""
+
+    options: Options
+    folder: Path
+    name: str | None
+    life: Life
+    processed: bool
+    summary: dict[str, str]
+    config: str | None
+
+
+class Coordinator:
+    """A started coordinator. An owned one is stopped when this object is dropped."""
+
+    def __init__(self, recipe: Recipe, name: str | None = None, life: Life = "owned") -> None:
+        self.folder = runtime.folder_of(name)
+        processed = recipe.functions.process_function is not None
+        summary = recipe.summary() if name else {}
+        orders = Orders(recipe.options, self.folder, name, life, processed, summary, recipe.config)
+        ours, theirs = socket.socketpair()
+        self._lifeline = Lifeline(ours)
+        _lifelines.add(self._lifeline)
+        with ExitStack() as stack, ExitStack() as on_failure:
+            on_failure.callback(ours.close)
+            fds = [stack.enter_context(theirs).fileno()]
+            parcels = {
+                "comm_driver": orders,
+                "The sources": recipe.sources,
+                "filter_function": recipe.functions.filter_function,
+                "process_function or worker_init_function": dataclasses.replace(
+                    recipe.functions, filter_function=None, delivery_function=None
+                ),
+            }
+            for what, value in parcels.items():
+                fds.append(segment.create("orders"))
+                stack.callback(os.close, fds[-1])
+                _pack(fds[-1], value, what)
+            path = [
+                os.path.abspath(each) for each in [*sys.path, Path(__file__).parents[2]] if isinstance(each, str | Path)
+            ]
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, "dataprovider", json.dumps([path, life != "owned", fds])],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL if name else None,
+                pass_fds=fds,
+                env=_ONE_THREAD | dict(os.environ),
+                start_new_session=True,
+            )
+            on_failure.pop_all()
+        self._end = weakref.finalize(self, _end, process, self._lifeline, self.folder, os.getpid())
+        try:
+            self.pid = self._await_start()
+        except BaseException:
+            self._end()
+            raise
+        if life != "owned":
+            self._end()
+
+    def _await_start(self) -> int:
+        bar, started = None, time.monotonic()
+        try:
+            while isinstance(message := self._lifeline.receive(), control.Scanning):
+                if bar is None and time.monotonic() - started > _BAR_AFTER_SECONDS:
+                    from tqdm import tqdm
+
+                    bar = tqdm(desc="Scanning", unit=" files", leave=False, disable=None)
+                if bar is not None:
+                    bar.total = message.total
+                    bar.update(message.done - bar.n)
+        finally:
+            if bar is not None:
+                bar.close()
+        if not isinstance(message, control.Started):
+            raise ServiceError("The coordinator died while it was starting. Its last words, if any, are above.")
+        return message.pid
+
+    @property
+    def running(self) -> bool:
+        return self._end.alive
+
+    def wait(self) -> None:
+        """Block until the coordinator ends, and raise what ended it."""
+        self._lifeline.receive()
+
+    def stop(self, wait_for_writers: bool) -> None:
+        try:
+            if wait_for_writers and self._lifeline.socket.fileno() >= 0:
+                self._lifeline.send(control.Stop(wait_for_writers))
+                self.wait()
+        finally:
+            self._end()
+
+
+def _pack(fd: int, value: Any, what: str) -> None:
+    try:
+        parcel.pack(fd, value)
+    except Exception as error:
+        raise ConfigError(
+            f"{what} cannot be sent to the workers: {error}. Whatever it refers to is pickled with it, so open files, "
+            "locks and h5py objects must be made inside the function, or in worker_init_function."
+        ) from error
+
+
+def _end(process: "subprocess.Popen[bytes]", lifeline: Lifeline, folder: Path, owner: int) -> None:
+    if os.getpid() != owner:
+        process.returncode = 0  # it is not this process's child
+        return
+    with suppress(OSError):
+        lifeline.socket.shutdown(socket.SHUT_WR)
+        lifeline.socket.settimeout(_EXIT_SECONDS)
+        while process.poll() is None and lifeline.socket.recv(1 << 16):
+            pass
+    lifeline.close()
+    try:
+        process.wait(1)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    runtime.claimed(folder)
+
+
+_lifelines: "weakref.WeakSet[Lifeline]" = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """A forked child that kept these open would hide its parent's death."""
+    for lifeline in list(_lifelines):
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)

@@ -1,0 +1,111 @@
+"""The coordinator's event loop. It sleeps until a descriptor, a signal or a deadline wakes it."""
+
+import os
+import selectors
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from dataprovider.comm import control
+from dataprovider.comm.control import Control
+
+
+class Stopped(Exception):
+    """The coordinator has been told to end, or its owner has gone."""
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self.on_child: Callable[[], None] = lambda: None
+        self._signals, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        self.watch(self._signals, self._on_signal)
+
+    def watch(self, fd: int, callback: Callable[[], None], *, write: bool = False) -> None:
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if write else 0)
+        (self._selector.modify if fd in self._selector.get_map() else self._selector.register)(fd, events, callback)
+
+    def unwatch(self, fd: int) -> None:
+        with suppress(KeyError):
+            self._selector.unregister(fd)
+
+    def wait(self, timeout: float | None) -> list[Callable[[], None]]:
+        """The callbacks that are due. One may be stale by its turn, and must then do nothing."""
+        return [key.data for key, _ in self._selector.select(None if timeout is None else min(timeout, 86400))]
+
+    def _on_signal(self) -> None:
+        if set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
+            raise Stopped
+        self.on_child()
+
+
+class Line:
+    """The coordinator's end of a control socket. It never blocks, so no peer can hold the coordinator up."""
+
+    def __init__(self, loop: Loop, connected: socket.socket, on_ready: Callable[[], None]) -> None:
+        self.socket, self._loop, self._on_ready = connected, loop, on_ready
+        self.open = True
+        self._incoming, self._outgoing = bytearray(), bytearray()
+        connected.setblocking(False)
+        loop.watch(connected.fileno(), on_ready)
+
+    def messages(self) -> Iterator[Control]:
+        """What has arrived. Raises `EOFError` once the peer has gone, and `ValueError` for a malformed message."""
+        if self._outgoing:
+            self._flush()
+        try:
+            data = self.socket.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            raise EOFError
+        self._incoming += data
+        try:
+            while self.open and (message := control.unframe(self._incoming, control.REQUEST_LIMIT)) is not None:
+                yield message
+        except ValueError:
+            self._incoming.clear()
+            raise
+
+    @property
+    def backed_up(self) -> bool:
+        return bool(self._outgoing)
+
+    def send(self, message: Control, fd: int | None = None) -> None:
+        """A descriptor can go only with a line's first message."""
+        data = control.frame(message)
+        if fd is not None:
+            with suppress(OSError):
+                data = data[socket.send_fds(self.socket, [data[:1]], [fd]) :]
+        self._outgoing += data
+        self._flush()
+
+    def _flush(self) -> None:
+        try:
+            del self._outgoing[: self.socket.send(self._outgoing)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._outgoing.clear()
+        if self.open:
+            self._loop.watch(self.socket.fileno(), self._on_ready, write=bool(self._outgoing))
+
+    def drain(self, seconds: float) -> None:
+        """Block until everything is sent, as the coordinator ends."""
+        with suppress(OSError):
+            self.socket.settimeout(seconds)
+            self.socket.sendall(self._outgoing)
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            self._loop.unwatch(self.socket.fileno())
+            self.socket.close()

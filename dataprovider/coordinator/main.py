@@ -1,0 +1,107 @@
+"""The coordinator process, from its start to its exit."""
+
+import importlib
+import logging
+import os
+import resource
+import socket
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from dataprovider import processes
+from dataprovider.comm import control, runtime
+from dataprovider.comm.messages import Failure
+from dataprovider.coordinator.launch import Orders
+from dataprovider.coordinator.loop import Line, Loop, Stopped
+from dataprovider.coordinator.server import Server
+from dataprovider.coordinator.survey import survey
+from dataprovider.errors import DataProviderError, ServiceError, blame
+from dataprovider.memory import parcel
+from dataprovider.sizes import MIB
+
+log = logging.getLogger("dataprovider")
+
+_LOG_BYTES = MIB  # in the log file, and as many in the one before it
+_MOST_DESCRIPTORS = 1 << 16
+
+
+def main(owner_fd: int, orders_fd: int, sources_fd: int, filters_fd: int, functions_fd: int) -> NoReturn:
+    _prepare_process()
+    for fd in (owner_fd, orders_fd, sources_fd, filters_fd, functions_fd):
+        os.set_inheritable(fd, False)
+    loop, server, claimed, serving = Loop(), None, None, False
+
+    def on_owner() -> None:
+        try:
+            for message in owner.messages():
+                if server:
+                    server.on_request(owner, message)
+        except EOFError:
+            if orders.life == "owned" or not serving:
+                raise Stopped from None
+            owner.close()
+
+    owner = Line(loop, socket.socket(fileno=owner_fd), on_owner)
+    failure: DataProviderError | None = None
+    try:
+        orders: Orders = parcel.unpack(orders_fd)
+        if runtime.claim(orders.folder) is None:
+            raise ServiceError(f"A service named {orders.name!r} is running already. Stop it, or choose another name.")
+        claimed = orders.folder
+        _set_up_log(loop, runtime.log_file(orders.folder) if orders.name else None)
+        catalog = survey(loop, orders.options, sources_fd, filters_fd, owner.send)
+        server = Server(loop, orders, catalog, sources_fd, functions_fd)
+        server.start()
+        serving = True
+        log.info("Serving %d rows.", catalog.rules.n_rows)
+        owner.send(control.Started(os.getpid()))
+        server.run()
+    except Stopped:
+        pass
+    except Exception as error:
+        failure = blame("The coordinator", error)
+    log.info("Stopping%s", f": {failure}" if failure else ".")
+    try:
+        if server:
+            server.close(failure or ServiceError("The provider has been stopped."))
+        if claimed:
+            runtime.release(claimed)
+        if failure and owner.open:
+            owner.send(control.Refusal(Failure.of(failure)))
+            owner.drain(5)
+    finally:
+        processes.leave(int(failure is not None))
+
+
+def _prepare_process() -> None:
+    # Forking is safe here: the only other thread is ZeroMQ's, and no child touches what it owns.
+    warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        most = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+    for module in ("dataprovider.sources.hdf5.describe", "numpy.random"):
+        importlib.import_module(module)  # once, for every child
+
+
+def _set_up_log(loop: Loop, file: Path | None) -> None:
+    """A provider warns on the job's terminal. A service logs to a file, along with whatever its workers print."""
+    log.propagate = False
+    if file is None:
+        handler: logging.Handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("dataprovider: %(message)s"))
+    else:
+        from logging.handlers import RotatingFileHandler
+
+        handler = RotatingFileHandler(file, maxBytes=_LOG_BYTES, backupCount=1, errors="backslashreplace")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        log.setLevel(logging.INFO)
+        output, sink = os.pipe()
+        for standard in (1, 2):
+            os.dup2(sink, standard)
+        os.close(sink)
+        logging.raiseExceptions = False  # a complaint about a full disk would go into the pipe, and come back
+        loop.watch(output, lambda: log.info("%s", os.read(output, 1 << 16).decode(errors="replace").rstrip()))
+    log.addHandler(handler)

@@ -1,0 +1,136 @@
+"""Joins the scheduler to the world: messages become events, and commands become messages."""
+
+import gc
+import time
+
+import numpy as np
+
+from dataprovider.comm import control, drivers
+from dataprovider.comm.control import Control, Facts
+from dataprovider.coordinator import sizing
+from dataprovider.coordinator.consumers import Consumers
+from dataprovider.coordinator.launch import Orders
+from dataprovider.coordinator.loop import Line, Loop, Stopped
+from dataprovider.coordinator.port import Ports
+from dataprovider.coordinator.report import report
+from dataprovider.coordinator.scheduler import Command, Discard, Place, Scheduler, Send
+from dataprovider.coordinator.supervisor import Supervisor
+from dataprovider.coordinator.supply import Supply
+from dataprovider.errors import ConfigError, DataProviderError, ServiceError
+from dataprovider.memory import buckets, cache
+from dataprovider.sources.catalog import Catalog
+from dataprovider.workers.context import Context, Segments
+
+LINGER_SECONDS = 60.0  # for which a service that was started on demand outlives its last consumer
+
+
+class Server:
+    def __init__(self, loop: Loop, orders: Orders, catalog: Catalog, sources_fd: int, functions_fd: int) -> None:
+        self._loop, self._orders, self._started = loop, orders, time.monotonic()
+        options = orders.options
+        _check(orders, catalog)
+        sizes = sizing.size(options, catalog, orders.processed, shared=orders.name is not None)
+        self._segments = Segments(
+            sources_fd,
+            functions_fd,
+            buckets.create_segment("buckets"),
+            buckets.create_segment("requests"),
+            cache.create_segment(catalog.cached, sizes.most_cache_rows),
+        )
+        block_rows = np.diff(catalog.block_of.edges)[: catalog.n_cacheable]
+        supply = Supply(block_rows, catalog.layout.stored, sizes) if catalog.n_cacheable else None
+        company = orders.name is not None or options.n_generators > 1
+        self._scheduler = Scheduler(sizes, supply, company)
+        self._ports = Ports(loop, drivers.resolve(options.comm_driver), orders.folder)
+        context = Context(options, catalog, self._segments, sizes.most_cache_rows)
+        self._supervisor = Supervisor(context, self._scheduler, self._ports)
+        facts = Facts(
+            catalog.rules,
+            catalog.identity(),
+            [part.name for part in catalog.parts],
+            catalog.classes.by_index,
+            options.seed,
+            options.batch_size,
+            options.rank,
+            options.world_size,
+            options.max_batches,
+            sizes.n_buckets,
+            bool(catalog.live),
+            company,
+            orders.summary,
+            orders.config,
+        )
+        self._consumers = Consumers(
+            loop, self._ports, self._scheduler, facts, options.comm_driver, self._segments.buckets, self.on_request
+        )
+
+    def start(self) -> None:
+        """Return once every worker has loaded the user's code, so that what fails there fails the start."""
+        gc.freeze()  # or the collector would write to the pages that the workers share
+        self._loop.on_child = self._supervisor.reap
+        self._scheduler.pass_time(time.monotonic())
+        self._supervisor.start()
+        while not all(worker.started for worker in self._scheduler.crew.workers.values()):
+            self._turn()
+        self._consumers.listen(self._orders.folder)
+
+    def run(self) -> None:
+        self._consumers.alone_since = time.monotonic()
+        while True:
+            idle = self._orders.life == "on demand" and not self._consumers.generators
+            ends_at = self._consumers.alone_since + LINGER_SECONDS if idle else None
+            if ends_at is not None and time.monotonic() >= ends_at:
+                return
+            self._turn(ends_at)
+
+    def _turn(self, wake_at: float | None = None) -> None:
+        scheduler = self._scheduler
+        deadline = min((each for each in (wake_at, scheduler.deadline()) if each is not None), default=None)
+        callbacks = self._ports.rearm()
+        callbacks += self._loop.wait(0 if callbacks else None if deadline is None else deadline - time.monotonic())
+        scheduler.pass_time(time.monotonic())
+        for callback in callbacks:
+            callback()
+        for command in scheduler.commands():
+            self._carry_out(command)
+
+    def _carry_out(self, command: Command) -> None:
+        if isinstance(command, Send):
+            if self._ports.write(command.peer, command.message):
+                return
+            # Far fewer messages are ever under way than a channel holds, so this peer is dead or broken.
+            if caller := self._consumers.generators.get(command.peer):
+                self._consumers.drop(caller, ServiceError("This generator stopped reading its channel."))
+            else:
+                self._supervisor.kill(command.peer)
+        elif isinstance(command, Place):
+            self._supervisor.requests.read(command.bucket).addresses[:] = command.addresses
+        elif isinstance(command, Discard):
+            buckets.discard(self._segments.buckets, command.bucket)
+        else:
+            self._supervisor.kill(command.peer)
+
+    def on_request(self, line: Line, request: Control) -> None:
+        if isinstance(request, control.Stop):
+            raise Stopped
+        statistics = report(self._orders, self._started, self._scheduler, self._supervisor, self._consumers)
+        line.send(control.Report(statistics))
+
+    def close(self, reason: DataProviderError) -> None:
+        self._supervisor.stop()
+        self._consumers.dismiss(reason)
+        # A batch that is kept holds on to the whole segment, so empty what no generator can be reading.
+        watcher = self._scheduler.watcher
+        for number in [*watcher.spare, *(each.number for each in watcher.in_use.values() if not each.wanted)]:
+            buckets.discard(self._segments.buckets, number)
+
+
+def _check(orders: Orders, catalog: Catalog) -> None:
+    options, rules = orders.options, catalog.rules
+    if not orders.processed and (listed := [each.name for each in catalog.fields if each.ragged == "list"]):
+        raise ConfigError(f"{listed[0]!r} has ragged='list', which needs a process_function to make arrays of it.")
+    if not options.wrap_examples and not rules.weights and (options.epoch_size or 0) > rules.n_rows:
+        raise ConfigError(
+            f"epoch_size is {options.epoch_size:,}, but there are {rules.n_rows:,} rows, and wrap_examples=False "
+            "forbids repeating them. Change one of the two."
+        )

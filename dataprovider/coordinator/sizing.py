@@ -1,0 +1,121 @@
+"""The `"auto"` options, and the check that everything fits in memory."""
+
+import math
+import os
+from dataclasses import dataclass
+
+from dataprovider import machine
+from dataprovider.config.options import Options
+from dataprovider.errors import ConfigError
+from dataprovider.memory.buckets import BUCKET_LIMIT
+from dataprovider.sizes import KIB, MIB, format_size
+from dataprovider.sources.catalog import Catalog
+from dataprovider.workers.finish import fixed_shapes
+
+_BUCKET_BYTES = 4 * MIB  # enough to make a message's cost vanish, and small enough to stay in the CPU's last cache
+_BUCKET_ROWS = 1 << 16  # bounds the row lists of very narrow data
+_BUCKET_SECONDS = 0.02  # of a reader's time, so that costly batches spread over the readers
+_SHARE_BYTES = 16 * MIB  # a batch of twice this is filled by several readers
+_MOST_GATHERERS = 16  # plain copying saturates memory with fewer
+_MOST_READERS = 64
+_NARROW_ROW = KIB  # below this, planning a row costs a fair part of copying it
+_READERS_PER_FILLER = {True: 3, False: 32}  # for narrow rows, and for others
+
+
+@dataclass(frozen=True)
+class Sizing:
+    n_readers: int
+    n_fillers: int
+    n_buckets: int  # for each consumer, or each group that moves together
+    read_multiplier: int | None
+    row_bytes: int  # as delivered
+    plain: bool  # a batch is only gathered, so its cost and size are known beforehand
+    window_rows: int  # cache rows that one consumer needs
+    usual_cache_rows: int  # that one consumer gets
+    most_cache_rows: int
+    cache_row_bytes: int
+    worker_timeout: float | None
+
+    def batches_in_bucket(self, batch_size: int, row_seconds: float | None, row_bytes: float) -> int:
+        """`row_seconds` and `row_bytes` are as measured so far."""
+        if self.read_multiplier:
+            return self.read_multiplier
+        rows = min(_BUCKET_ROWS, _BUCKET_BYTES / max(1, self.row_bytes, row_bytes))
+        if not self.plain:
+            rows = 0 if row_seconds is None else min(rows, _BUCKET_SECONDS / max(row_seconds, 1e-12))
+        return max(1, int(rows // batch_size))
+
+    def shares(self, rows: int) -> int:
+        return max(1, min(self.n_readers, rows, rows * self.row_bytes // _SHARE_BYTES)) if self.plain else 1
+
+    def check_batch(self, batch_size: int, n_rows: int) -> None:
+        """Refuse a consumer whose buckets cannot fit beside the cache."""
+        rows = min(n_rows, batch_size * self.batches_in_bucket(batch_size, 0, 0))
+        bucket, cache = rows * self.row_bytes, self.usual_cache_rows * self.cache_row_bytes
+        if bucket > BUCKET_LIMIT:
+            raise ConfigError(
+                f"A bucket would take {format_size(bucket)}, and the limit is {format_size(BUCKET_LIMIT)}. Lower "
+                "batch_size or read_multiplier."
+            )
+        if self.n_buckets * bucket + cache > (memory := machine.memory()):
+            cure = "n_buckets, read_multiplier or batch_size"
+            raise ConfigError(
+                f"{self.n_buckets} buckets of {format_size(bucket)} and a cache of {format_size(cache)} do not fit in "
+                f"the {format_size(memory)} of memory that this process may use. Lower "
+                f"{'cache_size or shuffle_window' if cache > self.n_buckets * bucket else cure}."
+            )
+
+
+def size(options: Options, catalog: Catalog, processed: bool, shared: bool) -> Sizing:
+    """`shared` says that the provider is a service, and so the only one for all ranks on its machine."""
+    neighbours = 1 if shared else _ranks_on_this_machine(options.world_size)
+    cpus, memory = max(1, machine.cpus() // neighbours), machine.memory()
+    plain = catalog.uniform and not processed
+    row_bytes = sum(math.prod(shape) * dtype.itemsize for _, dtype, shape in fixed_shapes(catalog, 1))
+    row_bytes = row_bytes if catalog.uniform else max(row_bytes, catalog.row_bytes)
+    most_readers = _MOST_GATHERERS if plain and not catalog.cached else _MOST_READERS
+    n_readers = options.n_readers or min(most_readers, cpus if cpus <= 4 else cpus - 1)
+    n_fillers = options.n_fillers or -(-n_readers // _READERS_PER_FILLER[plain and row_bytes < _NARROW_ROW])
+
+    n_rows = options.epoch_size or catalog.rules.n_rows
+    bucket = max(_BUCKET_BYTES, min(n_rows, options.batch_size * (options.read_multiplier or 1)) * row_bytes)
+    n_buckets = options.n_buckets or max(2, min(2 * n_readers + 4, memory // neighbours // 4 // bucket))
+
+    layout, width = catalog.layout, sum(catalog.cached.values())
+    window = usual = most = 0
+    if catalog.n_cacheable:
+        window = layout.working_rows
+        if options.cache_size is None:
+            # Room for the next window too, so that it is decoded while this one is in use.
+            most = max(window, min(layout.stored, memory // neighbours // 2 // width))
+            usual = min(most, 2 * (window + layout.largest_block))
+        elif options.cache_size < window * width:
+            raise ConfigError(
+                f"cache_size is {format_size(options.cache_size)}, but a shuffle window needs "
+                f"{format_size(window * width)} ({window * width:,} bytes); with less, every block would be decoded "
+                "again and again. Raise cache_size, or lower shuffle_window."
+            )
+        else:
+            most = usual = min(layout.stored, options.cache_size // width)
+    sizing = Sizing(
+        n_readers,
+        n_fillers,
+        n_buckets,
+        options.read_multiplier,
+        row_bytes,
+        plain,
+        window,
+        usual,
+        most,
+        width,
+        options.worker_timeout,
+    )
+    sizing.check_batch(options.batch_size, n_rows)
+    return sizing
+
+
+def _ranks_on_this_machine(world_size: int) -> int:
+    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+        if os.environ.get(name, "").isdigit():
+            return max(1, min(world_size, int(os.environ[name])))
+    return 1

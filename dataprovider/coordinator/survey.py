@@ -1,0 +1,75 @@
+"""Scan the sources in a child, so that the coordinator never runs a user's code or opens a file."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+
+from dataprovider import processes
+from dataprovider.comm import control
+from dataprovider.comm.messages import Failure
+from dataprovider.config.options import Options
+from dataprovider.coordinator.loop import Line, Loop
+from dataprovider.coordinator.supervisor import kill_tree
+from dataprovider.errors import WorkerError, blame
+from dataprovider.memory import parcel, segment
+from dataprovider.sources import scan
+from dataprovider.sources.catalog import Catalog
+from dataprovider.workers.context import load
+
+_PROGRESS_SECONDS = 0.1
+
+
+def survey(
+    loop: Loop, options: Options, sources: int, filters: int, tell: Callable[[control.Control], None]
+) -> Catalog:
+    result = segment.create("catalog")
+    ours, theirs = socket.socketpair()
+    with theirs:
+        main = partial(_scan, options, sources, filters, result, theirs)
+        pid = processes.fork(main, [sources, filters, result, theirs.fileno()])
+
+    def relay() -> None:
+        try:
+            for message in line.messages():
+                tell(message)
+        except EOFError:
+            line.close()
+
+    line = Line(loop, ours, relay)
+    try:
+        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            for callback in loop.wait(None):
+                callback()
+    finally:
+        kill_tree(pid)
+        line.close()
+    if ended[1]:
+        raise WorkerError(
+            f"The process that scans the sources {processes.cause_of_death(ended[1])}. A file may be corrupt, or "
+            "filter_function may have crashed."
+        )
+    found = parcel.unpack(result)
+    os.close(result)
+    if isinstance(found, Failure):
+        raise found.error()
+    assert isinstance(found, Catalog)
+    return found
+
+
+def _scan(options: Options, sources: int, filters: int, result: int, line: socket.socket) -> None:
+    told = time.monotonic()
+
+    def progress(done: int, total: int) -> None:
+        nonlocal told
+        if time.monotonic() - told > _PROGRESS_SECONDS:
+            told = time.monotonic()
+            line.sendall(control.frame(control.Scanning(done, total)))
+
+    found: Catalog | Failure
+    try:
+        found = scan.scan(load(sources, "the sources"), options, load(filters, "filter_function"), progress)
+    except Exception as error:
+        found = Failure.of(blame("Scanning the sources", error))
+    parcel.pack(result, found)

@@ -1,0 +1,42 @@
+"""A batch: a named tuple of arrays that can also be indexed by any field's name."""
+
+from collections import namedtuple
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from dataprovider.errors import nearest
+
+
+class Batch(tuple[Any, ...]):
+    """The fields in order. `batch["train/data"]` works for any name, and `batch.jets` for plain ones."""
+
+    __slots__ = ()
+    _names: dict[str, int]
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            if key not in self._names:
+                raise KeyError(f"The batch has no field {key!r}. {nearest(key, self._names)}")
+            key = self._names[key]
+        return tuple.__getitem__(self, key)
+
+    def _asdict(self) -> dict[str, Any]:
+        return dict(zip(self._names, self, strict=True))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_batch, (tuple(self._names), list(self))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+@cache
+def _batch_type(names: tuple[str, ...]) -> type[Batch]:
+    """One class for each list of fields, since JAX compares types to decide whether to compile again."""
+    members = {"__slots__": (), "__module__": __name__, "_names": {name: index for index, name in enumerate(names)}}
+    return type("Batch", (Batch, namedtuple("Batch", names, rename=True)), members)
+
+
+def make_batch(names: tuple[str, ...], arrays: list[Any]) -> Batch:
+    return tuple.__new__(_batch_type(names), arrays)

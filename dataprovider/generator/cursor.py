@@ -1,0 +1,192 @@
+"""A generator's position in its stream, and the fetching of the batch there."""
+
+import warnings
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from dataprovider.comm.control import Facts
+from dataprovider.comm.feed import Arrays, Feed
+from dataprovider.errors import ConfigError, ServiceError
+from dataprovider.plan import state
+from dataprovider.plan.schedule import schedule_of
+from dataprovider.plan.stream import Detour, Rules, Stream
+
+
+class Cursor:
+    """The position is always that of the next batch, and the end of an epoch is the start of the next."""
+
+    loop: list[int] | None = None
+    """The epoch of the `for` loop that is running. Each loop has its own list, and ends when that is replaced."""
+
+    def __init__(self, folder: Path, own: Mapping[str, int], keep_alive: object = None) -> None:
+        """`own` has those of the seed, batch size, rank and world size that differ from the provider's."""
+        self.folder, self._keep_alive = folder, keep_alive
+        self.closed: str | None = None  # why
+        self._feed: Feed | None = None
+        self.facts: Facts = self._connect().facts
+        self.epoch = self.batch = self.yielded = 0
+        self.resumed = False  # a state was loaded, and nothing has been taken since
+        facts = self.facts
+        try:
+            self._follow(
+                replace(Stream(facts.seed, facts.batch_size, facts.rank, facts.world_size), **own), facts.rules
+            )
+            self._check_usable()
+            self.prefetch()
+        except BaseException:
+            self.close()
+            raise
+
+    def _follow(self, stream: Stream, rules: Rules) -> None:
+        self.schedule = schedule_of(rules, stream)
+        self.stream, self.rules, self._length = stream, rules, self.schedule.length(self.epoch)
+
+    def _check_usable(self) -> None:
+        deal = self.schedule.usual
+        if not deal.batches(0) and not self.facts.live:
+            raise ConfigError(
+                f"drop_last=True leaves no batch: an epoch has {deal.rows:,} rows, and a batch on each of "
+                f"{deal.world_size} ranks takes {deal.batch_size:,}. Lower batch_size, or set drop_last=False."
+            )
+
+    # The connection
+
+    def _connect(self) -> Feed:
+        self._feed = feed = Feed(self.folder)
+        self._finalizer = weakref.finalize(self, feed.close)
+        return feed
+
+    @property
+    def feed(self) -> Feed:
+        """After a fork or pickling, the cursor connects anew."""
+        if self.closed:
+            raise ServiceError(self.closed)
+        if self._feed is None or self._feed.link.closed:
+            feed = self._connect()
+            if (feed.facts.identity, feed.facts.recipe) != (self.facts.identity, self.facts.recipe):
+                self.close("The service has been restarted with other data or options. Connect again.")
+                raise ServiceError(self.closed)
+            self.facts = feed.facts
+            return feed
+        return self._feed
+
+    def close(self, why: str = "This generator has been closed.") -> None:
+        self.closed = self.closed or why
+        if self._feed:
+            self._finalizer()
+        self._feed = self._keep_alive = None
+
+    def reopen(self, folder: Path, keep_alive: object) -> None:
+        self.folder, self._keep_alive, self.closed = folder, keep_alive, None
+        self.prefetch()
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = ("folder", "facts", "closed", "epoch", "batch", "yielded", "resumed", "stream", "rules")
+        return {name: getattr(self, name) for name in kept}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved, _feed=None, _keep_alive=None)
+        self._follow(self.stream, self.rules)
+
+    # Moving
+
+    @property
+    def left(self) -> int | None:
+        """Batches until `max_batches`."""
+        return None if self.facts.max_batches is None else max(0, self.facts.max_batches - self.yielded)
+
+    def start_epoch(self, epoch: int) -> None:
+        self.epoch, self.batch, self.resumed = epoch, 0, False
+        if self.stream.detour != Detour():
+            self._follow(self.schedule.at_start_of(epoch), self.rules)
+        self._length = self.schedule.length(epoch)
+
+    def has_next(self) -> bool:
+        """Whether this epoch has another batch. At an epoch's start, live sources are looked at anew."""
+        if self.facts.live and not self._under_way:
+            self._refresh(self.epoch, None)
+        return self.batch < self._length
+
+    @property
+    def _under_way(self) -> bool:
+        return bool(self.batch or (self.stream.detour.history and self.stream.detour.epoch == self.epoch))
+
+    def step(self) -> None:
+        self.batch, self.yielded, self.resumed = self.batch + 1, self.yielded + 1, False
+        if self.batch >= self._length:
+            self.start_epoch(self.epoch + 1)
+
+    def _refresh(self, epoch: int | None, snapshot: tuple[int, ...] | None) -> bool:
+        found = self.feed.refresh(epoch, snapshot)
+        if found.snapshot is not None:
+            rules = replace(self.rules, n_rows=found.n_rows, class_rows=found.class_rows, windowed=found.windowed)
+            self._follow(replace(self.stream, snapshot=found.snapshot), rules)
+        return found.snapshot is not None
+
+    def look(self) -> None:
+        """Bring the sizes up to date between epochs, without fixing the next one's rows."""
+        if self.facts.live and not self._under_way and not self.closed:
+            self._refresh(None, None)
+
+    # Fetching
+
+    def prefetch(self) -> None:
+        if not self.facts.live and self.batch < self._length and self.left != 0:
+            self._aim(self.batch)
+
+    def _aim(self, batch: int) -> Feed:
+        feed = self.feed
+        if feed.place != (self.stream, self.epoch, batch) or feed.limit == 0:
+            later = 0 if self.facts.live else self.schedule.usual.batches(self.stream.rank)
+            left = None if self.left is None else self.left - (batch - self.batch)
+            feed.seek(self.stream, self.epoch, batch, self._length, later, left)
+        return feed
+
+    def fetch(self) -> Arrays:
+        """The batch at the position, which stays."""
+        arrays = self._aim(self.batch).next()
+        assert arrays
+        return arrays
+
+    def fetch_if_ready(self) -> Arrays | None:
+        """Likewise, if that takes no waiting and no new snapshot."""
+        if self.left == 0 or self.batch >= self._length or (self.facts.live and not self.batch):
+            return None
+        return self._aim(self.batch).next(block=False)
+
+    def fetch_at(self, epoch: int, batch: int) -> Arrays:
+        """Any batch of a whole epoch. The one after it is read ahead only once they are asked for in order."""
+        feed, stream = self.feed, self.schedule.at_start_of(epoch)
+        length = self.schedule.usual.batches(stream.rank)
+        if not (in_order := feed.place == (stream, epoch, batch)) or feed.limit == 0:
+            feed.seek(stream, epoch, batch, length, length, length - batch if in_order else 1)
+        arrays = feed.next()
+        assert arrays
+        return arrays
+
+    # Saved states
+
+    def save(self) -> dict[str, Any]:
+        stream = self.stream if self._under_way else replace(self.stream, snapshot=())
+        return state.save(self.facts.identity, stream, self.epoch, self.batch)
+
+    def load(self, saved: object) -> None:
+        found = state.parse(saved, self.facts.identity, self.stream.seed)
+        if found.snapshot and not self._refresh(found.epoch, found.snapshot):
+            warnings.warn(
+                f"The samples of epoch {found.epoch} are no longer all in the store, so training resumes at the start "
+                f"of epoch {found.epoch + 1}.",
+                stacklevel=3,
+            )
+            self._follow(replace(self.stream, detour=Detour()), self.rules)
+            self.start_epoch(found.epoch + 1)
+            return
+        stream, epoch, batch = state.resume(found, self.rules, self.stream)
+        schedule_of(self.rules, stream)  # may refuse, and then nothing has changed
+        self.epoch, self.batch, self.resumed = epoch, batch, True
+        self._follow(stream, self.rules)
+        self.prefetch()

@@ -1,0 +1,1 @@
+"""Shared memory: segments, buckets and the block cache."""

@@ -1,0 +1,74 @@
+"""Memory maps that hold no descriptor, and that end when the last array over them does.
+
+The standard `mmap` keeps a descriptor for each map, and cannot map at a chosen address.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+PAGE = mmap.ALLOCATIONGRANULARITY
+_LINUX = sys.platform == "linux"
+_MAP_FIXED = 0x10
+_POPULATE_READ, _POPULATE_WRITE = 22, 23  # Linux 5.14
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def _map(address: int | None, size: int, writable: bool, flags: int, fd: int, offset: int) -> int:
+    mapped: int = _libc.mmap(address, size, mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0), flags, fd, offset)
+    if mapped == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return mapped
+
+
+class Mapping:
+    """`size` bytes of a file, from any offset."""
+
+    def __init__(self, fd: int, offset: int, size: int, *, writable: bool = False, shared: bool = True) -> None:
+        self.size = size
+        self._skip = offset % PAGE
+        self._offset, self._length = offset - self._skip, max(1, size + self._skip)
+        flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE
+        self._address = _map(None, self._length, writable, flags, fd, self._offset)
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self._address + self._skip, not writable),
+        }
+
+    def array(self) -> Bytes:
+        """A new array over the map. It lives exactly as long as any view or tensor that is made from it."""
+        return np.asarray(self)
+
+    def advise(self, advice: int, start: int = 0, size: int | None = None) -> bool:
+        start += self._skip
+        stop = self._length if size is None else min(self._length, start + size)
+        start -= start % PAGE
+        return not _libc.madvise(self._address + start, stop - start, advice)
+
+    def populate(self, start: int = 0, size: int | None = None, *, write: bool = False) -> bool:
+        """Take the page faults in one call, where the system can."""
+        return _LINUX and self.advise(_POPULATE_WRITE if write else _POPULATE_READ, start, size)
+
+    def make_private(self, fd: int) -> None:
+        """Turn the map into this process's own copy, at the same address, even while other threads use it."""
+        _map(self._address, self._length, True, mmap.MAP_PRIVATE | _MAP_FIXED, fd, self._offset)
+        if not self.populate(write=True):
+            pages = self.array()[::PAGE]
+            pages[...] = pages.copy()
+
+    def __del__(self, unmap: "ctypes._NamedFuncPointer" = _libc.munmap) -> None:
+        if hasattr(self, "_address"):
+            unmap(self._address, self._length)

@@ -1,0 +1,42 @@
+"""Python objects handed between this package's own processes, with their large arrays shared and not copied."""
+
+import os
+import pickle
+import struct
+from typing import Any
+
+import cloudpickle
+
+from dataprovider.memory import segment
+from dataprovider.memory.mapping import PAGE, Mapping
+
+_FOOTER = struct.Struct("<Q")
+_SHARED_FROM = 1 << 16  # bytes; smaller arrays are not worth a page of their own
+
+
+def pack(fd: int, value: object) -> None:
+    """Write `value` into an empty segment."""
+    spans: list[tuple[int, int]] = []
+    end = 0
+
+    def share(buffer: pickle.PickleBuffer) -> bool:
+        nonlocal end
+        data = buffer.raw()
+        if data.nbytes < _SHARED_FROM:
+            return True
+        start = end + -end % PAGE
+        segment.write(fd, start, data)
+        spans.append((start, data.nbytes))
+        end = start + data.nbytes
+        return False
+
+    body = cloudpickle.dumps(value, protocol=5, buffer_callback=share)
+    segment.write(fd, end, memoryview(pickle.dumps((spans, body)) + _FOOTER.pack(end)))
+
+
+def unpack(fd: int) -> Any:
+    """The value in a segment. Large arrays are shared until they are written to, and then private."""
+    whole = Mapping(fd, 0, os.fstat(fd).st_size, writable=True, shared=False).array().data
+    (end,) = _FOOTER.unpack(whole[-_FOOTER.size :])
+    spans, body = pickle.loads(whole[end : -_FOOTER.size])
+    return pickle.loads(body, buffers=[whole[start : start + size] for start, size in spans])

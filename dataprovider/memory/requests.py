@@ -1,0 +1,45 @@
+"""Read requests in shared memory, where fillers leave them for the coordinator and the readers.
+
+Each bucket has a place for one, under the same number, in a segment that consumers never see.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dataprovider.memory.buckets import Buckets
+from dataprovider.plan.permutation import Rows
+
+
+class ReadRequest(NamedTuple):
+    rows: Rows  # in the order of delivery
+    sizes: Rows  # of the batches
+    blocks: Rows  # those that must be decoded for it
+    addresses: Rows  # where the cache holds each of them, or -1; the coordinator fills this in
+    ahead: Rows  # blocks that later requests will need
+
+
+_ARRAYS = len(ReadRequest._fields)
+_WORD = np.dtype(np.int64).itemsize
+
+
+class Requests:
+    def __init__(self, fd: int) -> None:
+        self._places = Buckets(fd)
+
+    def write(self, bucket: int, request: ReadRequest) -> None:
+        lengths = [len(array) for array in request]
+        size = _WORD * (_ARRAYS + sum(lengths))
+        np.concatenate([lengths, *request], out=self._words(bucket, size, write=True))
+
+    def read(self, bucket: int) -> ReadRequest:
+        """Views of the request, good until the bucket is freed."""
+        lengths = self._words(bucket, _WORD * _ARRAYS).tolist()
+        words, start, arrays = self._words(bucket, _WORD * (_ARRAYS + sum(lengths))), _ARRAYS, []
+        for length in lengths:
+            arrays.append(words[start : start + length])
+            start += length
+        return ReadRequest(*arrays)
+
+    def _words(self, bucket: int, size: int, write: bool = False) -> Rows:
+        return self._places.map(bucket, size, write=write).array()[:size].view(np.int64)

@@ -1,0 +1,111 @@
+"""What the order knows of the data: its blocks, its window, and which rows are samples of which class.
+
+The stored rows of all files are numbered in one series, and so are their blocks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from dataprovider.plan.permutation import Rows
+from dataprovider.plan.ranges import Locator, Runs, edges_of, expand
+from dataprovider.sizes import GIB, MIB
+
+Window = int | Literal["auto", "all"]
+
+_BLOCK_BYTES = MIB  # large enough for a disk to deliver random blocks at its full rate
+_FEWEST_BLOCKS = 64  # in an automatic window
+_USUAL_BLOCKS = 256  # a small window gets small blocks, so that it still draws on this many places
+_BLOCKS_PER_CLASS = 16
+_MOST_BLOCKS = 1 << 20  # blocks grow beyond this count, which bounds the tables of a pass
+
+
+def block_bytes(window: Window, total_bytes: int, n_cursors: int) -> int:
+    """The size that blocks should have, where chunks allow it. `n_cursors` classes share the window."""
+    window_bytes = window if isinstance(window, int) else GIB
+    usual = min(_BLOCK_BYTES, window_bytes // max(_USUAL_BLOCKS, _BLOCKS_PER_CLASS * n_cursors))
+    return max(usual, min(total_bytes // _MOST_BLOCKS, window_bytes // _FEWEST_BLOCKS))
+
+
+def cut_blocks(file_rows: Rows, chunk_rows: Rows, target_rows: int) -> Locator:
+    """Cut each file into blocks of whole chunks."""
+    block_rows = np.maximum(target_rows // chunk_rows, 1) * chunk_rows
+    counts = -(-file_rows // block_rows)
+    file_edges = edges_of(file_rows)
+    starts = np.repeat(file_edges[:-1], counts) + expand(np.zeros_like(counts), counts) * np.repeat(block_rows, counts)
+    return Locator(np.append(starts, file_edges[-1]))
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Samples that are shuffled together: one class, or all of the data."""
+
+    rows: Runs | Rows  # ascending
+    blocks: Rows  # the blocks that hold any of them
+    edges: Rows  # where in `rows` each of those blocks begins
+    stored: int  # rows in those blocks, samples or not
+
+    @classmethod
+    def of(cls, rows: Runs | Rows, block_of: Locator) -> "Pool":
+        bounds = block_of.edges
+        if isinstance(rows, Runs):
+            first, last = block_of(rows.starts), block_of(rows.starts + rows.lengths - 1)
+            touched = expand(first, last - first + 1)
+            heads = np.flatnonzero(np.diff(touched, prepend=-1))
+            run = np.repeat(np.arange(len(first)), last - first + 1)[heads]
+            blocks = touched[heads]
+            starts = edges_of(rows.lengths)[run] + np.maximum(bounds[blocks] - rows.starts[run], 0)
+        else:
+            few = len(rows) < len(bounds)
+            blocks = np.unique(block_of(rows)) if few else np.flatnonzero(np.diff(np.searchsorted(rows, bounds)))
+            starts = np.searchsorted(rows, bounds[blocks])
+        return cls(rows, blocks, np.append(starts, len(rows)), int((bounds[blocks + 1] - bounds[blocks]).sum()))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+class Layout:
+    """The pools, and the stored rows that each may draw on at a time.
+
+    `pools` is one pool of all samples, or one for each weighted class. `in_step` says that classes are mixed within
+    blocks, so that they must move through the same windows together.
+    """
+
+    def __init__(self, block_of: Locator, pools: Sequence[Pool], window: Window, row_bytes: int, in_step: bool) -> None:
+        self.block_of, self.pools = block_of, pools
+        block_rows = np.diff(block_of.edges)
+        self.blocks = np.unique(np.concatenate([pool.blocks for pool in pools]))
+        self.stored = int(block_rows[self.blocks].sum())
+        self.largest_block = int(block_rows[self.blocks].max(initial=1))
+        if window == "auto":
+            self.window_rows = max(GIB // row_bytes, _FEWEST_BLOCKS * self.largest_block)
+        else:
+            self.window_rows = self.stored if window == "all" else max(1, window // row_bytes)
+        self.windowed = self.stored > self.window_rows
+        self.in_step = in_step and self.windowed and len(pools) > 1
+
+        sizes = [self.stored] if self.in_step else [pool.stored for pool in pools]
+        share = _fair_share(sizes, self.window_rows) if self.windowed else self.stored
+        # A window is cut at exact rows, so it reaches into two more blocks than it fills.
+        self._reach = max(share - 2 * self.largest_block, share // 2, 1)
+        self._share = share
+        needs = sum(size if size <= share else self._reach + 2 * self.largest_block for size in sizes)
+        self.working_rows = min(self.stored, max(self.window_rows, needs))
+        """Stored rows that must be at hand for no block to be decoded twice in one window."""
+
+    def windows(self, stored: int, lanes: int) -> int:
+        """How many windows each lane of a pool has. 0 means that the pool is shuffled as a whole."""
+        return 0 if stored <= self._share else -(-stored // (lanes * self._reach))
+
+
+def _fair_share(sizes: list[int], total: int) -> int:
+    """The largest equal share of `total`, when those that need less take only what they need."""
+    for served, size in enumerate(sorted(sizes)):
+        share = total // (len(sizes) - served)
+        if size > share:
+            return max(share, 1)
+        total -= size
+    return max(sizes)

@@ -1,0 +1,113 @@
+"""Keyed permutations that can be entered at any position.
+
+Only integer arithmetic is used: NumPy's `Generator` methods may change their output between versions.
+"""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows = NDArray[np.int64]
+
+# Up to this size a permutation is a sort of random numbers, which is exactly uniform. A Feistel network over so few
+# values would need many more rounds.
+_SORTED_UP_TO = 4096
+# Four rounds leave a measurable link between positions that share their high half.
+_DOUBLE_ROUNDS = 3
+
+
+def derive(*words: int | str) -> int:
+    """A 64-bit key that is independent of the key of any other words."""
+    text = "/".join(str(word) for word in words)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def hashes(key: int, start: int, count: int) -> NDArray[np.uint64]:
+    """Outputs `start` to `start + count` of SplitMix64. They are all different, so sorting them has no ties."""
+    x = np.arange(count, dtype=np.uint64) + np.uint64(start % (1 << 64))
+    x *= np.uint64(0x9E3779B97F4A7C15)
+    x += np.uint64(key)
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def shuffles(key: int, size: int, first: int = 0, count: int = 1) -> Rows:
+    """Numbers `first` to `first + count` of an endless series of permutations of `range(size)`, one in each row."""
+    return np.argsort(hashes(key, first * size, count * size).reshape(count, size), axis=1)
+
+
+class Feistel:
+    """A permutation of `range(size)` in O(sqrt(size)) memory: a Feistel network whose round functions are tables."""
+
+    def __init__(self, size: int, key: int) -> None:
+        self._size = size
+        self._bits = size.bit_length() // 2
+        lows = 1 << self._bits
+        highs = -(-size // lows)
+        noise = (hashes(key, 0, _DOUBLE_ROUNDS * (lows + highs)) >> np.uint64(1)).astype(np.int64)
+        # The high half is added to without being reduced, so the tables that it indexes repeat.
+        self._rounds = [
+            (np.tile(tables[:highs] % lows, index + 1), tables[highs:] % highs)
+            for index, tables in enumerate(noise.reshape(_DOUBLE_ROUNDS, -1))
+        ]
+        self._reduced = np.tile(np.arange(highs) << self._bits, _DOUBLE_ROUNDS + 1)
+
+    def __call__(self, positions: Rows) -> Rows:
+        values = self._encrypt(positions)
+        # The network's domain is slightly larger than `size`. Following the cycle leads back inside.
+        outside = np.flatnonzero(values >= self._size)
+        while len(outside):
+            values[outside] = again = self._encrypt(values[outside])
+            outside = outside[again >= self._size]
+        return values
+
+    def _encrypt(self, values: Rows) -> Rows:
+        high, low = values >> self._bits, values & ((1 << self._bits) - 1)
+        looked_up = np.empty_like(low)
+        for from_high, from_low in self._rounds:
+            low ^= from_high.take(high, out=looked_up, mode="clip")
+            high += from_low.take(low, out=looked_up, mode="clip")
+        low |= self._reduced.take(high, out=looked_up, mode="clip")
+        return low
+
+
+class Cycle:
+    """Permutations of `range(size)`, one after another without end: new ones, or with `repeat` the same one."""
+
+    def __init__(self, size: int, key: int, *, repeat: bool = False) -> None:
+        self._size, self._key, self._repeat = size, key, repeat
+        self._latest: tuple[int, Feistel] | None = None
+
+    def take(self, start: int, count: int, step: int = 1) -> Rows:
+        """The values at `count` positions, `step` apart."""
+        size = self._size
+        if size <= _SORTED_UP_TO:
+            first, offset = divmod(start, size)
+            positions = np.arange(offset, offset + count * step, step)
+            if self._repeat:
+                return shuffles(self._key, size).take(positions % size)
+            return shuffles(self._key, size, first, int(positions[-1]) // size + 1).take(positions)
+        pieces = []
+        while count:
+            number, offset = divmod(start, size)
+            positions = np.arange(offset, min(size, offset + count * step), step)
+            pieces.append(self._permutation(0 if self._repeat else number)(positions))
+            start, count = start + len(positions) * step, count - len(positions)
+        return join(pieces)
+
+    def _permutation(self, number: int) -> Feistel:
+        if self._latest is None or self._latest[0] != number:
+            self._latest = number, Feistel(self._size, derive(self._key, number))
+        return self._latest[1]
+
+
+def join(pieces: list[Rows]) -> Rows:
+    """Concatenate, without a copy if there is one piece."""
+    if len(pieces) == 1:
+        return pieces[0]
+    return np.concatenate(pieces) if pieces else np.empty(0, np.int64)

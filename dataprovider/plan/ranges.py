@@ -1,0 +1,66 @@
+"""Vectorised look-ups in lists of ranges."""
+
+from functools import cached_property
+
+import numpy as np
+
+from dataprovider.plan.permutation import Rows
+
+_MOST_CELLS = 1 << 18  # keeps a look-up table within 2 MiB
+
+
+def edges_of(lengths: Rows | list[int]) -> Rows:
+    """Where consecutive ranges of these lengths begin, and where the last one ends."""
+    edges = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=edges[1:])
+    return edges
+
+
+def expand(starts: Rows, lengths: Rows) -> Rows:
+    """Every number of every range, in order."""
+    edges = edges_of(lengths)
+    return np.arange(edges[-1]) + np.repeat(starts - edges[:-1], lengths)
+
+
+class Locator:
+    """Finds the range that holds each number. A binary search of shuffled numbers costs ten times as much."""
+
+    def __init__(self, edges: Rows) -> None:
+        self.edges = edges
+        cells = min(16 * len(edges), _MOST_CELLS)
+        self._shift = (int(edges[-1]) // cells).bit_length()
+
+    @cached_property
+    def _range_of_cell(self) -> Rows:
+        return self._search(np.arange(0, self.edges[-1], 1 << self._shift))
+
+    def _search(self, numbers: Rows) -> Rows:
+        return np.searchsorted(self.edges, numbers, "right") - 1
+
+    def __call__(self, numbers: Rows) -> Rows:
+        if len(numbers) < 1024:
+            return self._search(numbers)
+        found = self._range_of_cell.take(numbers >> self._shift, mode="clip")
+        beyond = np.flatnonzero(numbers >= self.edges[1:].take(found, mode="clip"))
+        found[beyond] = self._search(numbers[beyond])
+        return found
+
+
+class Runs:
+    """Ranges laid end to end, read like the array of all their numbers."""
+
+    def __init__(self, starts: Rows, lengths: Rows) -> None:
+        if len(starts):
+            heads = np.flatnonzero(np.append(True, starts[1:] != (starts + lengths)[:-1]))
+            starts, lengths = starts[heads], np.add.reduceat(lengths, heads)
+        self.starts, self.lengths = starts, lengths
+        self._locate = Locator(edges_of(lengths))
+        self._shifts = starts - self._locate.edges[:-1]
+
+    def __len__(self) -> int:
+        return int(self._locate.edges[-1])
+
+    def take(self, positions: Rows) -> Rows:
+        if len(self._shifts) == 1:
+            return positions + int(self._shifts[0]) if self._shifts[0] else positions
+        return positions + self._shifts.take(self._locate(positions), mode="clip")

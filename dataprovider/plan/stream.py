@@ -1,0 +1,44 @@
+"""The records that, with the data, decide every delivered row."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class Rules(Struct, frozen=True):
+    """The options and sizes that all consumers of a provider share."""
+
+    shuffle: bool | Literal["once"]
+    drop_last: bool
+    even_batches: bool
+    wrap_examples: bool
+    epoch_size: int | None
+    n_rows: int
+    weights: tuple[float, ...]  # of the classes with a weight above zero; empty if there are no weights
+    class_rows: tuple[int, ...]  # of the same classes
+    windowed: bool
+
+
+class Detour(Struct, frozen=True, array_like=True):
+    """What a change of `world_size` or `batch_size` has left behind."""
+
+    epoch: Count = 0  # the epoch of the latest change
+    # (world size, batch size, steps) that this epoch ran with before it
+    history: tuple[tuple[Positive, Positive, Count], ...] = ()
+    # (pass, lanes): unweighted passes up to this one were begun with so many lanes, and must end with them
+    lanes: tuple[tuple[Count, Positive], ...] = ()
+    restarts: Count = 0  # how often weighted classes have started a new pass
+
+
+class Stream(Struct, frozen=True, array_like=True):
+    """One consumer's series of batches. Consumers with equal streams can share buckets."""
+
+    seed: Count
+    batch_size: Positive
+    rank: Count
+    world_size: Positive
+    detour: Detour = Detour()
+    snapshot: tuple[int, ...] = ()  # the version of each source that changes between epochs

@@ -1,0 +1,157 @@
+"""`DataProvider`: a coordinator of this job's own, and its handles."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import cloudpickle
+
+from dataprovider.comm.driver import CommDriver
+from dataprovider.config import launcher, options, specifications, toml
+from dataprovider.config.recipe import Recipe
+from dataprovider.coordinator.launch import Coordinator
+from dataprovider.errors import ConfigError
+from dataprovider.generator.cursor import Cursor
+from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.sources.paths import PathLike
+from dataprovider.sources.source import Source
+
+Auto = Literal["auto"]
+Function = Callable[..., Any]
+
+
+class DataProvider(GeneratorHandle):
+    """Shuffled, class-mixed batches, read by worker processes. docs/reference.md describes every option.
+
+    `with`, `start()` or the first use starts it. It stands in for its first handle.
+
+    Args:
+        sources: One source or a list. A row `[path, datasets, class_name, weight]` is short for a source.
+    """
+
+    def __init__(
+        self,
+        sources: Source | Sequence[Any],
+        *,
+        batch_size: int | None = None,
+        shuffle: bool | Literal["once"] = True,
+        seed: int = 0,
+        shuffle_window: int | str = "auto",
+        drop_last: bool = False,
+        class_weights: Mapping[Any, float] | Literal["balanced"] | None = None,
+        class_index_map: Mapping[Any, int] | None = None,
+        epoch_size: int | None = None,
+        wrap_examples: bool = True,
+        max_batches: int | None = None,
+        rank: int | None = None,
+        world_size: int | Auto | None = None,
+        even_batches: bool = True,
+        make_class_index: bool | None = None,
+        make_one_hot: bool = False,
+        make_file_index: bool = False,
+        filter_function: Function | Mapping[Any, Function] | None = None,
+        process_function: Function | None = None,
+        delivery_function: Function | None = None,
+        n_readers: int | Auto = "auto",
+        n_fillers: int | Auto = "auto",
+        read_multiplier: int | Auto = "auto",
+        n_buckets: int | Auto = "auto",
+        cache_size: int | str = "auto",
+        comm_driver: Literal["queue", "zmq"] | CommDriver = "queue",
+        n_generators: int = 1,
+        worker_init_function: Function | None = None,
+        worker_timeout: float | None = 600,
+        **misspelt: Any,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name in options.NAMES} | misspelt
+        resolved, given["class_weights"] = specifications.resolve(sources, class_weights)
+        self._shard = given.pop("rank"), given.pop("world_size")
+        checked, functions = options.check(given | launcher.shard(*self._shard))
+        self._recipe = Recipe(resolved, checked, functions)
+        self._delivery = functions.delivery_function
+        self._coordinator: Coordinator | None = None
+        self._cursors: list[Cursor] = []
+        self._handles: list[GeneratorHandle] = []
+        self._pid = os.getpid()
+
+    @classmethod
+    def from_config(cls, path: PathLike, **overrides: Any) -> Self:
+        """A provider from a TOML file. Keyword arguments take the place of the file's options."""
+        sources, given = toml.load(path)
+        file = str(Path(path).expanduser().absolute())
+        try:
+            provider = cls(sources, **given | overrides)
+        except ConfigError as error:
+            raise ConfigError(f"{file}: {error}") from None
+        provider._recipe = dataclasses.replace(provider._recipe, config=file)
+        return provider
+
+    def start(self) -> Self:
+        """Scan the sources and start the workers. After `stop()`, the handles go on from where they were."""
+        if self._coordinator is None:
+            self._coordinator, self._pid = Coordinator(self._recipe), os.getpid()
+            try:
+                for cursor in self._cursors:
+                    cursor.reopen(self._coordinator.folder, self._coordinator)
+                while len(self._cursors) < self._recipe.options.n_generators:
+                    self._cursors.append(Cursor(self._coordinator.folder, {}, self._coordinator))
+                    self._handles.append(GeneratorHandle(self._cursors[-1], self._delivery))
+            except BaseException:
+                self.hard_stop()
+                raise
+        return self
+
+    def stop(self) -> None:
+        """Let the writers finish, and end every process. Batches stay valid, and so does `state_dict()`."""
+        self._stop(wait_for_writers=True)
+
+    def hard_stop(self) -> None:
+        """End every process at once."""
+        self._stop(wait_for_writers=False)
+
+    def _stop(self, wait_for_writers: bool) -> None:
+        coordinator, self._coordinator = self._coordinator, None
+        try:
+            for cursor in self._cursors:
+                cursor.close("The provider has been stopped. Use it inside its `with` block, or call start() again.")
+        finally:
+            if coordinator and self._pid == os.getpid():
+                coordinator.stop(wait_for_writers)
+
+    def close(self) -> None:
+        """Detach the first handle, and stop the provider if it has no other."""
+        if self._cursors:
+            self._cursors[0].close()
+        if all(cursor.closed for cursor in self._cursors):
+            self.stop()
+
+    @property
+    def generators(self) -> list[GeneratorHandle]:
+        """The `n_generators` handles. Each gets the whole stream."""
+        if not self._cursors:
+            self.start()
+        return list(self._handles)
+
+    @property
+    def _cursor(self) -> Cursor:
+        if not self._cursors:
+            self.start()
+        return self._cursors[0]
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        self._stop(wait_for_writers=kind is None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A provider that has started is pickled as its first handle, and one that has not as itself."""
+        return super().__reduce__() if self._cursors else (_restore, (type(self), cloudpickle.dumps(vars(self))))
+
+
+def _restore(kind: type[DataProvider], members: bytes) -> DataProvider:
+    provider = kind.__new__(kind)
+    vars(provider).update(cloudpickle.loads(members))
+    return provider

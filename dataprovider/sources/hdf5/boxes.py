@@ -1,0 +1,131 @@
+"""Read a box of a dataset by its route. Every route must equal h5py."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from dataprovider.memory.buckets import Array
+from dataprovider.sizes import MIB
+from dataprovider.sources import file_maps
+from dataprovider.sources.hdf5 import files, filters
+from dataprovider.sources.hdf5.key import Stored
+
+Box = tuple[range, ...]
+
+_MOST_BAND_BYTES = 8 * MIB
+
+
+def read_box(stored: Stored, box: Box, out: Array) -> None:
+    """Fill `out`, which has the stored type and the box's shape, and any strides."""
+    if not out.size:
+        return
+    if stored.route == "chunks":
+        _Chunks(stored).read(box, out)
+    elif stored.route == "h5py":
+        _read_through_h5py(stored, box, out)
+    elif box and out.flags.c_contiguous and out.shape[1:] == stored.shape[1:]:
+        file_maps.read_exactly(stored.holder.path, stored.offset + box[0].start * (out.nbytes // len(out)), out)
+    else:
+        memory = file_maps.maps.bytes_of(stored.holder, out.nbytes)
+        out[...] = np.ndarray(stored.shape, stored.dtype, memory, stored.offset)[_slices(box)]
+
+
+def load_filters(stored: Stored) -> None:
+    for number, _ in stored.pipeline:
+        filters.available(number)
+
+
+def dataset_of(stored: Stored) -> Any:
+    load_filters(stored)
+    return files.pool.dataset(stored.path, stored.name, stored.external_folder)
+
+
+def _slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(axis.start, axis.stop) for axis in box)
+
+
+def _read_through_h5py(stored: Stored, box: Box, out: Array) -> None:
+    outer = _slices(box[: stored.rank])
+    inner: Any = (..., *_slices(box[stored.rank :]))
+    if stored.piece is None:
+        out[...] = np.asarray(dataset_of(stored)[outer], out.dtype)[inner]
+        return
+    steps = [range(0, len(axis), step) for axis, step in zip(box, stored.piece, strict=False)]
+    for corner in itertools.product(*steps):
+        within = tuple(slice(start, start + step) for start, step in zip(corner, stored.piece, strict=True))
+        piece = tuple(axis[each] for axis, each in zip(box, within, strict=False))
+        out[within] = dataset_of(stored)[_slices(piece)][inner]
+        files.pool.close(stored.path)
+
+
+class _Chunks:
+    def __init__(self, stored: Stored) -> None:
+        assert stored.chunks is not None
+        self._stored, self._shape = stored, stored.chunks
+        self._fetch = files.pool.dataset(stored.path, stored.name).id.read_direct_chunk
+        self._nbytes = math.prod(self._shape) * stored.dtype.itemsize
+        self._raw = np.empty(self._nbytes + self._nbytes // 8 + 1024, np.uint8)  # compression can make a chunk larger
+        self._chunk = np.empty(self._shape, stored.dtype)
+
+    def read(self, box: Box, out: Array) -> None:
+        shape = self._shape
+        if out.flags.c_contiguous and shape[1:] == out.shape[1:] == self._stored.shape[1:]:
+            self._read_rows(box[0], out)
+            return
+        *outer, last = (_overlaps(axis, length) for axis, length in zip(box, shape, strict=True))
+        # Chunks that are thin on the last axis, such as one colour of a tile, are first put side by side. Copying them
+        # straight to their place would move a few bytes at a time.
+        band_shape = (*shape[:-1], len(box[-1]))
+        banded = len(shape) > 2 and len(last) > 1 and math.prod(band_shape) * out.itemsize <= _MOST_BAND_BYTES
+        band = np.empty(band_shape, out.dtype) if banded else None
+        flat = self._chunk.reshape(-1).view(np.uint8)
+        for overlaps in itertools.product(*outer):
+            corner, source, target = zip(*overlaps, strict=True) if overlaps else ((), (), ())
+            for start, take, put in last:
+                self._decode((*corner, start), flat)
+                if band is None:
+                    out[(*target, put)] = self._chunk[(*source, take)]
+                else:
+                    band[..., put] = self._chunk[..., take]
+            if band is not None:
+                out[target] = band[source]
+
+    def _read_rows(self, rows: range, out: Array) -> None:
+        """Chunks of whole rows are decoded straight into place."""
+        length, zeros = self._shape[0], (0,) * (len(self._shape) - 1)
+        flat, width = out.reshape(-1).view(np.uint8), self._nbytes // length
+        for start in range(rows.start - rows.start % length, rows.stop, length):
+            at = start - rows.start
+            if at >= 0 and start + length <= rows.stop:
+                self._decode((start, *zeros), flat[at * width : (at + length) * width])
+            else:
+                self._decode((start, *zeros), self._chunk.reshape(-1).view(np.uint8))
+                out[max(at, 0) : at + length] = self._chunk[max(-at, 0) : rows.stop - start]
+
+    def _decode(self, corner: tuple[int, ...], out: Array) -> None:
+        stored = self._stored
+        try:
+            skipped, raw = self._fetch(corner[: stored.rank], out=self._raw)
+        except (RuntimeError, ValueError, OSError):
+            raw = None  # absent, so it has the fill value; or damaged, which HDF5 will report
+        # An edge chunk may be stored unfiltered with nothing in its mask to say so.
+        if raw and not (len(raw) == self._nbytes and stored.pipeline and self._at_edge(corner)):
+            filters.decode(raw, stored.pipeline, skipped, out)
+            return
+        box = tuple(range(a, min(a + n, end)) for a, n, end in zip(corner, self._shape, stored.shape, strict=True))
+        chunk = out.view(stored.dtype).reshape(self._shape)
+        _read_through_h5py(stored, box, chunk[tuple(slice(len(axis)) for axis in box)])
+
+    def _at_edge(self, corner: tuple[int, ...]) -> bool:
+        return any(a + n > end for a, n, end in zip(corner, self._shape, self._stored.shape, strict=True))
+
+
+def _overlaps(axis: range, length: int) -> list[tuple[int, slice, slice]]:
+    """For each chunk that meets `axis`: its start, the part of it that is wanted, and where that part goes."""
+    found = []
+    for start in range(axis.start - axis.start % length, axis.stop, length):
+        low, high = max(start, axis.start), min(start + length, axis.stop)
+        found.append((start, slice(low - start, high - start), slice(low - axis.start, high - axis.start)))
+    return found

@@ -1,0 +1,37 @@
+"""What a scan keeps of each field, so that a reader can go straight to its bytes."""
+
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from dataprovider.sources.stamps import Stamp
+
+Route = Literal["map", "chunks", "h5py"]
+Filter = tuple[int, int]
+"""A filter's number, and its first parameter: for shuffle, the bytes in an element."""
+
+
+class Stored(Struct, frozen=True, array_like=True, gc=False):
+    """One dataset. The axes of an array type count as the last axes of `shape` and `chunks`."""
+
+    path: str
+    name: str
+    dtype: np.dtype  # as h5py gives it
+    shape: tuple[int, ...]
+    rank: int  # axes that HDF5 itself knows
+    route: Route
+    holder: Stamp  # the file that has the bytes; an external link leads to another than `path`
+    offset: int = 0
+    chunks: tuple[int, ...] | None = None
+    pipeline: tuple[Filter, ...] = ()
+    external_folder: str | None = None
+    piece: tuple[int, ...] | None = None  # of a virtual dataset with many sources: the most to read at one opening
+
+
+class Origin(Struct, array_like=True, gc=False):
+    """Where one field of one part comes from: datasets, or an attribute's value."""
+
+    arrays: tuple[Stored, ...] = ()
+    axis: int | None = 0
+    constant: np.ndarray | None = None

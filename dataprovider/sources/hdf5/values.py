@@ -1,0 +1,39 @@
+"""From stored values to delivered ones: members, text, byte order and casts."""
+
+from typing import Any
+
+import numpy as np
+
+from dataprovider.memory.buckets import Array
+
+
+def delivered(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """`dtype` in native byte order, with text as `str`, and without h5py's annotations."""
+    if dtype.subdtype:
+        return np.dtype((delivered(dtype.base), dtype.shape))
+    if dtype.names is not None:
+        members = [(name, delivered(dtype[name])) for name in dtype.names]
+        if all(new == dtype[name].newbyteorder("=") for name, new in members):
+            return dtype.newbyteorder("=")
+        return np.dtype(members)
+    return np.dtype(f"U{max(1, dtype.itemsize)}") if dtype.kind == "S" else np.dtype(dtype.str).newbyteorder("=")
+
+
+def convert(values: Array, out: Array) -> None:
+    if values.dtype.names is not None and out.dtype.names is not None:
+        for old, new in zip(values.dtype.names, out.dtype.names, strict=True):
+            convert(values[old], out[new])
+    elif values.dtype.kind == "S" and out.dtype.kind == "U":
+        try:
+            out[...] = values
+        except UnicodeDecodeError:
+            out[...] = np.char.decode(values, "utf-8", "surrogateescape")
+    else:
+        out[...] = values
+
+
+def text(value: Any) -> Any:
+    """Variable-length strings as `str`. Bytes that are not UTF-8 are kept, as h5py keeps them in attributes."""
+    if isinstance(value, np.ndarray):
+        return np.array([text(each) for each in value.ravel().tolist()], str).reshape(value.shape)
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value

@@ -1,0 +1,94 @@
+"""Scans, kept in the user's cache folder. An entry is dropped when one of its files changes.
+
+The index is only ever a short cut: one that is missing, damaged or from another release is ignored.
+"""
+
+import hashlib
+import os
+import tempfile
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from dataprovider import machine
+from dataprovider.errors import DataError
+from dataprovider.memory import dtypes
+from dataprovider.sources.source import Part, Source
+from dataprovider.sources.stamps import Stamp
+from dataprovider.version import __version__
+
+_FORMAT = 1
+_WORTH_SECONDS = 0.25  # a quicker scan leaves nothing behind
+_WORTH_PARTS = 100
+_MOST_INDICES = 64
+
+
+class Index:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._sources = sources
+        self._recipes = [source.recipe() if source.key_type else "" for source in sources]
+        self._path = machine.cache_folder() / "index" / _hash(_FORMAT, __version__, *self._recipes)
+        self._stored: dict[str, msgspec.Raw] = {}
+        self._current: dict[str, msgspec.Raw | list[Part]] = {}
+        self._new_parts = 0
+        with suppress(OSError, msgspec.DecodeError, zlib.error):
+            body = zlib.decompress(self._path.read_bytes())
+            self._stored = msgspec.msgpack.decode(body, type=dict[str, msgspec.Raw])
+            os.utime(self._path)
+
+    def _name(self, number: int, item: Any) -> str:
+        return f"{number}:{item!r}"
+
+    def get(self, number: int, item: Any) -> list[Part] | None:
+        key_type = self._sources[number].key_type
+        if not key_type or (raw := self._stored.get(name := self._name(number, item))) is None:
+            return None
+        try:
+            parts = msgspec.msgpack.decode(raw, type=list[Part], dec_hook=_decode)
+            if any(Stamp.of(stamp.path) != stamp for stamp in {each for part in parts for each in part.stamps}):
+                return None
+            for part in parts:
+                part.key = msgspec.convert(part.key, key_type, dec_hook=_decode)
+        except (msgspec.DecodeError, DataError):
+            return None
+        self._current[name] = raw
+        return parts
+
+    def put(self, number: int, item: Any, parts: list[Part]) -> None:
+        if self._sources[number].key_type and parts:
+            self._current[self._name(number, item)] = parts
+            self._new_parts += len(parts)
+
+    def save(self, seconds: float) -> None:
+        if not self._new_parts or not (self._stored or seconds > _WORTH_SECONDS or self._new_parts >= _WORTH_PARTS):
+            return
+        folder = self._path.parent
+        with suppress(OSError, UnicodeError):  # a read-only home must not stop training
+            body = zlib.compress(msgspec.msgpack.encode(self._current, enc_hook=_encode), 1)
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+                file.write(body)
+            os.replace(file.name, self._path)
+            for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-_MOST_INDICES]:
+                Path(old).unlink()
+
+
+def _hash(*words: object) -> str:
+    return hashlib.blake2b(repr(words).encode(), digest_size=16).hexdigest()
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, np.dtype):
+        return dtypes.describe(value)
+    return dtypes.describe(value.dtype), value.shape, value.tobytes()
+
+
+def _decode(kind: type, value: Any) -> Any:
+    if kind is np.dtype:
+        return dtypes.parse(value)
+    return np.ndarray(value[1], dtypes.parse(value[0]), value[2])

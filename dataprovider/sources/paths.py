@@ -1,0 +1,73 @@
+"""Files from what users write: a name, a glob, a folder, or a list of them."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from dataprovider.errors import ConfigError, combined, nearest
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = PathLike | Sequence[PathLike]
+
+
+def absolute(paths: Paths, option: str = "path") -> tuple[str, ...]:
+    """Fix the meaning of relative paths now, since the working folder may change."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    try:
+        names = [os.fsdecode(path) for path in given]
+    except TypeError:
+        names = []
+    if not names or not all(name and "\0" not in name for name in names):
+        raise ConfigError(f"{option} must be a file, a glob, a folder or a list of them, not {paths!r}.")
+    return tuple(str(Path(os.path.expanduser(name)).absolute()) for name in names)
+
+
+def natural(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts `part_2` before `part_10`."""
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", name))], name
+
+
+def is_pattern(name: str) -> bool:
+    return any(mark in name for mark in "*?[")
+
+
+def expand(paths: Sequence[str], belongs: Callable[[str], bool]) -> list[str]:
+    """Every file meant. `belongs` picks among the files of a folder."""
+    files, errors = [], []
+    for path in paths:
+        if os.path.isdir(path):
+            found = [each for each in _matches(path, "*") if belongs(each)]
+            problem = f"The folder {path} holds no file of this kind. For its subfolders, use a glob with '**'."
+        elif os.path.exists(path):
+            found, problem = [path], ""
+        else:
+            # Folders that exist are taken literally, even with brackets in their names.
+            root = next(parent for parent in Path(path).parents if os.path.isdir(parent))
+            rest = Path(path).relative_to(root)
+            found = _matches(str(root), str(rest)) or _matches(str(root), str(rest).replace("[", "[[]"))
+            problem = "" if found else _missing(path, root, rest)
+        files += found
+        if not found:
+            errors.append(ConfigError(problem))
+    if errors:
+        raise combined(errors)
+    for file in files:
+        if file != file.encode(errors="replace").decode():
+            raise ConfigError(f"The path {file!r} is not valid UTF-8. Rename it.")
+    return files
+
+
+def _matches(root: str, pattern: str) -> list[str]:
+    paths = {os.path.join(root, name) for name in glob.glob(pattern, root_dir=root, recursive=True)}
+    return sorted((path for path in paths if not os.path.isdir(path)), key=natural)
+
+
+def _missing(path: str, root: Path, rest: Path) -> str:
+    problem = f"No file matches {path}." if is_pattern(str(rest)) else f"{path} does not exist."
+    try:
+        return f"{problem} In {root}: {nearest(rest.parts[0], sorted(os.listdir(root)))}"
+    except OSError as error:
+        return f"{problem} {root}: {error.strerror}."

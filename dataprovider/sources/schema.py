@@ -1,0 +1,81 @@
+"""The fields of a batch: one description that holds for every part of every source."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dataprovider.errors import ConfigError, DataError, DataProviderError, combined
+from dataprovider.sizes import KIB
+from dataprovider.sources.source import TEXT, FieldInfo, LiveSource, Part, Ragged, Source
+
+# Gathering from a part costs a few microseconds whatever it yields. Beyond this many parts, narrow rows come quicker
+# from the cache, where one call gathers them all.
+_MOST_GATHERED_PARTS = 32
+_WIDE_ROW = 16 * KIB
+
+
+@dataclass(frozen=True)
+class BatchField:
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]  # -1 where rows differ
+    ragged: Ragged | None
+    cache_bytes: int  # of a row in the block cache; 0 if it is not cached
+
+    @property
+    def fixed(self) -> bool:
+        return self.ragged is None and self.dtype != TEXT
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize if self.fixed else 0
+
+
+def unify(parts: Sequence[tuple[Source, Part]]) -> list[BatchField]:
+    """Check that the parts, which all have rows, agree. The first gives the order of the fields."""
+    first = parts[0][1]
+    errors: list[DataProviderError] = []
+    variants: dict[str, dict[FieldInfo, None]] = {name: {} for name in first.fields}
+    for _, part in parts:
+        if part.fields.keys() != first.fields.keys():
+            errors.append(
+                ConfigError(
+                    f"{part.name} has the fields {list(part.fields)}, but {first.name} has {list(first.fields)}. "
+                    "Fields are matched by name: rename them with fields={'name': 'dataset'}."
+                )
+            )
+            continue
+        for name, info in part.fields.items():
+            variants[name][info] = None
+            if problem := _conflict(info, first.fields[name], first.name):
+                errors.append(DataError(f"{part.name}: {name!r} {problem}"))
+    if errors:
+        raise combined(errors)
+    static = [source for source, _ in parts if not isinstance(source, LiveSource)]
+    many = len(static) > _MOST_GATHERED_PARTS and all(source.cacheable for source in static)
+    repeatable = not any(source.seeded for source in static)
+    return [_merge(name, list(infos), many, repeatable) for name, infos in variants.items()]
+
+
+def _conflict(info: FieldInfo, first: FieldInfo, other: str) -> str | None:
+    if info.dtype != first.dtype and not info.dtype.kind == first.dtype.kind == "U":
+        return f"has the type {info.dtype}, but {first.dtype} in {other}. Choose one with Field(dtype=...)."
+    if len(info.shape) != len(first.shape) or (info.shape != first.shape and not (info.ragged or first.ragged)):
+        cure = "Use Field(ragged='pad') or Field(ragged='list') for rows that differ in size"
+        cure += "." if len(info.shape) == len(first.shape) else "; they still need the same number of axes."
+        return f"has rows of shape {info.shape}, but {first.shape} in {other}. {cure}"
+    return None
+
+
+def _merge(name: str, infos: list[FieldInfo], many: bool, repeatable: bool) -> BatchField:
+    dtypes = [info.dtype for info in infos]
+    dtype = TEXT if TEXT in dtypes else max(dtypes, key=lambda each: each.itemsize)
+    shape = tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in zip(*(i.shape for i in infos), strict=True))
+    ragged = next((info.ragged for info in infos if info.ragged), "pad" if -1 in shape else None)
+    width = max(math.prod(info.shape) for info in infos) * dtype.itemsize
+    wanted = any(info.blockwise for info in infos) or (many and width < _WIDE_ROW)
+    cached = wanted and repeatable and not any(info.varies for info in infos)
+    return BatchField(name, dtype, shape, ragged, width if cached else 0)

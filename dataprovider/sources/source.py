@@ -1,0 +1,187 @@
+"""The source interface. It is provisional: a later release may add to it."""
+
+import math
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from msgspec import Struct
+
+from dataprovider.errors import ConfigError, DataError, nearest
+from dataprovider.memory.buckets import Array
+from dataprovider.plan.permutation import Rows
+from dataprovider.sources.labels import ClassName, Labels, read_labels
+from dataprovider.sources.stamps import Stamp
+
+Ragged = Literal["pad", "list"]
+TEXT = np.dtype(str)
+
+
+class FieldInfo(Struct, frozen=True, array_like=True):
+    """What one row of a field looks like."""
+
+    dtype: np.dtype  # `np.dtype(str)` is text of any length
+    shape: tuple[int, ...] = ()  # -1 for an axis whose length differs from row to row
+    ragged: Ragged | None = None
+    blockwise: bool = False  # costly to read row by row, so blocks of it are decoded into the shared cache
+
+    def normalised(self) -> "FieldInfo":
+        """With whatever NumPy takes as a type turned into one, in native byte order."""
+        dtype = np.dtype(self.dtype)
+        return FieldInfo(
+            dtype if dtype.isnative else dtype.newbyteorder("="), tuple(self.shape), self.ragged, self.blockwise
+        )
+
+    @property
+    def varies(self) -> bool:
+        return -1 in self.shape or self.dtype == TEXT
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.varies else math.prod(self.shape) * self.dtype.itemsize
+
+
+class Part(Struct, array_like=True, gc=False):
+    """A run of rows that counts as one file."""
+
+    name: str
+    n_rows: int
+    fields: dict[str, FieldInfo]
+    key: Any = None  # whatever the source needs to find the rows again
+    chunk_rows: int = 1  # blocks are cut at multiples of this
+    row_bytes: int | None = None  # the size that the shuffle window counts; by default that of the fields
+    samples: tuple[int, int] | None = None  # the rows that can be samples; by default all
+    checksum: int = 0  # of some of the content, so that a saved state can tell other data from this
+    stamps: tuple[Stamp, ...] = ()  # files that must not change while the rows are in use
+    labels: Labels | None = None
+
+
+class Source(ABC):
+    """Rows in one or more parts. A subclass needs `scan` and `read`; the other methods are optional.
+
+    A source is pickled, and each worker gets a copy of its own. Open files on first use, and not in `__init__`.
+    """
+
+    seeded: ClassVar[bool] = False
+    """Whether `read` may draw on the global random generators. It is then called batch by batch, with them seeded."""
+    cacheable: ClassVar[bool] = False
+    """Whether rows of many small parts may be kept in the block cache, although no field asks for that."""
+    key_type: ClassVar[Any] = None
+    """The msgspec type of `Part.key`, if scans may be kept in the user's cache folder under `recipe`."""
+
+    class_name: ClassName | None = None
+    label: Any = None
+    split: tuple[float, float] | None = None
+    split_by: str = "row"
+
+    def __init__(
+        self,
+        *,
+        class_name: ClassName | None = None,
+        label: Any = None,
+        split: Sequence[float] | None = None,
+        split_by: str = "row",
+    ) -> None:
+        if isinstance(class_name, numbers.Integral):
+            class_name = int(class_name)
+        if not isinstance(class_name, str | int | None):
+            raise ConfigError(f"class_name must be a string or an integer, not {class_name!r}.")
+        if class_name is not None and label is not None:
+            raise ConfigError("A source takes class_name (one class for all rows) or label (each row's), not both.")
+        if split_by not in ("row", "file"):
+            raise ConfigError(f"split_by must be 'row' or 'file', not {split_by!r}.")
+        self.class_name, self.label, self.split_by = class_name, label, split_by
+        self.split = None if split is None else _share(split)
+
+    def locate(self) -> Sequence[Any]:
+        """The things to scan, such as paths. They are scanned in parallel."""
+        return [None]
+
+    def divide(self, item: Any) -> Sequence[Any]:
+        """Pieces of one located item, if it is worth scanning in parallel itself."""
+        return [item]
+
+    @abstractmethod
+    def scan(self, item: Any) -> Sequence[Part]:
+        """Describe one piece. Raise `DataError` or `ConfigError` for anything that would fail later."""
+
+    def join(self, parts: list[Part]) -> list[Part]:
+        """The parts of one located item, given those of its pieces."""
+        return parts
+
+    @abstractmethod
+    def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> Mapping[str, Any]:
+        """For each field, an array or a list with an entry for each of `rows`, which come in any order."""
+
+    def read_into(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
+        """Fill C-contiguous arrays, for fields of one shape. A block comes as a `range`. Override to save a copy."""
+        values = self.read(part, np.asarray(rows), list(out))
+        for name, target in out.items():
+            target[...] = as_rows(values[name], target.shape, part, name)
+
+    def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:  # noqa: B027
+        """A hint that these rows will be read soon. It is called from a background thread."""
+
+    def labels(self, part: Part) -> Labels:
+        """Each row's class. By default `label` names a field."""
+        if not isinstance(self.label, str):
+            values = np.asarray(self.label)
+            if values.shape[:1] != (part.n_rows,):
+                raise ConfigError(f"{part.name} has {part.n_rows:,} rows, but its label has the shape {values.shape}.")
+            return read_labels(lambda rows: values[rows.start : rows.stop], part.n_rows, f"{part.name}: label")
+        if self.label not in part.fields:
+            raise ConfigError(f"{part.name} has no field {self.label!r} for label. {nearest(self.label, part.fields)}")
+        return read_labels(
+            lambda rows: self.read(part, np.asarray(rows), [self.label])[self.label],
+            part.n_rows,
+            f"{part.name}: {self.label!r}",
+        )
+
+    def filter(self, part: Part, function: Callable[..., Any]) -> Any:
+        """Call a `filter_function` for one part."""
+        raise ConfigError(f"filter_function does not apply to a {type(self).__name__}.")
+
+    def nothing_found(self) -> ConfigError:
+        """The error for a scan that gave no part."""
+        return ConfigError(f"{self.recipe()} has no parts.")
+
+    def recipe(self) -> str:
+        """Text that is equal for two sources only if they have the same parts, class and split aside."""
+        return type(self).__qualname__
+
+
+class LiveSource(Source):
+    """A source whose rows change between epochs. It is one part, and `scan` takes a snapshot's number."""
+
+    @abstractmethod
+    def snapshot(self, epoch: int | None, wanted: int | None) -> int | None:
+        """Hold the rows as they are now, or else those of `wanted`, and return their number. None if they are gone.
+
+        They stay readable while the provider runs, until it asks for an epoch that is two later.
+        """
+
+    def locate(self) -> Sequence[Any]:
+        return [self.snapshot(None, None)]
+
+
+def as_rows(values: Any, shape: tuple[int, ...], part: Part, name: str) -> Array:
+    """`values` as an array of exactly `shape`. Broadcasting would hide a source's mistake."""
+    try:
+        array: Array = np.asarray(values)
+    except ValueError:
+        raise DataError(f"{part.name}: the rows of {name!r} differ in shape, and should all be {shape[1:]}.") from None
+    if array.shape != shape:
+        raise DataError(f"{part.name}: {name!r} gave the shape {array.shape} for {shape[0]:,} rows of {shape[1:]}.")
+    return array
+
+
+def _share(split: Any) -> tuple[float, float]:
+    try:
+        start, stop = (float(edge) for edge in split)
+    except (TypeError, ValueError):
+        start = stop = 0
+    if not 0 <= start < stop <= 1:
+        raise ConfigError(f"split must be a share such as (0, 0.9), with 0 <= start < stop <= 1, not {split!r}.")
+    return start, stop

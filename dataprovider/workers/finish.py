@@ -1,0 +1,130 @@
+"""From gathered rows to a batch: padding, the added fields, and the user's `process_function`."""
+
+import random
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dataprovider.config.options import Function, takes_rng
+from dataprovider.errors import WorkerError, blame
+from dataprovider.memory.buckets import Array
+from dataprovider.plan.permutation import Rows, derive
+from dataprovider.plan.stream import Stream
+from dataprovider.sources.catalog import Catalog
+from dataprovider.sources.schema import BatchField
+from dataprovider.sources.source import TEXT
+
+Shapes = list[tuple[str, np.dtype[Any], tuple[int, ...]]]
+
+
+def fixed_shapes(catalog: Catalog, n_rows: int) -> Shapes:
+    """The arrays that have one shape for every row: the sources' fields, and then the added ones."""
+    extras: dict[str, tuple[Any, tuple[int, ...]]] = {
+        "class_index": (np.int64, ()),
+        "one_hot": (np.float32, (len(catalog.classes.by_index),)),
+        "file_index": (np.int64, (2,)),
+    }
+    shapes = [(each.name, each.dtype, (n_rows, *each.shape)) for each in catalog.fields if each.fixed]
+    return shapes + [(name, np.dtype(extras[name][0]), (n_rows, *extras[name][1])) for name in catalog.extras]
+
+
+def fill_extras(catalog: Catalog, rows: Rows, out: Mapping[str, Array]) -> None:
+    if "class_index" in catalog.extras or "one_hot" in catalog.extras:
+        classes = catalog.class_index(rows)
+        if "class_index" in catalog.extras:
+            out["class_index"][...] = classes
+        if "one_hot" in catalog.extras:
+            out["one_hot"][...] = 0
+            out["one_hot"][np.arange(len(rows)), classes] = 1
+    if "file_index" in catalog.extras:
+        out["file_index"][:, 0] = parts = catalog.part_of(rows)
+        out["file_index"][:, 1] = rows - catalog.part_of.edges.take(parts)
+
+
+def assemble(
+    catalog: Catalog, arrays: Mapping[str, Array], lists: Mapping[str, list[Any]], own: slice
+) -> dict[str, Any]:
+    """One batch, from the rows `own` of what was gathered."""
+    batch: dict[str, Any] = {}
+    for field in catalog.fields:
+        if field.fixed:
+            batch[field.name] = arrays[field.name][own]
+            continue
+        rows = lists[field.name][own]
+        if field.ragged == "list":
+            batch[field.name] = rows
+        elif field.ragged == "pad" and field.shape:
+            batch[field.name], batch[f"{field.name}_length"] = _pad(field, rows)
+        else:
+            batch[field.name] = np.array(rows, field.dtype)
+    return batch | {name: arrays[name][own] for name in catalog.extras}
+
+
+def _pad(field: BatchField, rows: Sequence[Any]) -> tuple[Array, Array]:
+    """The rows in one array, and their lengths: whole shapes, if they can differ beyond the first axis."""
+    rows = [np.asarray(row) for row in rows]
+    shapes = np.array([row.shape for row in rows], np.int64)
+    dtype = np.result_type(*{row.dtype for row in rows}) if field.dtype == TEXT else field.dtype
+    padded = np.zeros((len(rows), *shapes.max(axis=0)), dtype)
+    if -1 in field.shape[1:]:
+        for target, row in zip(padded, rows, strict=True):
+            target[tuple(map(slice, row.shape))] = row
+        return padded, shapes
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded, shapes[:, 0]
+
+
+def batch_key(stream: Stream, epoch: int, batch: int) -> int:
+    """The seed of everything random in one batch."""
+    earlier = sum(steps for _, _, steps in stream.detour.history) if epoch == stream.detour.epoch else 0
+    return derive(stream.seed, "batch", epoch, stream.rank, earlier + batch)
+
+
+def seed_globals(key: int) -> None:
+    """Make what a batch draws independent of the reader that gets it. Each generator gets a seed of its own."""
+    random.seed(derive(key, "python"))
+    np.random.seed(derive(key, "numpy") % (1 << 32))
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(derive(key, "torch"))
+
+
+class Process:
+    def __init__(self, function: Function) -> None:
+        self._function, self._takes_rng = function, takes_rng(function)
+
+    def __call__(self, batch: dict[str, Any], key: int, where: str) -> dict[str, Array]:
+        try:
+            result = self._function(batch, rng=np.random.default_rng(key)) if self._takes_rng else self._function(batch)
+        except (Exception, SystemExit) as error:
+            raise blame(f"process_function, on {where},", error) from None
+        if isinstance(result, Mapping):
+            items = list(result.items())
+        elif isinstance(result, list | tuple):
+            names = getattr(result, "_fields", None) or [f"field_{index}" for index in range(len(result))]
+            items = list(zip(names, result, strict=True))
+        elif isinstance(result, np.ndarray):
+            items = [("field_0", result)]
+        else:
+            raise WorkerError(f"process_function must return a dict or a sequence of arrays, not {result!r:.100}.")
+        return {str(name): _as_array(name, value) for name, value in items}
+
+
+def _as_array(name: object, value: Any) -> Array:
+    try:
+        array: Array = np.asarray(value)
+        if array.dtype == object and array.size and all(isinstance(each, str) for each in array.flat):
+            array = array.astype(str)
+        elif array.dtype.kind == "T":
+            array = np.array(array.tolist(), str)
+    except (ValueError, TypeError, RuntimeError) as error:
+        problem = str(error)
+    else:
+        if not array.dtype.hasobject:
+            return array
+        problem = f"it is a {type(value).__name__} of Python objects"
+    raise WorkerError(
+        f"process_function returned {name!r}, which makes no array of numbers or text: {problem}. Pad or stack it."
+    )
