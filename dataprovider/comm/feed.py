@@ -34,7 +34,7 @@ class Feed:
         self._seek: Seek | None = None
         self._ready: Ready | None = None
         self._batches: Iterator[Arrays] | None = None
-        self._token = self._finished = self._rows = self._epoch = self._batch = 0
+        self._token = self._finished = self.rows = self._epoch = self._batch = 0
         self._began = self._waited = self._report_at = 0.0
 
     def seek(self, stream: Stream, epoch: int, batch: int, length: int, later_length: int, limit: int | None) -> None:
@@ -71,7 +71,7 @@ class Feed:
                 self.link.check()
                 self.report()
             arrays = next(self._batches)
-            self._rows += len(arrays[1][0]) if arrays[1] and arrays[1][0].ndim else seek.stream.batch_size
+            self.rows += len(arrays[1][0]) if arrays[1] and arrays[1][0].ndim else seek.stream.batch_size
             self._batch += 1
             emptied = self._batch == ready.first + ready.count and not ready.failure
             if self._batch == (seek.length if self._epoch == seek.epoch else seek.later_length):
@@ -118,7 +118,7 @@ class Feed:
                 now = time.monotonic()
                 self._report_at, seconds = now + _REPORT_SECONDS, now - (self._began or now)
                 held, place = self.link.loans.open(), (self._epoch, self._batch)
-                self.link.send(Advance(self._finished, held, *place, self._rows, seconds, self._waited, waiting))
+                self.link.send(Advance(self._finished, held, *place, self.rows, seconds, self._waited, waiting))
 
     def refresh(self, epoch: int | None, snapshot: tuple[int, ...] | None) -> Refreshed:
         with self._lock:

@@ -97,7 +97,7 @@ class _Reader:
     def _field(self, value: Any, name: str | None = None) -> Any:
         if not isinstance(value, dict):
             return value
-        if str(value.get("sample_axis")).lower() == "none":  # TOML has no None
+        if value.get("sample_axis") in ("none", "None"):  # TOML has no None
             value["sample_axis"] = None
         return self._build(Field, ({"dataset": name} if name else {}) | value)
 

@@ -116,11 +116,11 @@ def names_near(file: Any, name: str) -> list[str]:
     """Some names in the file: first those in the deepest group on the way to `name` that exists."""
     steps = name.strip("/").split("/")
     prefixes = ["/".join(steps[:depth]) for depth in range(len(steps) - 1, 0, -1)]
-    waiting = [*(prefix for prefix in prefixes if isinstance(_child(file, prefix), h5py.Group)), ""][:1]
+    waiting = [*(prefix for prefix in prefixes if isinstance(child(file, prefix), h5py.Group)), ""][:1]
     names: list[str] = []
     while waiting and len(names) < _MOST_SUGGESTIONS:
         prefix = waiting.pop(0)
-        if isinstance(group := _child(file, prefix or "/"), h5py.Group):
+        if isinstance(group := child(file, prefix or "/"), h5py.Group):
             own = [f"{prefix}/{key}".lstrip("/") for key, _ in zip(group, range(_MOST_SUGGESTIONS), strict=False)]
             names += own
             waiting += own[:32] if len(names) < 200 else []
@@ -131,7 +131,7 @@ def match_groups(path: str, patterns: Sequence[str]) -> list[str]:
     """The groups and datasets that `patterns` name. A plain name must exist; a glob may match nothing."""
     file, found = pool.file(path), []
     for pattern in patterns:
-        if is_pattern(pattern) and _child(file, pattern) is None:
+        if is_pattern(pattern) and child(file, pattern) is None:
             found += sorted(set(_walk(file, "", pattern.strip("/").split("/"), ())), key=natural)
         else:
             found.append(pattern.strip("/") or "/")
@@ -148,11 +148,11 @@ def _walk(group: Any, prefix: str, steps: list[str], above: tuple[Any, ...]) -> 
     for name in names:
         if not rest:
             yield prefix + name
-        elif isinstance(child := _child(group, name), h5py.Group) and child not in above:  # links can form a cycle
-            yield from _walk(child, f"{prefix}{name}/", rest, (*above, group))
+        elif isinstance(inner := child(group, name), h5py.Group) and inner not in above:  # links can form a cycle
+            yield from _walk(inner, f"{prefix}{name}/", rest, (*above, group))
 
 
-def _child(group: Any, name: str) -> Any:
+def child(group: Any, name: str) -> Any:
     try:
         return group[name]
     except (KeyError, OSError, RuntimeError, ValueError):

@@ -1,0 +1,3 @@
+from dataprovider.cli import main
+
+main(prog_name="dataprovider")

@@ -1,0 +1,25 @@
+"""The `dataprovider` command. Each subcommand has a file of its own."""
+
+from typing import Any
+
+import click
+
+from dataprovider.cli.bench import bench
+from dataprovider.cli.demo import demo
+from dataprovider.cli.output import printable
+from dataprovider.errors import DataProviderError
+from dataprovider.version import __version__
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except DataProviderError as error:
+            raise click.ClickException(printable(str(error), keep="\n")) from None
+
+
+@click.group(cls=_Commands, commands=[bench, demo])
+@click.version_option(__version__)
+def main() -> None:
+    """Shuffled, class-mixed training batches from HDF5 files."""

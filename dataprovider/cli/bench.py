@@ -1,0 +1,128 @@
+"""`dataprovider bench`: how fast a user's own data comes, beside plain h5py."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import click
+
+from dataprovider.cli.output import table
+from dataprovider.provider import DataProvider
+from dataprovider.sizes import format_size
+from dataprovider.sources.hdf5.source import H5Source
+
+_SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few milliseconds
+
+
+@click.command()
+@click.argument("file_or_config")
+@click.option(
+    "--field", "fields", multiple=True, help="A dataset to read. By default, those that hold most of the file."
+)
+@click.option("--batch-size", type=click.IntRange(1), help="By default the config's, or 256.")
+@click.option(
+    "--seconds",
+    default=5.0,
+    show_default=True,
+    type=click.FloatRange(0, min_open=True),
+    help="For each measurement, at most.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, seconds: float, as_json: bool) -> None:
+    """Measure the speed and memory of HDF5 files, or of a TOML config, beside plain h5py."""
+    from dataprovider.sources.hdf5 import baseline, inspection
+
+    if Path(file_or_config).suffix.lower() == ".toml":
+        if fields:
+            raise click.UsageError("--field is for HDF5 files. A config names its own fields.")
+        provider = DataProvider.from_config(file_or_config, **({"batch_size": batch_size} if batch_size else {}))
+    else:
+        guess = None if fields else inspection.suggest(inspection.expand([file_or_config])[0])
+        source = H5Source(file_or_config, guess.fields if guess else fields, groups=guess.groups if guess else None)
+        provider = DataProvider(source, batch_size=batch_size or 256)
+
+    with _peak_memory() as peak:
+        started = time.perf_counter()
+        with provider:
+            start_up = time.perf_counter() - started
+            first = _measure(provider, seconds, epochs=1)
+            later = _measure(provider, seconds, epochs=None)
+            peak.append(_memory())
+            n_rows, bottleneck = provider.n_rows, provider.statistics().bottleneck
+    sources = [each for each in provider._recipe.sources if isinstance(each, H5Source)]
+    plain = baseline.rate(sources, min(seconds, 2)) if sources else None
+    figures = {
+        "rows": n_rows,
+        "start_up_seconds": start_up,
+        "first_epoch": first,
+        "later_epochs": later,
+        "h5py": plain and _rates(*plain),
+        "peak_memory_bytes": max(peak),
+        "bottleneck": bottleneck,
+    }
+    if as_json:
+        click.echo(json.dumps(figures, indent=2))
+        return
+    lines = {"first epoch": first, "later epochs": later, "plain h5py, shuffled, row by row": plain and _rates(*plain)}
+    rows = [
+        [name, f"{each['rows_per_second']:,.0f}", f"{each['megabytes_per_second']:,.1f}"]
+        for name, each in lines.items()
+        if each
+    ]
+    click.echo(f"{n_rows:,} rows. Start-up took {start_up:.2f} s, and memory peaked at {format_size(max(peak))}.\n")
+    click.echo(table([["", "rows/s", "MB/s"], *rows]))
+    click.echo(f"\n{bottleneck}")
+
+
+def _measure(provider: DataProvider, seconds: float, epochs: int | None) -> dict[str, float] | None:
+    """The rate of `epochs` epochs, or of as much as `seconds` allow. None if `max_batches` leaves nothing."""
+    cursor = provider._cursor
+    rows_before, nbytes, started, epoch = cursor.feed.rows, 0, time.perf_counter(), cursor.epoch + bool(cursor.batch)
+    cursor.start_epoch(epoch)
+    while cursor.left != 0 and cursor.has_next() and cursor.epoch - epoch != epochs:
+        nbytes += sum(array.nbytes for array in cursor.fetch()[1])
+        cursor.step()
+        if time.perf_counter() - started > seconds:
+            break
+    rows = cursor.feed.rows - rows_before
+    return _rates(rows, nbytes, time.perf_counter() - started) if rows else None
+
+
+def _rates(rows: int, nbytes: int, seconds: float) -> dict[str, float]:
+    return {"rows": rows, "rows_per_second": rows / seconds, "megabytes_per_second": nbytes / seconds / 1e6}
+
+
+@contextmanager
+def _peak_memory() -> Iterator[list[int]]:
+    samples, over = [0], threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_SAMPLE_SECONDS):
+            samples.append(_memory())
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield samples
+    finally:
+        over.set()
+        thread.join()
+
+
+def _memory() -> int:
+    """Of this process and its descendants, with shared pages counted once, and without the pages of files."""
+    import psutil
+
+    total = 0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with suppress(psutil.Error, OSError):
+            if not os.path.exists(rollup := f"/proc/{process.pid}/smaps_rollup"):
+                total += process.memory_info().rss
+                continue
+            lines = [line.split() for line in Path(rollup).read_text().splitlines()]
+            total += sum(1024 * int(line[1]) for line in lines if line[0] in ("Pss_Anon:", "Pss_Shmem:"))
+    return total

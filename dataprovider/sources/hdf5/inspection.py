@@ -1,0 +1,149 @@
+"""What a file holds, how it would be read, and what a first config for it should say."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import h5py
+
+from dataprovider.errors import ConfigError, DataError, DataProviderError
+from dataprovider.sizes import GIB, KIB, MIB, format_size
+from dataprovider.sources import paths
+from dataprovider.sources.hdf5 import describe, files, filters, storage
+from dataprovider.sources.hdf5.field import UNSET, Field
+from dataprovider.sources.hdf5.key import Stored
+from dataprovider.sources.hdf5.source import is_hdf5
+from dataprovider.sources.stamps import Stamp
+
+_ROUTES = {"map": "memory map", "chunks": "direct decoding", "h5py": "h5py"}
+_REPACK = "`dataprovider pack` rewrites it with chunks that suit shuffling."
+_LONG_BLOCK = 64 * MIB  # 64 such blocks make a window of 4 GiB
+_MANY_CHUNKS = 1000
+
+
+@dataclass
+class Entry:
+    name: str
+    shape: tuple[int, ...] | None = None
+    dtype: str = ""
+    chunks: tuple[int, ...] | None = None
+    filters: list[str] = field(default_factory=list)
+    read_path: str | None = None  # None if it cannot be read
+    reason: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Suggestion:
+    fields: dict[str, Field]
+    groups: str | None
+
+
+def expand(given: Sequence[str]) -> list[str]:
+    return paths.expand(paths.absolute(given), is_hdf5)
+
+
+def entries(path: str) -> list[Entry]:
+    stamp, found = Stamp.of(path), []
+    for name in _dataset_names(path):
+        found.append(entry := Entry(name))
+        try:
+            dataset = files.find(path, name)
+            entry.shape, entry.chunks = dataset.shape, dataset.chunks
+            examined = storage.examine(path, name, dataset, stamp)
+            entry.dtype = "text" if h5py.check_string_dtype(dataset.dtype) else _type_name(dataset.dtype)
+        except (DataProviderError, OSError, RuntimeError) as error:
+            entry.reason = str(error).removeprefix(f"{path}: ")
+            continue
+        entry.filters = [filters.name_of(number) for number, _ in examined.stored.pipeline]
+        entry.read_path, entry.reason = _ROUTES[examined.stored.route], examined.reason
+        entry.warnings = _warnings(examined.stored)
+    return found
+
+
+def _type_name(dtype: Any) -> str:
+    if (base := h5py.check_vlen_dtype(dtype)) is not None:
+        return f"variable-length {base}"
+    return f"compound ({', '.join(dtype.names)})" if dtype.names else str(dtype)
+
+
+def _warnings(stored: Stored) -> list[str]:
+    found, nbytes = [], math.prod(stored.shape) * stored.dtype.itemsize
+    if stored.chunks and nbytes:
+        chunk = math.prod(stored.chunks) * stored.dtype.itemsize
+        block = nbytes // stored.shape[0] * min(stored.chunks[0], stored.shape[0])
+        if block > _LONG_BLOCK and nbytes > GIB and stored.chunks[0] > 1:
+            found.append(
+                f"Its chunks span {stored.chunks[0]:,} rows, so {format_size(block)} must be decoded to get any one "
+                f"row, and a shuffle window takes {format_size(min(nbytes, 64 * block))}. {_REPACK}"
+            )
+        if chunk < 4 * KIB and nbytes > _MANY_CHUNKS * chunk:
+            found.append(f"Its chunks hold only {format_size(chunk)}, which makes it slow to read. {_REPACK}")
+    if stored.dtype.hasobject and math.prod(stored.shape) > _MANY_CHUNKS:
+        found.append("Rows of variable length are fetched one by one through HDF5, which is slow for small rows.")
+    return found
+
+
+def _dataset_names(path: str) -> list[str]:
+    """Also those behind soft and external links, and links that are broken."""
+    file = files.pool.file(path)
+    names: list[str] = []
+    try:
+        file.id.links.visit(lambda name: names.append(name.decode(errors="surrogateescape")))
+    except (OSError, RuntimeError) as error:
+        raise DataError(f"{path} cannot be listed, and may be corrupt: {error}") from None
+    return [
+        name
+        for name in sorted(names, key=paths.natural)
+        if not isinstance(files.child(file, name), h5py.Group | h5py.Datatype)
+    ]
+
+
+def suggest(path: str) -> Suggestion:
+    """The fields that hold most of the file's bytes, among those that can be read together."""
+    names = [entry.name for entry in entries(path) if entry.read_path and entry.shape]
+    groups, members = _groups(names)
+    if groups and set(files.match_groups(path, [groups])) != members.keys():
+        groups, members = None, {}
+    axis = -1 if describe.is_matlab(path) else UNSET
+    candidates = []
+    for name in members[next(iter(members))] if groups else names:
+        whole = Field(name, sample_axis=None if name == "." else axis)
+        for each in (whole, Field(name, ragged="pad", sample_axis=whole.sample_axis)):
+            try:
+                parts = [describe.describe(path, group, {"x": each}, None, {}) for group in members or [None]]
+            except DataProviderError:
+                break
+            if len({part.fields["x"] for part in parts if part.n_rows}) == 1 or each.ragged:
+                if len({(p.fields["x"].dtype, len(p.fields["x"].shape)) for p in parts if p.n_rows}) == 1:
+                    size = sum(part.n_rows * (part.row_bytes or 1) for part in parts)
+                    candidates.append((tuple(part.n_rows for part in parts), size, name, each))
+                break
+    bytes_by_rows = Counter[tuple[int, ...]]()
+    for rows, size, _, _ in candidates:
+        bytes_by_rows[rows] += size
+    if not bytes_by_rows:
+        raise ConfigError(f"{path} has no dataset with rows that can be read. `dataprovider inspect` shows why.")
+    best = bytes_by_rows.most_common(1)[0][0]
+    fields = {"x" if name == "." else name: each for rows, _, name, each in candidates if rows == best}
+    return Suggestion(fields, groups)
+
+
+def _groups(names: list[str]) -> tuple[str | None, dict[str, list[str]]]:
+    """A glob for numbered groups, or many numbered datasets, that make up most of a file; and what each holds."""
+    families: dict[str, dict[str, list[str]]] = {}
+    for name in names:
+        steps = name.split("/")
+        if (at := next((index for index, step in enumerate(steps) if re.search(r"\d", step)), None)) is not None:
+            stem = re.sub(r"([*?\[])", r"[\1]", "/".join([*steps[:at], re.split(r"\d", steps[at])[0]]))
+            members = families.setdefault(stem + "*", {}).setdefault("/".join(steps[: at + 1]), [])
+            members.append("/".join(steps[at + 1 :]) or ".")
+    for pattern, groups in families.items():
+        kinds = {tuple(members) for members in groups.values()}
+        enough = len(groups) >= (16 if kinds == {(".",)} else 2)
+        if len(kinds) == 1 and enough and 2 * sum(map(len, groups.values())) > len(names):
+            return pattern, groups
+    return None, {}

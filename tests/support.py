@@ -1,0 +1,62 @@
+"""What many tests need: small files, and ways to compare streams."""
+
+import subprocess
+import sys
+import textwrap
+
+import h5py
+import numpy as np
+
+from dataprovider.sources import scan
+from dataprovider.sources.choices import Choices
+
+
+def write(path, options=None, **datasets):
+    with h5py.File(path, "w") as file:
+        for name, values in datasets.items():
+            file.create_dataset(name, data=values, **(options or {}))
+    return path
+
+
+def numbered(path, rows, width=4, start=0, **options):
+    """A dataset `x` in which every value tells its row."""
+    return write(path, options, x=(np.arange(start, start + rows)[:, None] * width + np.arange(width)).astype("i8"))
+
+
+def row_numbers(batches):
+    """The rows in batches of a `numbered` file, each checked to be whole."""
+    x = np.concatenate([batch["x"] for batch in batches])
+    assert np.array_equal(x, x[:, :1] + np.arange(x.shape[1]))
+    return (x[:, 0] // x.shape[1]).tolist()
+
+
+def joined(batches, name):
+    return np.concatenate([batch[name] for batch in batches])
+
+
+def frozen(batches):
+    """Batches as values that are equal only if the batches are, byte for byte."""
+    return [[(name, a.dtype, a.shape, a.tobytes()) for name, a in batch._asdict().items()] for batch in batches]
+
+
+def catalog_of(source, **choices):
+    """Scan in this process, which is quicker than starting a provider."""
+    return scan.scan([source], Choices(**choices), None, lambda *_: None)
+
+
+def python(code, *arguments, **options):
+    """Start a script that has no `__main__` guard."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, text=True, **pipes | options)
+
+
+def output_of(process):
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    return out
+
+
+def cli(*arguments, **options):
+    command = [sys.executable, "-m", "dataprovider", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
