@@ -6,6 +6,7 @@ from dataprovider.errors import ConfigError, DataError, DataProviderError, Servi
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.provider import DataProvider
+from dataprovider.service import connect
 from dataprovider.sources.hdf5.field import Field
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.source import FieldInfo, Part, Source
@@ -29,4 +30,5 @@ __all__ = [
     "Statistics",
     "WorkerError",
     "__version__",
+    "connect",
 ]

@@ -67,9 +67,9 @@ class DataProvider(GeneratorHandle):
     ) -> None:
         given = {name: value for name, value in locals().items() if name in options.NAMES} | misspelt
         resolved, given["class_weights"] = specifications.resolve(sources, class_weights)
-        self._shard = given.pop("rank"), given.pop("world_size")
-        checked, functions = options.check(given | launcher.shard(*self._shard))
-        self._recipe = Recipe(resolved, checked, functions)
+        shard = launcher.wish(given.pop("rank"), given.pop("world_size"))
+        checked, functions = options.check(given)
+        self._recipe = Recipe(resolved, checked, functions, shard)
         self._delivery = functions.delivery_function
         self._coordinator: Coordinator | None = None
         self._cursors: list[Cursor] = []
@@ -96,7 +96,9 @@ class DataProvider(GeneratorHandle):
                 for cursor in self._cursors:
                     cursor.reopen(self._coordinator.folder, self._coordinator)
                 while len(self._cursors) < self._recipe.options.n_generators:
-                    self._cursors.append(Cursor(self._coordinator.folder, {}, self._coordinator))
+                    self._cursors.append(
+                        Cursor(self._coordinator.folder, self._recipe.shard, keep_alive=self._coordinator)
+                    )
                     self._handles.append(GeneratorHandle(self._cursors[-1], self._delivery))
             except BaseException:
                 self.hard_stop()

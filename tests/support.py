@@ -1,11 +1,14 @@
 """What many tests need: small files, and ways to compare streams."""
 
+import os
+import select
 import subprocess
 import sys
 import textwrap
 
 import h5py
 import numpy as np
+import psutil
 
 from dataprovider.sources import scan
 from dataprovider.sources.choices import Choices
@@ -60,3 +63,21 @@ def output_of(process):
 def cli(*arguments, **options):
     command = [sys.executable, "-m", "dataprovider", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def workers_of(handle, *roles):
+    return [psutil.Process(each.pid) for each in handle.statistics().workers if each.role in roles or not roles]
+
+
+def gone(processes, timeout=30):
+    """Wait for processes to exit. Those of another parent count as gone before they are reaped."""
+    for process in processes:
+        try:
+            fd = os.pidfd_open(process.pid)
+        except ProcessLookupError:
+            continue
+        ended = select.select([fd], [], [], timeout)[0]
+        os.close(fd)
+        if not ended:
+            return False
+    return True

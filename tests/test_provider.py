@@ -16,7 +16,7 @@ def test_the_public_names_are_these():
     assert dp.__all__ == [
         *("Batch", "Channel", "CommDriver", "ConfigError", "DataError", "DataProvider", "DataProviderError", "Field"),
         *("FieldInfo", "GeneratorHandle", "H5Source", "Part", "ServiceError", "Source", "Statistics", "WorkerError"),
-        "__version__",
+        *("__version__", "connect"),
     ]
 
 

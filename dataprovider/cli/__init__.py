@@ -7,6 +7,9 @@ import click
 from dataprovider.cli.bench import bench
 from dataprovider.cli.demo import demo
 from dataprovider.cli.output import printable
+from dataprovider.cli.serve import serve
+from dataprovider.cli.status import status
+from dataprovider.cli.stop import stop
 from dataprovider.errors import DataProviderError
 from dataprovider.version import __version__
 
@@ -19,7 +22,7 @@ class _Commands(click.Group):
             raise click.ClickException(printable(str(error), keep="\n")) from None
 
 
-@click.group(cls=_Commands, commands=[bench, demo])
+@click.group(cls=_Commands, commands=[bench, demo, serve, status, stop])
 @click.version_option(__version__)
 def main() -> None:
     """Shuffled, class-mixed training batches from HDF5 files."""

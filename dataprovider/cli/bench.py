@@ -1,15 +1,15 @@
 """`dataprovider bench`: how fast a user's own data comes, beside plain h5py."""
 
 import json
-import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
+from dataprovider.cli.footprint import footprint
 from dataprovider.cli.output import table
 from dataprovider.provider import DataProvider
 from dataprovider.sizes import format_size
@@ -51,7 +51,7 @@ def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, se
             start_up = time.perf_counter() - started
             first = _measure(provider, seconds, epochs=1)
             later = _measure(provider, seconds, epochs=None)
-            peak.append(_memory())
+            peak.append(footprint())
             n_rows, bottleneck = provider.n_rows, provider.statistics().bottleneck
     sources = [each for each in provider._recipe.sources if isinstance(each, H5Source)]
     plain = baseline.rate(sources, min(seconds, 2)) if sources else None
@@ -102,7 +102,7 @@ def _peak_memory() -> Iterator[list[int]]:
 
     def watch() -> None:
         while not over.wait(_SAMPLE_SECONDS):
-            samples.append(_memory())
+            samples.append(footprint())
 
     thread = threading.Thread(target=watch)
     thread.start()
@@ -111,18 +111,3 @@ def _peak_memory() -> Iterator[list[int]]:
     finally:
         over.set()
         thread.join()
-
-
-def _memory() -> int:
-    """Of this process and its descendants, with shared pages counted once, and without the pages of files."""
-    import psutil
-
-    total = 0
-    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-        with suppress(psutil.Error, OSError):
-            if not os.path.exists(rollup := f"/proc/{process.pid}/smaps_rollup"):
-                total += process.memory_info().rss
-                continue
-            lines = [line.split() for line in Path(rollup).read_text().splitlines()]
-            total += sum(1024 * int(line[1]) for line in lines if line[0] in ("Pss_Anon:", "Pss_Shmem:"))
-    return total

@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -49,14 +50,14 @@ class Facts(Struct):
     classes: list[str | int | None]
     seed: int
     batch_size: int
-    rank: int
-    world_size: int
+    shard: tuple[int, int] | Literal["auto"] | None
     max_batches: int | None
     n_buckets: int
     live: bool  # whether the data changes between epochs
     shared: bool  # whether other generators are expected
     recipe: dict[str, str]  # the sources and options as text, to compare with another job's
     config: str | None  # the file that they came from
+    delivery: bytes | None  # a service's own delivery_function, pickled
 
 
 class Welcome(Control):
@@ -74,6 +75,14 @@ class Started(Control):
     pid: int
 
 
+class Taken(Control):
+    """Another coordinator has the name."""
+
+
+class Ended(Control):
+    """The coordinator ends as it was told to."""
+
+
 class Ask(Control):
     """For the statistics."""
 
@@ -86,7 +95,9 @@ class Stop(Control):
     wait_for_writers: bool
 
 
-_decode = msgspec.msgpack.Decoder(Hello | Refusal | Welcome | Scanning | Started | Ask | Report | Stop).decode
+_decode = msgspec.msgpack.Decoder(
+    Hello | Refusal | Welcome | Scanning | Started | Taken | Ended | Ask | Report | Stop
+).decode
 
 
 def frame(message: Control) -> bytes:

@@ -57,6 +57,7 @@ class Feed:
             now = time.monotonic()
             if self._ready is None:
                 self._check_open()
+                self.link.check()
                 self._began = self._began or now
                 if not self._take_bucket(block):
                     self.place = seek.stream, self._epoch, self._batch

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -68,18 +68,18 @@ def log_file(folder: Path) -> Path:
     return folder.with_suffix(".log")
 
 
-def claim(folder: Path) -> int | None:
-    """Make `folder` afresh, and return a descriptor that keeps it claimed. None if a live coordinator has it."""
+def claim(folder: Path, furnish: Callable[[Path], None]) -> bool:
+    """Make `folder` afresh and furnish it, for as long as this process lives. False if a live coordinator has it."""
     with _locked(folder.parent):
         for other in folder.parent.glob("*" + _SUFFIX):
             _remove_if_dead(other)
         try:
             folder.mkdir(0o700)
         except FileExistsError:
-            return None
-        fd = os.open(folder, os.O_RDONLY)
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        return fd
+            return False
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+        furnish(folder)
+        return True
 
 
 def claimed(folder: Path) -> bool:

@@ -29,8 +29,6 @@ class Options(Choices):
     batch_size: int
     seed: int = 0
     max_batches: int | None = None
-    rank: int = 0
-    world_size: int = 1
     n_readers: int | None = None
     n_fillers: int | None = None
     read_multiplier: int | None = None
@@ -54,19 +52,12 @@ class Functions:
 def check(given: Mapping[str, Any]) -> tuple[Options, Functions]:
     for name in given:
         if name not in _CHECKS:
-            raise ConfigError(f"There is no option {name!r}. {nearest(name, _CHECKS)}")
+            raise ConfigError(f"There is no option {name!r}. {nearest(name, NAMES)}")
     if given.get("batch_size") is None:
         raise ConfigError("batch_size is required: the rows in a batch, for each rank.")
     values = {name: _CHECKS[name](name, value) for name, value in given.items()}
     functions = Functions(**{each.name: values.pop(each.name, None) for each in fields(Functions)})
-    options = Options(**values)
-    check_shard(options.rank, options.world_size)
-    return options, functions
-
-
-def check_shard(rank: int, world_size: int) -> None:
-    if rank >= world_size:
-        raise ConfigError(f"rank must be below world_size, which is {world_size}, and not {rank}.")
+    return Options(**values), functions
 
 
 def whole(name: str, value: Any, least: int = 1, most: int = 1 << 62, otherwise: str = "") -> int:
@@ -174,8 +165,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "epoch_size": _optional(whole),
     "wrap_examples": _flag,
     "max_batches": _optional(lambda name, value: whole(name, value, 0)),
-    "rank": lambda name, value: whole(name, value, 0),
-    "world_size": lambda name, value: whole(name, value, otherwise=", or 'auto'"),
     "even_batches": _flag,
     "make_class_index": _optional(_flag),
     "make_one_hot": _flag,
@@ -193,4 +182,4 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "worker_init_function": function,
     "worker_timeout": _optional(_seconds),
 }
-NAMES = tuple(_CHECKS)
+NAMES = (*_CHECKS, "rank", "world_size")

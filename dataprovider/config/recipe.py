@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from dataprovider.config.launcher import Wish
 from dataprovider.config.options import Functions, Options
 from dataprovider.fingerprint import describe
 from dataprovider.sources.choices import Choices
@@ -15,6 +16,7 @@ class Recipe:
     sources: Sequence[Source]
     options: Options
     functions: Functions
+    shard: Wish
     config: str | None = None  # the file that it came from
 
     def summary(self) -> dict[str, str]:

@@ -124,11 +124,7 @@ class _Reader:
         module, _, attribute = str(name).partition(":")
         if not (isinstance(name, str) and module and attribute):
             raise ConfigError(f'{key} must be written "module:name", not {name!r}.')
-        # The folder stays on the path, since the workers import the module too.
-        beside = self._folder / module.partition(".")[0]
-        if (beside.is_dir() or beside.with_suffix(".py").exists()) and str(self._folder) not in sys.path:
-            sys.path.insert(0, str(self._folder))
-        importlib.invalidate_caches()
+        find_beside(self._folder, module)
         try:
             found = importlib.import_module(module)
         except Exception as error:
@@ -138,6 +134,15 @@ class _Reader:
         except AttributeError:
             public = [each for each in dir(found) if not each.startswith("_")]
             raise ConfigError(f"{key}: {module!r} has no {attribute!r}. {nearest(attribute, public)}") from None
+
+
+def find_beside(folder: Path, module: str) -> bool:
+    """Make a module importable if it lies in `folder`. That stays on the path, since workers import it too."""
+    beside = folder / module.partition(".")[0]
+    if (found := beside.is_dir() or beside.with_suffix(".py").exists()) and str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    return found
 
 
 def _known(table: Mapping[str, Any], valid: list[str], misplaced: str) -> None:

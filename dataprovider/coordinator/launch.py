@@ -12,12 +12,16 @@ import subprocess
 import sys
 import time
 import weakref
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
+
+import cloudpickle
 
 from dataprovider.comm import control, runtime
 from dataprovider.comm.control import Lifeline
+from dataprovider.config.launcher import Wish
 from dataprovider.config.options import Options
 from dataprovider.config.recipe import Recipe
 from dataprovider.errors import ConfigError, ServiceError
@@ -52,6 +56,12 @@ class Orders:
     processed: bool
     summary: dict[str, str]
     config: str | None
+    shard: Wish
+    delivery: bytes | None
+
+
+class NameTaken(ServiceError):
+    pass
 
 
 class Coordinator:
@@ -61,7 +71,13 @@ class Coordinator:
         self.folder = runtime.folder_of(name)
         processed = recipe.functions.process_function is not None
         summary = recipe.summary() if name else {}
-        orders = Orders(recipe.options, self.folder, name, life, processed, summary, recipe.config)
+        delivery = None
+        if name and recipe.functions.delivery_function:
+            with _sending("delivery_function"):
+                delivery = cloudpickle.dumps(recipe.functions.delivery_function)
+        orders = Orders(
+            recipe.options, self.folder, name, life, processed, summary, recipe.config, recipe.shard, delivery
+        )
         ours, theirs = socket.socketpair()
         self._lifeline = Lifeline(ours)
         _lifelines.add(self._lifeline)
@@ -79,7 +95,8 @@ class Coordinator:
             for what, value in parcels.items():
                 fds.append(segment.create("orders"))
                 stack.callback(os.close, fds[-1])
-                _pack(fds[-1], value, what)
+                with _sending(what):
+                    parcel.pack(fds[-1], value)
             path = [
                 os.path.abspath(each) for each in [*sys.path, Path(__file__).parents[2]] if isinstance(each, str | Path)
             ]
@@ -115,30 +132,32 @@ class Coordinator:
         finally:
             if bar is not None:
                 bar.close()
+        if isinstance(message, control.Taken):
+            raise NameTaken(
+                f"A service named {self.folder.stem!r} is running already. Stop it, or choose another name."
+            )
         if not isinstance(message, control.Started):
             raise ServiceError("The coordinator died while it was starting. Its last words, if any, are above.")
         return message.pid
 
-    @property
-    def running(self) -> bool:
-        return self._end.alive
-
     def wait(self) -> None:
         """Block until the coordinator ends, and raise what ended it."""
-        self._lifeline.receive()
+        if self._lifeline.receive() is None:
+            raise ServiceError("The coordinator has died.")
 
     def stop(self, wait_for_writers: bool) -> None:
         try:
             if wait_for_writers and self._lifeline.socket.fileno() >= 0:
                 self._lifeline.send(control.Stop(wait_for_writers))
-                self.wait()
+                self._lifeline.receive()
         finally:
             self._end()
 
 
-def _pack(fd: int, value: Any, what: str) -> None:
+@contextmanager
+def _sending(what: str) -> Iterator[None]:
     try:
-        parcel.pack(fd, value)
+        yield
     except Exception as error:
         raise ConfigError(
             f"{what} cannot be sent to the workers: {error}. Whatever it refers to is pickled with it, so open files, "

@@ -13,6 +13,7 @@ from typing import NoReturn
 from dataprovider import processes
 from dataprovider.comm import control, runtime
 from dataprovider.comm.messages import Failure
+from dataprovider.coordinator.door import Door
 from dataprovider.coordinator.launch import Orders
 from dataprovider.coordinator.loop import Line, Loop, Stopped
 from dataprovider.coordinator.server import Server
@@ -36,8 +37,8 @@ def main(owner_fd: int, orders_fd: int, sources_fd: int, filters_fd: int, functi
     def on_owner() -> None:
         try:
             for message in owner.messages():
-                if server:
-                    server.on_request(owner, message)
+                if server and isinstance(message, control.Stop):
+                    server.answer(owner, message)
         except EOFError:
             if orders.life == "owned" or not serving:
                 raise Stopped from None
@@ -47,12 +48,14 @@ def main(owner_fd: int, orders_fd: int, sources_fd: int, filters_fd: int, functi
     failure: DataProviderError | None = None
     try:
         orders: Orders = parcel.unpack(orders_fd)
-        if runtime.claim(orders.folder) is None:
-            raise ServiceError(f"A service named {orders.name!r} is running already. Stop it, or choose another name.")
+        door = Door(loop)
+        if not runtime.claim(orders.folder, door.listen):
+            owner.send(control.Taken())
+            raise Stopped
         claimed = orders.folder
         _set_up_log(loop, runtime.log_file(orders.folder) if orders.name else None)
         catalog = survey(loop, orders.options, sources_fd, filters_fd, owner.send)
-        server = Server(loop, orders, catalog, sources_fd, functions_fd)
+        server = Server(loop, door, orders, catalog, sources_fd, functions_fd)
         server.start()
         serving = True
         log.info("Serving %d rows.", catalog.rules.n_rows)
@@ -68,8 +71,8 @@ def main(owner_fd: int, orders_fd: int, sources_fd: int, filters_fd: int, functi
             server.close(failure or ServiceError("The provider has been stopped."))
         if claimed:
             runtime.release(claimed)
-        if failure and owner.open:
-            owner.send(control.Refusal(Failure.of(failure)))
+        if owner.open:
+            owner.send(control.Refusal(Failure.of(failure)) if failure else control.Ended())
             owner.drain(5)
     finally:
         processes.leave(int(failure is not None))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataprovider import machine
 from dataprovider.comm import runtime
 from dataprovider.comm.statistics import ConsumerStatistics, Statistics, WorkerStatistics
-from dataprovider.coordinator.consumers import Caller, Consumers
+from dataprovider.coordinator.consumers import Consumer, Consumers
 from dataprovider.coordinator.launch import Orders
 from dataprovider.coordinator.scheduler import Scheduler
 from dataprovider.coordinator.supervisor import Supervisor
@@ -22,7 +22,7 @@ def report(
     orders: Orders, started: float, scheduler: Scheduler, supervisor: Supervisor, peers: Consumers
 ) -> Statistics:
     now, sizing, table = time.monotonic(), scheduler.sizing, scheduler.supply.table if scheduler.supply else None
-    consumers = tuple(_consumer(caller) for caller in peers.generators.values())
+    consumers = tuple(map(_consumer, peers.all.values()))
     workers = [_worker("coordinator", os.getpid(), 0)]
     for peer, child in supervisor.children.items():
         worker = scheduler.crew.workers[peer]
@@ -46,12 +46,12 @@ def report(
     )
 
 
-def _consumer(caller: Caller) -> ConsumerStatistics:
-    seek, progress = caller.seek, caller.progress
+def _consumer(consumer: Consumer) -> ConsumerStatistics:
+    seek, progress = consumer.seek, consumer.progress
     rank, world_size = (seek.stream.rank, seek.stream.world_size) if seek else (0, 1)
-    epoch, batch = caller.place
+    epoch, batch = consumer.place
     rows, seconds, waited = (progress.rows, max(progress.seconds, 1e-9), progress.waited) if progress else (0, 1, 0)
-    return ConsumerStatistics(caller.pid or 0, rank, world_size, epoch, batch, rows, rows / seconds, waited / seconds)
+    return ConsumerStatistics(consumer.pid, rank, world_size, epoch, batch, rows, rows / seconds, waited / seconds)
 
 
 def _worker(role: str, pid: int, task_seconds: float) -> WorkerStatistics:

@@ -6,9 +6,10 @@ import time
 import numpy as np
 
 from dataprovider.comm import control, drivers
-from dataprovider.comm.control import Control, Facts
+from dataprovider.comm.control import Facts
 from dataprovider.coordinator import sizing
 from dataprovider.coordinator.consumers import Consumers
+from dataprovider.coordinator.door import Door
 from dataprovider.coordinator.launch import Orders
 from dataprovider.coordinator.loop import Line, Loop, Stopped
 from dataprovider.coordinator.port import Ports
@@ -25,11 +26,13 @@ LINGER_SECONDS = 60.0  # for which a service that was started on demand outlives
 
 
 class Server:
-    def __init__(self, loop: Loop, orders: Orders, catalog: Catalog, sources_fd: int, functions_fd: int) -> None:
-        self._loop, self._orders, self._started = loop, orders, time.monotonic()
+    def __init__(
+        self, loop: Loop, door: Door, orders: Orders, catalog: Catalog, sources_fd: int, functions_fd: int
+    ) -> None:
+        self._loop, self._door, self._orders, self._started = loop, door, orders, time.monotonic()
         options = orders.options
         _check(orders, catalog)
-        sizes = sizing.size(options, catalog, orders.processed, shared=orders.name is not None)
+        sizes = sizing.size(options, catalog, orders.processed, alone=orders.name is not None or orders.shard is None)
         self._segments = Segments(
             sources_fd,
             functions_fd,
@@ -51,18 +54,17 @@ class Server:
             catalog.classes.by_index,
             options.seed,
             options.batch_size,
-            options.rank,
-            options.world_size,
+            orders.shard,
             options.max_batches,
             sizes.n_buckets,
             bool(catalog.live),
             company,
             orders.summary,
             orders.config,
+            orders.delivery,
         )
-        self._consumers = Consumers(
-            loop, self._ports, self._scheduler, facts, options.comm_driver, self._segments.buckets, self.on_request
-        )
+        self._consumers = Consumers(self._ports, self._scheduler, facts, options.comm_driver, self._segments.buckets)
+        self.admit, self.drop, self.depart = self._consumers.admit, self._consumers.drop, self._consumers.depart
 
     def start(self) -> None:
         """Return once every worker has loaded the user's code, so that what fails there fails the start."""
@@ -72,12 +74,12 @@ class Server:
         self._supervisor.start()
         while not all(worker.started for worker in self._scheduler.crew.workers.values()):
             self._turn()
-        self._consumers.listen(self._orders.folder)
+        self._door.open(self)
 
     def run(self) -> None:
         self._consumers.alone_since = time.monotonic()
         while True:
-            idle = self._orders.life == "on demand" and not self._consumers.generators
+            idle = self._orders.life == "on demand" and not self._consumers.all
             ends_at = self._consumers.alone_since + LINGER_SECONDS if idle else None
             if ends_at is not None and time.monotonic() >= ends_at:
                 return
@@ -99,8 +101,8 @@ class Server:
             if self._ports.write(command.peer, command.message):
                 return
             # Far fewer messages are ever under way than a channel holds, so this peer is dead or broken.
-            if caller := self._consumers.generators.get(command.peer):
-                self._consumers.drop(caller, ServiceError("This generator stopped reading its channel."))
+            if consumer := self._consumers.all.get(command.peer):
+                self.drop(consumer.caller, ServiceError("This generator stopped reading its channel."))
             else:
                 self._supervisor.kill(command.peer)
         elif isinstance(command, Place):
@@ -110,15 +112,19 @@ class Server:
         else:
             self._supervisor.kill(command.peer)
 
-    def on_request(self, line: Line, request: Control) -> None:
+    def answer(self, line: Line, request: control.Ask | control.Stop) -> None:
         if isinstance(request, control.Stop):
             raise Stopped
+        for peer in list(self._consumers.all):  # so that the report has what the asker has just said
+            self._consumers.attend(peer)
         statistics = report(self._orders, self._started, self._scheduler, self._supervisor, self._consumers)
         line.send(control.Report(statistics))
 
     def close(self, reason: DataProviderError) -> None:
         self._supervisor.stop()
-        self._consumers.dismiss(reason)
+        for consumer in list(self._consumers.all.values()):
+            self.drop(consumer.caller, reason)
+            self._door.attend(consumer.caller)  # it may have hung up already
         # A batch that is kept holds on to the whole segment, so empty what no generator can be reading.
         watcher = self._scheduler.watcher
         for number in [*watcher.spare, *(each.number for each in watcher.in_use.values() if not each.wanted)]:

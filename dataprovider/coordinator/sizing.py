@@ -66,9 +66,9 @@ class Sizing:
             )
 
 
-def size(options: Options, catalog: Catalog, processed: bool, shared: bool) -> Sizing:
-    """`shared` says that the provider is a service, and so the only one for all ranks on its machine."""
-    neighbours = 1 if shared else _ranks_on_this_machine(options.world_size)
+def size(options: Options, catalog: Catalog, processed: bool, alone: bool) -> Sizing:
+    """Unless it is `alone`, the provider is one rank's, and leaves the other ranks on its machine their share."""
+    neighbours = 1 if alone else _ranks_on_this_machine()
     cpus, memory = max(1, machine.cpus() // neighbours), machine.memory()
     plain = catalog.uniform and not processed
     row_bytes = sum(math.prod(shape) * dtype.itemsize for _, dtype, shape in fixed_shapes(catalog, 1))
@@ -114,8 +114,8 @@ def size(options: Options, catalog: Catalog, processed: bool, shared: bool) -> S
     return sizing
 
 
-def _ranks_on_this_machine(world_size: int) -> int:
+def _ranks_on_this_machine() -> int:
     for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
         if os.environ.get(name, "").isdigit():
-            return max(1, min(world_size, int(os.environ[name])))
+            return max(1, int(os.environ[name]))
     return 1

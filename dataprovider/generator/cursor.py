@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from dataprovider.comm.control import Facts
 from dataprovider.comm.feed import Arrays, Feed
+from dataprovider.config import launcher
 from dataprovider.errors import ConfigError, ServiceError
 from dataprovider.plan import state
 from dataprovider.plan.schedule import schedule_of
@@ -22,24 +23,42 @@ class Cursor:
     loop: list[int] | None = None
     """The epoch of the `for` loop that is running. Each loop has its own list, and ends when that is replaced."""
 
-    def __init__(self, folder: Path, own: Mapping[str, int], keep_alive: object = None) -> None:
-        """`own` has those of the seed, batch size, rank and world size that differ from the provider's."""
+    def __init__(
+        self,
+        folder: Path,
+        shard: launcher.Wish,
+        own: Mapping[str, int] | None = None,
+        check: Callable[[Facts], None] = lambda facts: None,
+        keep_alive: object = None,
+    ) -> None:
+        """`own` has the seed and the batch size, where they are not the provider's. `check` may refuse the provider."""
         self.folder, self._keep_alive = folder, keep_alive
         self.closed: str | None = None  # why
         self._feed: Feed | None = None
-        self.facts: Facts = self._connect().facts
+        self.facts = facts = self._connect().facts
         self.epoch = self.batch = self.yielded = 0
         self.resumed = False  # a state was loaded, and nothing has been taken since
-        facts = self.facts
+        shard = shard or facts.shard
+        self.automatic = shard == "auto"
         try:
-            self._follow(
-                replace(Stream(facts.seed, facts.batch_size, facts.rank, facts.world_size), **own), facts.rules
-            )
+            check(facts)
+            stream = Stream(facts.seed, facts.batch_size, *launcher.resolve(shard))
+            self._follow(replace(stream, **own or {}), facts.rules)
             self._check_usable()
             self.prefetch()
         except BaseException:
             self.close()
             raise
+
+    def find_shard(self) -> None:
+        """Ask the launcher again between epochs. Lightning sets its first process up only when `fit` is called."""
+        if self.automatic and not self._under_way and (shard := launcher.detect()):
+            stream = replace(self.stream, rank=shard[0], world_size=shard[1])
+            if stream.world_size != self.stream.world_size:
+                stream = replace(stream, detour=self.schedule.changed(self.epoch, 0))
+            if stream != self.stream:
+                self._follow(stream, self.rules)
+                self._check_usable()
 
     def _follow(self, stream: Stream, rules: Rules) -> None:
         self.schedule = schedule_of(rules, stream)
@@ -85,7 +104,7 @@ class Cursor:
         self.prefetch()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("folder", "facts", "closed", "epoch", "batch", "yielded", "resumed", "stream", "rules")
+        kept = ("folder", "facts", "closed", "epoch", "batch", "yielded", "resumed", "automatic", "stream", "rules")
         return {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -129,6 +148,7 @@ class Cursor:
 
     def look(self) -> None:
         """Bring the sizes up to date between epochs, without fixing the next one's rows."""
+        self.find_shard()
         if self.facts.live and not self._under_way and not self.closed:
             self._refresh(None, None)
 
@@ -176,6 +196,7 @@ class Cursor:
 
     def load(self, saved: object) -> None:
         found = state.parse(saved, self.facts.identity, self.stream.seed)
+        self.find_shard()
         if found.snapshot and not self._refresh(found.epoch, found.snapshot):
             warnings.warn(
                 f"The samples of epoch {found.epoch} are no longer all in the store, so training resumes at the start "

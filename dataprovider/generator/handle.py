@@ -44,6 +44,7 @@ class GeneratorHandle:
         cursor = self._cursor
         if cursor.batch and not cursor.resumed and cursor.left != 0:
             cursor.start_epoch(cursor.epoch + 1)
+        cursor.find_shard()
         epoch = cursor.epoch
         cursor.loop = loop = [epoch]
         try:
@@ -60,6 +61,7 @@ class GeneratorHandle:
         """Batches from the current position on, across epochs. With `wrap_examples=False`, to the epoch's end."""
         _refuse_in_loader_worker()
         cursor = self._cursor
+        cursor.find_shard()
         epoch, cursor.loop = cursor.epoch, None
         while cursor.left != 0 and (cursor.rules.wrap_examples or cursor.epoch == epoch):
             if cursor.has_next():

@@ -11,7 +11,7 @@ from dataprovider.memory.buckets import Array
 from dataprovider.memory.mapping import Bytes, Mapping
 from dataprovider.plan.permutation import Rows
 from dataprovider.sizes import GIB, KIB
-from dataprovider.sources.stamps import Stamp
+from dataprovider.sources.stamps import Stamp, check
 
 _MOST_MAPS = 16_384  # Linux allows a process 65,530
 # Page tables take a 500th of what has been touched, and stay when the pages are evicted. So once the maps are large,
@@ -34,6 +34,7 @@ class FileMaps:
         if (found := self._maps.get(file)) is None:
             if len(self._maps) >= _MOST_MAPS:
                 self._mapped -= len(self._maps.popitem(last=False)[1])
+            check([file])  # touching a map beyond the end of a truncated file kills the process
             with opened(file.path) as fd:
                 found = self._maps[file] = Mapping(fd, 0, file.size).array()
             self._mapped += file.size

@@ -34,10 +34,8 @@ def check(stamps: Iterable[Stamp]) -> None:
         else:
             if now.st_ino != stamp.inode:
                 what = "was replaced"
-            elif now.st_size < stamp.size:
-                what = "was truncated"
             elif (now.st_size, now.st_mtime_ns) != (stamp.size, stamp.modified):
-                what = "was changed"
+                what = "was changed or truncated"
             else:
                 continue
         raise DataError(f"{stamp.path} {what} while it was in use. Start the provider again to read it as it is now.")

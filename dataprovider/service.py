@@ -1,0 +1,133 @@
+"""Named services: find them, start them, connect to them and stop them."""
+
+import dataclasses
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from dataprovider.comm import control, link, runtime
+from dataprovider.comm.control import Facts
+from dataprovider.comm.statistics import Statistics
+from dataprovider.config import launcher, options, toml
+from dataprovider.config.recipe import Recipe
+from dataprovider.coordinator.launch import Coordinator, NameTaken
+from dataprovider.errors import ConfigError, ServiceError, nearest
+from dataprovider.generator.cursor import Cursor
+from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.provider import DataProvider
+from dataprovider.sources.paths import PathLike
+
+_ATTEMPTS = 10  # a service can end between one job's start of it and another's connection
+_ANSWER_SECONDS = 10.0
+
+
+def connect(
+    name: str,
+    *,
+    start: PathLike | DataProvider | None = None,
+    rank: int | None = None,
+    world_size: int | Literal["auto"] | None = None,
+    seed: int | None = None,
+    batch_size: int | None = None,
+    delivery_function: Callable[..., Any] | None = None,
+) -> GeneratorHandle:
+    """A handle on the service called `name`.
+
+    Args:
+        start: A config path or an unstarted provider. It starts the service if none of this name runs, and such a
+            service ends a minute after its last consumer left. One that runs must have the same sources and options.
+        rank, world_size, seed, batch_size, delivery_function: This consumer's own, in place of the service's.
+    """
+    folder, wish = runtime.folder_of(runtime.check_name(name)), launcher.wish(rank, world_size)
+    delivery = options.function("delivery_function", delivery_function)
+    own = {} if seed is None else {"seed": options.seed("seed", seed)}
+    own |= {} if batch_size is None else {"batch_size": options.whole("batch_size", batch_size)}
+    recipe = None if start is None else _recipe_of(start)
+    if recipe:
+        wish, delivery = wish or recipe.shard, delivery or recipe.functions.delivery_function
+
+    def check(facts: Facts) -> None:
+        if recipe:
+            _compare(name, facts.recipe, recipe.summary())
+
+    for _ in range(_ATTEMPTS):
+        try:
+            cursor = Cursor(folder, wish, own, check)
+        except link.Unreachable:
+            if recipe is None:
+                raise _not_running(name, " Run `dataprovider serve`, or give connect() a start=.") from None
+            with suppress(NameTaken):
+                # The shard is this consumer's alone, and no default for others.
+                Coordinator(dataclasses.replace(recipe, shard=None), name, "on demand")
+        else:
+            return GeneratorHandle(cursor, delivery if delivery or recipe else _delivery_of(cursor.facts))
+    raise ServiceError(f"The service {name!r} keeps ending as soon as it starts. See {runtime.log_file(folder)}.")
+
+
+def _recipe_of(start: PathLike | DataProvider) -> Recipe:
+    if isinstance(start, DataProvider):
+        if start._coordinator:
+            raise ConfigError("start= takes a provider that has not been started, and this one is running.")
+        return start._recipe
+    if not isinstance(start, str | Path):
+        raise ConfigError(f"start= takes a config path or a DataProvider, not {start!r}.")
+    return DataProvider.from_config(start)._recipe
+
+
+def _compare(name: str, theirs: dict[str, str], ours: dict[str, str]) -> None:
+    differences = [
+        f"{key} is {theirs[key]} there and {ours[key]} here" for key in ours if theirs.get(key, ours[key]) != ours[key]
+    ]
+    if differences:
+        raise ServiceError(
+            f"The service {name!r} runs with other sources or options: {'; '.join(differences)}. Use another name, or "
+            f"run `dataprovider stop {name}`."
+        )
+
+
+def _delivery_of(facts: Facts) -> Callable[..., Any] | None:
+    if facts.delivery is None:
+        return None
+    try:
+        function: Callable[..., Any] = pickle.loads(facts.delivery)
+    except ModuleNotFoundError as error:
+        if not (facts.config and error.name and toml.find_beside(Path(facts.config).parent, error.name)):
+            raise ConfigError(f"The service's delivery_function cannot be loaded here: {error}.") from None
+        function = pickle.loads(facts.delivery)
+    return function
+
+
+def serve(config: PathLike, name: str, detach: bool) -> Coordinator:
+    return Coordinator(_recipe_of(config), runtime.check_name(name), "detached" if detach else "owned")
+
+
+def running() -> list[str]:
+    return [name for name in runtime.names() if runtime.claimed(runtime.folder_of(name))]
+
+
+def status(name: str) -> Statistics:
+    try:
+        return link.ask(runtime.folder_of(name), _ANSWER_SECONDS)
+    except link.Unreachable:
+        raise _not_running(name) from None
+
+
+def stop(name: str) -> None:
+    """Return once the service has ended."""
+    folder = runtime.folder_of(name)
+    try:
+        lifeline = link.dial(folder, generator=False)
+    except link.Unreachable:
+        raise _not_running(name) from None
+    with lifeline:
+        lifeline.send(control.Stop(wait_for_writers=True))
+        lifeline.receive()
+
+
+def _not_running(name: str, cure: str = "") -> ServiceError:
+    others = running()
+    return link.Unreachable(
+        f"No service named {name!r} is running.{f' {nearest(name, others)}' if others else ''}{cure}"
+    )
