@@ -1,10 +1,12 @@
 """What many tests need: small files, and ways to compare streams."""
 
 import os
+import re
 import select
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -12,6 +14,8 @@ import psutil
 
 from dataprovider.sources import scan
 from dataprovider.sources.choices import Choices
+
+ROOT = Path(__file__).parents[1]
 
 
 def write(path, options=None, **datasets):
@@ -81,3 +85,10 @@ def gone(processes, timeout=30):
         if not ended:
             return False
     return True
+
+
+def doc_blocks(page):
+    """The Python blocks of a page in docs/, as (heading, code)."""
+    sections = re.split(r"(?<=\n\n)#{2,3} ", (ROOT / page).read_text(), flags=re.M)
+    blocks = [(each.partition("\n")[0], re.findall(r"```python\n(.*?)```", each, re.S)) for each in sections]
+    return [(heading, "\n".join(code)) for heading, code in blocks if code]

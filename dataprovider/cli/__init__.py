@@ -6,6 +6,7 @@ import click
 
 from dataprovider.cli.bench import bench
 from dataprovider.cli.demo import demo
+from dataprovider.cli.inspect import inspect
 from dataprovider.cli.output import printable
 from dataprovider.cli.serve import serve
 from dataprovider.cli.status import status
@@ -22,7 +23,7 @@ class _Commands(click.Group):
             raise click.ClickException(printable(str(error), keep="\n")) from None
 
 
-@click.group(cls=_Commands, commands=[bench, demo, serve, status, stop])
+@click.group(cls=_Commands, commands=[bench, demo, inspect, serve, status, stop])
 @click.version_option(__version__)
 def main() -> None:
     """Shuffled, class-mixed training batches from HDF5 files."""

@@ -34,14 +34,14 @@ _SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few 
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, seconds: float, as_json: bool) -> None:
     """Measure the speed and memory of HDF5 files, or of a TOML config, beside plain h5py."""
-    from dataprovider.sources.hdf5 import baseline, inspection
+    from dataprovider.sources.hdf5 import baseline, inspection, suggestion
 
     if Path(file_or_config).suffix.lower() == ".toml":
         if fields:
             raise click.UsageError("--field is for HDF5 files. A config names its own fields.")
         provider = DataProvider.from_config(file_or_config, **({"batch_size": batch_size} if batch_size else {}))
     else:
-        guess = None if fields else inspection.suggest(inspection.expand([file_or_config])[0])
+        guess = None if fields else suggestion.suggest(inspection.expand([file_or_config]))
         source = H5Source(file_or_config, guess.fields if guess else fields, groups=guess.groups if guess else None)
         provider = DataProvider(source, batch_size=batch_size or 256)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from dataprovider import machine, processes
 from dataprovider.errors import DataProviderError, WorkerError, blame, combined
+from dataprovider.sources import schema
 from dataprovider.sources.catalog import Catalog, Found, classes_of
 from dataprovider.sources.choices import Choices
 from dataprovider.sources.index import Index
@@ -46,20 +47,17 @@ def scan(sources: Sequence[Source], choices: Choices, filters: Filter | None, pr
     todo = [place for place, parts in enumerate(known) if parts is None]
     started = time.monotonic()
     divided = run(lambda source, item: source.divide(item), [(sources[items[at][0]], items[at][1]) for at in todo])
-    scanned = iter(
-        run(
-            scan_piece, [(sources[items[at][0]], piece) for at, own in zip(todo, divided, strict=True) for piece in own]
-        )
-    )
-    if errors:
-        raise combined(errors)
-    for at, pieces in zip(todo, divided, strict=True):
+    pieces = [(sources[items[at][0]], piece) for at, own in zip(todo, divided, strict=True) for piece in own]
+    scanned = iter(run(scan_piece, pieces))
+    for at, own in zip(todo, divided, strict=True):
         number, item = items[at]
-        known[at] = joined = sources[number].join([part for _ in pieces for part in next(scanned)])
+        known[at] = joined = sources[number].join([part for _ in own for part in next(scanned)])
         index.put(number, item, joined)
+    parts = [part for own in known for part in own or ()]
+    if errors := errors + schema.conflicts(parts):
+        raise combined(errors)
     index.save(time.monotonic() - started)
 
-    parts = [part for own in known for part in own or ()]
     source_of = [number for (number, _), own in zip(items, known, strict=True) for _ in own or ()]
     if barren := sorted(set(numbers) - set(source_of)):
         raise combined([sources[number].nothing_found() for number in barren])
@@ -144,4 +142,6 @@ def again(sources: Sequence[Source], catalog: Catalog, choices: Choices, snapsho
     parts = catalog.parts[: catalog.n_static]
     for number, version in zip(catalog.live, snapshot, strict=True):
         parts += scan_piece(sources[number], version)
+    if errors := schema.conflicts(parts):
+        raise combined(errors)
     return Catalog(sources, dataclasses.replace(catalog.found, parts=parts), choices)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dataprovider.errors import ConfigError, DataError, DataProviderError, combined
+from dataprovider.errors import ConfigError, DataError, DataProviderError
 from dataprovider.sizes import KIB
 from dataprovider.sources.source import TEXT, FieldInfo, LiveSource, Part, Ragged, Source
 
@@ -34,30 +34,37 @@ class BatchField:
         return math.prod(self.shape) * self.dtype.itemsize if self.fixed else 0
 
 
-def unify(parts: Sequence[tuple[Source, Part]]) -> list[BatchField]:
-    """Check that the parts, which all have rows, agree. The first gives the order of the fields."""
-    first = parts[0][1]
+def conflicts(parts: Sequence[Part]) -> list[DataProviderError]:
+    """Every way in which a part with rows differs from the most usual kind."""
+    kinds: dict[tuple[tuple[str, FieldInfo], ...], list[Part]] = {}
+    for part in parts:
+        if part.n_rows:
+            kinds.setdefault(tuple(part.fields.items()), []).append(part)
     errors: list[DataProviderError] = []
-    variants: dict[str, dict[FieldInfo, None]] = {name: {} for name in first.fields}
-    for _, part in parts:
-        if part.fields.keys() != first.fields.keys():
-            errors.append(
-                ConfigError(
-                    f"{part.name} has the fields {list(part.fields)}, but {first.name} has {list(first.fields)}. "
-                    "Fields are matched by name: rename them with fields={'name': 'dataset'}."
-                )
+    usuals = max(kinds.values(), key=len, default=[])
+    for members in kinds.values():
+        usual, fields = usuals[0], members[0].fields
+        if fields.keys() != usual.fields.keys():
+            problem = (
+                f"has the fields {list(fields)}, but {usual.name} has {list(usual.fields)}. Fields are matched by "
+                "name: rename them with fields={'name': 'dataset'}."
             )
+            errors += [ConfigError(f"{part.name} {problem}") for part in members]
             continue
-        for name, info in part.fields.items():
-            variants[name][info] = None
-            if problem := _conflict(info, first.fields[name], first.name):
-                errors.append(DataError(f"{part.name}: {name!r} {problem}"))
-    if errors:
-        raise combined(errors)
+        for name, info in fields.items():
+            if difference := _conflict(info, usual.fields[name], usual.name):
+                errors += [DataError(f"{part.name}: {name!r} {difference}") for part in members]
+    return errors
+
+
+def unify(parts: Sequence[tuple[Source, Part]]) -> list[BatchField]:
+    """The fields of parts that have rows and no conflicts. The first part gives their order."""
+    distinct = {id(part.fields): part.fields for _, part in parts}.values()
+    variants = {name: list({fields[name] for fields in distinct}) for name in parts[0][1].fields}
     static = [source for source, _ in parts if not isinstance(source, LiveSource)]
     many = len(static) > _MOST_GATHERED_PARTS and all(source.cacheable for source in static)
     repeatable = not any(source.seeded for source in static)
-    return [_merge(name, list(infos), many, repeatable) for name, infos in variants.items()]
+    return [_merge(name, infos, many, repeatable) for name, infos in variants.items()]
 
 
 def _conflict(info: FieldInfo, first: FieldInfo, other: str) -> str | None:
@@ -74,7 +81,7 @@ def _merge(name: str, infos: list[FieldInfo], many: bool, repeatable: bool) -> B
     dtypes = [info.dtype for info in infos]
     dtype = TEXT if TEXT in dtypes else max(dtypes, key=lambda each: each.itemsize)
     shape = tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in zip(*(i.shape for i in infos), strict=True))
-    ragged = next((info.ragged for info in infos if info.ragged), "pad" if -1 in shape else None)
+    ragged = min((info.ragged for info in infos if info.ragged), default="pad" if -1 in shape else None)
     width = max(math.prod(info.shape) for info in infos) * dtype.itemsize
     wanted = any(info.blockwise for info in infos) or (many and width < _WIDE_ROW)
     cached = wanted and repeatable and not any(info.varies for info in infos)

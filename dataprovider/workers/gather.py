@@ -54,7 +54,6 @@ class Gatherer:
         """Take note of where a request's blocks lie."""
         self._current = catalog
         self._address[request.blocks] = request.addresses
-        self._private: tuple[int, dict[str, Array]] | None = None
         self._in_one_take = bool((request.addresses >= 0).all()) and not catalog.live
 
     def gather(self, rows: Rows, out: Mapping[str, Array]) -> dict[str, list[Any]]:
@@ -117,7 +116,7 @@ class Gatherer:
     def _from_cache(
         self, wanted: FileRows, fields: Sequence[BatchField], out: Mapping[str, Array], lists: dict[str, list[Any]]
     ) -> None:
-        """The slow way: for rows that differ in shape by file, and for blocks that the cache could not take."""
+        """The slow way: for rows that differ in shape by file, and for blocks that failed or found no room."""
         catalog, (number, rows, places) = self._catalog, wanted
         part, stored = catalog.parts[number], rows + catalog.part_of.edges[number]
         blocks = catalog.block_of(stored)
@@ -126,22 +125,12 @@ class Gatherer:
         for name, array in values.items():
             target = as_bytes(array)
             target[~absent] = self._cache.arrays[name][cache_rows[~absent], : target.shape[1]]
-        for block in np.unique(blocks[absent]).tolist():
-            own, decoded = blocks == block, self._decode_privately(block)
-            for name, array in values.items():
-                array[own] = decoded[name][stored[own] - catalog.block_of.edges[block]]
-        stamps.check(part.stamps)
+        with self._reading(catalog, number, rows) as (source, _):
+            if absent.any():
+                for name, array in source.read(part, rows[absent], list(values)).items():
+                    values[name][absent] = array
         for field in fields:
             _put(part, field, values[field.name], len(rows), places, out, lists)
-
-    def _decode_privately(self, block: int) -> dict[str, Array]:
-        if self._private is None or self._private[0] != block:
-            number, rows = self._catalog.block(block)
-            with self._reading(self._catalog, number, rows) as (source, part):
-                arrays = {f.name: np.empty((len(rows), *part.fields[f.name].shape), f.dtype) for f in self._cached}
-                source.read_into(part, rows, arrays)
-            self._private = block, arrays
-        return self._private[1]
 
     @contextmanager
     def _reading(self, catalog: Catalog, number: int, rows: Rows | range) -> Iterator[tuple[Source, Part]]:

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dataprovider as dp
-from dataprovider.sources.hdf5 import files
 from tests.support import catalog_of
 
 TYPES = [
@@ -37,10 +36,7 @@ FILTERS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def close_files():
-    yield
-    files.pool.clear()
+pytestmark = pytest.mark.usefixtures("closed_files")
 
 
 def read(path, field, rows=None):

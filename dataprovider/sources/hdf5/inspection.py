@@ -1,19 +1,16 @@
-"""What a file holds, how it would be read, and what a first config for it should say."""
+"""What a file holds, and how it would be read."""
 
 import math
-import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import h5py
 
-from dataprovider.errors import ConfigError, DataError, DataProviderError
+from dataprovider.errors import DataError, DataProviderError
 from dataprovider.sizes import GIB, KIB, MIB, format_size
 from dataprovider.sources import paths
-from dataprovider.sources.hdf5 import describe, files, filters, storage
-from dataprovider.sources.hdf5.field import UNSET, Field
+from dataprovider.sources.hdf5 import files, filters, storage
 from dataprovider.sources.hdf5.key import Stored
 from dataprovider.sources.hdf5.source import is_hdf5
 from dataprovider.sources.stamps import Stamp
@@ -34,12 +31,6 @@ class Entry:
     read_path: str | None = None  # None if it cannot be read
     reason: str = ""
     warnings: list[str] = field(default_factory=list)
-
-
-@dataclass
-class Suggestion:
-    fields: dict[str, Field]
-    groups: str | None
 
 
 def expand(given: Sequence[str]) -> list[str]:
@@ -100,50 +91,3 @@ def _dataset_names(path: str) -> list[str]:
         for name in sorted(names, key=paths.natural)
         if not isinstance(files.child(file, name), h5py.Group | h5py.Datatype)
     ]
-
-
-def suggest(path: str) -> Suggestion:
-    """The fields that hold most of the file's bytes, among those that can be read together."""
-    names = [entry.name for entry in entries(path) if entry.read_path and entry.shape]
-    groups, members = _groups(names)
-    if groups and set(files.match_groups(path, [groups])) != members.keys():
-        groups, members = None, {}
-    axis = -1 if describe.is_matlab(path) else UNSET
-    candidates = []
-    for name in members[next(iter(members))] if groups else names:
-        whole = Field(name, sample_axis=None if name == "." else axis)
-        for each in (whole, Field(name, ragged="pad", sample_axis=whole.sample_axis)):
-            try:
-                parts = [describe.describe(path, group, {"x": each}, None, {}) for group in members or [None]]
-            except DataProviderError:
-                break
-            if len({part.fields["x"] for part in parts if part.n_rows}) == 1 or each.ragged:
-                if len({(p.fields["x"].dtype, len(p.fields["x"].shape)) for p in parts if p.n_rows}) == 1:
-                    size = sum(part.n_rows * (part.row_bytes or 1) for part in parts)
-                    candidates.append((tuple(part.n_rows for part in parts), size, name, each))
-                break
-    bytes_by_rows = Counter[tuple[int, ...]]()
-    for rows, size, _, _ in candidates:
-        bytes_by_rows[rows] += size
-    if not bytes_by_rows:
-        raise ConfigError(f"{path} has no dataset with rows that can be read. `dataprovider inspect` shows why.")
-    best = bytes_by_rows.most_common(1)[0][0]
-    fields = {"x" if name == "." else name: each for rows, _, name, each in candidates if rows == best}
-    return Suggestion(fields, groups)
-
-
-def _groups(names: list[str]) -> tuple[str | None, dict[str, list[str]]]:
-    """A glob for numbered groups, or many numbered datasets, that make up most of a file; and what each holds."""
-    families: dict[str, dict[str, list[str]]] = {}
-    for name in names:
-        steps = name.split("/")
-        if (at := next((index for index, step in enumerate(steps) if re.search(r"\d", step)), None)) is not None:
-            stem = re.sub(r"([*?\[])", r"[\1]", "/".join([*steps[:at], re.split(r"\d", steps[at])[0]]))
-            members = families.setdefault(stem + "*", {}).setdefault("/".join(steps[: at + 1]), [])
-            members.append("/".join(steps[at + 1 :]) or ".")
-    for pattern, groups in families.items():
-        kinds = {tuple(members) for members in groups.values()}
-        enough = len(groups) >= (16 if kinds == {(".",)} else 2)
-        if len(kinds) == 1 and enough and 2 * sum(map(len, groups.values())) > len(names):
-            return pattern, groups
-    return None, {}

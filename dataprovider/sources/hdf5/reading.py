@@ -141,8 +141,15 @@ def _read_rows(stored: Stored, axis: int | None, rows: Rows | range, columns: ra
         box[axis] = rows
         boxes.read_box(stored, tuple(box), np.moveaxis(out, 0, axis) if axis else out)
     else:
-        for place, row in enumerate(rows.tolist()):
-            _read_rows(stored, axis, range(row, row + 1), columns, out[place : place + 1])
+        span = stored.chunks[axis] if stored.chunks else 1
+        for number in np.unique(rows // span).tolist():
+            chunk, own = range(number * span, min((number + 1) * span, stored.shape[axis])), rows // span == number
+            decoded = np.empty((len(chunk), *out.shape[1:]), out.dtype)
+            try:
+                _read_rows(stored, axis, chunk, columns, decoded)
+            except _READ_ERRORS as error:
+                raise _unreadable(stored, chunk, error) from None
+            out[own] = decoded[rows[own] - chunk.start]
 
 
 def _gather(stored: Stored, rows: Rows, out: Array) -> None:

@@ -1,0 +1,196 @@
+"""Each recipe in the docs, on a look-alike of its data set. A look-alike writes its files, yields, and checks."""
+
+import os
+
+import h5py
+import imagecodecs
+import numpy as np
+import pytest
+
+from tests.support import doc_blocks, joined, write
+
+(_, PREAMBLE), *RECIPES = doc_blocks("docs/recipes.md")
+
+
+def same_rows(got, *expected):
+    """The arrays in `got` hold the rows of those in `expected`, together, in any order."""
+    assert [each.dtype for each in got] == [each.dtype for each in expected]
+    assert [each.shape for each in got] == [each.shape for each in expected]
+    ours, theirs = (
+        [b"".join(np.asarray(x).tobytes() for x in row) for row in zip(*side, strict=True)] for side in (got, expected)
+    )
+    return sorted(ours) == sorted(theirs)
+
+
+def columns(provider, *names):
+    batches = list(provider)
+    return [joined(batches, name) for name in names]
+
+
+def pcam(rng):
+    x, y = rng.integers(256, size=(70, 12, 12, 3), dtype="u1"), rng.integers(2, size=(70, 1, 1, 1), dtype="u1")
+    write("train_x.h5", dict(compression="gzip"), x=x)
+    write("train_y.h5", dict(compression="gzip"), y=y)
+    ran = yield
+    assert same_rows(columns(ran["provider"], "x", "class_index"), x, y.ravel().astype("i8"))
+
+
+def radioml(rng):
+    labels = np.repeat([0, 1, 2], [600, 300, 100])
+    write("radioml.h5", X=np.arange(1000.0)[:, None, None] + np.zeros((8, 2)), Y=np.eye(3, dtype="i8")[labels])
+    ran = yield
+    batches = list(ran["provider"])
+    train, held = joined(batches, "X")[:, 0, 0].astype(int), columns(ran["validation"], "X")[0][:, 0, 0].astype(int)
+    assert (len(train), len(held), len(set(labels[held]))) == (900, 100, 3) and not set(train) & set(held)
+    assert np.array_equal(joined(batches, "class_index"), labels[train])
+    assert all(np.bincount(batch.class_index).tolist() == [8, 8, 8] for batch in batches[:-1])
+
+
+def atlas(rng):
+    jets, tracks = (
+        np.zeros(50, [("pt", "f4"), ("flavour", "i4"), ("eta", ">f8")]),
+        np.zeros((50, 4), [("d0", "f2"), ("valid", "?")]),
+    )
+    jets["pt"], jets["eta"], tracks["d0"] = rng.random(50), rng.random(50), rng.random((50, 4))
+    jets["flavour"] = np.array([0, 4, 5])[classes := rng.integers(3, size=50)]
+    write("atlas.h5", dict(compression="lzf", shuffle=True, fletcher32=True), jets=jets, tracks=tracks)
+    ran = yield
+    expected = np.stack([jets["pt"], jets["eta"]], -1).astype("f4")
+    assert same_rows(columns(ran["provider"], "jets", "tracks", "class_index"), expected, tracks, classes)
+    assert ran["provider"].classes == [0, 4, 5]
+
+
+def fact(rng):
+    values = rng.integers(1000, size=(2, 3, 32))
+    for name, (size, width, length) in zip(("gamma", "proton"), values, strict=True):
+        write(
+            f"{name}.hdf5",
+            dict(chunks=(7,)),
+            **{"events/size": size, "events/width": width / 1, "events/length": length},
+        )
+    ran = yield
+    assert same_rows(
+        columns(ran["provider"], "x", "class_index"), np.concatenate(values.mT).astype("f4"), np.repeat([0, 1], 32)
+    )
+
+
+def era5(rng):
+    os.mkdir("era5")
+    years = rng.random((2, 5, 4, 130, 130), "f4")
+    for year, values in enumerate(years, 1979):
+        write(f"era5/{year}.h5", fields=values)
+    ran = yield
+    expected = (np.concatenate(each[:, :, [0, 2]]) for each in (years[:, :-1], years[:, 1:]))
+    assert same_rows(columns(ran["provider"], "now", "next"), *expected)
+
+
+def windows(actions, length, mode):
+    padded, real = np.pad(actions, [(0, length), (0, 0)], mode), np.arange(len(actions) + length) < len(actions)
+    return [np.array([each[start : start + length] for start in range(len(actions))]) for each in (padded, real)]
+
+
+def robosuite(rng):
+    episodes = [rng.random((length, 3)) for length in (5, 12, 20, 9)]
+    datasets = {f"data/demo_{n}/actions": each for n, each in enumerate(episodes)}
+    write(
+        "demos.hdf5", **datasets, **{f"data/demo_{n}/states": np.full(len(each), n) for n, each in enumerate(episodes)}
+    )
+    ran = yield
+    state, *got = columns(ran["provider"], "state", "actions", "actions_mask")
+    expected = zip(*(windows(episodes[n], 8, "edge") for n in set(state)), strict=True)
+    assert len(set(state)) == 3 and same_rows(got, *map(np.concatenate, expected))
+    assert ran["provider"].files[1] == f"{os.getcwd()}/demos.hdf5::data/demo_1"
+
+
+def aloha(rng):
+    os.mkdir("aloha")
+    episodes = [rng.random((length, 3)) for length in (4, 25, 11)]
+    for n, each in enumerate(episodes):
+        write(f"aloha/episode_{n}.hdf5", dict(compression="gzip"), **{"observations/qpos": -each, "action": each})
+    ran = yield
+    expected = zip(*([-each, *windows(each, 10, "constant")] for each in episodes), strict=True)
+    assert same_rows(columns(ran["provider"], "qpos", "action", "action_mask"), *map(np.concatenate, expected))
+
+
+def stead(rng):
+    traces, classes = rng.random((45, 60, 3), "f4"), rng.integers(2, size=45)
+    with h5py.File("stead.hdf5", "w") as file:
+        for n, trace in enumerate(traces):
+            file.create_dataset(f"data/{n}.TA_EV", data=trace).attrs["trace_category"] = ["earthquake", "noise"][
+                classes[n]
+            ]
+    ran = yield
+    assert same_rows(columns(ran["provider"], "trace", "class_index"), traces, classes)
+    assert ran["provider"].classes == ["earthquake", "noise"]
+
+
+def fastmri(rng):
+    os.mkdir("knee")
+    volumes = [rng.random(shape).astype("c8") for shape in [(3, 2, 8, 5), (4, 3, 8, 4), (2, 2, 8, 7)]]
+    for n, volume in enumerate(volumes):
+        write(f"knee/file{n}.h5", dict(compression="gzip" if n else None), kspace=volume)
+    ran = yield
+    rows = []
+    for padded, shapes in ran["provider"]:
+        own = [row[tuple(map(slice, shape))] for row, shape in zip(padded, shapes, strict=True)]
+        assert padded.shape[1:] == tuple(shapes.max(axis=0)) and np.count_nonzero(padded) == sum(
+            row.size for row in own
+        )
+        rows += own
+    assert sorted(row.tobytes() for row in rows) == sorted(row.tobytes() for volume in volumes for row in volume)
+
+
+def jpeg(rng):
+    encoded = [
+        np.frombuffer(imagecodecs.jpeg8_encode(each), "u1")
+        for each in rng.integers(256, size=(20, 8, 8, 3), dtype="u1")
+    ]
+    with h5py.File("photos.h5", "w") as file:
+        dataset = file.create_dataset("jpeg", (20,), h5py.vlen_dtype("u1"))
+        for index, each in enumerate(encoded):
+            dataset[index] = each
+    ran = yield
+    assert same_rows(columns(ran["provider"], "image"), np.stack([imagecodecs.jpeg8_decode(each) for each in encoded]))
+
+
+def shapes3d(rng):
+    images, labels = rng.integers(9, size=(5000, 8, 8, 3), dtype="u1"), rng.random((5000, 6))
+    with h5py.File("3dshapes.h5", "w") as file:
+        file.create_dataset("images", data=images, chunks=(2000, 4, 4, 1), compression="gzip")
+        file.create_dataset("labels", data=labels, chunks=(3000, 1), compression="gzip")
+    ran = yield
+    assert same_rows(columns(ran["provider"], "images", "labels"), images, labels)
+
+
+def matlab(rng):
+    x, y = rng.random((40, 5)), rng.integers(3, size=40)
+    with h5py.File("data.mat", "w", userblock_size=512) as file:
+        file["X"], file["y"] = x.T, y[None] / 1
+    with open("data.mat", "r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file")
+    ran = yield
+    assert same_rows(columns(ran["provider"], "X", "class_index"), x, y)
+    with pytest.raises(ValueError, match=r"MATLAB.*sample_axis"):
+        ran["dp"].DataProvider([["data.mat", "X"]], batch_size=1).start()
+
+
+def netcdf(rng):
+    packed = rng.integers(-999, 999, size=(20, 3, 4), dtype="i2")
+    with h5py.File("t2m.nc", "w", track_order=True) as file:
+        variable = file.create_dataset("t2m", data=packed, maxshape=(None, 3, 4), compression="gzip", shuffle=True)
+        variable.attrs.update(scale_factor=[0.5], add_offset=[270.0])
+        file.create_dataset("time", data=np.arange(20)).make_scale()
+        variable.dims[0].attach_scale(file["time"])
+    ran = yield
+    assert same_rows(columns(ran["provider"], "t2m"), packed * 0.5 + 270)
+
+
+@pytest.mark.parametrize(("heading", "code"), RECIPES, ids=[heading for heading, _ in RECIPES])
+def test_recipe(heading, code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    known = (pcam, radioml, atlas, fact, era5, robosuite, aloha, stead, fastmri, jpeg, shapes3d, matlab, netcdf)
+    (look_alike,) = (each(np.random.default_rng(0)) for each in known if each.__name__ in heading.lower())
+    next(look_alike)
+    exec(PREAMBLE + code, ran := {})
+    with pytest.raises(StopIteration):
+        look_alike.send(ran)
