@@ -15,6 +15,7 @@ from dataprovider.coordinator.launch import Coordinator
 from dataprovider.errors import ConfigError
 from dataprovider.generator.cursor import Cursor
 from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.sources.hdf5.writer import H5Writer
 from dataprovider.sources.paths import PathLike
 from dataprovider.sources.source import Source
 
@@ -62,6 +63,7 @@ class DataProvider(GeneratorHandle):
         comm_driver: Literal["queue", "zmq"] | CommDriver = "queue",
         n_generators: int = 1,
         worker_init_function: Function | None = None,
+        writers: Sequence[H5Writer] = (),
         worker_timeout: float | None = 600,
         **misspelt: Any,
     ) -> None:
@@ -91,7 +93,10 @@ class DataProvider(GeneratorHandle):
     def start(self) -> Self:
         """Scan the sources and start the workers. After `stop()`, the handles go on from where they were."""
         if self._coordinator is None:
-            self._coordinator, self._pid = Coordinator(self._recipe), os.getpid()
+            recipe = self._recipe
+            if self._cursors:  # the writers have had their turn
+                recipe = dataclasses.replace(recipe, functions=dataclasses.replace(recipe.functions, writers=()))
+            self._coordinator, self._pid = Coordinator(recipe), os.getpid()
             try:
                 for cursor in self._cursors:
                     cursor.reopen(self._coordinator.folder, self._coordinator)

@@ -122,7 +122,7 @@ def stop(name: str) -> None:
     except link.Unreachable:
         raise _not_running(name) from None
     with lifeline:
-        lifeline.send(control.Stop(wait_for_writers=True))
+        lifeline.send(control.Stop())
         lifeline.receive()
 
 

@@ -92,3 +92,10 @@ def doc_blocks(page):
     sections = re.split(r"(?<=\n\n)#{2,3} ", (ROOT / page).read_text(), flags=re.M)
     blocks = [(each.partition("\n")[0], re.findall(r"```python\n(.*?)```", each, re.S)) for each in sections]
     return [(heading, "\n".join(code)) for heading, code in blocks if code]
+
+
+def example(name, *arguments, **options):
+    command = [sys.executable, ROOT / "examples" / name, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout

@@ -13,11 +13,11 @@ from tests.support import frozen, joined, numbered, output_of, python, row_numbe
 
 
 def test_the_public_names_are_these():
-    assert dp.__all__ == [
+    assert set(dp.__all__) == {
         *("Batch", "Channel", "CommDriver", "ConfigError", "DataError", "DataProvider", "DataProviderError", "Field"),
         *("FieldInfo", "GeneratorHandle", "H5Source", "Part", "ServiceError", "Source", "Statistics", "WorkerError"),
-        *("__version__", "connect"),
-    ]
+        *("__version__", "connect", "ArraySource", "DatasetSource", "H5Writer", "SampleStore", "TextSource"),
+    }
 
 
 def test_importing_loads_no_framework_or_codec():

@@ -204,7 +204,7 @@ def test_the_folder_must_be_private(monkeypatch):
 
 def test_a_malformed_message_drops_that_peer_only(config, driver):
     handle, folder = dp.connect("jets", start=config(comm_driver=driver)), runtime.folder_of("jets")
-    for rubbish in (b"GET / HTTP/1.1\r\n", struct.pack("<I", 3) + b"abc", control.frame(control.Stop(False))):
+    for rubbish in (b"GET / HTTP/1.1\r\n", struct.pack("<I", 3) + b"abc", control.frame(control.Stop())):
         with socket.socket(socket.AF_UNIX) as raw:
             raw.connect(runtime.control_socket(folder))
             raw.sendall(rubbish)

@@ -8,6 +8,7 @@ from dataprovider.cli.bench import bench
 from dataprovider.cli.demo import demo
 from dataprovider.cli.inspect import inspect
 from dataprovider.cli.output import printable
+from dataprovider.cli.pack import pack
 from dataprovider.cli.serve import serve
 from dataprovider.cli.status import status
 from dataprovider.cli.stop import stop
@@ -23,7 +24,7 @@ class _Commands(click.Group):
             raise click.ClickException(printable(str(error), keep="\n")) from None
 
 
-@click.group(cls=_Commands, commands=[bench, demo, inspect, serve, status, stop])
+@click.group(cls=_Commands, commands=[bench, demo, inspect, pack, serve, status, stop])
 @click.version_option(__version__)
 def main() -> None:
     """Shuffled, class-mixed training batches from HDF5 files."""

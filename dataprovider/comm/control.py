@@ -92,7 +92,7 @@ class Report(Control):
 
 
 class Stop(Control):
-    wait_for_writers: bool
+    """End, once the writers have finished."""
 
 
 _decode = msgspec.msgpack.Decoder(

@@ -121,12 +121,12 @@ class Feed:
                 held, place = self.link.loans.open(), (self._epoch, self._batch)
                 self.link.send(Advance(self._finished, held, *place, self.rows, seconds, self._waited, waiting))
 
-    def refresh(self, epoch: int | None, snapshot: tuple[int, ...] | None) -> Refreshed:
+    def refresh(self, epoch: int, snapshot: tuple[int, ...] | None, binding: bool = True) -> Refreshed:
         with self._lock:
             self._check_open()
             self.place = None  # buckets that are announced meanwhile are passed over
             self._token += 1
-            self.link.send(Refresh(self._token, epoch, snapshot))
+            self.link.send(Refresh(self._token, epoch, snapshot, binding))
             while not (isinstance(answer := self.link.receive(block=True), Refreshed) and answer.token == self._token):
                 pass
             if answer.failure:

@@ -2,9 +2,10 @@
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dataprovider import errors
-from dataprovider.plan.stream import Count, Stream
+from dataprovider.plan.stream import Count, Rules, Stream
 
 _TEXT_LIMIT = 3400  # bytes, so that a failure fits in any message
 
@@ -82,8 +83,10 @@ class Refresh(Message):
     """Ask for the data as of now, or as of `snapshot`. The answer is a `Refreshed`."""
 
     token: Count
-    epoch: Count | None  # that is starting; None only looks
+    epoch: Count
     snapshot: tuple[int, ...] | None
+    binding: bool  # the epoch is starting; otherwise the generator only wants the sizes
+    keep: list[tuple[int, ...]] = []  # snapshots that are in use; the coordinator adds these for the filler
 
 
 # To a generator
@@ -110,6 +113,9 @@ class Refreshed(Message):
     class_rows: tuple[int, ...] = ()
     windowed: bool = False
     failure: Failure | None = None
+
+    def applied_to(self, rules: Rules) -> Rules:
+        return replace(rules, n_rows=self.n_rows, class_rows=self.class_rows, windowed=self.windowed)
 
 
 # To a worker

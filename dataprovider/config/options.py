@@ -14,6 +14,7 @@ from dataprovider.comm.driver import CommDriver
 from dataprovider.errors import ConfigError, nearest
 from dataprovider.sizes import parse_size
 from dataprovider.sources.choices import Choices
+from dataprovider.sources.hdf5.writer import H5Writer
 from dataprovider.sources.labels import ClassName
 
 Function = Callable[..., Any]
@@ -47,6 +48,7 @@ class Functions:
     process_function: Function | None = None
     delivery_function: Function | None = None
     worker_init_function: Function | None = None
+    writers: tuple[H5Writer, ...] = ()
 
 
 def check(given: Mapping[str, Any]) -> tuple[Options, Functions]:
@@ -56,7 +58,7 @@ def check(given: Mapping[str, Any]) -> tuple[Options, Functions]:
     if given.get("batch_size") is None:
         raise ConfigError("batch_size is required: the rows in a batch, for each rank.")
     values = {name: _CHECKS[name](name, value) for name, value in given.items()}
-    functions = Functions(**{each.name: values.pop(each.name, None) for each in fields(Functions)})
+    functions = Functions(**{each.name: values.pop(each.name, each.default) for each in fields(Functions)})
     return Options(**values), functions
 
 
@@ -144,6 +146,15 @@ def _driver(name: str, value: Any) -> Any:
     return value
 
 
+def _writers(name: str, value: Any) -> tuple[H5Writer, ...]:
+    writers = tuple(value) if isinstance(value, list | tuple) else () if value is None else (value,)
+    if not all(isinstance(each, H5Writer) for each in writers):
+        raise ConfigError(f"writers must be a list of H5Writer objects, not {value!r}.")
+    if len({each.path for each in writers}) < len(writers):
+        raise ConfigError("Two writers have the same path. Give each a file of its own.")
+    return writers
+
+
 def _seconds(name: str, value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise ConfigError(f"{name} must be a positive number of seconds, or None for no limit, not {value!r}.")
@@ -180,6 +191,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "comm_driver": _driver,
     "n_generators": lambda name, value: whole(name, value, 1, _MOST_WORKERS),
     "worker_init_function": function,
+    "writers": _writers,
     "worker_timeout": _optional(_seconds),
 }
 NAMES = (*_CHECKS, "rank", "world_size")

@@ -6,9 +6,11 @@ from typing import Any
 
 from dataprovider.config import options
 from dataprovider.errors import ConfigError
+from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import Source
+from dataprovider.sources.text.source import TextSource, is_text
 
 _FORM = "a source such as H5Source(path, fields), or a row [path, datasets, class_name, weight]"
 
@@ -34,7 +36,21 @@ def resolve(given: Any, class_weights: Any) -> tuple[list[Source], Any]:
 
 
 def _source_for(path: Any, datasets: Any, class_name: Any) -> Source:
+    kind = kind_of(path)
+    if kind == "text":
+        return TextSource(path, datasets if callable(datasets) else None, class_name=class_name)
+    if kind == "array":
+        names = [datasets] if isinstance(datasets, str) else datasets
+        if not isinstance(names, list | tuple) or len(names) != 1:
+            raise ConfigError(f"{path} holds one array, so its row takes one name for it, not {datasets!r}.")
+        return ArraySource({names[0]: path}, class_name=class_name)
     return H5Source(path, datasets, class_name=class_name)
+
+
+def kind_of(path: Any) -> str:
+    """The kind of source that a file's name suggests."""
+    name = str(path[0] if isinstance(path, list | tuple) and path else path)
+    return "array" if name.endswith(".npy") else "text" if is_text(name) else "hdf5"
 
 
 def add_weight(weights: dict[ClassName, float], class_name: ClassName | None, weight: Any) -> None:

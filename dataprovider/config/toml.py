@@ -14,15 +14,41 @@ from typing import Any
 from dataprovider.comm import drivers
 from dataprovider.config import options, specifications
 from dataprovider.errors import ConfigError, nearest
+from dataprovider.sources.arrays import ArraySource
+from dataprovider.sources.dataset import DatasetSource
 from dataprovider.sources.hdf5.field import Field
 from dataprovider.sources.hdf5.source import H5Source
+from dataprovider.sources.hdf5.writer import H5Writer
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.paths import PathLike
 from dataprovider.sources.source import Source
+from dataprovider.sources.store.store import SampleStore
+from dataprovider.sources.text.source import TextSource
 
 VERSION = 1
 
-_KINDS: dict[str, Callable[..., Source]] = {"hdf5": H5Source}
+
+def _stored(
+    folder: str,
+    name: str,
+    ragged: Any = None,
+    longest_first: bool = False,
+    class_name: Any = None,
+    label: Any = None,
+    split: Any = None,
+    split_by: str = "row",
+) -> Source:
+    common = dict(class_name=class_name, label=label, split=split, split_by=split_by)
+    return SampleStore(folder).source(name, ragged=ragged, longest_first=longest_first, **common)
+
+
+_KINDS: dict[str, Callable[..., Source]] = {
+    "hdf5": H5Source,
+    "array": ArraySource,
+    "dataset": DatasetSource,
+    "text": TextSource,
+    "store": _stored,
+}
 _MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
@@ -76,13 +102,17 @@ class _Reader:
                 table[key] = {name: self._named(key, each) for name, each in value.items()}
             elif key.endswith("_function"):
                 table[key] = self._named(key, value)
+            elif key == "writers":
+                if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+                    raise ConfigError("it needs one [[writers]] table for each writer, with double brackets.")
+                table[key] = [self._build(H5Writer, each) for each in value]
             elif key == "comm_driver" and value not in drivers.NAMES and ":" in str(value):
                 table[key] = self._named(key, value)()
         table["class_weights"] = specifications.merge_weights(weights, table.get("class_weights"))
         return sources, table
 
     def _source(self, table: dict[str, Any]) -> Source:
-        kind = table.pop("kind", "hdf5")
+        kind = table.pop("kind", specifications.kind_of(table.get("path")))
         if not isinstance(kind, str) or kind not in _KINDS:
             raise ConfigError(f"there is no kind {kind!r}. {nearest(kind, _KINDS)}")
         if isinstance(fields := table.get("fields"), dict):
@@ -91,6 +121,9 @@ class _Reader:
             table["fields"] = [self._field(each) for each in fields]
         if "label" in table:
             table["label"] = self._field(table["label"])
+        if kind == "dataset" and "dataset" in table:
+            found = self._named("dataset", table["dataset"])
+            table["dataset"] = found() if inspect.isclass(found) or inspect.isfunction(found) else found
         source: Source = self._build(_KINDS[kind], table, ["kind", "weight"])
         return source
 
@@ -110,8 +143,12 @@ class _Reader:
         return make(**{key: self._value(key, value) for key, value in table.items()})
 
     def _value(self, key: str, value: Any) -> Any:
-        if key in ("path", "file"):
+        if key in ("path", "file", "folder"):
             return self._path(value)
+        if key == "arrays" and isinstance(value, dict):
+            return {name: self._path(each) for name, each in value.items()}
+        if key in ("parse", "pre_write_function"):
+            return self._named(key, value)
         return value
 
     def _path(self, value: Any) -> Any:

@@ -70,7 +70,7 @@ class Consumers:
                 elif isinstance(message, Attach):
                     self._ports.connected(peer)
                 else:
-                    self._scheduler.refresh(peer, message)
+                    self._scheduler.snapshots.ask(peer, message)
         except ConfigError as error:
             self.drop(consumer.caller, error)
         except MALFORMED as error:

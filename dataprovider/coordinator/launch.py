@@ -21,7 +21,7 @@ import cloudpickle
 
 from dataprovider.comm import control, runtime
 from dataprovider.comm.control import Lifeline
-from dataprovider.config.launcher import Wish
+from dataprovider.config.launcher import Shard, Wish, resolve
 from dataprovider.config.options import Options
 from dataprovider.config.recipe import Recipe
 from dataprovider.errors import ConfigError, ServiceError
@@ -58,6 +58,8 @@ class Orders:
     config: str | None
     shard: Wish
     delivery: bytes | None
+    n_writers: int
+    writers_shard: Shard
 
 
 class NameTaken(ServiceError):
@@ -75,8 +77,19 @@ class Coordinator:
         if name and recipe.functions.delivery_function:
             with _sending("delivery_function"):
                 delivery = cloudpickle.dumps(recipe.functions.delivery_function)
+        n_writers = len(recipe.functions.writers)
         orders = Orders(
-            recipe.options, self.folder, name, life, processed, summary, recipe.config, recipe.shard, delivery
+            recipe.options,
+            self.folder,
+            name,
+            life,
+            processed,
+            summary,
+            recipe.config,
+            recipe.shard,
+            delivery,
+            n_writers,
+            resolve(recipe.shard) if n_writers else (0, 1),
         )
         ours, theirs = socket.socketpair()
         self._lifeline = Lifeline(ours)
@@ -88,7 +101,7 @@ class Coordinator:
                 "comm_driver": orders,
                 "The sources": recipe.sources,
                 "filter_function": recipe.functions.filter_function,
-                "process_function or worker_init_function": dataclasses.replace(
+                "process_function, worker_init_function or a writer": dataclasses.replace(
                     recipe.functions, filter_function=None, delivery_function=None
                 ),
             }
@@ -148,7 +161,7 @@ class Coordinator:
     def stop(self, wait_for_writers: bool) -> None:
         try:
             if wait_for_writers and self._lifeline.socket.fileno() >= 0:
-                self._lifeline.send(control.Stop(wait_for_writers))
+                self._lifeline.send(control.Stop())
                 self._lifeline.receive()
         finally:
             self._end()

@@ -54,7 +54,7 @@ def main(owner_fd: int, orders_fd: int, sources_fd: int, filters_fd: int, functi
             raise Stopped
         claimed = orders.folder
         _set_up_log(loop, runtime.log_file(orders.folder) if orders.name else None)
-        catalog = survey(loop, orders.options, sources_fd, filters_fd, owner.send)
+        catalog = survey(loop, orders.options, sources_fd, filters_fd, functions_fd, owner.send)
         server = Server(loop, door, orders, catalog, sources_fd, functions_fd)
         server.start()
         serving = True

@@ -12,6 +12,7 @@ from dataprovider.coordinator.consumers import Consumer, Consumers
 from dataprovider.coordinator.launch import Orders
 from dataprovider.coordinator.scheduler import Scheduler
 from dataprovider.coordinator.supervisor import Supervisor
+from dataprovider.coordinator.writers import Writers
 
 _KEEPING_UP = 0.1  # a consumer that waits for less of its time than this is not held back
 _SLOW_TASK_SECONDS = 30
@@ -19,7 +20,7 @@ _WASTEFUL = 3  # rows decoded for each row read
 
 
 def report(
-    orders: Orders, started: float, scheduler: Scheduler, supervisor: Supervisor, peers: Consumers
+    orders: Orders, started: float, scheduler: Scheduler, supervisor: Supervisor, writers: Writers, peers: Consumers
 ) -> Statistics:
     now, sizing, table = time.monotonic(), scheduler.sizing, scheduler.supply.table if scheduler.supply else None
     consumers = tuple(map(_consumer, peers.all.values()))
@@ -27,6 +28,7 @@ def report(
     for peer, child in supervisor.children.items():
         worker = scheduler.crew.workers[peer]
         workers.append(_worker(child.role, child.pid, now - worker.since if worker.busy else 0))
+    workers += [_worker("writer", pid, 0) for pid in writers.running]
     return Statistics(
         name=orders.name,
         pid=os.getpid(),

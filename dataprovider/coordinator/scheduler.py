@@ -11,6 +11,7 @@ from dataprovider.comm.messages import Decode, Done, Failure, Message, Plan, Rea
 from dataprovider.coordinator.crew import Crew, Job, Role, Worker
 from dataprovider.coordinator.cursors import Cursors
 from dataprovider.coordinator.sizing import Sizing
+from dataprovider.coordinator.snapshots import Snapshots
 from dataprovider.coordinator.supply import Supply
 from dataprovider.coordinator.watcher import Bucket, State, Watcher
 from dataprovider.memory.requests import ReadRequest
@@ -62,6 +63,7 @@ class Scheduler:
         self.watcher = Watcher(sizing.n_buckets, supply.remove if supply else lambda bucket: None)
         self.cursors = Cursors(self.watcher, sizing.n_buckets, expect_company)
         self.crew = Crew(sizing.worker_timeout)
+        self.snapshots = Snapshots()
         self.totals = Totals()
         self.largest_bucket = 0
         self._queues: dict[Role, deque[Job]] = {"filler": deque(), "reader": deque()}
@@ -78,7 +80,7 @@ class Scheduler:
         times = self.cursors.deadline(), self.crew.deadline(), self.supply.deadline() if self.supply else None
         return min((time for time in times if time is not None), default=None)
 
-    # Events from generators; joining and advancing go straight to `cursors`.
+    # Events from generators; the others go straight to `cursors` and `snapshots`.
 
     def seek(self, peer: int, seek: Seek) -> None:
         self.cursors.seek(peer, seek)
@@ -87,11 +89,9 @@ class Scheduler:
 
     def leave(self, peer: int) -> None:
         self.cursors.leave(peer)
+        self.snapshots.leave(peer)
         if self.supply:
             self.supply.forget(peer)
-
-    def refresh(self, peer: int, refresh: Refresh) -> None:
-        self._queues["filler"].append(Job(refresh, asker=peer))
 
     # Events from workers
 
@@ -150,6 +150,8 @@ class Scheduler:
     def _conclude(self, job: Job, answer: Done | Refreshed, request_in: Callable[[int], ReadRequest] | None) -> None:
         task, bucket = job.task, job.bucket
         if isinstance(answer, Refreshed):
+            assert isinstance(task, Refresh)
+            self.snapshots.answered(job.asker if job.asker in self.cursors.all else None, task, answer)
             if job.asker in self.cursors.all:
                 self._commands.append(Send(job.asker, answer))
         elif isinstance(task, Decode):
@@ -208,6 +210,11 @@ class Scheduler:
         commands += [Discard(number) for number in self.watcher.surplus]
         self.watcher.surplus.clear()
         commands += [Kill(worker.peer) for worker in self.crew.newly_hung(self._now)]
+        for peer, message in self.snapshots.next():
+            if isinstance(message, Refresh):
+                self._queues["filler"].append(Job(message, asker=peer))
+            elif peer in self.cursors.all:
+                commands.append(Send(peer, message))
         for bucket, cursor in self.cursors.claim(self._batches_in_bucket, self._batch_seconds):
             fresh = not cursor.finished and not cursor.queue
             self._queues["filler"].append(Job(Plan(bucket.number, bucket.span, fresh, cursor.sociable), bucket))

@@ -7,17 +7,19 @@ import numpy as np
 
 from dataprovider.comm import control, drivers
 from dataprovider.comm.control import Facts
+from dataprovider.comm.messages import Failure
 from dataprovider.coordinator import sizing
 from dataprovider.coordinator.consumers import Consumers
 from dataprovider.coordinator.door import Door
 from dataprovider.coordinator.launch import Orders
-from dataprovider.coordinator.loop import Line, Loop, Stopped
+from dataprovider.coordinator.loop import Line, Loop
 from dataprovider.coordinator.port import Ports
 from dataprovider.coordinator.report import report
 from dataprovider.coordinator.scheduler import Command, Discard, Place, Scheduler, Send
 from dataprovider.coordinator.supervisor import Supervisor
 from dataprovider.coordinator.supply import Supply
-from dataprovider.errors import ConfigError, DataProviderError, ServiceError
+from dataprovider.coordinator.writers import Writers
+from dataprovider.errors import ConfigError, DataProviderError, ServiceError, combined
 from dataprovider.memory import buckets, cache
 from dataprovider.sources.catalog import Catalog
 from dataprovider.workers.context import Context, Segments
@@ -42,11 +44,13 @@ class Server:
         )
         block_rows = np.diff(catalog.block_of.edges)[: catalog.n_cacheable]
         supply = Supply(block_rows, catalog.layout.stored, sizes) if catalog.n_cacheable else None
-        company = orders.name is not None or options.n_generators > 1
+        company = orders.name is not None or options.n_generators + orders.n_writers > 1
         self._scheduler = Scheduler(sizes, supply, company)
         self._ports = Ports(loop, drivers.resolve(options.comm_driver), orders.folder)
         context = Context(options, catalog, self._segments, sizes.most_cache_rows)
         self._supervisor = Supervisor(context, self._scheduler, self._ports)
+        self._writers = Writers(context, orders.folder, orders.writers_shard)
+        self._stopping: list[Line] = []  # who waits for the writers to finish
         facts = Facts(
             catalog.rules,
             catalog.identity(),
@@ -69,21 +73,36 @@ class Server:
     def start(self) -> None:
         """Return once every worker has loaded the user's code, so that what fails there fails the start."""
         gc.freeze()  # or the collector would write to the pages that the workers share
-        self._loop.on_child = self._supervisor.reap
+        self._loop.on_child = self._reap
         self._scheduler.pass_time(time.monotonic())
         self._supervisor.start()
         while not all(worker.started for worker in self._scheduler.crew.workers.values()):
             self._turn()
         self._door.open(self)
+        for number in range(self._orders.n_writers):
+            self._writers.spawn(number)
+        while self._writers.running.keys() - {each.pid for each in self._consumers.all.values() if each.seek}:
+            self._turn()
+        if self._writers.failures:
+            raise combined(self._writers.failures)
+
+    def _reap(self) -> None:
+        self._supervisor.reap()
+        self._writers.reap()
 
     def run(self) -> None:
         self._consumers.alone_since = time.monotonic()
-        while True:
+        while not self._stopping or self._writers.running:
             idle = self._orders.life == "on demand" and not self._consumers.all
             ends_at = self._consumers.alone_since + LINGER_SECONDS if idle else None
             if ends_at is not None and time.monotonic() >= ends_at:
                 return
             self._turn(ends_at)
+        if self._writers.failures:
+            failure = combined(self._writers.failures)
+            for line in self._stopping:
+                if line.open:
+                    line.send(control.Refusal(Failure.of(failure).clipped()))
 
     def _turn(self, wake_at: float | None = None) -> None:
         scheduler = self._scheduler
@@ -114,13 +133,17 @@ class Server:
 
     def answer(self, line: Line, request: control.Ask | control.Stop) -> None:
         if isinstance(request, control.Stop):
-            raise Stopped
+            self._stopping.append(line)
+            return
         for peer in list(self._consumers.all):  # so that the report has what the asker has just said
             self._consumers.attend(peer)
-        statistics = report(self._orders, self._started, self._scheduler, self._supervisor, self._consumers)
+        statistics = report(
+            self._orders, self._started, self._scheduler, self._supervisor, self._writers, self._consumers
+        )
         line.send(control.Report(statistics))
 
     def close(self, reason: DataProviderError) -> None:
+        self._writers.stop()
         self._supervisor.stop()
         for consumer in list(self._consumers.all.values()):
             self.drop(consumer.caller, reason)

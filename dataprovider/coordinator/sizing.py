@@ -70,7 +70,7 @@ def size(options: Options, catalog: Catalog, processed: bool, alone: bool) -> Si
     """Unless it is `alone`, the provider is one rank's, and leaves the other ranks on its machine their share."""
     neighbours = 1 if alone else _ranks_on_this_machine()
     cpus, memory = max(1, machine.cpus() // neighbours), machine.memory()
-    plain = catalog.uniform and not processed
+    plain = catalog.uniform and not processed and not catalog.live
     row_bytes = sum(math.prod(shape) * dtype.itemsize for _, dtype, shape in fixed_shapes(catalog, 1))
     row_bytes = row_bytes if catalog.uniform else max(row_bytes, catalog.row_bytes)
     most_readers = _MOST_GATHERERS if plain and not catalog.cached else _MOST_READERS

@@ -20,6 +20,7 @@ from dataprovider.coordinator.port import Ports
 from dataprovider.coordinator.scheduler import Scheduler
 from dataprovider.errors import WorkerError
 from dataprovider.memory.requests import Requests
+from dataprovider.sources import scratch
 from dataprovider.workers import loop
 from dataprovider.workers.context import Context
 from dataprovider.workers.filler import Filler
@@ -57,7 +58,7 @@ class Supervisor:
         ours, theirs = socket.socketpair()
         with theirs:
             main = partial(loop.run, start, self._ports.driver, self._ports.name(peer), theirs)
-            pid = processes.fork(main, [theirs.fileno(), *dataclasses.astuple(self._context.segments)])
+            pid = processes.fork(main, [theirs.fileno(), *dataclasses.astuple(self._context.segments), *scratch.fds])
         self.children[peer] = Child(pid, role, number, ours, false_starts)
         self._scheduler.worker_spawned(peer, role)
 

@@ -14,7 +14,7 @@ from dataprovider.coordinator.loop import Line, Loop
 from dataprovider.coordinator.supervisor import kill_tree
 from dataprovider.errors import WorkerError, blame
 from dataprovider.memory import parcel, segment
-from dataprovider.sources import scan
+from dataprovider.sources import scan, scratch
 from dataprovider.sources.catalog import Catalog
 from dataprovider.workers.context import load
 
@@ -22,13 +22,14 @@ _PROGRESS_SECONDS = 0.1
 
 
 def survey(
-    loop: Loop, options: Options, sources: int, filters: int, tell: Callable[[control.Control], None]
+    loop: Loop, options: Options, sources: int, filters: int, functions: int, tell: Callable[[control.Control], None]
 ) -> Catalog:
+    scratch.create()
     result = segment.create("catalog")
     ours, theirs = socket.socketpair()
     with theirs:
-        main = partial(_scan, options, sources, filters, result, theirs)
-        pid = processes.fork(main, [sources, filters, result, theirs.fileno()])
+        main = partial(_scan, options, sources, filters, functions, result, theirs)
+        pid = processes.fork(main, [sources, filters, functions, result, theirs.fileno(), *scratch.fds])
 
     def relay() -> None:
         try:
@@ -58,7 +59,7 @@ def survey(
     return found
 
 
-def _scan(options: Options, sources: int, filters: int, result: int, line: socket.socket) -> None:
+def _scan(options: Options, sources: int, filters: int, functions: int, result: int, line: socket.socket) -> None:
     told = time.monotonic()
 
     def progress(done: int, total: int) -> None:
@@ -69,7 +70,18 @@ def _scan(options: Options, sources: int, filters: int, result: int, line: socke
 
     found: Catalog | Failure
     try:
-        found = scan.scan(load(sources, "the sources"), options, load(filters, "filter_function"), progress)
+        loaded = load(sources, "the sources")
+        look = partial(scan.scan, loaded, options, load(filters, "filter_function"), progress)
+        try:
+            found = look()
+        except WorkerError:
+            # A dataset's items may depend on worker_init_function, which otherwise runs only in readers.
+            if not any(each.seeded for each in loaded) or not (
+                init := load(functions, "the functions").worker_init_function
+            ):
+                raise
+            init(0)
+            found = look()
     except Exception as error:
         found = Failure.of(blame("Scanning the sources", error))
     parcel.pack(result, found)

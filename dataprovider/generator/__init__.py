@@ -1,1 +1,1 @@
-"""What a training loop holds: the handle, its position, and the batch."""
+"""What a training loop holds: the handle and its position."""

@@ -139,18 +139,17 @@ class Cursor:
         if self.batch >= self._length:
             self.start_epoch(self.epoch + 1)
 
-    def _refresh(self, epoch: int | None, snapshot: tuple[int, ...] | None) -> bool:
-        found = self.feed.refresh(epoch, snapshot)
+    def _refresh(self, epoch: int, snapshot: tuple[int, ...] | None, binding: bool = True) -> bool:
+        found = self.feed.refresh(epoch, snapshot, binding)
         if found.snapshot is not None:
-            rules = replace(self.rules, n_rows=found.n_rows, class_rows=found.class_rows, windowed=found.windowed)
-            self._follow(replace(self.stream, snapshot=found.snapshot), rules)
+            self._follow(replace(self.stream, snapshot=found.snapshot), found.applied_to(self.rules))
         return found.snapshot is not None
 
     def look(self) -> None:
         """Bring the sizes up to date between epochs, without fixing the next one's rows."""
         self.find_shard()
         if self.facts.live and not self._under_way and not self.closed:
-            self._refresh(None, None)
+            self._refresh(self.epoch, None, binding=False)
 
     # Fetching
 
@@ -183,7 +182,7 @@ class Cursor:
         feed, stream = self.feed, self.schedule.at_start_of(epoch)
         length = self.schedule.usual.batches(stream.rank)
         if not (in_order := feed.place == (stream, epoch, batch)) or feed.limit == 0:
-            feed.seek(stream, epoch, batch, length, length, length - batch if in_order else 1)
+            feed.seek(stream, epoch, batch, length, 0, length - batch if in_order else 1)
         arrays = feed.next()
         assert arrays
         return arrays
@@ -197,7 +196,7 @@ class Cursor:
     def load(self, saved: object) -> None:
         found = state.parse(saved, self.facts.identity, self.stream.seed)
         self.find_shard()
-        if found.snapshot and not self._refresh(found.epoch, found.snapshot):
+        if self.facts.live and found.snapshot and not self._refresh(found.epoch, found.snapshot):
             warnings.warn(
                 f"The samples of epoch {found.epoch} are no longer all in the store, so training resumes at the start "
                 f"of epoch {found.epoch + 1}.",

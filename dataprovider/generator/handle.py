@@ -12,8 +12,8 @@ from dataprovider.comm.feed import Arrays
 from dataprovider.comm.statistics import Statistics
 from dataprovider.config.options import whole
 from dataprovider.errors import ConfigError
-from dataprovider.generator.batch import make_batch
 from dataprovider.generator.cursor import Cursor
+from dataprovider.memory.batch import make_batch
 
 
 class GeneratorHandle:
@@ -131,6 +131,21 @@ class GeneratorHandle:
         cursor.feed.link.check()
         cursor.feed.report()
         return link.ask(cursor.folder)
+
+    def torch(self, device: Any = None) -> "GeneratorHandle":
+        """The same handle, yielding tensors. Text passes through.
+
+        On the CPU they share the batch's memory. For another `device`, the next batch is moved while this one is used.
+        """
+        from dataprovider.integrations.torch import TorchHandle
+
+        return TorchHandle(self, device)
+
+    def keras(self, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """What `model.fit`, `evaluate` and `predict` take. Each argument is a field name, or a list or dict."""
+        from dataprovider.integrations.keras import KerasDataset
+
+        return KerasDataset(self, (x, y, sample_weight)[: 3 if sample_weight is not None else 1 if y is None else 2])
 
     def close(self) -> None:
         """Detach. Batches stay valid, and so does `state_dict()`."""

@@ -61,6 +61,7 @@ class Catalog:
         self.parts, self.source_of, self.classes = found.parts, found.source_of, found.classes
         self.live = [index for index, source in enumerate(sources) if isinstance(source, LiveSource)]
         self.seeded = any(source.seeded for source in sources)
+        self.longest_first = any(source.longest_first for source in sources)
         self.prefetches = any(type(source).prefetch is not Source.prefetch for source in sources)
         owners = [sources[index] for index in found.source_of]
         self.n_static = sum(not isinstance(owner, LiveSource) for owner in owners)

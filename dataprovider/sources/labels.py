@@ -63,3 +63,18 @@ def _classify(values: Array, start: int, where: str) -> tuple[list[ClassName], A
         values = values.astype(np.int64)
     distinct = np.unique(values)
     return distinct.tolist(), distinct.searchsorted(values)
+
+
+def join_labels(pieces: list[tuple[Labels, int]]) -> Labels | None:
+    """The labels of consecutive runs of rows, given with their lengths."""
+    places = {name: None for labels, _ in pieces for name in labels.names}
+    if len(places) < 2:
+        return Labels(list(places), None) if places else None
+    index, dtype = {name: place for place, name in enumerate(places)}, np.min_scalar_type(len(places))
+    codes = [
+        np.array([index[name] for name in labels.names], dtype)[
+            np.zeros(n, int) if labels.codes is None else labels.codes
+        ]
+        for labels, n in pieces
+    ]
+    return Labels(list(places), np.concatenate(codes))

@@ -50,15 +50,19 @@ def scan(sources: Sequence[Source], choices: Choices, filters: Filter | None, pr
     pieces = [(sources[items[at][0]], piece) for at, own in zip(todo, divided, strict=True) for piece in own]
     scanned = iter(run(scan_piece, pieces))
     for at, own in zip(todo, divided, strict=True):
-        number, item = items[at]
-        known[at] = joined = sources[number].join([part for _ in own for part in next(scanned)])
-        index.put(number, item, joined)
-    parts = [part for own in known for part in own or ()]
+        known[at] = new = [part for _ in own for part in next(scanned)]
+        index.put(*items[at], new)
+    by_source: dict[int, list[Part]] = {number: [] for number in numbers}
+    for (number, _), described in zip(items, known, strict=True):
+        by_source[number] += described or ()
+    joined = [_attempt(lambda source, own: source.join(own), sources[n], own) for n, own in by_source.items()]
+    errors += [each for each in joined if isinstance(each, DataProviderError)]
+    pairs = [(n, part) for n, own in zip(numbers, joined, strict=True) if isinstance(own, list) for part in own]
+    source_of, parts = [number for number, _ in pairs], [part for _, part in pairs]
     if errors := errors + schema.conflicts(parts):
         raise combined(errors)
     index.save(time.monotonic() - started)
 
-    source_of = [number for (number, _), own in zip(items, known, strict=True) for _ in own or ()]
     if barren := sorted(set(numbers) - set(source_of)):
         raise combined([sources[number].nothing_found() for number in barren])
     shared: dict[tuple[Any, ...], dict[str, FieldInfo]] = {}

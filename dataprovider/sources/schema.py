@@ -70,7 +70,8 @@ def unify(parts: Sequence[tuple[Source, Part]]) -> list[BatchField]:
 def _conflict(info: FieldInfo, first: FieldInfo, other: str) -> str | None:
     if info.dtype != first.dtype and not info.dtype.kind == first.dtype.kind == "U":
         return f"has the type {info.dtype}, but {first.dtype} in {other}. Choose one with Field(dtype=...)."
-    if len(info.shape) != len(first.shape) or (info.shape != first.shape and not (info.ragged or first.ragged)):
+    loose = info.ragged or first.ragged or -1 in info.shape or -1 in first.shape
+    if len(info.shape) != len(first.shape) or (info.shape != first.shape and not loose):
         cure = "Use Field(ragged='pad') or Field(ragged='list') for rows that differ in size"
         cure += "." if len(info.shape) == len(first.shape) else "; they still need the same number of axes."
         return f"has rows of shape {info.shape}, but {first.shape} in {other}. {cure}"

@@ -71,6 +71,9 @@ class Source(ABC):
     key_type: ClassVar[Any] = None
     """The msgspec type of `Part.key`, if scans may be kept in the user's cache folder under `recipe`."""
 
+    longest_first = False
+    """Whether each batch is sorted by the length of its first padded field."""
+
     class_name: ClassName | None = None
     label: Any = None
     split: tuple[float, float] | None = None
@@ -108,7 +111,7 @@ class Source(ABC):
         """Describe one piece. Raise `DataError` or `ConfigError` for anything that would fail later."""
 
     def join(self, parts: list[Part]) -> list[Part]:
-        """The parts of one located item, given those of its pieces."""
+        """The source's parts, given those of all its pieces in order."""
         return parts
 
     @abstractmethod
@@ -156,14 +159,14 @@ class LiveSource(Source):
     """A source whose rows change between epochs. It is one part, and `scan` takes a snapshot's number."""
 
     @abstractmethod
-    def snapshot(self, epoch: int | None, wanted: int | None) -> int | None:
+    def snapshot(self, wanted: int | None, keep: Sequence[int]) -> int | None:
         """Hold the rows as they are now, or else those of `wanted`, and return their number. None if they are gone.
 
-        They stay readable while the provider runs, until it asks for an epoch that is two later.
+        They and those in `keep` must stay readable while the provider runs, until the next call.
         """
 
     def locate(self) -> Sequence[Any]:
-        return [self.snapshot(None, None)]
+        return [self.snapshot(None, ())]
 
 
 def as_rows(values: Any, shape: tuple[int, ...], part: Part, name: str) -> Array:

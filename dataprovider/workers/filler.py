@@ -64,8 +64,10 @@ class Filler:
 
     def _refresh(self, task: Refresh) -> Refreshed:
         live = [source for source in self._context.sources if isinstance(source, LiveSource)]
-        wanted = task.snapshot or [None] * len(live)
-        versions = [source.snapshot(task.epoch, each) for source, each in zip(live, wanted, strict=True)]
+        versions = [
+            source.snapshot(task.snapshot[index] if task.snapshot else None, [each[index] for each in task.keep])
+            for index, source in enumerate(live)
+        ]
         snapshot = tuple(version for version in versions if version is not None)
         if len(snapshot) < len(live):
             return Refreshed(task.token, None)

@@ -12,6 +12,7 @@ from dataprovider.errors import WorkerError, blame
 from dataprovider.memory.buckets import Array
 from dataprovider.plan.permutation import Rows, derive
 from dataprovider.plan.stream import Stream
+from dataprovider.sources import items, values
 from dataprovider.sources.catalog import Catalog
 from dataprovider.sources.schema import BatchField
 from dataprovider.sources.source import TEXT
@@ -59,7 +60,13 @@ def assemble(
             batch[field.name], batch[f"{field.name}_length"] = _pad(field, rows)
         else:
             batch[field.name] = np.array(rows, field.dtype)
-    return batch | {name: arrays[name][own] for name in catalog.extras}
+    batch |= {name: arrays[name][own] for name in catalog.extras}
+    if catalog.longest_first and (ragged := next((each.name for each in catalog.fields if each.ragged), None)):
+        order = np.argsort([-len(row) for row in lists[ragged][own]], kind="stable")
+        return {
+            name: [rows[at] for at in order] if isinstance(rows, list) else rows[order] for name, rows in batch.items()
+        }
+    return batch
 
 
 def _pad(field: BatchField, rows: Sequence[Any]) -> tuple[Array, Array]:
@@ -100,31 +107,18 @@ class Process:
             result = self._function(batch, rng=np.random.default_rng(key)) if self._takes_rng else self._function(batch)
         except (Exception, SystemExit) as error:
             raise blame(f"process_function, on {where},", error) from None
-        if isinstance(result, Mapping):
-            items = list(result.items())
-        elif isinstance(result, list | tuple):
-            names = getattr(result, "_fields", None) or [f"field_{index}" for index in range(len(result))]
-            items = list(zip(names, result, strict=True))
-        elif isinstance(result, np.ndarray):
-            items = [("field_0", result)]
-        else:
+        fields = items.members(
+            (result,) if isinstance(result, np.ndarray) else tuple(result) if isinstance(result, list) else result
+        )
+        if fields is None:
             raise WorkerError(f"process_function must return a dict or a sequence of arrays, not {result!r:.100}.")
-        return {str(name): _as_array(name, value) for name, value in items}
+        return {name: _as_array(name, value) for name, value in fields.items()}
 
 
 def _as_array(name: object, value: Any) -> Array:
     try:
-        array: Array = np.asarray(value)
-        if array.dtype == object and array.size and all(isinstance(each, str) for each in array.flat):
-            array = array.astype(str)
-        elif array.dtype.kind == "T":
-            array = np.array(array.tolist(), str)
-    except (ValueError, TypeError, RuntimeError) as error:
-        problem = str(error)
-    else:
-        if not array.dtype.hasobject:
-            return array
-        problem = f"it is a {type(value).__name__} of Python objects"
-    raise WorkerError(
-        f"process_function returned {name!r}, which makes no array of numbers or text: {problem}. Pad or stack it."
-    )
+        return values.as_array(value)
+    except ValueError as error:
+        raise WorkerError(
+            f"process_function returned {name!r}, which makes no array: {error}. Pad or stack it."
+        ) from None

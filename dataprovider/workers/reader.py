@@ -28,7 +28,6 @@ class Reader:
         self._gatherer = Gatherer(context)
         functions = context.functions
         self._process = finish.Process(functions.process_function) if functions.process_function else None
-        self._plain = self._process is None and context.catalog.uniform
         self._user_seconds = 0.0
         if functions.worker_init_function:
             try:
@@ -61,7 +60,7 @@ class Reader:
             self._gatherer.begin(catalog, request)
             sizes = request.sizes[: task.span.count]
             wanted = request.rows[: sizes.sum()]
-            if self._plain and (len(sizes) == 1 or not task.careful):
+            if self._is_plain(catalog) and (len(sizes) == 1 or not task.careful):
                 self._announce(task, catalog, 0, wanted)
                 try:
                     return self._read_at_once(task, catalog, wanted, sizes)
@@ -74,6 +73,9 @@ class Reader:
         except Exception as error:
             failure = Failure.of(blame("Filling a bucket", error)).clipped()
         return Done(0, rows=rows, good=good, size=packer.seal() if good else 0, failure=failure)
+
+    def _is_plain(self, catalog: Catalog) -> bool:
+        return self._process is None and catalog.uniform
 
     def _read_at_once(self, task: Read, catalog: Catalog, rows: Rows, sizes: Rows) -> Done:
         """Gather straight into the bucket. Readers that share it all work out the same layout."""
@@ -89,7 +91,7 @@ class Reader:
 
     def _batches(self, task: Read, catalog: Catalog, rows: Rows, sizes: Rows) -> Iterator[dict[str, Array]]:
         span, gathered = task.span, None
-        if len(sizes) > 1 and not (self._plain or task.careful or catalog.seeded):
+        if len(sizes) > 1 and not (self._is_plain(catalog) or task.careful or catalog.seeded):
             try:
                 gathered = self._gather(catalog, rows)
             except DataProviderError:

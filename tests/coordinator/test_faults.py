@@ -41,7 +41,7 @@ def test_killing_workers_changes_no_byte(tmp_path, driver):
 def test_a_reader_killed_in_mid_decode_leaves_no_torn_block(tmp_path, driver):
     class Dying(dp.H5Source):
         def read_into(self, part, rows, out):
-            if rows.start % 3 == 0 and not (mark := tmp_path / f"died-{rows.start}").exists() and rows.start < 300:
+            if isinstance(rows, range) and rows.start in (0, 192) and not (mark := tmp_path / f"{rows.start}").exists():
                 mark.touch()
                 out["x"][...] = -1
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -15,10 +15,11 @@ from dataprovider import machine
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest
 from dataprovider.memory.buckets import Array
 from dataprovider.sizes import MIB, TIB, format_size
+from dataprovider.sources import values
 from dataprovider.sources.file_maps import opened
-from dataprovider.sources.hdf5 import files, reading, storage, values
+from dataprovider.sources.hdf5 import files, reading, storage
 from dataprovider.sources.hdf5.field import UNSET, Field
-from dataprovider.sources.hdf5.key import Origin, Stored
+from dataprovider.sources.hdf5.key import FORMAT, FORMAT_ATTRIBUTE, SHAPE_ATTRIBUTE, Origin, Stored
 from dataprovider.sources.labels import Labels, read_labels
 from dataprovider.sources.source import TEXT, FieldInfo, Part
 from dataprovider.sources.stamps import Stamp
@@ -41,7 +42,7 @@ def describe(
     """`parallel` has the file of each field that is not in `path`."""
     name = path if group is None else f"{path}::{group}"
     stamps = {each: Stamp.of(each) for each in (path, *parallel.values())}
-    if not any(len(files.pool.file(each)) for each in stamps):
+    if group is None and not any(len(files.pool.file(each)) for each in stamps):
         return Part(name, 0, {}, {}, stamps=tuple(stamps.values()))
     found: dict[Field, _Found] = {}
     errors: list[DataProviderError] = []
@@ -74,6 +75,11 @@ def describe(
             infos[f"{output}_mask"] = FieldInfo(np.dtype(bool), (field.window,) if field.window else ())
         else:
             first, stop = max(first, -field.offset), min(stop, n_rows - field.offset - (field.window or 1) + 1)
+    for output, field in fields.items():
+        # The lengths that a writer stored are those that padding adds anyway.
+        lengths = fields.get(f"{output}_length")
+        if found[field].origin.row_shape and field.ragged != "list" and lengths == Field(f"{field.dataset}_length"):
+            del infos[f"{output}_length"]
     return Part(
         name,
         n_rows,
@@ -117,6 +123,8 @@ def _find(field: Field, stamp: Stamp, group: str | None) -> _Found:
     dtype, shape = rows[0]
     if not isinstance(field.dataset, str) and all(length for _, length in lengths):
         dtype, shape = _stacked(f"{path}: {list(field.dataset)}", rows)
+    row_shape = _written_shape(path, nodes[0]) if examined[0].stored.dtype.hasobject and axis == 0 else None
+    shape = row_shape or shape
     info = FieldInfo(dtype, (field.window, *shape) if field.window else shape, field.ragged)
     if info.varies and lengths[0][1] and (field.window or field.offset or axis or not isinstance(field.dataset, str)):
         raise ConfigError(
@@ -125,7 +133,17 @@ def _find(field: Field, stamp: Stamp, group: str | None) -> _Found:
         )
     arrays = tuple(each.stored for each in examined)
     blockwise = not info.varies and any(each.route != "map" or axis for each in arrays)
-    return _Found(Origin(arrays, axis), FieldInfo(dtype, info.shape, field.ragged, blockwise), lengths, examined)
+    return _Found(
+        Origin(arrays, axis, None, row_shape), FieldInfo(dtype, info.shape, field.ragged, blockwise), lengths, examined
+    )
+
+
+def _written_shape(path: str, dataset: Any) -> tuple[int, ...] | None:
+    if SHAPE_ATTRIBUTE not in dataset.attrs:
+        return None
+    if (version := dataset.file.attrs.get(FORMAT_ATTRIBUTE, FORMAT)) > FORMAT:
+        raise DataError(f"{path} has format version {version}, and this release reads {FORMAT}. Upgrade it.")
+    return tuple(dataset.attrs[SHAPE_ATTRIBUTE].tolist())
 
 
 def _sample_axis(where: str, field: Field, stored: Stored, dataset: Any) -> int | None:

@@ -7,6 +7,10 @@ from msgspec import Struct
 
 from dataprovider.sources.stamps import Stamp
 
+FORMAT = 1
+FORMAT_ATTRIBUTE = "dataprovider_format"  # of a file from `H5Writer`
+SHAPE_ATTRIBUTE = "dataprovider_row_shape"  # of its ragged datasets, whose rows are stored flat
+
 Route = Literal["map", "chunks", "h5py"]
 Filter = tuple[int, int]
 """A filter's number, and its first parameter: for shuffle, the bytes in an element."""
@@ -35,3 +39,4 @@ class Origin(Struct, array_like=True, gc=False):
     arrays: tuple[Stored, ...] = ()
     axis: int | None = 0
     constant: np.ndarray | None = None
+    row_shape: tuple[int, ...] | None = None  # of rows that `H5Writer` stored flat

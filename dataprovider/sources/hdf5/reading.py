@@ -1,6 +1,7 @@
 """Carry out a `Field`: read its rows, and apply its window, columns, stacking and cast."""
 
 import itertools
+import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +14,8 @@ from dataprovider.errors import DataError, some
 from dataprovider.memory.buckets import Array
 from dataprovider.plan.permutation import Rows
 from dataprovider.sizes import KIB
-from dataprovider.sources import file_maps
-from dataprovider.sources.hdf5 import boxes, values
+from dataprovider.sources import file_maps, values
+from dataprovider.sources.hdf5 import boxes
 from dataprovider.sources.hdf5.field import Field
 from dataprovider.sources.hdf5.key import Origin, Stored
 
@@ -180,12 +181,20 @@ def read_varying(field: Field, origin: Origin, rows: Rows) -> list[Any]:
         raise _unreadable(stored, rows, error) from None
     element = dataset.dtype.base if field.columns is None else dataset.dtype.base[field.columns].base
     found = found[field.columns] if found.dtype.names and isinstance(field.columns, str) else found
-    if h5py.check_string_dtype(element):
-        delivered = [values.text(row) for row in found]
-        return [delivered[place] for place in places.tolist()]
-    base = h5py.check_vlen_dtype(element)
-    dtype = values.delivered(base.base) if field.dtype is None else field.dtype
-    return [_as_stored(found[place], base).astype(dtype) for place in places.tolist()]
+    if not h5py.check_string_dtype(element):
+        base = h5py.check_vlen_dtype(element)
+        dtype = values.delivered(base.base) if field.dtype is None else field.dtype
+        delivered = [_as_stored(found[place], base).astype(dtype) for place in places.tolist()]
+    elif origin.row_shape:
+        delivered = [np.array(json.loads(found[place]), str) for place in places.tolist()]
+    else:
+        return [values.text(found[place]) for place in places.tolist()]
+    if origin.row_shape is None:
+        return delivered
+    shapes = [origin.row_shape] * len(rows)
+    if origin.row_shape.count(-1) > 1:
+        shapes = dataset.file[f"{dataset.name}_length"][distinct][places].tolist()
+    return [row.reshape(shape) for row, shape in zip(delivered, shapes, strict=True)]
 
 
 def _as_stored(row: Array, base: np.dtype[Any]) -> Array:

@@ -37,3 +37,16 @@ def text(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return np.array([text(each) for each in value.ravel().tolist()], str).reshape(value.shape)
     return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
+
+
+def as_array(value: Any) -> Array:
+    """An array of numbers or text, or else `ValueError`. Python objects never cross to another process."""
+    try:
+        array: Array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(str(error)) from None
+    if array.dtype.kind in "OT" and all(isinstance(each, str) for each in array.flat):
+        return np.array(array.tolist(), str)
+    if array.dtype.hasobject:
+        raise ValueError(f"it is a {type(value).__name__} that holds neither numbers alone nor text alone")
+    return array

@@ -1,0 +1,58 @@
+"""The background writers. One that is killed starts again, since its file appears only when it is complete."""
+
+import logging
+import os
+import socket
+from functools import partial
+from pathlib import Path
+
+from dataprovider import processes
+from dataprovider.config.launcher import Shard
+from dataprovider.coordinator.supervisor import kill_tree, raise_last_words
+from dataprovider.errors import DataProviderError, WorkerError
+from dataprovider.workers import writer
+from dataprovider.workers.context import Context
+
+log = logging.getLogger("dataprovider")
+
+_ATTEMPTS = 4
+
+
+class Writers:
+    def __init__(self, context: Context, folder: Path, shard: Shard) -> None:
+        self._context, self._folder, self._shard = context, folder, shard
+        self.running: dict[int, tuple[int, int, socket.socket]] = {}  # by pid: the number, the attempt, the lifeline
+        self.failures: list[DataProviderError] = []
+
+    def spawn(self, number: int, attempt: int = 1) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            main = partial(writer.run, self._context, number, self._folder, self._shard, theirs)
+            self.running[processes.fork(main, [theirs.fileno(), self._context.segments.functions])] = (
+                number,
+                attempt,
+                ours,
+            )
+
+    def reap(self) -> None:
+        for pid, (number, attempt, lifeline) in list(self.running.items()):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if not ended:
+                continue
+            del self.running[pid]
+            try:
+                raise_last_words(lifeline)
+                if status and attempt == _ATTEMPTS:
+                    raise WorkerError(f"Writer {number} {processes.cause_of_death(status)}, {attempt} times in all.")
+            except DataProviderError as error:
+                log.warning("%s", error)
+                self.failures.append(error)
+            else:
+                if status:
+                    log.warning("Writer %d %s, and starts again.", number, processes.cause_of_death(status))
+                    self.spawn(number, attempt + 1)
+
+    def stop(self) -> None:
+        for pid in self.running:
+            kill_tree(pid)
+            os.waitpid(pid, 0)

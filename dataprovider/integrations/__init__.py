@@ -1,0 +1,1 @@
+"""Adapters for frameworks. Each is imported only when it is used."""

@@ -1,0 +1,124 @@
+"""`handle.torch()`: the same handle, yielding tensors."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from dataprovider.comm.feed import Arrays
+from dataprovider.errors import ConfigError
+from dataprovider.generator.cursor import Cursor
+from dataprovider.generator.handle import GeneratorHandle
+
+
+class TorchHandle(GeneratorHandle):
+    """Shares its position with the handle that made it.
+
+    For another device than the CPU, the next batch is moved while this one is in use. The position moves only when a
+    batch is yielded, so a saved state never counts that one.
+    """
+
+    def __init__(self, handle: GeneratorHandle, device: Any) -> None:
+        self._handle, self._device = handle, device
+        self._mover = None if device is None or torch.device(device).type == "cpu" else _Mover(torch.device(device))
+        self._ahead: tuple[object, Future[Any]] | None = None
+
+    @property
+    def _cursor(self) -> Cursor:
+        return self._handle._cursor
+
+    def _on_host(self, arrays: Arrays) -> Any:
+        return _map(_as_tensor, self._handle._deliver(arrays))
+
+    def _deliver(self, arrays: Arrays) -> Any:
+        batch = self._on_host(arrays)
+        return self._mover.finish(self._mover.begin(batch)) if self._mover else batch
+
+    def _take(self, cursor: Cursor) -> Any:
+        if self._mover is None:
+            return super()._take(cursor)
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead[0] == (cursor.feed, cursor.stream, cursor.epoch, cursor.batch):
+            batch = self._mover.finish(ahead[1])
+        else:
+            batch = self._deliver(cursor.fetch())
+        cursor.step()
+        with suppress(Exception):  # it is raised again when that batch's turn comes
+            if arrays := cursor.fetch_if_ready():
+                place = cursor.feed, cursor.stream, cursor.epoch, cursor.batch
+                self._ahead = place, self._mover.begin(self._on_host(arrays))
+        return batch
+
+    def torch(self, device: Any = None) -> GeneratorHandle:
+        return self._handle.torch(device)
+
+    def close(self) -> None:
+        self._handle.close()
+
+    def __enter__(self) -> Self:
+        self._handle.__enter__()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._handle.__exit__(*details)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TorchHandle, (self._handle, self._device)
+
+
+class _Mover:
+    """Copies batches to a device on a thread of its own; for CUDA, through pinned memory on a side stream."""
+
+    def __init__(self, device: Any) -> None:
+        self._stream = None
+        if device.type == "cuda":
+            if not torch.cuda.is_available():
+                raise ConfigError("device='cuda' needs a GPU, and torch.cuda.is_available() is False.")
+            self._stream = torch.cuda.Stream(device)
+            device = self._stream.device  # with its index, since the current device differs from thread to thread
+        self._device, self._thread = device, ThreadPoolExecutor(1, "dataprovider-mover")
+
+    def begin(self, batch: Any) -> "Future[Any]":
+        return self._thread.submit(self._move, batch)
+
+    def _move(self, batch: Any) -> Any:
+        if self._stream is None:
+            return _map_tensors(lambda tensor: tensor.to(self._device), batch)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            pinned = _map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batch)
+            moved = _map_tensors(lambda tensor: tensor.to(self._device, non_blocking=True), pinned)
+            self._stream.synchronize()  # so the batch outlives its copy, and no other stream need wait for it
+        return moved
+
+    def finish(self, moving: "Future[Any]") -> Any:
+        batch = moving.result()
+        if self._stream is not None:
+            # Or the side stream could reuse this memory while the training stream still reads it.
+            current = torch.cuda.current_stream(self._device)
+            _map_tensors(lambda tensor: tensor.record_stream(current), batch)
+        return batch
+
+
+def _as_tensor(value: Any) -> Any:
+    """Text and compound types, which torch lacks, pass through."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc" or value.dtype.char in "gG":
+        return value
+    if min(value.strides, default=0) < 0:  # a delivery_function may have flipped it
+        value = value.copy()
+    return torch.from_numpy(value)
+
+
+def _map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
+    return _map(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, list | tuple):
+        items = [_map(function, each) for each in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, Mapping):
+        return {key: _map(function, each) for key, each in tree.items()}
+    return function(tree)

@@ -1,0 +1,139 @@
+"""`ArraySource`: rows of arrays and of .npy files."""
+
+import mmap
+import os
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dataprovider import fingerprint
+from dataprovider.errors import ConfigError, DataError
+from dataprovider.memory.buckets import Array
+from dataprovider.plan.permutation import Rows
+from dataprovider.sources import file_maps, paths, values
+from dataprovider.sources.labels import ClassName
+from dataprovider.sources.source import FieldInfo, Part, Source
+from dataprovider.sources.stamps import Stamp
+
+_SAMPLED_ROWS = 8  # for the checksum
+
+Npy = tuple[Stamp, int, np.dtype[Any], tuple[int, ...], bool]
+"""A file, and the offset, type, shape and Fortran order of its array."""
+
+
+class ArraySource(Source):
+    """Rows of arrays. One in memory is copied once, as the provider starts, and all workers share that copy.
+
+    Args:
+        arrays: `{name: array or ".npy" path}`. Paths may be globs, whose matches pair up in order.
+        label: The name of one of the arrays, or another array with each row's class.
+    """
+
+    cacheable = True
+
+    def __init__(
+        self,
+        arrays: Mapping[str, Any],
+        *,
+        class_name: ClassName | None = None,
+        label: Any = None,
+        split: Sequence[float] | None = None,
+        split_by: str = "row",
+    ) -> None:
+        super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
+        if not isinstance(arrays, Mapping) or not arrays or not all(isinstance(name, str) for name in arrays):
+            raise ConfigError(f"ArraySource takes {{name: array or '.npy' path}}, not {arrays!r:.80}.")
+        self._names = list(arrays)
+        self._paths = {name: paths.absolute(path) for name, each in arrays.items() if (path := _path_of(each))}
+        self._arrays = {name: _in_memory(name, each) for name, each in arrays.items() if name not in self._paths}
+
+    def recipe(self) -> str:
+        return f"ArraySource({self._paths}, {fingerprint.describe([self._arrays, self.label])})"
+
+    def locate(self) -> list[dict[str, str]]:
+        files = {name: paths.expand(own, lambda path: path.endswith(".npy")) for name, own in self._paths.items()}
+        if len({len(own) for own in files.values()} | ({1} if self._arrays else set())) > 1:
+            counts = {name: len(files.get(name, [name])) for name in self._names}
+            raise ConfigError(f"The arrays of an ArraySource pair up in order, but their numbers differ: {counts}.")
+        return [dict(zip(files, each, strict=True)) for each in zip(*files.values(), strict=True)] or [{}]
+
+    def scan(self, item: dict[str, str]) -> list[Part]:
+        key = {name: _examine(path) for name, path in item.items()}
+        part = Part(next(iter(item.values()), "<arrays>"), 0, {}, key, stamps=tuple(each[0] for each in key.values()))
+        arrays = self._open(part)
+        if len(set(lengths := {name: len(array) for name, array in arrays.items()}.values())) > 1:
+            counts = dict(zip(arrays, lengths, strict=True))
+            raise DataError(f"{part.name}: the arrays of a source need the same number of rows, and have {counts}.")
+        part.n_rows = next(iter(lengths))
+        for name in sorted(arrays):
+            sample = arrays[name][:: max(1, part.n_rows // _SAMPLED_ROWS)][:_SAMPLED_ROWS]
+            part.checksum = zlib.crc32(sample.tobytes(), part.checksum)
+        for name, array in arrays.items():
+            blockwise = not array.flags.c_contiguous
+            part.fields[name] = FieldInfo(values.delivered(array.dtype), array.shape[1:], None, blockwise)
+        return [part]
+
+    def _open(self, part: Part) -> dict[str, Array]:
+        return {name: self._array(part, name, 0) for name in self._names}
+
+    def _array(self, part: Part, name: str, wanted: int) -> Array:
+        if name in self._arrays:
+            return self._arrays[name]
+        stamp, offset, dtype, shape, fortran = part.key[name]
+        return np.ndarray(shape, dtype, file_maps.maps.bytes_of(stamp, wanted), offset, order="F" if fortran else "C")
+
+    def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Array]:
+        out = {name: np.empty((len(rows), *part.fields[name].shape), part.fields[name].dtype) for name in fields}
+        self.read_into(part, rows, out)
+        return out
+
+    def read_into(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
+        for name, target in out.items():
+            array = self._array(part, name, target.nbytes)
+            if isinstance(rows, range):
+                values.convert(array[rows.start : rows.stop], target)
+            elif array.dtype == target.dtype and array.flags.c_contiguous:
+                file_maps.gather(file_maps.as_bytes(array), rows, target)
+            else:
+                values.convert(array[rows], target)
+
+    def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:
+        for name in part.key.keys() & fields:
+            stamp, offset, dtype, shape, _ = part.key[name]
+            width = int(np.prod(shape[1:])) * dtype.itemsize
+            file_maps.read_ahead(stamp.path, offset + rows.start * width, len(rows) * width)
+
+    def filter(self, part: Part, function: Callable[..., Any]) -> Any:
+        return function(self._open(part), list(self._names))
+
+
+def _path_of(value: Any) -> Any:
+    if isinstance(value, np.memmap) and isinstance(value.base, mmap.mmap) and value.mode != "c":
+        # From np.load(mmap_mode=...). It may be larger than memory, so the workers map the file themselves.
+        path = str(value.filename)
+        same = path.endswith(".npy") and _examine(path)[1:4] == (value.offset, value.dtype, value.shape)
+        return path if same else None
+    return value if isinstance(value, str | os.PathLike) else None
+
+
+def _in_memory(name: str, value: Any) -> Array:
+    try:
+        array = values.as_array(value)
+    except ValueError as error:
+        raise ConfigError(f"ArraySource: {name!r} makes no array: {error}") from None
+    if not array.ndim:
+        raise ConfigError(f"ArraySource: {name!r} is a single value, and has no rows.")
+    return np.ascontiguousarray(array)
+
+
+def _examine(path: str) -> Npy:
+    stamp = Stamp.of(path)
+    try:
+        array = np.lib.format.open_memmap(path, "r")
+    except (OSError, ValueError, EOFError) as error:
+        raise DataError(f"{path} is not a whole .npy file of numbers or text: {error}") from None
+    if not array.ndim:
+        raise DataError(f"{path} holds a single value, and has no rows.")
+    return stamp, array.offset, array.dtype, array.shape, not array.flags.c_contiguous

@@ -1,0 +1,88 @@
+"""`DatasetSource`: items of any object with `__len__` and `__getitem__`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dataprovider import fingerprint
+from dataprovider.errors import ConfigError, DataError, some
+from dataprovider.plan.permutation import Rows
+from dataprovider.sources import items
+from dataprovider.sources.labels import ClassName
+from dataprovider.sources.source import FieldInfo, Part, Ragged, Source
+
+_SAMPLED_ITEMS = 32  # show which axes beyond the first need padding
+
+
+class DatasetSource(Source):
+    """Items of a map-style dataset, such as torch's. Each reader has its own copy of it.
+
+    Args:
+        dataset: Its items are arrays, tensors, numbers or strings, or tuples or dicts of them.
+        label: A member's name or position, or an array with each item's class, which spares reading every item.
+        ragged: `"pad"` or `"list"`, if the items' arrays differ in shape.
+    """
+
+    seeded = True
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        ragged: Ragged | None = None,
+        class_name: ClassName | None = None,
+        label: Any = None,
+        split: Sequence[float] | None = None,
+        split_by: str = "row",
+    ) -> None:
+        label = f"field_{label}" if isinstance(label, int) else label
+        super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, type):
+            raise ConfigError(f"DatasetSource needs an object with __len__ and __getitem__, not {dataset!r:.80}.")
+        if ragged not in (None, "pad", "list"):
+            raise ConfigError(f"ragged must be 'pad' or 'list', not {ragged!r}.")
+        self.dataset, self.ragged = dataset, ragged
+
+    def recipe(self) -> str:
+        return f"DatasetSource({fingerprint.describe(self.dataset)}, {self.ragged}, {fingerprint.describe(self.label)})"
+
+    def scan(self, item: None) -> list[Part]:
+        # Items have no known place on a disk, so there are no blocks to keep together: the shuffle is always whole.
+        part = Part(f"<{type(self.dataset).__name__}>", len(self.dataset), {}, row_bytes=0)
+        count = min(part.n_rows, _SAMPLED_ITEMS if self.ragged == "pad" else 1)
+        sample = [index * part.n_rows // count for index in range(count)]
+        for name, column in self._columns(part, sample).items() if sample else ():
+            try:
+                info = items.describe(items.stack(column)) or FieldInfo(np.dtype(float), (0,))
+            except ValueError as error:
+                raise DataError(f"{part.name}: {name!r} of item {some(sample)} makes no array: {error}.") from None
+            rest = info.shape[1:] if self.ragged == "pad" else (-1,) * (len(info.shape) - 1)
+            part.fields[name] = FieldInfo(info.dtype, (-1, *rest), self.ragged) if self.ragged and info.shape else info
+        return [part]
+
+    def _columns(self, part: Part, numbers: list[int]) -> dict[str, Sequence[Any]]:
+        dataset = self.dataset
+        fetch = getattr(dataset, "__getitems__", None)
+        found = fetch(numbers) if fetch else [dataset[number] for number in numbers]
+        try:
+            return items.columns(found)
+        except ValueError as error:
+            raise DataError(f"{part.name}, items {some(numbers)}: {error}.") from None
+
+    def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
+        found, where = self._columns(part, rows.tolist()), part.name
+        if found.keys() != part.fields.keys():
+            raise DataError(f"{where}: item {rows[0]} has {list(found)}, but item 0 has {list(part.fields)}.")
+        for name in fields:
+            try:
+                found[name] = items.conform(items.stack(found[name]), part.fields[name])
+            except ValueError as error:
+                raise DataError(
+                    f"{where}: {name!r} of the items {some(rows.tolist())} is unlike that of item 0: {error}. Give all "
+                    "items one type; for shapes that differ, use DatasetSource(ragged='pad') or 'list'."
+                ) from None
+        return found
+
+    def filter(self, part: Part, function: Callable[..., Any]) -> Any:
+        return function(self.dataset, list(part.fields))

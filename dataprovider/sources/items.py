@@ -1,0 +1,97 @@
+"""Samples as Python objects: arrays, numbers and text, alone or in tuples and dicts. These become named columns."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dataprovider.memory.buckets import Array
+from dataprovider.sources import values
+from dataprovider.sources.source import TEXT, FieldInfo
+
+
+def members(item: Any) -> dict[str, Any] | None:
+    """The named members of a dict or a tuple. None for anything else, which is one value."""
+    if isinstance(item, Mapping):
+        return {str(name): value for name, value in item.items()}
+    if isinstance(item, tuple):
+        return dict(zip(getattr(item, "_fields", None) or [f"field_{n}" for n in range(len(item))], item, strict=True))
+    return None
+
+
+def columns(items: Sequence[Any], name: str = "") -> dict[str, Sequence[Any]]:
+    """Each member of all items. Members of members are called `outer/inner`. Raises `ValueError` if items differ."""
+    first = items[0]
+    if (names := members(first)) is None:
+        return {name or "field_0": items}
+    try:
+        if len(set(map(len, items))) > 1:
+            raise KeyError
+        parts = [[item[key] for item in items] for key in (first if isinstance(first, Mapping) else range(len(first)))]
+    except (KeyError, TypeError, IndexError):
+        raise ValueError(f"not all of them have exactly the members {list(names)}") from None
+    found: dict[str, Sequence[Any]] = {}
+    for member, part in zip(names, parts, strict=True):
+        found |= columns(part, f"{name}/{member}" if name else member)
+    return found
+
+
+def stack(column: Sequence[Any]) -> Array | list[Array]:
+    """One array, or a list of them if their shapes differ. Raises `ValueError` for values that make no array."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch and isinstance(column[0], torch.Tensor):
+            return values.as_array(torch.stack(list(column)))
+        array = values.as_array(column)
+    except (ValueError, RuntimeError, TypeError):
+        return [values.as_array(each) for each in column]
+    # NumPy would quietly turn numbers that stand among strings into text.
+    if array.dtype.kind == "U" and array.ndim == 1 and not all(isinstance(each, str) for each in column):
+        raise ValueError("it holds both numbers and text")
+    return array
+
+
+def describe(stacked: Array | list[Array]) -> FieldInfo | None:
+    """None if there are only empty lists, which could be of any type."""
+    kinds = {(a.dtype, a.shape) for a in stacked} if isinstance(stacked, list) else {(stacked.dtype, stacked.shape[1:])}
+    empty = (np.dtype(float), (0,))
+    infos = [FieldInfo(TEXT if dtype.kind == "U" else dtype, shape) for dtype, shape in kinds - {empty}]
+    return widest([*infos, *([None] if empty in kinds else [])])
+
+
+def widest(infos: Sequence[FieldInfo | None]) -> FieldInfo | None:
+    """One description that holds for all. Raises `ValueError` if there is none."""
+    if not (known := [info for info in infos if info]):
+        return None
+    dtypes, shapes = {info.dtype for info in known}, {info.shape for info in known}
+    if len(dtypes) > 1 and not all(dtype.kind in "biufc" for dtype in dtypes):
+        raise ValueError(f"it has the types {sorted('text' if each == TEXT else str(each) for each in dtypes)}")
+    if len({len(shape) for shape in shapes}) > 1 or (None in infos and shapes == {()}):
+        raise ValueError("its values differ in their number of axes")
+    shape = tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in zip(*shapes, strict=True))
+    return FieldInfo(
+        dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes), (-1, *shape[1:]) if None in infos else shape
+    )
+
+
+def conform(stacked: Array | list[Array], info: FieldInfo) -> Any:
+    """Rows of the type that `info` promises. Raises `ValueError` where a cast would change a value."""
+    if isinstance(stacked, list):
+        if -1 not in info.shape:
+            shapes = list(dict.fromkeys([info.shape, *(row.shape for row in stacked)]))
+            raise ValueError(f"it has the shapes {shapes[0]} and {shapes[1]}")
+        return [conform(row[None], info)[0] for row in stacked]
+    shape = stacked.shape[1:]
+    if shape == (0,) and info.shape[:1] == (-1,):
+        return np.zeros((len(stacked), 0, *(max(0, length) for length in info.shape[1:])), info.dtype)
+    if len(shape) != len(info.shape) or any(want not in (-1, got) for want, got in zip(info.shape, shape, strict=True)):
+        raise ValueError(f"it has the shapes {info.shape} and {shape}")
+    if stacked.dtype == info.dtype or stacked.dtype.kind == info.dtype.kind == "U":
+        return stacked
+    if stacked.dtype.kind in "biuf" and info.dtype.kind in "biufc":
+        with np.errstate(all="ignore"):
+            if np.array_equal(cast := stacked.astype(info.dtype), stacked, equal_nan=True):
+                return cast
+    kind = "text" if info.dtype == TEXT else info.dtype
+    raise ValueError(f"it has the type {kind}, which cannot hold these {stacked.dtype} values")

@@ -1,0 +1,155 @@
+"""`SampleStore`: what self-play and reinforcement learning add to, and train from."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from dataprovider.errors import ConfigError, DataError
+from dataprovider.sources import items, paths, values
+from dataprovider.sources.labels import ClassName
+from dataprovider.sources.source import TEXT, FieldInfo, Ragged, Source
+from dataprovider.sources.store import encoding, reservoir
+from dataprovider.sources.store.database import Database
+from dataprovider.sources.store.source import StoreSource, layout_at
+from dataprovider.sources.store.volatile import VolatileFolder
+
+
+class SampleStore:
+    """Named sets of samples. Any number of processes on one machine may add and read at once.
+
+    Args:
+        folder: Where the store lives. Without one it lives in memory, until this object or its process ends; a
+            pickled copy reaches it from other processes.
+        capacity: The most samples that a set keeps, or `{name: capacity}`. Every sample ever added is then equally
+            likely to be kept. A set's capacity is fixed by its first `add`.
+        seed: Decides which samples are kept.
+    """
+
+    def __init__(
+        self, folder: paths.PathLike | None = None, *, capacity: int | Mapping[str, int] | None = None, seed: int = 0
+    ) -> None:
+        capacities: list[Any] = list(capacity.values()) if isinstance(capacity, Mapping) else [capacity]
+        for each in capacities:
+            if each is not None and (isinstance(each, bool) or not isinstance(each, numbers.Integral) or each < 1):
+                raise ConfigError(f"capacity must be a positive integer or {{name: capacity}}, not {capacity!r}.")
+        if not isinstance(seed, int | np.integer):
+            raise ConfigError(f"seed must be an integer, not {seed!r}.")
+        self._capacity, self._seed = capacity, int(seed)
+        self._volatile = VolatileFolder() if folder is None else None
+        self._database = Database(
+            self._volatile.path if self._volatile else Path(paths.absolute(folder or "", "folder")[0])
+        )
+        with self._database.transaction(create=True):
+            pass
+
+    def add(self, name: str, samples: Iterable[Any] | Mapping[str, Any]) -> None:
+        """Store all of `samples` or none. Once this returns, they survive any process being killed.
+
+        Args:
+            samples: Arrays, numbers or strings, or tuples or dicts of them; or one dict with a row for each sample.
+        """
+        _check_name(name)
+        try:
+            columns = _columns(samples)
+        except ValueError as error:
+            raise DataError(f"Nothing was added to {name!r}, since the samples do not fit together: {error}.") from None
+        if not (count := len(next(iter(columns.values()), ()))):
+            return
+        capacity = self._capacity.get(name) if isinstance(self._capacity, Mapping) else self._capacity
+        with self._database.transaction(write=True) as db:
+            if (own := reservoir.find(db, "name", name)) is None:
+                settings = name, capacity and int(capacity), str(self._seed)
+                db.execute("INSERT INTO sets (name, capacity, seed) VALUES (?, ?, ?)", settings)
+                own = reservoir.find(db, "name", name)
+                assert own
+            if capacity is not None and capacity != own.capacity:
+                raise ConfigError(
+                    f"The set {name!r} was begun with capacity={own.capacity}, and a fair sample cannot change its "
+                    f"size to {capacity}. Leave capacity out, or clear the set."
+                )
+            end, before = own.origin + own.added, layout_at(db, own.origin + own.added)
+            layout, rows = _fit(name, before, columns)
+            if layout != before:
+                db.execute("INSERT INTO layouts VALUES (?, ?)", (end, encoding.dump_layout(layout)))
+            kept = reservoir.admit(db, own, count)
+            blobs = encoding.encode(rows, kept)
+            db.executemany("INSERT INTO samples VALUES (?, ?)", zip((end + kept).tolist(), blobs, strict=True))
+            reservoir.collect(db, reservoir.find(db, "id", own.id) or own)
+
+    def count(self, name: str) -> int:
+        """The samples that a set holds now."""
+        with self._database.transaction() as db:
+            own = reservoir.find(db, "name", _check_name(name))
+        return own.size(own.added) if own else 0
+
+    def clear(self, name: str | None = None) -> None:
+        """Empty one set, or all. An epoch that is under way keeps its samples, and no other file is touched."""
+        with self._database.transaction(write=True) as db:
+            db.execute("UPDATE sets SET name = NULL WHERE ? IS NULL OR name = ?", (name, name))
+            reservoir.drop_cleared(db)
+        self._database.shrink()
+
+    def source(
+        self,
+        name: str,
+        *,
+        ragged: Ragged | None = None,
+        longest_first: bool = False,
+        class_name: ClassName | None = None,
+        label: str | None = None,
+        split: Sequence[float] | None = None,
+        split_by: str = "row",
+    ) -> Source:
+        """A set as of each epoch's start.
+
+        Args:
+            ragged: Fields whose samples differ in length are padded. `"pad"` or `"list"` treats every field with an
+                axis so, and keeps a batch's fields the same while the first samples happen to be equally long.
+            longest_first: Sort each batch by the length of its first padded field.
+        """
+        common = dict(class_name=class_name, label=label, split=split, split_by=split_by)
+        return StoreSource(self._database, _check_name(name), ragged, longest_first, self._volatile, **common)
+
+
+def _check_name(name: str) -> str:
+    if not isinstance(name, str) or not name:
+        raise ConfigError(f"A set's name must be a string, not {name!r}.")
+    return name
+
+
+def _columns(samples: Any) -> dict[str, Any]:
+    if isinstance(samples, np.ndarray) and not samples.dtype.hasobject:
+        samples = {"field_0": samples}
+    try:
+        found = samples if isinstance(samples, Mapping) else items.columns(each) if (each := list(samples)) else {}
+        lengths = {name: len(column) for name, column in found.items()}
+    except TypeError:
+        raise ValueError("add takes a list of samples, so put a single one in a list") from None
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"the fields have different numbers of rows, {lengths}")
+    return {str(name): items.stack(column) for name, column in found.items() if len(column)}
+
+
+def _fit(name: str, before: encoding.Layout, columns: dict[str, Any]) -> tuple[encoding.Layout, list[Any]]:
+    """The set's fields with these samples in it, and the samples in their types. The first `add` fixes those."""
+    if before and before.keys() != columns.keys():
+        raise DataError(f"Nothing was added to {name!r}: its samples have {list(before)}, and these {list(columns)}.")
+    layout, rows = {}, []
+    for field in before or columns:
+        try:
+            new = items.describe(columns[field])
+            old = before.get(field) or new or FieldInfo(np.dtype(float), (-1,))
+            info = items.widest([old, new and replace(new, dtype=old.dtype)]) or old
+            if info.dtype.kind == "S" or (info.dtype == TEXT and info.shape):
+                raise ValueError("a store takes single strings, and bytes as uint8 arrays")
+            layout[field] = info = replace(
+                info, dtype=info.dtype if info.dtype == TEXT else values.delivered(info.dtype)
+            )
+            rows.append(items.conform(columns[field], info))
+        except ValueError as error:
+            raise DataError(f"Nothing was added to {name!r}, since {field!r} does not fit: {error}.") from None
+    return layout, rows

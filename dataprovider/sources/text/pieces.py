@@ -1,0 +1,99 @@
+"""A text file as pieces of whole lines that can be read at any offset.
+
+A plain file is used where it lies. One that is compressed, or whose lines do not end in the byte LF, is first unpacked
+into the scratch file.
+"""
+
+import codecs
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from msgspec import Struct
+
+from dataprovider.errors import DataError
+from dataprovider.sizes import KIB, MIB, format_size
+from dataprovider.sources import scratch
+from dataprovider.sources.file_maps import opened
+from dataprovider.sources.stamps import Stamp
+
+LINE_LIMIT = 4 * MIB
+_PIECE_BYTES = MIB
+_GZIP = b"\x1f\x8b"
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class Text(Struct, frozen=True):
+    stamp: Stamp
+    encoding: str
+    unpacked: bool
+
+    @contextmanager
+    def open(self) -> Iterator[int]:
+        if self.unpacked:
+            yield scratch.fds[0]
+        else:
+            with opened(self.stamp.path) as fd:
+                yield fd
+
+
+class Piece(Struct, frozen=True):
+    text: Text
+    offset: int
+    size: int
+    first_line: int
+
+    def read(self) -> bytes:
+        with self.text.open() as fd:
+            return os.pread(fd, self.size, self.offset)
+
+
+def cut(path: str, encoding: str) -> list[Piece]:
+    """There is always a first piece, so that an empty file still counts as a file."""
+    stamp, line = Stamp.of(path), 1
+    pieces: list[Piece] = []
+    try:
+        with open(path, "rb") as raw:
+            packed = raw.peek(2)[:2] == _GZIP
+            file: Any = gzip.GzipFile(fileobj=raw) if packed else raw
+            head = file.read(64 * KIB)
+            encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
+            if head.startswith(codecs.BOM_UTF8):
+                encoding = "utf-8"
+            offset = file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
+            recoded = "\n".encode(encoding) != b"\n" or (b"\r" in head[:-1] and b"\n" not in head)
+            text = Text(stamp, "utf-8" if recoded else encoding, packed or recoded)
+            for data in _recoded(file, encoding) if recoded else _whole_lines(file):
+                pieces.append(Piece(text, scratch.append(data, path) if text.unpacked else offset, len(data), line))
+                offset, line = offset + len(data), line + data.count(b"\n")
+                if len(data) - data.rfind(b"\n") - 1 > LINE_LIMIT:
+                    raise too_long(path, line)
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise DataError(f"{path} cannot be read beyond line {line:,}: {error}") from None
+    return pieces or [Piece(Text(stamp, encoding, False), 0, 0, 1)]
+
+
+def too_long(path: str, line: int) -> DataError:
+    return DataError(f"{path}, line {line:,}, is longer than the limit of {format_size(LINE_LIMIT)}. Split it up.")
+
+
+def _whole_lines(file: IO[bytes]) -> Iterator[bytes]:
+    while data := file.read(_PIECE_BYTES):
+        yield data + file.readline(LINE_LIMIT + 2)
+
+
+def _recoded(file: IO[bytes], encoding: str) -> Iterator[bytes]:
+    """What cannot be decoded becomes a byte that is not UTF-8 either, and so is reported with its line."""
+    codecs.register_error("dataprovider-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+    text = io.TextIOWrapper(file, encoding, "dataprovider-mark")
+    while data := text.read(_PIECE_BYTES):
+        yield (data + text.readline(LINE_LIMIT + 2)).encode(errors="surrogateescape")

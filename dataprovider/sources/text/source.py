@@ -1,0 +1,219 @@
+"""`TextSource`: lines of text files, parsed in the readers."""
+
+import codecs
+import os
+import traceback
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from dataprovider import fingerprint
+from dataprovider.errors import ConfigError, DataError, nearest
+from dataprovider.memory.buckets import Array
+from dataprovider.plan.permutation import Rows
+from dataprovider.sources import file_maps, items, paths
+from dataprovider.sources.labels import ClassName, join_labels, read_labels
+from dataprovider.sources.source import TEXT, FieldInfo, Part, Source
+from dataprovider.sources.text import pieces
+from dataprovider.sources.text.pieces import LINE_LIMIT, Piece
+
+SUFFIXES = (".txt", ".tsv", ".csv", ".jsonl", ".ndjson", ".json", ".log")
+
+Parse = Callable[[str], Any]
+
+
+class _Lines(Struct):
+    """For each row, where its line lies. A line that makes several rows is listed for each."""
+
+    pieces: list[Piece]
+    starts: Rows
+    lengths: Array
+    kinds: dict[str, FieldInfo | None]
+
+
+class TextSource(Source):
+    """Lines of text files, which may be gzipped. Blank lines are passed over.
+
+    Args:
+        path: A file, glob or folder, or a list of them.
+        parse: Takes a line without its ending, and returns a list of none, one or several rows, each a dict. It must
+            always give the same rows for the same line. Without it, a row has the one field `line`.
+        header: Pass over the first line of each file.
+        encoding: That of files without a byte order mark.
+        label: The name of a field that `parse` gives.
+    """
+
+    def __init__(
+        self,
+        path: paths.Paths,
+        parse: Parse | None = None,
+        *,
+        header: bool = False,
+        encoding: str = "utf-8",
+        class_name: ClassName | None = None,
+        label: str | None = None,
+        split: Sequence[float] | None = None,
+        split_by: str = "row",
+    ) -> None:
+        super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
+        if parse is not None and not callable(parse):
+            raise ConfigError(f"parse must be a function, not {parse!r}.")
+        if not isinstance(header, bool) or not isinstance(label, str | None):
+            raise ConfigError(f"header must be True or False, and label a field's name, not {header!r} and {label!r}.")
+        try:
+            "".encode(encoding)
+        except (LookupError, TypeError):
+            raise ConfigError(f"There is no encoding {encoding!r}. Try 'utf-8', 'latin-1' or 'cp1252'.") from None
+        self.path, self.parse, self.header = paths.absolute(path), parse, header
+        self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+
+    def recipe(self) -> str:
+        return f"TextSource{list(self.path), fingerprint.describe(self.parse), self.header, self.encoding, self.label}"
+
+    def locate(self) -> list[str]:
+        return paths.expand(self.path, is_text)
+
+    def divide(self, item: str) -> list[Piece]:
+        return pieces.cut(item, self.encoding)
+
+    def scan(self, item: Piece) -> list[Part]:
+        data, path = item.read(), item.text.stamp.path
+        starts, lengths, rows, numbers, offset = [], [], list[Any](), [], item.offset
+        for number, raw in enumerate(data.split(b"\n"), item.first_line):
+            line = raw.removesuffix(b"\r")
+            if len(line) > LINE_LIMIT:
+                raise pieces.too_long(path, number)
+            if line.strip(b" ") and not (self.header and number == 1):
+                try:
+                    made = self._rows(line, item.text.encoding)
+                except Exception as error:
+                    raise _bad_line(path, number, error) from None
+                rows += made
+                starts += [offset] * len(made)
+                lengths += [len(line)] * len(made)
+                numbers += [number] * len(made)
+            offset += len(raw) + 1
+
+        lines = _Lines([item], np.array(starts, np.int64), np.array(lengths, np.uint32), {})
+        part = Part(path, len(rows), {}, lines, checksum=zlib.crc32(data), stamps=(item.text.stamp,))
+        if rows:
+            lines.kinds = _kinds(path, rows, numbers) if self.parse else {"line": FieldInfo(TEXT)}
+        if rows and self.label is not None:
+            if self.label not in lines.kinds:
+                raise ConfigError(f"{path} has no field {self.label!r} for label. {nearest(self.label, lines.kinds)}")
+            column = items.columns(rows)[self.label]
+            where = f"{path}, from line {item.first_line:,}: {self.label!r}"
+            part.labels = read_labels(lambda own: column[own.start : own.stop], len(rows), where)
+        return [part]
+
+    def _rows(self, line: bytes, encoding: str) -> list[Any]:
+        if self.parse is None:
+            return [{"line": line.decode(encoding)}]
+        made = self.parse(line.decode(encoding))
+        rows = (
+            made if type(made) is list else [] if made is None else [made] if isinstance(made, Mapping) else list(made)
+        )
+        if rows and not isinstance(rows[0], dict | Mapping):
+            raise TypeError(f"parse must return a list of dicts, not {made!r:.80}")
+        return rows
+
+    def join(self, parts: list[Part]) -> list[Part]:
+        """One part for each file, and for each field one type that suits every line of every file."""
+        filled = [part for part in parts if part.n_rows]
+        fields: dict[str, FieldInfo] = {}
+        for name in filled[0].key.kinds if filled else ():
+            kinds: list[FieldInfo | None] = []
+            for part in filled:
+                where = f"{part.name}, from line {part.key.pieces[0].first_line:,}"
+                if part.key.kinds.keys() != filled[0].key.kinds.keys():
+                    raise DataError(
+                        f"{where}: rows have the fields {list(part.key.kinds)}, unlike in {filled[0].name}."
+                    )
+                try:
+                    kinds = list(dict.fromkeys([*kinds, part.key.kinds[name]]))
+                    fields[name] = items.widest(kinds) or FieldInfo(np.dtype(float), (-1,))
+                except ValueError as error:
+                    raise DataError(f"{where}: {name!r} is unlike in earlier lines: {error}.") from None
+
+        files, numbers = [], np.cumsum([part.key.pieces[0].first_line == 1 for part in parts])
+        for _, group in groupby(zip(numbers, parts, strict=True), lambda pair: pair[0]):
+            own = [part for _, part in group]
+            starts, lengths = (
+                np.concatenate([getattr(part.key, name) for part in own]) for name in ("starts", "lengths")
+            )
+            lines = _Lines([part.key.pieces[0] for part in own], starts, lengths, {})
+            row_bytes = sum(piece.size for piece in lines.pieces) // max(1, len(starts))
+            checksum = zlib.crc32(repr([part.checksum for part in own]).encode())
+            labels = join_labels([(part.labels, part.n_rows) for part in own if part.labels])
+            files.append(
+                Part(own[0].name, len(starts), fields, lines, 1, row_bytes, None, checksum, own[0].stamps, labels)
+            )
+        return files
+
+    def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
+        lines: _Lines = part.key
+        text, starts = lines.pieces[0].text, lines.starts[rows]
+        with text.open() as fd:
+            raw = [os.pread(fd, n, at) for n, at in zip(lines.lengths[rows].tolist(), starts.tolist(), strict=True)]
+        if self.parse is None:
+            return {"line": [line.decode(text.encoding) for line in raw]}
+        found = []
+        for line, start, nth in zip(
+            raw, starts.tolist(), (rows - lines.starts.searchsorted(starts)).tolist(), strict=True
+        ):
+            try:
+                if nth >= len(made := self._rows(line, text.encoding)):
+                    raise ValueError("parse gave fewer rows than when the file was indexed; it must not be random")
+            except Exception as error:
+                piece = next(each for each in lines.pieces if each.offset <= start < each.offset + each.size)
+                raise _bad_line(
+                    part.name, piece.first_line + piece.read().count(b"\n", 0, start - piece.offset), error
+                ) from None
+            found.append(made[nth])
+        columns = items.columns(found)
+        return {name: items.conform(items.stack(columns[name]), part.fields[name]) for name in fields}
+
+    def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:
+        lines: _Lines = part.key
+        if not lines.pieces[0].text.unpacked:
+            start, stop = int(lines.starts[rows[0]]), int(lines.starts[rows[-1]] + lines.lengths[rows[-1]])
+            file_maps.read_ahead(part.name, start, stop - start)
+
+
+def is_text(path: str) -> bool:
+    return path.lower().removesuffix(".gz").endswith(SUFFIXES)
+
+
+def _kinds(path: str, rows: list[Any], numbers: list[int]) -> dict[str, FieldInfo | None]:
+    def describe(count: int) -> dict[str, FieldInfo | None]:
+        kinds = {}
+        for name, column in items.columns(rows[:count]).items():
+            try:
+                kinds[name] = items.describe(items.stack(column))
+            except ValueError as error:
+                raise ValueError(f"{name!r} makes no array: {error}") from None
+        return kinds
+
+    good, bad, problem = 0, len(rows), None
+    while good < bad:  # all rows at first, and then a binary search for the first that does not fit
+        count = (good + bad + 1) // 2 if problem else bad
+        try:
+            kinds, good = describe(count), count
+        except ValueError as error:
+            bad, problem = count - 1, error
+    if problem:
+        raise DataError(f"{path}, line {numbers[good]:,}: parse gave a row that does not fit the others: {problem}.")
+    return kinds
+
+
+def _bad_line(path: str, number: int, error: Exception) -> DataError:
+    if isinstance(error, UnicodeDecodeError):
+        return DataError(f"{path}, line {number:,}, cannot be decoded: {error}. Give the file's encoding=, or mend it.")
+    cure = " If it is a header, set header=True." if number == 1 else ""
+    return DataError(
+        f"{path}, line {number:,}, cannot be parsed.{cure}\n{''.join(traceback.format_exception(error)).rstrip()}"
+    )

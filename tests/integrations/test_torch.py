@@ -1,0 +1,130 @@
+import shutil
+import textwrap
+
+import pytest
+
+from tests.support import example, output_of, python
+
+pytestmark = pytest.mark.needs("torch")
+
+PREAMBLE = """
+        import itertools, pickle, sys
+        import numpy as np, pytest, torch, dataprovider as dp
+        values = np.arange(2000 * 512, dtype="f4").reshape(2000, 512)
+        source = dp.ArraySource({"x": values, "word": np.arange(2000).astype(str)})
+        provider = dp.DataProvider(source, batch_size=100, read_multiplier=1)
+"""
+
+
+def test_the_example_learns():
+    assert float(example("train_torch.py").split()[-1]) < 0.3
+
+
+def test_tensors_share_the_batch_and_the_position():
+    code = """
+        made = []
+        shared = dp.DataProvider(source, batch_size=100, delivery_function=lambda b: made.append(b.x) or {"in": [b.x]})
+        assert next(iter(shared.torch()))["in"][0].data_ptr() == made[0].ctypes.data
+
+        loader = provider.torch()
+        kept = list(itertools.islice(loader, 15))
+        assert provider.state_dict() == loader.state_dict() and provider.state_dict()["batch"] == 15
+        assert isinstance(loader[0].x, torch.Tensor) and isinstance(provider[0].x, np.ndarray) and len(loader) == 20
+        kept += itertools.islice(pickle.loads(pickle.dumps(loader)).generate(), 30)
+        with pytest.raises(dp.ConfigError, match="DataLoader worker"):
+            list(torch.utils.data.DataLoader(provider, batch_size=None, num_workers=1))
+        provider.stop()
+        assert all(np.array_equal(batch.x, values[batch.word.astype(int)]) for batch in kept)
+
+        class Augmented(torch.utils.data.Dataset):
+            def __len__(self):
+                return 8
+            def __getitem__(self, index):
+                return torch.rand(2), index
+
+        def draws(n):
+            with dp.DataProvider(dp.DatasetSource(Augmented()), batch_size=2, n_readers=n, max_batches=8) as own:
+                return [value for x, _ in own.generate() for value in x.ravel().tolist()]
+
+        assert (first := draws(1)) == draws(2) and len(set(first)) == 32
+    """
+    output_of(python(PREAMBLE + code))
+
+
+@pytest.mark.parametrize("device", ["meta", "cuda"])
+def test_a_state_does_not_count_the_batch_that_is_moved_ahead(device):
+    if device == "cuda" and not (
+        shutil.which("nvidia-smi") and "True" in output_of(python("import torch; print(torch.cuda.is_available())"))
+    ):
+        pytest.skip("needs a GPU")
+    code = """
+        loader = provider.torch(sys.argv[1])
+        expected = [batch.word for batch in itertools.islice(provider.generate(), 40)]
+        provider.set_epoch(0)
+        kept, moved_ahead = [], 0
+        for count, batch in enumerate(itertools.islice(loader.generate(), 30), 1):
+            kept.append(batch)
+            moved_ahead += loader._ahead is not None
+            assert batch.x.device.type == sys.argv[1] and loader.state_dict()["batch"] == count % 20
+            provider.statistics()  # the readers get ahead meanwhile
+            if count == 7:
+                saved = loader.state_dict()
+        assert moved_ahead and np.array_equal([batch.word for batch in kept], expected[:30])
+        loader.load_state_dict(saved)
+        assert np.array_equal([batch.word for batch in loader], expected[7:20])
+        if sys.argv[1] == "cuda":
+            assert all(np.array_equal(batch.x.cpu(), values[batch.word.astype(int)]) for batch in kept)
+    """
+    output_of(python(PREAMBLE + code, device))
+
+
+LIGHTNING = """
+        import json, lightning, train_lightning as example
+
+        class Noting(example.Tagger):
+            def __init__(self):
+                super().__init__()
+                self.seen = []
+
+            def training_step(self, batch):
+                self.seen.append(batch.file_index.tolist())
+                return super().training_step(batch)
+
+        def fit(loader=None, checkpoint=None, **options):
+            model, quiet = Noting(), dict(logger=False, enable_progress_bar=False, accelerator="cpu")
+            trainer = lightning.Trainer(limit_val_batches=2, **quiet, **options)
+            loader = loader or example.loader((0, 0.8), make_file_index=True)
+            trainer.fit(model, loader, example.loader((0.8, 1)), ckpt_path=checkpoint)
+            return model.seen, trainer
+"""
+
+
+@pytest.mark.needs("lightning")
+def test_lightning_resumes_on_the_very_next_batch():
+    assert float(example("train_lightning.py").split()[-1]) > 0.9
+    code = """
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
+        whole, _ = fit(max_epochs=3, callbacks=[saver])
+        loader = example.loader((0, 0.8), make_file_index=True)
+        assert whole == [batch.file_index.tolist() for _ in range(3) for batch in loader]
+        for step in (7, len(loader) + 3):
+            assert fit(checkpoint=f"step={step}.ckpt", max_epochs=3, enable_checkpointing=False)[0] == whole[step:]
+    """
+    output_of(python(LIGHTNING + code))
+
+
+@pytest.mark.needs("lightning")
+def test_lightnings_own_launcher(tmp_path):
+    code = """
+        with example.loader((0, 0.8), make_file_index=True) as loader:  # started before any rank is known
+            seen, trainer = fit(loader, max_epochs=1, devices=2, strategy="ddp", enable_checkpointing=False)
+        with open(f"seen-{trainer.global_rank}.json", "w") as file:
+            json.dump(seen, file)
+        trainer.strategy.barrier()
+        if trainer.global_rank == 0:
+            shards = [json.load(open(f"seen-{rank}.json")) for rank in range(2)]
+            rows = [tuple(row) for shard in shards for batch in shard for row in batch]
+            assert len(shards[0]) == len(shards[1]) and len(rows) == len(set(rows)) == loader.n_rows
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(LIGHTNING + code))
+    example(tmp_path / "job.py")

@@ -1,0 +1,32 @@
+"""The code in the docs, the configs and the examples that need no framework."""
+
+import shutil
+import sys
+
+import pytest
+
+import dataprovider as dp
+from tests.support import ROOT, doc_blocks, example, joined
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/sources.md", "docs/writing.md"])
+def test_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example("jets.py")
+    blocks, names = doc_blocks(page), {}
+    for _, code in blocks:
+        exec(code, names)
+    names.clear()
+    assert blocks
+
+
+def test_the_configs(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    example("jets.py", cwd=tmp_path)
+    configs = shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    assert dp.DataProvider.from_config(configs / "jets.toml")[0].one_hot.sum(axis=0).tolist() == [64, 192]
+    assert sorted(joined(dp.DataProvider.from_config(configs / "impressions.toml"), "item")) == [3, 4, 5, 16, 42]
+
+
+def test_self_play(tmp_path):
+    assert example("self_play.py", cwd=tmp_path).splitlines()[-1] == "epoch 2: 500 games"
