@@ -50,7 +50,10 @@ def seen(world_size):
 
 
 @pytest.fixture(params=[torchrun, pytest.param(ray, marks=pytest.mark.needs("ray"))])
-def launch(request, monkeypatch):
+def launch(request, monkeypatch, tmp_path):
+    # Without a cluster config, Ray asks the clouds' metadata addresses where it runs, even with usage stats off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps the cluster on loopback
     return request.param
