@@ -9,6 +9,7 @@ import numpy as np
 
 from dataprovider.provider import DataProvider
 from dataprovider.sources.hdf5.source import H5Source
+from dataprovider.sources.hdf5.writer import H5Writer
 
 _ROWS = {"electron": 300_000, "muon": 60_000, "pion": 15_000}
 _FEATURES = 16
@@ -49,10 +50,8 @@ def demo(epochs: int) -> None:
 
 
 def _write(folder: Path) -> dict[str, Path]:
-    import h5py
-
     rng, paths = np.random.default_rng(0), {name: folder / f"{name}.h5" for name in _ROWS}
     for name, count in _ROWS.items():
-        with h5py.File(paths[name], "w") as file:
-            file["x"] = rng.standard_normal((count, _FEATURES), np.float32) + rng.standard_normal(_FEATURES, np.float32)
+        x = rng.standard_normal((count, _FEATURES), np.float32) + rng.standard_normal(_FEATURES, np.float32)
+        H5Writer(paths[name]).write([{"x": x}])
     return paths

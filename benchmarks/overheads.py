@@ -1,0 +1,133 @@
+"""What the pipeline itself costs: latency, the coordinator's and fillers' CPU, and the choices of "auto"."""
+
+import itertools
+import statistics
+import subprocess
+import sys
+import time
+
+import dataprovider as dp
+from benchmarks import data, harness, peers
+from benchmarks.workloads import Workload
+
+
+def provider(name, batch_size, **options):
+    data.warm(data.paths(name))
+    return dp.DataProvider(dp.H5Source(data.paths(name), "x"), batch_size=batch_size, **options)
+
+
+def ready_batch():
+    """Microseconds in `next()` for a batch that is ready. The loop pauses between batches, as training would."""
+    figures = {}
+    for name, batch_size, pause in [("table", 32, 0.0002), ("table", 2048, 0.0005), ("images", 256, 0.005)]:
+        with provider(name, batch_size) as made:
+            stream, times = made.generate(), []
+            for _ in range(1000):
+                busy_until = time.perf_counter() + pause
+                while (started := time.perf_counter()) < busy_until:
+                    pass
+                batch = next(stream)
+                times.append(1e6 * (time.perf_counter() - started))
+        figures[f"{name}, {len(batch.x)}"] = dict(
+            median=statistics.median(times[100:]), mean=statistics.mean(times[100:])
+        )
+    return figures
+
+
+def first_batch():
+    """Seconds in a fresh interpreter, for a small file."""
+    code = (
+        "from time import perf_counter as now; a = now(); import sys, dataprovider as dp; b = now();"
+        "next(iter(dp.DataProvider([[sys.argv[1], 'x']], batch_size=10))); print(b - a, now() - b)"
+    )
+    runs = [subprocess.check_output([sys.executable, "-c", code, *data.paths("tiny")]).split() for _ in range(7)]
+    return {
+        name: statistics.median(float(run[at]) for run in runs) for at, name in enumerate(["import", "first batch"])
+    }
+
+
+def resume():
+    """Milliseconds from `load_state_dict` to the next batch."""
+    figures = {}
+    for weights in (None, {0: 1, 1: 2, 2: 10}):
+        spec = [[path, "x", number] for number, path in enumerate(data.paths("table-3-files"))]
+        with dp.DataProvider(spec, batch_size=1, class_weights=weights) as made:
+            times = {1: [], 10**6: []}
+            for _, (batch, own) in itertools.product(range(15), times.items()):
+                time.sleep(0.1)  # the readers finish what the last resume began
+                started = time.perf_counter()
+                made.load_state_dict(made.state_dict() | {"batch": batch})
+                next(made.generate())
+                own.append(1e3 * (time.perf_counter() - started))
+        figures["weighted" if weights else "plain"] = {batch: statistics.median(own) for batch, own in times.items()}
+    return figures
+
+
+def ten_times_the_rows():
+    """Rows a second. The smallest table fits the CPU's cache, and the largest is beyond the window."""
+    rates = {name: [] for name in ("table-tenth", "table", "table-tenfold")}
+    for _, (name, own) in itertools.product(range(3), rates.items()):
+        with provider(name, 2048) as made:
+            own.append(harness.steady_rate(made))
+    return {data.SETS[name][0][0]: statistics.median(own) for name, own in rates.items()}
+
+
+def cpu_by_role():
+    """CPU time, and from it the busy readers that one coordinator, or one filler, could keep fed."""
+    figures = {}
+    for name, batch_size in [("table", 2048), ("images", 256), ("images-gzip", 256)]:
+        with provider(name, batch_size) as made:
+            harness.drain(made)
+            before, _, after = made.statistics(), harness.steady_rate(made, 4), made.statistics()
+        cpu = dict.fromkeys(("coordinator", "filler", "reader"), 0)
+        for old, new in zip(before.workers, after.workers, strict=True):
+            cpu[new.role] += new.cpu_seconds - old.cpu_seconds
+        buckets, rows = after.buckets_filled - before.buckets_filled, after.rows_read - before.rows_read
+        figures[name] = {
+            role: dict(
+                us_per_bucket=1e6 * seconds / buckets,
+                ns_per_row=1e9 * seconds / rows,
+                readers_fed=cpu["reader"] / seconds,
+            )
+            for role, seconds in cpu.items()
+        }
+    return figures
+
+
+def automatic_options():
+    """The rate with "auto" over that of the best hand-set value, changing one option at a time."""
+    figures = {}
+    for name, batch_size, multipliers in [("table", 2048, (4, 8, 32, 64)), ("images", 256, (2, 4))]:
+        sweep = dict(n_readers=(1, 3, 4), n_fillers=(2,), n_buckets=(4, 6, 16), read_multiplier=multipliers)
+        settings = [{}, *({option: value} for option, values in sweep.items() for value in values)]
+        rates = [[] for _ in settings]
+        for _, (options, own) in itertools.product(range(5), zip(settings, rates, strict=True)):
+            with provider(name, batch_size, **options) as made:
+                own.append(harness.steady_rate(made, 0.5))
+        medians = [statistics.median(own) for own in rates]
+        figures[name] = dict(share_of_best=medians[0] / max(medians), best=str(settings[medians.index(max(medians))]))
+    return figures
+
+
+def training_step():
+    """The share of time spent waiting for gzip images, when a step takes 5 ms on an accelerator."""
+    figures = {}
+    for batch_size in (32, 256):
+        workload = Workload("images-gzip", batch_size)
+        for name, make in [("dataprovider", peers.provider), ("DataLoader", peers.loader_by_row)]:
+            epoch, shares = make(workload, 2), []
+            for number in range(2):
+                started, stepping = time.perf_counter(), 0
+                for _ in epoch(number):
+                    stepping -= time.perf_counter()
+                    time.sleep(0.005)
+                    stepping += time.perf_counter()
+                shares.append(1 - stepping / (time.perf_counter() - started))
+            figures[f"{name}, batches of {batch_size}"] = dict(first=shares[0], later=shares[1])
+    return figures
+
+
+if __name__ == "__main__":
+    harness.main(
+        "overheads", ready_batch, first_batch, resume, ten_times_the_rows, cpu_by_role, automatic_options, training_step
+    )
