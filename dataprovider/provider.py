@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -76,7 +77,7 @@ class DataProvider(GeneratorHandle):
         self._coordinator: Coordinator | None = None
         self._cursors: list[Cursor] = []
         self._handles: list[GeneratorHandle] = []
-        self._pid = os.getpid()
+        self._pid, self._lock = os.getpid(), threading.RLock()
 
     @classmethod
     def from_config(cls, path: PathLike, **overrides: Any) -> Self:
@@ -92,7 +93,9 @@ class DataProvider(GeneratorHandle):
 
     def start(self) -> Self:
         """Scan the sources and start the workers. After `stop()`, the handles go on from where they were."""
-        if self._coordinator is None:
+        with self._lock:
+            if self._coordinator is not None:
+                return self
             recipe = self._recipe
             if self._cursors:  # the writers have had their turn
                 recipe = dataclasses.replace(recipe, functions=dataclasses.replace(recipe.functions, writers=()))
@@ -137,7 +140,7 @@ class DataProvider(GeneratorHandle):
     @property
     def generators(self) -> list[GeneratorHandle]:
         """The `n_generators` handles. Each gets the whole stream."""
-        if not self._cursors:
+        if len(self._handles) < self._recipe.options.n_generators:
             self.start()
         return list(self._handles)
 
@@ -155,10 +158,14 @@ class DataProvider(GeneratorHandle):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A provider that has started is pickled as its first handle, and one that has not as itself."""
-        return super().__reduce__() if self._cursors else (_restore, (type(self), cloudpickle.dumps(vars(self))))
+        return (
+            super().__reduce__()
+            if self._cursors
+            else (_restore, (type(self), cloudpickle.dumps(vars(self) | {"_lock": None})))
+        )
 
 
 def _restore(kind: type[DataProvider], members: bytes) -> DataProvider:
     provider = kind.__new__(kind)
-    vars(provider).update(cloudpickle.loads(members))
+    vars(provider).update(cloudpickle.loads(members), _lock=threading.RLock())
     return provider

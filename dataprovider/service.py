@@ -10,7 +10,8 @@ from typing import Any, Literal
 from dataprovider.comm import control, link, runtime
 from dataprovider.comm.control import Facts
 from dataprovider.comm.statistics import Statistics
-from dataprovider.config import launcher, options, toml
+from dataprovider.config import launcher, options
+from dataprovider.config.modules import import_beside
 from dataprovider.config.recipe import Recipe
 from dataprovider.coordinator.launch import Coordinator, NameTaken
 from dataprovider.errors import ConfigError, ServiceError, nearest
@@ -93,9 +94,11 @@ def _delivery_of(facts: Facts) -> Callable[..., Any] | None:
     try:
         function: Callable[..., Any] = pickle.loads(facts.delivery)
     except ModuleNotFoundError as error:
-        if not (facts.config and error.name and toml.find_beside(Path(facts.config).parent, error.name)):
+        try:
+            import_beside(Path(facts.config or ".").parent, error.name or "")
+            function = pickle.loads(facts.delivery)
+        except ImportError:
             raise ConfigError(f"The service's delivery_function cannot be loaded here: {error}.") from None
-        function = pickle.loads(facts.delivery)
     return function
 
 

@@ -27,7 +27,7 @@ def isolated(monkeypatch):
     left = [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
     for process in left:
         process.kill()
-    sockets = [name for name in os.listdir(runtime) if name.endswith(".run")] if os.path.isdir(runtime) else []
+    sockets = [name for name in os.listdir(runtime) if name.endswith(".sockets")] if os.path.isdir(runtime) else []
     shutil.rmtree(folder)
     assert not left and not sockets
 

@@ -239,3 +239,11 @@ def test_the_bottleneck_names_a_costly_function(config):
     with pytest.raises(AttributeError):
         statistics.restarts = 1
     assert not psutil.pid_exists(statistics.pid)
+
+
+def test_a_users_files_in_the_runtime_folder_are_left_alone(config):
+    (folder := runtime.folder_of("mine")).mkdir()
+    (folder / "model.pt").touch()
+    list(dp.DataProvider.from_config(config()))
+    (folder / "model.pt").unlink()
+    folder.rmdir()

@@ -70,7 +70,10 @@ class Link:
 
     def check(self, timeout: float | None = 0) -> None:
         """Raise if the coordinator has gone. With no `timeout`, first wait for that or for a message."""
-        if self._error or any(fd == self._lifeline.socket.fileno() for fd, _ in self._poll.poll(timeout)):
+        ended = self._error or any(fd == self._lifeline.socket.fileno() for fd, _ in self._poll.poll(timeout))
+        if self.closed:  # by a signal handler, during the wait
+            raise ServiceError("This generator has been closed.")
+        if ended:
             self._fail()
 
     def _fail(self) -> NoReturn:

@@ -4,7 +4,6 @@ import fcntl
 import os
 import re
 import secrets
-import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,7 +15,8 @@ from dataprovider.errors import ConfigError, ServiceError
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _SOCKET_PATH_LIMIT = 100  # bytes; systems allow 104 or 108
 _UNNAMED = "@"  # no service name can start with it
-_SUFFIX = ".run"
+_SUFFIX = ".sockets"
+_OWN_FILE = re.compile(r"control|\d+-channel.*")
 
 
 def root() -> Path:
@@ -64,6 +64,10 @@ def control_socket(folder: Path) -> str:
     return str(folder / "control")
 
 
+def channel(folder: Path, peer: int) -> str:
+    return str(folder / f"{peer}-channel")
+
+
 def log_file(folder: Path) -> Path:
     return folder.with_suffix(".log")
 
@@ -91,12 +95,21 @@ def claimed(folder: Path) -> bool:
 
 def release(folder: Path) -> None:
     with suppress(FileNotFoundError), _locked(folder.parent):
-        shutil.rmtree(folder, ignore_errors=True)
+        _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    """Only what a coordinator makes, since the runtime folder may hold a user's own files."""
+    with suppress(OSError):
+        for path in folder.iterdir():
+            if _OWN_FILE.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+        folder.rmdir()
 
 
 def _remove_if_dead(folder: Path) -> None:
     with suppress(OSError), _locked(folder, fcntl.LOCK_NB):
-        shutil.rmtree(folder, ignore_errors=True)
+        _remove(folder)
 
 
 @contextmanager

@@ -28,9 +28,9 @@ class Recipe:
             summary[f"source {number}"] = source.recipe()
             for name in ("class_name", "split", "split_by"):
                 summary[f"{name} of source {number}"] = repr(getattr(source, name))
-        for name in ("filter_function", "process_function"):
+        for name in ("filter_function", "process_function", "worker_init_function"):
             summary[name] = describe(getattr(self.functions, name))
-        return summary
+        return summary | {"writers": repr([writer.path for writer in self.functions.writers])}
 
 
 def _sorted(value: Any) -> Any:

@@ -37,14 +37,25 @@ def resolve(given: Any, class_weights: Any) -> tuple[list[Source], Any]:
 
 def _source_for(path: Any, datasets: Any, class_name: Any) -> Source:
     kind = kind_of(path)
-    if kind == "text":
-        return TextSource(path, datasets if callable(datasets) else None, class_name=class_name)
     if kind == "array":
-        names = [datasets] if isinstance(datasets, str) else datasets
-        if not isinstance(names, list | tuple) or len(names) != 1:
-            raise ConfigError(f"{path} holds one array, so its row takes one name for it, not {datasets!r}.")
-        return ArraySource({names[0]: path}, class_name=class_name)
-    return H5Source(path, datasets, class_name=class_name)
+        return ArraySource(one_array(path, datasets), class_name=class_name)
+    if kind == "hdf5":
+        return H5Source(path, datasets, class_name=class_name)
+    if datasets is None or callable(datasets):
+        return TextSource(path, datasets, class_name=class_name)
+    name = _one_name(datasets, f"{path} is read line by line, so it takes a parse function, or one name for the line")
+    return TextSource(path, lambda line: [{name: line}], class_name=class_name)
+
+
+def one_array(path: Any, names: Any) -> dict[str, Any]:
+    return {_one_name(names, f"{path} holds one array, so it takes one name for that"): path}
+
+
+def _one_name(given: Any, rule: str) -> str:
+    name = given[0] if isinstance(given, list | tuple) and len(given) == 1 else given
+    if not isinstance(name, str):
+        raise ConfigError(f"{rule}, not {given!r}.")
+    return name
 
 
 def kind_of(path: Any) -> str:

@@ -1,10 +1,8 @@
 """Config files: the keys of `DataProvider`, and one `[[sources]]` table for each source."""
 
 import codecs
-import importlib
 import inspect
 import os
-import sys
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
@@ -13,6 +11,7 @@ from typing import Any
 
 from dataprovider.comm import drivers
 from dataprovider.config import options, specifications
+from dataprovider.config.modules import import_beside
 from dataprovider.errors import ConfigError, nearest
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.dataset import DatasetSource
@@ -49,6 +48,7 @@ _KINDS: dict[str, Callable[..., Source]] = {
     "text": TextSource,
     "store": _stored,
 }
+_TELLING_KEYS = {"arrays": "array", "dataset": "dataset", "folder": "store", "parse": "text"}
 _MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
@@ -112,7 +112,10 @@ class _Reader:
         return sources, table
 
     def _source(self, table: dict[str, Any]) -> Source:
-        kind = table.pop("kind", specifications.kind_of(table.get("path")))
+        telling = next((kind for key, kind in _TELLING_KEYS.items() if key in table), None)
+        kind = table.pop("kind", telling or specifications.kind_of(table.get("path")))
+        if kind == "array" and "path" in table:
+            table["arrays"] = specifications.one_array(table.pop("path"), table.pop("fields", None))
         if not isinstance(kind, str) or kind not in _KINDS:
             raise ConfigError(f"there is no kind {kind!r}. {nearest(kind, _KINDS)}")
         if isinstance(fields := table.get("fields"), dict):
@@ -161,9 +164,8 @@ class _Reader:
         module, _, attribute = str(name).partition(":")
         if not (isinstance(name, str) and module and attribute):
             raise ConfigError(f'{key} must be written "module:name", not {name!r}.')
-        find_beside(self._folder, module)
         try:
-            found = importlib.import_module(module)
+            found = import_beside(self._folder, module)
         except Exception as error:
             raise ConfigError(f"{key}: cannot import {module!r}: {error!r}") from error
         try:
@@ -171,15 +173,6 @@ class _Reader:
         except AttributeError:
             public = [each for each in dir(found) if not each.startswith("_")]
             raise ConfigError(f"{key}: {module!r} has no {attribute!r}. {nearest(attribute, public)}") from None
-
-
-def find_beside(folder: Path, module: str) -> bool:
-    """Make a module importable if it lies in `folder`. That stays on the path, since workers import it too."""
-    beside = folder / module.partition(".")[0]
-    if (found := beside.is_dir() or beside.with_suffix(".py").exists()) and str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-    importlib.invalidate_caches()
-    return found
 
 
 def _known(table: Mapping[str, Any], valid: list[str], misplaced: str) -> None:

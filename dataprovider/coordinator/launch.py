@@ -92,6 +92,7 @@ class Coordinator:
             resolve(recipe.shard) if n_writers else (0, 1),
         )
         ours, theirs = socket.socketpair()
+        ours.settimeout(None)  # whatever the job's default is
         self._lifeline = Lifeline(ours)
         _lifelines.add(self._lifeline)
         with ExitStack() as stack, ExitStack() as on_failure:
@@ -110,9 +111,7 @@ class Coordinator:
                 stack.callback(os.close, fds[-1])
                 with _sending(what):
                     parcel.pack(fds[-1], value)
-            path = [
-                os.path.abspath(each) for each in [*sys.path, Path(__file__).parents[2]] if isinstance(each, str | Path)
-            ]
+            path = [os.fspath(each) for each in [*sys.path, Path(__file__).parents[2]] if isinstance(each, str | Path)]
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, "dataprovider", json.dumps([path, life != "owned", fds])],
                 stdin=subprocess.DEVNULL,

@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataprovider.comm import control
 from dataprovider.comm.control import Control
 
+_LONGEST_WAIT = 2_000_000  # seconds; epoll takes milliseconds as an int
+
 
 class Stopped(Exception):
     """The coordinator has been told to end, or its owner has gone."""
@@ -37,7 +39,7 @@ class Loop:
 
     def wait(self, timeout: float | None) -> list[Callable[[], None]]:
         """The callbacks that are due. One may be stale by its turn, and must then do nothing."""
-        return [key.data for key, _ in self._selector.select(None if timeout is None else min(timeout, 86400))]
+        return [key.data for key, _ in self._selector.select(None if timeout is None else min(timeout, _LONGEST_WAIT))]
 
     def _on_signal(self) -> None:
         if set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:

@@ -1,10 +1,12 @@
 """The coordinator process, from its start to its exit."""
 
 import importlib
+import io
 import logging
 import os
 import resource
 import socket
+import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -81,6 +83,9 @@ def main(owner_fd: int, orders_fd: int, sources_fd: int, filters_fd: int, functi
 def _prepare_process() -> None:
     # Forking is safe here: the only other thread is ZeroMQ's, and no child touches what it owns.
     warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
+    for stream in (sys.stdout, sys.stderr):  # workers are ended by a signal, which would lose what they have printed
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         most = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)

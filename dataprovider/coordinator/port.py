@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from dataprovider.comm import messages
+from dataprovider.comm import messages, runtime
 from dataprovider.comm.driver import Channel, CommDriver
 from dataprovider.coordinator.loop import Loop
 
@@ -30,7 +30,7 @@ class Ports:
         return peer
 
     def name(self, peer: int) -> str:
-        return str(self._folder / f"{peer}-channel")
+        return runtime.channel(self._folder, peer)
 
     def connected(self, peer: int) -> None:
         """Both ends are open, so the name is no longer needed."""

@@ -41,7 +41,12 @@ def survey(
     line = Line(loop, ours, relay)
     try:
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            for callback in loop.wait(None):
+            if not (callbacks := loop.wait(options.worker_timeout)):
+                raise WorkerError(
+                    f"The scan of the sources has made no progress for {options.worker_timeout:g} s. If the storage, "
+                    "filter_function or parse is that slow and does not hang, raise worker_timeout."
+                )
+            for callback in callbacks:
                 callback()
     finally:
         kill_tree(pid)

@@ -206,7 +206,16 @@ class Cursor:
             self.start_epoch(found.epoch + 1)
             return
         stream, epoch, batch = state.resume(found, self.rules, self.stream)
-        schedule_of(self.rules, stream)  # may refuse, and then nothing has changed
+        try:
+            schedule_of(self.rules, stream)
+        except ConfigError:
+            raise ConfigError(
+                f"The rest of epoch {epoch} cannot make the same number of batches on each of {stream.world_size} "
+                f"ranks with batch_size={stream.batch_size}, and rows are never repeated as padding. Resume with the "
+                f"sizes of the state, or call set_epoch({epoch + 1}) to leave the rest out. A run with drop_last=True "
+                "or even_batches=False can be resumed at any size."
+            ) from None
         self.epoch, self.batch, self.resumed = epoch, batch, True
         self._follow(stream, self.rules)
-        self.prefetch()
+        if not self.closed:
+            self.prefetch()

@@ -102,15 +102,16 @@ class Order:
         stream = self._stream
         key = derive(stream.seed, "mix", stream.detour.restarts, 0 if self._once else epoch, stream.rank)
         # Sorting (noise, position) as one integer is several times as fast as an argsort of the noise.
-        low = np.uint64((1 << stream.batch_size.bit_length()) - 1)
-        keys = hashes(key, first * stream.batch_size, len(sizes) * stream.batch_size).reshape(len(sizes), -1) & ~low
-        keys |= np.arange(stream.batch_size, dtype=np.uint64)
-        keys.sort(axis=1)
-        order = (keys & low).astype(np.int64)
-        starts = edges_of(sizes)[:-1, None]
-        if len(rows) == order.size:
-            return rows.take((order + starts).ravel())
-        return rows.take((order + starts)[order < np.array(sizes)[:, None]])
+        low, full = np.uint64((1 << stream.batch_size.bit_length()) - 1), sizes.count(stream.batch_size)
+        shapes = [(full, stream.batch_size)] * bool(full) + [(1, size) for size in sizes[full:]]
+        orders, start = [], 0
+        for count, size in shapes:
+            keys = hashes(key, first * stream.batch_size, count * size).reshape(count, size) & ~low
+            keys |= np.arange(size, dtype=np.uint64)
+            keys.sort(axis=1)
+            orders.append(((keys & low).astype(np.int64) + (start + size * np.arange(count))[:, None]).ravel())
+            first, start = first + count, start + count * size
+        return rows.take(join(orders))
 
 
 class _Pages:

@@ -115,6 +115,12 @@ def _path_of(value: Any) -> Any:
         path = str(value.filename)
         same = path.endswith(".npy") and _examine(path)[1:4] == (value.offset, value.dtype, value.shape)
         return path if same else None
+    if isinstance(value, list | tuple) and value:
+        return (
+            value
+            if all(isinstance(each, os.PathLike) or (isinstance(each, str) and each.endswith(".npy")) for each in value)
+            else None
+        )
     return value if isinstance(value, str | os.PathLike) else None
 
 

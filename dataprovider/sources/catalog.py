@@ -60,6 +60,7 @@ class Catalog:
     def __init__(self, sources: Sequence[Source], found: Found, choices: Choices) -> None:
         self.parts, self.source_of, self.classes = found.parts, found.source_of, found.classes
         self.live = [index for index, source in enumerate(sources) if isinstance(source, LiveSource)]
+        self._mapped = choices.class_index_map is not None
         self.seeded = any(source.seeded for source in sources)
         self.longest_first = any(source.longest_first for source in sources)
         self.prefetches = any(type(source).prefetch is not Source.prefetch for source in sources)
@@ -232,6 +233,7 @@ class Catalog:
             "wrap_examples": rules.wrap_examples,
             "epoch_size": rules.epoch_size,
             "class_weights": _digest(rules.weights) or None,
+            "class_index_map": _digest(self.classes.indices) if self._mapped else None,
             "fields": _digest(sorted(each.name for each in self.fields)),
             "files": len(self.parts),
             "rows in the files": _digest([part.n_rows for part in static]),

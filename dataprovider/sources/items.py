@@ -43,13 +43,20 @@ def stack(column: Sequence[Any]) -> Array | list[Array]:
     try:
         if torch and isinstance(column[0], torch.Tensor):
             return values.as_array(torch.stack(list(column)))
-        array = values.as_array(column)
-    except (ValueError, RuntimeError, TypeError):
-        return [values.as_array(each) for each in column]
-    # NumPy would quietly turn numbers that stand among strings into text.
-    if array.dtype.kind == "U" and array.ndim == 1 and not all(isinstance(each, str) for each in column):
-        raise ValueError("it holds both numbers and text")
-    return array
+        return values.as_array(column)
+    except (ValueError, RuntimeError, TypeError) as error:
+        rows = [values.as_array(each) for each in column]
+        if len({row.shape for row in rows}) == 1:
+            raise ValueError(str(error)) from None
+        return rows
+
+
+def flatten(columns: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Dicts within a dict of columns become columns called `outer/inner`."""
+    found: dict[str, Any] = {}
+    for name, column in columns.items():
+        found |= flatten(column, f"{prefix}{name}/") if isinstance(column, Mapping) else {f"{prefix}{name}": column}
+    return found
 
 
 def describe(stacked: Array | list[Array]) -> FieldInfo | None:
@@ -69,6 +76,8 @@ def widest(infos: Sequence[FieldInfo | None]) -> FieldInfo | None:
         raise ValueError(f"it has the types {sorted('text' if each == TEXT else str(each) for each in dtypes)}")
     if len({len(shape) for shape in shapes}) > 1 or (None in infos and shapes == {()}):
         raise ValueError("its values differ in their number of axes")
+    if np.dtype(np.uint64) in dtypes and all(dtype.kind in "biu" for dtype in dtypes):
+        dtypes = {np.dtype(np.uint64)}  # NumPy would choose float64
     shape = tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in zip(*shapes, strict=True))
     return FieldInfo(
         dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes), (-1, *shape[1:]) if None in infos else shape
@@ -91,7 +100,8 @@ def conform(stacked: Array | list[Array], info: FieldInfo) -> Any:
         return stacked
     if stacked.dtype.kind in "biuf" and info.dtype.kind in "biufc":
         with np.errstate(all="ignore"):
-            if np.array_equal(cast := stacked.astype(info.dtype), stacked, equal_nan=True):
+            cast = stacked.astype(info.dtype)
+            if all(np.array_equal(each, stacked, equal_nan=True) for each in (cast, cast.real.astype(stacked.dtype))):
                 return cast
     kind = "text" if info.dtype == TEXT else info.dtype
     raise ValueError(f"it has the type {kind}, which cannot hold these {stacked.dtype} values")

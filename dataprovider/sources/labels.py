@@ -62,7 +62,10 @@ def _classify(values: Array, start: int, where: str) -> tuple[list[ClassName], A
     if values.dtype.kind in "bf":
         values = values.astype(np.int64)
     distinct = np.unique(values)
-    return distinct.tolist(), distinct.searchsorted(values)
+    names = [
+        name.encode(errors="backslashreplace").decode() if isinstance(name, str) else name for name in distinct.tolist()
+    ]
+    return names, distinct.searchsorted(values)
 
 
 def join_labels(pieces: list[tuple[Labels, int]]) -> Labels | None:

@@ -35,7 +35,7 @@ def is_pattern(name: str) -> bool:
 
 
 def expand(paths: Sequence[str], belongs: Callable[[str], bool]) -> list[str]:
-    """Every file meant. `belongs` picks among the files of a folder."""
+    """Every file meant, once. `belongs` picks among the files of a folder."""
     files, errors = [], []
     for path in paths:
         if os.path.isdir(path):
@@ -57,7 +57,7 @@ def expand(paths: Sequence[str], belongs: Callable[[str], bool]) -> list[str]:
     for file in files:
         if file != file.encode(errors="replace").decode():
             raise ConfigError(f"The path {file!r} is not valid UTF-8. Rename it.")
-    return files
+    return list(dict.fromkeys(files))
 
 
 def _matches(root: str, pattern: str) -> list[str]:

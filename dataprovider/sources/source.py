@@ -14,6 +14,7 @@ from dataprovider.memory.buckets import Array
 from dataprovider.plan.permutation import Rows
 from dataprovider.sources.labels import ClassName, Labels, read_labels
 from dataprovider.sources.stamps import Stamp
+from dataprovider.sources.values import as_array
 
 Ragged = Literal["pad", "list"]
 TEXT = np.dtype(str)
@@ -130,7 +131,10 @@ class Source(ABC):
     def labels(self, part: Part) -> Labels:
         """Each row's class. By default `label` names a field."""
         if not isinstance(self.label, str):
-            values = np.asarray(self.label)
+            try:
+                values = as_array(self.label)
+            except ValueError as error:
+                raise DataError(f"{part.name}: the label makes no array: {error}.") from None
             if values.shape[:1] != (part.n_rows,):
                 raise ConfigError(f"{part.name} has {part.n_rows:,} rows, but its label has the shape {values.shape}.")
             return read_labels(lambda rows: values[rows.start : rows.stop], part.n_rows, f"{part.name}: label")

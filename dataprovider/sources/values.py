@@ -41,6 +41,10 @@ def text(value: Any) -> Any:
 
 def as_array(value: Any) -> Array:
     """An array of numbers or text, or else `ValueError`. Python objects never cross to another process."""
+    if type(value) is bytes:  # as a string type, it would lose its trailing zeros
+        return np.frombuffer(value, np.uint8)
+    if isinstance(value, list | tuple) and value and type(value[0]) is bytes:
+        return np.stack([as_array(each) for each in value])
     try:
         array: Array = np.asarray(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, RuntimeError) as error:
@@ -49,4 +53,19 @@ def as_array(value: Any) -> Array:
         return np.array(array.tolist(), str)
     if array.dtype.hasobject:
         raise ValueError(f"it is a {type(value).__name__} that holds neither numbers alone nor text alone")
+    return _unspoilt(value, array) if isinstance(value, list | tuple) and array.size else array
+
+
+def _unspoilt(given: Any, array: Array) -> Array:
+    """NumPy quietly turns numbers among strings into text, and large integers into rounded floats."""
+    if array.dtype.kind == "U":
+        leaves = given if array.ndim == 1 else np.asarray(given, object).flat
+        if not all(isinstance(each, str) or np.asarray(each).dtype.kind == "U" for each in leaves):
+            raise ValueError("it holds both numbers and text")
+    elif array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
+        numbers = np.asarray(given, object).ravel().tolist()
+        if all(isinstance(each, int | np.integer) and each >= 0 for each in numbers):
+            return np.array(numbers, np.uint64).reshape(array.shape)
+        if any(isinstance(each, int | np.integer) and float(each) != int(each) for each in numbers):
+            raise ValueError("no one type holds all its numbers exactly")
     return array

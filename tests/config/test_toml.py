@@ -77,3 +77,13 @@ def test_text_that_is_not_utf8_names_its_line(folder):
     (folder / "c.toml").write_bytes(b"\n" + CONFIG.encode("cp1252"))
     with pytest.raises(dp.ConfigError, match="line 2 is not UTF-8"):
         dp.DataProvider.from_config(folder / "c.toml")
+
+
+def test_two_configs_may_have_modules_of_one_name(folder):
+    (other := folder / "other").mkdir()
+    (other / "steps.py").write_text("def double(batch):\n    return batch | {'x': 0 * batch['x']}\n")
+    (other / "data").symlink_to(folder / "data")
+    for each in (folder, other):
+        (each / "c.toml").write_text(CONFIG)
+    providers = [dp.DataProvider.from_config(each / "c.toml") for each in (folder, other)]
+    assert [provider[0].x.any() for provider in providers] == [True, False]

@@ -290,3 +290,31 @@ def test_starts_and_stops_leave_nothing(tmp_path, driver):
         gc.collect()
         footprints.append(footprint(psutil.Process()))
     assert len(set(footprints)) == 1 and not psutil.Process().children()
+
+
+def test_a_signal_handler_may_stop_a_provider_that_is_waited_for(tmp_path, driver):
+    code = """
+        import os, signal, socket, sys, dataprovider as dp
+        socket.setdefaulttimeout(0.001)
+        stuck = lambda batch: print(f"printed in a reader{os.linesep}", end="") or signal.pause()
+        provider = dp.DataProvider([[sys.argv[1], "x"]], batch_size=9, process_function=stuck, comm_driver=sys.argv[2])
+        signal.signal(signal.SIGTERM, lambda *_: provider.stop())
+        try:
+            provider.start()
+            print(f"started{os.linesep}", end="", flush=True)
+            list(provider)
+        except dp.ServiceError:
+            print("stopped")
+    """
+    job = python(code, numbered(tmp_path / "a.h5", 10), driver)
+    waiting_for = {"started\n", "printed in a reader\n"}
+    while waiting_for:
+        waiting_for.discard(job.stdout.readline() or pytest.fail(job.stderr.read()))
+    job.terminate()
+    assert job.stdout.read().endswith("stopped\n") and not output_of(job)
+
+
+def test_a_scan_that_hangs_is_reported(tmp_path):
+    options = dict(batch_size=1, filter_function=lambda *_: signal.pause(), worker_timeout=0.5)
+    with pytest.raises(dp.WorkerError, match=r"no progress.*worker_timeout"):
+        dp.DataProvider([[numbered(tmp_path / "a.h5", 5), "x"]], **options).start()

@@ -2,6 +2,7 @@ import itertools
 import json
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -151,3 +152,17 @@ def test_a_stopped_provider_says_so_and_can_start_again(make, epochs):
         next(stream)
     with provider:
         assert take(provider.generate(), 9) == epochs[0][1:]
+
+
+def test_threads_may_race_to_the_first_use(make, epochs):
+    provider = make(n_generators=2)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda index: frozen(provider.generators[index]), range(2))) == [epochs[0]] * 2
+    provider.stop()
+
+
+def test_a_rest_that_cannot_be_dealt_evenly_is_explained(make):
+    with make(batch_size=47) as provider:
+        take(provider, 2)
+    with make(rank=0, world_size=2) as other, pytest.raises(dp.ConfigError, match=r"rest of epoch 0.*set_epoch\(1\)"):
+        other.load_state_dict(provider.state_dict())

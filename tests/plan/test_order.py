@@ -234,3 +234,8 @@ def test_a_pool_of_runs_equals_a_pool_of_its_rows(gaps_and_lengths, block_rows):
     block_of = cut_blocks(edges[-1:], np.array([1]), block_rows)
     short, listed = Pool.of(runs, block_of), Pool.of(runs.take(np.arange(len(runs))), block_of)
     assert np.array_equal(short.blocks, listed.blocks) and np.array_equal(short.edges, listed.edges)
+
+
+def test_a_batch_size_beyond_the_data_costs_nothing():
+    (batch,) = batches(weighted_world([1, 2], 98, True)[0].order(1 << 30), 0)
+    assert len(batch) == 100

@@ -124,3 +124,19 @@ def test_ragged_items_are_padded():
     (batch,) = dp.DataProvider(source, batch_size=3, shuffle=False)
     assert batch.field_0.sum(axis=(1, 2)).tolist() == [4, 6, 2] and batch.field_0_length.tolist() == [2, 3, 1]
     assert batch.class_index.tolist() == [1, 2, 0] and batch.field_1.tolist() == ["word 2", "word 3", "word 1"]
+
+
+def test_large_integers_and_bytes_keep_their_values():
+    items = [(2**63 + 1, b"ab\0"), (5, b"\xff\xd8\0\0"), (2**63 + 3, b"")]
+    (batch,) = dp.DataProvider(dp.DatasetSource(items, ragged="pad"), batch_size=3, shuffle=False)
+    assert [(int(n), row[:length].tobytes()) for n, row, length in zip(*batch, strict=True)] == items
+    for spoilt in ([-1, 2**63 + 1], [0.5, 2**60 + 1], [[1, 2], ["x", "y"]], ["a", float("nan")]):
+        with pytest.raises(dp.ConfigError, match="makes no array"):
+            dp.ArraySource({"x": spoilt})
+
+
+def test_a_list_of_npy_files_is_read_and_not_delivered(tmp_path):
+    paths = [str(tmp_path / f"{index}.npy") for index in range(2)]
+    for index, path in enumerate(paths):
+        np.save(path, [index])
+    assert dp.DataProvider([[paths + paths[:1], "x"]], batch_size=9, shuffle=False)[0].x.tolist() == [0, 1]

@@ -8,8 +8,8 @@ import dataprovider as dp
 from dataprovider.sources.text.pieces import LINE_LIMIT
 from tests.support import joined
 
-LINES = ["one", "  twö ", "a\tb\x0cc", "\t"]
-TEXT = "name\n" + "\n\n".join(LINES) + "\n  \n"
+LINES = ["one", "  twö ", "a\tb\x0cc", "\tlast"]
+TEXT = "\nname\n" + "\n \t\n".join(LINES) + "\n  \n"
 
 
 def test_files_as_people_save_them(tmp_path):

@@ -144,3 +144,16 @@ def test_pack_repairs_a_layout(tmp_path):
     assert row_numbers(read_back(tmp_path / "out.h5", "x", 99)) == list(range(500))
     assert "--overwrite" in cli("pack", "c.toml", "out.h5", cwd=tmp_path).stderr
     assert "being read" in cli("pack", "c.toml", "a.h5", "--overwrite", cwd=tmp_path).stderr
+
+
+def test_a_list_of_arrays_is_a_batch_as_a_data_loader_yields_it(tmp_path):
+    assert dp.H5Writer(tmp_path / "a.h5").write([[np.ones((4, 2)), {"y": np.zeros((4, 2))}]]) == 4
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert file["field_0"][...].all() and file["field_1/y"].shape == (4, 2)
+
+
+@pytest.mark.parametrize("lengths", [[5, 2], [1, 2]])
+def test_lengths_that_stop_fitting_are_refused(tmp_path, lengths):
+    batches = [{"x": np.array([[1, 2], [1, last]]), "x_length": np.array(n)} for last, n in [(0, [2, 1]), (2, lengths)]]
+    with pytest.raises(dp.DataError, match="no longer fits 'x_length'"):
+        dp.H5Writer(tmp_path / "a.h5").write(batches)

@@ -41,6 +41,8 @@ class Table:
         if not (count := next(iter(counts))):
             return
         if not self._columns:
+            if nested := [name for name in fields for other in fields if other.startswith(f"{name}/")]:
+                raise ValueError(f"{nested[0]!r} names both a field and a group of fields")
             self._columns = {name: self._column(name, fields) for name in fields}
         if fields.keys() != self._columns.keys():
             raise ValueError(f"the fields are {list(fields)}, but at first they were {list(self._columns)}")
@@ -51,7 +53,8 @@ class Table:
     def _column(self, name: str, fields: Mapping[str, Any]) -> "_Fixed | _Varying":
         rows, lengths = fields[name], fields.get(f"{name}_length")
         if isinstance(rows, list):
-            return _Varying(self._file, name, rows[0].dtype, (-1, *rows[0].shape[1:]), False)
+            usual = max(rows, key=np.size)
+            return _Varying(self._file, name, usual.dtype, (-1, *usual.shape[1:]), False)
         if lengths is not None and _is_padded(rows, lengths):
             shape = (-1, *rows.shape[2:]) if np.ndim(lengths) == 1 else (-1,) * (rows.ndim - 1)
             return _Varying(self._file, name, rows.dtype, shape, True)
@@ -72,7 +75,7 @@ def _rows(name: str, value: Any) -> Array | list[Array]:
     """An array, or a list of rows. A list of arrays always counts as ragged, since later ones may differ."""
     try:
         listed = isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim)
-        if listed and len(value) and all(np.ndim(row) for row in value):
+        if listed and len(value) and all(type(row) is bytes or np.ndim(row) for row in value):
             return [values.as_array(row) for row in value]
         array = values.as_array(value)
     except ValueError as error:
@@ -86,16 +89,18 @@ def _is_padded(rows: Array, lengths: Any) -> bool:
     """Whether `rows` is what padding to the batch's longest would make of rows with these lengths."""
     if not isinstance(lengths, np.ndarray) or lengths.dtype.kind not in "iu" or rows.ndim < 2:
         return False
-    if lengths.shape[1:] not in ((), (rows.ndim - 1,)) or lengths.min() < 0:
+    if lengths.shape[1:] not in ((), (rows.ndim - 1,)):
         return False
     longest = tuple(np.atleast_1d(lengths.max(axis=0)).tolist())
     return longest == rows.shape[1 : 1 + len(longest)] and _unpadded(rows, lengths) is not None
 
 
 def _unpadded(rows: Array, lengths: Array) -> list[Array] | None:
-    """None if something other than padding would be cut off."""
-    shapes = lengths.reshape(len(rows), -1).tolist()
-    cut = [row[tuple(map(slice, shape))] for row, shape in zip(rows, shapes, strict=True)]
+    """None if the lengths do not fit the rows, or if something other than padding would be cut off."""
+    shapes = lengths.reshape(len(rows), -1)
+    if shapes.min() < 0 or (shapes > rows.shape[1 : 1 + shapes.shape[1]]).any():
+        return None
+    cut = [row[tuple(map(slice, shape))] for row, shape in zip(rows, shapes.tolist(), strict=True)]
     return cut if sum(map(np.count_nonzero, cut)) == np.count_nonzero(rows) else None
 
 
@@ -207,7 +212,7 @@ class _Varying:
 
     def append(self, rows: Any, lengths: Any) -> None:
         if self._padded and not isinstance(rows, list) and (rows := _unpadded(rows, lengths)) is None:
-            raise ValueError(f"{self._name!r} has values beyond '{self._name}_length', which would be lost")
+            raise ValueError(f"{self._name!r} no longer fits '{self._name}_length'; if that is no length, rename it")
         for dtype, shape in {
             (row.dtype, row.shape) for row in map(np.asarray, rows if self._ragged else rows[:1]) if row.size
         }:

@@ -190,7 +190,9 @@ def _row(
         return _stacked(f"{where}: the members {list(members)}", rows)
     if field.columns is not None:
         indices = np.asarray(field.columns)
-        if not shape or dtype.hasobject or indices.min() < -shape[0] or indices.max() >= shape[0]:
+        if dtype.hasobject:
+            raise ConfigError(f"{where} has a variable-length type, so columns can only name members of it.")
+        if not shape or indices.min() < -shape[0] or indices.max() >= shape[0]:
             cure = f" Its members are {list(dtype.names)}." if dtype.names else ""
             raise ConfigError(f"{where} has rows of shape {shape}, which lack the columns {field.columns}.{cure}")
         shape = (*indices.shape, *shape[1:])
@@ -224,7 +226,10 @@ def _stacked(what: str, rows: Sequence[tuple[np.dtype[Any], tuple[int, ...]]]) -
         raise DataError(f"{what} cannot be stacked, since their rows have the shapes {list(shapes)}.")
     if len(set(dtypes)) > 1 and len({"number" if each.kind in "biufc" else each.kind for each in dtypes} - {"V"}) != 1:
         raise DataError(f"{what} cannot be stacked, since they have the types {[str(each) for each in dtypes]}.")
-    return TEXT if TEXT in dtypes else np.result_type(*dtypes), (*shapes[0], len(rows))
+    common = TEXT if TEXT in dtypes else np.result_type(*dtypes)
+    if common.kind == "f" and all(each.kind in "biu" for each in dtypes):
+        raise DataError(f"{what} have no common integer type. Choose one with Field(dtype=...).")
+    return common, (*shapes[0], len(rows))
 
 
 def _attribute(where: str, node: Any, field: Field) -> Array:

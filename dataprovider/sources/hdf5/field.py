@@ -69,7 +69,7 @@ class Field:
         require(chosen != (), f"columns must be member names or indices, not {columns!r}")
         try:
             cast = None if dtype is None else np.dtype(dtype).newbyteorder("=")
-        except TypeError:
+        except (TypeError, ValueError, SyntaxError):
             cast = np.dtype(object)
         require(cast is None or not (cast.hasobject or cast.subdtype), f"dtype={dtype!r} is not a type to cast to")
         require(isinstance(attribute, str | None), f"attribute must be a name, not {attribute!r}")

@@ -135,7 +135,7 @@ def match_groups(path: str, patterns: Sequence[str]) -> list[str]:
             found += sorted(set(_walk(file, "", pattern.strip("/").split("/"), ())), key=natural)
         else:
             found.append(pattern.strip("/") or "/")
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _walk(group: Any, prefix: str, steps: list[str], above: tuple[Any, ...]) -> Iterator[str]:

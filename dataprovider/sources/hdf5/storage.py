@@ -21,6 +21,7 @@ _SMALL_CHUNK = 4 * KIB  # below this, HDF5's loop over plain chunks beats one in
 _SPARSE = 10_000  # ten times what deflate can achieve
 # HDF5 keeps a virtual dataset's source files open, and gives fill values when it cannot open one more.
 _VIRTUAL_FILES = 32
+_CONVERTED = "its type in the file is not a NumPy type, so HDF5 converts it"
 
 
 class Examined(Struct):
@@ -89,6 +90,11 @@ def examine(path: str, name: str, dataset: Any, stamp: Stamp) -> Examined:
             f"{where} needs the HDF5 filter {filters.name_of(missing[0])}, which is not installed. Most filters come "
             "with `pip install hdf5plugin`; for others, set HDF5_PLUGIN_PATH."
         )
+    if reason == _CONVERTED and nbytes:
+        try:
+            dataset[(slice(1),) * len(space)]
+        except (OSError, TypeError) as error:
+            raise DataError(f"{where} has a type that h5py cannot read: {error}") from None
     stored = Stored(path, name, dtype.base, shape, len(space), route, holder, offset, chunks, pipeline, folder, piece)
     stamps = list(dict.fromkeys(stamps))
     return Examined(stored, reason, stamps, zlib.crc32(sample), nbytes > _SPARSE * sum(each.size for each in stamps))
@@ -109,7 +115,7 @@ def _needs_conversion(dataset: Any) -> str:
         return "its rows vary in length"
     # h5py reports bfloat16, for one, as float32.
     if not dataset.id.get_type().equal(h5py.h5t.py_create(dataset.dtype, logical=True)):
-        return "its type in the file is not a NumPy type, so HDF5 converts it"
+        return _CONVERTED
     return ""
 
 

@@ -48,9 +48,13 @@ class H5Writer:
             for number, given in enumerate(batches):
                 if (batch := self.pre_write_function(given) if self.pre_write_function else given) is None:
                     continue
+                if isinstance(batch, list) and any(
+                    getattr(each, "ndim", 0) or isinstance(each, dict) for each in batch
+                ):
+                    batch = tuple(batch)  # as a DataLoader yields them
                 fields = batch._asdict() if hasattr(batch, "_asdict") else items.members(batch)
                 try:
-                    table.append({"data": batch} if fields is None else fields)
+                    table.append({"data": batch} if fields is None else items.flatten(fields))
                 except ValueError as error:
                     raise DataError(f"{self.path} was not written. In batch {number:,}, {error}.") from None
                 draft.check()

@@ -124,8 +124,20 @@ def _check_name(name: str) -> str:
 def _columns(samples: Any) -> dict[str, Any]:
     if isinstance(samples, np.ndarray) and not samples.dtype.hasobject:
         samples = {"field_0": samples}
+    if isinstance(samples, tuple) and any(getattr(each, "ndim", 0) for each in samples):
+        raise ValueError(
+            "a tuple of arrays could be one sample or many, so give a list of samples or a dict of columns"
+        )
     try:
-        found = samples if isinstance(samples, Mapping) else items.columns(each) if (each := list(samples)) else {}
+        found = (
+            items.flatten(samples)
+            if isinstance(samples, Mapping)
+            else items.columns(each)
+            if (each := list(samples))
+            else {}
+        )
+        if any(isinstance(each, str | bytes) for each in (samples, *found.values())):
+            raise TypeError
         lengths = {name: len(column) for name, column in found.items()}
     except TypeError:
         raise ValueError("add takes a list of samples, so put a single one in a list") from None
@@ -145,7 +157,7 @@ def _fit(name: str, before: encoding.Layout, columns: dict[str, Any]) -> tuple[e
             old = before.get(field) or new or FieldInfo(np.dtype(float), (-1,))
             info = items.widest([old, new and replace(new, dtype=old.dtype)]) or old
             if info.dtype.kind == "S" or (info.dtype == TEXT and info.shape):
-                raise ValueError("a store takes single strings, and bytes as uint8 arrays")
+                raise ValueError("a store takes single strings, and no arrays of them")
             layout[field] = info = replace(
                 info, dtype=info.dtype if info.dtype == TEXT else values.delivered(info.dtype)
             )

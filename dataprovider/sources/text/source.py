@@ -83,11 +83,14 @@ class TextSource(Source):
     def scan(self, item: Piece) -> list[Part]:
         data, path = item.read(), item.text.stamp.path
         starts, lengths, rows, numbers, offset = [], [], list[Any](), [], item.offset
+        header = self.header and item.first_line == 1
         for number, raw in enumerate(data.split(b"\n"), item.first_line):
             line = raw.removesuffix(b"\r")
             if len(line) > LINE_LIMIT:
                 raise pieces.too_long(path, number)
-            if line.strip(b" ") and not (self.header and number == 1):
+            if header and line.strip():
+                header = False
+            elif line.strip():
                 try:
                     made = self._rows(line, item.text.encoding)
                 except Exception as error:
