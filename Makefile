@@ -32,6 +32,7 @@ clean:
 .venv/core: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
+	$(BIN)/python -m compileall -q dataprovider
 	touch $@
 
 .venv/test .venv/lint .venv/bench: .venv/core

@@ -41,6 +41,8 @@ main(*fds)
 """
 # Readers are the parallelism. A pool of threads in each would only fight over the same cores.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLOSC_NTHREADS"), "1")
+# Or glibc hands each temporary array back to the system, and faulting it in again takes half of a filler's time.
+_KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(48 << 20)}
 _BAR_AFTER_SECONDS = 1.0
 _EXIT_SECONDS = 10.0
 
@@ -117,7 +119,7 @@ class Coordinator:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL if name else None,
                 pass_fds=fds,
-                env=_ONE_THREAD | dict(os.environ),
+                env=_ONE_THREAD | _KEEP_HEAP | dict(os.environ),
                 start_new_session=True,
             )
             on_failure.pop_all()

@@ -12,8 +12,12 @@ from dataprovider.sizes import KIB, MIB, format_size
 from dataprovider.sources.catalog import Catalog
 from dataprovider.workers.finish import fixed_shapes
 
-_BUCKET_BYTES = 4 * MIB  # enough to make a message's cost vanish, and small enough to stay in the CPU's last cache
-_BUCKET_ROWS = 1 << 16  # bounds the row lists of very narrow data
+# A bucket costs the coordinator, a filler and the consumer about half a millisecond together, whatever its size. But its
+# memory must be faulted in once, so the buckets together stay a small part of an epoch.
+_LEAST_BUCKET_BYTES, _USUAL_BUCKET_BYTES = 4 * MIB, 32 * MIB
+_BUCKET_BYTES_PER_READER = MIB  # more readers need larger buckets, or the coordinator would hold them back
+_BUCKET_FILLS_PER_EPOCH = 4  # and twice that where the first epoch must fault the cache in too
+_LEAST_ROW_BYTES = 64  # bounds the row lists of very narrow data
 _BUCKET_SECONDS = 0.02  # of a reader's time, so that costly batches spread over the readers
 _SHARE_BYTES = 16 * MIB  # a batch of twice this is filled by several readers
 _MOST_GATHERERS = 16  # plain copying saturates memory with fewer
@@ -28,6 +32,7 @@ class Sizing:
     n_fillers: int
     n_buckets: int  # for each consumer, or each group that moves together
     read_multiplier: int | None
+    bucket_bytes: int  # to aim for
     row_bytes: int  # as delivered
     plain: bool  # a batch is only gathered, so its cost and size are known beforehand
     window_rows: int  # cache rows that one consumer needs
@@ -40,7 +45,7 @@ class Sizing:
         """`row_seconds` and `row_bytes` are as measured so far."""
         if self.read_multiplier:
             return self.read_multiplier
-        rows = min(_BUCKET_ROWS, _BUCKET_BYTES / max(1, self.row_bytes, row_bytes))
+        rows = self.bucket_bytes / max(_LEAST_ROW_BYTES, self.row_bytes, row_bytes)
         if not self.plain:
             rows = 0 if row_seconds is None else min(rows, _BUCKET_SECONDS / max(row_seconds, 1e-12))
         return max(1, int(rows // batch_size))
@@ -78,8 +83,12 @@ def size(options: Options, catalog: Catalog, processed: bool, alone: bool) -> Si
     n_fillers = options.n_fillers or -(-n_readers // _READERS_PER_FILLER[plain and row_bytes < _NARROW_ROW])
 
     n_rows = options.epoch_size or catalog.rules.n_rows
-    bucket = max(_BUCKET_BYTES, min(n_rows, options.batch_size * (options.read_multiplier or 1)) * row_bytes)
-    n_buckets = options.n_buckets or max(2, min(2 * n_readers + 4, memory // neighbours // 4 // bucket))
+    budget = memory // neighbours // 8  # for the buckets
+    bucket = max(_LEAST_BUCKET_BYTES, min(n_rows, options.batch_size * (options.read_multiplier or 1)) * row_bytes)
+    n_buckets = options.n_buckets or max(2, min(n_readers + min(n_readers, 8) + 4, 2 * budget // bucket))
+    largest = max(_USUAL_BUCKET_BYTES, n_readers * _BUCKET_BYTES_PER_READER)
+    together = min(budget, n_rows * row_bytes // (_BUCKET_FILLS_PER_EPOCH * (2 if catalog.cached else 1)))
+    bucket_bytes = max(_LEAST_BUCKET_BYTES, min(largest, together // n_buckets))
 
     layout, width = catalog.layout, sum(catalog.cached.values())
     window = usual = most = 0
@@ -102,6 +111,7 @@ def size(options: Options, catalog: Catalog, processed: bool, alone: bool) -> Si
         n_fillers,
         n_buckets,
         options.read_multiplier,
+        bucket_bytes,
         row_bytes,
         plain,
         window,

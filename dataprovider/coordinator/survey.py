@@ -1,5 +1,6 @@
 """Scan the sources in a child, so that the coordinator never runs a user's code or opens a file."""
 
+import gc
 import os
 import socket
 import time
@@ -73,6 +74,7 @@ def _scan(options: Options, sources: int, filters: int, functions: int, result: 
             told = time.monotonic()
             line.sendall(control.frame(control.Scanning(done, total)))
 
+    gc.set_threshold(100_000)  # with many parts, collecting would take as long as the scan
     found: Catalog | Failure
     try:
         loaded = load(sources, "the sources")

@@ -15,6 +15,7 @@ Rows = NDArray[np.int64]
 _SORTED_UP_TO = 4096
 # Four rounds leave a measurable link between positions that share their high half.
 _DOUBLE_ROUNDS = 3
+_AT_A_TIME = 8192  # positions, so that the rounds work within the CPU's cache
 
 
 def derive(*words: int | str) -> int:
@@ -58,7 +59,7 @@ class Feistel:
         self._reduced = np.tile(np.arange(highs) << self._bits, _DOUBLE_ROUNDS + 1)
 
     def __call__(self, positions: Rows) -> Rows:
-        values = self._encrypt(positions)
+        values = join([self._encrypt(positions[at : at + _AT_A_TIME]) for at in range(0, len(positions), _AT_A_TIME)])
         # The network's domain is slightly larger than `size`. Following the cycle leads back inside.
         outside = np.flatnonzero(values >= self._size)
         while len(outside):

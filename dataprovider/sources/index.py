@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from dataprovider import machine
 from dataprovider.errors import DataError
-from dataprovider.memory import dtypes
+from dataprovider.sources import records
 from dataprovider.sources.source import Part, Source
 from dataprovider.sources.stamps import Stamp
 from dataprovider.version import __version__
@@ -26,12 +25,13 @@ _FORMAT = 1
 _WORTH_SECONDS = 0.25  # a quicker scan leaves nothing behind
 _WORTH_PARTS = 100
 _MOST_INDICES = 64
+_decode = records.decoder(list[Part])
 
 
 class Index:
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        self._recipes = [source.recipe() if source.key_type else "" for source in sources]
+        self._recipes = [source.recipe() if source.indexed else "" for source in sources]
         self._path = machine.cache_folder() / "index" / _hash(_FORMAT, __version__, *self._recipes)
         self._stored: dict[str, msgspec.Raw] = {}
         self._current: dict[str, msgspec.Raw | list[Part]] = {}
@@ -45,22 +45,19 @@ class Index:
         return f"{number}:{item!r}"
 
     def get(self, number: int, item: Any) -> list[Part] | None:
-        key_type = self._sources[number].key_type
-        if not key_type or (raw := self._stored.get(name := self._name(number, item))) is None:
+        if not self._sources[number].indexed or (raw := self._stored.get(name := self._name(number, item))) is None:
             return None
         try:
-            parts = msgspec.msgpack.decode(raw, type=list[Part], dec_hook=_decode)
+            parts: list[Part] = _decode(raw)
             if any(Stamp.of(stamp.path) != stamp for stamp in {each for part in parts for each in part.stamps}):
                 return None
-            for part in parts:
-                part.key = msgspec.convert(part.key, key_type, dec_hook=_decode)
         except (msgspec.DecodeError, DataError):
             return None
         self._current[name] = raw
         return parts
 
     def put(self, number: int, item: Any, parts: list[Part]) -> None:
-        if self._sources[number].key_type and parts:
+        if self._sources[number].indexed and parts:
             self._current[self._name(number, item)] = parts
             self._new_parts += len(parts)
 
@@ -69,7 +66,7 @@ class Index:
             return
         folder = self._path.parent
         with suppress(OSError, UnicodeError):  # a read-only home must not stop training
-            body = zlib.compress(msgspec.msgpack.encode(self._current, enc_hook=_encode), 1)
+            body = zlib.compress(records.encode(self._current), 1)
             folder.mkdir(0o700, parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
                 file.write(body)
@@ -80,15 +77,3 @@ class Index:
 
 def _hash(*words: object) -> str:
     return hashlib.blake2b(repr(words).encode(), digest_size=16).hexdigest()
-
-
-def _encode(value: Any) -> Any:
-    if isinstance(value, np.dtype):
-        return dtypes.describe(value)
-    return dtypes.describe(value.dtype), value.shape, value.tobytes()
-
-
-def _decode(kind: type, value: Any) -> Any:
-    if kind is np.dtype:
-        return dtypes.parse(value)
-    return np.ndarray(value[1], dtypes.parse(value[0]), value[2])

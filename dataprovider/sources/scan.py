@@ -19,7 +19,7 @@ from dataprovider.sources.choices import Choices
 from dataprovider.sources.index import Index
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.selection import Mask, filter_mask
-from dataprovider.sources.source import FieldInfo, LiveSource, Part, Source
+from dataprovider.sources.source import LiveSource, Part, Source
 
 T = TypeVar("T")
 Filter = Callable[..., Any] | Mapping[ClassName, Callable[..., Any]]
@@ -65,9 +65,10 @@ def scan(sources: Sequence[Source], choices: Choices, filters: Filter | None, pr
 
     if barren := sorted(set(numbers) - set(source_of)):
         raise combined([sources[number].nothing_found() for number in barren])
-    shared: dict[tuple[Any, ...], dict[str, FieldInfo]] = {}
+    shared: dict[tuple[Any, ...], Any] = {}
     for part in parts:
         part.fields = shared.setdefault(tuple(part.fields.items()), part.fields)
+        part.stamps = shared.setdefault(part.stamps, part.stamps) if part.stamps else ()
     found = Found(parts, source_of, classes_of(sources, parts, choices))
 
     if filters is not None:

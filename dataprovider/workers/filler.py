@@ -16,11 +16,13 @@ from dataprovider.memory.requests import ReadRequest, Requests
 from dataprovider.plan.order import Order
 from dataprovider.plan.permutation import Rows
 from dataprovider.plan.stream import Stream
+from dataprovider.sources.catalog import Catalog
 from dataprovider.sources.source import LiveSource
 from dataprovider.workers.context import Context
 from dataprovider.workers.loop import Send
 
 _STREAMS = 64  # whose orders are kept ready
+_ROWS_THAT_MISS_NO_BLOCK = 16  # for each block; with more, it is not worth finding out which they touch
 _NONE = np.empty(0, np.int64)
 
 
@@ -54,7 +56,7 @@ class Filler:
         if not task.look_ahead:
             ahead = _NONE
         self._read_ahead.fetch(ahead)
-        blocks = _distinct(catalog.block_of(rows), catalog.n_cacheable) if catalog.n_cacheable else _NONE
+        blocks = _cached_blocks(catalog, rows)
         request = ReadRequest(rows, np.array(sizes), blocks, blocks, ahead[ahead < catalog.n_cacheable])
         self._requests.write(task.bucket, request)
         if (size := min(len(rows) * self._row_bytes, buckets.BUCKET_LIMIT)) > self._reserved.get(task.bucket, 0):
@@ -75,7 +77,13 @@ class Filler:
         return Refreshed(task.token, snapshot, rules.n_rows, rules.class_rows, rules.windowed)
 
 
-def _distinct(blocks: Rows, limit: int) -> Rows:
+def _cached_blocks(catalog: Catalog, rows: Rows) -> Rows:
+    limit, every = catalog.n_cacheable, catalog.layout.blocks
+    if not limit:
+        return _NONE
+    if catalog.rules.shuffle and not catalog.rules.windowed and len(rows) > _ROWS_THAT_MISS_NO_BLOCK * len(every):
+        return every[every < limit]
+    blocks = catalog.block_of(rows)
     if limit > 16 * len(blocks):
         return np.unique(blocks[blocks < limit])
     seen = np.zeros(limit + 1, bool)

@@ -54,6 +54,9 @@ class Gatherer:
         """Take note of where a request's blocks lie."""
         self._current = catalog
         self._address[request.blocks] = request.addresses
+        shifts = request.addresses - self._catalog.block_of.edges.take(request.blocks)
+        # Data that fits the cache often lies there in file order, and then no row's block need be looked up.
+        self._shift = int(shifts[0]) if len(shifts) and (shifts == shifts[0]).all() else None
         self._in_one_take = bool((request.addresses >= 0).all()) and not catalog.live
 
     def gather(self, rows: Rows, out: Mapping[str, Array]) -> dict[str, list[Any]]:
@@ -62,7 +65,7 @@ class Gatherer:
         lists: dict[str, list[Any]] = {each.name: [None] * len(rows) for each in catalog.fields if not each.fixed}
         fields = catalog.fields
         if self._in_one_take and (at_once := [each for each in self._cached if each.fixed]):
-            places = self._places(rows, catalog.block_of(rows))
+            places = self._places(rows, catalog.block_of(rows)) if self._shift is None else rows + self._shift
             for field in at_once:
                 gather(self._cache.arrays[field.name], places, out[field.name])
             fields = [each for each in fields if each not in at_once]

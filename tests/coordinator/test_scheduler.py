@@ -33,7 +33,7 @@ class Generator:
 
 class Simulation:
     def __init__(self, n_buckets=4, multiplier=1, cache_rows=20):
-        sizing = Sizing(2, 1, n_buckets, multiplier, 1, True, 8, cache_rows, cache_rows, 1, 100)
+        sizing = Sizing(2, 1, n_buckets, multiplier, 1, 1, True, 8, cache_rows, cache_rows, 1, 100)
         self.scheduler = Scheduler(sizing, Supply(BLOCK_ROWS, int(BLOCK_ROWS.sum()), sizing), False)
         self.numbers, self.now, self.n_buckets = itertools.count(), 0.0, n_buckets
         self.tasks, self.generators, self.requests, self.memory = {}, {}, {}, {}

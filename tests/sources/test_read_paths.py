@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dataprovider as dp
+from dataprovider.sources.hdf5.key import origins
 from tests.support import catalog_of
 
 TYPES = [
@@ -46,7 +47,7 @@ def read(path, field, rows=None):
     rows = range(part.n_rows) if rows is None else rows
     out = np.empty((len(rows), *part.fields["x"].shape), part.fields["x"].dtype)
     source.read_into(part, rows, {"x": out})
-    return part.key["x"].arrays[0].route, out
+    return origins(part.key)["x"].arrays[0].route, out
 
 
 @given(st.data())
@@ -130,3 +131,16 @@ def test_a_damaged_chunk_is_an_error(tmp_path, options, chunk, problem):
         x.id.write_direct_chunk((4,), chunk)
     with pytest.raises(dp.DataError, match=rf"a\.h5: 'x', rows 0 to 15.*{problem}"):
         read(tmp_path / "a.h5", dp.Field("x"))
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("maxshape", [(301, 50), (None, 50), (301, None), (None, None)])
+def test_listed_chunks_equal_h5py(tmp_path, libver, maxshape):
+    values = np.arange(301 * 50).reshape(301, 50)
+    with h5py.File(tmp_path / "a.h5", "w", libver=libver, userblock_size=512) as file:
+        options = dict(chunks=(2, 7), maxshape=maxshape, compression="gzip", shuffle=True, fillvalue=-1)
+        x = file.create_dataset("x", values.shape, values.dtype, **options)
+        x[:100], x[140:] = values[:100], values[140:]
+        x.id.write_direct_chunk((4, 7), values[4:6, 7:14].tobytes(), filter_mask=0b11)
+        expected = np.where((np.arange(301)[:, None] - 100) // 40 == 0, -1, values)
+    assert np.array_equal(read(tmp_path / "a.h5", dp.Field("x"))[1], expected)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dataprovider.sources.hdf5 import boxes
+from dataprovider.sources.hdf5.key import origins
 from dataprovider.sources.hdf5.source import H5Source
 
 _FILES = 8  # of each source; they are opened beforehand, which favours h5py
@@ -14,7 +15,10 @@ _FILES = 8  # of each source; they are opened beforehand, which favours h5py
 def rate(sources: Sequence[H5Source], seconds: float) -> tuple[int, int, float] | None:
     """Rows, bytes and seconds."""
     parts = [
-        (part.n_rows, [(boxes.dataset_of(each), origin.axis) for origin in part.key.values() for each in origin.arrays])
+        (
+            part.n_rows,
+            [(boxes.dataset_of(each), origin.axis) for origin in origins(part.key).values() for each in origin.arrays],
+        )
         for source in sources[:_FILES]
         for item in source.locate()[:_FILES]
         for piece in source.divide(item)[:1]

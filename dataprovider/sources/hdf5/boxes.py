@@ -11,6 +11,7 @@ from dataprovider.sizes import MIB
 from dataprovider.sources import file_maps
 from dataprovider.sources.hdf5 import files, filters
 from dataprovider.sources.hdf5.key import Stored
+from dataprovider.sources.hdf5.raw_chunks import raw_chunks
 
 Box = tuple[range, ...]
 
@@ -22,7 +23,7 @@ def read_box(stored: Stored, box: Box, out: Array) -> None:
     if not out.size:
         return
     if stored.route == "chunks":
-        _Chunks(stored).read(box, out)
+        _Chunks(stored, out.nbytes).read(box, out)
     elif stored.route == "h5py":
         _read_through_h5py(stored, box, out)
     elif box and out.flags.c_contiguous and out.shape[1:] == stored.shape[1:]:
@@ -61,12 +62,11 @@ def _read_through_h5py(stored: Stored, box: Box, out: Array) -> None:
 
 
 class _Chunks:
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: Stored, wanted: int) -> None:
         assert stored.chunks is not None
         self._stored, self._shape = stored, stored.chunks
-        self._fetch = files.pool.dataset(stored.path, stored.name).id.read_direct_chunk
         self._nbytes = math.prod(self._shape) * stored.dtype.itemsize
-        self._raw = np.empty(self._nbytes + self._nbytes // 8 + 1024, np.uint8)  # compression can make a chunk larger
+        self._fetch = raw_chunks(stored).fetcher(-(-wanted // self._nbytes), self._nbytes)
         self._chunk = np.empty(self._shape, stored.dtype)
 
     def read(self, box: Box, out: Array) -> None:
@@ -106,10 +106,7 @@ class _Chunks:
 
     def _decode(self, corner: tuple[int, ...], out: Array) -> None:
         stored = self._stored
-        try:
-            skipped, raw = self._fetch(corner[: stored.rank], out=self._raw)
-        except (RuntimeError, ValueError, OSError):
-            raw = None  # absent, so it has the fill value; or damaged, which HDF5 will report
+        skipped, raw = self._fetch(corner)
         # An edge chunk may be stored unfiltered with nothing in its mask to say so.
         if raw and not (len(raw) == self._nbytes and stored.pipeline and self._at_edge(corner)):
             filters.decode(raw, stored.pipeline, skipped, out)

@@ -15,7 +15,7 @@ from dataprovider import machine
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest
 from dataprovider.memory.buckets import Array
 from dataprovider.sizes import MIB, TIB, format_size
-from dataprovider.sources import values
+from dataprovider.sources import records, values
 from dataprovider.sources.file_maps import opened
 from dataprovider.sources.hdf5 import files, reading, storage
 from dataprovider.sources.hdf5.field import UNSET, Field
@@ -43,7 +43,7 @@ def describe(
     name = path if group is None else f"{path}::{group}"
     stamps = {each: Stamp.of(each) for each in (path, *parallel.values())}
     if group is None and not any(len(files.pool.file(each)) for each in stamps):
-        return Part(name, 0, {}, {}, stamps=tuple(stamps.values()))
+        return Part(name, 0, {}, records.encode({}), stamps=tuple(stamps.values()))
     found: dict[Field, _Found] = {}
     errors: list[DataProviderError] = []
     for field in dict.fromkeys([*fields.values(), *([label] if label else [])]):
@@ -84,7 +84,7 @@ def describe(
         name,
         n_rows,
         infos,
-        {output: found[field].origin for output, field in fields.items()},
+        records.encode({output: found[field].origin for output, field in fields.items()}),
         _chunk_rows([found[field].origin for field in fields.values() if not found[field].info.varies]),
         row_bytes,
         (first, stop) if first < stop else (0, 0),

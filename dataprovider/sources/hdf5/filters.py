@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
+from typing import Any
 
 import h5py
 import imagecodecs
@@ -57,18 +59,18 @@ def decode(raw: memoryview, filters: Sequence[Filter], skipped: int, out: Bytes)
     if skipped:
         filters = [each for index, each in enumerate(filters) if not skipped >> index & 1]
     data = raw
-    for index in reversed(range(len(filters))):
+    for index in range(len(filters) - 1, -1, -1):
         number, element = filters[index]
         if number == FLETCHER32:
             data = _verified(data)
             continue
         size = len(data)
         if number != SHUFFLE:
-            size = len(out) + _CHECKSUM_BYTES * sum(earlier == FLETCHER32 for earlier, _ in filters[:index])
+            size = len(out) + (index and _CHECKSUM_BYTES * sum(earlier == FLETCHER32 for earlier, _ in filters[:index]))
         target = out if index == 0 and size == len(out) else np.empty(size, np.uint8)
         if number == SHUFFLE:
             _unshuffle(np.frombuffer(data, np.uint8), element, target)
-        elif (got := len(getattr(imagecodecs, _CODECS[number] + "_decode")(data, out=target.data))) != size:
+        elif (got := len(_decoder(number)(data, out=target.data))) != size:
             raise ValueError(f"a chunk decodes to {got:,} bytes, and should have {size:,}")
         if target is out:
             return
@@ -76,6 +78,11 @@ def decode(raw: memoryview, filters: Sequence[Filter], skipped: int, out: Bytes)
     if len(data) != len(out):
         raise ValueError(f"a chunk has {len(data):,} bytes, and should have {len(out):,}")
     out.data[:] = data
+
+
+@cache
+def _decoder(number: int) -> Any:
+    return getattr(imagecodecs, _CODECS[number] + "_decode")
 
 
 def _verified(data: memoryview) -> memoryview:

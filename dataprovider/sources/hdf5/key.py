@@ -1,10 +1,12 @@
 """What a scan keeps of each field, so that a reader can go straight to its bytes."""
 
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
 from msgspec import Struct
 
+from dataprovider.sources import records
 from dataprovider.sources.stamps import Stamp
 
 FORMAT = 1
@@ -40,3 +42,13 @@ class Origin(Struct, array_like=True, gc=False):
     axis: int | None = 0
     constant: np.ndarray | None = None
     row_shape: tuple[int, ...] | None = None  # of rows that `H5Writer` stored flat
+
+
+_decode = records.decoder(dict[str, Origin])
+
+
+@lru_cache(1024)
+def origins(key: bytes) -> dict[str, Origin]:
+    """A part's key stays encoded until it is needed: as objects, those of 100,000 parts take seconds to hand over."""
+    found: dict[str, Origin] = _decode(key)
+    return found

@@ -13,7 +13,7 @@ from dataprovider.memory.buckets import Array
 from dataprovider.plan.permutation import Rows
 from dataprovider.sources import paths
 from dataprovider.sources.hdf5.field import Field
-from dataprovider.sources.hdf5.key import Origin
+from dataprovider.sources.hdf5.key import origins
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import Part, Source
 
@@ -38,7 +38,7 @@ class H5Source(Source):
     """
 
     cacheable = True
-    key_type = dict[str, Origin]
+    indexed = True
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class H5Source(Source):
     def filter(self, part: Part, function: Callable[..., Any]) -> Any:
         from dataprovider.sources.hdf5 import boxes, files
 
-        for origin in part.key.values():
+        for origin in origins(part.key).values():
             for stored in origin.arrays:
                 boxes.load_filters(stored)
         path = part.stamps[0].path
@@ -141,7 +141,7 @@ class H5Source(Source):
         found: dict[str, Any] = {}
         for name in fields:
             if (info := part.fields[name]).varies:
-                found[name] = self._reading.read_varying(self.fields[name], part.key[name], rows)
+                found[name] = self._reading.read_varying(self.fields[name], origins(part.key)[name], rows)
             else:
                 found[name] = np.empty((len(rows), *info.shape), info.dtype)
                 self.read_into(part, rows, {name: found[name]})
@@ -153,12 +153,12 @@ class H5Source(Source):
                 stored = self._reading.stored_rows(self._masks[name], rows)
                 target[...] = (stored >= 0) & (stored < part.n_rows)
             else:
-                self._reading.read_fixed(self.fields[name], part.key[name], part.n_rows, rows, target)
+                self._reading.read_fixed(self.fields[name], origins(part.key)[name], part.n_rows, rows, target)
 
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:
         for name in fields:
             if name in self.fields:
-                self._reading.read_ahead(self.fields[name], part.key[name], part.n_rows, rows)
+                self._reading.read_ahead(self.fields[name], origins(part.key)[name], part.n_rows, rows)
 
 
 def is_hdf5(path: str) -> bool:

@@ -1,0 +1,78 @@
+"""What users stored with a release opens in every later one. Never change or make anew what this file compares with."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dataprovider as dp
+from dataprovider.plan.stream import Detour, Stream
+from dataprovider.sources.selection import split_masks
+from tests.plan.world import World, batches
+from tests.support import joined
+
+STORED = Path(__file__).parent / "stored"
+LABELS = np.arange(30_000) ** 2 % 7 % 3
+WEIGHTED = dict(labels=LABELS, weights=[1, 0.25, 3])
+ORDERS = {
+    "small": (dict(files=[40, 60]), Stream(0, 7, 0, 1)),
+    "whole": (dict(files=[30_000]), Stream(5, 100, 1, 3)),
+    "once": (dict(files=[30_000], shuffle="once", epoch_size=7001), Stream(0, 100, 0, 2)),
+    "windows": (dict(files=[9000, 21_000], window=6000, chunk=11), Stream(1, 64, 2, 3)),
+    "resharded": (dict(files=[30_000], window=6000), Stream(1, 64, 1, 3, Detour(0, ((2, 50, 9),), ((0, 2),)))),
+    "weights": (dict(files=[30_000], **WEIGHTED), Stream(2, 37, 6, 7)),
+    "weights, windows": (dict(files=[30_000], window=6000, **WEIGHTED), Stream(2, 37, 0, 2, Detour(restarts=1))),
+    "labels in step": (dict(files=[30_000], window=6000, in_step=True, **WEIGHTED), Stream(2, 37, 1, 2)),
+    "no wrapping": (
+        dict(files=[30_000], window=6000, in_step=True, wrap_examples=False, **WEIGHTED),
+        Stream(2, 37, 0, 1),
+    ),
+}
+
+
+def digest(arrays):
+    return hashlib.sha256(repr([array.tolist() for array in arrays]).encode()).hexdigest()[:16]
+
+
+def digests():
+    found = {}
+    for name, (world, stream) in ORDERS.items():
+        order = World(**world).follow(stream)
+        found[name] = digest(batch for epoch in (0, 1, 1000) for batch in batches(order, epoch))
+    source = dp.ArraySource({"x": [0]}, split=(0.2, 0.7))
+    found["split"] = digest(split_masks(source, [dp.Part("", rows, {}) for rows in (3000, 5000)]))
+    process = lambda batch, rng: {"seed": np.uint64(rng.bit_generator.seed_seq.entropy)}  # noqa: E731
+    found["seeds"] = digest(
+        seed for (seed,) in dp.DataProvider(dp.ArraySource({"x": [0, 1]}), batch_size=1, process_function=process)
+    )
+    return found
+
+
+def test_the_order_is_pinned():
+    assert digests() == json.loads((STORED / "order.json").read_text())
+
+
+def test_a_written_file_of_version_1():
+    (batch,) = dp.DataProvider([[STORED / "written-1.h5", ["n", "word", "steps"]]], batch_size=500, shuffle=False)
+    assert batch.n.tolist() == list(range(120)) and batch.word.tolist() == [f"é{n}" for n in range(120)]
+    assert np.array_equal(batch.steps_length, batch.n % 4)
+    assert np.array_equal(batch.steps.sum(axis=(1, 2)), 2 * batch.n * (batch.n % 4))
+
+
+@pytest.mark.parametrize("name", ["plain", "resharded", "weighted"])
+def test_a_config_and_states_of_version_1(name):
+    saved = json.loads((STORED / "states-1.json").read_text())[name]
+    with dp.DataProvider.from_config(STORED / "config-1.toml", **saved["options"]) as provider:
+        provider.load_state_dict(saved["state"])
+        assert joined(provider, "n").tolist() == saved["rest"]
+
+
+def test_a_store_of_version_1(tmp_path):
+    store = dp.SampleStore(shutil.copytree(STORED / "store-1", tmp_path / "store"))
+    store.add("games", [{"n": n, "moves": np.arange(n % 5), "name": str(n)} for n in range(30, 60)])
+    (batch,) = dp.DataProvider(store.source("games"), batch_size=99, shuffle=False)
+    assert batch.n.tolist() == json.loads((STORED / "store-1/kept.json").read_text())
+    assert np.array_equal(batch.moves_length, batch.n % 5) and batch.name.tolist() == list(map(str, batch.n))
