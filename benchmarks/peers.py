@@ -126,8 +126,9 @@ def _data_loader(workload, workers, dataset, draw, batch_size=None):
 
 
 def loader_by_row(workload, workers):
-    rows = Rows(workload)
-    return _data_loader(workload, workers, rows, lambda epoch: map(int, rows.order(epoch)), workload.batch_size)
+    # Where each row costs a whole run of chunks, one full batch would take a minute. The rate does not depend on it.
+    rows, batch_size = Rows(workload), 4 if workload.storage.get("chunks", (1,))[0] > 100 else workload.batch_size
+    return _data_loader(workload, workers, rows, lambda epoch: map(int, rows.order(epoch)), batch_size)
 
 
 def loader_mapped(workload, workers):

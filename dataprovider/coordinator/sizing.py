@@ -12,8 +12,8 @@ from dataprovider.sizes import KIB, MIB, format_size
 from dataprovider.sources.catalog import Catalog
 from dataprovider.workers.finish import fixed_shapes
 
-# A bucket costs the coordinator, a filler and the consumer about half a millisecond together, whatever its size. But its
-# memory must be faulted in once, so the buckets together stay a small part of an epoch.
+# A bucket costs the coordinator, a filler and the consumer about half a millisecond together, whatever its size. But
+# its memory must be faulted in once, so the buckets together stay a small part of an epoch.
 _LEAST_BUCKET_BYTES, _USUAL_BUCKET_BYTES = 4 * MIB, 32 * MIB
 _BUCKET_BYTES_PER_READER = MIB  # more readers need larger buckets, or the coordinator would hold them back
 _BUCKET_FILLS_PER_EPOCH = 4  # and twice that where the first epoch must fault the cache in too

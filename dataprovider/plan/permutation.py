@@ -13,7 +13,7 @@ Rows = NDArray[np.int64]
 # Up to this size a permutation is a sort of random numbers, which is exactly uniform. A Feistel network over so few
 # values would need many more rounds.
 _SORTED_UP_TO = 4096
-# Four rounds leave a measurable link between positions that share their high half.
+# Four rounds are not enough: they fail the statistical tests of the order.
 _DOUBLE_ROUNDS = 3
 _AT_A_TIME = 8192  # positions, so that the rounds work within the CPU's cache
 

@@ -19,7 +19,7 @@ _FEWEST_LISTED, _MOST_LISTED = 1024, 1 << 19  # a list takes 24 bytes for each c
 _DATASETS = 16
 
 Raw = tuple[int, memoryview | None]
-"""The mask of filters that a chunk skipped, and its bytes. None if it is absent, or if HDF5 should say what is wrong."""
+"""The mask of filters that a chunk skipped, and its bytes. None if it is absent, or HDF5 should say what is wrong."""
 
 
 class RawChunks:
@@ -32,7 +32,7 @@ class RawChunks:
         self._table: Any = None
 
     def fetcher(self, count: int, nbytes: int) -> Any:
-        """A function from a chunk's corner to `Raw`, for about `count` chunks of `nbytes`. Each call spoils the last."""
+        """A function from a corner to `Raw`, for some `count` chunks of `nbytes`. It may reuse a buffer."""
         stored = self._stored
         self._until_listed -= count
         if self._until_listed <= 0:
