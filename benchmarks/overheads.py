@@ -72,25 +72,37 @@ def ten_times_the_rows():
     return {data.SETS[name][0][0]: statistics.median(own) for name, own in rates.items()}
 
 
+def _cpu(name, batch_size, n_readers):
+    """CPU seconds by role, and the buckets and rows that they went into. The long epoch gives full-sized buckets."""
+    with provider(name, batch_size, n_readers=n_readers, epoch_size=10**10) as made:
+        marks = []
+        for seconds in (n_readers / 8 + 3, 4):
+            ends_at = time.perf_counter() + seconds
+            harness.drain(itertools.takewhile(lambda _, at=ends_at: time.perf_counter() < at, made.generate()))
+            marks.append(made.statistics())
+    (before, after), cpu = marks, dict.fromkeys(("coordinator", "filler", "reader"), 0)
+    for old, new in zip(before.workers, after.workers, strict=True):
+        cpu[new.role] += new.cpu_seconds - old.cpu_seconds
+    return cpu, after.buckets_filled - before.buckets_filled, after.rows_read - before.rows_read, after.n_fillers
+
+
 def cpu_by_role():
-    """CPU time, and from it the busy readers that one coordinator, or one filler, could keep fed."""
+    """The coordinator's and fillers' CPU with 64 readers, and how many readers at full speed that could feed.
+
+    A reader's cost is taken from a run with two, since 64 on few cores are slower than they would be with a core each.
+    """
     figures = {}
     for name, batch_size in [("table", 2048), ("images", 256), ("images-gzip", 256)]:
-        with provider(name, batch_size) as made:
-            harness.drain(made)
-            before, _, after = made.statistics(), harness.steady_rate(made, 4), made.statistics()
-        cpu = dict.fromkeys(("coordinator", "filler", "reader"), 0)
-        for old, new in zip(before.workers, after.workers, strict=True):
-            cpu[new.role] += new.cpu_seconds - old.cpu_seconds
-        buckets, rows = after.buckets_filled - before.buckets_filled, after.rows_read - before.rows_read
-        figures[name] = {
-            role: dict(
-                us_per_bucket=1e6 * seconds / buckets,
-                ns_per_row=1e9 * seconds / rows,
-                readers_fed=cpu["reader"] / seconds,
+        few, _, few_rows, _ = _cpu(name, batch_size, 2)
+        cpu, buckets, rows, n_fillers = _cpu(name, batch_size, 64)
+        figures[name] = dict(reader_ns_per_row=1e9 * few["reader"] / few_rows)
+        for role, count in [("coordinator", 1), ("filler", n_fillers)]:
+            figures[name][role] = dict(
+                processes=count,
+                us_per_bucket=1e6 * cpu[role] / buckets,
+                ns_per_row=1e9 * cpu[role] / rows,
+                readers_fed=count * few["reader"] / few_rows / (cpu[role] / rows),
             )
-            for role, seconds in cpu.items()
-        }
     return figures
 
 

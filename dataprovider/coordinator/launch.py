@@ -24,7 +24,7 @@ from dataprovider.comm.control import Lifeline
 from dataprovider.config.launcher import Shard, Wish, resolve
 from dataprovider.config.options import Options
 from dataprovider.config.recipe import Recipe
-from dataprovider.errors import ConfigError, ServiceError
+from dataprovider.errors import ConfigError, DataProviderError, ServiceError
 from dataprovider.memory import parcel, segment
 
 Life = Literal["owned", "detached", "on demand"]
@@ -129,6 +129,10 @@ class Coordinator:
         except BaseException:
             self._end()
             raise
+        # Finalizers run in reverse order, so this one comes before the end.
+        self._finish = weakref.finalize(self, _let_writers_finish, self._lifeline)
+        if life != "owned" or not n_writers:
+            self._finish.detach()
         if life != "owned":
             self._end()
 
@@ -160,6 +164,7 @@ class Coordinator:
             raise ServiceError("The coordinator has died.")
 
     def stop(self, wait_for_writers: bool) -> None:
+        self._finish.detach()
         try:
             if wait_for_writers and self._lifeline.socket.fileno() >= 0:
                 self._lifeline.send(control.Stop())
@@ -177,6 +182,14 @@ def _sending(what: str) -> Iterator[None]:
             f"{what} cannot be sent to the workers: {error}. Whatever it refers to is pickled with it, so open files, "
             "locks and h5py objects must be made inside the function, or in worker_init_function."
         ) from error
+
+
+def _let_writers_finish(lifeline: Lifeline) -> None:
+    """For a provider that was never stopped, unless the job is ending with an exception."""
+    if lifeline.socket.fileno() >= 0 and not hasattr(sys, "last_value"):
+        lifeline.send(control.Stop())
+        with suppress(DataProviderError):  # the coordinator has printed it
+            lifeline.receive()
 
 
 def _end(process: "subprocess.Popen[bytes]", lifeline: Lifeline, folder: Path, owner: int) -> None:

@@ -157,3 +157,13 @@ def test_lengths_that_stop_fitting_are_refused(tmp_path, lengths):
     batches = [{"x": np.array([[1, 2], [1, last]]), "x_length": np.array(n)} for last, n in [(0, [2, 1]), (2, lengths)]]
     with pytest.raises(dp.DataError, match="no longer fits 'x_length'"):
         dp.H5Writer(tmp_path / "a.h5").write(batches)
+
+
+def test_a_job_that_never_stops_its_provider_still_gets_its_file(tmp_path):
+    code = """
+        import sys, dataprovider as dp
+        provider = dp.DataProvider(dp.ArraySource({"x": range(5000)}), batch_size=1, writers=[dp.H5Writer(sys.argv[1])])
+        provider.start()
+    """
+    output_of(python(code, tmp_path / "a.h5"))
+    assert sorted(joined(read_back(tmp_path / "a.h5", "x", 5000), "x")) == list(range(5000))
