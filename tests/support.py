@@ -1,5 +1,6 @@
 """What many tests need: small files, and ways to compare streams."""
 
+import ctypes
 import os
 import re
 import select
@@ -15,6 +16,7 @@ import psutil
 from dataprovider.sources import scan
 from dataprovider.sources.choices import Choices
 
+PIDFD_OPEN = 434  # conda's Python has no os.pidfd_open
 ROOT = Path(__file__).parents[1]
 
 
@@ -76,9 +78,8 @@ def workers_of(handle, *roles):
 def gone(processes, timeout=30):
     """Wait for processes to exit. Those of another parent count as gone before they are reaped."""
     for process in processes:
-        try:
-            fd = os.pidfd_open(process.pid)
-        except ProcessLookupError:
+        if (fd := ctypes.CDLL(None).syscall(PIDFD_OPEN, process.pid, 0)) < 0:
+            assert not psutil.pid_exists(process.pid)
             continue
         ended = select.select([fd], [], [], timeout)[0]
         os.close(fd)

@@ -245,5 +245,6 @@ def test_a_users_files_in_the_runtime_folder_are_left_alone(config):
     (folder := runtime.folder_of("mine")).mkdir()
     (folder / "model.pt").touch()
     list(dp.DataProvider.from_config(config()))
+    assert (folder / "model.pt").exists()
     (folder / "model.pt").unlink()
     folder.rmdir()

@@ -14,7 +14,7 @@ from dataprovider.coordinator.door import MALFORMED, Caller
 from dataprovider.coordinator.port import Ports
 from dataprovider.coordinator.scheduler import Scheduler
 from dataprovider.errors import ConfigError, DataProviderError, ServiceError
-from dataprovider.memory.buckets import MOST_BUCKETS
+from dataprovider.memory.buckets import geometry
 
 log = logging.getLogger("dataprovider")
 
@@ -41,8 +41,8 @@ class Consumers:
     def admit(self, caller: Caller) -> None:
         assert caller.hello
         try:
-            if (len(self.all) + 2) * self._facts.n_buckets > MOST_BUCKETS:
-                raise OSError(f"they may have {MOST_BUCKETS:,} buckets in all; lower n_buckets")
+            if (len(self.all) + 2) * self._facts.n_buckets > (most := geometry(self._buckets_fd)[0]):
+                raise OSError(f"they may have {most:,} buckets in all; lower n_buckets")
             peer = self._peer_of[caller] = self._ports.open(self.attend)
         except Exception as error:
             caller.refuse(ServiceError(f"The coordinator cannot take another consumer: {error}."))

@@ -5,6 +5,7 @@ the offset and length of its description, which follows its arrays.
 """
 
 import math
+import os
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +15,15 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from dataprovider.errors import ConfigError
 from dataprovider.memory import dtypes, segment
-from dataprovider.memory.mapping import Bytes, Mapping
-from dataprovider.sizes import GIB
+from dataprovider.memory.mapping import PAGE, Bytes, Mapping
+from dataprovider.sizes import GIB, format_size
 
 Array = NDArray[Any]
 
 BUCKET_LIMIT = 64 * GIB
-MOST_BUCKETS = 1 << 14
+_FEWEST_PLACES, _MOST_PLACES = 64, 1 << 14
 _ALIGNMENT = 64  # a cache line, and what JAX needs to take an array without a copy
 _HEADER = struct.Struct("<QQ")
 
@@ -44,15 +46,32 @@ _sections = msgspec.msgpack.Decoder(list[Section])
 
 
 def create_segment(purpose: str) -> int:
-    return segment.create(purpose, MOST_BUCKETS * BUCKET_LIMIT)
+    """As large as it may be: a file system or `ulimit -f` can forbid the full size."""
+    fd, size = segment.create(purpose), _MOST_PLACES * BUCKET_LIMIT
+    while True:
+        try:
+            os.ftruncate(fd, size)
+            return fd
+        except OSError:
+            if (size := size // 2) < _FEWEST_PLACES * PAGE:
+                raise
+
+
+def geometry(fd: int) -> tuple[int, int]:
+    """How many buckets a segment has places for, and the bytes of each place."""
+    size = os.fstat(fd).st_size
+    places = max(_FEWEST_PLACES, size // BUCKET_LIMIT)
+    return places, size // places
 
 
 def reserve(fd: int, bucket: int, size: int) -> None:
-    segment.reserve(fd, bucket * BUCKET_LIMIT, size)
+    room = geometry(fd)[1]
+    segment.reserve(fd, bucket * room, min(size, room))
 
 
 def discard(fd: int, bucket: int) -> None:
-    segment.discard(fd, bucket * BUCKET_LIMIT, BUCKET_LIMIT)
+    room = geometry(fd)[1]
+    segment.discard(fd, bucket * room, room)
 
 
 class Buckets:
@@ -65,10 +84,13 @@ class Buckets:
     def map(self, bucket: int, size: int, *, write: bool = False) -> Mapping:
         mapping = self._maps.get(bucket)
         if mapping is None or mapping.size < size:
-            if size > BUCKET_LIMIT:
-                raise MemoryError(f"A bucket holds 64 GiB at most, and this one needs {size:,} bytes.")
-            room = min(BUCKET_LIMIT, max(size, 2 * mapping.size if mapping else 0))
-            mapping = self._maps[bucket] = Mapping(self.fd, bucket * BUCKET_LIMIT, room, writable=True)
+            if size > (room := geometry(self.fd)[1]):
+                raise ConfigError(
+                    f"A bucket needs {format_size(size)}, and can hold {format_size(room)}. Lower batch_size or "
+                    "read_multiplier, or raise any limit on the size of files (ulimit -f)."
+                )
+            length = min(room, max(size, 2 * mapping.size if mapping else 0))
+            mapping = self._maps[bucket] = Mapping(self.fd, bucket * room, length, writable=True)
             if write:
                 reserve(self.fd, bucket, size)
             mapping.populate(0, size, write=write)

@@ -18,15 +18,15 @@ _LINUX = sys.platform == "linux"
 _MAP_FIXED = 0x10
 _POPULATE_READ, _POPULATE_WRITE = 22, 23  # Linux 5.14
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def _map(address: int | None, size: int, writable: bool, flags: int, fd: int, offset: int) -> int:
-    mapped: int = _libc.mmap(address, size, mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0), flags, fd, offset)
+    mapped: int = libc.mmap(address, size, mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0), flags, fd, offset)
     if mapped == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return mapped
@@ -56,7 +56,7 @@ class Mapping:
         start += self._skip
         stop = self._length if size is None else min(self._length, start + size)
         start -= start % PAGE
-        return not _libc.madvise(self._address + start, stop - start, advice)
+        return not libc.madvise(self._address + start, stop - start, advice)
 
     def populate(self, start: int = 0, size: int | None = None, *, write: bool = False) -> bool:
         """Take the page faults in one call, where the system can."""
@@ -69,6 +69,6 @@ class Mapping:
             pages = self.array()[::PAGE]
             pages[...] = pages.copy()
 
-    def __del__(self, unmap: "ctypes._NamedFuncPointer" = _libc.munmap) -> None:
+    def __del__(self, unmap: "ctypes._NamedFuncPointer" = libc.munmap) -> None:
         if hasattr(self, "_address"):
             unmap(self._address, self._length)

@@ -4,14 +4,18 @@ import mmap
 import os
 import tempfile
 
-from dataprovider.memory.mapping import PAGE, Mapping
+from dataprovider.memory.mapping import PAGE, Mapping, libc
+
+_CLOSE_ON_EXEC = 1
 
 
 def create(purpose: str, size: int = 0) -> int:
     """The descriptor of a new segment. Its pages cost nothing until they are written."""
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create(f"dataprovider-{purpose}")
-    else:
+    # Not os.memfd_create: conda's Python is built without it, although the C library that it runs on has it.
+    fd: int = (
+        libc.memfd_create(f"dataprovider-{purpose}".encode(), _CLOSE_ON_EXEC) if hasattr(libc, "memfd_create") else -1
+    )
+    if fd < 0:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
     os.ftruncate(fd, size)

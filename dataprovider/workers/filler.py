@@ -59,7 +59,7 @@ class Filler:
         blocks = _cached_blocks(catalog, rows)
         request = ReadRequest(rows, np.array(sizes), blocks, blocks, ahead[ahead < catalog.n_cacheable])
         self._requests.write(task.bucket, request)
-        if (size := min(len(rows) * self._row_bytes, buckets.BUCKET_LIMIT)) > self._reserved.get(task.bucket, 0):
+        if (size := len(rows) * self._row_bytes) > self._reserved.get(task.bucket, 0):
             buckets.reserve(self._context.segments.buckets, task.bucket, size)
             self._reserved[task.bucket] = size
         return Done(time.perf_counter() - started, rows=len(rows))

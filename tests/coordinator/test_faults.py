@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import random
+import resource
 import shutil
 import signal
 import subprocess
@@ -217,6 +218,19 @@ def test_long_folder_names(tmp_path, driver):
     env = os.environ | {"TMPDIR": str(long), "DATAPROVIDER_RUNTIME_DIR": str(long)}
     assert output_of(python(SMALL_JOB, numbered(tmp_path / "a.h5", 10), driver, env=env)).split()[0] == "10"
     assert not list(long.iterdir())
+
+
+def test_a_limit_on_the_size_of_files(tmp_path):
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100 << 20, 100 << 20))  # noqa: E731
+    assert (
+        output_of(python(SMALL_JOB, numbered(tmp_path / "a.h5", 9000), "queue", preexec_fn=limit)).split()[0] == "9000"
+    )
+
+
+def test_without_memfd_a_temporary_file_serves(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("from dataprovider.memory import segment\nsegment.libc = None")
+    env, path = os.environ | {"PYTHONPATH": str(tmp_path)}, numbered(tmp_path / "a.h5", 9000, **GZIP)
+    assert output_of(python(SMALL_JOB, path, "queue", env=env)).split()[0] == "9000"
 
 
 def in_namespaces(flags, script, *arguments):
