@@ -14,7 +14,8 @@ CAPACITY = 256
 class Channel(ABC):
     """One end of a bounded, two-way, ordered line between two processes. It never drops or splits a message.
 
-    A channel need not notice that its other end has died, and holds nothing that another channel needs.
+    A channel need not notice that its other end has died, and holds nothing that another channel needs. A process
+    that dies may take its last messages with it.
     """
 
     edge_triggered: ClassVar[bool] = True

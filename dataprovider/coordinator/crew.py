@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dataprovider.comm.messages import Task, Working
+from dataprovider.comm.messages import Read, Task, Working
 from dataprovider.coordinator.watcher import Bucket
 
 Role = Literal["filler", "reader"]
@@ -23,6 +23,10 @@ class Job:
     strikes: int = 0
     struck_at: int = 0
     deaths: int = 0
+
+    @property
+    def suspect(self) -> bool:
+        return self.deaths > 0 or (isinstance(self.task, Read) and self.task.careful)
 
     def strike(self, hung: bool) -> bool:
         """Count a death, and say whether to give up."""
@@ -45,6 +49,11 @@ class Worker:
     def busy(self) -> bool:
         return bool(self.jobs) or not self.started
 
+    @property
+    def has_room(self) -> bool:
+        """Nothing waits behind a suspect task. Its answer could die with the worker, and it would take the blame."""
+        return self.started and not self.hung and len(self.jobs) < _DEPTH and not (self.jobs and self.jobs[-1].suspect)
+
 
 class Crew:
     def __init__(self, timeout: float | None) -> None:
@@ -53,9 +62,7 @@ class Crew:
 
     def free(self, role: Role) -> Worker | None:
         """The least busy worker that can take another task."""
-        able = [
-            w for w in self.workers.values() if w.role == role and w.started and not w.hung and len(w.jobs) < _DEPTH
-        ]
+        able = [worker for worker in self.workers.values() if worker.role == role and worker.has_room]
         return min(able, key=lambda worker: len(worker.jobs), default=None)
 
     def give(self, worker: Worker, job: Job, now: float) -> None:

@@ -70,6 +70,7 @@ class Supervisor:
                 self._scheduler.worker_started(peer)
             elif isinstance(message, Working):
                 self._scheduler.working(peer, message)
+                self._ports.write(peer, message)
             else:
                 self._scheduler.done(peer, message, self.requests.read)
 

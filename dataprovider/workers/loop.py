@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from dataprovider.comm import control, messages
 from dataprovider.comm.driver import CommDriver
-from dataprovider.comm.messages import Attach, Failure, Message, Task
+from dataprovider.comm.messages import Attach, Failure, Message, Task, Working
 from dataprovider.errors import blame
 
 Send = Callable[[Message], object]
@@ -21,6 +21,8 @@ def run(start: Callable[[Send], Worker], driver: CommDriver, name: str, lifeline
 
         def send(message: Message) -> None:
             channel.write(messages.encode(message))
+            if isinstance(message, Working):
+                channel.read()  # the coordinator's echo: a driver may still hold the message when the batch kills us
 
         work = start(send)
         send(Attach())

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import dataprovider as dp
+from dataprovider.comm.queue import QueueDriver
 from dataprovider import machine
 from dataprovider.config.options import Options
 from dataprovider.coordinator import sizing
@@ -66,6 +67,38 @@ def test_work_that_keeps_killing_its_reader_is_an_error_in_its_place(tmp_path, d
         with pytest.raises(dp.WorkerError, match=r"SIGSEGV.*a\.h5 rows 70, 71"):
             got.extend(provider)
     assert row_numbers(got) == list(range(70))
+
+
+@pytest.mark.parametrize("fatal", [50, 70])
+def test_messages_that_die_with_a_reader_put_no_blame_on_good_batches(tmp_path, fatal):
+    class Tardy(QueueDriver):
+        """Like a driver that sends from a thread, at its worst: nothing leaves a reader until it has to wait."""
+
+        def open(self, name):
+            channel, unsent = super().open(name), []
+            try_read, try_write = channel.try_read, channel.try_write
+
+            def read_or_flush():
+                if (message := try_read()) is None:
+                    while unsent:
+                        assert try_write(unsent.pop(0))
+                return message
+
+            if os.getpid() != job:
+                channel.try_read, channel.try_write = read_or_flush, lambda message: not unsent.append(message)
+            return channel
+
+    def crash(batch):
+        if batch["x"][0, 0] == 4 * fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return batch
+
+    source, got, job = dp.H5Source(numbered(tmp_path / "a.h5", 200), "x"), [], os.getpid()
+    options = dict(shuffle=False, process_function=crash, read_multiplier=5, n_readers=1, comm_driver=Tardy())
+    with dp.DataProvider(source, batch_size=10, **options) as provider:
+        with pytest.raises(dp.WorkerError, match=rf"SIGKILL.*a\.h5 rows {fatal}, "):
+            got.extend(provider)
+    assert row_numbers(got) == list(range(fatal))
 
 
 def test_a_block_that_keeps_killing_its_reader_names_its_rows(tmp_path, driver):
