@@ -229,7 +229,7 @@ class Scheduler:
         return commands
 
     def _batches_in_bucket(self, batch_size: int) -> int:
-        return self.sizing.batches_in_bucket(batch_size, self._row_seconds, self._row_bytes)
+        return self.sizing.batches_in_bucket(batch_size, self._row_seconds, self._row_bytes, self.totals.rows_read)
 
     def _batch_seconds(self, batch_size: int) -> float:
         return batch_size * (self._row_seconds or 0) / self.sizing.n_readers

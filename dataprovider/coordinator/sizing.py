@@ -13,10 +13,11 @@ from dataprovider.sources.catalog import Catalog
 from dataprovider.workers.finish import fixed_shapes
 
 # A bucket costs the coordinator, a filler and the consumer about half a millisecond together, whatever its size. But
-# its memory must be faulted in once, so the buckets together stay a small part of an epoch.
+# its memory must be faulted in once, so the buckets together stay a small part of an epoch, and start smaller still.
 _LEAST_BUCKET_BYTES, _USUAL_BUCKET_BYTES = 4 * MIB, 32 * MIB
 _BUCKET_BYTES_PER_READER = MIB  # more readers need larger buckets, or the coordinator would hold them back
-_BUCKET_FILLS_PER_EPOCH = 4  # and twice that where the first epoch must fault the cache in too
+_BUCKET_FILLS_PER_EPOCH = 4
+_EARLY_BUCKET_SHARE = 1 / 4  # of the full size, until enough has been read for that many fills
 _LEAST_ROW_BYTES = 64  # bounds the row lists of very narrow data
 _BUCKET_SECONDS = 0.02  # of a reader's time, so that costly batches spread over the readers
 _SHARE_BYTES = 16 * MIB  # a batch of twice this is filled by several readers
@@ -41,11 +42,14 @@ class Sizing:
     cache_row_bytes: int
     worker_timeout: float | None
 
-    def batches_in_bucket(self, batch_size: int, row_seconds: float | None, row_bytes: float) -> int:
-        """`row_seconds` and `row_bytes` are as measured so far."""
+    def batches_in_bucket(self, batch_size: int, row_seconds: float | None, row_bytes: float, rows_read: float) -> int:
+        """The last three are as measured so far."""
         if self.read_multiplier:
             return self.read_multiplier
-        rows = self.bucket_bytes / max(_LEAST_ROW_BYTES, self.row_bytes, row_bytes)
+        row_bytes = max(_LEAST_ROW_BYTES, self.row_bytes, row_bytes)
+        rows = self.bucket_bytes / row_bytes
+        if rows_read < _BUCKET_FILLS_PER_EPOCH * self.n_buckets * rows:
+            rows = min(rows, max(rows * _EARLY_BUCKET_SHARE, _LEAST_BUCKET_BYTES / row_bytes))
         if not self.plain:
             rows = 0 if row_seconds is None else min(rows, _BUCKET_SECONDS / max(row_seconds, 1e-12))
         return max(1, int(rows // batch_size))
@@ -55,7 +59,7 @@ class Sizing:
 
     def check_batch(self, batch_size: int, n_rows: int) -> None:
         """Refuse a consumer whose buckets cannot fit beside the cache."""
-        rows = min(n_rows, batch_size * self.batches_in_bucket(batch_size, 0, 0))
+        rows = min(n_rows, batch_size * self.batches_in_bucket(batch_size, 0, 0, math.inf))
         bucket, cache = rows * self.row_bytes, self.usual_cache_rows * self.cache_row_bytes
         if bucket > BUCKET_LIMIT:
             raise ConfigError(
@@ -87,7 +91,7 @@ def size(options: Options, catalog: Catalog, processed: bool, alone: bool) -> Si
     bucket = max(_LEAST_BUCKET_BYTES, min(n_rows, options.batch_size * (options.read_multiplier or 1)) * row_bytes)
     n_buckets = options.n_buckets or max(2, min(n_readers + min(n_readers, 8) + 4, 2 * budget // bucket))
     largest = max(_USUAL_BUCKET_BYTES, n_readers * _BUCKET_BYTES_PER_READER)
-    together = min(budget, n_rows * row_bytes // (_BUCKET_FILLS_PER_EPOCH * (2 if catalog.cached else 1)))
+    together = min(budget, n_rows * row_bytes // _BUCKET_FILLS_PER_EPOCH)
     bucket_bytes = max(_LEAST_BUCKET_BYTES, min(largest, together // n_buckets))
 
     layout, width = catalog.layout, sum(catalog.cached.values())

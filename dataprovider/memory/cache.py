@@ -3,7 +3,7 @@
 from collections.abc import Mapping as MappingType
 
 from dataprovider.memory import segment
-from dataprovider.memory.mapping import PAGE, Bytes, Mapping
+from dataprovider.memory.mapping import HUGE_PAGE, PAGE, Bytes, Mapping
 
 
 def _offsets(row_bytes: MappingType[str, int], rows: int) -> list[int]:
@@ -28,8 +28,15 @@ class BlockCache:
             name: self._maps[name].array().reshape(rows, size) for name, size in row_bytes.items()
         }
 
+    def make_huge(self, name: str, address: int, count: int) -> bool:
+        """Give huge pages to rows that were never used, and say whether that worked."""
+        array, base = self.arrays[name], self._offsets[name]
+        start, stop = base + address * array.shape[1], base + (address + count) * array.shape[1]
+        start, stop = max(base, start - start % HUGE_PAGE), min(base + array.nbytes, stop + -stop % HUGE_PAGE)
+        return segment.make_huge(self._fd, start, stop - start)
+
     def store(self, name: str, address: int, rows: Bytes) -> None:
-        """Write into pages that were never used. A write call gets them twice as fast as page faults do."""
+        """Write into small pages that were never used. A write call gets them twice as fast as page faults do."""
         width = self.arrays[name].shape[1]
         if rows.shape[1] == width:
             segment.write(self._fd, self._offsets[name] + address * width, rows.reshape(-1).data)

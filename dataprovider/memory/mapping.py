@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 PAGE = mmap.ALLOCATIONGRANULARITY
+HUGE_PAGE = PAGE * PAGE // 8  # what one page of 8-byte table entries spans
 _LINUX = sys.platform == "linux"
 _MAP_FIXED = 0x10
 _POPULATE_READ, _POPULATE_WRITE = 22, 23  # Linux 5.14
+_COLLAPSE = 25  # Linux 6.1
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_void_p
@@ -32,6 +34,22 @@ def _map(address: int | None, size: int, writable: bool, flags: int, fd: int, of
     return mapped
 
 
+def _map_for_huge_pages(size: int, writable: bool, flags: int, fd: int, offset: int) -> int:
+    """A huge page is mapped in one piece only where its address and its offset in the file are aligned alike."""
+    size += -size % PAGE
+    room = _map(None, size + HUGE_PAGE, False, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    before = (offset - room) % HUGE_PAGE
+    try:
+        address = _map(room + before, size, writable, flags | _MAP_FIXED, fd, offset)
+    except OSError:
+        libc.munmap(room, size + HUGE_PAGE)
+        raise
+    if before:
+        libc.munmap(room, before)
+    libc.munmap(address + size, HUGE_PAGE - before)
+    return address
+
+
 class Mapping:
     """`size` bytes of a file, from any offset."""
 
@@ -40,7 +58,10 @@ class Mapping:
         self._skip = offset % PAGE
         self._offset, self._length = offset - self._skip, max(1, size + self._skip)
         flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE
-        self._address = _map(None, self._length, writable, flags, fd, self._offset)
+        if self._length >= HUGE_PAGE:
+            self._address = _map_for_huge_pages(self._length, writable, flags, fd, self._offset)
+        else:
+            self._address = _map(None, self._length, writable, flags, fd, self._offset)
         self.__array_interface__ = {
             "version": 3,
             "shape": (size,),
@@ -61,6 +82,10 @@ class Mapping:
     def populate(self, start: int = 0, size: int | None = None, *, write: bool = False) -> bool:
         """Take the page faults in one call, where the system can."""
         return _LINUX and self.advise(_POPULATE_WRITE if write else _POPULATE_READ, start, size)
+
+    def collapse(self) -> bool:
+        """Move the map into huge pages, where the system can. Each needs one small page to be there already."""
+        return _LINUX and self.advise(_COLLAPSE)
 
     def make_private(self, fd: int) -> None:
         """Turn the map into this process's own copy, at the same address, even while other threads use it."""

@@ -39,7 +39,8 @@ class Gatherer:
         targets, copied = {}, []
         for field in self._cached:
             shape = (len(rows), *self._catalog.parts[number].fields[field.name].shape)
-            if untouched or math.prod(shape[1:]) * field.dtype.itemsize != field.cache_bytes:
+            fresh = untouched and not self._cache.make_huge(field.name, address, len(rows))
+            if fresh or math.prod(shape[1:]) * field.dtype.itemsize != field.cache_bytes:
                 targets[field.name] = np.empty(shape, field.dtype)
                 copied.append(field.name)
             else:

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dataprovider as dp
+from dataprovider.sources.hdf5 import boxes
 from dataprovider.sources.hdf5.key import origins
 from tests.support import catalog_of
 
@@ -93,6 +94,19 @@ def test_large_plain_chunks_are_read_directly(tmp_path):
         file.create_dataset("x", data=values, chunks=(8, 256))
     route, got = read(tmp_path / "a.h5", dp.Field("x"))
     assert route == "chunks" and np.array_equal(got, values)
+
+
+@pytest.mark.parametrize("band_bytes", [600, 1 << 20])
+@pytest.mark.parametrize(("shape", "chunks"), [((40, 32), (10, 1)), ((41, 53), (7, 3)), ((9, 5, 20), (4, 2, 2))])
+def test_many_thin_chunks_equal_h5py(tmp_path, monkeypatch, shape, chunks, band_bytes):
+    monkeypatch.setattr(boxes, "_MOST_BAND_BYTES", band_bytes)
+    values = np.arange(np.prod(shape), dtype=">i2").reshape(shape)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=chunks, compression="gzip")
+    for axis in range(len(shape)):
+        expected = np.moveaxis(values, axis, 0)
+        for rows in (range(len(expected)), range(1, len(expected) - 2)):
+            assert np.array_equal(read(tmp_path / "a.h5", dp.Field("x", sample_axis=axis), rows)[1], expected[rows])
 
 
 def test_a_chunk_may_skip_its_filters(tmp_path):

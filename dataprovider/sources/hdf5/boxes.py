@@ -15,7 +15,9 @@ from dataprovider.sources.hdf5.raw_chunks import raw_chunks
 
 Box = tuple[range, ...]
 
+_THIN_BYTES = 256  # along a chunk's last axis
 _MOST_BAND_BYTES = 8 * MIB
+_FEWEST_TRANSPOSED = 8  # one transposed copy of 32 columns is four times as fast as 32 copies; of 3, it is slower
 
 
 def read_box(stored: Stored, box: Box, out: Array) -> None:
@@ -75,22 +77,39 @@ class _Chunks:
             self._read_rows(box[0], out)
             return
         *outer, last = (_overlaps(axis, length) for axis, length in zip(box, shape, strict=True))
-        # Chunks that are thin on the last axis, such as one colour of a tile, are first put side by side. Copying them
-        # straight to their place would move a few bytes at a time.
-        band_shape = (*shape[:-1], len(box[-1]))
-        banded = len(shape) > 2 and len(last) > 1 and math.prod(band_shape) * out.itemsize <= _MOST_BAND_BYTES
-        band = np.empty(band_shape, out.dtype) if banded else None
-        flat = self._chunk.reshape(-1).view(np.uint8)
+        thin = bool(outer) and shape[-1] * out.itemsize < _THIN_BYTES
+        step = max(1, _MOST_BAND_BYTES // self._nbytes) if thin else 1
         for overlaps in itertools.product(*outer):
             corner, source, target = zip(*overlaps, strict=True) if overlaps else ((), (), ())
-            for start, take, put in last:
-                self._decode((*corner, start), flat)
-                if band is None:
-                    out[(*target, put)] = self._chunk[(*source, take)]
-                else:
-                    band[..., put] = self._chunk[..., take]
-            if band is not None:
-                out[target] = band[source]
+            for first in range(0, len(last), step):
+                starts, takes, puts = zip(*last[first : first + step], strict=True)
+                part = out[(*target, slice(puts[0].start, puts[-1].stop))]
+                band = self._band([(*corner, start) for start in starts], part)
+                if band is not part:
+                    part[...] = band[(*source, slice(takes[0].start, takes[0].start + part.shape[-1]))]
+
+    def _band(self, corners: list[tuple[int, ...]], out: Array) -> Array:
+        """Chunks side by side on the last axis, in `out` if that has their shape.
+
+        Thin chunks, such as a column of a table or one colour of a tile, would go to their place a few bytes at a time.
+        """
+        *outer, width = self._shape
+        if len(corners) == 1:
+            self._decode(corners[0], self._chunk.reshape(-1).view(np.uint8))
+            return self._chunk
+        shape, piece = (*outer, len(corners) * width), f"V{width * out.itemsize}"
+        band = out if out.shape == shape and out.flags.c_contiguous else np.empty(shape, out.dtype)
+        # The gap keeps chunks whose size is a power of two from competing for the same lines of the CPU's cache.
+        stack = np.empty((len(corners), self._nbytes + 64), np.uint8)[:, : self._nbytes]
+        for corner, chunk in zip(corners, stack, strict=True):
+            self._decode(corner, chunk)
+        pieces, places = stack.view(piece), band.view(piece).reshape(-1, len(corners))
+        if len(corners) >= _FEWEST_TRANSPOSED:
+            places[...] = pieces.T
+        else:
+            for index, chunk in enumerate(pieces):
+                places[:, index] = chunk
+        return band
 
     def _read_rows(self, rows: range, out: Array) -> None:
         """Chunks of whole rows are decoded straight into place."""
