@@ -84,7 +84,7 @@ def _measure(provider: DataProvider, seconds: float, epochs: int | None) -> dict
     rows_before, nbytes, started, epoch = cursor.feed.rows, 0, time.perf_counter(), cursor.epoch + bool(cursor.batch)
     cursor.start_epoch(epoch)
     while cursor.left != 0 and cursor.has_next() and cursor.epoch - epoch != epochs:
-        nbytes += sum(array.nbytes for array in cursor.fetch()[1])
+        nbytes += sum(array.nbytes for array in cursor.fetch())
         cursor.step()
         if time.perf_counter() - started > seconds:
             break

@@ -3,20 +3,21 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
+
+import numpy as np
 
 from dataprovider.comm.link import Link
 from dataprovider.comm.messages import Advance, Ready, Refresh, Refreshed, Seek
 from dataprovider.errors import ServiceError
 from dataprovider.memory import buckets
+from dataprovider.memory.batch import Batch, batch_maker
 from dataprovider.memory.buckets import Array
 from dataprovider.memory.mapping import Bytes
 from dataprovider.plan.stream import Stream
 from dataprovider.sizes import KIB
-
-Arrays = tuple[tuple[str, ...], list[Array]]
-"""A batch's names and arrays."""
 
 # Arrays up to this size are copied. It costs a microsecond, and a list of kept labels then pins no bucket.
 _COPIED_UP_TO = 16 * KIB
@@ -33,7 +34,7 @@ class Feed:
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._seek: Seek | None = None
         self._ready: Ready | None = None
-        self._batches: Iterator[Arrays] | None = None
+        self._batches: Iterator[Batch] | None = None
         self._token = self._finished = self.rows = self._epoch = self._batch = 0
         self._began = self._waited = self._report_at = 0.0
 
@@ -49,7 +50,7 @@ class Feed:
             self._finished, self._epoch, self._batch, self.limit = 0, epoch, batch, limit
             self.place = stream, epoch, batch
 
-    def next(self, block: bool = True) -> Arrays | None:
+    def next(self, block: bool = True) -> Batch | None:
         """The batch at `place`. After an exception, even Ctrl-C, a seek must come first."""
         with self._lock:
             seek, self.place = self._seek, None
@@ -71,8 +72,8 @@ class Feed:
                 self._check_open()
                 self.link.check()
                 self.report()
-            arrays = next(self._batches)
-            self.rows += len(arrays[1][0]) if arrays[1] and arrays[1][0].ndim else seek.stream.batch_size
+            batch = next(self._batches)
+            self.rows += len(first) if batch and (first := next(iter(batch))).ndim else seek.stream.batch_size
             self._batch += 1
             emptied = self._batch == ready.first + ready.count and not ready.failure
             if self._batch == (seek.length if self._epoch == seek.epoch else seek.later_length):
@@ -84,7 +85,7 @@ class Feed:
             if self.limit is not None:
                 self.limit -= 1
             self.place = seek.stream, self._epoch, self._batch
-            return arrays
+            return batch
 
     def _take_bucket(self, block: bool) -> bool:
         assert self._seek
@@ -146,21 +147,19 @@ class Feed:
             self.link.close()
 
 
-def _unpack(memory: Bytes, skip: int, lent: bool) -> Iterator[Arrays]:
+def _unpack(memory: Bytes, skip: int, lent: bool) -> Iterator[Batch]:
     for section in buckets.sections(memory):
         sizes = section.sizes
         if skip >= (count := len(sizes) if sizes else 1):
             skip -= count
             continue
-        names = tuple(each.name for each in section.arrays)
-        arrays = [buckets.view(memory, each) for each in section.arrays]
-        copied = [(array, not lent or array.nbytes <= _COPIED_UP_TO * count) for array in arrays]
-        if sizes is None:
-            yield names, [array.copy() if copy else array for array, copy in copied]
-        else:
-            start = sum(sizes[:skip])
-            for size in sizes[skip:]:
-                stop = start + size
-                yield names, [array[start:stop].copy() if copy else array[start:stop] for array, copy in copied]
-                start = stop
+        # Built-in iterators do the work of each batch. After a training step, every line of Python is a cache miss.
+        edges, columns = list(accumulate(sizes or (), initial=0))[skip:], []
+        for stored in section.arrays:
+            array = buckets.view(memory, stored)
+            pieces: Iterable[Array] = map(array.__getitem__, map(slice, edges, edges[1:])) if sizes else [array]
+            copied = not lent or array.nbytes <= _COPIED_UP_TO * count
+            columns.append(map(np.ndarray.copy, pieces) if copied else pieces)
+        make = batch_maker(tuple(each.name for each in section.arrays))
+        yield from map(make, zip(*columns, strict=True) if columns else [()])
         skip = 0

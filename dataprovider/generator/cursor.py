@@ -9,9 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from dataprovider.comm.control import Facts
-from dataprovider.comm.feed import Arrays, Feed
+from dataprovider.comm.feed import Feed
 from dataprovider.config import launcher
 from dataprovider.errors import ConfigError, ServiceError
+from dataprovider.memory.batch import Batch
 from dataprovider.plan import state
 from dataprovider.plan.schedule import schedule_of
 from dataprovider.plan.stream import Detour, Rules, Stream
@@ -155,37 +156,36 @@ class Cursor:
 
     def prefetch(self) -> None:
         if not self.facts.live and self.batch < self._length and self.left != 0:
-            self._aim(self.batch)
+            self._aim()
 
-    def _aim(self, batch: int) -> Feed:
+    def _aim(self) -> Feed:
         feed = self.feed
-        if feed.place != (self.stream, self.epoch, batch) or feed.limit == 0:
+        if feed.place != (self.stream, self.epoch, self.batch) or feed.limit == 0:
             later = 0 if self.facts.live else self.schedule.usual.batches(self.stream.rank)
-            left = None if self.left is None else self.left - (batch - self.batch)
-            feed.seek(self.stream, self.epoch, batch, self._length, later, left)
+            feed.seek(self.stream, self.epoch, self.batch, self._length, later, self.left)
         return feed
 
-    def fetch(self) -> Arrays:
+    def fetch(self) -> Batch:
         """The batch at the position, which stays."""
-        arrays = self._aim(self.batch).next()
-        assert arrays
-        return arrays
+        found = self._aim().next()
+        assert found is not None
+        return found
 
-    def fetch_if_ready(self) -> Arrays | None:
+    def fetch_if_ready(self) -> Batch | None:
         """Likewise, if that takes no waiting and no new snapshot."""
         if self.left == 0 or self.batch >= self._length or (self.facts.live and not self.batch):
             return None
-        return self._aim(self.batch).next(block=False)
+        return self._aim().next(block=False)
 
-    def fetch_at(self, epoch: int, batch: int) -> Arrays:
+    def fetch_at(self, epoch: int, batch: int) -> Batch:
         """Any batch of a whole epoch. The one after it is read ahead only once they are asked for in order."""
         feed, stream = self.feed, self.schedule.at_start_of(epoch)
         length = self.schedule.usual.batches(stream.rank)
         if not (in_order := feed.place == (stream, epoch, batch)) or feed.limit == 0:
             feed.seek(stream, epoch, batch, length, 0, length - batch if in_order else 1)
-        arrays = feed.next()
-        assert arrays
-        return arrays
+        found = feed.next()
+        assert found is not None
+        return found
 
     # Saved states
 

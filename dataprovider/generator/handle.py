@@ -8,12 +8,11 @@ from typing import Any, Self
 import cloudpickle
 
 from dataprovider.comm import link
-from dataprovider.comm.feed import Arrays
 from dataprovider.comm.statistics import Statistics
 from dataprovider.config.options import whole
 from dataprovider.errors import ConfigError
 from dataprovider.generator.cursor import Cursor
-from dataprovider.memory.batch import make_batch
+from dataprovider.memory.batch import Batch
 
 
 class GeneratorHandle:
@@ -29,8 +28,7 @@ class GeneratorHandle:
     def _cursor(self) -> Cursor:
         return self._own_cursor
 
-    def _deliver(self, arrays: Arrays) -> Any:
-        batch = make_batch(*arrays)
+    def _deliver(self, batch: Batch) -> Any:
         return batch if self._delivery is None else self._delivery(batch)
 
     def _take(self, cursor: Cursor) -> Any:

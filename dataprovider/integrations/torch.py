@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from dataprovider.comm.feed import Arrays
 from dataprovider.errors import ConfigError
 from dataprovider.generator.cursor import Cursor
 from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.memory.batch import Batch
 
 
 class TorchHandle(GeneratorHandle):
@@ -30,12 +30,12 @@ class TorchHandle(GeneratorHandle):
     def _cursor(self) -> Cursor:
         return self._handle._cursor
 
-    def _on_host(self, arrays: Arrays) -> Any:
-        return _map(_as_tensor, self._handle._deliver(arrays))
+    def _on_host(self, batch: Batch) -> Any:
+        return _map(_as_tensor, self._handle._deliver(batch))
 
-    def _deliver(self, arrays: Arrays) -> Any:
-        batch = self._on_host(arrays)
-        return self._mover.finish(self._mover.begin(batch)) if self._mover else batch
+    def _deliver(self, batch: Batch) -> Any:
+        tensors = self._on_host(batch)
+        return self._mover.finish(self._mover.begin(tensors)) if self._mover else tensors
 
     def _take(self, cursor: Cursor) -> Any:
         if self._mover is None:
@@ -47,9 +47,9 @@ class TorchHandle(GeneratorHandle):
             batch = self._deliver(cursor.fetch())
         cursor.step()
         with suppress(Exception):  # it is raised again when that batch's turn comes
-            if arrays := cursor.fetch_if_ready():
+            if (following := cursor.fetch_if_ready()) is not None:
                 place = cursor.feed, cursor.stream, cursor.epoch, cursor.batch
-                self._ahead = place, self._mover.begin(self._on_host(arrays))
+                self._ahead = place, self._mover.begin(self._on_host(following))
         return batch
 
     def torch(self, device: Any = None) -> GeneratorHandle:

@@ -1,7 +1,8 @@
 """A batch: a named tuple of arrays that can also be indexed by any field's name."""
 
 from collections import namedtuple
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from dataprovider.errors import nearest
@@ -32,11 +33,11 @@ class Batch(tuple[Any, ...]):
 
 
 @cache
-def _batch_type(names: tuple[str, ...]) -> type[Batch]:
+def batch_maker(names: tuple[str, ...]) -> Callable[[Iterable[Any]], Batch]:
     """One class for each list of fields, since JAX compares types to decide whether to compile again."""
     members = {"__slots__": (), "__module__": __name__, "_names": {name: index for index, name in enumerate(names)}}
-    return type("Batch", (Batch, namedtuple("Batch", names, rename=True)), members)
+    return partial(tuple.__new__, type("Batch", (Batch, namedtuple("Batch", names, rename=True)), members))
 
 
 def make_batch(names: tuple[str, ...], arrays: list[Any]) -> Batch:
-    return tuple.__new__(_batch_type(names), arrays)
+    return batch_maker(names)(arrays)

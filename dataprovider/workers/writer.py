@@ -12,7 +12,7 @@ from dataprovider.comm.feed import Feed
 from dataprovider.comm.messages import Failure
 from dataprovider.config.launcher import Shard
 from dataprovider.errors import blame
-from dataprovider.memory.batch import Batch, make_batch
+from dataprovider.memory.batch import Batch
 from dataprovider.plan.schedule import schedule_of
 from dataprovider.plan.stream import Stream
 from dataprovider.workers.context import Context
@@ -41,8 +41,8 @@ def _batches(feed: Feed, shard: Shard) -> Iterator[Batch]:
         count = min(length := schedule_of(rules, stream).length(epoch), left or length)
         feed.seek(stream, epoch, 0, length, 0, count)
         for _ in range(count):
-            arrays = feed.next()
-            assert arrays
-            yield make_batch(*arrays)
+            batch = feed.next()
+            assert batch is not None
+            yield batch
         left, epoch = left - count if left and count and rules.wrap_examples else 0, epoch + 1
     feed.close()

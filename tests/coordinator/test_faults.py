@@ -16,8 +16,8 @@ import psutil
 import pytest
 
 import dataprovider as dp
-from dataprovider.comm.queue import QueueDriver
 from dataprovider import machine
+from dataprovider.comm.queue import QueueDriver
 from dataprovider.config.options import Options
 from dataprovider.coordinator import sizing
 from tests.support import catalog_of, frozen, gone, numbered, output_of, python, row_numbers, workers_of
