@@ -72,9 +72,9 @@ def ten_times_the_rows():
     return {data.SETS[name][0][0]: statistics.median(own) for name, own in rates.items()}
 
 
-def _cpu(name, batch_size, n_readers):
+def _cpu(name, batch_size, window, n_readers):
     """CPU seconds by role, and the buckets and rows that they went into. The long epoch gives full-sized buckets."""
-    with provider(name, batch_size, n_readers=n_readers, epoch_size=10**10) as made:
+    with provider(name, batch_size, shuffle_window=window, n_readers=n_readers, epoch_size=10**10) as made:
         marks = []
         for seconds in (n_readers / 8 + 3, 4):
             ends_at = time.perf_counter() + seconds
@@ -92,9 +92,14 @@ def cpu_by_role():
     A reader's cost is taken from a run with two, since 64 on few cores are slower than they would be with a core each.
     """
     figures = {}
-    for name, batch_size in [("table", 2048), ("images", 256), ("images-gzip", 256)]:
-        few, _, few_rows, _ = _cpu(name, batch_size, 2)
-        cpu, buckets, rows, n_fillers = _cpu(name, batch_size, 64)
+    for name, workload in {
+        "table": ("table", 2048, "auto"),
+        "images": ("images", 256, "auto"),
+        "gzip images, cached": ("images-gzip", 256, "auto"),
+        "gzip images, beyond the cache": ("images-gzip", 256, "128MiB"),
+    }.items():
+        few, _, few_rows, _ = _cpu(*workload, 2)
+        cpu, buckets, rows, n_fillers = _cpu(*workload, 64)
         figures[name] = dict(reader_ns_per_row=1e9 * few["reader"] / few_rows)
         for role, count in [("coordinator", 1), ("filler", n_fillers)]:
             figures[name][role] = dict(

@@ -208,3 +208,11 @@ def test_an_idle_provider_sleeps(tmp_path, driver):
         while before != now:
             assert not psutil.wait_procs(workers, timeout=0.5)[0]
             before, now = now, [(each.num_ctx_switches(), each.cpu_times()) for each in workers]
+
+
+def test_an_all_but_endless_epoch_goes_through_the_same_passes(tmp_path):
+    source, streams = dp.H5Source(numbered(tmp_path / "a.h5", 2000, chunks=(50, 4)), "x"), []
+    for epoch_size in (None, 10**15):
+        with dp.DataProvider(source, batch_size=100, shuffle_window="8KiB", epoch_size=epoch_size, max_batches=50) as p:
+            streams.append(row_numbers(p.generate()))
+    assert streams[0] == streams[1]

@@ -56,35 +56,69 @@ class Worker:
 
 
 class Crew:
+    """Every call takes the same time however many workers there are, since the coordinator makes several a bucket."""
+
     def __init__(self, timeout: float | None) -> None:
         self.workers: dict[int, Worker] = {}
         self._timeout = timeout
+        # Ordered sets: the workers with no task, those with room for another, and those that could hang, by `since`.
+        self._idle: dict[Role, dict[Worker, None]] = {"filler": {}, "reader": {}}
+        self._able: dict[Role, dict[Worker, None]] = {"filler": {}, "reader": {}}
+        self._timed: dict[Worker, None] = {}
+
+    def hire(self, peer: int, role: Role, now: float) -> None:
+        self.workers[peer] = worker = Worker(peer, role, now)
+        self._file(worker)
+
+    def start(self, peer: int) -> None:
+        self.workers[peer].started = True
+        self._file(self.workers[peer])
+
+    def remove(self, peer: int) -> Worker:
+        worker = self.workers.pop(peer)
+        for group in (self._idle[worker.role], self._able[worker.role], self._timed):
+            group.pop(worker, None)
+        return worker
 
     def free(self, role: Role) -> Worker | None:
-        """The least busy worker that can take another task."""
-        able = [worker for worker in self.workers.values() if worker.role == role and worker.has_room]
-        return min(able, key=lambda worker: len(worker.jobs), default=None)
+        """The worker that fell idle last, whose caches are warm; or else the one that should be done first."""
+        return next(reversed(self._idle[role]), None) or next(iter(self._able[role]), None)
 
     def give(self, worker: Worker, job: Job, now: float) -> None:
-        if not worker.jobs:
-            worker.since = now
         worker.jobs.append(job)
+        self._file(worker, now if len(worker.jobs) == 1 else None)
+
+    def note(self, peer: int, working: Working, now: float) -> None:
+        self.workers[peer].jobs[0].working = working
+        self._file(self.workers[peer], now)
 
     def take_back(self, peer: int, now: float) -> Job:
-        worker = self.workers[peer]
-        worker.since = now
-        return worker.jobs.popleft()
+        job = self.workers[peer].jobs.popleft()
+        self._file(self.workers[peer], now)
+        return job
 
     def deadline(self) -> float | None:
-        since = min((each.since for each in self.workers.values() if each.busy and not each.hung), default=None)
-        return None if since is None or self._timeout is None else since + self._timeout
+        return None if self._timeout is None or not self._timed else next(iter(self._timed)).since + self._timeout
 
     def newly_hung(self, now: float) -> list[Worker]:
-        if self._timeout is None:
-            return []
-        hung = [
-            each for each in self.workers.values() if each.busy and not each.hung and now >= each.since + self._timeout
-        ]
-        for worker in hung:
+        hung = []
+        while (deadline := self.deadline()) is not None and now >= deadline:
+            hung.append(worker := next(iter(self._timed)))
             worker.hung = True
+            self._file(worker)
         return hung
+
+    def _file(self, worker: Worker, since: float | None = None) -> None:
+        """Put a worker that has changed into its sets. `since` restarts its clock."""
+        if since is not None:
+            worker.since = since
+            self._timed.pop(worker, None)
+        for group, belongs in (
+            (self._idle[worker.role], worker.has_room and not worker.jobs),
+            (self._able[worker.role], worker.has_room),
+            (self._timed, worker.busy and not worker.hung),
+        ):
+            if belongs:
+                group[worker] = None
+            else:
+                group.pop(worker, None)

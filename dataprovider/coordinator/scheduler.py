@@ -96,21 +96,20 @@ class Scheduler:
     # Events from workers
 
     def worker_spawned(self, peer: int, role: Role) -> None:
-        self.crew.workers[peer] = Worker(peer, role, self._now)
+        self.crew.hire(peer, role, self._now)
 
     def worker_started(self, peer: int) -> None:
-        self.crew.workers[peer].started = True
+        self.crew.start(peer)
 
     def working(self, peer: int, working: Working) -> None:
-        worker = self.crew.workers[peer]
-        worker.jobs[0].working, worker.since = working, self._now
+        self.crew.note(peer, working, self._now)
 
     def done(self, peer: int, answer: Done | Refreshed, request_in: Callable[[int], ReadRequest]) -> None:
         self._conclude(self.crew.take_back(peer, self._now), answer, request_in)
 
     def worker_reaped(self, peer: int, cause: str) -> None:
         """Only now can the process no longer write to its bucket or its cache slots."""
-        worker = self.crew.workers.pop(peer)
+        worker = self.crew.remove(peer)
         self.totals.restarts += 1
         for job in reversed(worker.jobs):
             if job is worker.jobs[0]:

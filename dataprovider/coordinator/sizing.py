@@ -8,23 +8,23 @@ from dataprovider import machine
 from dataprovider.config.options import Options
 from dataprovider.errors import ConfigError
 from dataprovider.memory.buckets import BUCKET_LIMIT
-from dataprovider.sizes import KIB, MIB, format_size
+from dataprovider.sizes import MIB, format_size
 from dataprovider.sources.catalog import Catalog
 from dataprovider.workers.finish import fixed_shapes
 
 # A bucket costs the coordinator, a filler and the consumer about half a millisecond together, whatever its size. But
-# its memory must be faulted in once, so the buckets together stay a small part of an epoch, and start smaller still.
+# its memory must be faulted in once, so the buckets together hold half an epoch at most, and start smaller.
 _LEAST_BUCKET_BYTES, _USUAL_BUCKET_BYTES = 4 * MIB, 32 * MIB
 _BUCKET_BYTES_PER_READER = MIB  # more readers need larger buckets, or the coordinator would hold them back
-_BUCKET_FILLS_PER_EPOCH = 4
-_EARLY_BUCKET_SHARE = 1 / 4  # of the full size, until enough has been read for that many fills
+_EARLY_BUCKET_SHARE = 1 / 8  # of the full size, in the first epoch
+_EARLY_FILLS = 8  # or until enough has been read to fill every bucket this often
 _LEAST_ROW_BYTES = 64  # bounds the row lists of very narrow data
 _BUCKET_SECONDS = 0.02  # of a reader's time, so that costly batches spread over the readers
 _SHARE_BYTES = 16 * MIB  # a batch of twice this is filled by several readers
 _MOST_GATHERERS = 16  # plain copying saturates memory with fewer
 _MOST_READERS = 64
-_NARROW_ROW = KIB  # below this, planning a row costs a fair part of copying it
-_READERS_PER_FILLER = {True: 3, False: 32}  # for narrow rows, and for others
+_PLANNING_BYTES = 96  # planning a row costs about as much as copying this many bytes
+_FEWEST_READERS_PER_FILLER, _MOST_READERS_PER_FILLER = 2, 16
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,18 @@ class Sizing:
     most_cache_rows: int
     cache_row_bytes: int
     worker_timeout: float | None
+    early_rows: int = 0  # that are read in smaller buckets
+
+    @property
+    def early_bucket_bytes(self) -> float:
+        return max(_LEAST_BUCKET_BYTES, self.bucket_bytes * _EARLY_BUCKET_SHARE)
 
     def batches_in_bucket(self, batch_size: int, row_seconds: float | None, row_bytes: float, rows_read: float) -> int:
         """The last three are as measured so far."""
         if self.read_multiplier:
             return self.read_multiplier
-        row_bytes = max(_LEAST_ROW_BYTES, self.row_bytes, row_bytes)
-        rows = self.bucket_bytes / row_bytes
-        if rows_read < _BUCKET_FILLS_PER_EPOCH * self.n_buckets * rows:
-            rows = min(rows, max(rows * _EARLY_BUCKET_SHARE, _LEAST_BUCKET_BYTES / row_bytes))
+        size = self.bucket_bytes if rows_read >= self.early_rows else self.early_bucket_bytes
+        rows = size / max(_LEAST_ROW_BYTES, self.row_bytes, row_bytes)
         if not self.plain:
             rows = 0 if row_seconds is None else min(rows, _BUCKET_SECONDS / max(row_seconds, 1e-12))
         return max(1, int(rows // batch_size))
@@ -84,14 +87,15 @@ def size(options: Options, catalog: Catalog, processed: bool, alone: bool) -> Si
     row_bytes = row_bytes if catalog.uniform else max(row_bytes, catalog.row_bytes)
     most_readers = _MOST_GATHERERS if plain and not catalog.cached else _MOST_READERS
     n_readers = options.n_readers or min(most_readers, cpus if cpus <= 4 else cpus - 1)
-    n_fillers = options.n_fillers or -(-n_readers // _READERS_PER_FILLER[plain and row_bytes < _NARROW_ROW])
+    fed = max(_FEWEST_READERS_PER_FILLER, row_bytes // _PLANNING_BYTES) if plain else _MOST_READERS_PER_FILLER
+    n_fillers = options.n_fillers or -(-n_readers // min(fed, _MOST_READERS_PER_FILLER))
 
     n_rows = options.epoch_size or catalog.rules.n_rows
     budget = memory // neighbours // 8  # for the buckets
     bucket = max(_LEAST_BUCKET_BYTES, min(n_rows, options.batch_size * (options.read_multiplier or 1)) * row_bytes)
     n_buckets = options.n_buckets or max(2, min(n_readers + min(n_readers, 8) + 4, 2 * budget // bucket))
     largest = max(_USUAL_BUCKET_BYTES, n_readers * _BUCKET_BYTES_PER_READER)
-    together = min(budget, n_rows * row_bytes // _BUCKET_FILLS_PER_EPOCH)
+    together = min(budget, n_rows * row_bytes // 2)
     bucket_bytes = max(_LEAST_BUCKET_BYTES, min(largest, together // n_buckets))
 
     layout, width = catalog.layout, sum(catalog.cached.values())
@@ -123,6 +127,7 @@ def size(options: Options, catalog: Catalog, processed: bool, alone: bool) -> Si
         most,
         width,
         options.worker_timeout,
+        min(n_rows, _EARLY_FILLS * n_buckets * bucket_bytes // max(_LEAST_ROW_BYTES, row_bytes)),
     )
     sizing.check_batch(options.batch_size, n_rows)
     return sizing

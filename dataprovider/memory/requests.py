@@ -30,16 +30,19 @@ class Requests:
     def write(self, bucket: int, request: ReadRequest) -> None:
         lengths = [len(array) for array in request]
         size = _WORD * (_ARRAYS + sum(lengths))
-        np.concatenate([lengths, *request], out=self._words(bucket, size, write=True))
+        np.concatenate([lengths, *request], out=self._words(bucket, size, write=True)[: size // _WORD])
 
     def read(self, bucket: int) -> ReadRequest:
         """Views of the request, good until the bucket is freed."""
-        lengths = self._words(bucket, _WORD * _ARRAYS).tolist()
-        words, start, arrays = self._words(bucket, _WORD * (_ARRAYS + sum(lengths))), _ARRAYS, []
+        words = self._words(bucket, _WORD * _ARRAYS)
+        lengths, start, arrays = words[:_ARRAYS].tolist(), _ARRAYS, []
+        if len(words) < (count := _ARRAYS + sum(lengths)):
+            words = self._words(bucket, _WORD * count)
         for length in lengths:
             arrays.append(words[start : start + length])
             start += length
         return ReadRequest(*arrays)
 
     def _words(self, bucket: int, size: int, write: bool = False) -> Rows:
-        return self._places.map(bucket, size, write=write).array()[:size].view(np.int64)
+        """At least `size` bytes of a bucket's place."""
+        return self._places.map(bucket, size, write=write).array().view(np.int64)

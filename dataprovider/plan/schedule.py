@@ -1,10 +1,12 @@
 """Which positions of which pool make each batch. This needs only counts, so handles use it too."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache, lru_cache
+from itertools import accumulate
 
 import numpy as np
 from msgspec.structs import replace
@@ -75,7 +77,8 @@ class Plain(Schedule):
     def _epoch(self, epoch: int) -> list[Strand]:
         """The epoch's positions, lane by lane. Each strand's step is the number of lanes of its pass."""
         size, start, stop = self.rules.n_rows, epoch * self.epoch_rows, (epoch + 1) * self.epoch_rows
-        if not (self.rules.windowed and self.rules.shuffle):
+        in_lanes = self.stream.world_size > 1 or self.stream.detour.lanes
+        if not (self.rules.windowed and self.rules.shuffle and in_lanes):
             return [Strand(start, stop - start, 1)]
         strands = []
         for number in range(start // size, (stop - 1) // size + 1):
@@ -85,21 +88,21 @@ class Plain(Schedule):
                 strands.append(((first - origin) % lanes, Strand(first, -(-(end - first) // lanes), lanes)))
         return [strand for _, strand in sorted(strands)]
 
-    def _stretch_of_rank(self, epoch: int) -> list[Strand]:
-        strands, rows, detour = self._epoch(epoch), self.epoch_rows, self.stream.detour
+    def _stretch_of_rank(self, epoch: int) -> "_Chain":
+        chain, rows, detour = _Chain(self._epoch(epoch)), self.epoch_rows, self.stream.detour
         for world_size, batch_size, steps in detour.history if epoch == detour.epoch else ():
             deal, left = self._deal(rows, world_size, batch_size), list[Strand]()
             for rank in range(world_size):
                 (start, length), taken = deal.share(rank), deal.taken(rank, steps)
-                left += _cut(strands, start + taken, length - taken)
+                left += chain.cut(start + taken, length - taken)
                 rows -= taken
-            strands = left
-        return list(_cut(strands, *self.deal(epoch).share(self.stream.rank)))
+            chain = _Chain(left)
+        return _Chain(chain.cut(*self.deal(epoch).share(self.stream.rank)))
 
     def strands(self, epoch: int, first: int, count: int) -> list[Strand]:
         deal, rank = self.deal(epoch), self.stream.rank
         start = deal.taken(rank, first)
-        return list(_cut(self._own(epoch), start, deal.taken(rank, first + count) - start))
+        return self._own(epoch).cut(start, deal.taken(rank, first + count) - start)
 
     def at_start_of(self, epoch: int) -> Stream:
         detour = self.stream.detour
@@ -229,10 +232,17 @@ def schedule_of(rules: Rules, stream: Stream) -> Schedule:
     return Weighted(rules, stream) if rules.weights else Plain(rules, stream)
 
 
-def _cut(strands: list[Strand], skip: int, length: int) -> Iterator[Strand]:
-    """`length` of the strands' positions, after the first `skip`."""
-    for strand in strands:
-        if (count := min(strand.length - skip, length)) > 0:
-            yield strand.part(skip, count)
-            length -= count
-        skip = max(0, skip - strand.length)
+class _Chain:
+    """Strands end to end. An epoch of many passes has many."""
+
+    def __init__(self, strands: list[Strand]) -> None:
+        self._strands, self._edges = strands, list(accumulate((each.length for each in strands), initial=0))
+
+    def cut(self, skip: int, length: int) -> list[Strand]:
+        """`length` of the positions, after the first `skip`."""
+        found, edges = [], self._edges
+        for index in range(bisect_right(edges, skip) - 1, min(len(self._strands), bisect_left(edges, skip + length))):
+            start, stop = max(skip, edges[index]), min(skip + length, edges[index + 1])
+            if start < stop:
+                found.append(self._strands[index].part(start - edges[index], stop - start))
+        return found
