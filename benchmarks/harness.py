@@ -63,7 +63,7 @@ def drain(batches):
 
 
 def steady_rate(provider, seconds=1.0):
-    """Rows a second over whole epochs, after two to warm up: the buckets reach their full size in the second."""
+    """Rows a second over whole epochs, after two to warm up: buckets may reach their full size in the second."""
     drain(provider), drain(provider)
     rows, started = 0, time.perf_counter()
     while time.perf_counter() - started < seconds:

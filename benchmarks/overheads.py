@@ -76,7 +76,7 @@ def _cpu(name, batch_size, window, n_readers):
     """CPU seconds by role, and the buckets and rows that they went into. The long epoch gives full-sized buckets."""
     with provider(name, batch_size, shuffle_window=window, n_readers=n_readers, epoch_size=10**10) as made:
         marks = []
-        for seconds in (n_readers / 8 + 3, 4):
+        for seconds in (n_readers / 4 + 3, 4):
             ends_at = time.perf_counter() + seconds
             harness.drain(itertools.takewhile(lambda _, at=ends_at: time.perf_counter() < at, made.generate()))
             marks.append(made.statistics())

@@ -13,11 +13,10 @@ from dataprovider.sources.catalog import Catalog
 from dataprovider.workers.finish import fixed_shapes
 
 # A bucket costs the coordinator, a filler and the consumer about half a millisecond together, whatever its size. But
-# its memory must be faulted in once, so the buckets together hold half an epoch at most, and start smaller.
+# its memory must be faulted in once, so the buckets together hold half an epoch at most.
 _LEAST_BUCKET_BYTES, _USUAL_BUCKET_BYTES = 4 * MIB, 32 * MIB
 _BUCKET_BYTES_PER_READER = MIB  # more readers need larger buckets, or the coordinator would hold them back
-_EARLY_BUCKET_SHARE = 1 / 8  # of the full size, in the first epoch
-_EARLY_FILLS = 8  # or until enough has been read to fill every bucket this often
+_EARLY_BUCKET_SHARE = 1 / 8  # of the full size, while the cache fills: decoding is slow enough for small buckets
 _LEAST_ROW_BYTES = 64  # bounds the row lists of very narrow data
 _BUCKET_SECONDS = 0.02  # of a reader's time, so that costly batches spread over the readers
 _SHARE_BYTES = 16 * MIB  # a batch of twice this is filled by several readers
@@ -127,7 +126,7 @@ def size(options: Options, catalog: Catalog, processed: bool, alone: bool) -> Si
         most,
         width,
         options.worker_timeout,
-        min(n_rows, _EARLY_FILLS * n_buckets * bucket_bytes // max(_LEAST_ROW_BYTES, row_bytes)),
+        early_rows=usual,
     )
     sizing.check_batch(options.batch_size, n_rows)
     return sizing
