@@ -13,7 +13,8 @@ from dataprovider.memory.cache_table import ABSENT, DECODING, READY, CacheTable
 from dataprovider.plan.permutation import Rows
 from dataprovider.sizes import MIB
 
-_TASK_BYTES = 2 * MIB  # small blocks are decoded several to a task
+# Small blocks are decoded several to a task, and more while there are so many that every reader still gets some tasks.
+_LEAST_TASK_BYTES, _MOST_TASK_BYTES, _TASKS_PER_READER = 2 * MIB, 16 * MIB, 4
 _TASK_BLOCKS = 128
 # Writing fresh cache pages with a system call is quicker, but such writes take turns.
 _MOST_WRITERS = 4
@@ -115,7 +116,9 @@ class Supply:
         return None
 
     def _task_length(self, blocks: Rows) -> int:
-        return max(1, int(self._block_bytes[blocks[:_TASK_BLOCKS]].cumsum().searchsorted(_TASK_BYTES, "right")))
+        sizes = self._block_bytes[blocks[:_TASK_BLOCKS]].cumsum()
+        share = int(sizes[0]) * len(blocks) // (_TASKS_PER_READER * self._sizing.n_readers)
+        return max(1, int(sizes.searchsorted(min(_MOST_TASK_BYTES, max(_LEAST_TASK_BYTES, share)), "right")))
 
     def _task(self, blocks: Rows) -> Decode:
         addresses = self.table.address[blocks]
