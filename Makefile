@@ -12,10 +12,10 @@ demo: .venv/core
 	$(BIN)/dataprovider demo
 
 test: .venv/test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3
 
 test-all: .venv/test .venv/frameworks
-	REQUIRE_FRAMEWORKS=1 $(BIN)/pytest -n 2
+	REQUIRE_FRAMEWORKS=1 $(BIN)/pytest -n 3
 
 lint: .venv/lint
 	$(BIN)/ruff check .

@@ -216,3 +216,6 @@ def test_an_all_but_endless_epoch_goes_through_the_same_passes(tmp_path):
         with dp.DataProvider(source, batch_size=100, shuffle_window="8KiB", epoch_size=epoch_size, max_batches=50) as p:
             streams.append(row_numbers(p.generate()))
     assert streams[0] == streams[1]
+    options = dict(batch_size=100, shuffle_window="8KiB", epoch_size=10**15, rank=1, world_size=4, max_batches=5)
+    with dp.DataProvider(source, **options) as provider:
+        assert len(set(row_numbers(provider))) == 500

@@ -64,7 +64,8 @@ def check(given: Mapping[str, Any]) -> tuple[Options, Functions]:
 
 def whole(name: str, value: Any, least: int = 1, most: int = 1 << 62, otherwise: str = "") -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        bounds = f"of {least} or more" if most >= 1 << 62 else f"from {least} to {most:,}"
+        too_large = isinstance(value, numbers.Integral) and int(value) > most
+        bounds = f"from {least} to {most:,}" if too_large or most < 1 << 62 else f"of {least} or more"
         raise ConfigError(f"{name} must be an integer {bounds}{otherwise}, not {value!r}.")
     return int(value)
 

@@ -18,6 +18,7 @@ _LEAST_BUCKET_BYTES, _USUAL_BUCKET_BYTES = 4 * MIB, 32 * MIB
 _BUCKET_BYTES_PER_READER = MIB  # more readers need larger buckets, or the coordinator would hold them back
 _EARLY_BUCKET_SHARE = 1 / 8  # of the full size, while the cache fills: decoding is slow enough for small buckets
 _LEAST_ROW_BYTES = 64  # bounds the row lists of very narrow data
+_MOST_CLASS_COUNTS = 1 << 19  # a plan has a count for each weighted class in each batch
 _BUCKET_SECONDS = 0.02  # of a reader's time, so that costly batches spread over the readers
 _SHARE_BYTES = 16 * MIB  # a batch of twice this is filled by several readers
 _MOST_GATHERERS = 16  # plain copying saturates memory with fewer
@@ -41,6 +42,7 @@ class Sizing:
     cache_row_bytes: int
     worker_timeout: float | None
     early_rows: int = 0  # that are read in smaller buckets
+    n_weights: int = 0
 
     @property
     def early_bucket_bytes(self) -> float:
@@ -54,7 +56,7 @@ class Sizing:
         rows = size / max(_LEAST_ROW_BYTES, self.row_bytes, row_bytes)
         if not self.plain:
             rows = 0 if row_seconds is None else min(rows, _BUCKET_SECONDS / max(row_seconds, 1e-12))
-        return max(1, int(rows // batch_size))
+        return max(1, min(int(rows // batch_size), _MOST_CLASS_COUNTS // max(1, self.n_weights)))
 
     def shares(self, rows: int) -> int:
         return max(1, min(self.n_readers, rows, rows * self.row_bytes // _SHARE_BYTES)) if self.plain else 1
@@ -127,6 +129,7 @@ def size(options: Options, catalog: Catalog, processed: bool, alone: bool) -> Si
         width,
         options.worker_timeout,
         early_rows=usual,
+        n_weights=len(catalog.rules.weights),
     )
     sizing.check_batch(options.batch_size, n_rows)
     return sizing

@@ -1,17 +1,17 @@
 """Which positions of which pool make each batch. This needs only counts, so handles use it too."""
 
 from abc import ABC, abstractmethod
-from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache, lru_cache
-from itertools import accumulate
+from itertools import pairwise
 
 import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.errors import ConfigError
+from dataprovider.plan.chain import Chain, Link
 from dataprovider.plan.dealing import Deal
 from dataprovider.plan.mixing import Comb
 from dataprovider.plan.passes import Strand
@@ -74,35 +74,43 @@ class Plain(Schedule):
             return 1
         return next((lanes for last, lanes in self.stream.detour.lanes if number <= last), self.stream.world_size)
 
-    def _epoch(self, epoch: int) -> list[Strand]:
+    def _lane_changes(self, first: int, last: int) -> list[int]:
+        """The passes from `first` to `last` after which the number of lanes changes, and `last`."""
+        ends = sorted({number for number, _ in self.stream.detour.lanes if first <= number < last})
+        return [*(number for number in ends if self._lanes(number) != self._lanes(number + 1)), last]
+
+    def _epoch(self, epoch: int) -> list[Link]:
         """The epoch's positions, lane by lane. Each strand's step is the number of lanes of its pass."""
         size, start, stop = self.rules.n_rows, epoch * self.epoch_rows, (epoch + 1) * self.epoch_rows
-        in_lanes = self.stream.world_size > 1 or self.stream.detour.lanes
-        if not (self.rules.windowed and self.rules.shuffle and in_lanes):
-            return [Strand(start, stop - start, 1)]
-        strands = []
-        for number in range(start // size, (stop - 1) // size + 1):
+        if not (self.rules.windowed and self.rules.shuffle):
+            return [Link(Strand(start, stop - start, 1))]
+        first, last, links = start // size, (stop - 1) // size, []
+        # The passes between two cuts are whole, and have the same lanes.
+        cuts = sorted({first, first + 1, last, *(number + 1 for number in self._lane_changes(first, last))})
+        for number, following in pairwise(cuts):
             lanes, origin = self._lanes(number), number * size
             begin, end = max(start, origin), min(stop, origin + size)
-            for first in range(begin, min(end, begin + lanes)):
-                strands.append(((first - origin) % lanes, Strand(first, -(-(end - first) // lanes), lanes)))
-        return [strand for _, strand in sorted(strands)]
+            for position in range(begin, min(end, begin + lanes)):
+                strand = Strand(position, -(-(end - position) // lanes), lanes)
+                links.append(((position - origin) % lanes, Link(strand, following - number, size)))
+        return [link for _, link in sorted(links)]
 
-    def _stretch_of_rank(self, epoch: int) -> "_Chain":
-        chain, rows, detour = _Chain(self._epoch(epoch)), self.epoch_rows, self.stream.detour
+    def _stretch_of_rank(self, epoch: int) -> Chain:
+        chain, rows, detour = Chain(self._epoch(epoch)), self.epoch_rows, self.stream.detour
         for world_size, batch_size, steps in detour.history if epoch == detour.epoch else ():
-            deal, left = self._deal(rows, world_size, batch_size), list[Strand]()
+            deal, left = self._deal(rows, world_size, batch_size), list[Link]()
             for rank in range(world_size):
                 (start, length), taken = deal.share(rank), deal.taken(rank, steps)
                 left += chain.cut(start + taken, length - taken)
                 rows -= taken
-            chain = _Chain(left)
-        return _Chain(chain.cut(*self.deal(epoch).share(self.stream.rank)))
+            chain = Chain(left)
+        return Chain(chain.cut(*self.deal(epoch).share(self.stream.rank)))
 
     def strands(self, epoch: int, first: int, count: int) -> list[Strand]:
         deal, rank = self.deal(epoch), self.stream.rank
         start = deal.taken(rank, first)
-        return self._own(epoch).cut(start, deal.taken(rank, first + count) - start)
+        links = self._own(epoch).cut(start, deal.taken(rank, first + count) - start)
+        return [link.strand_at(index) for link in links for index in range(link.times)]
 
     def at_start_of(self, epoch: int) -> Stream:
         detour = self.stream.detour
@@ -115,7 +123,7 @@ class Plain(Schedule):
         history, size = self._history(epoch, steps), self.rules.n_rows
         start, stop = epoch * self.epoch_rows, (epoch + bool(history)) * self.epoch_rows
         begun = range(start // size, (stop - 1) // size + 1) if self.rules.windowed and self.rules.shuffle else range(0)
-        lanes = tuple((n, self._lanes(n)) for n in begun if n == begun[-1] or self._lanes(n) != self._lanes(n + 1))
+        lanes = tuple((n, self._lanes(n)) for n in self._lane_changes(begun[0], begun[-1])) if begun else ()
         return Detour(epoch, history, lanes) if history or lanes else Detour()
 
 
@@ -230,19 +238,3 @@ class Weighted(Schedule):
 
 def schedule_of(rules: Rules, stream: Stream) -> Schedule:
     return Weighted(rules, stream) if rules.weights else Plain(rules, stream)
-
-
-class _Chain:
-    """Strands end to end. An epoch of many passes has many."""
-
-    def __init__(self, strands: list[Strand]) -> None:
-        self._strands, self._edges = strands, list(accumulate((each.length for each in strands), initial=0))
-
-    def cut(self, skip: int, length: int) -> list[Strand]:
-        """`length` of the positions, after the first `skip`."""
-        found, edges = [], self._edges
-        for index in range(bisect_right(edges, skip) - 1, min(len(self._strands), bisect_left(edges, skip + length))):
-            start, stop = max(skip, edges[index]), min(skip + length, edges[index + 1])
-            if start < stop:
-                found.append(self._strands[index].part(start - edges[index], stop - start))
-        return found

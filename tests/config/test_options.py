@@ -16,6 +16,7 @@ from tests.support import numbered, write
         (dict(batch_size=None), "batch_size is required"),
         (dict(batch_size=0), "batch_size must be an integer of 1 or more, not 0"),
         (dict(batch_size=True), "not True"),
+        (dict(epoch_size=2**63 - 1), "epoch_size must be an integer from 1 to 4,611,686,018,427,387,904"),
         (dict(seed=-1), "seed"),
         (dict(shuffle="yes"), "'once'"),
         (dict(drop_last="false"), "True or False"),

@@ -109,6 +109,14 @@ def test_many_thin_chunks_equal_h5py(tmp_path, monkeypatch, shape, chunks, band_
             assert np.array_equal(read(tmp_path / "a.h5", dp.Field("x", sample_axis=axis), rows)[1], expected[rows])
 
 
+def test_thousands_of_tiny_plain_chunks_equal_h5py(tmp_path):
+    values = np.arange(301 * 61 * 2, dtype="i4").reshape(301, 61, 2)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (301, 61), ("i4", (2,)), chunks=(3, 1))[...] = values
+    route, got = read(tmp_path / "a.h5", dp.Field("x"), range(2, 301))
+    assert route == "h5py" and np.array_equal(got, values[2:])
+
+
 def test_a_chunk_may_skip_its_filters(tmp_path):
     values = np.arange(16, dtype="i4")
     with h5py.File(tmp_path / "a.h5", "w") as file:

@@ -15,6 +15,7 @@ from dataprovider.sources.hdf5.raw_chunks import raw_chunks
 
 Box = tuple[range, ...]
 
+_MOST_CHUNKS_A_CALL = 1024  # HDF5 takes 6 kB for each chunk of a selection, and keeps it
 _THIN_BYTES = 256  # along a chunk's last axis
 _MOST_BAND_BYTES = 8 * MIB
 _FEWEST_TRANSPOSED = 8  # one transposed copy of 32 columns is four times as fast as 32 copies; of 3, it is slower
@@ -50,17 +51,28 @@ def _slices(box: Box) -> tuple[slice, ...]:
 
 
 def _read_through_h5py(stored: Stored, box: Box, out: Array) -> None:
-    outer = _slices(box[: stored.rank])
-    inner: Any = (..., *_slices(box[stored.rank :]))
     if stored.piece is None:
-        out[...] = np.asarray(dataset_of(stored)[outer], out.dtype)[inner]
+        _read_few_chunks_a_call(stored, box, out)
         return
     steps = [range(0, len(axis), step) for axis, step in zip(box, stored.piece, strict=False)]
     for corner in itertools.product(*steps):
         within = tuple(slice(start, start + step) for start, step in zip(corner, stored.piece, strict=True))
         piece = tuple(axis[each] for axis, each in zip(box, within, strict=False))
-        out[within] = dataset_of(stored)[_slices(piece)][inner]
+        _read_few_chunks_a_call(stored, piece + box[len(piece) :], out[within])
         files.pool.close(stored.path)
+
+
+def _read_few_chunks_a_call(stored: Stored, box: Box, out: Array) -> None:
+    counts = [-(-len(axis) // length) for axis, length in zip(box, stored.chunks or (), strict=False)]
+    if stored.chunks is None or math.prod(counts) <= _MOST_CHUNKS_A_CALL:
+        inner: Any = (..., *_slices(box[stored.rank :]))
+        out[...] = np.asarray(dataset_of(stored)[_slices(box[: stored.rank])], out.dtype)[inner]
+        return
+    axis = counts.index(max(counts))
+    middle = counts[axis] // 2 * stored.chunks[axis]
+    for half in (slice(middle), slice(middle, None)):
+        part = (*box[:axis], box[axis][half], *box[axis + 1 :])
+        _read_few_chunks_a_call(stored, part, out[(*[slice(None)] * axis, half)])
 
 
 class _Chunks:

@@ -16,18 +16,21 @@ from dataprovider.sources.hdf5.key import Stored
 
 _LISTED_AFTER = 1 / 64  # of the chunks
 _FEWEST_LISTED, _MOST_LISTED = 1024, 1 << 19  # a list takes 24 bytes for each chunk
-_DATASETS = 16
+_DATASETS = 4096
 
 Raw = tuple[int, memoryview | None]
 """The mask of filters that a chunk skipped, and its bytes. None if it is absent, or HDF5 should say what is wrong."""
 
 
 class RawChunks:
+    # Chunks that this process may still list. Dropping old lists for new ones would list the same chunks over and over.
+    _allowance = 2 * _MOST_LISTED
+
     def __init__(self, stored: Stored) -> None:
         assert stored.chunks is not None
         self._stored, self._shape = stored, stored.chunks[: stored.rank]
         self._grid = [-(-length // span) for length, span in zip(stored.shape, self._shape, strict=False)]
-        count = math.prod(self._grid)
+        self._count = count = math.prod(self._grid)
         self._until_listed = count * _LISTED_AFTER if _FEWEST_LISTED <= count <= _MOST_LISTED else math.inf
         self._table: Any = None
 
@@ -35,7 +38,8 @@ class RawChunks:
         """A function from a corner to `Raw`, for some `count` chunks of `nbytes`. It may reuse a buffer."""
         stored = self._stored
         self._until_listed -= count
-        if self._until_listed <= 0:
+        if self._until_listed <= 0 and self._count <= RawChunks._allowance:
+            RawChunks._allowance -= self._count
             self._until_listed, self._table = math.inf, self._list()
         if self._table is not None:
             memory, table, shape = file_maps.maps.bytes_of(stored.holder, count * nbytes).data, self._table, self._shape
