@@ -111,18 +111,27 @@ def cpu_by_role():
     return figures
 
 
+def _median_rates(name, batch_size, settings, runs):
+    rates = [[] for _ in settings]
+    for _, (options, own) in itertools.product(range(runs), zip(settings, rates, strict=True)):
+        with provider(name, batch_size, **options) as made:
+            own.append(harness.steady_rate(made, 0.5))
+    return [statistics.median(own) for own in rates]
+
+
 def automatic_options():
-    """The rate with "auto" over that of the best hand-set value, changing one option at a time."""
+    """The rate with "auto" over that of the best hand-set value, changing one option at a time.
+
+    The best of many noisy figures is too high, so the sweep's winner and "auto" are then timed afresh.
+    """
     figures = {}
-    for name, batch_size, multipliers in [("table", 2048, (4, 8, 32, 64)), ("images", 256, (2, 4))]:
+    for name, batch_size, multipliers in [("table", 2048, (4, 8, 32, 128)), ("images", 256, (1, 2, 8))]:
         sweep = dict(n_readers=(1, 3, 4), n_fillers=(2,), n_buckets=(4, 6, 16), read_multiplier=multipliers)
-        settings = [{}, *({option: value} for option, values in sweep.items() for value in values)]
-        rates = [[] for _ in settings]
-        for _, (options, own) in itertools.product(range(5), zip(settings, rates, strict=True)):
-            with provider(name, batch_size, **options) as made:
-                own.append(harness.steady_rate(made, 0.5))
-        medians = [statistics.median(own) for own in rates]
-        figures[name] = dict(share_of_best=medians[0] / max(medians), best=str(settings[medians.index(max(medians))]))
+        settings = [{option: value} for option, values in sweep.items() for value in values]
+        rates = _median_rates(name, batch_size, settings, 5)
+        best = settings[rates.index(max(rates))]
+        automatic, by_hand = _median_rates(name, batch_size, [{}, best], 15)
+        figures[name] = dict(share_of_best=automatic / by_hand, best=str(best))
     return figures
 
 
