@@ -12,10 +12,10 @@ demo: .venv/core
 	$(BIN)/dataprovider demo
 
 test: .venv/test
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-all: .venv/test .venv/frameworks
-	REQUIRE_FRAMEWORKS=1 $(BIN)/pytest -n 3
+	REQUIRE_FRAMEWORKS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 lint: .venv/lint
 	$(BIN)/ruff check .

@@ -56,6 +56,7 @@ def launch(request, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps the cluster on loopback
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or the tests that run beside this one starve its workers
     return request.param
 
 

@@ -57,7 +57,9 @@ class Database:
         if create and not self.path.exists():
             self._create()
         uri = f"{self.path.as_uri()}?mode=rw"
-        connection = sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+        connection = sqlite3.connect(
+            uri, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        )
         try:
             application, version = (
                 connection.execute(f"PRAGMA {n}").fetchone()[0] for n in ("application_id", "user_version")
