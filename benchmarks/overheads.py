@@ -63,13 +63,20 @@ def resume():
     return figures
 
 
+def _median_rates(cases, batch_size, runs, seconds):
+    """The steady rate of each (data set, options), measured in turns."""
+    rates = [[] for _ in cases]
+    for _, ((name, options), own) in itertools.product(range(runs), zip(cases, rates, strict=True)):
+        with provider(name, batch_size, **options) as made:
+            own.append(harness.steady_rate(made, seconds))
+    return [statistics.median(own) for own in rates]
+
+
 def ten_times_the_rows():
     """Rows a second. The smallest table fits the CPU's cache, and the largest is beyond the window."""
-    rates = {name: [] for name in ("table-tenth", "table", "table-tenfold")}
-    for _, (name, own) in itertools.product(range(3), rates.items()):
-        with provider(name, 2048) as made:
-            own.append(harness.steady_rate(made))
-    return {data.SETS[name][0][0]: statistics.median(own) for name, own in rates.items()}
+    names = "table-tenth", "table", "table-tenfold"
+    rates = _median_rates([(name, {}) for name in names], 2048, runs=3, seconds=1.0)
+    return {data.SETS[name][0][0]: rate for name, rate in zip(names, rates, strict=True)}
 
 
 def _cpu(name, batch_size, window, n_readers):
@@ -111,14 +118,6 @@ def cpu_by_role():
     return figures
 
 
-def _median_rates(name, batch_size, settings, runs):
-    rates = [[] for _ in settings]
-    for _, (options, own) in itertools.product(range(runs), zip(settings, rates, strict=True)):
-        with provider(name, batch_size, **options) as made:
-            own.append(harness.steady_rate(made, 0.5))
-    return [statistics.median(own) for own in rates]
-
-
 def automatic_options():
     """The rate with "auto" over that of the best hand-set value, changing one option at a time.
 
@@ -128,9 +127,9 @@ def automatic_options():
     for name, batch_size, multipliers in [("table", 2048, (4, 8, 32, 128)), ("images", 256, (1, 2, 8))]:
         sweep = dict(n_readers=(1, 3, 4), n_fillers=(2,), n_buckets=(4, 6, 16), read_multiplier=multipliers)
         settings = [{option: value} for option, values in sweep.items() for value in values]
-        rates = _median_rates(name, batch_size, settings, 5)
+        rates = _median_rates([(name, options) for options in settings], batch_size, runs=5, seconds=0.5)
         best = settings[rates.index(max(rates))]
-        automatic, by_hand = _median_rates(name, batch_size, [{}, best], 15)
+        automatic, by_hand = _median_rates([(name, {}), (name, best)], batch_size, runs=15, seconds=0.5)
         figures[name] = dict(share_of_best=automatic / by_hand, best=str(best))
     return figures
 

@@ -113,9 +113,10 @@ class Crew:
         if since is not None:
             worker.since = since
             self._timed.pop(worker, None)
+        has_room = worker.has_room
         for group, belongs in (
-            (self._idle[worker.role], worker.has_room and not worker.jobs),
-            (self._able[worker.role], worker.has_room),
+            (self._idle[worker.role], has_room and not worker.jobs),
+            (self._able[worker.role], has_room),
             (self._timed, worker.busy and not worker.hung),
         ):
             if belongs:

@@ -16,7 +16,7 @@ from dataprovider.sizes import MIB
 # Small blocks are decoded several to a task, and more while there are so many that every reader still gets some tasks.
 _LEAST_TASK_BYTES, _MOST_TASK_BYTES, _TASKS_PER_READER = 2 * MIB, 16 * MIB, 4
 _TASK_BLOCKS = 128
-# Writing fresh cache pages with a system call is quicker, but such writes take turns.
+# Fresh cache pages come quicker through system calls, as huge pages or by a write, but such calls take turns.
 _MOST_WRITERS = 4
 
 

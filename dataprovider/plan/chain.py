@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dataprovider.plan.passes import Strand
 
 
-class Link(NamedTuple):
+class Series(NamedTuple):
     """A strand that comes `times` times, each time `period` positions further on."""
 
     strand: Strand
@@ -17,26 +17,26 @@ class Link(NamedTuple):
     def strand_at(self, index: int) -> Strand:
         return self.strand._replace(start=self.strand.start + index * self.period)
 
-    def cut(self, start: int, stop: int) -> list["Link"]:
+    def cut(self, start: int, stop: int) -> list["Series"]:
         """The end of one strand, whole ones, and the beginning of another, as far as the range has them."""
         length, found = self.strand.length, []
         while start < stop:
             index, skip = divmod(start, length)
             count = min(length - skip, stop - start)
             times = (stop - start) // length if count == length else 1
-            found.append(Link(self.strand_at(index).part(skip, count), times, self.period))
+            found.append(Series(self.strand_at(index).part(skip, count), times, self.period))
             start += count * times
         return found
 
 
 class Chain:
-    def __init__(self, links: list[Link]) -> None:
-        self._links = links
-        self._edges = list(accumulate((link.strand.length * link.times for link in links), initial=0))
+    def __init__(self, series: list[Series]) -> None:
+        self._series = series
+        self._edges = list(accumulate((each.strand.length * each.times for each in series), initial=0))
 
-    def cut(self, skip: int, length: int) -> list[Link]:
+    def cut(self, skip: int, length: int) -> list[Series]:
         """`length` of the positions, after the first `skip`."""
         found, edges, stop = [], self._edges, skip + length
-        for index in range(bisect_right(edges, skip) - 1, min(len(self._links), bisect_left(edges, stop))):
-            found += self._links[index].cut(max(0, skip - edges[index]), min(stop, edges[index + 1]) - edges[index])
+        for index in range(bisect_right(edges, skip) - 1, min(len(self._series), bisect_left(edges, stop))):
+            found += self._series[index].cut(max(0, skip - edges[index]), min(stop, edges[index + 1]) - edges[index])
         return found

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.errors import ConfigError
-from dataprovider.plan.chain import Chain, Link
+from dataprovider.plan.chain import Chain, Series
 from dataprovider.plan.dealing import Deal
 from dataprovider.plan.mixing import Comb
 from dataprovider.plan.passes import Strand
@@ -79,12 +79,12 @@ class Plain(Schedule):
         ends = sorted({number for number, _ in self.stream.detour.lanes if first <= number < last})
         return [*(number for number in ends if self._lanes(number) != self._lanes(number + 1)), last]
 
-    def _epoch(self, epoch: int) -> list[Link]:
+    def _epoch(self, epoch: int) -> list[Series]:
         """The epoch's positions, lane by lane. Each strand's step is the number of lanes of its pass."""
         size, start, stop = self.rules.n_rows, epoch * self.epoch_rows, (epoch + 1) * self.epoch_rows
         if not (self.rules.windowed and self.rules.shuffle):
-            return [Link(Strand(start, stop - start, 1))]
-        first, last, links = start // size, (stop - 1) // size, []
+            return [Series(Strand(start, stop - start, 1))]
+        first, last, series = start // size, (stop - 1) // size, []
         # The passes between two cuts are whole, and have the same lanes.
         cuts = sorted({first, first + 1, last, *(number + 1 for number in self._lane_changes(first, last))})
         for number, following in pairwise(cuts):
@@ -92,13 +92,13 @@ class Plain(Schedule):
             begin, end = max(start, origin), min(stop, origin + size)
             for position in range(begin, min(end, begin + lanes)):
                 strand = Strand(position, -(-(end - position) // lanes), lanes)
-                links.append(((position - origin) % lanes, Link(strand, following - number, size)))
-        return [link for _, link in sorted(links)]
+                series.append(((position - origin) % lanes, Series(strand, following - number, size)))
+        return [each for _, each in sorted(series)]
 
     def _stretch_of_rank(self, epoch: int) -> Chain:
         chain, rows, detour = Chain(self._epoch(epoch)), self.epoch_rows, self.stream.detour
         for world_size, batch_size, steps in detour.history if epoch == detour.epoch else ():
-            deal, left = self._deal(rows, world_size, batch_size), list[Link]()
+            deal, left = self._deal(rows, world_size, batch_size), list[Series]()
             for rank in range(world_size):
                 (start, length), taken = deal.share(rank), deal.taken(rank, steps)
                 left += chain.cut(start + taken, length - taken)
@@ -109,8 +109,8 @@ class Plain(Schedule):
     def strands(self, epoch: int, first: int, count: int) -> list[Strand]:
         deal, rank = self.deal(epoch), self.stream.rank
         start = deal.taken(rank, first)
-        links = self._own(epoch).cut(start, deal.taken(rank, first + count) - start)
-        return [link.strand_at(index) for link in links for index in range(link.times)]
+        series = self._own(epoch).cut(start, deal.taken(rank, first + count) - start)
+        return [each.strand_at(index) for each in series for index in range(each.times)]
 
     def at_start_of(self, epoch: int) -> Stream:
         detour = self.stream.detour
