@@ -11,6 +11,7 @@ import pytest
 import dataprovider as dp
 from dataprovider.plan.stream import Detour, Stream
 from dataprovider.sources.selection import split_masks
+from tests import released_streams
 from tests.plan.world import World, batches
 from tests.support import joined
 
@@ -53,6 +54,11 @@ def digests():
 
 def test_the_order_is_pinned():
     assert digests() == json.loads((STORED / "order.json").read_text())
+
+
+@pytest.mark.parametrize("name", released_streams.CASES)
+def test_whole_streams_are_pinned(name, tmp_path):
+    assert released_streams.record(name, tmp_path) == json.loads((STORED / "streams.json").read_text())[name]
 
 
 def test_a_written_file_of_version_1():
