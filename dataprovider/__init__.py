@@ -3,15 +3,15 @@
 from dataprovider.comm.driver import Channel, CommDriver
 from dataprovider.comm.statistics import Statistics
 from dataprovider.errors import ConfigError, DataError, DataProviderError, ServiceError, WorkerError
+from dataprovider.generator.batch import Batch
 from dataprovider.generator.handle import GeneratorHandle
-from dataprovider.memory.batch import Batch
 from dataprovider.provider import DataProvider
 from dataprovider.service import connect
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.dataset import DatasetSource
 from dataprovider.sources.hdf5.field import Field
 from dataprovider.sources.hdf5.source import H5Source
-from dataprovider.sources.hdf5.writer import H5Writer
+from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.source import FieldInfo, Part, Source
 from dataprovider.sources.store.store import SampleStore
 from dataprovider.sources.text.source import TextSource

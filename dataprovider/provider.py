@@ -12,12 +12,12 @@ import cloudpickle
 from dataprovider.comm.driver import CommDriver
 from dataprovider.config import launcher, options, specifications, toml
 from dataprovider.config.recipe import Recipe
-from dataprovider.coordinator.launch import Coordinator
 from dataprovider.errors import ConfigError
-from dataprovider.generator.cursor import Cursor
+from dataprovider.files.paths import PathLike
 from dataprovider.generator.handle import GeneratorHandle
-from dataprovider.sources.hdf5.writer import H5Writer
-from dataprovider.sources.paths import PathLike
+from dataprovider.generator.launch import Coordinator
+from dataprovider.generator.position import Cursor
+from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.source import Source
 
 Auto = Literal["auto"]

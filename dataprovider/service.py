@@ -7,18 +7,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from dataprovider.comm import control, link, runtime
+from dataprovider.comm import control, runtime
 from dataprovider.comm.control import Facts
 from dataprovider.comm.statistics import Statistics
 from dataprovider.config import launcher, options
 from dataprovider.config.modules import import_beside
 from dataprovider.config.recipe import Recipe
-from dataprovider.coordinator.launch import Coordinator, NameTaken
 from dataprovider.errors import ConfigError, ServiceError, nearest
-from dataprovider.generator.cursor import Cursor
+from dataprovider.files.paths import PathLike
+from dataprovider.generator import connection
 from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.generator.launch import Coordinator, NameTaken
+from dataprovider.generator.position import Cursor
 from dataprovider.provider import DataProvider
-from dataprovider.sources.paths import PathLike
 
 _ATTEMPTS = 10  # a service can end between one job's start of it and another's connection
 _ANSWER_SECONDS = 10.0
@@ -56,7 +57,7 @@ def connect(
     for _ in range(_ATTEMPTS):
         try:
             cursor = Cursor(folder, wish, own, check)
-        except link.Unreachable:
+        except connection.Unreachable:
             if recipe is None:
                 raise _not_running(name, " Run `dataprovider serve`, or give connect() a start=.") from None
             with suppress(NameTaken):
@@ -112,8 +113,8 @@ def running() -> list[str]:
 
 def status(name: str) -> Statistics:
     try:
-        return link.ask(runtime.folder_of(name), _ANSWER_SECONDS)
-    except link.Unreachable:
+        return connection.ask(runtime.folder_of(name), _ANSWER_SECONDS)
+    except connection.Unreachable:
         raise _not_running(name) from None
 
 
@@ -121,8 +122,8 @@ def stop(name: str) -> None:
     """Return once the service has ended."""
     folder = runtime.folder_of(name)
     try:
-        lifeline = link.dial(folder, generator=False)
-    except link.Unreachable:
+        lifeline = connection.dial(folder, generator=False)
+    except connection.Unreachable:
         raise _not_running(name) from None
     with lifeline:
         lifeline.send(control.Stop())
@@ -131,6 +132,6 @@ def stop(name: str) -> None:
 
 def _not_running(name: str, cure: str = "") -> ServiceError:
     others = running()
-    return link.Unreachable(
+    return connection.Unreachable(
         f"No service named {name!r} is running.{f' {nearest(name, others)}' if others else ''}{cure}"
     )

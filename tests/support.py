@@ -13,8 +13,8 @@ import h5py
 import numpy as np
 import psutil
 
-from dataprovider.sources import scan
-from dataprovider.sources.choices import Choices
+from dataprovider.catalog import scan
+from dataprovider.catalog.options import Choices
 
 PIDFD_OPEN = 434  # conda's Python has no os.pidfd_open
 ROOT = Path(__file__).parents[1]

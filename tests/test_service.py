@@ -12,8 +12,9 @@ import pytest
 
 import dataprovider as dp
 from dataprovider import service
-from dataprovider.comm import control, link, runtime
+from dataprovider.comm import control, runtime
 from dataprovider.comm.messages import Advance
+from dataprovider.generator import connection
 from tests.support import cli, frozen, gone, numbered, output_of, python, row_numbers, workers_of
 
 STEPS = """
@@ -214,7 +215,7 @@ def test_a_malformed_message_drops_that_peer_only(config, driver):
         lambda peer: peer._channel.write(b"\xc1"),
         lambda peer: peer.send(Advance(9, [], 0, 0, 0, 0, 0, False)),
     ):
-        send(peer := link.Link(folder))
+        send(peer := connection.Link(folder))
         with pytest.raises(dp.ServiceError, match="could not understand"):
             peer.receive(block=True)
         peer.close()

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
+from dataprovider.catalog.selection import split_masks
 from dataprovider.plan.stream import Detour, Stream
-from dataprovider.sources.selection import split_masks
 from tests import released_streams
 from tests.plan.world import World, batches
 from tests.support import joined

@@ -34,7 +34,7 @@ _SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few 
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, seconds: float, as_json: bool) -> None:
     """Measure the speed and memory of HDF5 files, or of a TOML config, beside plain h5py."""
-    from dataprovider.sources.hdf5 import baseline, inspection, suggestion
+    from dataprovider.sources.hdf5.tools import baseline, inspection, suggestion
 
     if Path(file_or_config).suffix.lower() == ".toml":
         if fields:

@@ -18,7 +18,7 @@ _BATCH_BYTES = 64 * MIB  # a suggested batch is 256 rows, or fewer if they would
 @click.option("--config", is_flag=True, help="Print a TOML config for these files instead.")
 def inspect(files: Sequence[str], config: bool) -> None:
     """Show each dataset of HDF5 files, and how it would be read."""
-    from dataprovider.sources.hdf5 import inspection
+    from dataprovider.sources.hdf5.tools import inspection
 
     paths = inspection.expand(files)
     if config:
@@ -53,7 +53,7 @@ def inspect(files: Sequence[str], config: bool) -> None:
 
 
 def _config(paths: list[str]) -> str:
-    from dataprovider.sources.hdf5 import suggestion
+    from dataprovider.sources.hdf5.tools import suggestion
 
     guess = suggestion.suggest(paths)
     lines = [

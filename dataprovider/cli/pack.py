@@ -8,7 +8,7 @@ import click
 from dataprovider.cli.output import printable
 from dataprovider.provider import DataProvider
 from dataprovider.sizes import format_size
-from dataprovider.sources.hdf5.writer import COMPRESSIONS, H5Writer
+from dataprovider.sources.hdf5.writing.writer import COMPRESSIONS, H5Writer
 
 
 @click.command()

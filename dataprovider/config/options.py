@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from dataprovider.catalog.options import Choices
 from dataprovider.comm import drivers
 from dataprovider.comm.driver import CommDriver
 from dataprovider.errors import ConfigError, nearest
 from dataprovider.sizes import parse_size
-from dataprovider.sources.choices import Choices
-from dataprovider.sources.hdf5.writer import H5Writer
+from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.labels import ClassName
 
 Function = Callable[..., Any]

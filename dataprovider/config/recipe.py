@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from dataprovider.catalog.options import Choices
 from dataprovider.config.launcher import Wish
 from dataprovider.config.options import Functions, Options
 from dataprovider.fingerprint import describe
-from dataprovider.sources.choices import Choices
 from dataprovider.sources.source import Source
 
 

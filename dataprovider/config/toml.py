@@ -13,13 +13,13 @@ from dataprovider.comm import drivers
 from dataprovider.config import options, specifications
 from dataprovider.config.modules import import_beside
 from dataprovider.errors import ConfigError, nearest
+from dataprovider.files.paths import PathLike
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.dataset import DatasetSource
 from dataprovider.sources.hdf5.field import Field
 from dataprovider.sources.hdf5.source import H5Source
-from dataprovider.sources.hdf5.writer import H5Writer
+from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.labels import ClassName
-from dataprovider.sources.paths import PathLike
 from dataprovider.sources.source import Source
 from dataprovider.sources.store.store import SampleStore
 from dataprovider.sources.text.source import TextSource

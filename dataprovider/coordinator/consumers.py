@@ -10,11 +10,12 @@ from dataprovider.comm import control, messages
 from dataprovider.comm.control import Facts
 from dataprovider.comm.driver import CommDriver
 from dataprovider.comm.messages import Advance, Attach, Seek
-from dataprovider.coordinator.door import MALFORMED, Caller
-from dataprovider.coordinator.port import Ports
-from dataprovider.coordinator.scheduler import Scheduler
+from dataprovider.coordinator.channels import Ports
+from dataprovider.coordinator.listener import MALFORMED, Caller
+from dataprovider.coordinator.sizing import check_batch
 from dataprovider.errors import ConfigError, DataProviderError, ServiceError
 from dataprovider.memory.buckets import geometry
+from dataprovider.scheduler.scheduler import Scheduler
 
 log = logging.getLogger("dataprovider")
 
@@ -64,7 +65,7 @@ class Consumers:
                 elif isinstance(message, Seek):
                     if consumer.seek is None or consumer.seek.stream.batch_size != message.stream.batch_size:
                         rules = self._facts.rules
-                        self._scheduler.sizing.check_batch(message.stream.batch_size, rules.epoch_size or rules.n_rows)
+                        check_batch(self._scheduler.sizing, message.stream.batch_size, rules.epoch_size or rules.n_rows)
                     self._scheduler.seek(peer, message)
                     consumer.seek, consumer.place = message, (message.epoch, message.batch)
                 elif isinstance(message, Attach):

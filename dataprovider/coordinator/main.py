@@ -15,13 +15,13 @@ from typing import NoReturn
 from dataprovider import processes
 from dataprovider.comm import control, runtime
 from dataprovider.comm.messages import Failure
-from dataprovider.coordinator.door import Door
-from dataprovider.coordinator.launch import Orders
+from dataprovider.coordinator.config import Orders
+from dataprovider.coordinator.listener import Door
 from dataprovider.coordinator.loop import Line, Loop, Stopped
+from dataprovider.coordinator.scan_process import survey
 from dataprovider.coordinator.server import Server
-from dataprovider.coordinator.survey import survey
 from dataprovider.errors import DataProviderError, ServiceError, blame
-from dataprovider.memory import parcel
+from dataprovider.memory import shared_pickle
 from dataprovider.sizes import MIB
 
 log = logging.getLogger("dataprovider")
@@ -49,7 +49,7 @@ def main(owner_fd: int, orders_fd: int, sources_fd: int, filters_fd: int, functi
     owner = Line(loop, socket.socket(fileno=owner_fd), on_owner)
     failure: DataProviderError | None = None
     try:
-        orders: Orders = parcel.unpack(orders_fd)
+        orders: Orders = shared_pickle.unpack(orders_fd)
         door = Door(loop)
         if not runtime.claim(orders.folder, door.listen):
             owner.send(control.Taken())
@@ -90,7 +90,7 @@ def _prepare_process() -> None:
     with suppress(ValueError, OSError):
         most = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
-    for module in ("dataprovider.sources.hdf5.describe", "numpy.random"):
+    for module in ("dataprovider.sources.hdf5.scanning.parts", "numpy.random"):
         importlib.import_module(module)  # once, for every child
 
 

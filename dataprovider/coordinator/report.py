@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataprovider import machine
 from dataprovider.comm import runtime
 from dataprovider.comm.statistics import ConsumerStatistics, Statistics, WorkerStatistics
+from dataprovider.coordinator.config import Orders
 from dataprovider.coordinator.consumers import Consumer, Consumers
-from dataprovider.coordinator.launch import Orders
-from dataprovider.coordinator.scheduler import Scheduler
 from dataprovider.coordinator.supervisor import Supervisor
 from dataprovider.coordinator.writers import Writers
+from dataprovider.scheduler.scheduler import Scheduler
 
 _KEEPING_UP = 0.1  # a consumer that waits for less of its time than this is not held back
 _SLOW_TASK_SECONDS = 30

@@ -5,23 +5,23 @@ import time
 
 import numpy as np
 
+from dataprovider.catalog.catalog import Catalog
 from dataprovider.comm import control, drivers
 from dataprovider.comm.control import Facts
 from dataprovider.comm.messages import Failure
 from dataprovider.coordinator import sizing
+from dataprovider.coordinator.channels import Ports
+from dataprovider.coordinator.config import Orders
 from dataprovider.coordinator.consumers import Consumers
-from dataprovider.coordinator.door import Door
-from dataprovider.coordinator.launch import Orders
+from dataprovider.coordinator.listener import Door
 from dataprovider.coordinator.loop import Line, Loop
-from dataprovider.coordinator.port import Ports
 from dataprovider.coordinator.report import report
-from dataprovider.coordinator.scheduler import Command, Discard, Place, Scheduler, Send
 from dataprovider.coordinator.supervisor import Supervisor
-from dataprovider.coordinator.supply import Supply
 from dataprovider.coordinator.writers import Writers
 from dataprovider.errors import ConfigError, DataProviderError, ServiceError, combined
 from dataprovider.memory import buckets, cache
-from dataprovider.sources.catalog import Catalog
+from dataprovider.scheduler.cache_policy import Supply
+from dataprovider.scheduler.scheduler import Command, Discard, Place, Scheduler, Send
 from dataprovider.workers.context import Context, Segments
 
 LINGER_SECONDS = 60.0  # for which a service that was started on demand outlives its last consumer

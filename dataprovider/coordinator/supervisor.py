@@ -15,12 +15,12 @@ from functools import partial
 from dataprovider import processes
 from dataprovider.comm import control, messages
 from dataprovider.comm.messages import Attach, Working
-from dataprovider.coordinator.crew import Role
-from dataprovider.coordinator.port import Ports
-from dataprovider.coordinator.scheduler import Scheduler
+from dataprovider.coordinator.channels import Ports
 from dataprovider.errors import WorkerError
+from dataprovider.files import scratch
 from dataprovider.memory.requests import Requests
-from dataprovider.sources import scratch
+from dataprovider.scheduler.scheduler import Scheduler
+from dataprovider.scheduler.tasks import Role
 from dataprovider.workers import loop
 from dataprovider.workers.context import Context
 from dataprovider.workers.filler import Filler

@@ -1,1 +1,1 @@
-"""What a training loop holds: the handle and its position."""
+"""All that runs in the training job: the handle, its position, its connection, the batch, and the launch."""

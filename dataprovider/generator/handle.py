@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import cloudpickle
 
-from dataprovider.comm import link
 from dataprovider.comm.statistics import Statistics
 from dataprovider.config.options import whole
 from dataprovider.errors import ConfigError
-from dataprovider.generator.cursor import Cursor
-from dataprovider.memory.batch import Batch
+from dataprovider.generator import connection
+from dataprovider.generator.batch import Batch
+from dataprovider.generator.position import Cursor
 
 
 class GeneratorHandle:
@@ -128,7 +128,7 @@ class GeneratorHandle:
         cursor = self._cursor
         cursor.feed.link.check()
         cursor.feed.report()
-        return link.ask(cursor.folder)
+        return connection.ask(cursor.folder)
 
     def torch(self, device: Any = None) -> "GeneratorHandle":
         """The same handle, yielding tensors. Text passes through.

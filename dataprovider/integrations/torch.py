@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from dataprovider.errors import ConfigError
-from dataprovider.generator.cursor import Cursor
+from dataprovider.generator.batch import Batch
 from dataprovider.generator.handle import GeneratorHandle
-from dataprovider.memory.batch import Batch
+from dataprovider.generator.position import Cursor
 
 
 class TorchHandle(GeneratorHandle):

@@ -1,1 +1,1 @@
-"""Shared memory: segments, buckets and the batches in them, and the block cache."""
+"""Shared memory: segments, buckets, read requests and the block cache."""

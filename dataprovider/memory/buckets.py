@@ -13,14 +13,12 @@ from typing import Any
 import msgspec
 import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
+from dataprovider.array_types import Array, Bytes
 from dataprovider.errors import ConfigError
 from dataprovider.memory import dtypes, segment
-from dataprovider.memory.mapping import PAGE, Bytes, Mapping
+from dataprovider.memory.mapping import PAGE, Mapping
 from dataprovider.sizes import GIB, format_size
-
-Array = NDArray[Any]
 
 BUCKET_LIMIT = 64 * GIB
 _FEWEST_PLACES, _MOST_PLACES = 64, 1 << 14

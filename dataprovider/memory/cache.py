@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping as MappingType
 
+from dataprovider.array_types import Bytes
 from dataprovider.memory import segment
-from dataprovider.memory.mapping import HUGE_PAGE, PAGE, Bytes, Mapping
+from dataprovider.memory.mapping import HUGE_PAGE, PAGE, Mapping
 
 
 def _offsets(row_bytes: MappingType[str, int], rows: int) -> list[int]:

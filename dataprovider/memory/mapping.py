@@ -9,9 +9,8 @@ import os
 import sys
 
 import numpy as np
-from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
+from dataprovider.array_types import Bytes
 
 PAGE = mmap.ALLOCATIONGRANULARITY
 HUGE_PAGE = PAGE * PAGE // 8  # what one page of 8-byte table entries spans

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dataprovider.array_types import Rows
 from dataprovider.memory.buckets import Buckets
-from dataprovider.plan.permutation import Rows
 
 
 class ReadRequest(NamedTuple):

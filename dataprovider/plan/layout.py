@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from dataprovider.plan.permutation import Rows
+from dataprovider.array_types import Rows
 from dataprovider.plan.ranges import Locator, Runs, edges_of, expand
 from dataprovider.sizes import GIB, MIB
 

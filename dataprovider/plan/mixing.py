@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from dataprovider.plan.permutation import Rows
+from dataprovider.array_types import Rows
 
 _TURN, _CIRCLE = 1_134_903_170, 1_836_311_903  # consecutive Fibonacci numbers
 _PHASE = _CIRCLE // 2

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dataprovider.array_types import Rows
 from dataprovider.plan.layout import Layout, Pool
 from dataprovider.plan.passes import InOrder, InStep, Passes, Strand, Whole, Windowed
-from dataprovider.plan.permutation import Rows, derive, hashes, join
+from dataprovider.plan.permutation import derive, hashes, join
 from dataprovider.plan.ranges import edges_of, expand
 from dataprovider.plan.schedule import Plain, Weighted
 from dataprovider.plan.stream import Rules, Stream

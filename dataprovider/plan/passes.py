@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dataprovider.array_types import Rows
 from dataprovider.plan.layout import Pool
-from dataprovider.plan.permutation import Cycle, Rows, derive, join
+from dataprovider.plan.permutation import Cycle, derive, join
 from dataprovider.plan.ranges import Runs
 from dataprovider.plan.tape import Tape, lane_bounds, spread, window_at
 

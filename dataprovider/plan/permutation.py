@@ -8,7 +8,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-Rows = NDArray[np.int64]
+from dataprovider.array_types import Rows
 
 # Up to this size a permutation is a sort of random numbers, which is exactly uniform. A Feistel network over so few
 # values would need many more rounds.

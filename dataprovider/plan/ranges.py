@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dataprovider.plan.permutation import Rows
+from dataprovider.array_types import Rows
 
 _MOST_CELLS = 1 << 18  # keeps a look-up table within 2 MiB
 

@@ -10,12 +10,12 @@ from itertools import pairwise
 import numpy as np
 from msgspec.structs import replace
 
+from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError
 from dataprovider.plan.chain import Chain, Series
 from dataprovider.plan.dealing import Deal
 from dataprovider.plan.mixing import Comb
 from dataprovider.plan.passes import Strand
-from dataprovider.plan.permutation import Rows
 from dataprovider.plan.stream import Detour, Rules, Stream
 
 

@@ -6,8 +6,9 @@ each rank, and each lane into equal windows, whose rows are shuffled. So a rank 
 
 import numpy as np
 
+from dataprovider.array_types import Rows
 from dataprovider.plan.layout import Pool
-from dataprovider.plan.permutation import Rows, derive, hashes, shuffles
+from dataprovider.plan.permutation import derive, hashes, shuffles
 from dataprovider.plan.ranges import Runs, edges_of
 
 

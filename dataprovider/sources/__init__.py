@@ -1,1 +1,1 @@
-"""Where rows come from: the `Source` interface, one module or folder for each format, and the catalog over them."""
+"""Where rows come from: the `Source` interface, and one module or folder for each format."""

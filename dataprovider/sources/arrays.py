@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from dataprovider import fingerprint
+from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError
-from dataprovider.memory.buckets import Array
-from dataprovider.plan.permutation import Rows
-from dataprovider.sources import file_maps, paths, values
+from dataprovider.files import maps, paths
+from dataprovider.files.stamps import Stamp
+from dataprovider.sources import values
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import FieldInfo, Part, Source
-from dataprovider.sources.stamps import Stamp
 
 _SAMPLED_ROWS = 8  # for the checksum
 
@@ -82,7 +82,7 @@ class ArraySource(Source):
         if name in self._arrays:
             return self._arrays[name]
         stamp, offset, dtype, shape, fortran = part.key[name]
-        return np.ndarray(shape, dtype, file_maps.maps.bytes_of(stamp, wanted), offset, order="F" if fortran else "C")
+        return np.ndarray(shape, dtype, maps.maps.bytes_of(stamp, wanted), offset, order="F" if fortran else "C")
 
     def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Array]:
         out = {name: np.empty((len(rows), *part.fields[name].shape), part.fields[name].dtype) for name in fields}
@@ -95,7 +95,7 @@ class ArraySource(Source):
             if isinstance(rows, range):
                 values.convert(array[rows.start : rows.stop], target)
             elif array.dtype == target.dtype and array.flags.c_contiguous:
-                file_maps.gather(file_maps.as_bytes(array), rows, target)
+                maps.gather(maps.as_bytes(array), rows, target)
             else:
                 values.convert(array[rows], target)
 
@@ -103,7 +103,7 @@ class ArraySource(Source):
         for name in part.key.keys() & fields:
             stamp, offset, dtype, shape, _ = part.key[name]
             width = int(np.prod(shape[1:])) * dtype.itemsize
-            file_maps.read_ahead(stamp.path, offset + rows.start * width, len(rows) * width)
+            maps.read_ahead(stamp.path, offset + rows.start * width, len(rows) * width)
 
     def filter(self, part: Part, function: Callable[..., Any]) -> Any:
         return function(self._open(part), list(self._names))

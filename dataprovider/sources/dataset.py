@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from dataprovider import fingerprint
+from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError, some
-from dataprovider.plan.permutation import Rows
 from dataprovider.sources import items
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import FieldInfo, Part, Ragged, Source

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dataprovider.memory.buckets import Array
+from dataprovider.array_types import Array
 from dataprovider.sources import values
 from dataprovider.sources.source import TEXT, FieldInfo
 

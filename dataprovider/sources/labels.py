@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from dataprovider.array_types import Array
 from dataprovider.errors import DataError
-from dataprovider.memory.buckets import Array
 
 ClassName = str | int
 _SLAB_BYTES = 1 << 24

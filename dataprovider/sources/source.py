@@ -9,11 +9,10 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from msgspec import Struct
 
+from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError, nearest
-from dataprovider.memory.buckets import Array
-from dataprovider.plan.permutation import Rows
+from dataprovider.files.stamps import Stamp
 from dataprovider.sources.labels import ClassName, Labels, read_labels
-from dataprovider.sources.stamps import Stamp
 from dataprovider.sources.values import as_array
 
 Ragged = Literal["pad", "list"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dataprovider.memory.buckets import Array
+from dataprovider.array_types import Array
 
 
 def delivered(dtype: np.dtype[Any]) -> np.dtype[Any]:

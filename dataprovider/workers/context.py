@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+from dataprovider.catalog import scan
+from dataprovider.catalog.catalog import Catalog
 from dataprovider.config.options import Functions, Options
 from dataprovider.errors import blame
-from dataprovider.memory import parcel
-from dataprovider.sources import scan
-from dataprovider.sources.catalog import Catalog
+from dataprovider.memory import shared_pickle
 from dataprovider.sources.source import Source
 
 
@@ -45,6 +45,6 @@ class Context:
 
 def load(fd: int, what: str) -> Any:
     try:
-        return parcel.unpack(fd)
+        return shared_pickle.unpack(fd)
     except Exception as error:
         raise blame(f"Loading {what} in a worker", error) from None

@@ -9,14 +9,14 @@ from functools import lru_cache
 import numpy as np
 
 from dataprovider import machine
+from dataprovider.array_types import Rows
+from dataprovider.catalog.catalog import Catalog
 from dataprovider.comm.messages import Done, Failure, Plan, Refresh, Refreshed, Task
 from dataprovider.errors import blame
 from dataprovider.memory import buckets
 from dataprovider.memory.requests import ReadRequest, Requests
 from dataprovider.plan.order import Order
-from dataprovider.plan.permutation import Rows
 from dataprovider.plan.stream import Stream
-from dataprovider.sources.catalog import Catalog
 from dataprovider.sources.source import LiveSource
 from dataprovider.workers.context import Context
 from dataprovider.workers.loop import Send

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from dataprovider.array_types import Array, Rows
+from dataprovider.catalog.catalog import Catalog
+from dataprovider.catalog.schema import BatchField
 from dataprovider.config.options import Function, takes_rng
 from dataprovider.errors import WorkerError, blame
-from dataprovider.memory.buckets import Array
-from dataprovider.plan.permutation import Rows, derive
+from dataprovider.plan.permutation import derive
 from dataprovider.plan.stream import Stream
 from dataprovider.sources import items, values
-from dataprovider.sources.catalog import Catalog
-from dataprovider.sources.schema import BatchField
 from dataprovider.sources.source import TEXT
 
 Shapes = list[tuple[str, np.dtype[Any], tuple[int, ...]]]

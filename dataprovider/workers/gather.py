@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from dataprovider.array_types import Array, Rows
+from dataprovider.catalog.catalog import Catalog, FileRows
+from dataprovider.catalog.schema import BatchField
 from dataprovider.errors import DataError, blame, some
-from dataprovider.memory.buckets import Array
+from dataprovider.files import stamps
+from dataprovider.files.maps import as_bytes, gather
 from dataprovider.memory.cache import BlockCache
 from dataprovider.memory.requests import ReadRequest
-from dataprovider.plan.permutation import Rows
 from dataprovider.sizes import KIB
-from dataprovider.sources import stamps
-from dataprovider.sources.catalog import Catalog, FileRows
-from dataprovider.sources.file_maps import as_bytes, gather
-from dataprovider.sources.schema import BatchField
 from dataprovider.sources.source import Part, Source, as_rows
 from dataprovider.workers.context import Context
 

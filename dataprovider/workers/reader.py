@@ -6,14 +6,14 @@ from itertools import pairwise
 
 import numpy as np
 
+from dataprovider.array_types import Array, Rows
+from dataprovider.catalog.catalog import Catalog
 from dataprovider.comm.messages import Decode, Done, Failure, Read, Task, Working
 from dataprovider.errors import DataProviderError, blame
-from dataprovider.memory.buckets import Array, Buckets, Packer
+from dataprovider.memory.buckets import Buckets, Packer
 from dataprovider.memory.requests import Requests
-from dataprovider.plan.permutation import Rows
 from dataprovider.plan.ranges import edges_of
 from dataprovider.plan.tape import lane_bounds
-from dataprovider.sources.catalog import Catalog
 from dataprovider.workers import finish
 from dataprovider.workers.context import Context
 from dataprovider.workers.gather import Gatherer

@@ -8,11 +8,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from dataprovider.comm import control
-from dataprovider.comm.feed import Feed
 from dataprovider.comm.messages import Failure
 from dataprovider.config.launcher import Shard
 from dataprovider.errors import blame
-from dataprovider.memory.batch import Batch
+from dataprovider.generator.batch import Batch
+from dataprovider.generator.feed import Feed
 from dataprovider.plan.schedule import schedule_of
 from dataprovider.plan.stream import Stream
 from dataprovider.workers.context import Context

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from dataprovider.memory.batch import make_batch
+from dataprovider.generator.batch import make_batch
 from tests.support import numbered, output_of, python, row_numbers
 
 

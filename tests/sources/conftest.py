@@ -1,10 +1,10 @@
 import pytest
 
-from dataprovider.sources.hdf5 import files
+from dataprovider.sources.hdf5 import open_files
 
 
 @pytest.fixture
 def closed_files():
     """For tests that scan in their own process."""
     yield
-    files.pool.clear()
+    open_files.pool.clear()

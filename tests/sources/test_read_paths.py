@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dataprovider as dp
-from dataprovider.sources.hdf5 import boxes
-from dataprovider.sources.hdf5.key import origins
+from dataprovider.sources.hdf5.reading import boxes
+from dataprovider.sources.hdf5.stored import origins
 from tests.support import catalog_of
 
 TYPES = [

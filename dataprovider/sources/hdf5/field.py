@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dataprovider.errors import ConfigError
-from dataprovider.sources import paths
+from dataprovider.files import paths
 from dataprovider.sources.source import Ragged
 
 UNSET: Any = "unset"  # MATLAB files must say which axis they mean, so the default must differ from 0

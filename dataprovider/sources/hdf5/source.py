@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest
-from dataprovider.memory.buckets import Array
-from dataprovider.plan.permutation import Rows
-from dataprovider.sources import paths
+from dataprovider.files import paths
 from dataprovider.sources.hdf5.field import Field
-from dataprovider.sources.hdf5.key import origins
+from dataprovider.sources.hdf5.stored import origins
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import Part, Source
 
@@ -89,13 +88,13 @@ class H5Source(Source):
     def divide(self, item: tuple[str, ...]) -> list[tuple[tuple[str, ...], Sequence[str | None]]]:
         if self.groups is None:
             return [(item, [None])]
-        from dataprovider.sources.hdf5.files import match_groups
+        from dataprovider.sources.hdf5.open_files import match_groups
 
         groups = match_groups(item[0], self.groups)
         return [(item, groups[at : at + _GROUPS_AT_A_TIME]) for at in range(0, len(groups), _GROUPS_AT_A_TIME)]
 
     def scan(self, item: tuple[tuple[str, ...], Sequence[str | None]]) -> list[Part]:
-        from dataprovider.sources.hdf5.describe import describe
+        from dataprovider.sources.hdf5.scanning.parts import describe
 
         (path, *others), groups = item
         parallel = dict(zip(self._parallel(), others, strict=True))
@@ -112,20 +111,21 @@ class H5Source(Source):
         return parts
 
     def nothing_found(self) -> ConfigError:
-        from dataprovider.sources.hdf5 import files
+        from dataprovider.sources.hdf5 import open_files
 
         path, pattern = self.locate()[0][0], (self.groups or ("",))[0]
-        offer = nearest(pattern, files.names_near(files.pool.file(path), pattern))
+        offer = nearest(pattern, open_files.names_near(open_files.pool.file(path), pattern))
         return ConfigError(f"groups={pattern!r} matches nothing in {path}. {offer}")
 
     def filter(self, part: Part, function: Callable[..., Any]) -> Any:
-        from dataprovider.sources.hdf5 import boxes, files
+        from dataprovider.sources.hdf5 import open_files
+        from dataprovider.sources.hdf5.reading import boxes
 
         for origin in origins(part.key).values():
             for stored in origin.arrays:
                 boxes.load_filters(stored)
         path = part.stamps[0].path
-        file, group = files.pool.file(path), part.name[len(path) + 2 :]
+        file, group = open_files.pool.file(path), part.name[len(path) + 2 :]
         names = [name for field in self.fields.values() if not field.file for name in field.datasets]
         return (
             np.asarray(result) if hasattr(result := function(file[group] if group else file, names), "id") else result
@@ -133,9 +133,9 @@ class H5Source(Source):
 
     @cached_property
     def _reading(self) -> ModuleType:
-        from dataprovider.sources.hdf5 import reading
+        from dataprovider.sources.hdf5.reading import fields
 
-        return reading
+        return fields
 
     def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
         found: dict[str, Any] = {}

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dataprovider.plan.permutation import Rows, derive, hashes
+from dataprovider.array_types import Rows
+from dataprovider.plan.permutation import derive, hashes
 
 SHIFT = 40
 NUMBERS = (1 << SHIFT) - 1

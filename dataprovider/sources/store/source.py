@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError, nearest
-from dataprovider.plan.permutation import Rows
 from dataprovider.sources.source import LiveSource, Part, Ragged
 from dataprovider.sources.store import encoding, reservoir
 from dataprovider.sources.store.database import Database

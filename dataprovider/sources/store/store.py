@@ -9,7 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.errors import ConfigError, DataError
-from dataprovider.sources import items, paths, values
+from dataprovider.files import paths
+from dataprovider.sources import items, values
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import TEXT, FieldInfo, Ragged, Source
 from dataprovider.sources.store import encoding, reservoir

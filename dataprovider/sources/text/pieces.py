@@ -16,10 +16,10 @@ from typing import IO, Any
 from msgspec import Struct
 
 from dataprovider.errors import DataError
+from dataprovider.files import scratch
+from dataprovider.files.maps import opened
+from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import KIB, MIB, format_size
-from dataprovider.sources import scratch
-from dataprovider.sources.file_maps import opened
-from dataprovider.sources.stamps import Stamp
 
 LINE_LIMIT = 4 * MIB
 _PIECE_BYTES = MIB

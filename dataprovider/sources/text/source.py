@@ -12,10 +12,10 @@ import numpy as np
 from msgspec import Struct
 
 from dataprovider import fingerprint
+from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError, nearest
-from dataprovider.memory.buckets import Array
-from dataprovider.plan.permutation import Rows
-from dataprovider.sources import file_maps, items, paths
+from dataprovider.files import maps, paths
+from dataprovider.sources import items
 from dataprovider.sources.labels import ClassName, join_labels, read_labels
 from dataprovider.sources.source import TEXT, FieldInfo, Part, Source
 from dataprovider.sources.text import pieces
@@ -184,7 +184,7 @@ class TextSource(Source):
         lines: _Lines = part.key
         if not lines.pieces[0].text.unpacked:
             start, stop = int(lines.starts[rows[0]]), int(lines.starts[rows[-1]] + lines.lengths[rows[-1]])
-            file_maps.read_ahead(part.name, start, stop - start)
+            maps.read_ahead(part.name, start, stop - start)
 
 
 def is_text(path: str) -> bool:

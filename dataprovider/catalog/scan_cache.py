@@ -1,0 +1,79 @@
+"""Scans, kept in the user's cache folder. An entry is dropped when one of its files changes.
+
+The index is only ever a short cut: one that is missing, damaged or from another release is ignored.
+"""
+
+import hashlib
+import os
+import tempfile
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from dataprovider import machine
+from dataprovider.errors import DataError
+from dataprovider.files.stamps import Stamp
+from dataprovider.sources import records
+from dataprovider.sources.source import Part, Source
+from dataprovider.version import __version__
+
+_FORMAT = 1
+_WORTH_SECONDS = 0.25  # a quicker scan leaves nothing behind
+_WORTH_PARTS = 100
+_MOST_INDICES = 64
+_decode = records.decoder(list[Part])
+
+
+class Index:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._sources = sources
+        self._recipes = [source.recipe() if source.indexed else "" for source in sources]
+        self._path = machine.cache_folder() / "index" / _hash(_FORMAT, __version__, *self._recipes)
+        self._stored: dict[str, msgspec.Raw] = {}
+        self._current: dict[str, msgspec.Raw | list[Part]] = {}
+        self._new_parts = 0
+        with suppress(OSError, msgspec.DecodeError, zlib.error):
+            body = zlib.decompress(self._path.read_bytes())
+            self._stored = msgspec.msgpack.decode(body, type=dict[str, msgspec.Raw])
+            os.utime(self._path)
+
+    def _name(self, number: int, item: Any) -> str:
+        return f"{number}:{item!r}"
+
+    def get(self, number: int, item: Any) -> list[Part] | None:
+        if not self._sources[number].indexed or (raw := self._stored.get(name := self._name(number, item))) is None:
+            return None
+        try:
+            parts: list[Part] = _decode(raw)
+            if any(Stamp.of(stamp.path) != stamp for stamp in {each for part in parts for each in part.stamps}):
+                return None
+        except (msgspec.DecodeError, DataError):
+            return None
+        self._current[name] = raw
+        return parts
+
+    def put(self, number: int, item: Any, parts: list[Part]) -> None:
+        if self._sources[number].indexed and parts:
+            self._current[self._name(number, item)] = parts
+            self._new_parts += len(parts)
+
+    def save(self, seconds: float) -> None:
+        if not self._new_parts or not (self._stored or seconds > _WORTH_SECONDS or self._new_parts >= _WORTH_PARTS):
+            return
+        folder = self._path.parent
+        with suppress(OSError, UnicodeError):  # a read-only home must not stop training
+            body = zlib.compress(records.encode(self._current), 1)
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+                file.write(body)
+            os.replace(file.name, self._path)
+            for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-_MOST_INDICES]:
+                Path(old).unlink()
+
+
+def _hash(*words: object) -> str:
+    return hashlib.blake2b(repr(words).encode(), digest_size=16).hexdigest()

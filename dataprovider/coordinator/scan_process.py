@@ -1,0 +1,95 @@
+"""Scan the sources in a child, so that the coordinator never runs a user's code or opens a file."""
+
+import gc
+import os
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+
+from dataprovider import processes
+from dataprovider.catalog import scan
+from dataprovider.catalog.catalog import Catalog
+from dataprovider.comm import control
+from dataprovider.comm.messages import Failure
+from dataprovider.config.options import Options
+from dataprovider.coordinator.loop import Line, Loop
+from dataprovider.coordinator.supervisor import kill_tree
+from dataprovider.errors import WorkerError, blame
+from dataprovider.files import scratch
+from dataprovider.memory import segment, shared_pickle
+from dataprovider.workers.context import load
+
+_PROGRESS_SECONDS = 0.1
+
+
+def survey(
+    loop: Loop, options: Options, sources: int, filters: int, functions: int, tell: Callable[[control.Control], None]
+) -> Catalog:
+    scratch.create()
+    result = segment.create("catalog")
+    ours, theirs = socket.socketpair()
+    with theirs:
+        main = partial(_scan, options, sources, filters, functions, result, theirs)
+        pid = processes.fork(main, [sources, filters, functions, result, theirs.fileno(), *scratch.fds])
+
+    def relay() -> None:
+        try:
+            for message in line.messages():
+                tell(message)
+        except EOFError:
+            line.close()
+
+    line = Line(loop, ours, relay)
+    try:
+        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            if not (callbacks := loop.wait(options.worker_timeout)):
+                raise WorkerError(
+                    f"The scan of the sources has made no progress for {options.worker_timeout:g} s. If the storage, "
+                    "filter_function or parse is that slow and does not hang, raise worker_timeout."
+                )
+            for callback in callbacks:
+                callback()
+    finally:
+        kill_tree(pid)
+        line.close()
+    if ended[1]:
+        raise WorkerError(
+            f"The process that scans the sources {processes.cause_of_death(ended[1])}. A file may be corrupt, or "
+            "filter_function may have crashed."
+        )
+    found = shared_pickle.unpack(result)
+    os.close(result)
+    if isinstance(found, Failure):
+        raise found.error()
+    assert isinstance(found, Catalog)
+    return found
+
+
+def _scan(options: Options, sources: int, filters: int, functions: int, result: int, line: socket.socket) -> None:
+    told = time.monotonic()
+
+    def progress(done: int, total: int) -> None:
+        nonlocal told
+        if time.monotonic() - told > _PROGRESS_SECONDS:
+            told = time.monotonic()
+            line.sendall(control.frame(control.Scanning(done, total)))
+
+    gc.set_threshold(100_000)  # with many parts, collecting would take as long as the scan
+    found: Catalog | Failure
+    try:
+        loaded = load(sources, "the sources")
+        look = partial(scan.scan, loaded, options, load(filters, "filter_function"), progress)
+        try:
+            found = look()
+        except WorkerError:
+            # A dataset's items may depend on worker_init_function, which otherwise runs only in readers.
+            if not any(each.seeded for each in loaded) or not (
+                init := load(functions, "the functions").worker_init_function
+            ):
+                raise
+            init(0)
+            found = look()
+    except Exception as error:
+        found = Failure.of(blame("Scanning the sources", error))
+    shared_pickle.pack(result, found)

@@ -1,0 +1,81 @@
+"""Uncompressed rows, gathered from a memory map of their file."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from dataprovider.array_types import Array, Bytes, Rows
+from dataprovider.files.stamps import Stamp, check
+from dataprovider.memory.mapping import Mapping
+from dataprovider.sizes import GIB, KIB
+
+_MOST_MAPS = 16_384  # Linux allows a process 65,530
+# Page tables take a 500th of what has been touched, and stay when the pages are evicted. So once the maps are large,
+# they are dropped after this much has been gathered.
+_RENEW_AFTER = 32 * GIB
+_ADVICE_STEP = 512 * KIB  # Linux silently cuts each request down to the device's read-ahead limit
+
+
+class FileMaps:
+    def __init__(self) -> None:
+        self._maps: OrderedDict[Stamp, Bytes] = OrderedDict()
+        self._mapped = self._gathered = 0
+
+    def bytes_of(self, file: Stamp, wanted: int) -> Bytes:
+        """The whole file, of which about `wanted` bytes will be read."""
+        self._gathered += wanted
+        if self._mapped > _RENEW_AFTER < self._gathered:
+            self._maps.clear()
+            self._mapped = self._gathered = 0
+        if (found := self._maps.get(file)) is None:
+            if len(self._maps) >= _MOST_MAPS:
+                self._mapped -= len(self._maps.popitem(last=False)[1])
+            check([file])  # touching a map beyond the end of a truncated file kills the process
+            with opened(file.path) as fd:
+                found = self._maps[file] = Mapping(fd, 0, file.size).array()
+            self._mapped += file.size
+        return found
+
+
+maps = FileMaps()
+"""This process's maps. They hold no descriptors."""
+
+
+def as_bytes(rows: Array) -> Bytes:
+    """A C-contiguous array as (rows, bytes)."""
+    return np.ndarray((len(rows), rows.nbytes // max(1, len(rows))), np.uint8, rows.reshape(-1).view(np.uint8))
+
+
+def gather(source: Bytes, rows: Rows, out: Array) -> None:
+    """Copy rows as bytes. With a typed array that is unaligned, NumPy would first copy all of it."""
+    # The rows have been checked, and the default mode would buffer the output.
+    source.take(rows, 0, as_bytes(out), "clip")
+
+
+def read_exactly(path: str, offset: int, out: Array) -> None:
+    target = as_bytes(out).reshape(-1).data
+    with opened(path) as fd:
+        while target:
+            if not (count := os.preadv(fd, [target], offset)):
+                raise OSError("the file ends too soon")
+            target, offset = target[count:], offset + count
+
+
+def read_ahead(path: str, offset: int, size: int) -> None:
+    """Have the system fetch these bytes from the disk, without waiting for them."""
+    if hasattr(os, "posix_fadvise"):
+        with opened(path) as fd:
+            for start in range(offset, offset + size, _ADVICE_STEP):
+                os.posix_fadvise(fd, start, min(_ADVICE_STEP, offset + size - start), os.POSIX_FADV_WILLNEED)
+
+
+@contextmanager
+def opened(path: str) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        yield fd
+    finally:
+        os.close(fd)

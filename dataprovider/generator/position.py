@@ -1,0 +1,221 @@
+"""A generator's position in its stream, and the fetching of the batch there."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from dataprovider.comm.control import Facts
+from dataprovider.config import launcher
+from dataprovider.errors import ConfigError, ServiceError
+from dataprovider.generator.batch import Batch
+from dataprovider.generator.feed import Feed
+from dataprovider.plan import state
+from dataprovider.plan.schedule import schedule_of
+from dataprovider.plan.stream import Detour, Rules, Stream
+
+
+class Cursor:
+    """The position is always that of the next batch, and the end of an epoch is the start of the next."""
+
+    loop: list[int] | None = None
+    """The epoch of the `for` loop that is running. Each loop has its own list, and ends when that is replaced."""
+
+    def __init__(
+        self,
+        folder: Path,
+        shard: launcher.Wish,
+        own: Mapping[str, int] | None = None,
+        check: Callable[[Facts], None] = lambda facts: None,
+        keep_alive: object = None,
+    ) -> None:
+        """`own` has the seed and the batch size, where they are not the provider's. `check` may refuse the provider."""
+        self.folder, self._keep_alive = folder, keep_alive
+        self.closed: str | None = None  # why
+        self._feed: Feed | None = None
+        self.facts = facts = self._connect().facts
+        self.epoch = self.batch = self.yielded = 0
+        self.resumed = False  # a state was loaded, and nothing has been taken since
+        shard = shard or facts.shard
+        self.automatic = shard == "auto"
+        try:
+            check(facts)
+            stream = Stream(facts.seed, facts.batch_size, *launcher.resolve(shard))
+            self._follow(replace(stream, **own or {}), facts.rules)
+            self._check_usable()
+            self.prefetch()
+        except BaseException:
+            self.close()
+            raise
+
+    def find_shard(self) -> None:
+        """Ask the launcher again between epochs. Lightning sets its first process up only when `fit` is called."""
+        if self.automatic and not self._under_way and (shard := launcher.detect()):
+            stream = replace(self.stream, rank=shard[0], world_size=shard[1])
+            if stream.world_size != self.stream.world_size:
+                stream = replace(stream, detour=self.schedule.changed(self.epoch, 0))
+            if stream != self.stream:
+                self._follow(stream, self.rules)
+                self._check_usable()
+
+    def _follow(self, stream: Stream, rules: Rules) -> None:
+        self.schedule = schedule_of(rules, stream)
+        self.stream, self.rules, self._length = stream, rules, self.schedule.length(self.epoch)
+
+    def _check_usable(self) -> None:
+        deal = self.schedule.usual
+        if not deal.batches(0) and not self.facts.live:
+            raise ConfigError(
+                f"drop_last=True leaves no batch: an epoch has {deal.rows:,} rows, and a batch on each of "
+                f"{deal.world_size} ranks takes {deal.batch_size:,}. Lower batch_size, or set drop_last=False."
+            )
+
+    # The connection
+
+    def _connect(self) -> Feed:
+        self._feed = feed = Feed(self.folder)
+        self._finalizer = weakref.finalize(self, feed.close)
+        return feed
+
+    @property
+    def feed(self) -> Feed:
+        """After a fork or pickling, the cursor connects anew."""
+        if self.closed:
+            raise ServiceError(self.closed)
+        if self._feed is None or self._feed.link.closed:
+            feed = self._connect()
+            if (feed.facts.identity, feed.facts.recipe) != (self.facts.identity, self.facts.recipe):
+                self.close("The service has been restarted with other data or options. Connect again.")
+                raise ServiceError(self.closed)
+            self.facts = feed.facts
+            return feed
+        return self._feed
+
+    def close(self, why: str = "This generator has been closed.") -> None:
+        self.closed = self.closed or why
+        if self._feed:
+            self._finalizer()
+        self._feed = self._keep_alive = None
+
+    def reopen(self, folder: Path, keep_alive: object) -> None:
+        self.folder, self._keep_alive, self.closed = folder, keep_alive, None
+        self.prefetch()
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = ("folder", "facts", "closed", "epoch", "batch", "yielded", "resumed", "automatic", "stream", "rules")
+        return {name: getattr(self, name) for name in kept}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved, _feed=None, _keep_alive=None)
+        self._follow(self.stream, self.rules)
+
+    # Moving
+
+    @property
+    def left(self) -> int | None:
+        """Batches until `max_batches`."""
+        return None if self.facts.max_batches is None else max(0, self.facts.max_batches - self.yielded)
+
+    def start_epoch(self, epoch: int) -> None:
+        self.epoch, self.batch, self.resumed = epoch, 0, False
+        if self.stream.detour != Detour():
+            self._follow(self.schedule.at_start_of(epoch), self.rules)
+        self._length = self.schedule.length(epoch)
+
+    def has_next(self) -> bool:
+        """Whether this epoch has another batch. At an epoch's start, live sources are looked at anew."""
+        if self.facts.live and not self._under_way:
+            self._refresh(self.epoch, None)
+        return self.batch < self._length
+
+    @property
+    def _under_way(self) -> bool:
+        return bool(self.batch or (self.stream.detour.history and self.stream.detour.epoch == self.epoch))
+
+    def step(self) -> None:
+        self.batch, self.yielded, self.resumed = self.batch + 1, self.yielded + 1, False
+        if self.batch >= self._length:
+            self.start_epoch(self.epoch + 1)
+
+    def _refresh(self, epoch: int, snapshot: tuple[int, ...] | None, binding: bool = True) -> bool:
+        found = self.feed.refresh(epoch, snapshot, binding)
+        if found.snapshot is not None:
+            self._follow(replace(self.stream, snapshot=found.snapshot), found.applied_to(self.rules))
+        return found.snapshot is not None
+
+    def look(self) -> None:
+        """Bring the sizes up to date between epochs, without fixing the next one's rows."""
+        self.find_shard()
+        if self.facts.live and not self._under_way and not self.closed:
+            self._refresh(self.epoch, None, binding=False)
+
+    # Fetching
+
+    def prefetch(self) -> None:
+        if not self.facts.live and self.batch < self._length and self.left != 0:
+            self._aim()
+
+    def _aim(self) -> Feed:
+        feed = self.feed
+        if feed.place != (self.stream, self.epoch, self.batch) or feed.limit == 0:
+            later = 0 if self.facts.live else self.schedule.usual.batches(self.stream.rank)
+            feed.seek(self.stream, self.epoch, self.batch, self._length, later, self.left)
+        return feed
+
+    def fetch(self) -> Batch:
+        """The batch at the position, which stays."""
+        found = self._aim().next()
+        assert found is not None
+        return found
+
+    def fetch_if_ready(self) -> Batch | None:
+        """Likewise, if that takes no waiting and no new snapshot."""
+        if self.left == 0 or self.batch >= self._length or (self.facts.live and not self.batch):
+            return None
+        return self._aim().next(block=False)
+
+    def fetch_at(self, epoch: int, batch: int) -> Batch:
+        """Any batch of a whole epoch. The one after it is read ahead only once they are asked for in order."""
+        feed, stream = self.feed, self.schedule.at_start_of(epoch)
+        length = self.schedule.usual.batches(stream.rank)
+        if not (in_order := feed.place == (stream, epoch, batch)) or feed.limit == 0:
+            feed.seek(stream, epoch, batch, length, 0, length - batch if in_order else 1)
+        found = feed.next()
+        assert found is not None
+        return found
+
+    # Saved states
+
+    def save(self) -> dict[str, Any]:
+        stream = self.stream if self._under_way else replace(self.stream, snapshot=())
+        return state.save(self.facts.identity, stream, self.epoch, self.batch)
+
+    def load(self, saved: object) -> None:
+        found = state.parse(saved, self.facts.identity, self.stream.seed)
+        self.find_shard()
+        if self.facts.live and found.snapshot and not self._refresh(found.epoch, found.snapshot):
+            warnings.warn(
+                f"The samples of epoch {found.epoch} are no longer all in the store, so training resumes at the start "
+                f"of epoch {found.epoch + 1}.",
+                stacklevel=3,
+            )
+            self._follow(replace(self.stream, detour=Detour()), self.rules)
+            self.start_epoch(found.epoch + 1)
+            return
+        stream, epoch, batch = state.resume(found, self.rules, self.stream)
+        try:
+            schedule_of(self.rules, stream)
+        except ConfigError:
+            raise ConfigError(
+                f"The rest of epoch {epoch} cannot make the same number of batches on each of {stream.world_size} "
+                f"ranks with batch_size={stream.batch_size}, and rows are never repeated as padding. Resume with the "
+                f"sizes of the state, or call set_epoch({epoch + 1}) to leave the rest out. A run with drop_last=True "
+                "or even_batches=False can be resumed at any size."
+            ) from None
+        self.epoch, self.batch, self.resumed = epoch, batch, True
+        self._follow(stream, self.rules)
+        if not self.closed:
+            self.prefetch()

@@ -1,0 +1,1 @@
+"""The coordinator's decisions: events in, commands out. Nothing here does I/O or reads a clock."""

@@ -1,0 +1,132 @@
+"""Get each read's blocks into the cache: pin them all at once, have the absent ones decoded, and decode ahead."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from dataprovider.array_types import Rows
+from dataprovider.comm.messages import Decode
+from dataprovider.scheduler.cache_table import ABSENT, DECODING, READY, CacheTable
+from dataprovider.scheduler.cache_turns import Turns
+from dataprovider.scheduler.sizing import Sizing
+from dataprovider.scheduler.watcher import Bucket
+from dataprovider.sizes import MIB
+
+# Small blocks are decoded several to a task, and more while there are so many that every reader still gets some tasks.
+_LEAST_TASK_BYTES, _MOST_TASK_BYTES, _TASKS_PER_READER = 2 * MIB, 16 * MIB, 4
+_TASK_BLOCKS = 128
+# Fresh cache pages come quicker through system calls, as huge pages or by a write, but such calls take turns.
+_MOST_WRITERS = 4
+
+
+@dataclass
+class _Need:
+    blocks: Rows
+    ahead: Rows
+    pinned: Rows | None = None
+    supplied: bool = False
+
+
+class Supply:
+    def __init__(self, block_rows: Rows, stored_rows: int, sizing: Sizing) -> None:
+        self.table = CacheTable(block_rows, sizing.usual_cache_rows)
+        self._block_bytes, self._block_rows = block_rows * sizing.cache_row_bytes, block_rows
+        self._stored_rows, self._sizing = stored_rows, sizing
+        self._needs: dict[Bucket, _Need] = {}  # oldest first
+        self._ahead: dict[int, tuple[Rows, int]] = {}  # by owner: the blocks, and the cache's clock at the time
+        self._ahead_stuck = False
+        self._urgent: deque[Decode] = deque()
+        self._decoding = 0
+        self._untouched = 0 if sizing.n_readers <= _MOST_WRITERS else 1 << 62
+        self._turns = Turns()
+        self._roomy = True
+
+    def add(self, bucket: Bucket, blocks: Rows, ahead: Rows) -> None:
+        self._needs[bucket] = _Need(blocks, ahead)
+
+    def remove(self, bucket: Bucket) -> None:
+        need = self._needs.pop(bucket, None)
+        if need and need.pinned is not None:
+            self.table.unpin(need.pinned)
+            self._ahead_stuck = False
+
+    def forget(self, owner: int) -> None:
+        self._ahead.pop(owner, None)
+
+    def deadline(self) -> float | None:
+        return self._turns.deadline
+
+    def advance(self, now: float, n_places: int) -> list[tuple[Bucket, Rows]]:
+        """The buckets whose blocks have all been dealt with, and the address of each block, or -1."""
+        sizing, table = self._sizing, self.table
+        table.grow(min(sizing.most_cache_rows, n_places * sizing.usual_cache_rows))
+        windows = 2 * n_places if table.capacity >= self._stored_rows else table.capacity // sizing.window_rows
+        self._roomy = windows >= 2 * n_places
+        waiting = [bucket for bucket, need in self._needs.items() if need.pinned is None]
+        busy = {bucket.owner for bucket in self._needs}
+        admitted = self._turns.admit(
+            [each.owner for each in waiting], busy, windows if windows < n_places else None, now
+        )
+        for bucket in waiting:
+            if bucket.owner in admitted and not self._pin(bucket):
+                break
+
+        supplied = []
+        for bucket, need in self._needs.items():
+            if need.pinned is not None and not need.supplied and not (table.state[need.pinned] == DECODING).any():
+                need.supplied = True
+                self._turns.served(bucket.owner, now)
+                usable = table.state[need.blocks] == READY
+                if len(need.pinned) < len(need.blocks):
+                    usable &= np.isin(need.blocks, need.pinned)
+                supplied.append((bucket, np.where(usable, table.address[need.blocks], -1)))
+        return supplied
+
+    def _pin(self, bucket: Bucket) -> bool:
+        need = self._needs[bucket]
+        # If nothing else holds the cache and there is still no room, waiting cannot help.
+        alone = not self._decoding and all(other.pinned is None for other in self._needs.values())
+        if (result := self.table.pin(need.blocks, partly=alone)) is None:
+            return False
+        need.pinned, absent = result
+        while len(absent):
+            count = self._task_length(absent)
+            self._urgent.append(self._task(absent[:count]))
+            absent = absent[count:]
+        if len(need.ahead) and self._roomy:
+            self.table.touch(need.ahead)
+            self._ahead[bucket.owner] = np.array(list(dict.fromkeys(need.ahead.tolist()))), self.table.clock
+        return True
+
+    def next_urgent(self) -> Decode | None:
+        return self._urgent.popleft() if self._urgent else None
+
+    def next_ahead(self) -> Decode | None:
+        """Work for a reader that has none. It evicts nothing that is still to be used."""
+        for owner, (blocks, clock) in list(self._ahead.items()) if self._roomy and not self._ahead_stuck else ():
+            blocks = blocks[self.table.state[blocks] == ABSENT]
+            if not len(blocks):
+                del self._ahead[owner]
+                continue
+            self._ahead[owner] = blocks, clock
+            if len(placed := self.table.claim(blocks[: self._task_length(blocks)], spare_since=clock)):
+                return self._task(placed)
+        self._ahead_stuck = bool(self._ahead)
+        return None
+
+    def _task_length(self, blocks: Rows) -> int:
+        sizes = self._block_bytes[blocks[:_TASK_BLOCKS]].cumsum()
+        share = int(sizes[0]) * len(blocks) // (_TASKS_PER_READER * self._sizing.n_readers)
+        return max(1, int(sizes.searchsorted(min(_MOST_TASK_BYTES, max(_LEAST_TASK_BYTES, share)), "right")))
+
+    def _task(self, blocks: Rows) -> Decode:
+        addresses = self.table.address[blocks]
+        task = Decode(blocks.tolist(), addresses.tolist(), self._untouched)
+        self._untouched = max(self._untouched, int((addresses + self._block_rows[blocks]).max()))
+        self._decoding += 1
+        return task
+
+    def decoded(self, task: Decode, failed: list[int]) -> None:
+        self._decoding -= 1
+        self.table.decoded(np.array(task.blocks, np.int64), np.array(failed, np.int64))

@@ -1,0 +1,47 @@
+"""The sizes in force, and what follows from them for each bucket."""
+
+from dataclasses import dataclass
+
+from dataprovider.sizes import MIB
+
+LEAST_BUCKET_BYTES = 4 * MIB
+_EARLY_BUCKET_SHARE = 1 / 8  # of the full size, while the cache fills: decoding is slow enough for small buckets
+_LEAST_ROW_BYTES = 64  # bounds the row lists of very narrow data
+_MOST_CLASS_COUNTS = 1 << 19  # a plan has a count for each weighted class in each batch
+_BUCKET_SECONDS = 0.02  # of a reader's time, so that costly batches spread over the readers
+_SHARE_BYTES = 16 * MIB  # a batch of twice this is filled by several readers
+
+
+@dataclass(frozen=True)
+class Sizing:
+    n_readers: int
+    n_fillers: int
+    n_buckets: int  # for each consumer, or each group that moves together
+    read_multiplier: int | None
+    bucket_bytes: int  # to aim for
+    row_bytes: int  # as delivered
+    plain: bool  # a batch is only gathered, so its cost and size are known beforehand
+    window_rows: int  # cache rows that one consumer needs
+    usual_cache_rows: int  # that one consumer gets
+    most_cache_rows: int
+    cache_row_bytes: int
+    worker_timeout: float | None
+    early_rows: int = 0  # that are read in smaller buckets
+    n_weights: int = 0
+
+    @property
+    def early_bucket_bytes(self) -> float:
+        return max(LEAST_BUCKET_BYTES, self.bucket_bytes * _EARLY_BUCKET_SHARE)
+
+    def batches_in_bucket(self, batch_size: int, row_seconds: float | None, row_bytes: float, rows_read: float) -> int:
+        """The last three are as measured so far."""
+        if self.read_multiplier:
+            return self.read_multiplier
+        size = self.bucket_bytes if rows_read >= self.early_rows else self.early_bucket_bytes
+        rows = size / max(_LEAST_ROW_BYTES, self.row_bytes, row_bytes)
+        if not self.plain:
+            rows = 0 if row_seconds is None else min(rows, _BUCKET_SECONDS / max(row_seconds, 1e-12))
+        return max(1, min(int(rows // batch_size), _MOST_CLASS_COUNTS // max(1, self.n_weights)))
+
+    def shares(self, rows: int) -> int:
+        return max(1, min(self.n_readers, rows, rows * self.row_bytes // _SHARE_BYTES)) if self.plain else 1

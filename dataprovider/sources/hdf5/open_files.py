@@ -1,0 +1,159 @@
+"""Opening HDF5 files: read-only, a bounded number at a time, and with errors that say what is wrong."""
+
+import errno
+import fcntl
+import fnmatch
+import os
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import h5py
+
+from dataprovider.errors import ConfigError, DataError, nearest
+from dataprovider.files.paths import is_pattern, natural
+
+_MOST_FILES = 24  # with their external links, these stay well within a limit of 256 descriptors
+_MOST_DATASETS = 256
+_MOST_SUGGESTIONS = 2000
+_CHUNK_CACHE = 4 << 20
+
+
+def open_file(path: str) -> Any:
+    """Open with HDF5's lock, which tells whether someone is writing, and then give the lock up.
+
+    Keeping it would make a user's own writes fail for no visible reason. `locking=False` would clash with any other
+    opening of the file in this process, such as by a `process_function`.
+    """
+    try:
+        try:
+            file = h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE)
+        except OSError as error:
+            if "lock" not in str(error) or error.errno in (errno.EAGAIN, errno.EACCES, errno.ENOENT):
+                raise
+            return h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE, locking=False)  # a file system without locks
+    except OSError as error:
+        raise DataError(f"{path} {_diagnose(path, error)}") from None
+    with suppress(OSError, NotImplementedError):
+        fcntl.flock(file.id.get_vfd_handle(), fcntl.LOCK_UN)
+    return file
+
+
+def _diagnose(path: str, error: OSError) -> str:
+    text = str(error)
+    if error.errno == errno.EAGAIN or "already open for write" in text:
+        return (
+            "is still open for writing. Close it there first. If its writer crashed, `h5clear -s` resets the mark, "
+            "but the data may be incomplete."
+        )
+    if "truncated file" in text:
+        return f"is truncated: it is shorter than its header says. Copy or download it again. ({text})"
+    if "signature not found" in text:
+        return f"is not an HDF5 file{'' if os.path.getsize(path) else ': it is empty'}. Leave it out, or convert it."
+    return f"cannot be opened: {os.strerror(error.errno) if error.errno else text}."
+
+
+class OpenFiles:
+    """The files and datasets that were used last."""
+
+    def __init__(self) -> None:
+        self._files: OrderedDict[str, Any] = OrderedDict()
+        self._datasets: OrderedDict[tuple[str, str], Any] = OrderedDict()
+
+    def file(self, path: str) -> Any:
+        if path not in self._files:
+            if len(self._files) >= _MOST_FILES:
+                self.close(next(iter(self._files)))
+            self._files[path] = open_file(path)
+        self._files.move_to_end(path)
+        return self._files[path]
+
+    def dataset(self, path: str, name: str, external_folder: str | None = None) -> Any:
+        file = self.file(path)
+        if (path, name) not in self._datasets:
+            if len(self._datasets) >= _MOST_DATASETS:
+                self._datasets.popitem(last=False)
+            access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+            if external_folder:
+                access.set_efile_prefix(os.fsencode(external_folder))
+            self._datasets[path, name] = h5py.Dataset(h5py.h5d.open(file.id, name.encode(), access), readonly=True)
+        return self._datasets[path, name]
+
+    def close(self, path: str) -> None:
+        for key in [key for key in self._datasets if key[0] == path]:
+            del self._datasets[key]
+        self._files.pop(path, None)  # it closes with its last object, so one that is still in use stays valid
+
+    def clear(self) -> None:
+        self._datasets.clear()
+        self._files.clear()
+
+
+pool = OpenFiles()
+os.register_at_fork(before=pool.clear)
+
+
+def find(path: str, name: str) -> Any:
+    """The dataset or group called `name`, or an error that offers the nearest name."""
+    file = pool.file(path)
+    try:
+        return file[name]
+    except (KeyError, OSError, RuntimeError, ValueError) as error:
+        link, problem = None, str(error)
+    with suppress(KeyError, OSError, RuntimeError, ValueError):
+        link = file.get(name, getlink=True)
+    if isinstance(link, h5py.ExternalLink):
+        raise DataError(f"{path}: {name!r} is a link to {link.path!r} in {link.filename}, which cannot be opened.")
+    if isinstance(link, h5py.SoftLink):
+        raise DataError(f"{path}: {name!r} is a link to {link.path!r}, which does not exist.")
+    if link is not None:
+        raise DataError(f"{path}: {name!r} cannot be opened, so the file may be corrupt: {problem}")
+    raise ConfigError(f"{path} has no dataset {name!r}. {nearest(name, names_near(file, name))}")
+
+
+def names_near(file: Any, name: str) -> list[str]:
+    """Some names in the file: first those in the deepest group on the way to `name` that exists."""
+    steps = name.strip("/").split("/")
+    prefixes = ["/".join(steps[:depth]) for depth in range(len(steps) - 1, 0, -1)]
+    waiting = [*(prefix for prefix in prefixes if isinstance(child(file, prefix), h5py.Group)), ""][:1]
+    names: list[str] = []
+    while waiting and len(names) < _MOST_SUGGESTIONS:
+        prefix = waiting.pop(0)
+        if isinstance(group := child(file, prefix or "/"), h5py.Group):
+            own = [f"{prefix}/{key}".lstrip("/") for key, _ in zip(group, range(_MOST_SUGGESTIONS), strict=False)]
+            names += own
+            waiting += own[:32] if len(names) < 200 else []
+    return names
+
+
+def match_groups(path: str, patterns: Sequence[str]) -> list[str]:
+    """The groups and datasets that `patterns` name. A plain name must exist; a glob may match nothing."""
+    file, found = pool.file(path), []
+    for pattern in patterns:
+        if is_pattern(pattern) and child(file, pattern) is None:
+            found += sorted(set(_walk(file, "", pattern.strip("/").split("/"), ())), key=natural)
+        else:
+            found.append(pattern.strip("/") or "/")
+    return list(dict.fromkeys(found))
+
+
+def _walk(group: Any, prefix: str, steps: list[str], above: tuple[Any, ...]) -> Iterator[str]:
+    step, rest = steps[0], steps[1:]
+    if step == "**":
+        yield from _walk(group, prefix, rest or ["*"], above)
+        names, rest = list(group), steps
+    else:
+        names = [step] if step in group else [name for name in group if fnmatch.fnmatchcase(name, step)]
+    for name in names:
+        if not rest:
+            yield prefix + name
+        elif isinstance(inner := child(group, name), h5py.Group) and inner not in above:  # links can form a cycle
+            yield from _walk(inner, f"{prefix}{name}/", rest, (*above, group))
+
+
+def child(group: Any, name: str) -> Any:
+    try:
+        return group[name]
+    except (KeyError, OSError, RuntimeError, ValueError):
+        return None

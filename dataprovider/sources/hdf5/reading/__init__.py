@@ -1,0 +1,1 @@
+"""Reads stored rows. Every route here must equal h5py."""

@@ -1,0 +1,160 @@
+"""Read a box of a dataset by its route. Every route must equal h5py."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from dataprovider.array_types import Array
+from dataprovider.files import maps
+from dataprovider.sizes import MIB
+from dataprovider.sources.hdf5 import open_files
+from dataprovider.sources.hdf5.reading import filters
+from dataprovider.sources.hdf5.reading.raw_chunks import raw_chunks
+from dataprovider.sources.hdf5.stored import Stored
+
+Box = tuple[range, ...]
+
+_MOST_CHUNKS_A_CALL = 1024  # HDF5 takes 6 kB for each chunk of a selection, and keeps it
+_THIN_BYTES = 256  # along a chunk's last axis
+_MOST_BAND_BYTES = 8 * MIB
+_FEWEST_TRANSPOSED = 8  # one transposed copy of 32 columns is four times as fast as 32 copies; of 3, it is slower
+
+
+def read_box(stored: Stored, box: Box, out: Array) -> None:
+    """Fill `out`, which has the stored type and the box's shape, and any strides."""
+    if not out.size:
+        return
+    if stored.route == "chunks":
+        _Chunks(stored, out.nbytes).read(box, out)
+    elif stored.route == "h5py":
+        _read_through_h5py(stored, box, out)
+    elif box and out.flags.c_contiguous and out.shape[1:] == stored.shape[1:]:
+        maps.read_exactly(stored.holder.path, stored.offset + box[0].start * (out.nbytes // len(out)), out)
+    else:
+        memory = maps.maps.bytes_of(stored.holder, out.nbytes)
+        out[...] = np.ndarray(stored.shape, stored.dtype, memory, stored.offset)[_slices(box)]
+
+
+def load_filters(stored: Stored) -> None:
+    for number, _ in stored.pipeline:
+        filters.available(number)
+
+
+def dataset_of(stored: Stored) -> Any:
+    load_filters(stored)
+    return open_files.pool.dataset(stored.path, stored.name, stored.external_folder)
+
+
+def _slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(axis.start, axis.stop) for axis in box)
+
+
+def _read_through_h5py(stored: Stored, box: Box, out: Array) -> None:
+    if stored.piece is None:
+        _read_few_chunks_a_call(stored, box, out)
+        return
+    steps = [range(0, len(axis), step) for axis, step in zip(box, stored.piece, strict=False)]
+    for corner in itertools.product(*steps):
+        within = tuple(slice(start, start + step) for start, step in zip(corner, stored.piece, strict=True))
+        piece = tuple(axis[each] for axis, each in zip(box, within, strict=False))
+        _read_few_chunks_a_call(stored, piece + box[len(piece) :], out[within])
+        open_files.pool.close(stored.path)
+
+
+def _read_few_chunks_a_call(stored: Stored, box: Box, out: Array) -> None:
+    counts = [-(-len(axis) // length) for axis, length in zip(box, stored.chunks or (), strict=False)]
+    if stored.chunks is None or math.prod(counts) <= _MOST_CHUNKS_A_CALL:
+        inner: Any = (..., *_slices(box[stored.rank :]))
+        out[...] = np.asarray(dataset_of(stored)[_slices(box[: stored.rank])], out.dtype)[inner]
+        return
+    axis = counts.index(max(counts))
+    middle = counts[axis] // 2 * stored.chunks[axis]
+    for half in (slice(middle), slice(middle, None)):
+        part = (*box[:axis], box[axis][half], *box[axis + 1 :])
+        _read_few_chunks_a_call(stored, part, out[(*[slice(None)] * axis, half)])
+
+
+class _Chunks:
+    def __init__(self, stored: Stored, wanted: int) -> None:
+        assert stored.chunks is not None
+        self._stored, self._shape = stored, stored.chunks
+        self._nbytes = math.prod(self._shape) * stored.dtype.itemsize
+        self._fetch = raw_chunks(stored).fetcher(-(-wanted // self._nbytes), self._nbytes)
+        self._chunk = np.empty(self._shape, stored.dtype)
+
+    def read(self, box: Box, out: Array) -> None:
+        shape = self._shape
+        if out.flags.c_contiguous and shape[1:] == out.shape[1:] == self._stored.shape[1:]:
+            self._read_rows(box[0], out)
+            return
+        *outer, last = (_overlaps(axis, length) for axis, length in zip(box, shape, strict=True))
+        thin = bool(outer) and shape[-1] * out.itemsize < _THIN_BYTES
+        step = max(1, _MOST_BAND_BYTES // self._nbytes) if thin else 1
+        for overlaps in itertools.product(*outer):
+            corner, source, target = zip(*overlaps, strict=True) if overlaps else ((), (), ())
+            for first in range(0, len(last), step):
+                starts, takes, puts = zip(*last[first : first + step], strict=True)
+                part = out[(*target, slice(puts[0].start, puts[-1].stop))]
+                band = self._band([(*corner, start) for start in starts], part)
+                if band is not part:
+                    part[...] = band[(*source, slice(takes[0].start, takes[0].start + part.shape[-1]))]
+
+    def _band(self, corners: list[tuple[int, ...]], out: Array) -> Array:
+        """Chunks side by side on the last axis, in `out` if that has their shape.
+
+        Thin chunks, such as a column of a table or one colour of a tile, would go to their place a few bytes at a time.
+        """
+        *outer, width = self._shape
+        if len(corners) == 1:
+            self._decode(corners[0], self._chunk.reshape(-1).view(np.uint8))
+            return self._chunk
+        shape, piece = (*outer, len(corners) * width), f"V{width * out.itemsize}"
+        band = out if out.shape == shape and out.flags.c_contiguous else np.empty(shape, out.dtype)
+        # The gap keeps chunks whose size is a power of two from competing for the same lines of the CPU's cache.
+        stack = np.empty((len(corners), self._nbytes + 64), np.uint8)[:, : self._nbytes]
+        for corner, chunk in zip(corners, stack, strict=True):
+            self._decode(corner, chunk)
+        pieces, places = stack.view(piece), band.view(piece).reshape(-1, len(corners))
+        if len(corners) >= _FEWEST_TRANSPOSED:
+            places[...] = pieces.T
+        else:
+            for index, chunk in enumerate(pieces):
+                places[:, index] = chunk
+        return band
+
+    def _read_rows(self, rows: range, out: Array) -> None:
+        """Chunks of whole rows are decoded straight into place."""
+        length, zeros = self._shape[0], (0,) * (len(self._shape) - 1)
+        flat, width = out.reshape(-1).view(np.uint8), self._nbytes // length
+        for start in range(rows.start - rows.start % length, rows.stop, length):
+            at = start - rows.start
+            if at >= 0 and start + length <= rows.stop:
+                self._decode((start, *zeros), flat[at * width : (at + length) * width])
+            else:
+                self._decode((start, *zeros), self._chunk.reshape(-1).view(np.uint8))
+                out[max(at, 0) : at + length] = self._chunk[max(-at, 0) : rows.stop - start]
+
+    def _decode(self, corner: tuple[int, ...], out: Array) -> None:
+        stored = self._stored
+        skipped, raw = self._fetch(corner)
+        # An edge chunk may be stored unfiltered with nothing in its mask to say so.
+        if raw and not (len(raw) == self._nbytes and stored.pipeline and self._at_edge(corner)):
+            filters.decode(raw, stored.pipeline, skipped, out)
+            return
+        box = tuple(range(a, min(a + n, end)) for a, n, end in zip(corner, self._shape, stored.shape, strict=True))
+        chunk = out.view(stored.dtype).reshape(self._shape)
+        _read_through_h5py(stored, box, chunk[tuple(slice(len(axis)) for axis in box)])
+
+    def _at_edge(self, corner: tuple[int, ...]) -> bool:
+        return any(a + n > end for a, n, end in zip(corner, self._shape, self._stored.shape, strict=True))
+
+
+def _overlaps(axis: range, length: int) -> list[tuple[int, slice, slice]]:
+    """For each chunk that meets `axis`: its start, the part of it that is wanted, and where that part goes."""
+    found = []
+    for start in range(axis.start - axis.start % length, axis.stop, length):
+        low, high = max(start, axis.start), min(start + length, axis.stop)
+        found.append((start, slice(low - start, high - start), slice(low - axis.start, high - axis.start)))
+    return found

@@ -1,0 +1,1 @@
+"""Finds out, once, what each file holds and where its bytes are."""

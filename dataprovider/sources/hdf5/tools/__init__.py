@@ -1,0 +1,1 @@
+"""What the commands `inspect` and `bench` need to know of HDF5."""

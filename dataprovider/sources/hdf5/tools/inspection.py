@@ -1,0 +1,95 @@
+"""What a file holds, and how it would be read."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import h5py
+
+from dataprovider.errors import DataError, DataProviderError
+from dataprovider.files import paths
+from dataprovider.files.stamps import Stamp
+from dataprovider.sizes import GIB, KIB, MIB, format_size
+from dataprovider.sources.hdf5 import open_files
+from dataprovider.sources.hdf5.reading import filters
+from dataprovider.sources.hdf5.scanning import storage
+from dataprovider.sources.hdf5.source import is_hdf5
+from dataprovider.sources.hdf5.stored import Stored
+
+_ROUTES = {"map": "memory map", "chunks": "direct decoding", "h5py": "h5py"}
+_REPACK = "`dataprovider pack` rewrites it with chunks that suit shuffling."
+_LONG_BLOCK = 64 * MIB  # 64 such blocks make a window of 4 GiB
+_MANY_CHUNKS = 1000
+
+
+@dataclass
+class Entry:
+    name: str
+    shape: tuple[int, ...] | None = None
+    dtype: str = ""
+    chunks: tuple[int, ...] | None = None
+    filters: list[str] = field(default_factory=list)
+    read_path: str | None = None  # None if it cannot be read
+    reason: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+
+def expand(given: Sequence[str]) -> list[str]:
+    return paths.expand(paths.absolute(given), is_hdf5)
+
+
+def entries(path: str) -> list[Entry]:
+    stamp, found = Stamp.of(path), []
+    for name in _dataset_names(path):
+        found.append(entry := Entry(name))
+        try:
+            dataset = open_files.find(path, name)
+            entry.shape, entry.chunks = dataset.shape, dataset.chunks
+            examined = storage.examine(path, name, dataset, stamp)
+            entry.dtype = "text" if h5py.check_string_dtype(dataset.dtype) else _type_name(dataset.dtype)
+        except (DataProviderError, OSError, RuntimeError) as error:
+            entry.reason = str(error).removeprefix(f"{path}: ")
+            continue
+        entry.filters = [filters.name_of(number) for number, _ in examined.stored.pipeline]
+        entry.read_path, entry.reason = _ROUTES[examined.stored.route], examined.reason
+        entry.warnings = _warnings(examined.stored)
+    return found
+
+
+def _type_name(dtype: Any) -> str:
+    if (base := h5py.check_vlen_dtype(dtype)) is not None:
+        return f"variable-length {base}"
+    return f"compound ({', '.join(dtype.names)})" if dtype.names else str(dtype)
+
+
+def _warnings(stored: Stored) -> list[str]:
+    found, nbytes = [], math.prod(stored.shape) * stored.dtype.itemsize
+    if stored.chunks and nbytes:
+        chunk = math.prod(stored.chunks) * stored.dtype.itemsize
+        block = nbytes // stored.shape[0] * min(stored.chunks[0], stored.shape[0])
+        if block > _LONG_BLOCK and nbytes > GIB and stored.chunks[0] > 1:
+            found.append(
+                f"Its chunks span {stored.chunks[0]:,} rows, so {format_size(block)} must be decoded to get any one "
+                f"row, and a shuffle window takes {format_size(min(nbytes, 64 * block))}. {_REPACK}"
+            )
+        if chunk < 4 * KIB and nbytes > _MANY_CHUNKS * chunk:
+            found.append(f"Its chunks hold only {format_size(chunk)}, which makes it slow to read. {_REPACK}")
+    if stored.dtype.hasobject and math.prod(stored.shape) > _MANY_CHUNKS:
+        found.append("Rows of variable length are fetched one by one through HDF5, which is slow for small rows.")
+    return found
+
+
+def _dataset_names(path: str) -> list[str]:
+    """Also those behind soft and external links, and links that are broken."""
+    file = open_files.pool.file(path)
+    names: list[str] = []
+    try:
+        file.id.links.visit(lambda name: names.append(name.decode(errors="surrogateescape")))
+    except (OSError, RuntimeError) as error:
+        raise DataError(f"{path} cannot be listed, and may be corrupt: {error}") from None
+    return [
+        name
+        for name in sorted(names, key=paths.natural)
+        if not isinstance(open_files.child(file, name), h5py.Group | h5py.Datatype)
+    ]

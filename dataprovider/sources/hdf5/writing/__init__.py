@@ -1,0 +1,1 @@
+"""`H5Writer`, and the datasets that it makes."""
