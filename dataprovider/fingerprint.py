@@ -12,7 +12,7 @@ import numpy as np
 _DEPTH = 40
 
 
-def describe(value: Any) -> str:
+def fingerprint_of(value: Any) -> str:
     """A name, and a digest of the code and of the values that it is bound to."""
     if value is None:
         return "None"
@@ -62,7 +62,7 @@ class _Digest:
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, set | frozenset):
-            return sorted(map(describe, value))
+            return sorted(map(fingerprint_of, value))
         if isinstance(value, dict):
             return [each for key in sorted(value, key=str) for each in (key, value[key])]
         if isinstance(value, list | tuple | range):

@@ -16,7 +16,7 @@ from dataprovider.errors import ConfigError
 from dataprovider.files.paths import PathLike
 from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.generator.launch import Coordinator
-from dataprovider.generator.position import Cursor
+from dataprovider.generator.position import Position
 from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.source import Source
 
@@ -70,12 +70,12 @@ class DataProvider(GeneratorHandle):
     ) -> None:
         given = {name: value for name, value in locals().items() if name in options.NAMES} | misspelt
         resolved, given["class_weights"] = specifications.resolve(sources, class_weights)
-        shard = launcher.wish(given.pop("rank"), given.pop("world_size"))
+        shard = launcher.shard_option(given.pop("rank"), given.pop("world_size"))
         checked, functions = options.check(given)
         self._recipe = Recipe(resolved, checked, functions, shard)
         self._delivery = functions.delivery_function
         self._coordinator: Coordinator | None = None
-        self._cursors: list[Cursor] = []
+        self._positions: list[Position] = []
         self._handles: list[GeneratorHandle] = []
         self._pid, self._lock = os.getpid(), threading.RLock()
 
@@ -97,17 +97,17 @@ class DataProvider(GeneratorHandle):
             if self._coordinator is not None:
                 return self
             recipe = self._recipe
-            if self._cursors:  # the writers have had their turn
+            if self._positions:  # the writers have had their turn
                 recipe = dataclasses.replace(recipe, functions=dataclasses.replace(recipe.functions, writers=()))
             self._coordinator, self._pid = Coordinator(recipe), os.getpid()
             try:
-                for cursor in self._cursors:
-                    cursor.reopen(self._coordinator.folder, self._coordinator)
-                while len(self._cursors) < self._recipe.options.n_generators:
-                    self._cursors.append(
-                        Cursor(self._coordinator.folder, self._recipe.shard, keep_alive=self._coordinator)
+                for position in self._positions:
+                    position.reopen(self._coordinator.folder, self._coordinator)
+                while len(self._positions) < self._recipe.options.n_generators:
+                    self._positions.append(
+                        Position(self._coordinator.folder, self._recipe.shard, keep_alive=self._coordinator)
                     )
-                    self._handles.append(GeneratorHandle(self._cursors[-1], self._delivery))
+                    self._handles.append(GeneratorHandle(self._positions[-1], self._delivery))
             except BaseException:
                 self.hard_stop()
                 raise
@@ -124,17 +124,17 @@ class DataProvider(GeneratorHandle):
     def _stop(self, wait_for_writers: bool) -> None:
         coordinator, self._coordinator = self._coordinator, None
         try:
-            for cursor in self._cursors:
-                cursor.close("The provider has been stopped. Use it inside its `with` block, or call start() again.")
+            for position in self._positions:
+                position.close("The provider has been stopped. Use it inside its `with` block, or call start() again.")
         finally:
             if coordinator and self._pid == os.getpid():
                 coordinator.stop(wait_for_writers)
 
     def close(self) -> None:
         """Detach the first handle, and stop the provider if it has no other."""
-        if self._cursors:
-            self._cursors[0].close()
-        if all(cursor.closed for cursor in self._cursors):
+        if self._positions:
+            self._positions[0].close()
+        if all(position.closed for position in self._positions):
             self.stop()
 
     @property
@@ -145,10 +145,10 @@ class DataProvider(GeneratorHandle):
         return list(self._handles)
 
     @property
-    def _cursor(self) -> Cursor:
-        if not self._cursors:
+    def _position(self) -> Position:
+        if not self._positions:
             self.start()
-        return self._cursors[0]
+        return self._positions[0]
 
     def __enter__(self) -> Self:
         return self.start()
@@ -160,7 +160,7 @@ class DataProvider(GeneratorHandle):
         """A provider that has started is pickled as its first handle, and one that has not as itself."""
         return (
             super().__reduce__()
-            if self._cursors
+            if self._positions
             else (_restore, (type(self), cloudpickle.dumps(vars(self) | {"_lock": None})))
         )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dataprovider.comm import control, runtime
-from dataprovider.comm.control import Facts
+from dataprovider.comm.control import ServiceInfo
 from dataprovider.comm.statistics import Statistics
 from dataprovider.config import launcher, options
 from dataprovider.config.modules import import_beside
@@ -18,7 +18,7 @@ from dataprovider.files.paths import PathLike
 from dataprovider.generator import connection
 from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.generator.launch import Coordinator, NameTaken
-from dataprovider.generator.position import Cursor
+from dataprovider.generator.position import Position
 from dataprovider.provider import DataProvider
 
 _ATTEMPTS = 10  # a service can end between one job's start of it and another's connection
@@ -42,21 +42,21 @@ def connect(
             service ends a minute after its last consumer left. One that runs must have the same sources and options.
         rank, world_size, seed, batch_size, delivery_function: This consumer's own, in place of the service's.
     """
-    folder, wish = runtime.folder_of(runtime.check_name(name)), launcher.wish(rank, world_size)
+    folder, shard = runtime.folder_of(runtime.check_name(name)), launcher.shard_option(rank, world_size)
     delivery = options.function("delivery_function", delivery_function)
     own = {} if seed is None else {"seed": options.seed("seed", seed)}
     own |= {} if batch_size is None else {"batch_size": options.whole("batch_size", batch_size)}
     recipe = None if start is None else _recipe_of(start)
     if recipe:
-        wish, delivery = wish or recipe.shard, delivery or recipe.functions.delivery_function
+        shard, delivery = shard or recipe.shard, delivery or recipe.functions.delivery_function
 
-    def check(facts: Facts) -> None:
+    def check(info: ServiceInfo) -> None:
         if recipe:
-            _compare(name, facts.recipe, recipe.summary())
+            _compare(name, info.recipe, recipe.summary())
 
     for _ in range(_ATTEMPTS):
         try:
-            cursor = Cursor(folder, wish, own, check)
+            position = Position(folder, shard, own, check)
         except connection.Unreachable:
             if recipe is None:
                 raise _not_running(name, " Run `dataprovider serve`, or give connect() a start=.") from None
@@ -64,7 +64,7 @@ def connect(
                 # The shard is this consumer's alone, and no default for others.
                 Coordinator(dataclasses.replace(recipe, shard=None), name, "on demand")
         else:
-            return GeneratorHandle(cursor, delivery if delivery or recipe else _delivery_of(cursor.facts))
+            return GeneratorHandle(position, delivery if delivery or recipe else _delivery_of(position.info))
     raise ServiceError(f"The service {name!r} keeps ending as soon as it starts. See {runtime.log_file(folder)}.")
 
 
@@ -89,15 +89,15 @@ def _compare(name: str, theirs: dict[str, str], ours: dict[str, str]) -> None:
         )
 
 
-def _delivery_of(facts: Facts) -> Callable[..., Any] | None:
-    if facts.delivery is None:
+def _delivery_of(info: ServiceInfo) -> Callable[..., Any] | None:
+    if info.delivery is None:
         return None
     try:
-        function: Callable[..., Any] = pickle.loads(facts.delivery)
+        function: Callable[..., Any] = pickle.loads(info.delivery)
     except ModuleNotFoundError as error:
         try:
-            import_beside(Path(facts.config or ".").parent, error.name or "")
-            function = pickle.loads(facts.delivery)
+            import_beside(Path(info.config or ".").parent, error.name or "")
+            function = pickle.loads(info.delivery)
         except ImportError:
             raise ConfigError(f"The service's delivery_function cannot be loaded here: {error}.") from None
     return function

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 from dataprovider.catalog import scan
-from dataprovider.catalog.options import Choices
+from dataprovider.catalog.options import CatalogOptions
 
 PIDFD_OPEN = 434  # conda's Python has no os.pidfd_open
 ROOT = Path(__file__).parents[1]
@@ -50,7 +50,7 @@ def frozen(batches):
 
 def catalog_of(source, **choices):
     """Scan in this process, which is quicker than starting a provider."""
-    return scan.scan([source], Choices(**choices), None, lambda *_: None)
+    return scan.scan([source], CatalogOptions(**choices), None, lambda *_: None)
 
 
 def python(code, *arguments, **options):

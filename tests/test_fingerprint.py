@@ -2,7 +2,7 @@ from tests.support import output_of, python
 
 CODE = """
     import argparse, dataclasses, functools, pathlib, sys
-    from dataprovider.fingerprint import describe
+    from dataprovider.fingerprint import fingerprint_of
     SCALE, arguments = int(sys.argv[1]), argparse.Namespace(scale=sys.argv[1], rank=sys.argv[2])
 
     @dataclasses.dataclass(slots=True)
@@ -14,7 +14,7 @@ CODE = """
     nested = Step([Step({"augment": {"p": [SCALE]}})])
     bound = functools.partial(print, file=pathlib.Path(sys.argv[1]))
     for each in (lambda batch: [x * SCALE for x in batch], lambda batch: arguments.scale, nested, bound):
-        print(describe(each))
+        print(fingerprint_of(each))
 """
 
 

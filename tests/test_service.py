@@ -215,7 +215,7 @@ def test_a_malformed_message_drops_that_peer_only(config, driver):
         lambda peer: peer._channel.write(b"\xc1"),
         lambda peer: peer.send(Advance(9, [], 0, 0, 0, 0, 0, False)),
     ):
-        send(peer := connection.Link(folder))
+        send(peer := connection.Connection(folder))
         with pytest.raises(dp.ServiceError, match="could not understand"):
             peer.receive(block=True)
         peer.close()

@@ -11,7 +11,7 @@ from dataprovider import machine
 from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.catalog import schema
 from dataprovider.catalog.classes import Classes, find_classes, weigh
-from dataprovider.catalog.options import Choices
+from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.selection import split_masks
 from dataprovider.errors import ConfigError, DataError, some
 from dataprovider.plan import layout
@@ -43,7 +43,7 @@ class FileRows(NamedTuple):
     places: Rows | slice
 
 
-def classes_of(sources: Sequence[Source], parts: Sequence[Part], choices: Choices) -> Classes:
+def classes_of(sources: Sequence[Source], parts: Sequence[Part], options: CatalogOptions) -> Classes:
     labels = {name for part in parts if part.labels for name in part.labels.names}
     mentions: list[tuple[Sequence[ClassName], bool]] = []
     for source in sources:
@@ -52,14 +52,14 @@ def classes_of(sources: Sequence[Source], parts: Sequence[Part], choices: Choice
         elif source.label is not None and labels:
             mentions.append((list(labels), True))
             labels = set()
-    return find_classes(mentions, choices.class_index_map)
+    return find_classes(mentions, options.class_index_map)
 
 
 class Catalog:
-    def __init__(self, sources: Sequence[Source], found: Found, choices: Choices) -> None:
+    def __init__(self, sources: Sequence[Source], found: Found, options: CatalogOptions) -> None:
         self.parts, self.source_of, self.classes = found.parts, found.source_of, found.classes
         self.live = [index for index, source in enumerate(sources) if isinstance(source, LiveSource)]
-        self._mapped = choices.class_index_map is not None
+        self._mapped = options.class_index_map is not None
         self.seeded = any(source.seeded for source in sources)
         self.longest_first = any(source.longest_first for source in sources)
         self.prefetches = any(type(source).prefetch is not Source.prefetch for source in sources)
@@ -81,34 +81,34 @@ class Catalog:
             _check_index_fits(int(sizes.sum()))
         self._class_of_part, self._class_of_row = self._assign_classes(owners, by_row)
         self._class_index = np.array(self.classes.indices, np.int64)
-        self.extras = self._extras(choices, sources, filled)
+        self.extras = self._extras(options, sources, filled)
 
-        weighted = choices.class_weights is not None
+        weighted = options.class_weights is not None
         samples = self._samples(sources, found.filters, len(self.classes.names) if weighted else None)
         n_rows = sum(len(rows) for rows in samples)
         if not n_rows:
             raise ConfigError("No rows are left after split, filter_function and windows. Widen one of them.")
         weights: list[float] = []
-        if choices.class_weights is not None:
-            every = weigh(self.classes, choices.class_weights, self._stored_by_class(), [len(each) for each in samples])
+        if options.class_weights is not None:
+            every = weigh(self.classes, options.class_weights, self._stored_by_class(), [len(each) for each in samples])
             samples = [rows for rows, weight in zip(samples, every, strict=True) if weight]
             weights = [weight for weight in every if weight]
 
         static_bytes = int(sizes[: self.n_static].sum()) * self.row_bytes
-        target = layout.block_bytes(choices.shuffle_window, static_bytes, 1 if by_row else len(samples))
+        target = layout.block_bytes(options.shuffle_window, static_bytes, 1 if by_row else len(samples))
         chunk_rows = np.array([part.chunk_rows for part in self.parts], np.int64)
         self.block_of = layout.cut_blocks(sizes, chunk_rows, target // self.row_bytes)
         pools = [layout.Pool.of(rows, self.block_of) for rows in samples]
-        self.layout = layout.Layout(self.block_of, pools, choices.shuffle_window, self.row_bytes, in_step=by_row)
+        self.layout = layout.Layout(self.block_of, pools, options.shuffle_window, self.row_bytes, in_step=by_row)
         self.n_static_blocks = int(self.block_of.edges.searchsorted(self.part_of.edges[self.n_static]))
         self.n_cacheable = self.n_static_blocks if self.cached else 0
         """Blocks below this number go through the cache."""
         self.rules = Rules(
-            choices.shuffle,
-            choices.drop_last,
-            choices.even_batches,
-            choices.wrap_examples,
-            choices.epoch_size,
+            options.shuffle,
+            options.drop_last,
+            options.even_batches,
+            options.wrap_examples,
+            options.epoch_size,
             n_rows,
             tuple(weights),
             tuple(len(pool) for pool in pools) if weights else (),
@@ -136,16 +136,18 @@ class Catalog:
                 of_row[self.part_of.edges[index] : self.part_of.edges[index + 1]] = known[0 if codes is None else codes]
         return of_part, of_row
 
-    def _extras(self, choices: Choices, sources: Sequence[Source], filled: list[tuple[Source, Part]]) -> list[str]:
+    def _extras(
+        self, options: CatalogOptions, sources: Sequence[Source], filled: list[tuple[Source, Part]]
+    ) -> list[str]:
         classless = [part.name for owner, part in filled if owner.class_name is None and owner.label is None]
         labelled = any(source.label is not None for source in sources)
         wanted = {
-            "class_index": labelled if choices.make_class_index is None else choices.make_class_index,
-            "one_hot": choices.make_one_hot,
-            "file_index": choices.make_file_index,
+            "class_index": labelled if options.make_class_index is None else options.make_class_index,
+            "one_hot": options.make_one_hot,
+            "file_index": options.make_file_index,
         }
         needs = [f"make_{name}" for name in ("class_index", "one_hot") if wanted[name]]
-        needs += ["class_weights"] if choices.class_weights is not None else []
+        needs += ["class_weights"] if options.class_weights is not None else []
         if needs and classless:
             raise ConfigError(f"{needs[0]} needs classes. Give the source of {classless[0]} a class_name or a label.")
         extras = [name for name, on in wanted.items() if on]
@@ -218,7 +220,7 @@ class Catalog:
         origin = int(self.part_of.edges[part])
         return part, range(start - origin, stop - origin)
 
-    def describe(self, rows: Rows) -> str:
+    def name_rows(self, rows: Rows) -> str:
         """Files and rows, for a message."""
         return some([f"{self.parts[part].name} rows {some(own.tolist())}" for part, own, _ in self.by_part(rows)], 4)
 
@@ -247,7 +249,7 @@ class Catalog:
             found |= {
                 "n_rows": rules.n_rows,
                 "choice of rows (split, label, filter_function)": _crc(*arrays),
-                "shuffle_window in rows": self.layout.window_rows if shuffled_in_blocks else None,
+                "shuffle_window in rows": self.layout.shuffle_window_rows if shuffled_in_blocks else None,
                 "chunk layout": _crc(self.block_of.edges) if shuffled_in_blocks else None,
             }
         return found

@@ -9,7 +9,7 @@ from dataprovider.sources.labels import ClassName
 
 T = TypeVar("T")
 
-_MOST_CLASSES = 1 << 24
+_MAX_CLASSES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ def find_classes(
         indices = numbers + list(range(after, after + len(names) - len(numbers)))
     by_index |= dict(reversed(list(zip(indices, names, strict=True))))
     count = max(by_index, default=-1) + 1
-    if count > _MOST_CLASSES:
+    if count > _MAX_CLASSES:
         raise ConfigError(
-            f"The class index {count - 1:,} is beyond the limit of {_MOST_CLASSES:,} classes. Number the classes with "
+            f"The class index {count - 1:,} is beyond the limit of {_MAX_CLASSES:,} classes. Number the classes with "
             "class_index_map, or deliver the labels as a field."
         )
     return Classes(

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from dataprovider.plan.layout import Window
+from dataprovider.plan.layout import ShuffleWindow
 from dataprovider.sources.labels import ClassName
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choices:
+class CatalogOptions:
     shuffle: bool | Literal["once"] = True
-    shuffle_window: Window = "auto"
+    shuffle_window: ShuffleWindow = "auto"
     drop_last: bool = False
     class_weights: Mapping[ClassName, float] | Literal["balanced"] | None = None
     class_index_map: Mapping[ClassName, int] | None = None

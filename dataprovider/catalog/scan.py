@@ -15,8 +15,8 @@ from dataprovider import machine, processes
 from dataprovider.array_types import Mask
 from dataprovider.catalog import schema
 from dataprovider.catalog.catalog import Catalog, Found, classes_of
-from dataprovider.catalog.options import Choices
-from dataprovider.catalog.scan_cache import Index
+from dataprovider.catalog.options import CatalogOptions
+from dataprovider.catalog.scan_cache import ScanCache
 from dataprovider.catalog.selection import filter_mask
 from dataprovider.errors import DataProviderError, WorkerError, blame, combined
 from dataprovider.sources.labels import ClassName
@@ -27,12 +27,12 @@ Filter = Callable[..., Any] | Mapping[ClassName, Callable[..., Any]]
 Progress = Callable[[int, int], None]
 
 _ALONE_SECONDS = 0.1  # work that is over this soon is not worth a pool
-_MOST_SCANNERS = 32
+_MAX_SCANNERS = 32
 
 _job: Callable[[int], Any]  # what the pool's processes run; they inherit it by forking
 
 
-def scan(sources: Sequence[Source], choices: Choices, filters: Filter | None, progress: Progress) -> Catalog:
+def scan(sources: Sequence[Source], options: CatalogOptions, filters: Filter | None, progress: Progress) -> Catalog:
     errors: list[DataProviderError] = []
 
     def run(work: Callable[..., Sequence[T]], jobs: Sequence[tuple[Any, ...]]) -> list[Sequence[T]]:
@@ -43,8 +43,8 @@ def scan(sources: Sequence[Source], choices: Choices, filters: Filter | None, pr
     numbers = sorted(range(len(sources)), key=lambda number: isinstance(sources[number], LiveSource))
     located = run(lambda source: source.locate(), [(sources[number],) for number in numbers])
     items = [(number, item) for number, own in zip(numbers, located, strict=True) for item in own]
-    index = Index(sources)
-    known = [index.get(number, item) for number, item in items]
+    kept = ScanCache(sources)
+    known = [kept.get(number, item) for number, item in items]
     todo = [place for place, parts in enumerate(known) if parts is None]
     started = time.monotonic()
     divided = run(lambda source, item: source.divide(item), [(sources[items[at][0]], items[at][1]) for at in todo])
@@ -52,7 +52,7 @@ def scan(sources: Sequence[Source], choices: Choices, filters: Filter | None, pr
     scanned = iter(run(scan_piece, pieces))
     for at, own in zip(todo, divided, strict=True):
         known[at] = new = [part for _ in own for part in next(scanned)]
-        index.put(*items[at], new)
+        kept.put(*items[at], new)
     by_source: dict[int, list[Part]] = {number: [] for number in numbers}
     for (number, _), described in zip(items, known, strict=True):
         by_source[number] += described or ()
@@ -62,7 +62,7 @@ def scan(sources: Sequence[Source], choices: Choices, filters: Filter | None, pr
     source_of, parts = [number for number, _ in pairs], [part for _, part in pairs]
     if errors := errors + schema.conflicts(parts):
         raise combined(errors)
-    index.save(time.monotonic() - started)
+    kept.save(time.monotonic() - started)
 
     if barren := sorted(set(numbers) - set(source_of)):
         raise combined([sources[number].nothing_found() for number in barren])
@@ -70,7 +70,7 @@ def scan(sources: Sequence[Source], choices: Choices, filters: Filter | None, pr
     for part in parts:
         part.fields = shared.setdefault(tuple(part.fields.items()), part.fields)
         part.stamps = shared.setdefault(part.stamps, part.stamps) if part.stamps else ()
-    found = Found(parts, source_of, classes_of(sources, parts, choices))
+    found = Found(parts, source_of, classes_of(sources, parts, options))
 
     if filters is not None:
         if isinstance(filters, Mapping):
@@ -80,7 +80,7 @@ def scan(sources: Sequence[Source], choices: Choices, filters: Filter | None, pr
         if errors:
             raise combined(errors)
         found.filters = {place: own[0] for place, own in enumerate(masks) if own}
-    return Catalog(sources, found, choices)
+    return Catalog(sources, found, options)
 
 
 def scan_piece(source: Source, piece: Any) -> Sequence[Part]:
@@ -121,7 +121,7 @@ def _attempt(work: Callable[..., T], source: Source, *arguments: Any) -> T | Dat
 def _map(job: Callable[[int], T], count: int, progress: Progress) -> list[T]:
     global _job
     results: list[T] = []
-    workers, deadline = min(machine.cpus(), _MOST_SCANNERS), time.monotonic() + _ALONE_SECONDS
+    workers, deadline = min(machine.cpus(), _MAX_SCANNERS), time.monotonic() + _ALONE_SECONDS
     while len(results) < count and (workers == 1 or len(results) == count - 1 or time.monotonic() < deadline):
         results.append(job(len(results)))
         progress(len(results), count)
@@ -142,7 +142,7 @@ def _run(index: int) -> Any:
     return _job(index)
 
 
-def again(sources: Sequence[Source], catalog: Catalog, choices: Choices, snapshot: Sequence[int]) -> Catalog:
+def again(sources: Sequence[Source], catalog: Catalog, options: CatalogOptions, snapshot: Sequence[int]) -> Catalog:
     """The catalog with its live sources as of `snapshot`."""
     assert catalog.found is not None
     parts = catalog.parts[: catalog.n_static]
@@ -150,4 +150,4 @@ def again(sources: Sequence[Source], catalog: Catalog, choices: Choices, snapsho
         parts += scan_piece(sources[number], version)
     if errors := schema.conflicts(parts):
         raise combined(errors)
-    return Catalog(sources, dataclasses.replace(catalog.found, parts=parts), choices)
+    return Catalog(sources, dataclasses.replace(catalog.found, parts=parts), options)

@@ -1,6 +1,6 @@
 """Scans, kept in the user's cache folder. An entry is dropped when one of its files changes.
 
-The index is only ever a short cut: one that is missing, damaged or from another release is ignored.
+This cache is only ever a short cut: one that is missing, damaged or from another release is ignored.
 """
 
 import hashlib
@@ -24,14 +24,14 @@ from dataprovider.version import __version__
 _FORMAT = 1
 _WORTH_SECONDS = 0.25  # a quicker scan leaves nothing behind
 _WORTH_PARTS = 100
-_MOST_INDICES = 64
+_MAX_FILES = 64
 _decode = records.decoder(list[Part])
 
 
-class Index:
+class ScanCache:
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        self._recipes = [source.recipe() if source.indexed else "" for source in sources]
+        self._recipes = [source.recipe() if source.scan_cached else "" for source in sources]
         self._path = machine.cache_folder() / "index" / _hash(_FORMAT, __version__, *self._recipes)
         self._stored: dict[str, msgspec.Raw] = {}
         self._current: dict[str, msgspec.Raw | list[Part]] = {}
@@ -45,7 +45,7 @@ class Index:
         return f"{number}:{item!r}"
 
     def get(self, number: int, item: Any) -> list[Part] | None:
-        if not self._sources[number].indexed or (raw := self._stored.get(name := self._name(number, item))) is None:
+        if not self._sources[number].scan_cached or (raw := self._stored.get(name := self._name(number, item))) is None:
             return None
         try:
             parts: list[Part] = _decode(raw)
@@ -57,7 +57,7 @@ class Index:
         return parts
 
     def put(self, number: int, item: Any, parts: list[Part]) -> None:
-        if self._sources[number].indexed and parts:
+        if self._sources[number].scan_cached and parts:
             self._current[self._name(number, item)] = parts
             self._new_parts += len(parts)
 
@@ -71,7 +71,7 @@ class Index:
             with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
                 file.write(body)
             os.replace(file.name, self._path)
-            for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-_MOST_INDICES]:
+            for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-_MAX_FILES]:
                 Path(old).unlink()
 
 

@@ -13,7 +13,7 @@ from dataprovider.sources.source import TEXT, FieldInfo, LiveSource, Part, Ragge
 
 # Gathering from a part costs a few microseconds whatever it yields. Beyond this many parts, narrow rows come quicker
 # from the cache, where one call gathers them all.
-_MOST_GATHERED_PARTS = 32
+_MAX_GATHERED_PARTS = 32
 _WIDE_ROW = 16 * KIB
 
 
@@ -62,7 +62,7 @@ def unify(parts: Sequence[tuple[Source, Part]]) -> list[BatchField]:
     distinct = {id(part.fields): part.fields for _, part in parts}.values()
     variants = {name: list({fields[name] for fields in distinct}) for name in parts[0][1].fields}
     static = [source for source, _ in parts if not isinstance(source, LiveSource)]
-    many = len(static) > _MOST_GATHERED_PARTS and all(source.cacheable for source in static)
+    many = len(static) > _MAX_GATHERED_PARTS and all(source.cacheable for source in static)
     repeatable = not any(source.seeded for source in static)
     return [_merge(name, infos, many, repeatable) for name, infos in variants.items()]
 

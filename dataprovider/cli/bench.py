@@ -80,15 +80,20 @@ def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, se
 
 def _measure(provider: DataProvider, seconds: float, epochs: int | None) -> dict[str, float] | None:
     """The rate of `epochs` epochs, or of as much as `seconds` allow. None if `max_batches` leaves nothing."""
-    cursor = provider._cursor
-    rows_before, nbytes, started, epoch = cursor.feed.rows, 0, time.perf_counter(), cursor.epoch + bool(cursor.batch)
-    cursor.start_epoch(epoch)
-    while cursor.left != 0 and cursor.has_next() and cursor.epoch - epoch != epochs:
-        nbytes += sum(array.nbytes for array in cursor.fetch())
-        cursor.step()
+    position = provider._position
+    rows_before, nbytes, started, epoch = (
+        position.feed.rows,
+        0,
+        time.perf_counter(),
+        position.epoch + bool(position.batch),
+    )
+    position.start_epoch(epoch)
+    while position.left != 0 and position.has_next() and position.epoch - epoch != epochs:
+        nbytes += sum(array.nbytes for array in position.fetch())
+        position.step()
         if time.perf_counter() - started > seconds:
             break
-    rows = cursor.feed.rows - rows_before
+    rows = position.feed.rows - rows_before
     return _rates(rows, nbytes, time.perf_counter() - started) if rows else None
 
 

@@ -41,7 +41,7 @@ class Refusal(Control):
     failure: Failure
 
 
-class Facts(Struct):
+class ServiceInfo(Struct):
     """What a generator must know of the data and the options."""
 
     rules: Rules
@@ -61,7 +61,7 @@ class Facts(Struct):
 
 
 class Welcome(Control):
-    facts: Facts
+    info: ServiceInfo
     channel: str
     driver: bytes  # pickled, since it may be a user's own
 

@@ -11,10 +11,10 @@ from dataprovider.errors import ConfigError
 
 Shard = tuple[int, int]
 """(rank, world size)"""
-Wish = Shard | Literal["auto"] | None
+ShardOption = Shard | Literal["auto"] | None
 
 
-def wish(rank: Any, world_size: Any) -> Wish:
+def shard_option(rank: Any, world_size: Any) -> ShardOption:
     """The options `rank` and `world_size`, checked."""
     if isinstance(world_size, str) and world_size == "auto":
         if rank is not None:
@@ -30,7 +30,7 @@ def wish(rank: Any, world_size: Any) -> Wish:
     return shard
 
 
-def resolve(wanted: Wish) -> Shard:
+def resolve(wanted: ShardOption) -> Shard:
     if wanted == "auto":
         return detect() or (0, 1)
     if wanted is None:

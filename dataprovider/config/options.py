@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dataprovider.catalog.options import Choices
+from dataprovider.catalog.options import CatalogOptions
 from dataprovider.comm import drivers
 from dataprovider.comm.driver import CommDriver
 from dataprovider.errors import ConfigError, nearest
@@ -19,12 +19,12 @@ from dataprovider.sources.labels import ClassName
 
 Function = Callable[..., Any]
 
-_MOST_WORKERS = 1024
-_MOST_BUCKETS = 1024
+_MAX_WORKERS = 1024
+_MAX_BUCKETS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Choices):
+class Options(CatalogOptions):
     """None stands for `"auto"`."""
 
     batch_size: int
@@ -184,13 +184,13 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "filter_function": lambda name, f: by_class(name, f, function) if isinstance(f, Mapping) else function(name, f),
     "process_function": function,
     "delivery_function": function,
-    "n_readers": _auto(_MOST_WORKERS),
-    "n_fillers": _auto(_MOST_WORKERS),
+    "n_readers": _auto(_MAX_WORKERS),
+    "n_fillers": _auto(_MAX_WORKERS),
     "read_multiplier": _auto(1 << 20),
-    "n_buckets": _auto(_MOST_BUCKETS),
+    "n_buckets": _auto(_MAX_BUCKETS),
     "cache_size": lambda name, value: None if _is(value, "auto") else _size("auto")(name, value),
     "comm_driver": _driver,
-    "n_generators": lambda name, value: whole(name, value, 1, _MOST_WORKERS),
+    "n_generators": lambda name, value: whole(name, value, 1, _MAX_WORKERS),
     "worker_init_function": function,
     "writers": _writers,
     "worker_timeout": _optional(_seconds),

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from dataprovider.catalog.options import Choices
-from dataprovider.config.launcher import Wish
+from dataprovider.catalog.options import CatalogOptions
+from dataprovider.config.launcher import ShardOption
 from dataprovider.config.options import Functions, Options
-from dataprovider.fingerprint import describe
+from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources.source import Source
 
 
@@ -16,12 +16,12 @@ class Recipe:
     sources: Sequence[Source]
     options: Options
     functions: Functions
-    shard: Wish
+    shard: ShardOption
     config: str | None = None  # the file that it came from
 
     def summary(self) -> dict[str, str]:
         """What decides the rows, as text that two jobs can compare. Each consumer has its own shard."""
-        names = [each.name for each in fields(Choices)] + ["batch_size", "seed", "max_batches"]
+        names = [each.name for each in fields(CatalogOptions)] + ["batch_size", "seed", "max_batches"]
         summary = {name: repr(_sorted(getattr(self.options, name))) for name in names}
         summary["number of sources"] = str(len(self.sources))
         for number, source in enumerate(self.sources, 1):
@@ -29,7 +29,7 @@ class Recipe:
             for name in ("class_name", "split", "split_by"):
                 summary[f"{name} of source {number}"] = repr(getattr(source, name))
         for name in ("filter_function", "process_function", "worker_init_function"):
-            summary[name] = describe(getattr(self.functions, name))
+            summary[name] = fingerprint_of(getattr(self.functions, name))
         return summary | {"writers": repr([writer.path for writer in self.functions.writers])}
 
 

@@ -12,7 +12,7 @@ from dataprovider.comm.driver import Channel, CommDriver
 from dataprovider.coordinator.loop import Loop
 
 
-class Ports:
+class Channels:
     """One channel for each peer, by the peer's number."""
 
     def __init__(self, loop: Loop, driver: CommDriver, folder: Path) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
-from dataprovider.config.launcher import Shard, Wish
+from dataprovider.config.launcher import Shard, ShardOption
 from dataprovider.config.options import Options
 
 Life = Literal["owned", "detached", "on demand"]
@@ -12,7 +12,7 @@ Life = Literal["owned", "detached", "on demand"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Orders:
+class CoordinatorConfig:
     """What the coordinator itself is told. The user's code travels apart from it."""
 
     options: Options
@@ -22,7 +22,7 @@ class Orders:
     processed: bool
     summary: dict[str, str]
     config: str | None
-    shard: Wish
+    shard: ShardOption
     delivery: bytes | None
     n_writers: int
     writers_shard: Shard

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import cloudpickle
 
 from dataprovider.comm import control, messages
-from dataprovider.comm.control import Facts
+from dataprovider.comm.control import ServiceInfo
 from dataprovider.comm.driver import CommDriver
 from dataprovider.comm.messages import Advance, Attach, Seek
-from dataprovider.coordinator.channels import Ports
+from dataprovider.coordinator.channels import Channels
 from dataprovider.coordinator.listener import MALFORMED, Caller
 from dataprovider.coordinator.sizing import check_batch
 from dataprovider.errors import ConfigError, DataProviderError, ServiceError
@@ -31,9 +31,9 @@ class Consumer:
 
 class Consumers:
     def __init__(
-        self, ports: Ports, scheduler: Scheduler, facts: Facts, driver: str | CommDriver, buckets_fd: int
+        self, channels: Channels, scheduler: Scheduler, info: ServiceInfo, driver: str | CommDriver, buckets_fd: int
     ) -> None:
-        self._ports, self._scheduler, self._facts = ports, scheduler, facts
+        self._channels, self._scheduler, self._info = channels, scheduler, info
         self._driver, self._buckets_fd = cloudpickle.dumps(driver), buckets_fd
         self.all: dict[int, Consumer] = {}
         self._peer_of: dict[Caller, int] = {}
@@ -42,34 +42,34 @@ class Consumers:
     def admit(self, caller: Caller) -> None:
         assert caller.hello
         try:
-            if (len(self.all) + 2) * self._facts.n_buckets > (most := geometry(self._buckets_fd)[0]):
+            if (len(self.all) + 2) * self._info.n_buckets > (most := geometry(self._buckets_fd)[0]):
                 raise OSError(f"they may have {most:,} buckets in all; lower n_buckets")
-            peer = self._peer_of[caller] = self._ports.open(self.attend)
+            peer = self._peer_of[caller] = self._channels.open(self.attend)
         except Exception as error:
             caller.refuse(ServiceError(f"The coordinator cannot take another consumer: {error}."))
             return
         self.all[peer] = Consumer(caller, caller.hello.pid)
-        self._scheduler.cursors.join(peer)
-        caller.line.send(control.Welcome(self._facts, self._ports.name(peer), self._driver), self._buckets_fd)
+        self._scheduler.positions.join(peer)
+        caller.line.send(control.Welcome(self._info, self._channels.name(peer), self._driver), self._buckets_fd)
         log.info("Process %d has connected.", caller.hello.pid)
 
     def attend(self, peer: int) -> None:
         if (consumer := self.all.get(peer)) is None:
             return
         try:
-            while (data := self._ports.read(peer)) is not None:
+            while (data := self._channels.read(peer)) is not None:
                 message = messages.from_generator(data)
                 if isinstance(message, Advance):
-                    self._scheduler.cursors.advance(peer, message)
+                    self._scheduler.positions.advance(peer, message)
                     consumer.progress, consumer.place = message, (message.epoch, message.batch)
                 elif isinstance(message, Seek):
                     if consumer.seek is None or consumer.seek.stream.batch_size != message.stream.batch_size:
-                        rules = self._facts.rules
+                        rules = self._info.rules
                         check_batch(self._scheduler.sizing, message.stream.batch_size, rules.epoch_size or rules.n_rows)
                     self._scheduler.seek(peer, message)
                     consumer.seek, consumer.place = message, (message.epoch, message.batch)
                 elif isinstance(message, Attach):
-                    self._ports.connected(peer)
+                    self._channels.connected(peer)
                 else:
                     self._scheduler.snapshots.ask(peer, message)
         except ConfigError as error:
@@ -81,13 +81,13 @@ class Consumers:
         """Serve a generator no more. It keeps its buckets until it hangs up, since it may still be reading them."""
         if not caller.refused and (peer := self._peer_of.get(caller)) is not None:
             log.info("Dropped process %d: %s", self.all[peer].pid, error)
-            self._ports.close(peer)
-            self._scheduler.cursors.suspend(peer)
+            self._channels.close(peer)
+            self._scheduler.positions.suspend(peer)
         caller.refuse(error)
 
     def depart(self, caller: Caller) -> None:
         if (peer := self._peer_of.pop(caller, None)) is not None:
             log.info("Process %d has left.", self.all.pop(peer).pid)
-            self._ports.close(peer)
+            self._channels.close(peer)
             self._scheduler.leave(peer)
             self.alone_since = time.monotonic()

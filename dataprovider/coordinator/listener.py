@@ -41,18 +41,18 @@ class Host(Protocol):
     def answer(self, line: Line, request: control.Ask | control.Stop) -> None: ...
 
 
-class Door:
+class Listener:
     def __init__(self, loop: Loop) -> None:
-        self._loop, self._listener = loop, socket.socket(socket.AF_UNIX)
+        self._loop, self._socket = loop, socket.socket(socket.AF_UNIX)
         self._host: Host | None = None
         self._callers: dict[Caller, None] = {}
 
     def listen(self, folder: Path) -> None:
         with runtime.socket_path(runtime.control_socket(folder)) as path:
-            self._listener.bind(path)
-        self._listener.listen(socket.SOMAXCONN)
-        self._listener.setblocking(False)
-        self._loop.watch(self._listener.fileno(), self._accept)
+            self._socket.bind(path)
+        self._socket.listen(socket.SOMAXCONN)
+        self._socket.setblocking(False)
+        self._loop.watch(self._socket.fileno(), self._accept)
 
     def open(self, host: Host) -> None:
         """Let in the generators that have been waiting."""
@@ -63,12 +63,12 @@ class Door:
 
     def _accept(self) -> None:
         try:
-            connected, _ = self._listener.accept()
+            connected, _ = self._socket.accept()
         except OSError as error:
             if not isinstance(error, BlockingIOError | ConnectionError):
                 # Out of descriptors. Callers wait in the backlog until one is closed.
                 log.warning("Cannot accept another connection: %s.", error.strerror)
-                self._loop.unwatch(self._listener.fileno())
+                self._loop.unwatch(self._socket.fileno())
             return
         caller = Caller()
         caller.line = Line(self._loop, connected, lambda: self.attend(caller))
@@ -117,4 +117,4 @@ class Door:
         self._callers.pop(caller, None)
         if self._host:
             self._host.depart(caller)
-        self._loop.watch(self._listener.fileno(), self._accept)
+        self._loop.watch(self._socket.fileno(), self._accept)

@@ -15,10 +15,10 @@ from typing import NoReturn
 from dataprovider import processes
 from dataprovider.comm import control, runtime
 from dataprovider.comm.messages import Failure
-from dataprovider.coordinator.config import Orders
-from dataprovider.coordinator.listener import Door
+from dataprovider.coordinator.config import CoordinatorConfig
+from dataprovider.coordinator.listener import Listener
 from dataprovider.coordinator.loop import Line, Loop, Stopped
-from dataprovider.coordinator.scan_process import survey
+from dataprovider.coordinator.scan_process import scan_in_child
 from dataprovider.coordinator.server import Server
 from dataprovider.errors import DataProviderError, ServiceError, blame
 from dataprovider.memory import shared_pickle
@@ -27,12 +27,12 @@ from dataprovider.sizes import MIB
 log = logging.getLogger("dataprovider")
 
 _LOG_BYTES = MIB  # in the log file, and as many in the one before it
-_MOST_DESCRIPTORS = 1 << 16
+_MAX_DESCRIPTORS = 1 << 16
 
 
-def main(owner_fd: int, orders_fd: int, sources_fd: int, filters_fd: int, functions_fd: int) -> NoReturn:
+def main(owner_fd: int, config_fd: int, sources_fd: int, filters_fd: int, functions_fd: int) -> NoReturn:
     _prepare_process()
-    for fd in (owner_fd, orders_fd, sources_fd, filters_fd, functions_fd):
+    for fd in (owner_fd, config_fd, sources_fd, filters_fd, functions_fd):
         os.set_inheritable(fd, False)
     loop, server, claimed, serving = Loop(), None, None, False
 
@@ -42,22 +42,22 @@ def main(owner_fd: int, orders_fd: int, sources_fd: int, filters_fd: int, functi
                 if server and isinstance(message, control.Stop):
                     server.answer(owner, message)
         except EOFError:
-            if orders.life == "owned" or not serving:
+            if config.life == "owned" or not serving:
                 raise Stopped from None
             owner.close()
 
     owner = Line(loop, socket.socket(fileno=owner_fd), on_owner)
     failure: DataProviderError | None = None
     try:
-        orders: Orders = shared_pickle.unpack(orders_fd)
-        door = Door(loop)
-        if not runtime.claim(orders.folder, door.listen):
+        config: CoordinatorConfig = shared_pickle.unpack(config_fd)
+        listener = Listener(loop)
+        if not runtime.claim(config.folder, listener.listen):
             owner.send(control.Taken())
             raise Stopped
-        claimed = orders.folder
-        _set_up_log(loop, runtime.log_file(orders.folder) if orders.name else None)
-        catalog = survey(loop, orders.options, sources_fd, filters_fd, functions_fd, owner.send)
-        server = Server(loop, door, orders, catalog, sources_fd, functions_fd)
+        claimed = config.folder
+        _set_up_log(loop, runtime.log_file(config.folder) if config.name else None)
+        catalog = scan_in_child(loop, config.options, sources_fd, filters_fd, functions_fd, owner.send)
+        server = Server(loop, listener, config, catalog, sources_fd, functions_fd)
         server.start()
         serving = True
         log.info("Serving %d rows.", catalog.rules.n_rows)
@@ -88,7 +88,7 @@ def _prepare_process() -> None:
             stream.reconfigure(line_buffering=True)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        most = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
+        most = _MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MAX_DESCRIPTORS)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
     for module in ("dataprovider.sources.hdf5.scanning.parts", "numpy.random"):
         importlib.import_module(module)  # once, for every child

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataprovider import machine
 from dataprovider.comm import runtime
 from dataprovider.comm.statistics import ConsumerStatistics, Statistics, WorkerStatistics
-from dataprovider.coordinator.config import Orders
+from dataprovider.coordinator.config import CoordinatorConfig
 from dataprovider.coordinator.consumers import Consumer, Consumers
 from dataprovider.coordinator.supervisor import Supervisor
 from dataprovider.coordinator.writers import Writers
@@ -20,19 +20,28 @@ _WASTEFUL = 3  # rows decoded for each row read
 
 
 def report(
-    orders: Orders, started: float, scheduler: Scheduler, supervisor: Supervisor, writers: Writers, peers: Consumers
+    config: CoordinatorConfig,
+    started: float,
+    scheduler: Scheduler,
+    supervisor: Supervisor,
+    writers: Writers,
+    peers: Consumers,
 ) -> Statistics:
-    now, sizing, table = time.monotonic(), scheduler.sizing, scheduler.supply.table if scheduler.supply else None
+    now, sizing, table = (
+        time.monotonic(),
+        scheduler.sizing,
+        scheduler.cache_policy.table if scheduler.cache_policy else None,
+    )
     consumers = tuple(map(_consumer, peers.all.values()))
     workers = [_worker("coordinator", os.getpid(), 0)]
     for peer, child in supervisor.children.items():
-        worker = scheduler.crew.workers[peer]
+        worker = scheduler.tasks.workers[peer]
         workers.append(_worker(child.role, child.pid, now - worker.since if worker.busy else 0))
     workers += [_worker("writer", pid, 0) for pid in writers.running]
     return Statistics(
-        name=orders.name,
+        name=config.name,
         pid=os.getpid(),
-        log_file=str(runtime.log_file(orders.folder)) if orders.name else None,
+        log_file=str(runtime.log_file(config.folder)) if config.name else None,
         uptime_seconds=now - started,
         bottleneck=_bottleneck(scheduler, consumers, workers),
         consumers=consumers,
@@ -90,7 +99,7 @@ def _bottleneck(
     if totals.user_function_seconds > max(totals.reading_seconds, totals.decoding_seconds):
         return f"The bottleneck is process_function, or the source's own code: make it cheaper, or {more}."
     if totals.decoding_seconds > totals.reading_seconds:
-        if totals.rows_decoded > _WASTEFUL * (totals.rows_read + 2 * sizing.window_rows):
+        if totals.rows_decoded > _WASTEFUL * (totals.rows_read + 2 * sizing.shuffle_window_rows):
             return (
                 "The bottleneck is decoding the same blocks again and again: raise cache_size or lower shuffle_window."
             )

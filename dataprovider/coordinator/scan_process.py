@@ -23,7 +23,7 @@ from dataprovider.workers.context import load
 _PROGRESS_SECONDS = 0.1
 
 
-def survey(
+def scan_in_child(
     loop: Loop, options: Options, sources: int, filters: int, functions: int, tell: Callable[[control.Control], None]
 ) -> Catalog:
     scratch.create()

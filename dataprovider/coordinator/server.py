@@ -7,20 +7,20 @@ import numpy as np
 
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.comm import control, drivers
-from dataprovider.comm.control import Facts
+from dataprovider.comm.control import ServiceInfo
 from dataprovider.comm.messages import Failure
 from dataprovider.coordinator import sizing
-from dataprovider.coordinator.channels import Ports
-from dataprovider.coordinator.config import Orders
+from dataprovider.coordinator.channels import Channels
+from dataprovider.coordinator.config import CoordinatorConfig
 from dataprovider.coordinator.consumers import Consumers
-from dataprovider.coordinator.listener import Door
+from dataprovider.coordinator.listener import Listener
 from dataprovider.coordinator.loop import Line, Loop
 from dataprovider.coordinator.report import report
 from dataprovider.coordinator.supervisor import Supervisor
 from dataprovider.coordinator.writers import Writers
 from dataprovider.errors import ConfigError, DataProviderError, ServiceError, combined
 from dataprovider.memory import buckets, cache
-from dataprovider.scheduler.cache_policy import Supply
+from dataprovider.scheduler.cache_policy import CachePolicy
 from dataprovider.scheduler.scheduler import Command, Discard, Place, Scheduler, Send
 from dataprovider.workers.context import Context, Segments
 
@@ -29,12 +29,18 @@ LINGER_SECONDS = 60.0  # for which a service that was started on demand outlives
 
 class Server:
     def __init__(
-        self, loop: Loop, door: Door, orders: Orders, catalog: Catalog, sources_fd: int, functions_fd: int
+        self,
+        loop: Loop,
+        listener: Listener,
+        config: CoordinatorConfig,
+        catalog: Catalog,
+        sources_fd: int,
+        functions_fd: int,
     ) -> None:
-        self._loop, self._door, self._orders, self._started = loop, door, orders, time.monotonic()
-        options = orders.options
-        _check(orders, catalog)
-        sizes = sizing.size(options, catalog, orders.processed, alone=orders.name is not None or orders.shard is None)
+        self._loop, self._listener, self._config, self._started = loop, listener, config, time.monotonic()
+        options = config.options
+        _check(config, catalog)
+        sizes = sizing.size(options, catalog, config.processed, alone=config.name is not None or config.shard is None)
         self._segments = Segments(
             sources_fd,
             functions_fd,
@@ -43,31 +49,31 @@ class Server:
             cache.create_segment(catalog.cached, sizes.most_cache_rows),
         )
         block_rows = np.diff(catalog.block_of.edges)[: catalog.n_cacheable]
-        supply = Supply(block_rows, catalog.layout.stored, sizes) if catalog.n_cacheable else None
-        company = orders.name is not None or options.n_generators + orders.n_writers > 1
-        self._scheduler = Scheduler(sizes, supply, company)
-        self._ports = Ports(loop, drivers.resolve(options.comm_driver), orders.folder)
+        cache_policy = CachePolicy(block_rows, catalog.layout.stored, sizes) if catalog.n_cacheable else None
+        company = config.name is not None or options.n_generators + config.n_writers > 1
+        self._scheduler = Scheduler(sizes, cache_policy, company)
+        self._channels = Channels(loop, drivers.resolve(options.comm_driver), config.folder)
         context = Context(options, catalog, self._segments, sizes.most_cache_rows)
-        self._supervisor = Supervisor(context, self._scheduler, self._ports)
-        self._writers = Writers(context, orders.folder, orders.writers_shard)
+        self._supervisor = Supervisor(context, self._scheduler, self._channels)
+        self._writers = Writers(context, config.folder, config.writers_shard)
         self._stopping: list[Line] = []  # who waits for the writers to finish
-        facts = Facts(
+        info = ServiceInfo(
             catalog.rules,
             catalog.identity(),
             [part.name for part in catalog.parts],
             catalog.classes.by_index,
             options.seed,
             options.batch_size,
-            orders.shard,
+            config.shard,
             options.max_batches,
             sizes.n_buckets,
             bool(catalog.live),
             company,
-            orders.summary,
-            orders.config,
-            orders.delivery,
+            config.summary,
+            config.config,
+            config.delivery,
         )
-        self._consumers = Consumers(self._ports, self._scheduler, facts, options.comm_driver, self._segments.buckets)
+        self._consumers = Consumers(self._channels, self._scheduler, info, options.comm_driver, self._segments.buckets)
         self.admit, self.drop, self.depart = self._consumers.admit, self._consumers.drop, self._consumers.depart
 
     def start(self) -> None:
@@ -76,10 +82,10 @@ class Server:
         self._loop.on_child = self._reap
         self._scheduler.pass_time(time.monotonic())
         self._supervisor.start()
-        while not all(worker.started for worker in self._scheduler.crew.workers.values()):
+        while not all(worker.started for worker in self._scheduler.tasks.workers.values()):
             self._turn()
-        self._door.open(self)
-        for number in range(self._orders.n_writers):
+        self._listener.open(self)
+        for number in range(self._config.n_writers):
             self._writers.spawn(number)
         while self._writers.running.keys() - {each.pid for each in self._consumers.all.values() if each.seek}:
             self._turn()
@@ -93,7 +99,7 @@ class Server:
     def run(self) -> None:
         self._consumers.alone_since = time.monotonic()
         while not self._stopping or self._writers.running:
-            idle = self._orders.life == "on demand" and not self._consumers.all
+            idle = self._config.life == "on demand" and not self._consumers.all
             ends_at = self._consumers.alone_since + LINGER_SECONDS if idle else None
             if ends_at is not None and time.monotonic() >= ends_at:
                 return
@@ -107,7 +113,7 @@ class Server:
     def _turn(self, wake_at: float | None = None) -> None:
         scheduler = self._scheduler
         deadline = min((each for each in (wake_at, scheduler.deadline()) if each is not None), default=None)
-        callbacks = self._ports.rearm()
+        callbacks = self._channels.rearm()
         callbacks += self._loop.wait(0 if callbacks else None if deadline is None else deadline - time.monotonic())
         scheduler.pass_time(time.monotonic())
         for callback in callbacks:
@@ -117,7 +123,7 @@ class Server:
 
     def _carry_out(self, command: Command) -> None:
         if isinstance(command, Send):
-            if self._ports.write(command.peer, command.message):
+            if self._channels.write(command.peer, command.message):
                 return
             # Far fewer messages are ever under way than a channel holds, so this peer is dead or broken.
             if consumer := self._consumers.all.get(command.peer):
@@ -138,7 +144,7 @@ class Server:
         for peer in list(self._consumers.all):  # so that the report has what the asker has just said
             self._consumers.attend(peer)
         statistics = report(
-            self._orders, self._started, self._scheduler, self._supervisor, self._writers, self._consumers
+            self._config, self._started, self._scheduler, self._supervisor, self._writers, self._consumers
         )
         line.send(control.Report(statistics))
 
@@ -147,16 +153,16 @@ class Server:
         self._supervisor.stop()
         for consumer in list(self._consumers.all.values()):
             self.drop(consumer.caller, reason)
-            self._door.attend(consumer.caller)  # it may have hung up already
+            self._listener.attend(consumer.caller)  # it may have hung up already
         # A batch that is kept holds on to the whole segment, so empty what no generator can be reading.
         watcher = self._scheduler.watcher
         for number in [*watcher.spare, *(each.number for each in watcher.in_use.values() if not each.wanted)]:
             buckets.discard(self._segments.buckets, number)
 
 
-def _check(orders: Orders, catalog: Catalog) -> None:
-    options, rules = orders.options, catalog.rules
-    if not orders.processed and (listed := [each.name for each in catalog.fields if each.ragged == "list"]):
+def _check(config: CoordinatorConfig, catalog: Catalog) -> None:
+    options, rules = config.options, catalog.rules
+    if not config.processed and (listed := [each.name for each in catalog.fields if each.ragged == "list"]):
         raise ConfigError(f"{listed[0]!r} has ragged='list', which needs a process_function to make arrays of it.")
     if not options.wrap_examples and not rules.weights and (options.epoch_size or 0) > rules.n_rows:
         raise ConfigError(

@@ -8,7 +8,7 @@ from dataprovider.catalog.catalog import Catalog
 from dataprovider.config.options import Options
 from dataprovider.errors import ConfigError
 from dataprovider.memory.buckets import BUCKET_LIMIT
-from dataprovider.scheduler.sizing import LEAST_BUCKET_BYTES, Sizing
+from dataprovider.scheduler.sizing import MIN_BUCKET_BYTES, Sizing
 from dataprovider.sizes import MIB, format_size
 from dataprovider.workers.finish import fixed_shapes
 
@@ -16,10 +16,10 @@ from dataprovider.workers.finish import fixed_shapes
 # its memory must be faulted in once, so the buckets together hold half an epoch at most.
 _USUAL_BUCKET_BYTES = 32 * MIB
 _BUCKET_BYTES_PER_READER = MIB  # more readers need larger buckets, or the coordinator would hold them back
-_MOST_GATHERERS = 16  # plain copying saturates memory with fewer
-_MOST_READERS = 64
+_MAX_GATHERERS = 16  # plain copying saturates memory with fewer
+_MAX_READERS = 64
 _PLANNING_BYTES = 96  # planning a row costs about as much as copying this many bytes
-_FEWEST_READERS_PER_FILLER, _MOST_READERS_PER_FILLER = 2, 16
+_MIN_READERS_PER_FILLER, _MAX_READERS_PER_FILLER = 2, 16
 
 
 def check_batch(sizing: Sizing, batch_size: int, n_rows: int) -> None:
@@ -47,18 +47,18 @@ def size(options: Options, catalog: Catalog, processed: bool, alone: bool) -> Si
     plain = catalog.uniform and not processed and not catalog.live
     row_bytes = sum(math.prod(shape) * dtype.itemsize for _, dtype, shape in fixed_shapes(catalog, 1))
     row_bytes = row_bytes if catalog.uniform else max(row_bytes, catalog.row_bytes)
-    most_readers = _MOST_GATHERERS if plain and not catalog.cached else _MOST_READERS
+    most_readers = _MAX_GATHERERS if plain and not catalog.cached else _MAX_READERS
     n_readers = options.n_readers or min(most_readers, cpus if cpus <= 4 else cpus - 1)
-    fed = max(_FEWEST_READERS_PER_FILLER, row_bytes // _PLANNING_BYTES) if plain else _MOST_READERS_PER_FILLER
-    n_fillers = options.n_fillers or -(-n_readers // min(fed, _MOST_READERS_PER_FILLER))
+    fed = max(_MIN_READERS_PER_FILLER, row_bytes // _PLANNING_BYTES) if plain else _MAX_READERS_PER_FILLER
+    n_fillers = options.n_fillers or -(-n_readers // min(fed, _MAX_READERS_PER_FILLER))
 
     n_rows = options.epoch_size or catalog.rules.n_rows
     budget = memory // neighbours // 8  # for the buckets
-    bucket = max(LEAST_BUCKET_BYTES, min(n_rows, options.batch_size * (options.read_multiplier or 1)) * row_bytes)
+    bucket = max(MIN_BUCKET_BYTES, min(n_rows, options.batch_size * (options.read_multiplier or 1)) * row_bytes)
     n_buckets = options.n_buckets or max(2, min(n_readers + min(n_readers, 8) + 4, 2 * budget // bucket))
     largest = max(_USUAL_BUCKET_BYTES, n_readers * _BUCKET_BYTES_PER_READER)
     together = min(budget, n_rows * row_bytes // 2)
-    bucket_bytes = max(LEAST_BUCKET_BYTES, min(largest, together // n_buckets))
+    bucket_bytes = max(MIN_BUCKET_BYTES, min(largest, together // n_buckets))
 
     layout, width = catalog.layout, sum(catalog.cached.values())
     window = usual = most = 0

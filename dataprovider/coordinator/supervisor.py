@@ -15,7 +15,7 @@ from functools import partial
 from dataprovider import processes
 from dataprovider.comm import control, messages
 from dataprovider.comm.messages import Attach, Working
-from dataprovider.coordinator.channels import Ports
+from dataprovider.coordinator.channels import Channels
 from dataprovider.errors import WorkerError
 from dataprovider.files import scratch
 from dataprovider.memory.requests import Requests
@@ -41,8 +41,8 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, context: Context, scheduler: Scheduler, ports: Ports) -> None:
-        self._context, self._scheduler, self._ports = context, scheduler, ports
+    def __init__(self, context: Context, scheduler: Scheduler, channels: Channels) -> None:
+        self._context, self._scheduler, self._channels = context, scheduler, channels
         self.requests = Requests(context.segments.requests)
         self.children: dict[int, Child] = {}
 
@@ -53,24 +53,24 @@ class Supervisor:
             self._spawn("reader", number)
 
     def _spawn(self, role: Role, number: int, false_starts: int = 0) -> None:
-        peer = self._ports.open(self._on_message)
+        peer = self._channels.open(self._on_message)
         start = partial(Filler, self._context) if role == "filler" else partial(Reader, self._context, number)
         ours, theirs = socket.socketpair()
         with theirs:
-            main = partial(loop.run, start, self._ports.driver, self._ports.name(peer), theirs)
+            main = partial(loop.run, start, self._channels.driver, self._channels.name(peer), theirs)
             pid = processes.fork(main, [theirs.fileno(), *dataclasses.astuple(self._context.segments), *scratch.fds])
         self.children[peer] = Child(pid, role, number, ours, false_starts)
         self._scheduler.worker_spawned(peer, role)
 
     def _on_message(self, peer: int) -> None:
-        while (data := self._ports.read(peer)) is not None:
+        while (data := self._channels.read(peer)) is not None:
             message = messages.from_worker(data)
             if isinstance(message, Attach):
-                self._ports.connected(peer)
+                self._channels.connected(peer)
                 self._scheduler.worker_started(peer)
             elif isinstance(message, Working):
                 self._scheduler.working(peer, message)
-                self._ports.write(peer, message)
+                self._channels.write(peer, message)
             else:
                 self._scheduler.done(peer, message, self.requests.read)
 
@@ -82,13 +82,13 @@ class Supervisor:
             pid, status = os.waitpid(child.pid, os.WNOHANG)
             if pid:
                 self._on_message(peer)
-                self._ports.close(peer)
+                self._channels.close(peer)
                 del self.children[peer]
                 self._replace(peer, child, status)
 
     def _replace(self, peer: int, child: Child, status: int) -> None:
         raise_last_words(child.lifeline)
-        worker, timeout = self._scheduler.crew.workers[peer], self._context.options.worker_timeout
+        worker, timeout = self._scheduler.tasks.workers[peer], self._context.options.worker_timeout
         cause = (
             f"hung for {timeout:g} s (worker_timeout) and was killed"
             if worker.hung

@@ -9,7 +9,7 @@ from dataprovider.errors import ConfigError, DataError
 from dataprovider.memory import segment
 
 
-class Draft(io.RawIOBase):
+class AtomicFile(io.RawIOBase):
     """It has no name until it is complete, so a kill leaves nothing. Where that cannot be, it has a hidden one.
 
     A failed write is only noted, for `check` to raise: HDF5 cannot even close a file once a write to it has failed.

@@ -12,7 +12,7 @@ from dataprovider.files.stamps import Stamp, check
 from dataprovider.memory.mapping import Mapping
 from dataprovider.sizes import GIB, KIB
 
-_MOST_MAPS = 16_384  # Linux allows a process 65,530
+_MAX_MAPS = 16_384  # Linux allows a process 65,530
 # Page tables take a 500th of what has been touched, and stay when the pages are evicted. So once the maps are large,
 # they are dropped after this much has been gathered.
 _RENEW_AFTER = 32 * GIB
@@ -31,7 +31,7 @@ class FileMaps:
             self._maps.clear()
             self._mapped = self._gathered = 0
         if (found := self._maps.get(file)) is None:
-            if len(self._maps) >= _MOST_MAPS:
+            if len(self._maps) >= _MAX_MAPS:
                 self._mapped -= len(self._maps.popitem(last=False)[1])
             check([file])  # touching a map beyond the end of a truncated file kills the process
             with opened(file.path) as fd:

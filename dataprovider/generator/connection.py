@@ -25,20 +25,20 @@ class Unreachable(ServiceError):
     """Nobody serves in this folder, or it ended before it answered."""
 
 
-class Link:
+class Connection:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._lifeline = dial(folder, generator=True)
         self._channel: Channel | None = None
         self._error: DataProviderError | None = None
         self.closed = False
-        _links.add(self)
+        _connections.add(self)
         try:
             if not isinstance(welcome := self._lifeline.receive(), control.Welcome):
                 raise Unreachable("The coordinator ended while this generator was connecting.")
             if not self._lifeline.fds:
                 raise ServiceError("This process has too many open files to receive the shared memory.")
-            self.facts = welcome.facts
+            self.info = welcome.info
             self.buckets = Buckets(self._lifeline.fds[0])
             self.loans = Loans(self.buckets)
             try:
@@ -125,13 +125,13 @@ def ask(folder: Path, timeout: float | None = None) -> Statistics:
         return answer.statistics
 
 
-_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
     """A forked child must neither read its parent's messages nor hide its parent's death."""
-    for link in list(_links):
-        link.close()
+    for connection in list(_connections):
+        connection.close()
 
 
 os.register_at_fork(after_in_child=_close_in_child)

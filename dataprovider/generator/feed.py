@@ -13,7 +13,7 @@ from dataprovider.array_types import Array, Bytes
 from dataprovider.comm.messages import Advance, Ready, Refresh, Refreshed, Seek
 from dataprovider.errors import ServiceError
 from dataprovider.generator.batch import Batch, batch_maker
-from dataprovider.generator.connection import Link
+from dataprovider.generator.connection import Connection
 from dataprovider.memory import buckets
 from dataprovider.plan.stream import Stream
 from dataprovider.sizes import KIB
@@ -25,8 +25,8 @@ _REPORT_SECONDS = 0.25  # within a bucket, between reports to the coordinator an
 
 class Feed:
     def __init__(self, folder: Path) -> None:
-        self.link = Link(folder)
-        self.facts = self.link.facts
+        self.connection = Connection(folder)
+        self.info = self.connection.info
         self.place: tuple[Stream, int, int] | None = None
         """Where the next batch comes from. None if a seek must come first."""
         self.limit: int | None = None
@@ -41,11 +41,13 @@ class Feed:
         with self._lock:
             self._check_open()
             self.place = self._ready = self._batches = None
-            while self.link.receive(block=False):
+            while self.connection.receive(block=False):
                 pass
             self._token += 1
-            self._seek = Seek(self._token, stream, epoch, batch, length, later_length, limit, self.link.loans.open())
-            self.link.send(self._seek)
+            self._seek = Seek(
+                self._token, stream, epoch, batch, length, later_length, limit, self.connection.loans.open()
+            )
+            self.connection.send(self._seek)
             self._finished, self._epoch, self._batch, self.limit = 0, epoch, batch, limit
             self.place = stream, epoch, batch
 
@@ -57,7 +59,7 @@ class Feed:
             now = time.monotonic()
             if self._ready is None:
                 self._check_open()
-                self.link.check()
+                self.connection.check()
                 self._began = self._began or now
                 if not self._take_bucket(block):
                     self.place = seek.stream, self._epoch, self._batch
@@ -69,7 +71,7 @@ class Feed:
                 raise ready.failure.error()
             if now > self._report_at:
                 self._check_open()
-                self.link.check()
+                self.connection.check()
                 self.report()
             batch = next(self._batches)
             self.rows += len(first) if batch and (first := next(iter(batch))).ndim else seek.stream.batch_size
@@ -88,62 +90,64 @@ class Feed:
 
     def _take_bucket(self, block: bool) -> bool:
         assert self._seek
-        ready = self.link.receive(block=False)
+        ready = self.connection.receive(block=False)
         while not (isinstance(ready, Ready) and ready.token == self._seek.token):
             if ready is not None:
-                ready = self.link.receive(block=False)
+                ready = self.connection.receive(block=False)
             elif block:
                 started = time.monotonic()
-                if self.facts.shared:
+                if self.info.shared:
                     self.report(waiting=True)
-                ready = self.link.receive(block=True)
+                ready = self.connection.receive(block=True)
                 self._waited += time.monotonic() - started
             else:
                 return False
         self._ready = ready
         if ready.count:
             # Half of the buckets at most are lent, so the rest keep the stream going whatever the consumer keeps.
-            lent = ready.lent and len(self.link.loans.open()) < self.facts.n_buckets // 2
-            link = self.link
+            lent = ready.lent and len(self.connection.loans.open()) < self.info.n_buckets // 2
+            connection = self.connection
             memory = (
-                link.loans.borrow(ready.bucket, ready.size)
+                connection.loans.borrow(ready.bucket, ready.size)
                 if lent
-                else link.buckets.map(ready.bucket, ready.size).array()
+                else connection.buckets.map(ready.bucket, ready.size).array()
             )
             self._batches = _unpack(memory, self._batch - ready.first, lent)
         return True
 
     def report(self, waiting: bool = False) -> None:
         with self._lock:
-            if self._seek and not self.link.closed:
+            if self._seek and not self.connection.closed:
                 now = time.monotonic()
                 self._report_at, seconds = now + _REPORT_SECONDS, now - (self._began or now)
-                held, place = self.link.loans.open(), (self._epoch, self._batch)
-                self.link.send(Advance(self._finished, held, *place, self.rows, seconds, self._waited, waiting))
+                held, place = self.connection.loans.open(), (self._epoch, self._batch)
+                self.connection.send(Advance(self._finished, held, *place, self.rows, seconds, self._waited, waiting))
 
     def refresh(self, epoch: int, snapshot: tuple[int, ...] | None, binding: bool = True) -> Refreshed:
         with self._lock:
             self._check_open()
             self.place = None  # buckets that are announced meanwhile are passed over
             self._token += 1
-            self.link.send(Refresh(self._token, epoch, snapshot, binding))
-            while not (isinstance(answer := self.link.receive(block=True), Refreshed) and answer.token == self._token):
+            self.connection.send(Refresh(self._token, epoch, snapshot, binding))
+            while not (
+                isinstance(answer := self.connection.receive(block=True), Refreshed) and answer.token == self._token
+            ):
                 pass
             if answer.failure:
                 raise answer.failure.error()
             return answer
 
     def _check_open(self) -> None:
-        if self.link.closed:
+        if self.connection.closed:
             raise ServiceError("This generator has been closed.")
 
     def close(self) -> None:
         if os.getpid() != self._pid:
-            return  # a fork has closed the link already
-        self.link.interrupt()
+            return  # a fork has closed the connection already
+        self.connection.interrupt()
         with self._lock:
             self.place = self._ready = self._batches = None
-            self.link.close()
+            self.connection.close()
 
 
 def _unpack(memory: Bytes, skip: int, lent: bool) -> Iterator[Batch]:

@@ -12,68 +12,68 @@ from dataprovider.config.options import whole
 from dataprovider.errors import ConfigError
 from dataprovider.generator import connection
 from dataprovider.generator.batch import Batch
-from dataprovider.generator.position import Cursor
+from dataprovider.generator.position import Position
 
 
 class GeneratorHandle:
-    """A cursor on a provider's stream. Use it from one thread at a time.
+    """A position on a provider's stream. Use it from one thread at a time.
 
     A pickled handle, or one in a forked child, is an independent copy with the same position.
     """
 
-    def __init__(self, cursor: Cursor, delivery_function: Callable[..., Any] | None) -> None:
-        self._own_cursor, self._delivery = cursor, delivery_function
+    def __init__(self, position: Position, delivery_function: Callable[..., Any] | None) -> None:
+        self._own_position, self._delivery = position, delivery_function
 
     @property
-    def _cursor(self) -> Cursor:
-        return self._own_cursor
+    def _position(self) -> Position:
+        return self._own_position
 
     def _deliver(self, batch: Batch) -> Any:
         return batch if self._delivery is None else self._delivery(batch)
 
-    def _take(self, cursor: Cursor) -> Any:
-        batch = self._deliver(cursor.fetch())
-        cursor.step()
+    def _take(self, position: Position) -> Any:
+        batch = self._deliver(position.fetch())
+        position.step()
         return batch
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch: the next, also after a `break`, or the rest of one that was loaded."""
         _refuse_in_loader_worker()
-        cursor = self._cursor
-        if cursor.batch and not cursor.resumed and cursor.left != 0:
-            cursor.start_epoch(cursor.epoch + 1)
-        cursor.find_shard()
-        epoch = cursor.epoch
-        cursor.loop = loop = [epoch]
+        position = self._position
+        if position.batch and not position.resumed and position.left != 0:
+            position.start_epoch(position.epoch + 1)
+        position.find_shard()
+        epoch = position.epoch
+        position.loop = loop = [epoch]
         try:
-            while cursor.loop is loop and cursor.epoch == epoch and cursor.left != 0:
-                if not cursor.has_next():
-                    cursor.start_epoch(epoch + 1)
+            while position.loop is loop and position.epoch == epoch and position.left != 0:
+                if not position.has_next():
+                    position.start_epoch(epoch + 1)
                     return
-                yield self._take(cursor)
+                yield self._take(position)
         finally:
-            if cursor.loop is loop:
-                cursor.loop = None
+            if position.loop is loop:
+                position.loop = None
 
     def generate(self) -> Generator[Any, None, None]:
         """Batches from the current position on, across epochs. With `wrap_examples=False`, to the epoch's end."""
         _refuse_in_loader_worker()
-        cursor = self._cursor
-        cursor.find_shard()
-        epoch, cursor.loop = cursor.epoch, None
-        while cursor.left != 0 and (cursor.rules.wrap_examples or cursor.epoch == epoch):
-            if cursor.has_next():
-                yield self._take(cursor)
+        position = self._position
+        position.find_shard()
+        epoch, position.loop = position.epoch, None
+        while position.left != 0 and (position.rules.wrap_examples or position.epoch == epoch):
+            if position.has_next():
+                yield self._take(position)
             else:
-                cursor.start_epoch(cursor.epoch + 1)
-                if not cursor.schedule.usual.batches(cursor.stream.rank):
+                position.start_epoch(position.epoch + 1)
+                if not position.schedule.usual.batches(position.stream.rank):
                     return
 
     def __len__(self) -> int:
         """Batches in an epoch."""
-        cursor = self._cursor
-        cursor.look()
-        return cursor.schedule.usual.batches(cursor.stream.rank)
+        position = self._position
+        position.look()
+        return position.schedule.usual.batches(position.stream.rank)
 
     def __bool__(self) -> bool:
         return True
@@ -84,51 +84,51 @@ class GeneratorHandle:
         index, length = operator.index(index), len(self)
         if not -length <= index < length:
             raise IndexError(f"There is no batch {index:,}: an epoch has {length:,}.")
-        return self._deliver(self._cursor.fetch_at(self.epoch, index % length))
+        return self._deliver(self._position.fetch_at(self.epoch, index % length))
 
     @property
     def epoch(self) -> int:
         """The epoch of the loop that is running, or else that of the next batch."""
-        cursor = self._cursor
-        return cursor.loop[0] if cursor.loop else cursor.epoch
+        position = self._position
+        return position.loop[0] if position.loop else position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. For the epoch just loaded from a state, this does nothing."""
-        cursor, epoch = self._cursor, whole("epoch", epoch, 0, 1 << 40)
-        if not (cursor.resumed and epoch == cursor.epoch):
-            cursor.start_epoch(epoch)
-            cursor.loop = None
+        position, epoch = self._position, whole("epoch", epoch, 0, 1 << 40)
+        if not (position.resumed and epoch == position.epoch):
+            position.start_epoch(epoch)
+            position.loop = None
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch yielded, as a small JSON-safe dict. One rank's serves every rank."""
-        return self._cursor.save()
+        return self._position.save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._cursor.load(state)
-        self._cursor.loop = None
+        self._position.load(state)
+        self._position.loop = None
 
     @property
     def files(self) -> list[str]:
         """The paths that `file_index` counts, with `path::group` for groups."""
-        return list(self._cursor.facts.files)
+        return list(self._position.info.files)
 
     @property
     def classes(self) -> list[str | int | None]:
         """The classes in index order."""
-        return list(self._cursor.facts.classes)
+        return list(self._position.info.classes)
 
     @property
     def n_rows(self) -> int:
         """Rows in the data, after splits and filters."""
-        self._cursor.look()
-        return self._cursor.rules.n_rows
+        self._position.look()
+        return self._position.rules.n_rows
 
     def statistics(self) -> Statistics:
         """Rates and waits of the whole provider, and a sentence that names the bottleneck."""
-        cursor = self._cursor
-        cursor.feed.link.check()
-        cursor.feed.report()
-        return connection.ask(cursor.folder)
+        position = self._position
+        position.feed.connection.check()
+        position.feed.report()
+        return connection.ask(position.folder)
 
     def torch(self, device: Any = None) -> "GeneratorHandle":
         """The same handle, yielding tensors. Text passes through.
@@ -147,7 +147,7 @@ class GeneratorHandle:
 
     def close(self) -> None:
         """Detach. Batches stay valid, and so does `state_dict()`."""
-        self._cursor.close()
+        self._position.close()
 
     def __enter__(self) -> Self:
         return self
@@ -156,13 +156,13 @@ class GeneratorHandle:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._cursor.__getstate__(), cloudpickle.dumps(self._delivery))
+        return _restore, (self._position.__getstate__(), cloudpickle.dumps(self._delivery))
 
 
 def _restore(saved: dict[str, Any], delivery: bytes) -> GeneratorHandle:
-    cursor = Cursor.__new__(Cursor)
-    cursor.__setstate__(saved)
-    return GeneratorHandle(cursor, cloudpickle.loads(delivery))
+    position = Position.__new__(Position)
+    position.__setstate__(saved)
+    return GeneratorHandle(position, cloudpickle.loads(delivery))
 
 
 def _refuse_in_loader_worker() -> None:

@@ -22,7 +22,7 @@ from dataprovider.comm import control, runtime
 from dataprovider.comm.control import Lifeline
 from dataprovider.config.launcher import resolve
 from dataprovider.config.recipe import Recipe
-from dataprovider.coordinator.config import Life, Orders
+from dataprovider.coordinator.config import CoordinatorConfig, Life
 from dataprovider.errors import ConfigError, DataProviderError, ServiceError
 from dataprovider.memory import segment, shared_pickle
 
@@ -59,7 +59,7 @@ class Coordinator:
             with _sending("delivery_function"):
                 delivery = cloudpickle.dumps(recipe.functions.delivery_function)
         n_writers = len(recipe.functions.writers)
-        orders = Orders(
+        config = CoordinatorConfig(
             recipe.options,
             self.folder,
             name,
@@ -79,16 +79,16 @@ class Coordinator:
         with ExitStack() as stack, ExitStack() as on_failure:
             on_failure.callback(ours.close)
             fds = [stack.enter_context(theirs).fileno()]
-            parcels = {
-                "comm_driver": orders,
+            pickles = {
+                "comm_driver": config,
                 "The sources": recipe.sources,
                 "filter_function": recipe.functions.filter_function,
                 "process_function, worker_init_function or a writer": dataclasses.replace(
                     recipe.functions, filter_function=None, delivery_function=None
                 ),
             }
-            for what, value in parcels.items():
-                fds.append(segment.create("orders"))
+            for what, value in pickles.items():
+                fds.append(segment.create("startup"))
                 stack.callback(os.close, fds[-1])
                 with _sending(what):
                     shared_pickle.pack(fds[-1], value)

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dataprovider.comm.control import Facts
+from dataprovider.comm.control import ServiceInfo
 from dataprovider.config import launcher
 from dataprovider.errors import ConfigError, ServiceError
 from dataprovider.generator.batch import Batch
@@ -18,7 +18,7 @@ from dataprovider.plan.schedule import schedule_of
 from dataprovider.plan.stream import Detour, Rules, Stream
 
 
-class Cursor:
+class Position:
     """The position is always that of the next batch, and the end of an epoch is the start of the next."""
 
     loop: list[int] | None = None
@@ -27,24 +27,24 @@ class Cursor:
     def __init__(
         self,
         folder: Path,
-        shard: launcher.Wish,
+        shard: launcher.ShardOption,
         own: Mapping[str, int] | None = None,
-        check: Callable[[Facts], None] = lambda facts: None,
+        check: Callable[[ServiceInfo], None] = lambda info: None,
         keep_alive: object = None,
     ) -> None:
         """`own` has the seed and the batch size, where they are not the provider's. `check` may refuse the provider."""
         self.folder, self._keep_alive = folder, keep_alive
         self.closed: str | None = None  # why
         self._feed: Feed | None = None
-        self.facts = facts = self._connect().facts
+        self.info = info = self._connect().info
         self.epoch = self.batch = self.yielded = 0
         self.resumed = False  # a state was loaded, and nothing has been taken since
-        shard = shard or facts.shard
+        shard = shard or info.shard
         self.automatic = shard == "auto"
         try:
-            check(facts)
-            stream = Stream(facts.seed, facts.batch_size, *launcher.resolve(shard))
-            self._follow(replace(stream, **own or {}), facts.rules)
+            check(info)
+            stream = Stream(info.seed, info.batch_size, *launcher.resolve(shard))
+            self._follow(replace(stream, **own or {}), info.rules)
             self._check_usable()
             self.prefetch()
         except BaseException:
@@ -67,7 +67,7 @@ class Cursor:
 
     def _check_usable(self) -> None:
         deal = self.schedule.usual
-        if not deal.batches(0) and not self.facts.live:
+        if not deal.batches(0) and not self.info.live:
             raise ConfigError(
                 f"drop_last=True leaves no batch: an epoch has {deal.rows:,} rows, and a batch on each of "
                 f"{deal.world_size} ranks takes {deal.batch_size:,}. Lower batch_size, or set drop_last=False."
@@ -82,15 +82,15 @@ class Cursor:
 
     @property
     def feed(self) -> Feed:
-        """After a fork or pickling, the cursor connects anew."""
+        """After a fork or pickling, the position connects anew."""
         if self.closed:
             raise ServiceError(self.closed)
-        if self._feed is None or self._feed.link.closed:
+        if self._feed is None or self._feed.connection.closed:
             feed = self._connect()
-            if (feed.facts.identity, feed.facts.recipe) != (self.facts.identity, self.facts.recipe):
+            if (feed.info.identity, feed.info.recipe) != (self.info.identity, self.info.recipe):
                 self.close("The service has been restarted with other data or options. Connect again.")
                 raise ServiceError(self.closed)
-            self.facts = feed.facts
+            self.info = feed.info
             return feed
         return self._feed
 
@@ -105,7 +105,7 @@ class Cursor:
         self.prefetch()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("folder", "facts", "closed", "epoch", "batch", "yielded", "resumed", "automatic", "stream", "rules")
+        kept = ("folder", "info", "closed", "epoch", "batch", "yielded", "resumed", "automatic", "stream", "rules")
         return {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -117,7 +117,7 @@ class Cursor:
     @property
     def left(self) -> int | None:
         """Batches until `max_batches`."""
-        return None if self.facts.max_batches is None else max(0, self.facts.max_batches - self.yielded)
+        return None if self.info.max_batches is None else max(0, self.info.max_batches - self.yielded)
 
     def start_epoch(self, epoch: int) -> None:
         self.epoch, self.batch, self.resumed = epoch, 0, False
@@ -127,7 +127,7 @@ class Cursor:
 
     def has_next(self) -> bool:
         """Whether this epoch has another batch. At an epoch's start, live sources are looked at anew."""
-        if self.facts.live and not self._under_way:
+        if self.info.live and not self._under_way:
             self._refresh(self.epoch, None)
         return self.batch < self._length
 
@@ -149,19 +149,19 @@ class Cursor:
     def look(self) -> None:
         """Bring the sizes up to date between epochs, without fixing the next one's rows."""
         self.find_shard()
-        if self.facts.live and not self._under_way and not self.closed:
+        if self.info.live and not self._under_way and not self.closed:
             self._refresh(self.epoch, None, binding=False)
 
     # Fetching
 
     def prefetch(self) -> None:
-        if not self.facts.live and self.batch < self._length and self.left != 0:
+        if not self.info.live and self.batch < self._length and self.left != 0:
             self._aim()
 
     def _aim(self) -> Feed:
         feed = self.feed
         if feed.place != (self.stream, self.epoch, self.batch) or feed.limit == 0:
-            later = 0 if self.facts.live else self.schedule.usual.batches(self.stream.rank)
+            later = 0 if self.info.live else self.schedule.usual.batches(self.stream.rank)
             feed.seek(self.stream, self.epoch, self.batch, self._length, later, self.left)
         return feed
 
@@ -173,7 +173,7 @@ class Cursor:
 
     def fetch_if_ready(self) -> Batch | None:
         """Likewise, if that takes no waiting and no new snapshot."""
-        if self.left == 0 or self.batch >= self._length or (self.facts.live and not self.batch):
+        if self.left == 0 or self.batch >= self._length or (self.info.live and not self.batch):
             return None
         return self._aim().next(block=False)
 
@@ -191,12 +191,12 @@ class Cursor:
 
     def save(self) -> dict[str, Any]:
         stream = self.stream if self._under_way else replace(self.stream, snapshot=())
-        return state.save(self.facts.identity, stream, self.epoch, self.batch)
+        return state.save(self.info.identity, stream, self.epoch, self.batch)
 
     def load(self, saved: object) -> None:
-        found = state.parse(saved, self.facts.identity, self.stream.seed)
+        found = state.parse(saved, self.info.identity, self.stream.seed)
         self.find_shard()
-        if self.facts.live and found.snapshot and not self._refresh(found.epoch, found.snapshot):
+        if self.info.live and found.snapshot and not self._refresh(found.epoch, found.snapshot):
             warnings.warn(
                 f"The samples of epoch {found.epoch} are no longer all in the store, so training resumes at the start "
                 f"of epoch {found.epoch + 1}.",

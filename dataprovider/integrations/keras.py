@@ -27,7 +27,7 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._place = 0, 0  # where the last batch left the handle
 
     def __len__(self) -> int:
-        length, most = len(self._handle), self._handle._cursor.facts.max_batches
+        length, most = len(self._handle), self._handle._position.info.max_batches
         return length if most is None else min(length, most)
 
     @property
@@ -46,26 +46,26 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         return tuple(_pick(batch, names) for names in self._parts)
 
     def _next(self) -> Any:
-        cursor = self._handle._cursor
+        position = self._handle._position
         if self._start is None or (self._ended and self._asked):
             self._begin_pass()
         self._ended = self._asked = False
         self._taken += 1
         for batch in self._handle.generate():
-            self._place = cursor.epoch, cursor.batch
+            self._place = position.epoch, position.batch
             return batch
         raise ConfigError("Keras asked for a batch beyond max_batches. Leave that unset, and use steps_per_epoch.")
 
     def _begin_pass(self) -> None:
-        handle, cursor = self._handle, self._handle._cursor
-        untouched = self._start is not None and self._place == (cursor.epoch, cursor.batch)
+        handle, position = self._handle, self._handle._position
+        untouched = self._start is not None and self._place == (position.epoch, position.batch)
         complete = untouched and self._taken >= len(self)
-        if self._start and untouched and self._taken <= _PEEK and (not complete or cursor.left == 0):
+        if self._start and untouched and self._taken <= _PEEK and (not complete or position.left == 0):
             handle.load_state_dict(self._start[0])
-            cursor.yielded = self._start[1]
-        elif cursor.batch and not cursor.resumed and not complete:
-            handle.set_epoch(cursor.epoch + 1)
-        self._start, self._taken = (handle.state_dict(), cursor.yielded), 0
+            position.yielded = self._start[1]
+        elif position.batch and not position.resumed and not complete:
+            handle.set_epoch(position.epoch + 1)
+        self._start, self._taken = (handle.state_dict(), position.yielded), 0
 
 
 def _pick(batch: Any, names: Any) -> Any:

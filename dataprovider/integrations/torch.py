@@ -11,7 +11,7 @@ import torch
 from dataprovider.errors import ConfigError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.handle import GeneratorHandle
-from dataprovider.generator.position import Cursor
+from dataprovider.generator.position import Position
 
 
 class TorchHandle(GeneratorHandle):
@@ -27,8 +27,8 @@ class TorchHandle(GeneratorHandle):
         self._ahead: tuple[object, Future[Any]] | None = None
 
     @property
-    def _cursor(self) -> Cursor:
-        return self._handle._cursor
+    def _position(self) -> Position:
+        return self._handle._position
 
     def _on_host(self, batch: Batch) -> Any:
         return _map(_as_tensor, self._handle._deliver(batch))
@@ -37,18 +37,18 @@ class TorchHandle(GeneratorHandle):
         tensors = self._on_host(batch)
         return self._mover.finish(self._mover.begin(tensors)) if self._mover else tensors
 
-    def _take(self, cursor: Cursor) -> Any:
+    def _take(self, position: Position) -> Any:
         if self._mover is None:
-            return super()._take(cursor)
+            return super()._take(position)
         ahead, self._ahead = self._ahead, None
-        if ahead and ahead[0] == (cursor.feed, cursor.stream, cursor.epoch, cursor.batch):
+        if ahead and ahead[0] == (position.feed, position.stream, position.epoch, position.batch):
             batch = self._mover.finish(ahead[1])
         else:
-            batch = self._deliver(cursor.fetch())
-        cursor.step()
+            batch = self._deliver(position.fetch())
+        position.step()
         with suppress(Exception):  # it is raised again when that batch's turn comes
-            if (following := cursor.fetch_if_ready()) is not None:
-                place = cursor.feed, cursor.stream, cursor.epoch, cursor.batch
+            if (following := position.fetch_if_ready()) is not None:
+                place = position.feed, position.stream, position.epoch, position.batch
                 self._ahead = place, self._mover.begin(self._on_host(following))
         return batch
 

@@ -21,12 +21,12 @@ from dataprovider.memory.mapping import PAGE, Mapping
 from dataprovider.sizes import GIB, format_size
 
 BUCKET_LIMIT = 64 * GIB
-_FEWEST_PLACES, _MOST_PLACES = 64, 1 << 14
+_MIN_PLACES, _MAX_PLACES = 64, 1 << 14
 _ALIGNMENT = 64  # a cache line, and what JAX needs to take an array without a copy
 _HEADER = struct.Struct("<QQ")
 
 
-class Stored(Struct, array_like=True, gc=False):
+class BucketArray(Struct, array_like=True, gc=False):
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class Stored(Struct, array_like=True, gc=False):
 class Section(Struct, array_like=True, gc=False):
     """Arrays that hold batches of `sizes` rows along their first axis. With no sizes they are one batch."""
 
-    arrays: list[Stored]
+    arrays: list[BucketArray]
     sizes: list[int] | None
 
 
@@ -45,20 +45,20 @@ _sections = msgspec.msgpack.Decoder(list[Section])
 
 def create_segment(purpose: str) -> int:
     """As large as it may be: a file system or `ulimit -f` can forbid the full size."""
-    fd, size = segment.create(purpose), _MOST_PLACES * BUCKET_LIMIT
+    fd, size = segment.create(purpose), _MAX_PLACES * BUCKET_LIMIT
     while True:
         try:
             os.ftruncate(fd, size)
             return fd
         except OSError:
-            if (size := size // 2) < _FEWEST_PLACES * PAGE:
+            if (size := size // 2) < _MIN_PLACES * PAGE:
                 raise
 
 
 def geometry(fd: int) -> tuple[int, int]:
     """How many buckets a segment has places for, and the bytes of each place."""
     size = os.fstat(fd).st_size
-    places = max(_FEWEST_PLACES, size // BUCKET_LIMIT)
+    places = max(_MIN_PLACES, size // BUCKET_LIMIT)
     return places, size // places
 
 
@@ -116,7 +116,7 @@ class Packer:
         """Add a section, and return its arrays to be filled."""
         stored = []
         for name, dtype, shape in fields:
-            stored.append(Stored(name, dtypes.describe(dtype), shape, self._end))
+            stored.append(BucketArray(name, dtypes.to_text(dtype), shape, self._end))
             self._end += math.prod(shape) * dtype.itemsize
             self._end += -self._end % _ALIGNMENT
         self._sections.append(Section(stored, sizes))
@@ -143,5 +143,5 @@ def sections(memory: Bytes) -> list[Section]:
     return _sections.decode(memory[start : start + length].tobytes())
 
 
-def view(memory: Bytes, stored: Stored) -> Array:
-    return np.ndarray(stored.shape, dtypes.parse(stored.dtype), memory, stored.offset)
+def view(memory: Bytes, stored: BucketArray) -> Array:
+    return np.ndarray(stored.shape, dtypes.from_text(stored.dtype), memory, stored.offset)

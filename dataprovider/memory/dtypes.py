@@ -8,12 +8,12 @@ import numpy as np
 
 
 @lru_cache(256)
-def describe(dtype: np.dtype[Any]) -> str:
+def to_text(dtype: np.dtype[Any]) -> str:
     return json.dumps(_flatten(dtype))
 
 
 @lru_cache(256)
-def parse(description: str) -> np.dtype[Any]:
+def from_text(description: str) -> np.dtype[Any]:
     return _build(json.loads(description))
 
 

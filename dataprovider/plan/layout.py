@@ -13,20 +13,20 @@ from dataprovider.array_types import Rows
 from dataprovider.plan.ranges import Locator, Runs, edges_of, expand
 from dataprovider.sizes import GIB, MIB
 
-Window = int | Literal["auto", "all"]
+ShuffleWindow = int | Literal["auto", "all"]
 
 _BLOCK_BYTES = MIB  # large enough for a disk to deliver random blocks at its full rate
-_FEWEST_BLOCKS = 64  # in an automatic window
+_MIN_BLOCKS = 64  # in an automatic window
 _USUAL_BLOCKS = 256  # a small window gets small blocks, so that it still draws on this many places
 _BLOCKS_PER_CLASS = 16
-_MOST_BLOCKS = 1 << 20  # blocks grow beyond this count, which bounds the tables of a pass
+_MAX_BLOCKS = 1 << 20  # blocks grow beyond this count, which bounds the tables of a pass
 
 
-def block_bytes(window: Window, total_bytes: int, n_cursors: int) -> int:
+def block_bytes(window: ShuffleWindow, total_bytes: int, n_cursors: int) -> int:
     """The size that blocks should have, where chunks allow it. `n_cursors` classes share the window."""
     window_bytes = window if isinstance(window, int) else GIB
     usual = min(_BLOCK_BYTES, window_bytes // max(_USUAL_BLOCKS, _BLOCKS_PER_CLASS * n_cursors))
-    return max(usual, min(total_bytes // _MOST_BLOCKS, window_bytes // _FEWEST_BLOCKS))
+    return max(usual, min(total_bytes // _MAX_BLOCKS, window_bytes // _MIN_BLOCKS))
 
 
 def cut_blocks(file_rows: Rows, chunk_rows: Rows, target_rows: int) -> Locator:
@@ -74,26 +74,28 @@ class Layout:
     blocks, so that they must move through the same windows together.
     """
 
-    def __init__(self, block_of: Locator, pools: Sequence[Pool], window: Window, row_bytes: int, in_step: bool) -> None:
+    def __init__(
+        self, block_of: Locator, pools: Sequence[Pool], window: ShuffleWindow, row_bytes: int, in_step: bool
+    ) -> None:
         self.block_of, self.pools = block_of, pools
         block_rows = np.diff(block_of.edges)
         self.blocks = np.unique(np.concatenate([pool.blocks for pool in pools]))
         self.stored = int(block_rows[self.blocks].sum())
         self.largest_block = int(block_rows[self.blocks].max(initial=1))
         if window == "auto":
-            self.window_rows = max(GIB // row_bytes, _FEWEST_BLOCKS * self.largest_block)
+            self.shuffle_window_rows = max(GIB // row_bytes, _MIN_BLOCKS * self.largest_block)
         else:
-            self.window_rows = self.stored if window == "all" else max(1, window // row_bytes)
-        self.windowed = self.stored > self.window_rows
+            self.shuffle_window_rows = self.stored if window == "all" else max(1, window // row_bytes)
+        self.windowed = self.stored > self.shuffle_window_rows
         self.in_step = in_step and self.windowed and len(pools) > 1
 
         sizes = [self.stored] if self.in_step else [pool.stored for pool in pools]
-        share = _fair_share(sizes, self.window_rows) if self.windowed else self.stored
+        share = _fair_share(sizes, self.shuffle_window_rows) if self.windowed else self.stored
         # A window is cut at exact rows, so it reaches into two more blocks than it fills.
         self._reach = max(share - 2 * self.largest_block, share // 2, 1)
         self._share = share
         needs = sum(size if size <= share else self._reach + 2 * self.largest_block for size in sizes)
-        self.working_rows = min(self.stored, max(self.window_rows, needs))
+        self.working_rows = min(self.stored, max(self.shuffle_window_rows, needs))
         """Stored rows that must be at hand for no block to be decoded twice in one window."""
 
     def windows(self, stored: int, lanes: int) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from dataprovider.array_types import Rows
 
-_MOST_CELLS = 1 << 18  # keeps a look-up table within 2 MiB
+_MAX_CELLS = 1 << 18  # keeps a look-up table within 2 MiB
 
 
 def edges_of(lengths: Rows | list[int]) -> Rows:
@@ -27,7 +27,7 @@ class Locator:
 
     def __init__(self, edges: Rows) -> None:
         self.edges = edges
-        cells = min(16 * len(edges), _MOST_CELLS)
+        cells = min(16 * len(edges), _MAX_CELLS)
         self._shift = (int(edges[-1]) // cells).bit_length()
 
     @cached_property

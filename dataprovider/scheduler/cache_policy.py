@@ -8,16 +8,16 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.comm.messages import Decode
 from dataprovider.scheduler.cache_table import ABSENT, DECODING, READY, CacheTable
-from dataprovider.scheduler.cache_turns import Turns
+from dataprovider.scheduler.cache_turns import CacheTurns
 from dataprovider.scheduler.sizing import Sizing
 from dataprovider.scheduler.watcher import Bucket
 from dataprovider.sizes import MIB
 
 # Small blocks are decoded several to a task, and more while there are so many that every reader still gets some tasks.
-_LEAST_TASK_BYTES, _MOST_TASK_BYTES, _TASKS_PER_READER = 2 * MIB, 16 * MIB, 4
+_MIN_TASK_BYTES, _MAX_TASK_BYTES, _TASKS_PER_READER = 2 * MIB, 16 * MIB, 4
 _TASK_BLOCKS = 128
 # Fresh cache pages come quicker through system calls, as huge pages or by a write, but such calls take turns.
-_MOST_WRITERS = 4
+_MAX_READERS_FOR_PREFAULT = 4
 
 
 @dataclass
@@ -28,7 +28,7 @@ class _Need:
     supplied: bool = False
 
 
-class Supply:
+class CachePolicy:
     def __init__(self, block_rows: Rows, stored_rows: int, sizing: Sizing) -> None:
         self.table = CacheTable(block_rows, sizing.usual_cache_rows)
         self._block_bytes, self._block_rows = block_rows * sizing.cache_row_bytes, block_rows
@@ -38,8 +38,8 @@ class Supply:
         self._ahead_stuck = False
         self._urgent: deque[Decode] = deque()
         self._decoding = 0
-        self._untouched = 0 if sizing.n_readers <= _MOST_WRITERS else 1 << 62
-        self._turns = Turns()
+        self._untouched = 0 if sizing.n_readers <= _MAX_READERS_FOR_PREFAULT else 1 << 62
+        self._turns = CacheTurns()
         self._roomy = True
 
     def add(self, bucket: Bucket, blocks: Rows, ahead: Rows) -> None:
@@ -61,7 +61,7 @@ class Supply:
         """The buckets whose blocks have all been dealt with, and the address of each block, or -1."""
         sizing, table = self._sizing, self.table
         table.grow(min(sizing.most_cache_rows, n_places * sizing.usual_cache_rows))
-        windows = 2 * n_places if table.capacity >= self._stored_rows else table.capacity // sizing.window_rows
+        windows = 2 * n_places if table.capacity >= self._stored_rows else table.capacity // sizing.shuffle_window_rows
         self._roomy = windows >= 2 * n_places
         waiting = [bucket for bucket, need in self._needs.items() if need.pinned is None]
         busy = {bucket.owner for bucket in self._needs}
@@ -118,7 +118,7 @@ class Supply:
     def _task_length(self, blocks: Rows) -> int:
         sizes = self._block_bytes[blocks[:_TASK_BLOCKS]].cumsum()
         share = int(sizes[0]) * len(blocks) // (_TASKS_PER_READER * self._sizing.n_readers)
-        return max(1, int(sizes.searchsorted(min(_MOST_TASK_BYTES, max(_LEAST_TASK_BYTES, share)), "right")))
+        return max(1, int(sizes.searchsorted(min(_MAX_TASK_BYTES, max(_MIN_TASK_BYTES, share)), "right")))
 
     def _task(self, blocks: Rows) -> Decode:
         addresses = self.table.address[blocks]

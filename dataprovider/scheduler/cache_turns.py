@@ -14,7 +14,7 @@ class _Seat:
     ends_at: float = math.inf
 
 
-class Turns:
+class CacheTurns:
     def __init__(self) -> None:
         self._seats: dict[int, _Seat] = {}
         self.deadline: float | None = None

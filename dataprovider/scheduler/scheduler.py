@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from dataprovider.array_types import Rows
 from dataprovider.comm.messages import Decode, Done, Failure, Message, Plan, Read, Refresh, Refreshed, Seek, Working
-from dataprovider.scheduler.cache_policy import Supply
-from dataprovider.scheduler.positions import Cursors
+from dataprovider.scheduler.cache_policy import CachePolicy
+from dataprovider.scheduler.positions import Positions
 from dataprovider.scheduler.sizing import Sizing
 from dataprovider.scheduler.snapshots import Snapshots
-from dataprovider.scheduler.tasks import Crew, Job, Role, Worker
+from dataprovider.scheduler.tasks import Assignment, Role, Tasks, Worker
 from dataprovider.scheduler.watcher import Bucket, State, Watcher
 
 
@@ -67,15 +67,15 @@ class Totals:
 class Scheduler:
     """Call `pass_time`, then any events, then `commands`; and again by `deadline` at the latest."""
 
-    def __init__(self, sizing: Sizing, supply: Supply | None, expect_company: bool) -> None:
-        self.sizing, self.supply = sizing, supply
-        self.watcher = Watcher(sizing.n_buckets, supply.remove if supply else lambda bucket: None)
-        self.cursors = Cursors(self.watcher, sizing.n_buckets, expect_company)
-        self.crew = Crew(sizing.worker_timeout)
+    def __init__(self, sizing: Sizing, cache_policy: CachePolicy | None, expect_company: bool) -> None:
+        self.sizing, self.cache_policy = sizing, cache_policy
+        self.watcher = Watcher(sizing.n_buckets, cache_policy.remove if cache_policy else lambda bucket: None)
+        self.positions = Positions(self.watcher, sizing.n_buckets, expect_company)
+        self.tasks = Tasks(sizing.worker_timeout)
         self.snapshots = Snapshots()
         self.totals = Totals()
         self.largest_bucket = 0
-        self._queues: dict[Role, deque[Job]] = {"filler": deque(), "reader": deque()}
+        self._queues: dict[Role, deque[Assignment]] = {"filler": deque(), "reader": deque()}
         self._commands: list[Command] = []
         self._row_seconds: float | None = None
         self._row_bytes = 0.0
@@ -83,88 +83,96 @@ class Scheduler:
 
     def pass_time(self, now: float) -> None:
         self._now = now
-        self.cursors.pass_time(now)
+        self.positions.pass_time(now)
 
     def deadline(self) -> float | None:
-        times = self.cursors.deadline(), self.crew.deadline(), self.supply.deadline() if self.supply else None
+        times = (
+            self.positions.deadline(),
+            self.tasks.deadline(),
+            self.cache_policy.deadline() if self.cache_policy else None,
+        )
         return min((time for time in times if time is not None), default=None)
 
-    # Events from generators; the others go straight to `cursors` and `snapshots`.
+    # Events from generators; the others go straight to `positions` and `snapshots`.
 
     def seek(self, peer: int, seek: Seek) -> None:
-        self.cursors.seek(peer, seek)
-        if self.supply:
-            self.supply.forget(peer)
+        self.positions.seek(peer, seek)
+        if self.cache_policy:
+            self.cache_policy.forget(peer)
 
     def leave(self, peer: int) -> None:
-        self.cursors.leave(peer)
+        self.positions.leave(peer)
         self.snapshots.leave(peer)
-        if self.supply:
-            self.supply.forget(peer)
+        if self.cache_policy:
+            self.cache_policy.forget(peer)
 
     # Events from workers
 
     def worker_spawned(self, peer: int, role: Role) -> None:
-        self.crew.hire(peer, role, self._now)
+        self.tasks.add(peer, role, self._now)
 
     def worker_started(self, peer: int) -> None:
-        self.crew.start(peer)
+        self.tasks.start(peer)
 
     def working(self, peer: int, working: Working) -> None:
-        self.crew.note(peer, working, self._now)
+        self.tasks.note(peer, working, self._now)
 
     def done(self, peer: int, answer: Done | Refreshed, request_in: Callable[[int], BlocksWanted]) -> None:
-        self._conclude(self.crew.take_back(peer, self._now), answer, request_in)
+        self._conclude(self.tasks.take_back(peer, self._now), answer, request_in)
 
     def worker_reaped(self, peer: int, cause: str) -> None:
         """Only now can the process no longer write to its bucket or its cache slots."""
-        worker = self.crew.remove(peer)
+        worker = self.tasks.remove(peer)
         self.totals.restarts += 1
-        for job in reversed(worker.jobs):
-            if job is worker.jobs[0]:
-                give_up = job.strike(worker.hung)
-                if isinstance(job.task, Read):
-                    job.task = replace(job.task, careful=True)
+        for assignment in reversed(worker.assignments):
+            if assignment is worker.assignments[0]:
+                give_up = assignment.strike(worker.hung)
+                if isinstance(assignment.task, Read):
+                    assignment.task = replace(assignment.task, careful=True)
                 if give_up:
-                    self._give_up(job, f"A {worker.role} {cause}")
+                    self._give_up(assignment, f"A {worker.role} {cause}")
                     continue
-            job.working = None
-            self._queues[worker.role].appendleft(job)
-            if job.bucket:
-                job.bucket.working -= 1
-                self.watcher.review(job.bucket)
+            assignment.working = None
+            self._queues[worker.role].appendleft(assignment)
+            if assignment.bucket:
+                assignment.bucket.working -= 1
+                self.watcher.review(assignment.bucket)
 
-    def _give_up(self, job: Job, what: str) -> None:
-        task, bucket = job.task, job.bucket
+    def _give_up(self, assignment: Assignment, what: str) -> None:
+        task, bucket = assignment.task, assignment.bucket
         if isinstance(task, Decode):
-            assert self.supply
-            self.supply.decoded(task, task.blocks)  # each read tries them itself, and so names its rows
+            assert self.cache_policy
+            self.cache_policy.decoded(task, task.blocks)  # each read tries them itself, and so names its rows
             return
-        on = f" on {job.working.what}" if job.working else ""
+        on = f" on {assignment.working.what}" if assignment.working else ""
         failure = Failure(
-            "WorkerError", f"{what}{on}. That work was tried {job.deaths} times, and is given up."
+            "WorkerError", f"{what}{on}. That work was tried {assignment.deaths} times, and is given up."
         ).clipped()
-        if isinstance(task, Read) and bucket and job.struck_at:
+        if isinstance(task, Read) and bucket and assignment.struck_at:
             # The batches before the fatal one are still owed.
-            bucket.failure, bucket.good = failure, job.struck_at
+            bucket.failure, bucket.good = failure, assignment.struck_at
             bucket.working -= 1
-            self._queues["reader"].appendleft(Job(replace(task, span=replace(task.span, count=job.struck_at)), bucket))
+            self._queues["reader"].appendleft(
+                Assignment(replace(task, span=replace(task.span, count=assignment.struck_at)), bucket)
+            )
             self.watcher.review(bucket)
         elif isinstance(task, Refresh):
-            self._conclude(job, Refreshed(task.token, None, failure=failure), None)
+            self._conclude(assignment, Refreshed(task.token, None, failure=failure), None)
         else:
-            self._conclude(job, Done(0, failure=failure), None)
+            self._conclude(assignment, Done(0, failure=failure), None)
 
-    def _conclude(self, job: Job, answer: Done | Refreshed, request_in: Callable[[int], BlocksWanted] | None) -> None:
-        task, bucket = job.task, job.bucket
+    def _conclude(
+        self, assignment: Assignment, answer: Done | Refreshed, request_in: Callable[[int], BlocksWanted] | None
+    ) -> None:
+        task, bucket = assignment.task, assignment.bucket
         if isinstance(answer, Refreshed):
             assert isinstance(task, Refresh)
-            self.snapshots.answered(job.asker if job.asker in self.cursors.all else None, task, answer)
-            if job.asker in self.cursors.all:
-                self._commands.append(Send(job.asker, answer))
+            self.snapshots.answered(assignment.asker if assignment.asker in self.positions.all else None, task, answer)
+            if assignment.asker in self.positions.all:
+                self._commands.append(Send(assignment.asker, answer))
         elif isinstance(task, Decode):
-            assert self.supply
-            self.supply.decoded(task, answer.failed_blocks)
+            assert self.cache_policy
+            self.cache_policy.decoded(task, answer.failed_blocks)
             self.totals.decoding_seconds += answer.seconds
             self.totals.rows_decoded += answer.rows
         else:
@@ -179,19 +187,21 @@ class Scheduler:
             else:
                 assert request_in
                 self.totals.planning_seconds += answer.seconds
-                self._planned(bucket, request_in(bucket.number) if self.supply else None)
+                self._planned(bucket, request_in(bucket.number) if self.cache_policy else None)
             self.watcher.review(bucket)
 
     def _planned(self, bucket: Bucket, request: BlocksWanted | None) -> None:
-        if self.supply and request:
-            self.supply.add(bucket, request.blocks.copy(), request.ahead.copy())
+        if self.cache_policy and request:
+            self.cache_policy.add(bucket, request.blocks.copy(), request.ahead.copy())
         else:
             self._queue_reads(bucket)
 
     def _queue_reads(self, bucket: Bucket) -> None:
         span = bucket.span
         bucket.reads_left = shares = self.sizing.shares(span.stream.batch_size) if span.count == 1 else 1
-        self._queues["reader"].extend(Job(Read(bucket.number, span, share, shares), bucket) for share in range(shares))
+        self._queues["reader"].extend(
+            Assignment(Read(bucket.number, span, share, shares), bucket) for share in range(shares)
+        )
 
     def _filled(self, bucket: Bucket, done: Done) -> None:
         totals = self.totals
@@ -208,8 +218,8 @@ class Scheduler:
         if not bucket.reads_left:
             bucket.state = State.READY
             totals.buckets_filled += 1
-            if self.supply:
-                self.supply.remove(bucket)
+            if self.cache_policy:
+                self.cache_policy.remove(bucket)
 
     # Commands
 
@@ -217,22 +227,24 @@ class Scheduler:
         commands = self._commands
         commands += [Discard(number) for number in self.watcher.surplus]
         self.watcher.surplus.clear()
-        commands += [Kill(worker.peer) for worker in self.crew.newly_hung(self._now)]
+        commands += [Kill(worker.peer) for worker in self.tasks.newly_hung(self._now)]
         for peer, message in self.snapshots.next():
             if isinstance(message, Refresh):
-                self._queues["filler"].append(Job(message, asker=peer))
-            elif peer in self.cursors.all:
+                self._queues["filler"].append(Assignment(message, asker=peer))
+            elif peer in self.positions.all:
                 commands.append(Send(peer, message))
-        for bucket, cursor in self.cursors.claim(self._batches_in_bucket, self._batch_seconds):
-            fresh = not cursor.finished and not cursor.queue
-            self._queues["filler"].append(Job(Plan(bucket.number, bucket.span, fresh, cursor.sociable), bucket))
-        if self.supply:
-            for bucket, addresses in self.supply.advance(self._now, self.cursors.n_places()):
+        for bucket, position in self.positions.claim(self._batches_in_bucket, self._batch_seconds):
+            fresh = not position.finished and not position.queue
+            self._queues["filler"].append(
+                Assignment(Plan(bucket.number, bucket.span, fresh, position.sociable), bucket)
+            )
+        if self.cache_policy:
+            for bucket, addresses in self.cache_policy.advance(self._now, self.positions.n_places()):
                 commands.append(Place(bucket.number, addresses))
                 self._queue_reads(bucket)
         self._dispatch("reader")
         self._dispatch("filler")
-        commands += [Send(peer, ready) for peer, ready in self.cursors.announce()]
+        commands += [Send(peer, ready) for peer, ready in self.positions.announce()]
         self._commands = []
         return commands
 
@@ -243,18 +255,18 @@ class Scheduler:
         return batch_size * (self._row_seconds or 0) / self.sizing.n_readers
 
     def _dispatch(self, role: Role) -> None:
-        while (worker := self.crew.free(role)) and (job := self._next_job(worker)):
-            self.crew.give(worker, job, self._now)
-            if job.bucket:
-                job.bucket.working += 1
-            self._commands.append(Send(worker.peer, job.task))
+        while (worker := self.tasks.free(role)) and (assignment := self._next_assignment(worker)):
+            self.tasks.give(worker, assignment, self._now)
+            if assignment.bucket:
+                assignment.bucket.working += 1
+            self._commands.append(Send(worker.peer, assignment.task))
 
-    def _next_job(self, worker: Worker) -> Job | None:
+    def _next_assignment(self, worker: Worker) -> Assignment | None:
         queue = self._queues[worker.role]
         while queue:
-            if (job := queue.popleft()).bucket is None or job.bucket.state is not State.FREE:
-                return job
-        if worker.role == "reader" and self.supply:
-            task = self.supply.next_urgent() or (None if worker.jobs else self.supply.next_ahead())
-            return Job(task) if task else None
+            if (assignment := queue.popleft()).bucket is None or assignment.bucket.state is not State.FREE:
+                return assignment
+        if worker.role == "reader" and self.cache_policy:
+            task = self.cache_policy.next_urgent() or (None if worker.assignments else self.cache_policy.next_ahead())
+            return Assignment(task) if task else None
         return None

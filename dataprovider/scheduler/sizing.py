@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from dataprovider.sizes import MIB
 
-LEAST_BUCKET_BYTES = 4 * MIB
+MIN_BUCKET_BYTES = 4 * MIB
 _EARLY_BUCKET_SHARE = 1 / 8  # of the full size, while the cache fills: decoding is slow enough for small buckets
-_LEAST_ROW_BYTES = 64  # bounds the row lists of very narrow data
-_MOST_CLASS_COUNTS = 1 << 19  # a plan has a count for each weighted class in each batch
+_MIN_ROW_BYTES = 64  # bounds the row lists of very narrow data
+_MAX_CLASS_COUNTS = 1 << 19  # a plan has a count for each weighted class in each batch
 _BUCKET_SECONDS = 0.02  # of a reader's time, so that costly batches spread over the readers
 _SHARE_BYTES = 16 * MIB  # a batch of twice this is filled by several readers
 
@@ -21,7 +21,7 @@ class Sizing:
     bucket_bytes: int  # to aim for
     row_bytes: int  # as delivered
     plain: bool  # a batch is only gathered, so its cost and size are known beforehand
-    window_rows: int  # cache rows that one consumer needs
+    shuffle_window_rows: int  # cache rows that one consumer needs
     usual_cache_rows: int  # that one consumer gets
     most_cache_rows: int
     cache_row_bytes: int
@@ -31,17 +31,17 @@ class Sizing:
 
     @property
     def early_bucket_bytes(self) -> float:
-        return max(LEAST_BUCKET_BYTES, self.bucket_bytes * _EARLY_BUCKET_SHARE)
+        return max(MIN_BUCKET_BYTES, self.bucket_bytes * _EARLY_BUCKET_SHARE)
 
     def batches_in_bucket(self, batch_size: int, row_seconds: float | None, row_bytes: float, rows_read: float) -> int:
         """The last three are as measured so far."""
         if self.read_multiplier:
             return self.read_multiplier
         size = self.bucket_bytes if rows_read >= self.early_rows else self.early_bucket_bytes
-        rows = size / max(_LEAST_ROW_BYTES, self.row_bytes, row_bytes)
+        rows = size / max(_MIN_ROW_BYTES, self.row_bytes, row_bytes)
         if not self.plain:
             rows = 0 if row_seconds is None else min(rows, _BUCKET_SECONDS / max(row_seconds, 1e-12))
-        return max(1, min(int(rows // batch_size), _MOST_CLASS_COUNTS // max(1, self.n_weights)))
+        return max(1, min(int(rows // batch_size), _MAX_CLASS_COUNTS // max(1, self.n_weights)))
 
     def shares(self, rows: int) -> int:
         return max(1, min(self.n_readers, rows, rows * self.row_bytes // _SHARE_BYTES)) if self.plain else 1

@@ -11,11 +11,11 @@ Role = Literal["filler", "reader"]
 
 _DEPTH = 2  # tasks for each worker, so that the next is there while the answer to the last is on its way
 _STRIKES = 4  # deaths on the same batch; a hang counts twice
-_MOST_DEATHS = 16  # on one task, wherever they strike
+_MAX_DEATHS = 16  # on one task, wherever they strike
 
 
 @dataclass(eq=False)
-class Job:
+class Assignment:
     task: Task
     bucket: Bucket | None = None
     asker: int | None = None
@@ -33,7 +33,7 @@ class Job:
         batch = self.working.batch if self.working else 0
         self.strikes = (self.strikes if batch == self.struck_at else 0) + (2 if hung else 1)
         self.struck_at, self.deaths = batch, self.deaths + 1
-        return self.strikes >= _STRIKES or self.deaths >= _MOST_DEATHS
+        return self.strikes >= _STRIKES or self.deaths >= _MAX_DEATHS
 
 
 @dataclass(eq=False)
@@ -43,19 +43,24 @@ class Worker:
     since: float  # when it began to start up, or began its oldest task
     started: bool = False
     hung: bool = False
-    jobs: deque[Job] = field(default_factory=deque)
+    assignments: deque[Assignment] = field(default_factory=deque)
 
     @property
     def busy(self) -> bool:
-        return bool(self.jobs) or not self.started
+        return bool(self.assignments) or not self.started
 
     @property
     def has_room(self) -> bool:
         """Nothing waits behind a suspect task. Its answer could die with the worker, and it would take the blame."""
-        return self.started and not self.hung and len(self.jobs) < _DEPTH and not (self.jobs and self.jobs[-1].suspect)
+        return (
+            self.started
+            and not self.hung
+            and len(self.assignments) < _DEPTH
+            and not (self.assignments and self.assignments[-1].suspect)
+        )
 
 
-class Crew:
+class Tasks:
     """Every call takes the same time however many workers there are, since the coordinator makes several a bucket."""
 
     def __init__(self, timeout: float | None) -> None:
@@ -66,7 +71,7 @@ class Crew:
         self._able: dict[Role, dict[Worker, None]] = {"filler": {}, "reader": {}}
         self._timed: dict[Worker, None] = {}
 
-    def hire(self, peer: int, role: Role, now: float) -> None:
+    def add(self, peer: int, role: Role, now: float) -> None:
         self.workers[peer] = worker = Worker(peer, role, now)
         self._file(worker)
 
@@ -84,18 +89,18 @@ class Crew:
         """The worker that fell idle last, whose caches are warm; or else the one that should be done first."""
         return next(reversed(self._idle[role]), None) or next(iter(self._able[role]), None)
 
-    def give(self, worker: Worker, job: Job, now: float) -> None:
-        worker.jobs.append(job)
-        self._file(worker, now if len(worker.jobs) == 1 else None)
+    def give(self, worker: Worker, assignment: Assignment, now: float) -> None:
+        worker.assignments.append(assignment)
+        self._file(worker, now if len(worker.assignments) == 1 else None)
 
     def note(self, peer: int, working: Working, now: float) -> None:
-        self.workers[peer].jobs[0].working = working
+        self.workers[peer].assignments[0].working = working
         self._file(self.workers[peer], now)
 
-    def take_back(self, peer: int, now: float) -> Job:
-        job = self.workers[peer].jobs.popleft()
+    def take_back(self, peer: int, now: float) -> Assignment:
+        assignment = self.workers[peer].assignments.popleft()
         self._file(self.workers[peer], now)
-        return job
+        return assignment
 
     def deadline(self) -> float | None:
         return None if self._timeout is None or not self._timed else next(iter(self._timed)).since + self._timeout
@@ -115,7 +120,7 @@ class Crew:
             self._timed.pop(worker, None)
         has_room = worker.has_room
         for group, belongs in (
-            (self._idle[worker.role], has_room and not worker.jobs),
+            (self._idle[worker.role], has_room and not worker.assignments),
             (self._able[worker.role], has_room),
             (self._timed, worker.busy and not worker.hung),
         ):

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dataprovider import fingerprint
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError
 from dataprovider.files import maps, paths
 from dataprovider.files.stamps import Stamp
+from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources import values
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import FieldInfo, Part, Source
@@ -50,7 +50,7 @@ class ArraySource(Source):
         self._arrays = {name: _in_memory(name, each) for name, each in arrays.items() if name not in self._paths}
 
     def recipe(self) -> str:
-        return f"ArraySource({self._paths}, {fingerprint.describe([self._arrays, self.label])})"
+        return f"ArraySource({self._paths}, {fingerprint_of([self._arrays, self.label])})"
 
     def locate(self) -> list[dict[str, str]]:
         files = {name: paths.expand(own, lambda path: path.endswith(".npy")) for name, own in self._paths.items()}

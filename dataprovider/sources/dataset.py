@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dataprovider import fingerprint
 from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError, some
+from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources import items
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import FieldInfo, Part, Ragged, Source
@@ -45,7 +45,7 @@ class DatasetSource(Source):
         self.dataset, self.ragged = dataset, ragged
 
     def recipe(self) -> str:
-        return f"DatasetSource({fingerprint.describe(self.dataset)}, {self.ragged}, {fingerprint.describe(self.label)})"
+        return f"DatasetSource({fingerprint_of(self.dataset)}, {self.ragged}, {fingerprint_of(self.label)})"
 
     def scan(self, item: None) -> list[Part]:
         # Items have no known place on a disk, so there are no blocks to keep together: the shuffle is always whole.
@@ -54,7 +54,7 @@ class DatasetSource(Source):
         sample = [index * part.n_rows // count for index in range(count)]
         for name, column in self._columns(part, sample).items() if sample else ():
             try:
-                info = items.describe(items.stack(column)) or FieldInfo(np.dtype(float), (0,))
+                info = items.field_info(items.stack(column)) or FieldInfo(np.dtype(float), (0,))
             except ValueError as error:
                 raise DataError(f"{part.name}: {name!r} of item {some(sample)} makes no array: {error}.") from None
             rest = info.shape[1:] if self.ragged == "pad" else (-1,) * (len(info.shape) - 1)

@@ -59,7 +59,7 @@ def flatten(columns: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def describe(stacked: Array | list[Array]) -> FieldInfo | None:
+def field_info(stacked: Array | list[Array]) -> FieldInfo | None:
     """None if there are only empty lists, which could be of any type."""
     kinds = {(a.dtype, a.shape) for a in stacked} if isinstance(stacked, list) else {(stacked.dtype, stacked.shape[1:])}
     empty = (np.dtype(float), (0,))

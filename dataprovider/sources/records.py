@@ -10,14 +10,14 @@ from dataprovider.memory import dtypes
 
 def _flatten(value: Any) -> Any:
     if isinstance(value, np.dtype):
-        return dtypes.describe(value)
-    return dtypes.describe(value.dtype), value.shape, value.tobytes()
+        return dtypes.to_text(value)
+    return dtypes.to_text(value.dtype), value.shape, value.tobytes()
 
 
 def _build(kind: type, value: Any) -> Any:
     if kind is np.dtype:
-        return dtypes.parse(value)
-    return np.ndarray(value[1], dtypes.parse(value[0]), value[2])
+        return dtypes.from_text(value)
+    return np.ndarray(value[1], dtypes.from_text(value[0]), value[2])
 
 
 encode = msgspec.msgpack.Encoder(enc_hook=_flatten).encode

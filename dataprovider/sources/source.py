@@ -68,7 +68,7 @@ class Source(ABC):
     """Whether `read` may draw on the global random generators. It is then called batch by batch, with them seeded."""
     cacheable: ClassVar[bool] = False
     """Whether rows of many small parts may be kept in the block cache, although no field asks for that."""
-    indexed: ClassVar[bool] = False
+    scan_cached: ClassVar[bool] = False
     """Whether scans may be kept in the user's cache folder, under `recipe`. Each `Part.key` must then be bytes."""
 
     longest_first = False

@@ -19,7 +19,7 @@ from dataprovider.plan.order import Order
 from dataprovider.plan.stream import Stream
 from dataprovider.sources.source import LiveSource
 from dataprovider.workers.context import Context
-from dataprovider.workers.loop import Send
+from dataprovider.workers.loop import Reply
 
 _STREAMS = 64  # whose orders are kept ready
 _ROWS_THAT_MISS_NO_BLOCK = 16  # for each block; with more, it is not worth finding out which they touch
@@ -27,7 +27,7 @@ _NONE = np.empty(0, np.int64)
 
 
 class Filler:
-    def __init__(self, context: Context, send: Send) -> None:
+    def __init__(self, context: Context, send: Reply) -> None:
         self._context, self._send = context, send
         self._requests = Requests(context.segments.requests)
         self._order = lru_cache(_STREAMS)(self._new_order)

@@ -10,11 +10,11 @@ from dataprovider.comm.driver import CommDriver
 from dataprovider.comm.messages import Attach, Failure, Message, Task, Working
 from dataprovider.errors import blame
 
-Send = Callable[[Message], object]
-Worker = Callable[[Task], None]
+Reply = Callable[[Message], object]
+TaskHandler = Callable[[Task], None]
 
 
-def run(start: Callable[[Send], Worker], driver: CommDriver, name: str, lifeline: socket.socket) -> None:
+def run(start: Callable[[Reply], TaskHandler], driver: CommDriver, name: str, lifeline: socket.socket) -> None:
     """`start` prepares the worker. An error in it, or one that a task lets through, ends the whole provider."""
     try:
         channel = driver.open(name)

@@ -17,11 +17,11 @@ from dataprovider.plan.tape import lane_bounds
 from dataprovider.workers import finish
 from dataprovider.workers.context import Context
 from dataprovider.workers.gather import Gatherer
-from dataprovider.workers.loop import Send
+from dataprovider.workers.loop import Reply
 
 
 class Reader:
-    def __init__(self, context: Context, number: int, send: Send) -> None:
+    def __init__(self, context: Context, number: int, send: Reply) -> None:
         self._context, self._send = context, send
         self._buckets = Buckets(context.segments.buckets)
         self._requests = Requests(context.segments.requests)
@@ -121,4 +121,4 @@ class Reader:
 
     def _announce(self, task: Read, catalog: Catalog, batch: int, rows: Rows) -> None:
         if task.careful:
-            self._send(Working(batch, catalog.describe(rows).encode()[:2000].decode(errors="ignore")))
+            self._send(Working(batch, catalog.name_rows(rows).encode()[:2000].decode(errors="ignore")))

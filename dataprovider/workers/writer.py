@@ -32,10 +32,10 @@ def run(context: Context, number: int, folder: Path, shard: Shard, lifeline: soc
 
 def _batches(feed: Feed, shard: Shard) -> Iterator[Batch]:
     """One epoch, or `max_batches`."""
-    facts = feed.facts
-    stream, rules, left, epoch = Stream(facts.seed, facts.batch_size, *shard), facts.rules, facts.max_batches, 0
+    info = feed.info
+    stream, rules, left, epoch = Stream(info.seed, info.batch_size, *shard), info.rules, info.max_batches, 0
     while left != 0:
-        if facts.live:
+        if info.live:
             found = feed.refresh(epoch, None)
             stream, rules = replace(stream, snapshot=found.snapshot or ()), found.applied_to(rules)
         count = min(length := schedule_of(rules, stream).length(epoch), left or length)

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from dataprovider.comm.messages import Advance, Decode, Done, Plan, Seek, Working
 from dataprovider.memory.requests import ReadRequest
 from dataprovider.plan.stream import Stream
-from dataprovider.scheduler.cache_policy import Supply
+from dataprovider.scheduler.cache_policy import CachePolicy
 from dataprovider.scheduler.positions import PATIENCE
 from dataprovider.scheduler.scheduler import Discard, Kill, Place, Scheduler
 from dataprovider.scheduler.sizing import Sizing
@@ -34,7 +34,7 @@ class Generator:
 class Simulation:
     def __init__(self, n_buckets=4, multiplier=1, cache_rows=20):
         sizing = Sizing(2, 1, n_buckets, multiplier, 1, 1, True, 8, cache_rows, cache_rows, 1, 100)
-        self.scheduler = Scheduler(sizing, Supply(BLOCK_ROWS, int(BLOCK_ROWS.sum()), sizing), False)
+        self.scheduler = Scheduler(sizing, CachePolicy(BLOCK_ROWS, int(BLOCK_ROWS.sum()), sizing), False)
         self.numbers, self.now, self.n_buckets = itertools.count(), 0.0, n_buckets
         self.tasks, self.generators, self.requests, self.memory = {}, {}, {}, {}
         self.cache = np.full(cache_rows, -1)
@@ -75,7 +75,7 @@ class Simulation:
                 self.memory[tasks[0].bucket] = None
                 if getattr(tasks[0], "careful", False):
                     self.scheduler.working(peer, Working(tasks[0].span.count - 1, "rows"))
-        role = self.scheduler.crew.workers[peer].role
+        role = self.scheduler.tasks.workers[peer].role
         self.scheduler.worker_reaped(peer, "died")
         self.spawn(role)
         self.step()
@@ -107,7 +107,7 @@ class Simulation:
 
     def join(self, seed=0):
         self.generators[peer := next(self.numbers)] = Generator(Stream(seed, 1, 0, 1))
-        self.scheduler.cursors.join(peer)
+        self.scheduler.positions.join(peer)
         self.seek(peer, (0, 0))
         return peer
 
@@ -120,7 +120,7 @@ class Simulation:
 
     def report(self, peer, waiting=False):
         own = self.generators[peer]
-        self.scheduler.cursors.advance(peer, Advance(own.finished, list(own.held), *own.place, 0, 0, 0, waiting))
+        self.scheduler.positions.advance(peer, Advance(own.finished, list(own.held), *own.place, 0, 0, 0, waiting))
         self.step()
 
     def take(self, peer, keep=False):
@@ -227,7 +227,7 @@ class Machine(RuleBasedStateMachine):
             for peer in list(sim.generators):
                 sim.leave(peer)
             sim.work_off()
-            table = sim.scheduler.supply.table
+            table = sim.scheduler.cache_policy.table
             assert not sim.scheduler.watcher.in_use and not table.pins.any()
             assert table.free_rows + BLOCK_ROWS[table.address >= 0].sum() == table.capacity
 

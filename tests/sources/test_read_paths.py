@@ -99,7 +99,7 @@ def test_large_plain_chunks_are_read_directly(tmp_path):
 @pytest.mark.parametrize("band_bytes", [600, 1 << 20])
 @pytest.mark.parametrize(("shape", "chunks"), [((40, 32), (10, 1)), ((41, 53), (7, 3)), ((9, 5, 20), (4, 2, 2))])
 def test_many_thin_chunks_equal_h5py(tmp_path, monkeypatch, shape, chunks, band_bytes):
-    monkeypatch.setattr(boxes, "_MOST_BAND_BYTES", band_bytes)
+    monkeypatch.setattr(boxes, "_MAX_BAND_BYTES", band_bytes)
     values = np.arange(np.prod(shape), dtype=">i2").reshape(shape)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=values, chunks=chunks, compression="gzip")

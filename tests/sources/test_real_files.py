@@ -259,10 +259,10 @@ def test_the_index_spares_a_second_scan_until_a_file_changes(tmp_path, monkeypat
         with h5py.File(numbered(tmp_path / f"{index}.h5", 3, start=3 * index), "a") as file:
             file["y"], file.attrs["site"] = [b"a", b"b", b"a"], f"site {index}"
     source = dp.H5Source(tmp_path, ["x", dp.Field(".", attribute="site")], label="y")
-    first, scanned, real = read_all(source), [], parts.describe
+    first, scanned, real = read_all(source), [], parts.scan_part
     second = read_all(source)
     assert all(np.array_equal(first[name], second[name]) for name in first) and len(os.listdir(tmp_path)) == 110
-    monkeypatch.setattr(parts, "describe", lambda path, *rest: scanned.append(path) or real(path, *rest))
+    monkeypatch.setattr(parts, "scan_part", lambda path, *rest: scanned.append(path) or real(path, *rest))
     monkeypatch.setattr(machine, "cpus", lambda: 1)
     with h5py.File(tmp_path / "7.h5", "a") as file:
         file["y"][0] = b"c"

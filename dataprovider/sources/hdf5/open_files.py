@@ -14,9 +14,9 @@ import h5py
 from dataprovider.errors import ConfigError, DataError, nearest
 from dataprovider.files.paths import is_pattern, natural
 
-_MOST_FILES = 24  # with their external links, these stay well within a limit of 256 descriptors
-_MOST_DATASETS = 256
-_MOST_SUGGESTIONS = 2000
+_MAX_FILES = 24  # with their external links, these stay well within a limit of 256 descriptors
+_MAX_DATASETS = 256
+_MAX_SUGGESTIONS = 2000
 _CHUNK_CACHE = 4 << 20
 
 
@@ -63,7 +63,7 @@ class OpenFiles:
 
     def file(self, path: str) -> Any:
         if path not in self._files:
-            if len(self._files) >= _MOST_FILES:
+            if len(self._files) >= _MAX_FILES:
                 self.close(next(iter(self._files)))
             self._files[path] = open_file(path)
         self._files.move_to_end(path)
@@ -72,7 +72,7 @@ class OpenFiles:
     def dataset(self, path: str, name: str, external_folder: str | None = None) -> Any:
         file = self.file(path)
         if (path, name) not in self._datasets:
-            if len(self._datasets) >= _MOST_DATASETS:
+            if len(self._datasets) >= _MAX_DATASETS:
                 self._datasets.popitem(last=False)
             access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
             if external_folder:
@@ -118,10 +118,10 @@ def names_near(file: Any, name: str) -> list[str]:
     prefixes = ["/".join(steps[:depth]) for depth in range(len(steps) - 1, 0, -1)]
     waiting = [*(prefix for prefix in prefixes if isinstance(child(file, prefix), h5py.Group)), ""][:1]
     names: list[str] = []
-    while waiting and len(names) < _MOST_SUGGESTIONS:
+    while waiting and len(names) < _MAX_SUGGESTIONS:
         prefix = waiting.pop(0)
         if isinstance(group := child(file, prefix or "/"), h5py.Group):
-            own = [f"{prefix}/{key}".lstrip("/") for key, _ in zip(group, range(_MOST_SUGGESTIONS), strict=False)]
+            own = [f"{prefix}/{key}".lstrip("/") for key, _ in zip(group, range(_MAX_SUGGESTIONS), strict=False)]
             names += own
             waiting += own[:32] if len(names) < 200 else []
     return names

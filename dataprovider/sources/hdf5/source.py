@@ -37,7 +37,7 @@ class H5Source(Source):
     """
 
     cacheable = True
-    indexed = True
+    scan_cached = True
 
     def __init__(
         self,
@@ -94,14 +94,14 @@ class H5Source(Source):
         return [(item, groups[at : at + _GROUPS_AT_A_TIME]) for at in range(0, len(groups), _GROUPS_AT_A_TIME)]
 
     def scan(self, item: tuple[tuple[str, ...], Sequence[str | None]]) -> list[Part]:
-        from dataprovider.sources.hdf5.scanning.parts import describe
+        from dataprovider.sources.hdf5.scanning.parts import scan_part
 
         (path, *others), groups = item
         parallel = dict(zip(self._parallel(), others, strict=True))
         parts, errors = [], list[DataProviderError]()
         for group in groups:
             try:
-                parts.append(describe(path, group, self.fields, self.label, parallel))
+                parts.append(scan_part(path, group, self.fields, self.label, parallel))
             except DataProviderError as error:
                 errors.append(error)
             except (OSError, RuntimeError, KeyError, ValueError) as error:

@@ -18,7 +18,7 @@ Filter = tuple[int, int]
 """A filter's number, and its first parameter: for shuffle, the bytes in an element."""
 
 
-class Stored(Struct, frozen=True, array_like=True, gc=False):
+class StoredDataset(Struct, frozen=True, array_like=True, gc=False):
     """One dataset. The axes of an array type count as the last axes of `shape` and `chunks`."""
 
     path: str
@@ -38,7 +38,7 @@ class Stored(Struct, frozen=True, array_like=True, gc=False):
 class Origin(Struct, array_like=True, gc=False):
     """Where one field of one part comes from: datasets, or an attribute's value."""
 
-    arrays: tuple[Stored, ...] = ()
+    arrays: tuple[StoredDataset, ...] = ()
     axis: int | None = 0
     constant: np.ndarray | None = None
     row_shape: tuple[int, ...] | None = None  # of rows that `H5Writer` stored flat

@@ -13,16 +13,16 @@ import numpy as np
 from dataprovider.memory import dtypes
 from dataprovider.sources.source import TEXT, FieldInfo
 
-Layout = dict[str, FieldInfo]
+SampleFields = dict[str, FieldInfo]
 _SIZE = np.dtype("<u4")
 
 
-def dump_layout(layout: Layout) -> str:
-    return json.dumps([[name, dtypes.describe(info.dtype), info.shape] for name, info in layout.items()])
+def dump_layout(layout: SampleFields) -> str:
+    return json.dumps([[name, dtypes.to_text(info.dtype), info.shape] for name, info in layout.items()])
 
 
-def load_layout(text: str) -> Layout:
-    return {name: FieldInfo(dtypes.parse(dtype), tuple(shape)) for name, dtype, shape in json.loads(text)}
+def load_layout(text: str) -> SampleFields:
+    return {name: FieldInfo(dtypes.from_text(dtype), tuple(shape)) for name, dtype, shape in json.loads(text)}
 
 
 def _record(fields: Sequence[tuple[np.dtype[Any], tuple[int, ...]]]) -> np.dtype[Any]:

@@ -80,7 +80,7 @@ class StoreSource(LiveSource):
         return DataError(f"{self._title}: samples of this epoch have been deleted. Go on with the next epoch.")
 
 
-def layout_at(db: Connection, snapshot: int) -> encoding.Layout:
+def layout_at(db: Connection, snapshot: int) -> encoding.SampleFields:
     """The fields of the samples in a snapshot; empty if there are none."""
     query = "SELECT fields FROM layouts WHERE id >= ? AND id < ? ORDER BY id DESC"
     row = db.execute(query, (snapshot & ~NUMBERS, snapshot)).fetchone()

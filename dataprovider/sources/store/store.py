@@ -147,14 +147,14 @@ def _columns(samples: Any) -> dict[str, Any]:
     return {str(name): items.stack(column) for name, column in found.items() if len(column)}
 
 
-def _fit(name: str, before: encoding.Layout, columns: dict[str, Any]) -> tuple[encoding.Layout, list[Any]]:
+def _fit(name: str, before: encoding.SampleFields, columns: dict[str, Any]) -> tuple[encoding.SampleFields, list[Any]]:
     """The set's fields with these samples in it, and the samples in their types. The first `add` fixes those."""
     if before and before.keys() != columns.keys():
         raise DataError(f"Nothing was added to {name!r}: its samples have {list(before)}, and these {list(columns)}.")
     layout, rows = {}, []
     for field in before or columns:
         try:
-            new = items.describe(columns[field])
+            new = items.field_info(columns[field])
             old = before.get(field) or new or FieldInfo(np.dtype(float), (-1,))
             info = items.widest([old, new and replace(new, dtype=old.dtype)]) or old
             if info.dtype.kind == "S" or (info.dtype == TEXT and info.shape):

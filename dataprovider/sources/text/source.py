@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from dataprovider import fingerprint
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError, nearest
 from dataprovider.files import maps, paths
+from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources import items
 from dataprovider.sources.labels import ClassName, join_labels, read_labels
 from dataprovider.sources.source import TEXT, FieldInfo, Part, Source
@@ -72,7 +72,7 @@ class TextSource(Source):
         self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
 
     def recipe(self) -> str:
-        return f"TextSource{list(self.path), fingerprint.describe(self.parse), self.header, self.encoding, self.label}"
+        return f"TextSource{list(self.path), fingerprint_of(self.parse), self.header, self.encoding, self.label}"
 
     def locate(self) -> list[str]:
         return paths.expand(self.path, is_text)
@@ -192,11 +192,11 @@ def is_text(path: str) -> bool:
 
 
 def _kinds(path: str, rows: list[Any], numbers: list[int]) -> dict[str, FieldInfo | None]:
-    def describe(count: int) -> dict[str, FieldInfo | None]:
+    def kinds_of(count: int) -> dict[str, FieldInfo | None]:
         kinds = {}
         for name, column in items.columns(rows[:count]).items():
             try:
-                kinds[name] = items.describe(items.stack(column))
+                kinds[name] = items.field_info(items.stack(column))
             except ValueError as error:
                 raise ValueError(f"{name!r} makes no array: {error}") from None
         return kinds
@@ -205,7 +205,7 @@ def _kinds(path: str, rows: list[Any], numbers: list[int]) -> dict[str, FieldInf
     while good < bad:  # all rows at first, and then a binary search for the first that does not fit
         count = (good + bad + 1) // 2 if problem else bad
         try:
-            kinds, good = describe(count), count
+            kinds, good = kinds_of(count), count
         except ValueError as error:
             bad, problem = count - 1, error
     if problem:

@@ -12,17 +12,17 @@ from dataprovider.sizes import MIB
 from dataprovider.sources.hdf5 import open_files
 from dataprovider.sources.hdf5.reading import filters
 from dataprovider.sources.hdf5.reading.raw_chunks import raw_chunks
-from dataprovider.sources.hdf5.stored import Stored
+from dataprovider.sources.hdf5.stored import StoredDataset
 
 Box = tuple[range, ...]
 
-_MOST_CHUNKS_A_CALL = 1024  # HDF5 takes 6 kB for each chunk of a selection, and keeps it
+_MAX_CHUNKS_A_CALL = 1024  # HDF5 takes 6 kB for each chunk of a selection, and keeps it
 _THIN_BYTES = 256  # along a chunk's last axis
-_MOST_BAND_BYTES = 8 * MIB
-_FEWEST_TRANSPOSED = 8  # one transposed copy of 32 columns is four times as fast as 32 copies; of 3, it is slower
+_MAX_BAND_BYTES = 8 * MIB
+_MIN_TRANSPOSED = 8  # one transposed copy of 32 columns is four times as fast as 32 copies; of 3, it is slower
 
 
-def read_box(stored: Stored, box: Box, out: Array) -> None:
+def read_box(stored: StoredDataset, box: Box, out: Array) -> None:
     """Fill `out`, which has the stored type and the box's shape, and any strides."""
     if not out.size:
         return
@@ -37,12 +37,12 @@ def read_box(stored: Stored, box: Box, out: Array) -> None:
         out[...] = np.ndarray(stored.shape, stored.dtype, memory, stored.offset)[_slices(box)]
 
 
-def load_filters(stored: Stored) -> None:
+def load_filters(stored: StoredDataset) -> None:
     for number, _ in stored.pipeline:
         filters.available(number)
 
 
-def dataset_of(stored: Stored) -> Any:
+def dataset_of(stored: StoredDataset) -> Any:
     load_filters(stored)
     return open_files.pool.dataset(stored.path, stored.name, stored.external_folder)
 
@@ -51,7 +51,7 @@ def _slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(axis.start, axis.stop) for axis in box)
 
 
-def _read_through_h5py(stored: Stored, box: Box, out: Array) -> None:
+def _read_through_h5py(stored: StoredDataset, box: Box, out: Array) -> None:
     if stored.piece is None:
         _read_few_chunks_a_call(stored, box, out)
         return
@@ -63,9 +63,9 @@ def _read_through_h5py(stored: Stored, box: Box, out: Array) -> None:
         open_files.pool.close(stored.path)
 
 
-def _read_few_chunks_a_call(stored: Stored, box: Box, out: Array) -> None:
+def _read_few_chunks_a_call(stored: StoredDataset, box: Box, out: Array) -> None:
     counts = [-(-len(axis) // length) for axis, length in zip(box, stored.chunks or (), strict=False)]
-    if stored.chunks is None or math.prod(counts) <= _MOST_CHUNKS_A_CALL:
+    if stored.chunks is None or math.prod(counts) <= _MAX_CHUNKS_A_CALL:
         inner: Any = (..., *_slices(box[stored.rank :]))
         out[...] = np.asarray(dataset_of(stored)[_slices(box[: stored.rank])], out.dtype)[inner]
         return
@@ -77,7 +77,7 @@ def _read_few_chunks_a_call(stored: Stored, box: Box, out: Array) -> None:
 
 
 class _Chunks:
-    def __init__(self, stored: Stored, wanted: int) -> None:
+    def __init__(self, stored: StoredDataset, wanted: int) -> None:
         assert stored.chunks is not None
         self._stored, self._shape = stored, stored.chunks
         self._nbytes = math.prod(self._shape) * stored.dtype.itemsize
@@ -91,7 +91,7 @@ class _Chunks:
             return
         *outer, last = (_overlaps(axis, length) for axis, length in zip(box, shape, strict=True))
         thin = bool(outer) and shape[-1] * out.itemsize < _THIN_BYTES
-        step = max(1, _MOST_BAND_BYTES // self._nbytes) if thin else 1
+        step = max(1, _MAX_BAND_BYTES // self._nbytes) if thin else 1
         for overlaps in itertools.product(*outer):
             corner, source, target = zip(*overlaps, strict=True) if overlaps else ((), (), ())
             for first in range(0, len(last), step):
@@ -117,7 +117,7 @@ class _Chunks:
         for corner, chunk in zip(corners, stack, strict=True):
             self._decode(corner, chunk)
         pieces, places = stack.view(piece), band.view(piece).reshape(-1, len(corners))
-        if len(corners) >= _FEWEST_TRANSPOSED:
+        if len(corners) >= _MIN_TRANSPOSED:
             places[...] = pieces.T
         else:
             for index, chunk in enumerate(pieces):

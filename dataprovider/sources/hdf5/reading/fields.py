@@ -17,7 +17,7 @@ from dataprovider.sizes import KIB
 from dataprovider.sources import values
 from dataprovider.sources.hdf5.field import Field
 from dataprovider.sources.hdf5.reading import boxes
-from dataprovider.sources.hdf5.stored import Origin, Stored
+from dataprovider.sources.hdf5.stored import Origin, StoredDataset
 
 _WIDE_COLUMN = 4 * KIB  # columns of this size are fetched one by one, and narrower ones with their whole row
 _READ_ERRORS = (OSError, RuntimeError, ValueError, KeyError)  # h5py's, and imagecodecs' which are RuntimeErrors
@@ -83,7 +83,7 @@ def _read_stack(field: Field, origin: Origin, rows: Rows | range, out: Array) ->
             raise _unreadable(stored, rows, error) from None
 
 
-def _read_dataset(field: Field, stored: Stored, axis: int | None, rows: Rows | range, out: Array) -> None:
+def _read_dataset(field: Field, stored: StoredDataset, axis: int | None, rows: Rows | range, out: Array) -> None:
     shape = stored.shape if axis is None else stored.shape[:axis] + stored.shape[axis + 1 :]
     if field.columns is not None and members(field, stored.dtype) is None:
         columns = np.atleast_1d(field.columns) % shape[0]
@@ -102,7 +102,7 @@ def _read_dataset(field: Field, stored: Stored, axis: int | None, rows: Rows | r
 
 
 @contextmanager
-def _staged(stored: Stored, shape: tuple[int, ...], out: Array) -> Iterator[Array]:
+def _staged(stored: StoredDataset, shape: tuple[int, ...], out: Array) -> Iterator[Array]:
     """An array for stored values: `out` itself where that is possible."""
     if out.dtype == stored.dtype and out.flags.c_contiguous:
         yield out
@@ -112,7 +112,7 @@ def _staged(stored: Stored, shape: tuple[int, ...], out: Array) -> Iterator[Arra
 
 
 def _read_columns(
-    stored: Stored, axis: int | None, shape: tuple[int, ...], rows: Rows | range, columns: Rows, out: Array
+    stored: StoredDataset, axis: int | None, shape: tuple[int, ...], rows: Rows | range, columns: Rows, out: Array
 ) -> None:
     """Fetch only the bytes, or the chunks, that hold these columns."""
     if stored.route == "map" and not axis:
@@ -128,7 +128,7 @@ def _read_columns(
         out[:, places] = band[:, columns[places] - low]
 
 
-def _read_rows(stored: Stored, axis: int | None, rows: Rows | range, columns: range | None, out: Array) -> None:
+def _read_rows(stored: StoredDataset, axis: int | None, rows: Rows | range, columns: range | None, out: Array) -> None:
     if stored.route == "map" and not axis and not isinstance(rows, range):
         _gather(stored, rows, out)
         return
@@ -153,7 +153,7 @@ def _read_rows(stored: Stored, axis: int | None, rows: Rows | range, columns: ra
             out[own] = decoded[rows[own] - chunk.start]
 
 
-def _gather(stored: Stored, rows: Rows, out: Array) -> None:
+def _gather(stored: StoredDataset, rows: Rows, out: Array) -> None:
     width = out.nbytes // len(out)
     end = stored.offset + math.prod(stored.shape) * stored.dtype.itemsize
     maps.gather(maps.maps.bytes_of(stored.holder, out.nbytes)[stored.offset : end].reshape(-1, width), rows, out)
@@ -216,7 +216,7 @@ def read_ahead(field: Field, origin: Origin, n_rows: int, rows: range) -> None:
             maps.read_ahead(stored.holder.path, stored.offset + offset, size)
 
 
-def _unreadable(stored: Stored, rows: Rows | range, error: Exception) -> DataError:
+def _unreadable(stored: StoredDataset, rows: Rows | range, error: Exception) -> DataError:
     which = f"{rows.start} to {rows.stop - 1}" if isinstance(rows, range) else some(sorted(set(rows.tolist())))
     return DataError(
         f"{stored.path}: {stored.name!r}, rows {which}, cannot be read: {error}. The file is probably corrupt there; "

@@ -12,10 +12,10 @@ import numpy as np
 
 from dataprovider.files import maps
 from dataprovider.sources.hdf5 import open_files
-from dataprovider.sources.hdf5.stored import Stored
+from dataprovider.sources.hdf5.stored import StoredDataset
 
 _LISTED_AFTER = 1 / 64  # of the chunks
-_FEWEST_LISTED, _MOST_LISTED = 1024, 1 << 19  # a list takes 24 bytes for each chunk
+_MIN_LISTED, _MAX_LISTED = 1024, 1 << 19  # a list takes 24 bytes for each chunk
 _DATASETS = 4096
 
 Raw = tuple[int, memoryview | None]
@@ -24,14 +24,14 @@ Raw = tuple[int, memoryview | None]
 
 class RawChunks:
     # Chunks that this process may still list. Dropping old lists for new ones would list the same chunks over and over.
-    _allowance = 2 * _MOST_LISTED
+    _allowance = 2 * _MAX_LISTED
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: StoredDataset) -> None:
         assert stored.chunks is not None
         self._stored, self._shape = stored, stored.chunks[: stored.rank]
         self._grid = [-(-length // span) for length, span in zip(stored.shape, self._shape, strict=False)]
         self._count = count = math.prod(self._grid)
-        self._until_listed = count * _LISTED_AFTER if _FEWEST_LISTED <= count <= _MOST_LISTED else math.inf
+        self._until_listed = count * _LISTED_AFTER if _MIN_LISTED <= count <= _MAX_LISTED else math.inf
         self._table: Any = None
 
     def fetcher(self, count: int, nbytes: int) -> Any:

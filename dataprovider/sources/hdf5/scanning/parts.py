@@ -22,12 +22,12 @@ from dataprovider.sources.hdf5 import open_files
 from dataprovider.sources.hdf5.field import UNSET, Field
 from dataprovider.sources.hdf5.reading import fields as reading
 from dataprovider.sources.hdf5.scanning import storage
-from dataprovider.sources.hdf5.stored import FORMAT, FORMAT_ATTRIBUTE, SHAPE_ATTRIBUTE, Origin, Stored
+from dataprovider.sources.hdf5.stored import FORMAT, FORMAT_ATTRIBUTE, SHAPE_ATTRIBUTE, Origin, StoredDataset
 from dataprovider.sources.labels import Labels, read_labels
 from dataprovider.sources.source import TEXT, FieldInfo, Part
 
 # A file that holds next to nothing is believed up to here.
-_MOST_SPARSE_ROWS, _MOST_SPARSE_BYTES, _MOST_SPARSE_LABELS = 1 << 32, 4 * TIB, 1 << 27
+_MAX_SPARSE_ROWS, _MAX_SPARSE_BYTES, _MAX_SPARSE_LABELS = 1 << 32, 4 * TIB, 1 << 27
 _SIZE_SAMPLE = 16  # rows that give the size of a field whose rows vary
 
 
@@ -38,7 +38,7 @@ class _Found(Struct):
     examined: list[storage.Examined]
 
 
-def describe(
+def scan_part(
     path: str, group: str | None, fields: Mapping[str, Field], label: Field | None, parallel: Mapping[Field, str]
 ) -> Part:
     """`parallel` has the file of each field that is not in `path`."""
@@ -60,8 +60,8 @@ def describe(
     examined = [one for each in found.values() for one in each.examined]
     for each in examined:
         nbytes = math.prod(each.stored.shape) * each.stored.dtype.itemsize
-        most_rows = _MOST_SPARSE_LABELS if label and each in found[label].examined else _MOST_SPARSE_ROWS
-        if each.sparse and (n_rows > most_rows or nbytes > _MOST_SPARSE_BYTES):
+        most_rows = _MAX_SPARSE_LABELS if label and each in found[label].examined else _MAX_SPARSE_ROWS
+        if each.sparse and (n_rows > most_rows or nbytes > _MAX_SPARSE_BYTES):
             raise DataError(f"{storage.declared(each.stored)}, but the file holds next to none of it. Is it damaged?")
 
     infos, first, stop, row_bytes = {}, 0, n_rows, 0
@@ -148,7 +148,7 @@ def _written_shape(path: str, dataset: Any) -> tuple[int, ...] | None:
     return tuple(dataset.attrs[SHAPE_ATTRIBUTE].tolist())
 
 
-def _sample_axis(where: str, field: Field, stored: Stored, dataset: Any) -> int | None:
+def _sample_axis(where: str, field: Field, stored: StoredDataset, dataset: Any) -> int | None:
     axis = field.sample_axis
     if axis == UNSET and stored.rank > 1 and is_matlab(stored.holder.path):
         raise ConfigError(

@@ -15,7 +15,7 @@ from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import KIB, format_size
 from dataprovider.sources.hdf5 import open_files
 from dataprovider.sources.hdf5.reading import filters
-from dataprovider.sources.hdf5.stored import Filter, Route, Stored
+from dataprovider.sources.hdf5.stored import Filter, Route, StoredDataset
 
 _SAMPLE_BYTES = 4 * KIB  # at each end of a dataset, for its checksum
 _SMALL_CHUNK = 4 * KIB  # below this, HDF5's loop over plain chunks beats one in Python
@@ -26,7 +26,7 @@ _CONVERTED = "its type in the file is not a NumPy type, so HDF5 converts it"
 
 
 class Examined(Struct):
-    stored: Stored
+    stored: StoredDataset
     reason: str  # for the route
     stamps: list[Stamp]  # of every file that it depends on
     checksum: int
@@ -96,12 +96,14 @@ def examine(path: str, name: str, dataset: Any, stamp: Stamp) -> Examined:
             dataset[(slice(1),) * len(space)]
         except (OSError, TypeError) as error:
             raise DataError(f"{where} has a type that h5py cannot read: {error}") from None
-    stored = Stored(path, name, dtype.base, shape, len(space), route, holder, offset, chunks, pipeline, folder, piece)
+    stored = StoredDataset(
+        path, name, dtype.base, shape, len(space), route, holder, offset, chunks, pipeline, folder, piece
+    )
     stamps = list(dict.fromkeys(stamps))
     return Examined(stored, reason, stamps, zlib.crc32(sample), nbytes > _SPARSE * sum(each.size for each in stamps))
 
 
-def declared(stored: Stored) -> str:
+def declared(stored: StoredDataset) -> str:
     size = math.prod(stored.shape) * stored.dtype.itemsize
     return f"{stored.path}: {stored.name!r} declares the shape {stored.shape} ({format_size(size)})"
 

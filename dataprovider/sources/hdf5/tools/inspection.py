@@ -15,7 +15,7 @@ from dataprovider.sources.hdf5 import open_files
 from dataprovider.sources.hdf5.reading import filters
 from dataprovider.sources.hdf5.scanning import storage
 from dataprovider.sources.hdf5.source import is_hdf5
-from dataprovider.sources.hdf5.stored import Stored
+from dataprovider.sources.hdf5.stored import StoredDataset
 
 _ROUTES = {"map": "memory map", "chunks": "direct decoding", "h5py": "h5py"}
 _REPACK = "`dataprovider pack` rewrites it with chunks that suit shuffling."
@@ -63,7 +63,7 @@ def _type_name(dtype: Any) -> str:
     return f"compound ({', '.join(dtype.names)})" if dtype.names else str(dtype)
 
 
-def _warnings(stored: Stored) -> list[str]:
+def _warnings(stored: StoredDataset) -> list[str]:
     found, nbytes = [], math.prod(stored.shape) * stored.dtype.itemsize
     if stored.chunks and nbytes:
         chunk = math.prod(stored.chunks) * stored.dtype.itemsize

@@ -11,7 +11,7 @@ import numpy as np
 from dataprovider.errors import ConfigError, DataProviderError, some
 from dataprovider.sources.hdf5 import open_files
 from dataprovider.sources.hdf5.field import UNSET, Field
-from dataprovider.sources.hdf5.scanning.parts import describe, is_matlab
+from dataprovider.sources.hdf5.scanning.parts import is_matlab, scan_part
 from dataprovider.sources.hdf5.tools import inspection
 from dataprovider.sources.source import Part
 
@@ -59,7 +59,7 @@ def _rows(parts: list[Part]) -> tuple[int, ...]:
 def _fit(places: list[tuple[str, str | None]], name: str, axis: Any) -> tuple[Field, list[Part]] | None:
     """A field that reads `name` in every file and group, and the parts that have rows."""
     try:
-        parts = [describe(*place, {"x": Field(name, sample_axis=axis)}, None, {}) for place in places]
+        parts = [scan_part(*place, {"x": Field(name, sample_axis=axis)}, None, {}) for place in places]
     except DataProviderError:
         return None
     infos = {part.fields["x"] for part in parts if part.n_rows}

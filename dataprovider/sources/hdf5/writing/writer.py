@@ -6,7 +6,7 @@ from typing import Any
 
 from dataprovider.errors import ConfigError, DataError
 from dataprovider.files import paths
-from dataprovider.files.atomic import Draft
+from dataprovider.files.atomic import AtomicFile
 from dataprovider.sources import items
 
 COMPRESSIONS = ("gzip", "lzf", "zstd")
@@ -45,7 +45,7 @@ class H5Writer:
         """Save arrays, or batches, dicts or tuples of them, each with rows along its first axis. Returns the rows."""
         from dataprovider.sources.hdf5.writing.columns import Table
 
-        with Draft(self.path, self.overwrite) as draft, Table(draft, self.compression) as table:
+        with AtomicFile(self.path, self.overwrite) as file, Table(file, self.compression) as table:
             for number, given in enumerate(batches):
                 if (batch := self.pre_write_function(given) if self.pre_write_function else given) is None:
                     continue
@@ -58,7 +58,7 @@ class H5Writer:
                     table.append({"data": batch} if fields is None else items.flatten(fields))
                 except ValueError as error:
                     raise DataError(f"{self.path} was not written. In batch {number:,}, {error}.") from None
-                draft.check()
+                file.check()
         return table.n_rows
 
     def check(self, inputs: Iterable[str]) -> None:
@@ -67,4 +67,4 @@ class H5Writer:
             os.path.exists(each) and os.path.samefile(each, self.path) for each in inputs
         ):
             raise ConfigError(f"{self.path} is one of the files that are being read. Write to another path.")
-        Draft(self.path, self.overwrite).discard()
+        AtomicFile(self.path, self.overwrite).discard()
