@@ -59,7 +59,7 @@ def chunks_of_two_spans(folder):
 
 
 def rows_that_vary(folder):
-    steps = np.array([np.arange(n * n % 61, dtype="i4") for n in range(ROWS)], object)
+    steps = np.array([np.arange(n * n % 61 + 90 * (n % 333 == 0), dtype="i4") for n in range(ROWS)], object)
     words = np.array(["é" * (n % 7) + str(n) for n in range(ROWS)], h5py.string_dtype())
     path = file_with(folder, steps=dict(data=steps, dtype=h5py.vlen_dtype("i4")), word=words)
     return dict(sources=dp.H5Source(path, ["steps", "word"]), **SMALL)
