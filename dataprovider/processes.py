@@ -14,7 +14,7 @@ from typing import NoReturn
 _PR_SET_PDEATHSIG = 1
 
 
-def fork(main: Callable[[], object], keep: Collection[int]) -> int:
+def fork(main: Callable[[], object], keep: Collection[int | None]) -> int:
     """Run `main` in a child that has only the standard descriptors and those in `keep`."""
     parent = os.getpid()
     # Until the child has its own handlers, a signal meant for it would be reported to the parent.
@@ -29,7 +29,7 @@ def fork(main: Callable[[], object], keep: Collection[int]) -> int:
         return pid
     status = 1
     try:
-        bounds = [2, *sorted(keep), os.sysconf("SC_OPEN_MAX")]
+        bounds = [2, *sorted(fd for fd in keep if fd is not None), os.sysconf("SC_OPEN_MAX")]
         for low, high in pairwise(bounds):
             os.closerange(low + 1, high)
         os.setpgid(0, 0)

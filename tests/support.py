@@ -15,6 +15,7 @@ import psutil
 
 from dataprovider.catalog import scan
 from dataprovider.catalog.options import CatalogOptions
+from dataprovider.files.resources import Resources
 
 PIDFD_OPEN = 434  # conda's Python has no os.pidfd_open
 ROOT = Path(__file__).parents[1]
@@ -50,7 +51,7 @@ def frozen(batches):
 
 def catalog_of(source, **choices):
     """Scan in this process, which is quicker than starting a provider."""
-    return scan.scan([source], CatalogOptions(**choices), None, lambda *_: None)
+    return scan.Scan([source], Resources()).catalog(CatalogOptions(**choices))
 
 
 def python(code, *arguments, **options):

@@ -1,86 +1,119 @@
 """Look at every source once, in parallel, and report every problem together."""
 
 import dataclasses
-import multiprocessing
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from dataprovider import machine, processes
 from dataprovider.array_types import Mask
 from dataprovider.catalog import schema
 from dataprovider.catalog.catalog import Catalog, Found, classes_of
 from dataprovider.catalog.options import CatalogOptions
+from dataprovider.catalog.parallel import Progress, run_all
 from dataprovider.catalog.scan_cache import ScanCache
 from dataprovider.catalog.selection import filter_mask
-from dataprovider.errors import DataProviderError, WorkerError, blame, combined
+from dataprovider.errors import DataProviderError, blame, combined
+from dataprovider.files.resources import Resources
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import LiveSource, Part, Source
 
 T = TypeVar("T")
 Filter = Callable[..., Any] | Mapping[ClassName, Callable[..., Any]]
-Progress = Callable[[int, int], None]
-
-_ALONE_SECONDS = 0.1  # work that is over this soon is not worth a pool
-_MAX_SCANNERS = 32
-
-_job: Callable[[int], Any]  # what the pool's processes run; they inherit it by forking
 
 
-def scan(sources: Sequence[Source], options: CatalogOptions, filters: Filter | None, progress: Progress) -> Catalog:
-    errors: list[DataProviderError] = []
+class Scan:
+    """One look at all the sources. Each stage runs in parallel, and its errors are reported together.
 
-    def run(work: Callable[..., Sequence[T]], jobs: Sequence[tuple[Any, ...]]) -> list[Sequence[T]]:
-        results = _map(lambda index: _attempt(work, *jobs[index]), len(jobs), progress)
-        errors.extend(result for result in results if isinstance(result, DataProviderError))
+    Args:
+        cpus: How many processes it may keep busy. With 1, it starts none.
+    """
+
+    def __init__(
+        self, sources: Sequence[Source], resources: Resources, *, cpus: int = 1, progress: Progress = lambda *_: None
+    ) -> None:
+        self._sources, self._resources = sources, resources
+        self._run_all = partial(run_all, cpus=cpus, progress=progress, before_fork=resources.close_files)
+        self._errors: list[DataProviderError] = []
+        for source in sources:
+            source.use(resources)
+
+    def catalog(self, options: CatalogOptions, filters: Filter | None = None) -> Catalog:
+        try:
+            source_of, parts = self._parts()
+            found = Found(parts, source_of, classes_of(self._sources, parts, options))
+            if filters is not None:
+                found.filters = self._filter_masks(found, filters)
+        finally:
+            self._resources.close_files()
+        return Catalog(self._sources, found, options)
+
+    def _run(self, work: Callable[..., Sequence[T]], jobs: Sequence[tuple[Any, ...]]) -> list[Sequence[T]]:
+        """Each job starts with its source. One that fails gives nothing, and its error is kept for later."""
+        results = self._run_all(lambda index: _attempt(work, *jobs[index]), len(jobs))
+        self._errors += [result for result in results if isinstance(result, DataProviderError)]
         return [[] if isinstance(result, DataProviderError) else result for result in results]
 
-    numbers = sorted(range(len(sources)), key=lambda number: isinstance(sources[number], LiveSource))
-    located = run(lambda source: source.locate(), [(sources[number],) for number in numbers])
-    items = [(number, item) for number, own in zip(numbers, located, strict=True) for item in own]
-    kept = ScanCache(sources)
-    known = [kept.get(number, item) for number, item in items]
-    todo = [place for place, parts in enumerate(known) if parts is None]
-    started = time.monotonic()
-    divided = run(lambda source, item: source.divide(item), [(sources[items[at][0]], items[at][1]) for at in todo])
-    pieces = [(sources[items[at][0]], piece) for at, own in zip(todo, divided, strict=True) for piece in own]
-    scanned = iter(run(scan_piece, pieces))
-    for at, own in zip(todo, divided, strict=True):
-        known[at] = new = [part for _ in own for part in next(scanned)]
-        kept.put(*items[at], new)
-    by_source: dict[int, list[Part]] = {number: [] for number in numbers}
-    for (number, _), described in zip(items, known, strict=True):
-        by_source[number] += described or ()
-    joined = [_attempt(lambda source, own: source.join(own), sources[n], own) for n, own in by_source.items()]
-    errors += [each for each in joined if isinstance(each, DataProviderError)]
-    pairs = [(n, part) for n, own in zip(numbers, joined, strict=True) if isinstance(own, list) for part in own]
-    source_of, parts = [number for number, _ in pairs], [part for _, part in pairs]
-    if errors := errors + schema.conflicts(parts):
-        raise combined(errors)
-    kept.save(time.monotonic() - started)
+    def _parts(self) -> tuple[list[int], list[Part]]:
+        """Every part, and the number of its source. Those of live sources come last."""
+        sources, cache = self._sources, ScanCache(self._sources)
+        numbers = sorted(range(len(sources)), key=lambda number: isinstance(sources[number], LiveSource))
+        located = self._run(lambda source: source.locate(), [(sources[number],) for number in numbers])
+        items = [(number, item) for number, own in zip(numbers, located, strict=True) for item in own]
+        self._resources.n_files = len(items)
+        started = time.monotonic()
+        by_source: dict[int, list[Part]] = {number: [] for number in numbers}
+        for (number, _), own in zip(items, self._scan_items(items, cache), strict=True):
+            by_source[number] += own
 
-    if barren := sorted(set(numbers) - set(source_of)):
-        raise combined([sources[number].nothing_found() for number in barren])
-    shared: dict[tuple[Any, ...], Any] = {}
-    for part in parts:
-        part.fields = shared.setdefault(tuple(part.fields.items()), part.fields)
-        part.stamps = shared.setdefault(part.stamps, part.stamps) if part.stamps else ()
-    found = Found(parts, source_of, classes_of(sources, parts, options))
+        source_of, parts = list[int](), list[Part]()
+        for number, own in by_source.items():
+            joined = _attempt(lambda source, pieces: source.join(pieces), sources[number], own)
+            if isinstance(joined, DataProviderError):
+                self._errors.append(joined)
+            else:
+                source_of += [number] * len(joined)
+                parts += joined
+        if errors := self._errors + schema.conflicts(parts):
+            raise combined(errors)
+        cache.save(time.monotonic() - started)
+        if barren := sorted(set(numbers) - set(source_of)):
+            raise combined([sources[number].nothing_found() for number in barren])
+        _share_what_is_equal(parts)
+        return source_of, parts
 
-    if filters is not None:
+    def _scan_items(self, items: list[tuple[int, Any]], cache: ScanCache) -> list[list[Part]]:
+        known = [cache.get(number, item) for number, item in items]
+        todo = {at: (self._sources[number], item) for at, (number, item) in enumerate(items) if known[at] is None}
+        divided = self._run(lambda source, item: source.divide(item), list(todo.values()))
+        pieces = [(todo[at][0], piece) for at, own in zip(todo, divided, strict=True) for piece in own]
+        scanned = iter(self._run(scan_piece, pieces))
+        for at, own in zip(todo, divided, strict=True):
+            known[at] = parts = [part for _ in own for part in next(scanned)]
+            cache.put(*items[at], parts)
+        return [parts or [] for parts in known]
+
+    def _filter_masks(self, found: Found, filters: Filter) -> dict[int, Mask]:
         if isinstance(filters, Mapping):
             matched = found.classes.match(filters, "filter_function")
             filters = {found.classes.names[place]: function for place, function in matched.items()}
-        masks = run(_filter, [(sources[number], part, filters) for number, part in zip(source_of, parts, strict=True)])
-        if errors:
-            raise combined(errors)
-        found.filters = {place: own[0] for place, own in enumerate(masks) if own}
-    return Catalog(sources, found, options)
+        owners = [self._sources[number] for number in found.source_of]
+        masks = self._run(_filter, [(owner, part, filters) for owner, part in zip(owners, found.parts, strict=True)])
+        if self._errors:
+            raise combined(self._errors)
+        return {place: own[0] for place, own in enumerate(masks) if own}
+
+
+def _share_what_is_equal(parts: Sequence[Part]) -> None:
+    """Like parts then take little memory, and are told from others by identity."""
+    shared: dict[Any, Any] = {}
+    for part in parts:
+        part.fields = shared.setdefault(tuple(part.fields.items()), part.fields)
+        part.stamps = shared.setdefault(part.stamps, part.stamps) if part.stamps else ()
+        if part.storage:
+            part.storage.layout = shared.setdefault(part.storage.layout, part.storage.layout)
 
 
 def scan_piece(source: Source, piece: Any) -> Sequence[Part]:
@@ -116,30 +149,6 @@ def _attempt(work: Callable[..., T], source: Source, *arguments: Any) -> T | Dat
         return work(source, *arguments)
     except Exception as error:
         return blame(f"Scanning a {type(source).__name__}", error)
-
-
-def _map(job: Callable[[int], T], count: int, progress: Progress) -> list[T]:
-    global _job
-    results: list[T] = []
-    workers, deadline = min(machine.cpus(), _MAX_SCANNERS), time.monotonic() + _ALONE_SECONDS
-    while len(results) < count and (workers == 1 or len(results) == count - 1 or time.monotonic() < deadline):
-        results.append(job(len(results)))
-        progress(len(results), count)
-    if left := count - len(results):
-        _job = job
-        context = multiprocessing.get_context("fork")
-        with ProcessPoolExecutor(min(workers, left), context, processes.end_with, (os.getpid(),)) as pool:
-            try:
-                for result in pool.map(_run, range(len(results), count), chunksize=max(1, left // (64 * workers))):
-                    results.append(result)
-                    progress(len(results), count)
-            except BrokenProcessPool:
-                raise WorkerError("A process died while scanning the files. One of them may be corrupt.") from None
-    return results
-
-
-def _run(index: int) -> Any:
-    return _job(index)
 
 
 def again(sources: Sequence[Source], catalog: Catalog, options: CatalogOptions, snapshot: Sequence[int]) -> Catalog:

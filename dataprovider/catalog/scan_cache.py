@@ -21,7 +21,7 @@ from dataprovider.sources import records
 from dataprovider.sources.source import Part, Source
 from dataprovider.version import __version__
 
-_FORMAT = 1
+_FORMAT = 2
 _WORTH_SECONDS = 0.25  # a quicker scan leaves nothing behind
 _WORTH_PARTS = 100
 _MAX_FILES = 64

@@ -7,6 +7,7 @@ import click
 
 from dataprovider.cli.output import printable, table
 from dataprovider.errors import DataProviderError, combined
+from dataprovider.files.maps import FileMaps
 from dataprovider.sizes import MIB
 from dataprovider.sources.hdf5.field import UNSET, Field
 
@@ -18,16 +19,17 @@ _BATCH_BYTES = 64 * MIB  # a suggested batch is 256 rows, or fewer if they would
 @click.option("--config", is_flag=True, help="Print a TOML config for these files instead.")
 def inspect(files: Sequence[str], config: bool) -> None:
     """Show each dataset of HDF5 files, and how it would be read."""
+    from dataprovider.sources.hdf5.open_files import OpenFiles
     from dataprovider.sources.hdf5.tools import inspection
 
     paths = inspection.expand(files)
     if config:
         click.echo(_config(paths))
         return
-    errors = []
+    files_open, errors = OpenFiles(FileMaps()), []
     for path in paths:
         try:
-            entries = inspection.entries(path)
+            entries = inspection.entries(files_open, path)
         except DataProviderError as error:
             errors.append(error)
             continue

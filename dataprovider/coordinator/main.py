@@ -21,6 +21,7 @@ from dataprovider.coordinator.loop import Line, Loop, Stopped
 from dataprovider.coordinator.scan_process import scan_in_child
 from dataprovider.coordinator.server import Server
 from dataprovider.errors import DataProviderError, ServiceError, blame
+from dataprovider.files import scratch
 from dataprovider.memory import shared_pickle
 from dataprovider.sizes import MIB
 
@@ -56,8 +57,9 @@ def main(owner_fd: int, config_fd: int, sources_fd: int, filters_fd: int, functi
             raise Stopped
         claimed = config.folder
         _set_up_log(loop, runtime.log_file(config.folder) if config.name else None)
-        catalog = scan_in_child(loop, config.options, sources_fd, filters_fd, functions_fd, owner.send)
-        server = Server(loop, listener, config, catalog, sources_fd, functions_fd)
+        scratch_fd = scratch.create()
+        catalog = scan_in_child(loop, config.options, sources_fd, filters_fd, functions_fd, scratch_fd, owner.send)
+        server = Server(loop, listener, config, catalog, sources_fd, functions_fd, scratch_fd)
         server.start()
         serving = True
         log.info("Serving %d rows.", catalog.rules.n_rows)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from dataprovider import processes
+from dataprovider import machine, processes
 from dataprovider.catalog import scan
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.comm import control
@@ -16,7 +16,7 @@ from dataprovider.config.options import Options
 from dataprovider.coordinator.loop import Line, Loop
 from dataprovider.coordinator.supervisor import kill_tree
 from dataprovider.errors import WorkerError, blame
-from dataprovider.files import scratch
+from dataprovider.files.resources import Resources
 from dataprovider.memory import segment, shared_pickle
 from dataprovider.workers.context import load
 
@@ -24,14 +24,19 @@ _PROGRESS_SECONDS = 0.1
 
 
 def scan_in_child(
-    loop: Loop, options: Options, sources: int, filters: int, functions: int, tell: Callable[[control.Control], None]
+    loop: Loop,
+    options: Options,
+    sources: int,
+    filters: int,
+    functions: int,
+    scratch: int | None,
+    tell: Callable[[control.Control], None],
 ) -> Catalog:
-    scratch.create()
     result = segment.create("catalog")
     ours, theirs = socket.socketpair()
     with theirs:
-        main = partial(_scan, options, sources, filters, functions, result, theirs)
-        pid = processes.fork(main, [sources, filters, functions, result, theirs.fileno(), *scratch.fds])
+        main = partial(_scan, options, sources, filters, functions, scratch, result, theirs)
+        pid = processes.fork(main, [sources, filters, functions, result, theirs.fileno(), scratch])
 
     def relay() -> None:
         try:
@@ -66,7 +71,9 @@ def scan_in_child(
     return found
 
 
-def _scan(options: Options, sources: int, filters: int, functions: int, result: int, line: socket.socket) -> None:
+def _scan(
+    options: Options, sources: int, filters: int, functions: int, scratch: int | None, result: int, line: socket.socket
+) -> None:
     told = time.monotonic()
 
     def progress(done: int, total: int) -> None:
@@ -79,7 +86,13 @@ def _scan(options: Options, sources: int, filters: int, functions: int, result: 
     found: Catalog | Failure
     try:
         loaded = load(sources, "the sources")
-        look = partial(scan.scan, loaded, options, load(filters, "filter_function"), progress)
+        resources, filter_function = Resources(scratch, os.getppid()), load(filters, "filter_function")
+
+        def look() -> Catalog:
+            return scan.Scan(loaded, resources, cpus=machine.cpus(), progress=progress).catalog(
+                options, filter_function
+            )
+
         try:
             found = look()
         except WorkerError:

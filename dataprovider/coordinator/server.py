@@ -36,6 +36,7 @@ class Server:
         catalog: Catalog,
         sources_fd: int,
         functions_fd: int,
+        scratch_fd: int | None,
     ) -> None:
         self._loop, self._listener, self._config, self._started = loop, listener, config, time.monotonic()
         options = config.options
@@ -47,6 +48,7 @@ class Server:
             buckets.create_segment("buckets"),
             buckets.create_segment("requests"),
             cache.create_segment(catalog.cached, sizes.most_cache_rows),
+            scratch_fd,
         )
         block_rows = np.diff(catalog.block_of.edges)[: catalog.n_cacheable]
         cache_policy = CachePolicy(block_rows, catalog.layout.stored, sizes) if catalog.n_cacheable else None

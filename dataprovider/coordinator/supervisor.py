@@ -17,7 +17,6 @@ from dataprovider.comm import control, messages
 from dataprovider.comm.messages import Attach, Working
 from dataprovider.coordinator.channels import Channels
 from dataprovider.errors import WorkerError
-from dataprovider.files import scratch
 from dataprovider.memory.requests import Requests
 from dataprovider.scheduler.scheduler import Scheduler
 from dataprovider.scheduler.tasks import Role
@@ -58,7 +57,7 @@ class Supervisor:
         ours, theirs = socket.socketpair()
         with theirs:
             main = partial(loop.run, start, self._channels.driver, self._channels.name(peer), theirs)
-            pid = processes.fork(main, [theirs.fileno(), *dataclasses.astuple(self._context.segments), *scratch.fds])
+            pid = processes.fork(main, [theirs.fileno(), *dataclasses.astuple(self._context.segments)])
         self.children[peer] = Child(pid, role, number, ours, false_starts)
         self._scheduler.worker_spawned(peer, role)
 

@@ -1,18 +1,17 @@
-"""Uncompressed rows, gathered from a memory map of their file."""
+"""The bytes of a local file: its memory map, plain reads, and hints to the disk."""
 
 import os
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
-from dataprovider.array_types import Array, Bytes, Rows
+from dataprovider.array_types import Array, Bytes
 from dataprovider.files.stamps import Stamp, check
+from dataprovider.memory.copying import as_bytes
 from dataprovider.memory.mapping import Mapping
 from dataprovider.sizes import GIB, KIB
 
-_MAX_MAPS = 16_384  # Linux allows a process 65,530
+MAX_MAPS = 16_384  # Linux allows a process 65,530
 # Page tables take a 500th of what has been touched, and stay when the pages are evicted. So once the maps are large,
 # they are dropped after this much has been gathered.
 _RENEW_AFTER = 32 * GIB
@@ -20,18 +19,21 @@ _ADVICE_STEP = 512 * KIB  # Linux silently cuts each request down to the device'
 
 
 class FileMaps:
+    """The maps that one process has of whole files. They hold no descriptors.
+
+    A map lasts while any array over it does. Whoever keeps one should let go when `generation` changes.
+    """
+
     def __init__(self) -> None:
         self._maps: OrderedDict[Stamp, Bytes] = OrderedDict()
         self._mapped = self._gathered = 0
+        self.generation = 0
 
-    def bytes_of(self, file: Stamp, wanted: int) -> Bytes:
+    def bytes_of(self, file: Stamp, wanted: int = 0) -> Bytes:
         """The whole file, of which about `wanted` bytes will be read."""
-        self._gathered += wanted
-        if self._mapped > _RENEW_AFTER < self._gathered:
-            self._maps.clear()
-            self._mapped = self._gathered = 0
+        self.count(wanted)
         if (found := self._maps.get(file)) is None:
-            if len(self._maps) >= _MAX_MAPS:
+            if len(self._maps) >= MAX_MAPS:
                 self._mapped -= len(self._maps.popitem(last=False)[1])
             check([file])  # touching a map beyond the end of a truncated file kills the process
             with opened(file.path) as fd:
@@ -39,20 +41,16 @@ class FileMaps:
             self._mapped += file.size
         return found
 
+    def count(self, gathered: int) -> None:
+        """Note that so many bytes are read from the maps."""
+        self._gathered += gathered
+        if self._mapped > _RENEW_AFTER < self._gathered:
+            self.clear()
 
-maps = FileMaps()
-"""This process's maps. They hold no descriptors."""
-
-
-def as_bytes(rows: Array) -> Bytes:
-    """A C-contiguous array as (rows, bytes)."""
-    return np.ndarray((len(rows), rows.nbytes // max(1, len(rows))), np.uint8, rows.reshape(-1).view(np.uint8))
-
-
-def gather(source: Bytes, rows: Rows, out: Array) -> None:
-    """Copy rows as bytes. With a typed array that is unaligned, NumPy would first copy all of it."""
-    # The rows have been checked, and the default mode would buffer the output.
-    source.take(rows, 0, as_bytes(out), "clip")
+    def clear(self) -> None:
+        self._maps.clear()
+        self._mapped = self._gathered = 0
+        self.generation += 1
 
 
 def read_exactly(path: str, offset: int, out: Array) -> None:

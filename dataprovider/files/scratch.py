@@ -1,33 +1,33 @@
-"""A nameless temporary file that the scan writes and the readers read. It ends with the coordinator."""
+"""A nameless temporary file that the scan writes and the readers read. It ends with the provider."""
 
 import fcntl
 import os
 import tempfile
-from contextlib import suppress
 
 from dataprovider.errors import DataError
 from dataprovider.memory import segment
 
-fds: list[int] = []
-"""Its descriptor, for children to keep; empty if there is no temporary folder."""
+
+def create() -> int | None:
+    """Its descriptor, or None if there is no temporary folder."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+    except OSError:
+        return None
 
 
-def create() -> None:
-    with suppress(OSError), tempfile.TemporaryFile() as file:
-        fds.append(os.dup(file.fileno()))
-
-
-def append(data: bytes, what: str) -> int:
+def append(fd: int | None, data: bytes, what: str) -> int:
     """Write at the end, and return the offset. Several processes may do so at once."""
     try:
-        if not fds:
+        if fd is None:
             raise OSError(0, "there is no temporary folder")
-        fcntl.lockf(fds[0], fcntl.LOCK_EX)
+        fcntl.lockf(fd, fcntl.LOCK_EX)
         try:
-            offset = os.fstat(fds[0]).st_size
-            segment.write(fds[0], offset, memoryview(data))
+            offset = os.fstat(fd).st_size
+            segment.write(fd, offset, memoryview(data))
         finally:
-            fcntl.lockf(fds[0], fcntl.LOCK_UN)
+            fcntl.lockf(fd, fcntl.LOCK_UN)
     except OSError as error:
         raise DataError(f"Cannot unpack {what}: {error.strerror}. Set TMPDIR to a folder with room for it.") from None
     return offset

@@ -4,7 +4,7 @@ import mmap
 import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,9 +13,12 @@ from dataprovider.errors import ConfigError, DataError
 from dataprovider.files import maps, paths
 from dataprovider.files.stamps import Stamp
 from dataprovider.fingerprint import fingerprint_of
-from dataprovider.sources import values
+from dataprovider.memory.copying import as_bytes, take_rows
+from dataprovider.sources import records, values
 from dataprovider.sources.labels import ClassName
-from dataprovider.sources.source import FieldInfo, Part, Source
+from dataprovider.sources.source import FieldInfo, Part
+from dataprovider.sources.stored import Access, Storage, StoredArray, StoredLayout, Term, View
+from dataprovider.sources.stored_source import StoredSource
 
 _SAMPLED_ROWS = 8  # for the checksum
 
@@ -23,7 +26,7 @@ Npy = tuple[Stamp, int, np.dtype[Any], tuple[int, ...], bool]
 """A file, and the offset, type, shape and Fortran order of its array."""
 
 
-class ArraySource(Source):
+class ArraySource(StoredSource):
     """Rows of arrays. One in memory is copied once, as the provider starts, and all workers share that copy.
 
     Args:
@@ -71,9 +74,14 @@ class ArraySource(Source):
             sample = arrays[name][:: max(1, part.n_rows // _SAMPLED_ROWS)][:_SAMPLED_ROWS]
             part.checksum = zlib.crc32(sample.tobytes(), part.checksum)
         for name, array in arrays.items():
-            blockwise = not array.flags.c_contiguous
-            part.fields[name] = FieldInfo(values.delivered(array.dtype), array.shape[1:], None, blockwise)
+            part.fields[name] = FieldInfo(values.delivered(array.dtype), array.shape[1:], None, not _is_flat(array))
+        part.storage = _storage(part, arrays)
         return [part]
+
+    def private_copy(self) -> Self:
+        own = super().private_copy()
+        own._arrays = {name: array.copy() for name, array in self._arrays.items()}
+        return own
 
     def _open(self, part: Part) -> dict[str, Array]:
         return {name: self._array(part, name, 0) for name in self._names}
@@ -82,22 +90,18 @@ class ArraySource(Source):
         if name in self._arrays:
             return self._arrays[name]
         stamp, offset, dtype, shape, fortran = part.key[name]
-        return np.ndarray(shape, dtype, maps.maps.bytes_of(stamp, wanted), offset, order="F" if fortran else "C")
+        memory = self._resources.maps.bytes_of(stamp, wanted)
+        return np.ndarray(shape, dtype, memory, offset, order="F" if fortran else "C")
 
-    def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Array]:
-        out = {name: np.empty((len(rows), *part.fields[name].shape), part.fields[name].dtype) for name in fields}
-        self.read_into(part, rows, out)
-        return out
-
-    def read_into(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
+    def read_stored(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
         for name, target in out.items():
             array = self._array(part, name, target.nbytes)
             if isinstance(rows, range):
-                values.convert(array[rows.start : rows.stop], target)
-            elif array.dtype == target.dtype and array.flags.c_contiguous:
-                maps.gather(maps.as_bytes(array), rows, target)
+                target[...] = array[rows.start : rows.stop]
+            elif _is_flat(array):
+                take_rows(as_bytes(array), rows, target)
             else:
-                values.convert(array[rows], target)
+                target[...] = array[rows]
 
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:
         for name in part.key.keys() & fields:
@@ -107,6 +111,22 @@ class ArraySource(Source):
 
     def filter(self, part: Part, function: Callable[..., Any]) -> Any:
         return function(self._open(part), list(self._names))
+
+
+def _is_flat(array: Array) -> bool:
+    return array.flags.c_contiguous
+
+
+def _storage(part: Part, arrays: Mapping[str, Array]) -> Storage:
+    layout, extents = StoredLayout({}, {}), {}
+    for name, array in arrays.items():
+        access: Access = "by block" if not _is_flat(array) else "in place" if name in part.key else "by part"
+        layout.arrays[name] = StoredArray(array.dtype, array.shape[1:], "fixed", access)
+        layout.views[name] = View((Term(name),), part.fields[name].dtype, array.shape[1:])
+        if access == "in place":
+            stamp, offset = part.key[name][:2]
+            extents[name] = np.array([0, part.stamps.index(stamp), offset], np.int64).tobytes()
+    return Storage(records.encode(layout), extents)
 
 
 def _path_of(value: Any) -> Any:

@@ -1,22 +1,31 @@
 """The source interface. It is provisional: a later release may add to it."""
 
+import copy
 import math
 import numbers
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from msgspec import Struct
 
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError, nearest
+from dataprovider.files.resources import Resources
 from dataprovider.files.stamps import Stamp
+from dataprovider.sizes import MIB
 from dataprovider.sources.labels import ClassName, Labels, read_labels
+from dataprovider.sources.stored import Storage
 from dataprovider.sources.values import as_array
 
 Ragged = Literal["pad", "list"]
 TEXT = np.dtype(str)
+
+_LABEL_SLAB_BYTES = 4 * MIB  # of samples that are in memory together while their labels are read
+_OBJECT_BYTES = 256  # what Python adds to a sample
 
 
 class FieldInfo(Struct, frozen=True, array_like=True):
@@ -56,6 +65,7 @@ class Part(Struct, array_like=True, gc=False):
     checksum: int = 0  # of some of the content, so that a saved state can tell other data from this
     stamps: tuple[Stamp, ...] = ()  # files that must not change while the rows are in use
     labels: Labels | None = None
+    storage: Storage | None = None  # of a `StoredSource`
 
 
 class Source(ABC):
@@ -98,6 +108,18 @@ class Source(ABC):
         self.class_name, self.label, self.split_by = class_name, label, split_by
         self.split = None if split is None else _share(split)
 
+    @cached_property
+    def _resources(self) -> Resources:
+        """What this process keeps open. A provider gives all of its sources the same, through `use`."""
+        return Resources()
+
+    def use(self, resources: Resources) -> None:
+        vars(self)["_resources"] = resources
+
+    def private_copy(self) -> Self:
+        """What stands in for a worker's copy when the caller reads for itself."""
+        return copy.copy(self)
+
     def locate(self) -> Sequence[Any]:
         """The things to scan, such as paths. They are scanned in parallel."""
         return [None]
@@ -124,6 +146,10 @@ class Source(ABC):
         for name, target in out.items():
             target[...] = as_rows(values[name], target.shape, part, name)
 
+    def read_unmoved(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
+        """Like `read_into`, but without the fields' windows and offsets. The cache is filled through this."""
+        self.read_into(part, rows, out)
+
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:  # noqa: B027
         """A hint that these rows will be read soon. It is called from a background thread."""
 
@@ -139,11 +165,24 @@ class Source(ABC):
             return read_labels(lambda rows: values[rows.start : rows.stop], part.n_rows, f"{part.name}: label")
         if self.label not in part.fields:
             raise ConfigError(f"{part.name} has no field {self.label!r} for label. {nearest(self.label, part.fields)}")
-        return read_labels(
-            lambda rows: self.read(part, np.asarray(rows), [self.label])[self.label],
-            part.n_rows,
-            f"{part.name}: {self.label!r}",
-        )
+        return read_labels(self._label_reader(part), part.n_rows, f"{part.name}: {self.label!r}")
+
+    def _label_reader(self, part: Part) -> Callable[[range], Array]:
+        """Reading one field may load whole samples, so each read takes only as many as the last shows to be safe."""
+        step = 1
+
+        def read(rows: range) -> Array:
+            nonlocal step
+            pieces = []
+            while rows:
+                own, rows = rows[:step], rows[step:]
+                found = self.read(part, np.arange(own.start, own.stop), [self.label])
+                pieces.append(np.array(found[self.label]))
+                sample_bytes = sum(map(_size_in_memory, found.values())) // len(own) + _OBJECT_BYTES
+                step = max(1, min(2 * step, _LABEL_SLAB_BYTES // sample_bytes))
+            return np.concatenate(pieces)
+
+        return read
 
     def filter(self, part: Part, function: Callable[..., Any]) -> Any:
         """Call a `filter_function` for one part."""
@@ -168,6 +207,10 @@ class LiveSource(Source):
         They and those in `keep` must stay readable while the provider runs, until the next call.
         """
 
+    @abstractmethod
+    def release(self) -> None:
+        """Hold no rows any longer. A provider whose process ends need not call this."""
+
     def locate(self) -> Sequence[Any]:
         return [self.snapshot(None, ())]
 
@@ -181,6 +224,12 @@ def as_rows(values: Any, shape: tuple[int, ...], part: Part, name: str) -> Array
     if array.shape != shape:
         raise DataError(f"{part.name}: {name!r} gave the shape {array.shape} for {shape[0]:,} rows of {shape[1:]}.")
     return array
+
+
+def _size_in_memory(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_size_in_memory, value))
+    return getattr(value, "nbytes", None) or sys.getsizeof(value)
 
 
 def _share(split: Any) -> tuple[float, float]:

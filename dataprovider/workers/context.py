@@ -1,5 +1,6 @@
 """What a worker inherits from the coordinator."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -9,6 +10,7 @@ from dataprovider.catalog import scan
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.config.options import Functions, Options
 from dataprovider.errors import blame
+from dataprovider.files.resources import Resources
 from dataprovider.memory import shared_pickle
 from dataprovider.sources.source import Source
 
@@ -22,6 +24,7 @@ class Segments:
     buckets: int
     requests: int
     cache: int
+    scratch: int | None
 
 
 class Context:
@@ -32,6 +35,9 @@ class Context:
     @cached_property
     def sources(self) -> Sequence[Source]:
         sources: Sequence[Source] = load(self.segments.sources, "the sources")
+        resources = Resources(self.segments.scratch, os.getppid())
+        for source in sources:
+            source.use(resources)
         return sources
 
     @cached_property

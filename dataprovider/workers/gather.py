@@ -12,8 +12,9 @@ from dataprovider.catalog.catalog import Catalog, FileRows
 from dataprovider.catalog.schema import BatchField
 from dataprovider.errors import DataError, blame, some
 from dataprovider.files import stamps
-from dataprovider.files.maps import as_bytes, gather
 from dataprovider.memory.cache import BlockCache
+from dataprovider.memory.copying import as_bytes
+from dataprovider.memory.copying import take_rows as gather
 from dataprovider.memory.requests import ReadRequest
 from dataprovider.sizes import KIB
 from dataprovider.sources.source import Part, Source, as_rows

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import dataprovider as dp
 from dataprovider.sources.hdf5.reading import boxes
-from dataprovider.sources.hdf5.stored import origins
+from dataprovider.sources.hdf5.stored import decode_origins
 from tests.support import catalog_of
 
 TYPES = [
@@ -38,9 +38,6 @@ FILTERS = {
 }
 
 
-pytestmark = pytest.mark.usefixtures("closed_files")
-
-
 def read(path, field, rows=None):
     """The route, and the rows as a reader gets them."""
     source = dp.H5Source(path, {"x": field})
@@ -48,7 +45,8 @@ def read(path, field, rows=None):
     rows = range(part.n_rows) if rows is None else rows
     out = np.empty((len(rows), *part.fields["x"].shape), part.fields["x"].dtype)
     source.read_into(part, rows, {"x": out})
-    return origins(part.key)["x"].arrays[0].route, out
+    (origin,) = decode_origins(part.key).values()
+    return origin.dataset.route, out
 
 
 @given(st.data())

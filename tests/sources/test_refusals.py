@@ -10,8 +10,6 @@ import pytest
 import dataprovider as dp
 from tests.support import catalog_of, numbered, row_numbers, write
 
-pytestmark = pytest.mark.usefixtures("closed_files")
-
 
 def test_every_bad_file_is_listed(tmp_path):
     x, y = np.zeros((500, 4)), np.zeros(500)

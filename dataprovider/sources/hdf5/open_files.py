@@ -5,17 +5,21 @@ import fcntl
 import fnmatch
 import os
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import h5py
 
 from dataprovider.errors import ConfigError, DataError, nearest
+from dataprovider.files.maps import FileMaps
 from dataprovider.files.paths import is_pattern, natural
+from dataprovider.sources.hdf5.stored import Origin, decode_origins
 
 _MAX_FILES = 24  # with their external links, these stay well within a limit of 256 descriptors
 _MAX_DATASETS = 256
+_MAX_PARTS = 1024
 _MAX_SUGGESTIONS = 2000
 _CHUNK_CACHE = 4 << 20
 
@@ -55,9 +59,11 @@ def _diagnose(path: str, error: OSError) -> str:
 
 
 class OpenFiles:
-    """The files and datasets that were used last."""
+    """The files, datasets and parts that one process used last, and its maps."""
 
-    def __init__(self) -> None:
+    def __init__(self, maps: FileMaps) -> None:
+        self.maps = maps
+        self.origins: Callable[[bytes], dict[str, Origin]] = lru_cache(_MAX_PARTS)(decode_origins)
         self._files: OrderedDict[str, Any] = OrderedDict()
         self._datasets: OrderedDict[tuple[str, str], Any] = OrderedDict()
 
@@ -90,13 +96,9 @@ class OpenFiles:
         self._files.clear()
 
 
-pool = OpenFiles()
-os.register_at_fork(before=pool.clear)
-
-
-def find(path: str, name: str) -> Any:
+def find(files: OpenFiles, path: str, name: str) -> Any:
     """The dataset or group called `name`, or an error that offers the nearest name."""
-    file = pool.file(path)
+    file = files.file(path)
     try:
         return file[name]
     except (KeyError, OSError, RuntimeError, ValueError) as error:
@@ -127,9 +129,9 @@ def names_near(file: Any, name: str) -> list[str]:
     return names
 
 
-def match_groups(path: str, patterns: Sequence[str]) -> list[str]:
+def match_groups(files: OpenFiles, path: str, patterns: Sequence[str]) -> list[str]:
     """The groups and datasets that `patterns` name. A plain name must exist; a glob may match nothing."""
-    file, found = pool.file(path), []
+    file, found = files.file(path), []
     for pattern in patterns:
         if is_pattern(pattern) and child(file, pattern) is None:
             found += sorted(set(_walk(file, "", pattern.strip("/").split("/"), ())), key=natural)

@@ -2,9 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +10,12 @@ from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest
 from dataprovider.files import paths
 from dataprovider.sources.hdf5.field import Field
-from dataprovider.sources.hdf5.stored import origins
 from dataprovider.sources.labels import ClassName
-from dataprovider.sources.source import Part, Source
+from dataprovider.sources.source import Part
+from dataprovider.sources.stored_source import FlatRows, StoredSource
+
+if TYPE_CHECKING:
+    from dataprovider.sources.hdf5.open_files import OpenFiles
 
 Fields = str | Field | Sequence[str | Field] | Mapping[str, str | Sequence[str] | Field]
 
@@ -23,7 +24,15 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _GROUPS_AT_A_TIME = 256
 
 
-class H5Source(Source):
+class Piece(NamedTuple):
+    """What one process scans at a time."""
+
+    paths: tuple[str, ...]  # a file, followed by its parallel files
+    groups: Sequence[str | None]
+    n_groups: int  # in the whole file
+
+
+class H5Source(StoredSource):
     """Rows of HDF5 files.
 
     Args:
@@ -59,8 +68,8 @@ class H5Source(Source):
         self.groups = None if groups is None else _group_names(groups)
         if label and (label.window or label.offset):
             raise ConfigError("A label takes no window or offset. Move the other fields instead.")
-        self._masks = {f"{name}_mask": field for name, field in self.fields.items() if field.pad}
-        if clashes := self._masks.keys() & self.fields.keys():
+        masks = {f"{name}_mask" for name, field in self.fields.items() if field.pad}
+        if clashes := masks & self.fields.keys():
             raise ConfigError(f"pad adds a field named {min(clashes)!r}, so yours needs another name.")
 
     def __repr__(self) -> str:
@@ -85,23 +94,35 @@ class H5Source(Source):
                 )
         return list(zip(*columns, strict=True))
 
-    def divide(self, item: tuple[str, ...]) -> list[tuple[tuple[str, ...], Sequence[str | None]]]:
+    @property
+    def _files(self) -> "OpenFiles":
+        from dataprovider.sources.hdf5.open_files import OpenFiles
+
+        return self._resources.pool(OpenFiles)
+
+    def divide(self, item: tuple[str, ...]) -> list[Piece]:
         if self.groups is None:
-            return [(item, [None])]
+            return [Piece(item, [None], 1)]
         from dataprovider.sources.hdf5.open_files import match_groups
 
-        groups = match_groups(item[0], self.groups)
-        return [(item, groups[at : at + _GROUPS_AT_A_TIME]) for at in range(0, len(groups), _GROUPS_AT_A_TIME)]
+        groups = match_groups(self._files, item[0], self.groups)
+        starts = range(0, len(groups), _GROUPS_AT_A_TIME)
+        return [Piece(item, groups[start : start + _GROUPS_AT_A_TIME], len(groups)) for start in starts]
 
-    def scan(self, item: tuple[tuple[str, ...], Sequence[str | None]]) -> list[Part]:
+    def scan(self, item: Piece) -> list[Part]:
         from dataprovider.sources.hdf5.scanning.parts import scan_part
 
-        (path, *others), groups = item
+        path, *others = item.paths
         parallel = dict(zip(self._parallel(), others, strict=True))
+        n_parts = self._resources.n_files * item.n_groups
         parts, errors = [], list[DataProviderError]()
-        for group in groups:
+        for group in item.groups:
             try:
-                parts.append(scan_part(path, group, self.fields, self.label, parallel))
+                parts.append(
+                    scan_part(
+                        self._files, path, group, self.fields, label=self.label, parallel=parallel, n_parts=n_parts
+                    )
+                )
             except DataProviderError as error:
                 errors.append(error)
             except (OSError, RuntimeError, KeyError, ValueError) as error:
@@ -111,54 +132,49 @@ class H5Source(Source):
         return parts
 
     def nothing_found(self) -> ConfigError:
-        from dataprovider.sources.hdf5 import open_files
+        from dataprovider.sources.hdf5.open_files import names_near
 
         path, pattern = self.locate()[0][0], (self.groups or ("",))[0]
-        offer = nearest(pattern, open_files.names_near(open_files.pool.file(path), pattern))
+        offer = nearest(pattern, names_near(self._files.file(path), pattern))
         return ConfigError(f"groups={pattern!r} matches nothing in {path}. {offer}")
 
     def filter(self, part: Part, function: Callable[..., Any]) -> Any:
-        from dataprovider.sources.hdf5 import open_files
-        from dataprovider.sources.hdf5.reading import boxes
+        from dataprovider.sources.hdf5.reading.boxes import load_filters
 
-        for origin in origins(part.key).values():
-            for stored in origin.arrays:
-                boxes.load_filters(stored)
+        for origin in self._files.origins(part.key).values():
+            if origin.dataset:
+                load_filters(origin.dataset)
         path = part.stamps[0].path
-        file, group = open_files.pool.file(path), part.name[len(path) + 2 :]
+        file, group = self._files.file(path), part.name[len(path) + 2 :]
         names = [name for field in self.fields.values() if not field.file for name in field.datasets]
-        return (
-            np.asarray(result) if hasattr(result := function(file[group] if group else file, names), "id") else result
-        )
+        result = function(file[group] if group else file, names)
+        return np.asarray(result) if hasattr(result, "id") else result
 
-    @cached_property
-    def _reading(self) -> ModuleType:
-        from dataprovider.sources.hdf5.reading import fields
+    def read_stored(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
+        from dataprovider.sources.hdf5.reading.rows import read_kept
 
-        return fields
-
-    def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for name in fields:
-            if (info := part.fields[name]).varies:
-                found[name] = self._reading.read_varying(self.fields[name], origins(part.key)[name], rows)
-            else:
-                found[name] = np.empty((len(rows), *info.shape), info.dtype)
-                self.read_into(part, rows, {name: found[name]})
-        return found
-
-    def read_into(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
+        files = self._files
         for name, target in out.items():
-            if name in self._masks:
-                stored = self._reading.stored_rows(self._masks[name], rows)
-                target[...] = (stored >= 0) & (stored < part.n_rows)
-            else:
-                self._reading.read_fixed(self.fields[name], origins(part.key)[name], part.n_rows, rows, target)
+            read_kept(files, files.origins(part.key)[name], rows, target)
+
+    def read_varying(self, part: Part, rows: Rows, array: str) -> list[Any]:
+        from dataprovider.sources.hdf5.reading.varying import read_varying
+
+        return read_varying(self._files, self._files.origins(part.key)[array], rows)
+
+    def read_flat(self, part: Part, rows: range, array: str) -> FlatRows:
+        from dataprovider.sources.hdf5.reading.varying import read_flat
+
+        return read_flat(self._files, self._files.origins(part.key)[array], rows)
 
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:
-        for name in fields:
-            if name in self.fields:
-                self._reading.read_ahead(self.fields[name], origins(part.key)[name], part.n_rows, rows)
+        from dataprovider.sources.hdf5.reading.read_ahead import read_ahead
+
+        views = self.layout_of(part).views
+        wanted = {(term.array, views[name].offset, views[name].length) for name in fields for term in views[name].terms}
+        for array, offset, length in wanted:
+            stored_rows = range(max(0, rows.start + offset), min(part.n_rows, rows.stop + offset + length - 1))
+            read_ahead(self._files.origins(part.key)[array], stored_rows)
 
 
 def is_hdf5(path: str) -> bool:

@@ -14,6 +14,7 @@ FILE_NAME = "samples.sqlite"
 VERSION = 1
 _APPLICATION = 0x44505353
 _BUSY_SECONDS = 120
+_MAPPED_BYTES = 1 << 40
 
 # A sample's id is `set << 40 | number`, where `number` counts all that were ever added to the set.
 _TABLES = (
@@ -53,6 +54,20 @@ class Database:
             except (sqlite3.Error, OSError) as error:
                 raise DataError(f"The sample store {self.path} cannot be used: {error}.") from None
 
+    @contextmanager
+    def unmapped(self) -> Iterator[None]:
+        """For a pass over every sample, which through the map would make the whole file part of this process."""
+        with _lock:
+            self._map(0)
+            try:
+                yield
+            finally:
+                self._map(_MAPPED_BYTES)
+
+    def _map(self, size: int) -> None:
+        with self.transaction() as db:
+            db.execute(f"PRAGMA mmap_size = {size}")
+
     def _connect(self, create: bool) -> sqlite3.Connection:
         if create and not self.path.exists():
             self._create()
@@ -71,7 +86,7 @@ class Database:
                     f"{self.path} has format version {version}, and this release reads {VERSION}. Upgrade it."
                 )
             connection.execute("PRAGMA synchronous = NORMAL")
-            connection.execute(f"PRAGMA mmap_size = {1 << 40}")
+            connection.execute(f"PRAGMA mmap_size = {_MAPPED_BYTES}")
         except BaseException:
             connection.close()
             raise

@@ -4,12 +4,13 @@ import json
 import os
 from collections.abc import Sequence
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, Self
 
 from msgspec.structs import replace
 
 from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError, nearest
+from dataprovider.sources.labels import Labels
 from dataprovider.sources.source import LiveSource, Part, Ragged
 from dataprovider.sources.store import encoding, reservoir
 from dataprovider.sources.store.database import Database
@@ -17,6 +18,8 @@ from dataprovider.sources.store.reservoir import NUMBERS, SHIFT
 
 
 class StoreSource(LiveSource):
+    """A part's key has the first id of its set, the sample in each slot, and the fields as they are encoded."""
+
     def __init__(
         self, database: Database, name: str, ragged: Ragged | None, longest_first: bool, owner: object, **common: Any
     ) -> None:
@@ -45,12 +48,24 @@ class StoreSource(LiveSource):
                 own = reservoir.find(db, "id", wanted >> SHIFT)
                 if own is None or own.name != self._name or not own.floor <= wanted & NUMBERS <= own.added:
                     return None
-            # Workers come and go, so the pins are the coordinator's.
-            holder = os.getppid(), self._holder
+            holder = self._resources.owner, self._holder  # workers come and go
             db.execute("DELETE FROM pins WHERE pid = ? AND holder = ?", holder)
             db.executemany("INSERT INTO pins VALUES (?, ?, ?)", [(each, *holder) for each in {wanted, *keep}])
             reservoir.drop_cleared(db)
             return wanted
+
+    def release(self) -> None:
+        with self._database.transaction(write=True) as db:
+            db.execute("DELETE FROM pins WHERE pid = ? AND holder = ?", (self._resources.owner, self._holder))
+
+    def private_copy(self) -> Self:
+        own = super().private_copy()
+        own._holder = os.urandom(8).hex()
+        return own
+
+    def labels(self, part: Part) -> Labels:
+        with self._database.unmapped():
+            return super().labels(part)
 
     def scan(self, item: int) -> list[Part]:
         with self._database.transaction() as db:

@@ -38,9 +38,10 @@ class Text(Struct, frozen=True):
     unpacked: bool
 
     @contextmanager
-    def open(self) -> Iterator[int]:
+    def open(self, scratch_fd: int | None) -> Iterator[int]:
         if self.unpacked:
-            yield scratch.fds[0]
+            assert scratch_fd is not None
+            yield scratch_fd
         else:
             with opened(self.stamp.path) as fd:
                 yield fd
@@ -52,12 +53,12 @@ class Piece(Struct, frozen=True):
     size: int
     first_line: int
 
-    def read(self) -> bytes:
-        with self.text.open() as fd:
+    def read(self, scratch_fd: int | None) -> bytes:
+        with self.text.open(scratch_fd) as fd:
             return os.pread(fd, self.size, self.offset)
 
 
-def cut(path: str, encoding: str) -> list[Piece]:
+def cut(path: str, encoding: str, scratch_fd: int | None) -> list[Piece]:
     """There is always a first piece, so that an empty file still counts as a file."""
     stamp, line = Stamp.of(path), 1
     pieces: list[Piece] = []
@@ -73,7 +74,8 @@ def cut(path: str, encoding: str) -> list[Piece]:
             recoded = "\n".encode(encoding) != b"\n" or (b"\r" in head[:-1] and b"\n" not in head)
             text = Text(stamp, "utf-8" if recoded else encoding, packed or recoded)
             for data in _recoded(file, encoding) if recoded else _whole_lines(file):
-                pieces.append(Piece(text, scratch.append(data, path) if text.unpacked else offset, len(data), line))
+                start = scratch.append(scratch_fd, data, path) if text.unpacked else offset
+                pieces.append(Piece(text, start, len(data), line))
                 offset, line = offset + len(data), line + data.count(b"\n")
                 if len(data) - data.rfind(b"\n") - 1 > LINE_LIMIT:
                     raise too_long(path, line)

@@ -78,10 +78,10 @@ class TextSource(Source):
         return paths.expand(self.path, is_text)
 
     def divide(self, item: str) -> list[Piece]:
-        return pieces.cut(item, self.encoding)
+        return pieces.cut(item, self.encoding, self._resources.scratch)
 
     def scan(self, item: Piece) -> list[Part]:
-        data, path = item.read(), item.text.stamp.path
+        data, path = item.read(self._resources.scratch), item.text.stamp.path
         starts, lengths, rows, numbers, offset = [], [], list[Any](), [], item.offset
         header = self.header and item.first_line == 1
         for number, raw in enumerate(data.split(b"\n"), item.first_line):
@@ -160,7 +160,7 @@ class TextSource(Source):
     def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
         lines: _Lines = part.key
         text, starts = lines.pieces[0].text, lines.starts[rows]
-        with text.open() as fd:
+        with text.open(self._resources.scratch) as fd:
             raw = [os.pread(fd, n, at) for n, at in zip(lines.lengths[rows].tolist(), starts.tolist(), strict=True)]
         if self.parse is None:
             return {"line": [line.decode(text.encoding) for line in raw]}
@@ -173,9 +173,8 @@ class TextSource(Source):
                     raise ValueError("parse gave fewer rows than when the file was indexed; it must not be random")
             except Exception as error:
                 piece = next(each for each in lines.pieces if each.offset <= start < each.offset + each.size)
-                raise _bad_line(
-                    part.name, piece.first_line + piece.read().count(b"\n", 0, start - piece.offset), error
-                ) from None
+                earlier = piece.read(self._resources.scratch).count(b"\n", 0, start - piece.offset)
+                raise _bad_line(part.name, piece.first_line + earlier, error) from None
             found.append(made[nth])
         columns = items.columns(found)
         return {name: items.conform(items.stack(columns[name]), part.fields[name]) for name in fields}

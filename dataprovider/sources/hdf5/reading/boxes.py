@@ -2,6 +2,9 @@
 
 import itertools
 import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -9,9 +12,9 @@ import numpy as np
 from dataprovider.array_types import Array
 from dataprovider.files import maps
 from dataprovider.sizes import MIB
-from dataprovider.sources.hdf5 import open_files
+from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import filters
-from dataprovider.sources.hdf5.reading.raw_chunks import raw_chunks
+from dataprovider.sources.hdf5.reading.raw_chunks import fetcher
 from dataprovider.sources.hdf5.stored import StoredDataset
 
 Box = tuple[range, ...]
@@ -22,19 +25,35 @@ _MAX_BAND_BYTES = 8 * MIB
 _MIN_TRANSPOSED = 8  # one transposed copy of 32 columns is four times as fast as 32 copies; of 3, it is slower
 
 
-def read_box(stored: StoredDataset, box: Box, out: Array) -> None:
+def read_box(files: OpenFiles, stored: StoredDataset, box: Box, out: Array) -> None:
     """Fill `out`, which has the stored type and the box's shape, and any strides."""
     if not out.size:
         return
     if stored.route == "chunks":
-        _Chunks(stored, out.nbytes).read(box, out)
+        Chunks(files, stored, out.nbytes).read(box, out)
+    elif stored.route == "pieces":
+        for source, rows, own in pieces_of(stored, box[0]):
+            read_box(files, source, (rows, *box[1:]), out[own])
     elif stored.route == "h5py":
-        _read_through_h5py(stored, box, out)
+        _read_through_h5py(files, stored, box, out)
     elif box and out.flags.c_contiguous and out.shape[1:] == stored.shape[1:]:
         maps.read_exactly(stored.holder.path, stored.offset + box[0].start * (out.nbytes // len(out)), out)
     else:
-        memory = maps.maps.bytes_of(stored.holder, out.nbytes)
+        memory = files.maps.bytes_of(stored.holder, out.nbytes)
         out[...] = np.ndarray(stored.shape, stored.dtype, memory, stored.offset)[_slices(box)]
+
+
+def pieces_of(virtual: StoredDataset, rows: range) -> Iterator[tuple[StoredDataset, range, slice]]:
+    """For each piece that holds some of `rows`: its source, the rows there, and their places among `rows`."""
+    pieces = virtual.pieces
+    for index in range(bisect_right(pieces, rows.start, key=itemgetter(0)) - 1, len(pieces)):
+        first, source, first_there = pieces[index]
+        if first >= rows.stop:
+            return
+        start = max(first, rows.start)
+        stop = min(rows.stop, pieces[index + 1][0]) if index + 1 < len(pieces) else rows.stop
+        there = range(start - first + first_there, stop - first + first_there)
+        yield virtual.sources[source], there, slice(start - rows.start, stop - rows.start)
 
 
 def load_filters(stored: StoredDataset) -> None:
@@ -42,46 +61,51 @@ def load_filters(stored: StoredDataset) -> None:
         filters.available(number)
 
 
-def dataset_of(stored: StoredDataset) -> Any:
+def dataset_of(files: OpenFiles, stored: StoredDataset) -> Any:
     load_filters(stored)
-    return open_files.pool.dataset(stored.path, stored.name, stored.external_folder)
+    return files.dataset(stored.path, stored.name, stored.external_folder)
 
 
 def _slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(axis.start, axis.stop) for axis in box)
 
 
-def _read_through_h5py(stored: StoredDataset, box: Box, out: Array) -> None:
-    if stored.piece is None:
-        _read_few_chunks_a_call(stored, box, out)
+def _read_through_h5py(files: OpenFiles, stored: StoredDataset, box: Box, out: Array) -> None:
+    if (most := stored.most_at_once) is None:
+        _read_few_chunks_a_call(files, stored, box, out)
         return
-    steps = [range(0, len(axis), step) for axis, step in zip(box, stored.piece, strict=False)]
+    steps = [range(0, len(axis), step) for axis, step in zip(box, most, strict=False)]
     for corner in itertools.product(*steps):
-        within = tuple(slice(start, start + step) for start, step in zip(corner, stored.piece, strict=True))
+        within = tuple(slice(start, start + step) for start, step in zip(corner, most, strict=True))
         piece = tuple(axis[each] for axis, each in zip(box, within, strict=False))
-        _read_few_chunks_a_call(stored, piece + box[len(piece) :], out[within])
-        open_files.pool.close(stored.path)
+        _read_few_chunks_a_call(files, stored, piece + box[len(piece) :], out[within])
+        files.close(stored.path)
 
 
-def _read_few_chunks_a_call(stored: StoredDataset, box: Box, out: Array) -> None:
+def _read_few_chunks_a_call(files: OpenFiles, stored: StoredDataset, box: Box, out: Array) -> None:
     counts = [-(-len(axis) // length) for axis, length in zip(box, stored.chunks or (), strict=False)]
     if stored.chunks is None or math.prod(counts) <= _MAX_CHUNKS_A_CALL:
+        dataset = dataset_of(files, stored)
+        if out.dtype.names and out.dtype.names != dataset.dtype.base.names:  # HDF5 then leaves the other members alone
+            dataset = dataset.fields(list(out.dtype.names))
         inner: Any = (..., *_slices(box[stored.rank :]))
-        out[...] = np.asarray(dataset_of(stored)[_slices(box[: stored.rank])], out.dtype)[inner]
+        out[...] = np.asarray(dataset[_slices(box[: stored.rank])], out.dtype)[inner]
         return
     axis = counts.index(max(counts))
     middle = counts[axis] // 2 * stored.chunks[axis]
     for half in (slice(middle), slice(middle, None)):
         part = (*box[:axis], box[axis][half], *box[axis + 1 :])
-        _read_few_chunks_a_call(stored, part, out[(*[slice(None)] * axis, half)])
+        _read_few_chunks_a_call(files, stored, part, out[(*[slice(None)] * axis, half)])
 
 
-class _Chunks:
-    def __init__(self, stored: StoredDataset, wanted: int) -> None:
+class Chunks:
+    """Decodes the chunks of one dataset, for one read of about `wanted` bytes."""
+
+    def __init__(self, files: OpenFiles, stored: StoredDataset, wanted: int) -> None:
         assert stored.chunks is not None
-        self._stored, self._shape = stored, stored.chunks
+        self._files, self._stored, self._shape = files, stored, stored.chunks
         self._nbytes = math.prod(self._shape) * stored.dtype.itemsize
-        self._fetch = raw_chunks(stored).fetcher(-(-wanted // self._nbytes), self._nbytes)
+        self._fetch = fetcher(files, stored, self._nbytes, wanted)
         self._chunk = np.empty(self._shape, stored.dtype)
 
     def read(self, box: Box, out: Array) -> None:
@@ -100,6 +124,13 @@ class _Chunks:
                 band = self._band([(*corner, start) for start in starts], part)
                 if band is not part:
                     part[...] = band[(*source, slice(takes[0].start, takes[0].start + part.shape[-1]))]
+
+    def read_row(self, row: int, out: Array) -> None:
+        """Where each row has chunks of its own. `out` is C-contiguous, and has that one row."""
+        if self._shape[1:] == self._stored.shape[1:]:
+            self._decode((row, *[0] * (len(self._shape) - 1)), out.reshape(-1).view(np.uint8))
+        else:
+            self.read((range(row, row + 1), *map(range, self._stored.shape[1:])), out)
 
     def _band(self, corners: list[tuple[int, ...]], out: Array) -> Array:
         """Chunks side by side on the last axis, in `out` if that has their shape.
@@ -143,9 +174,12 @@ class _Chunks:
         if raw and not (len(raw) == self._nbytes and stored.pipeline and self._at_edge(corner)):
             filters.decode(raw, stored.pipeline, skipped, out)
             return
+        if stored.raw:
+            out[...] = 0
+            return
         box = tuple(range(a, min(a + n, end)) for a, n, end in zip(corner, self._shape, stored.shape, strict=True))
         chunk = out.view(stored.dtype).reshape(self._shape)
-        _read_through_h5py(stored, box, chunk[tuple(slice(len(axis)) for axis in box)])
+        _read_through_h5py(self._files, stored, box, chunk[tuple(slice(len(axis)) for axis in box)])
 
     def _at_edge(self, corner: tuple[int, ...]) -> bool:
         return any(a + n > end for a, n, end in zip(corner, self._shape, self._stored.shape, strict=True))

@@ -3,6 +3,8 @@
 import math
 import os
 import zlib
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import h5py
@@ -13,9 +15,10 @@ from dataprovider.errors import DataError
 from dataprovider.files.maps import opened
 from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import KIB, format_size
-from dataprovider.sources.hdf5 import open_files
+from dataprovider.sources.hdf5.open_files import OpenFiles, find
 from dataprovider.sources.hdf5.reading import filters
-from dataprovider.sources.hdf5.stored import Filter, Route, StoredDataset
+from dataprovider.sources.hdf5.scanning import addresses, virtual
+from dataprovider.sources.hdf5.stored import Filter, StoredDataset, chunk_grid
 
 _SAMPLE_BYTES = 4 * KIB  # at each end of a dataset, for its checksum
 _SMALL_CHUNK = 4 * KIB  # below this, HDF5's loop over plain chunks beats one in Python
@@ -33,79 +36,107 @@ class Examined(Struct):
     sparse: bool  # far more is declared than the files hold
 
 
-def examine(path: str, name: str, dataset: Any, stamp: Stamp) -> Examined:
-    where = f"{path}: {name!r}"
-    try:
-        dtype = dataset.dtype
-    except (TypeError, ValueError) as error:
-        raise DataError(f"{where} has a type that h5py cannot read: {error}") from None
-    space = (0,) if dataset.shape is None else dataset.shape
-    shape, nbytes = (*space, *dtype.shape), math.prod(space) * dtype.itemsize
-    real = os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset.id)))
-    holder = stamp if real == os.path.abspath(path) else Stamp.of(real)
-    plist = dataset.id.get_create_plist()
-    layout, stamps = plist.get_layout(), [stamp, holder]
-    chunks = (*plist.get_chunk(), *dtype.shape) if layout == h5py.h5d.CHUNKED else None
-    pipeline = _pipeline(plist)
-    route: Route = "h5py"
-    offset, sample, folder, piece = 0, b"", None, None
+class Examiner:
+    """Examines the datasets of one part, each once, and lists as many of their chunks as `most_chunks` allows."""
 
-    if layout == h5py.h5d.VIRTUAL:
-        reason = "it is virtual"
-        sources, extent = _virtual_sources(where, dataset, holder)
-        stamps += [each for source in sources for each in source.stamps]
-        pipeline = tuple({each: None for source in sources for each in source.stored.pipeline})
-        chunks = next((s.stored.chunks for s in sources if len(s.stored.shape) == len(shape)), None)
-        sample = repr([source.checksum for source in sources]).encode()
-        if len({each.path for each in stamps}) > _VIRTUAL_FILES:
-            piece = tuple(length * _VIRTUAL_FILES for length in extent)
-    elif plist.get_external_count():
-        reason = "its bytes are in external files"
-        folder, external = _external_files(where, plist, real, nbytes)
-        stamps += external
-        sample = _ends(external[0].path, plist.get_external(0)[1], min(nbytes, plist.get_external(0)[2]))
-    elif layout == h5py.h5d.COMPACT:
-        reason = "it is stored in its header"
-        sample = b"" if dtype.hasobject or not nbytes else np.asarray(dataset[()]).tobytes()
-    elif chunks is None:
-        # Behind a user block, storage that was never allocated has an offset all the same.
-        if written := nbytes > 0 and dataset.id.get_storage_size() > 0:
-            offset = dataset.id.get_offset()
-            if not dtype.hasobject and offset + dataset.id.get_storage_size() > holder.size:
-                raise DataError(f"{where} reaches beyond the end of the file, which is truncated or corrupt.")
-            sample = _ends(real, offset, dataset.id.get_storage_size())
-        reason = _needs_conversion(dataset) or ("" if written else "it was never written")
-        if not reason:
-            route, reason = "map", "it is contiguous and uncompressed"
-    else:
-        # Asking for one chunk is unsafe while none was ever written: HDF5 then returns an uninitialised size.
-        first = dataset.id.chunk_iter(lambda chunk: chunk) if hasattr(dataset.id, "chunk_iter") and nbytes else None
-        if first is not None and first.size <= holder.size:
-            sample = dataset.id.read_direct_chunk(first.chunk_offset)[1]
-        reason = _needs_conversion(dataset) or _needs_library(pipeline, math.prod(chunks) * dtype.base.itemsize, first)
-        if not reason:
-            route, reason = "chunks", "its chunks are decoded directly"
+    def __init__(self, files: OpenFiles, most_chunks: int = 0) -> None:
+        self.files, self._chunks_left = files, most_chunks
+        self._known: dict[tuple[str, str], Examined] = {}
+        self.stamp_of: Callable[[str], Stamp] = cache(Stamp.of)
 
-    if route == "h5py" and (missing := [number for number, _ in pipeline if not filters.available(number)]):
-        raise DataError(
-            f"{where} needs the HDF5 filter {filters.name_of(missing[0])}, which is not installed. Most filters come "
-            "with `pip install hdf5plugin`; for others, set HDF5_PLUGIN_PATH."
-        )
-    if reason == _CONVERTED and nbytes:
+    def examine(self, path: str, name: str, dataset: Any = None) -> Examined:
+        if (path, name) not in self._known:
+            stamp = self.stamp_of(path)
+            dataset = find(self.files, path, name) if dataset is None else dataset
+            self._known[path, name] = self._examine(path, name, dataset, stamp)
+        return self._known[path, name]
+
+    def _examine(self, path: str, name: str, dataset: Any, stamp: Stamp) -> Examined:
+        where = f"{path}: {name!r}"
         try:
-            dataset[(slice(1),) * len(space)]
-        except (OSError, TypeError) as error:
+            dtype = dataset.dtype
+        except (TypeError, ValueError) as error:
             raise DataError(f"{where} has a type that h5py cannot read: {error}") from None
-    stored = StoredDataset(
-        path, name, dtype.base, shape, len(space), route, holder, offset, chunks, pipeline, folder, piece
-    )
-    stamps = list(dict.fromkeys(stamps))
-    return Examined(stored, reason, stamps, zlib.crc32(sample), nbytes > _SPARSE * sum(each.size for each in stamps))
+        space = (0,) if dataset.shape is None else dataset.shape
+        shape, nbytes = (*space, *dtype.shape), math.prod(space) * dtype.itemsize
+        real = os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset.id)))
+        holder = stamp if real == os.path.abspath(path) else Stamp.of(real)
+        plist = dataset.id.get_create_plist()
+        layout, stamps = plist.get_layout(), [stamp, holder]
+        chunks = (*plist.get_chunk(), *dtype.shape) if layout == h5py.h5d.CHUNKED else None
+        pipeline = _pipeline(plist)
+        stored = StoredDataset(
+            path, name, dtype.base, shape, len(space), "h5py", holder, chunks=chunks, pipeline=pipeline
+        )
+        sample = b""
+
+        if layout == h5py.h5d.VIRTUAL:
+            mappings = virtual.mappings_of(self.files, where, dataset, holder.path)
+            sources = [self.examine(*each) for each in mappings.sources]
+            stamps += [each for source in sources for each in source.stamps]
+            stored.pipeline = pipeline = tuple({each: None for source in sources for each in source.stored.pipeline})
+            stored.chunks = next((s.stored.chunks for s in sources if len(s.stored.shape) == len(shape)), None)
+            sample = repr([source.checksum for source in sources]).encode()
+            reason = "it is virtual"
+            if len({each.path for each in stamps}) > _VIRTUAL_FILES:
+                stored.most_at_once = tuple(length * _VIRTUAL_FILES for length in mappings.least_extent)
+            if mappings.pieces and not dtype.hasobject:
+                stored.route, reason = "pieces", "it is virtual, and made of whole rows"
+                stored.sources, stored.pieces = tuple(source.stored for source in sources), mappings.pieces
+        elif plist.get_external_count():
+            reason = "its bytes are in external files"
+            stored.external_folder, external = _external_files(where, plist, real, nbytes)
+            stamps += external
+            sample = _ends(external[0].path, plist.get_external(0)[1], min(nbytes, plist.get_external(0)[2]))
+        elif layout == h5py.h5d.COMPACT:
+            reason = "it is stored in its header"
+            sample = b"" if dtype.hasobject or not nbytes else np.asarray(dataset[()]).tobytes()
+        elif chunks is None:
+            # Behind a user block, storage that was never allocated has an offset all the same.
+            if written := nbytes > 0 and dataset.id.get_storage_size() > 0:
+                stored.offset = offset = dataset.id.get_offset()
+                if not dtype.hasobject and offset + dataset.id.get_storage_size() > holder.size:
+                    raise DataError(f"{where} reaches beyond the end of the file, which is truncated or corrupt.")
+                sample = _ends(real, offset, dataset.id.get_storage_size())
+            reason = _needs_conversion(dataset) or ("" if written else "it was never written")
+            if not reason:
+                stored.route, reason = "map", "it is contiguous and uncompressed"
+        else:
+            # Asking for one chunk is unsafe while none was ever written: HDF5 then returns an uninitialised size.
+            first = dataset.id.chunk_iter(lambda chunk: chunk) if hasattr(dataset.id, "chunk_iter") and nbytes else None
+            if first is not None and first.size <= holder.size:
+                sample = dataset.id.read_direct_chunk(first.chunk_offset)[1]
+            reason = _needs_conversion(dataset) or _needs_library(
+                pipeline, math.prod(chunks) * dtype.base.itemsize, first
+            )
+            if not reason:
+                stored.route, reason = "chunks", "its chunks are decoded directly"
+                self._list_chunks(stored, dataset)
+
+        if stored.route == "h5py" and (missing := [number for number, _ in pipeline if not filters.available(number)]):
+            raise DataError(
+                f"{where} needs the HDF5 filter {filters.name_of(missing[0])}, which is not installed. Most filters "
+                "come with `pip install hdf5plugin`; for others, set HDF5_PLUGIN_PATH."
+            )
+        if reason == _CONVERTED and nbytes:
+            try:
+                dataset[(slice(1),) * len(space)]
+            except (OSError, TypeError) as error:
+                raise DataError(f"{where} has a type that h5py cannot read: {error}") from None
+        stamps = list(dict.fromkeys(stamps))
+        sparse = nbytes > _SPARSE * sum(each.size for each in stamps)
+        return Examined(stored, reason, stamps, zlib.crc32(sample), sparse)
+
+    def _list_chunks(self, stored: StoredDataset, dataset: Any) -> None:
+        assert stored.chunks is not None
+        count = math.prod(chunk_grid(stored.shape[: stored.rank], stored.chunks))
+        if count <= self._chunks_left:
+            self._chunks_left -= count
+            stored.chunk_list = addresses.list_chunks(stored, dataset)
 
 
 def declared(stored: StoredDataset) -> str:
-    size = math.prod(stored.shape) * stored.dtype.itemsize
-    return f"{stored.path}: {stored.name!r} declares the shape {stored.shape} ({format_size(size)})"
+    return f"{stored.path}: {stored.name!r} declares the shape {stored.shape} ({format_size(stored.nbytes)})"
 
 
 def _pipeline(plist: Any) -> tuple[Filter, ...]:
@@ -151,49 +182,3 @@ def _external_files(where: str, plist: Any, path: str, nbytes: int) -> tuple[str
         stamps += [Stamp.of(file)] if used or not stamps else []
         nbytes -= used
     return folder, stamps
-
-
-def _virtual_sources(where: str, dataset: Any, holder: Stamp) -> tuple[list[Examined], tuple[int, ...]]:
-    """Every source, and their least extent on each axis. For a source that is missing, HDF5 gives fill values."""
-    found: dict[tuple[str, str], Examined] = {}
-    extent = dataset.shape
-    for target, file_name, name, selection in dataset.virtual_sources():
-        if "%b" in file_name or "%b" in name:  # a numbered series, which HDF5 ends at the first gap
-            continue
-        path, name = _virtual_file(file_name.replace("%%", "%"), holder.path), name.replace("%%", "%")
-        problem = f"{where} is virtual, and its source {name!r} in {path}"
-        if (path, name) not in found:
-            if not os.path.exists(path) or name not in open_files.pool.file(path):
-                raise DataError(f"{problem} is missing. HDF5 would give fill values. Put the source there.")
-            found[path, name] = examine(path, name, open_files.find(path, name), Stamp.of(path))
-        held = found[path, name].stored.shape[: found[path, name].stored.rank]
-        if not _bounded(target):
-            continue
-        if selection.get_select_type() == h5py.h5s.SEL_ALL:
-            short = math.prod(held) < target.get_select_npoints()
-        else:
-            short = any(last >= length for last, length in zip(selection.get_select_bounds()[1], held, strict=False))
-        if short:
-            raise DataError(f"{problem} has the shape {held}, which is less than is mapped from it.")
-        low, high = target.get_select_bounds()
-        extent = tuple(min(least, b - a + 1) for least, a, b in zip(extent, low, high, strict=True))
-    return list(found.values()), extent
-
-
-def _bounded(space: Any) -> bool:
-    if space.get_select_type() == h5py.h5s.SEL_HYPERSLABS and space.is_regular_hyperslab():
-        return not any(h5py.h5s.UNLIMITED in each for each in space.get_regular_hyperslab())
-    return bool(space.get_select_npoints() and space.shape)
-
-
-def _virtual_file(name: str, own: str) -> str:
-    """The file that HDF5 will take for a source, by its own order of search."""
-    if name == ".":
-        return own
-    if os.path.isabs(name) and os.path.exists(name):
-        return name
-    origin, relative = os.path.dirname(own), os.path.basename(name) if os.path.isabs(name) else name
-    prefixes = [each.replace("${ORIGIN}", origin) for each in os.environ.get("HDF5_VDS_PREFIX", "").split(":") if each]
-    folders = [*prefixes, origin, os.getcwd(), os.path.dirname(os.path.realpath(own))]
-    candidates = [os.path.abspath(os.path.join(folder, relative)) for folder in folders]
-    return next((each for each in candidates if os.path.exists(each)), os.path.join(origin, name))

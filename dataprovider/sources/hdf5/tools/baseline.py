@@ -5,19 +5,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dataprovider.files.maps import FileMaps
+from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import boxes
 from dataprovider.sources.hdf5.source import H5Source
-from dataprovider.sources.hdf5.stored import origins
 
 _FILES = 8  # of each source; they are opened beforehand, which favours h5py
 
 
 def rate(sources: Sequence[H5Source], seconds: float) -> tuple[int, int, float] | None:
     """Rows, bytes and seconds."""
+    files = OpenFiles(FileMaps())
     parts = [
         (
             part.n_rows,
-            [(boxes.dataset_of(each), origin.axis) for origin in origins(part.key).values() for each in origin.arrays],
+            [
+                (boxes.dataset_of(files, each.dataset), each.axis)
+                for each in files.origins(part.key).values()
+                if each.dataset
+            ],
         )
         for source in sources[:_FILES]
         for item in source.locate()[:_FILES]

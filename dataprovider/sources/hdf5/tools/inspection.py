@@ -9,15 +9,15 @@ import h5py
 
 from dataprovider.errors import DataError, DataProviderError
 from dataprovider.files import paths
-from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import GIB, KIB, MIB, format_size
 from dataprovider.sources.hdf5 import open_files
+from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import filters
 from dataprovider.sources.hdf5.scanning import storage
 from dataprovider.sources.hdf5.source import is_hdf5
 from dataprovider.sources.hdf5.stored import StoredDataset
 
-_ROUTES = {"map": "memory map", "chunks": "direct decoding", "h5py": "h5py"}
+_ROUTES = {"map": "memory map", "chunks": "direct decoding", "pieces": "its sources", "h5py": "h5py"}
 _REPACK = "`dataprovider pack` rewrites it with chunks that suit shuffling."
 _LONG_BLOCK = 64 * MIB  # 64 such blocks make a window of 4 GiB
 _MANY_CHUNKS = 1000
@@ -39,14 +39,14 @@ def expand(given: Sequence[str]) -> list[str]:
     return paths.expand(paths.absolute(given), is_hdf5)
 
 
-def entries(path: str) -> list[Entry]:
-    stamp, found = Stamp.of(path), []
-    for name in _dataset_names(path):
+def entries(files: OpenFiles, path: str) -> list[Entry]:
+    examiner, found = storage.Examiner(files), []
+    for name in _dataset_names(files, path):
         found.append(entry := Entry(name))
         try:
-            dataset = open_files.find(path, name)
+            dataset = open_files.find(files, path, name)
             entry.shape, entry.chunks = dataset.shape, dataset.chunks
-            examined = storage.examine(path, name, dataset, stamp)
+            examined = examiner.examine(path, name, dataset)
             entry.dtype = "text" if h5py.check_string_dtype(dataset.dtype) else _type_name(dataset.dtype)
         except (DataProviderError, OSError, RuntimeError) as error:
             entry.reason = str(error).removeprefix(f"{path}: ")
@@ -64,7 +64,7 @@ def _type_name(dtype: Any) -> str:
 
 
 def _warnings(stored: StoredDataset) -> list[str]:
-    found, nbytes = [], math.prod(stored.shape) * stored.dtype.itemsize
+    found, nbytes = [], stored.nbytes
     if stored.chunks and nbytes:
         chunk = math.prod(stored.chunks) * stored.dtype.itemsize
         block = nbytes // stored.shape[0] * min(stored.chunks[0], stored.shape[0])
@@ -75,14 +75,12 @@ def _warnings(stored: StoredDataset) -> list[str]:
             )
         if chunk < 4 * KIB and nbytes > _MANY_CHUNKS * chunk:
             found.append(f"Its chunks hold only {format_size(chunk)}, which makes it slow to read. {_REPACK}")
-    if stored.dtype.hasobject and math.prod(stored.shape) > _MANY_CHUNKS:
-        found.append("Rows of variable length are fetched one by one through HDF5, which is slow for small rows.")
     return found
 
 
-def _dataset_names(path: str) -> list[str]:
+def _dataset_names(files: OpenFiles, path: str) -> list[str]:
     """Also those behind soft and external links, and links that are broken."""
-    file = open_files.pool.file(path)
+    file = files.file(path)
     names: list[str] = []
     try:
         file.id.links.visit(lambda name: names.append(name.decode(errors="surrogateescape")))

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from dataprovider.errors import ConfigError, DataProviderError, some
+from dataprovider.files.maps import FileMaps
 from dataprovider.sources.hdf5 import open_files
 from dataprovider.sources.hdf5.field import UNSET, Field
-from dataprovider.sources.hdf5.scanning.parts import is_matlab, scan_part
+from dataprovider.sources.hdf5.open_files import OpenFiles
+from dataprovider.sources.hdf5.scanning.fields import is_matlab
+from dataprovider.sources.hdf5.scanning.parts import scan_part
 from dataprovider.sources.hdf5.tools import inspection
 from dataprovider.sources.source import Part
 
@@ -26,13 +29,16 @@ class Suggestion:
 
 
 def suggest(paths: Sequence[str]) -> Suggestion:
-    names = [entry.name for entry in inspection.entries(paths[0]) if entry.read_path and entry.shape]
-    groups, names = _numbered(paths[0], names) or (None, names)
+    files = OpenFiles(FileMaps())
+    names = [entry.name for entry in inspection.entries(files, paths[0]) if entry.read_path and entry.shape]
+    groups, names = _numbered(files, paths[0], names) or (None, names)
     places = [
-        (path, group) for path in paths for group in (open_files.match_groups(path, [groups]) if groups else [None])
+        (path, group)
+        for path in paths
+        for group in (open_files.match_groups(files, path, [groups]) if groups else [None])
     ]
     axis = -1 if is_matlab(paths[0]) else UNSET
-    found = {name: each for name in names if (each := _fit(places, name, None if name == "." else axis))}
+    found = {name: each for name in names if (each := _fit(files, places, name, None if name == "." else axis))}
     bytes_by_rows = Counter[tuple[int, ...]]()
     for _, parts in found.values():
         bytes_by_rows[_rows(parts)] += sum(part.n_rows * (part.row_bytes or 1) for part in parts)
@@ -56,10 +62,12 @@ def _rows(parts: list[Part]) -> tuple[int, ...]:
     return tuple(part.n_rows for part in parts)
 
 
-def _fit(places: list[tuple[str, str | None]], name: str, axis: Any) -> tuple[Field, list[Part]] | None:
+def _fit(
+    files: OpenFiles, places: list[tuple[str, str | None]], name: str, axis: Any
+) -> tuple[Field, list[Part]] | None:
     """A field that reads `name` in every file and group, and the parts that have rows."""
     try:
-        parts = [scan_part(*place, {"x": Field(name, sample_axis=axis)}, None, {}) for place in places]
+        parts = [scan_part(files, *place, {"x": Field(name, sample_axis=axis)}) for place in places]
     except DataProviderError:
         return None
     infos = {part.fields["x"] for part in parts if part.n_rows}
@@ -72,7 +80,7 @@ def _fit(places: list[tuple[str, str | None]], name: str, axis: Any) -> tuple[Fi
     return field, [part for part in parts if part.n_rows]
 
 
-def _numbered(path: str, names: list[str]) -> tuple[str, list[str]] | None:
+def _numbered(files: OpenFiles, path: str, names: list[str]) -> tuple[str, list[str]] | None:
     """A glob for the numbered groups or datasets that make up most of a file, and the names within each."""
     families: dict[str, dict[str, list[str]]] = {}
     for name in names:
@@ -84,6 +92,6 @@ def _numbered(path: str, names: list[str]) -> tuple[str, list[str]] | None:
     for pattern, groups in families.items():
         inner, *other_kinds = {tuple(members) for members in groups.values()}
         enough = len(groups) >= (_MANY_DATASETS if inner == (".",) else 2) and 2 * len(groups) * len(inner) > len(names)
-        if enough and not other_kinds and set(open_files.match_groups(path, [pattern])) == groups.keys():
+        if enough and not other_kinds and set(open_files.match_groups(files, path, [pattern])) == groups.keys():
             return pattern, list(inner)
     return None

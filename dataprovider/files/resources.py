@@ -1,0 +1,45 @@
+"""What one process keeps open for the sources of one provider."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from dataprovider.files.maps import FileMaps
+
+
+class Pool(Protocol):
+    def clear(self) -> None: ...
+
+
+P = TypeVar("P", bound=Pool)
+
+
+class Resources:
+    """Maps and open files, shared by all sources so that their limits hold for the process. A pickled one is empty.
+
+    Args:
+        scratch: The descriptor of the provider's scratch file.
+        owner: The process that lives as long as the provider does. By default, this one.
+    """
+
+    def __init__(self, scratch: int | None = None, owner: int | None = None) -> None:
+        self.scratch, self.owner = scratch, owner or os.getpid()
+        self.maps = FileMaps()
+        self.n_files = 1
+        """How many files the scan has found, which share what it may keep of them."""
+        self._pools: dict[Any, Any] = {}
+
+    def pool(self, kind: Callable[[FileMaps], P]) -> P:
+        """This process's one pool of a format's open files."""
+        if kind not in self._pools:
+            self._pools[kind] = kind(self.maps)
+        found: P = self._pools[kind]
+        return found
+
+    def close_files(self) -> None:
+        """They are opened again when they are needed."""
+        for pool in self._pools.values():
+            pool.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resources, ()

@@ -1,0 +1,119 @@
+"""Copy rows that lie anywhere in this process's memory: in the map of a file, or in the block cache.
+
+Nothing here checks an address. The caller keeps the memory alive, and gives only addresses that lie in it.
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from dataprovider.array_types import Array, Bytes, Rows
+from dataprovider.sizes import KIB
+
+STAGE_BYTES = 256 * KIB
+"""Rows that cannot go straight to their place pass through a buffer of this size, which stays in the CPU's cache."""
+
+_LOOPED_FROM = 4 * KIB  # from this width on, a turn of a Python loop costs less than a second copy
+_MIN_ROWS_OF_A_LENGTH = 12  # on average, for a call for each length to beat a turn of the loop for each row
+
+
+def as_bytes(rows: Array) -> Bytes:
+    """A C-contiguous array as (rows, bytes)."""
+    return np.ndarray((len(rows), rows.nbytes // max(1, len(rows))), np.uint8, rows.reshape(-1).view(np.uint8))
+
+
+def address_of(array: Array) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def take_rows(source: Bytes, rows: Rows, out: Array) -> None:
+    """Copy rows as bytes. With a typed array that is unaligned, NumPy would first copy all of it."""
+    # The rows have been checked, and the default mode would buffer the output.
+    source.take(rows, 0, as_bytes(out), "clip")
+
+
+def scatter(values: Array, places: Rows, out: Array) -> None:
+    """`out[places] = values`, with each row moved as one element."""
+    if width := values.nbytes // len(values):
+        _elements(as_bytes(out), width).put(places, _elements(as_bytes(values), width), mode="clip")
+
+
+def copy_rows(addresses: Rows, width: int, out: Bytes, places: Rows | None = None) -> None:
+    """Copy `width` bytes from each address to the start of a row of `out`: the next one, or that in `places`."""
+    if not (width and len(addresses)):
+        return
+    if width >= _LOOPED_FROM:
+        _copy_one_by_one(addresses, np.full(len(addresses), width), out, places)
+        return
+    low = int(addresses.min())
+    memory = _memory(low, int(addresses.max()) + width)
+    # One element starts at every byte, so NumPy's indexing reaches a row wherever it lies.
+    rows = np.ndarray((len(memory) - width + 1,), f"V{width}", memory, 0, (1,))
+    targets, step = _elements(out, width), STAGE_BYTES // width
+    for start in range(0, len(addresses), step):
+        own = slice(start, start + step)
+        targets[own if places is None else places[own]] = rows[addresses[own] - low]
+
+
+def copy_uneven_rows(addresses: Rows, widths: Rows, out: Bytes) -> None:
+    """Copy rows that differ in width to the starts of the rows of `out`."""
+    if widths.min() == widths.max():
+        copy_rows(addresses, int(widths[0]), out)
+        return
+    order = np.argsort(widths)
+    cuts = np.flatnonzero(np.diff(widths.take(order))) + 1
+    if len(cuts) * _MIN_ROWS_OF_A_LENGTH > len(widths):
+        _copy_one_by_one(addresses, widths, out, None)
+        return
+    for places in np.split(order, cuts):
+        copy_rows(addresses.take(places), int(widths[places[0]]), out, places)
+
+
+class RowRuns:
+    """Runs of equally wide rows. Row `r` of run `k` starts at `origins[k] + r * width`, within `low` to `high`.
+
+    NumPy's `take` is up to twice as fast as `copy_rows`, but needs all rows to lie on one grid.
+    """
+
+    def __init__(self, origins: Rows, width: int, low: int, high: int) -> None:
+        self._low = low + (int(origins[0]) - low) % width
+        self._high = high - (high - self._low) % width
+        self._shifts, off_grid = np.divmod(origins - self._low, width)
+        self._rows = None if off_grid.any() else _memory(self._low, self._high).reshape(-1, width)
+        self.is_one_run = bool((origins == origins[0]).all())
+
+    def can_take_into(self, out: Array) -> bool:
+        """NumPy would copy `out` twice if it lay between the runs."""
+        return self._rows is not None and not self._low <= address_of(out) < self._high
+
+    def take(self, runs: Rows | None, rows: Rows, out: Array) -> None:
+        """`runs` may be None if this `is_one_run`."""
+        assert self._rows is not None
+        if runs is None:
+            places = rows + int(self._shifts[0])
+        else:
+            places = self._shifts.take(runs, mode="clip")
+            places += rows
+        take_rows(self._rows, places, out)
+
+
+def _copy_one_by_one(addresses: Rows, widths: Rows, out: Bytes, places: Rows | None) -> None:
+    low = int(addresses.min())
+    starts = addresses - low
+    stops = starts + widths
+    source, target = _memory(low, low + int(stops.max())).data, out.reshape(-1).data
+    begins = (np.arange(len(starts)) if places is None else places) * out.shape[1]
+    ends = begins + widths
+    for begin, end, start, stop in zip(begins.tolist(), ends.tolist(), starts.tolist(), stops.tolist(), strict=True):
+        target[begin:end] = source[start:stop]
+
+
+def _elements(rows: Bytes, width: int) -> Array:
+    """The first `width` bytes of each row, as one element."""
+    return np.ndarray((len(rows),), f"V{width}", rows, 0, (rows.shape[1],))
+
+
+def _memory(low: int, high: int) -> Bytes:
+    interface = {"version": 3, "shape": (high - low,), "typestr": "|u1", "data": (low, True)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,86 @@
+"""Read rows of a variable-length type. Their values lie in HDF5's heap, so h5py fetches them."""
+
+import json
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dataprovider.array_types import Array, Rows
+from dataprovider.sources import values
+from dataprovider.sources.hdf5.open_files import OpenFiles
+from dataprovider.sources.hdf5.reading import boxes
+from dataprovider.sources.hdf5.reading.rows import reading
+from dataprovider.sources.hdf5.stored import Origin
+from dataprovider.sources.stored_source import FlatRows
+
+
+def read_varying(files: OpenFiles, origin: Origin, rows: Rows | range) -> list[Any]:
+    """Each row as a `str`, or as an array of its own in native byte order."""
+    distinct, places = np.unique(rows, return_inverse=True)
+    found, base = _read_objects(files, origin, rows if isinstance(rows, range) else distinct)
+    if base is not None:
+        delivered = [_as_stored(found[place], base).astype(values.delivered(base.base)) for place in places.tolist()]
+    elif origin.row_shape:
+        delivered = [np.array(json.loads(found[place]), str) for place in places.tolist()]
+    else:
+        return [values.text(found[place]) for place in places.tolist()]
+    if origin.row_shape is None:
+        return delivered
+    shapes = _shapes(files, origin, distinct)
+    each_shape = [origin.row_shape] * len(rows) if shapes is None else shapes[places].tolist()
+    return [row.reshape(shape) for row, shape in zip(delivered, each_shape, strict=True)]
+
+
+def read_flat(files: OpenFiles, origin: Origin, rows: range) -> FlatRows:
+    """Text as UTF-8, and numbers in native byte order."""
+    found, base = _read_objects(files, origin, rows)
+    pieces = found.ravel().tolist()
+    if base is not None:
+        native = values.delivered(base.base)
+        pieces = [_as_stored(row, base).astype(native, copy=False).tobytes() for row in pieces]
+    sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
+    shapes = _shapes(files, origin, slice(rows.start, rows.stop))
+    return FlatRows(np.frombuffer(b"".join(pieces), np.uint8), sizes, shapes)
+
+
+def _read_objects(files: OpenFiles, origin: Origin, rows: Rows | range) -> tuple[Array, np.dtype[Any] | None]:
+    """Ascending rows as h5py gives them, and the type of their elements: None for strings."""
+    stored, member = origin.dataset, origin.member
+    assert stored is not None
+    with reading(stored, rows):
+        dataset = boxes.dataset_of(files, stored)
+        element = dataset.dtype.base if member is None else dataset.dtype.base[member]
+        base = None if h5py.check_string_dtype(element.base) else h5py.check_vlen_dtype(element.base)
+        own = dataset if member is None else dataset.fields(member)
+        if origin.axis is None and base is None:
+            found = np.asarray(own[()], object)[None]
+        elif origin.axis is None:
+            found = np.empty(1, object)
+            found[0] = own[()]
+        elif isinstance(rows, range):
+            found = own[rows.start : rows.stop]
+        elif len(stored.shape) == 1 and not dataset.is_virtual:
+            # h5py's own lists of rows take time that grows with the square of their length.
+            found = np.empty(len(rows), element if member is None else [(member, element)])
+            selection = dataset.id.get_space()
+            selection.select_elements(rows[:, None])
+            dataset.id.read(h5py.h5s.create_simple(rows.shape), selection, found)
+            found = found if member is None else found[member]
+        else:
+            found = np.concatenate([own[row : row + 1] for row in rows.tolist()])
+    return found, base
+
+
+def _shapes(files: OpenFiles, origin: Origin, rows: Rows | slice) -> Rows | None:
+    """`H5Writer` keeps each row's shape beside rows in which several axes vary."""
+    if origin.row_shape is None or origin.row_shape.count(-1) < 2:
+        return None
+    assert origin.dataset is not None
+    dataset = boxes.dataset_of(files, origin.dataset)
+    return np.asarray(dataset.file[f"{dataset.name}_length"][rows], np.int64)
+
+
+def _as_stored(row: Array, base: np.dtype[Any]) -> Array:
+    """h5py labels the elements of a variable-length row as native without swapping their bytes."""
+    return row.view(base) if not base.isnative and row.dtype.isnative and row.dtype == base.newbyteorder("=") else row

@@ -1,0 +1,45 @@
+"""The sizes by which the order cuts a part into blocks. Saved states depend on them, so they must never change."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dataprovider.sources.hdf5.open_files import OpenFiles
+from dataprovider.sources.hdf5.reading import varying
+from dataprovider.sources.hdf5.scanning.fields import FoundField
+from dataprovider.sources.hdf5.scanning.stored_arrays import varying_origin
+
+_SIZE_SAMPLE = 16  # rows that give the size of a field whose rows vary
+
+
+def row_bytes(files: OpenFiles, found: FoundField, n_rows: int) -> int:
+    """Of a sample as it is delivered, and so with its window. Text counts its characters."""
+    if not found.info.varies or not n_rows:
+        return found.info.nbytes
+    sample = np.unique(np.linspace(0, n_rows - 1, _SIZE_SAMPLE).astype(np.int64))
+    rows = varying.read_varying(files, varying_origin(found), sample)
+    sizes = [
+        len(row) if isinstance(row, str) else row.size * (found.info.dtype.itemsize or row.itemsize) for row in rows
+    ]
+    return sum(sizes) // len(rows)
+
+
+def chunk_rows(fields: Sequence[FoundField]) -> int:
+    """The fewest rows that are worth decoding together.
+
+    A dataset whose chunks span more rows than that is decoded again for each block. That is accepted while it adds
+    at most half to the work, so that long chunks of labels do not make huge blocks of images.
+    """
+    row_bytes: dict[int, int] = {}  # of the datasets whose chunks span so many rows
+    for found in fields:
+        for stored in (each.stored for each in found.examined):
+            if found.axis is not None and (length := stored.shape[found.axis]):
+                span = min(length, stored.chunks[found.axis]) if stored.chunks else 1
+                row_bytes[span] = row_bytes.get(span, 0) + stored.nbytes // length
+    spans, total = sorted(row_bytes), max(1, sum(row_bytes.values()))
+    for index, span in enumerate(spans[:-1]):
+        wasted = sum(longer * row_bytes[longer] for longer in spans[index + 1 :])
+        rows = max(1, -(-2 * wasted // (total * span))) * span
+        if rows < spans[index + 1]:
+            return rows
+    return spans[-1] if spans else 1
