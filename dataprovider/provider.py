@@ -4,6 +4,7 @@ import dataclasses
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,8 +15,11 @@ from dataprovider.config import launcher, options, specifications, toml
 from dataprovider.config.recipe import Recipe
 from dataprovider.errors import ConfigError
 from dataprovider.files.paths import PathLike
+from dataprovider.generator.coordinator_feed import CoordinatorFeed
+from dataprovider.generator.feed import Feed
 from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.generator.launch import Coordinator
+from dataprovider.generator.local_feed import LocalProvider
 from dataprovider.generator.position import Position
 from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.source import Source
@@ -75,6 +79,7 @@ class DataProvider(GeneratorHandle):
         self._recipe = Recipe(resolved, checked, functions, shard)
         self._delivery = functions.delivery_function
         self._coordinator: Coordinator | None = None
+        self._running = False
         self._positions: list[Position] = []
         self._handles: list[GeneratorHandle] = []
         self._pid, self._lock = os.getpid(), threading.RLock()
@@ -94,24 +99,30 @@ class DataProvider(GeneratorHandle):
     def start(self) -> Self:
         """Scan the sources and start the workers. After `stop()`, the handles go on from where they were."""
         with self._lock:
-            if self._coordinator is not None:
+            if self._running:
                 return self
-            recipe = self._recipe
-            if self._positions:  # the writers have had their turn
-                recipe = dataclasses.replace(recipe, functions=dataclasses.replace(recipe.functions, writers=()))
-            self._coordinator, self._pid = Coordinator(recipe), os.getpid()
+            open_feed, self._pid = self._launch(), os.getpid()
+            self._running = True
             try:
                 for position in self._positions:
-                    position.reopen(self._coordinator.folder, self._coordinator)
+                    position.reopen(open_feed, self._coordinator)
                 while len(self._positions) < self._recipe.options.n_generators:
-                    self._positions.append(
-                        Position(self._coordinator.folder, self._recipe.shard, keep_alive=self._coordinator)
-                    )
+                    self._positions.append(Position(open_feed, self._recipe.shard, keep_alive=self._coordinator))
                     self._handles.append(GeneratorHandle(self._positions[-1], self._delivery))
             except BaseException:
                 self.hard_stop()
                 raise
         return self
+
+    def _launch(self) -> Callable[[], Feed]:
+        """Start whatever reads, and return the way to a feed of it."""
+        recipe = self._recipe
+        if recipe.options.n_readers == 0:
+            return LocalProvider(recipe)
+        if self._positions:  # the writers have had their turn
+            recipe = dataclasses.replace(recipe, functions=dataclasses.replace(recipe.functions, writers=()))
+        self._coordinator = Coordinator(recipe)
+        return partial(CoordinatorFeed, self._coordinator.folder)
 
     def stop(self) -> None:
         """Let the writers finish, and end every process. Batches stay valid, and so does `state_dict()`."""
@@ -122,7 +133,7 @@ class DataProvider(GeneratorHandle):
         self._stop(wait_for_writers=False)
 
     def _stop(self, wait_for_writers: bool) -> None:
-        coordinator, self._coordinator = self._coordinator, None
+        coordinator, self._coordinator, self._running = self._coordinator, None, False
         try:
             for position in self._positions:
                 position.close("The provider has been stopped. Use it inside its `with` block, or call start() again.")

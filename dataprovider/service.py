@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from dataprovider.config.recipe import Recipe
 from dataprovider.errors import ConfigError, ServiceError, nearest
 from dataprovider.files.paths import PathLike
 from dataprovider.generator import connection
+from dataprovider.generator.coordinator_feed import CoordinatorFeed
 from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.generator.launch import Coordinator, NameTaken
 from dataprovider.generator.position import Position
@@ -56,7 +58,7 @@ def connect(
 
     for _ in range(_ATTEMPTS):
         try:
-            position = Position(folder, shard, own, check)
+            position = Position(partial(CoordinatorFeed, folder), shard, own, check)
         except connection.Unreachable:
             if recipe is None:
                 raise _not_running(name, " Run `dataprovider serve`, or give connect() a start=.") from None
@@ -69,13 +71,14 @@ def connect(
 
 
 def _recipe_of(start: PathLike | DataProvider) -> Recipe:
-    if isinstance(start, DataProvider):
-        if start._coordinator:
-            raise ConfigError("start= takes a provider that has not been started, and this one is running.")
-        return start._recipe
-    if not isinstance(start, str | Path):
+    if not isinstance(start, str | Path | DataProvider):
         raise ConfigError(f"start= takes a config path or a DataProvider, not {start!r}.")
-    return DataProvider.from_config(start)._recipe
+    provider = start if isinstance(start, DataProvider) else DataProvider.from_config(start)
+    if provider._recipe.options.n_readers == 0:
+        raise ConfigError("A service needs readers of its own, so it cannot have n_readers=0. Leave n_readers out.")
+    if provider._running:
+        raise ConfigError("start= takes a provider that has not been started, and this one is running.")
+    return provider._recipe
 
 
 def _compare(name: str, theirs: dict[str, str], ours: dict[str, str]) -> None:

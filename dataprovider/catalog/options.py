@@ -21,3 +21,4 @@ class CatalogOptions:
     make_class_index: bool | None = None
     make_one_hot: bool = False
     make_file_index: bool = False
+    cache_size: int | None = None

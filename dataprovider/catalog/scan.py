@@ -1,6 +1,5 @@
 """Look at every source once, in parallel, and report every problem together."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -8,14 +7,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from dataprovider import machine
 from dataprovider.array_types import Mask
 from dataprovider.catalog import schema
 from dataprovider.catalog.catalog import Catalog, Found, classes_of
+from dataprovider.catalog.contents import Overlay
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.parallel import Progress, run_all
 from dataprovider.catalog.scan_cache import ScanCache
 from dataprovider.catalog.selection import filter_mask
-from dataprovider.errors import DataProviderError, blame, combined
+from dataprovider.errors import DataProviderError, WorkerError, blame, combined
 from dataprovider.files.resources import Resources
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import LiveSource, Part, Source
@@ -40,7 +41,26 @@ class Scan:
         for source in sources:
             source.use(resources)
 
-    def catalog(self, options: CatalogOptions, filters: Filter | None = None) -> Catalog:
+    def catalog(
+        self,
+        options: CatalogOptions,
+        filters: Filter | None = None,
+        *,
+        memory: int | None = None,
+        worker_init: Callable[[], Callable[[int], object] | None] = lambda: None,
+    ) -> Catalog:
+        """`memory` is this provider's share of the machine's. `worker_init` loads the function of that name."""
+        try:
+            return self._catalog(options, filters, memory)
+        except WorkerError:
+            # A dataset's items may depend on worker_init_function, which otherwise runs only in readers.
+            if not any(source.seeded for source in self._sources) or not (function := worker_init()):
+                raise
+        function(0)
+        self._errors.clear()
+        return self._catalog(options, filters, memory)
+
+    def _catalog(self, options: CatalogOptions, filters: Filter | None, memory: int | None) -> Catalog:
         try:
             source_of, parts = self._parts()
             found = Found(parts, source_of, classes_of(self._sources, parts, options))
@@ -48,7 +68,7 @@ class Scan:
                 found.filters = self._filter_masks(found, filters)
         finally:
             self._resources.close_files()
-        return Catalog(self._sources, found, options)
+        return Catalog(self._sources, found, options, memory or machine.memory())
 
     def _run(self, work: Callable[..., Sequence[T]], jobs: Sequence[tuple[Any, ...]]) -> list[Sequence[T]]:
         """Each job starts with its source. One that fails gives nothing, and its error is kept for later."""
@@ -151,12 +171,20 @@ def _attempt(work: Callable[..., T], source: Source, *arguments: Any) -> T | Dat
         return blame(f"Scanning a {type(source).__name__}", error)
 
 
-def again(sources: Sequence[Source], catalog: Catalog, options: CatalogOptions, snapshot: Sequence[int]) -> Catalog:
-    """The catalog with its live sources as of `snapshot`."""
-    assert catalog.found is not None
-    parts = catalog.parts[: catalog.n_static]
-    for number, version in zip(catalog.live, snapshot, strict=True):
-        parts += scan_piece(sources[number], version)
-    if errors := schema.conflicts(parts):
-        raise combined(errors)
-    return Catalog(sources, dataclasses.replace(catalog.found, parts=parts), options)
+def scan_snapshot(sources: Sequence[Source], catalog: Catalog, snapshot: tuple[int, ...]) -> Overlay:
+    versions = zip(catalog.live, snapshot, strict=True)
+    parts = [part for number, version in versions for part in scan_piece(sources[number], version)]
+    return catalog.overlay(sources, snapshot, parts)
+
+
+def take_snapshot(
+    sources: Sequence[Source], wanted: tuple[int, ...] | None, keep: Sequence[tuple[int, ...]]
+) -> tuple[int, ...] | None:
+    """Hold the live sources' rows as they are now, or as of `wanted`, and those of `keep`. None if they are gone."""
+    live = [source for source in sources if isinstance(source, LiveSource)]
+    versions = [
+        source.snapshot(wanted[index] if wanted else None, [each[index] for each in keep])
+        for index, source in enumerate(live)
+    ]
+    held = tuple(version for version in versions if version is not None)
+    return held if len(held) == len(live) else None

@@ -8,22 +8,21 @@ from typing import Any
 import numpy as np
 
 from dataprovider.errors import ConfigError, DataError, DataProviderError
-from dataprovider.sizes import KIB
-from dataprovider.sources.source import TEXT, FieldInfo, LiveSource, Part, Ragged, Source
-
-# Gathering from a part costs a few microseconds whatever it yields. Beyond this many parts, narrow rows come quicker
-# from the cache, where one call gathers them all.
-_MAX_GATHERED_PARTS = 32
-_WIDE_ROW = 16 * KIB
+from dataprovider.sources.source import TEXT, FieldInfo, Part, Ragged
 
 
 @dataclass(frozen=True)
 class BatchField:
+    """One field as all parts agree on it. A `fixed` one is a plain array, however many batches are read together."""
+
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]  # -1 where rows differ
     ragged: Ragged | None
-    cache_bytes: int  # of a row in the block cache; 0 if it is not cached
+
+    @property
+    def padded(self) -> bool:
+        return self.ragged == "pad" and bool(self.shape)
 
     @property
     def fixed(self) -> bool:
@@ -57,14 +56,9 @@ def conflicts(parts: Sequence[Part]) -> list[DataProviderError]:
     return errors
 
 
-def unify(parts: Sequence[tuple[Source, Part]]) -> list[BatchField]:
+def unify(parts: Sequence[Part]) -> list[BatchField]:
     """The fields of parts that have rows and no conflicts. The first part gives their order."""
-    distinct = {id(part.fields): part.fields for _, part in parts}.values()
-    variants = {name: list({fields[name] for fields in distinct}) for name in parts[0][1].fields}
-    static = [source for source, _ in parts if not isinstance(source, LiveSource)]
-    many = len(static) > _MAX_GATHERED_PARTS and all(source.cacheable for source in static)
-    repeatable = not any(source.seeded for source in static)
-    return [_merge(name, infos, many, repeatable) for name, infos in variants.items()]
+    return [_merge(name, list({part.fields[name] for part in parts})) for name in parts[0].fields]
 
 
 def _conflict(info: FieldInfo, first: FieldInfo, other: str) -> str | None:
@@ -78,12 +72,9 @@ def _conflict(info: FieldInfo, first: FieldInfo, other: str) -> str | None:
     return None
 
 
-def _merge(name: str, infos: list[FieldInfo], many: bool, repeatable: bool) -> BatchField:
+def _merge(name: str, infos: list[FieldInfo]) -> BatchField:
     dtypes = [info.dtype for info in infos]
     dtype = TEXT if TEXT in dtypes else max(dtypes, key=lambda each: each.itemsize)
     shape = tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in zip(*(i.shape for i in infos), strict=True))
     ragged = min((info.ragged for info in infos if info.ragged), default="pad" if -1 in shape else None)
-    width = max(math.prod(info.shape) for info in infos) * dtype.itemsize
-    wanted = any(info.blockwise for info in infos) or (many and width < _WIDE_ROW)
-    cached = wanted and repeatable and not any(info.varies for info in infos)
-    return BatchField(name, dtype, shape, ragged, width if cached else 0)
+    return BatchField(name, dtype, shape, ragged)

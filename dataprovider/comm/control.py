@@ -1,6 +1,6 @@
 """The Unix socket that every peer holds to the coordinator, whichever comm driver is in use.
 
-It carries the rare, long messages and the memory's descriptor, and its closing tells of a death. `Hello` and `Refusal`
+It carries the rare, long messages and the memory's descriptors, and its closing tells of a death. `Hello` and `Refusal`
 must never change, so that any two releases can tell that they differ.
 """
 
@@ -22,6 +22,7 @@ from dataprovider.plan.stream import Rules
 from dataprovider.version import __version__
 
 REQUEST_LIMIT = 1 << 16  # bytes in a message to the coordinator
+N_SEGMENTS = 2  # whose descriptors come with a `Welcome`: the buckets' and the overlays'
 _LENGTH = struct.Struct("<I")
 
 
@@ -41,7 +42,7 @@ class Refusal(Control):
     failure: Failure
 
 
-class ServiceInfo(Struct):
+class ServiceInfo(Struct, kw_only=True):
     """What a generator must know of the data and the options."""
 
     rules: Rules
@@ -153,7 +154,7 @@ class Lifeline:
         """The next message, or None once the other end has closed. A refusal is raised."""
         while (message := unframe(self._buffer)) is None:
             try:
-                data, fds, _, _ = socket.recv_fds(self.socket, 1 << 18, 1)
+                data, fds, _, _ = socket.recv_fds(self.socket, 1 << 18, N_SEGMENTS)
             except ConnectionError:
                 return None
             except TimeoutError:

@@ -2,10 +2,9 @@
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from dataprovider import errors
-from dataprovider.plan.stream import Count, Rules, Stream
+from dataprovider.plan.stream import Count, Stream
 
 _TEXT_LIMIT = 3400  # bytes, so that a failure fits in any message
 
@@ -86,7 +85,6 @@ class Refresh(Message):
     epoch: Count
     snapshot: tuple[int, ...] | None
     binding: bool  # the epoch is starting; otherwise the generator only wants the sizes
-    keep: list[tuple[int, ...]] = []  # snapshots that are in use; the coordinator adds these for the filler
 
 
 # To a generator
@@ -105,17 +103,12 @@ class Ready(Message):
 
 
 class Refreshed(Message):
-    """The size of the data in a snapshot. No snapshot means that the one asked for is gone."""
+    """A snapshot, and the slot that has its rules. No snapshot means that the one asked for is gone."""
 
     token: int
-    snapshot: tuple[int, ...] | None
-    n_rows: int = 0
-    class_rows: tuple[int, ...] = ()
-    windowed: bool = False
+    snapshot: tuple[int, ...] | None = None
+    slot: int = 0  # the coordinator fills this in
     failure: Failure | None = None
-
-    def applied_to(self, rules: Rules) -> Rules:
-        return replace(rules, n_rows=self.n_rows, class_rows=self.class_rows, windowed=self.windowed)
 
 
 # To a worker
@@ -126,6 +119,7 @@ class Plan(Message):
     span: Span
     fresh: bool  # the first bucket after a seek
     look_ahead: bool
+    slot: int | None = None  # that has the overlay of the span's snapshot
 
 
 class Decode(Message):
@@ -140,9 +134,19 @@ class Read(Message):
     share: int = 0  # of `shares` readers that fill one large batch together
     shares: int = 1
     careful: bool = False  # announce each batch, since this work has killed a reader before
+    slot: int | None = None
 
 
-Task = Plan | Decode | Read | Refresh
+class Snap(Message):
+    """Take a snapshot, or hold `snapshot` again, for a `Refresh`. Unless it is in `keep`, write it into `slot`."""
+
+    token: int
+    snapshot: tuple[int, ...] | None
+    keep: list[tuple[int, ...]]  # snapshots that are in use, and must stay readable
+    slot: int
+
+
+Task = Plan | Decode | Read | Snap
 
 
 # From a worker
@@ -158,9 +162,11 @@ class Working(Message):
 class Done(Message):
     """The oldest task is over."""
 
-    seconds: float
+    seconds: float = 0
     user_seconds: float = 0  # the part of it that was spent in the user's functions
+    decoding_seconds: float = 0  # and the part that was spent decoding
     rows: int = 0
+    rows_decoded: int = 0
     good: int = 0  # batches in the bucket
     size: int = 0  # its bytes
     failure: Failure | None = None

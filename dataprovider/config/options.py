@@ -34,7 +34,6 @@ class Options(CatalogOptions):
     n_fillers: int | None = None
     read_multiplier: int | None = None
     n_buckets: int | None = None
-    cache_size: int | None = None
     comm_driver: str | CommDriver = "queue"
     n_generators: int = 1
     worker_timeout: float | None = 600
@@ -59,7 +58,11 @@ def check(given: Mapping[str, Any]) -> tuple[Options, Functions]:
         raise ConfigError("batch_size is required: the rows in a batch, for each rank.")
     values = {name: _CHECKS[name](name, value) for name, value in given.items()}
     functions = Functions(**{each.name: values.pop(each.name, each.default) for each in fields(Functions)})
-    return Options(**values), functions
+    options = Options(**values)
+    if options.n_readers == 0 and (functions.writers or options.n_generators > 1):
+        others = "writers" if functions.writers else "n_generators above 1"
+        raise ConfigError(f"n_readers=0 starts no process, so it cannot serve {others}. Leave one of the two out.")
+    return options, functions
 
 
 def whole(name: str, value: Any, least: int = 1, most: int = 1 << 62, otherwise: str = "") -> int:
@@ -88,8 +91,8 @@ def takes_rng(process: Function) -> bool:
         return False
 
 
-def _auto(most: int) -> Callable[[str, Any], int | None]:
-    return lambda name, value: None if _is(value, "auto") else whole(name, value, 1, most, ", or 'auto'")
+def _auto(most: int, least: int = 1) -> Callable[[str, Any], int | None]:
+    return lambda name, value: None if _is(value, "auto") else whole(name, value, least, most, ", or 'auto'")
 
 
 def _is(value: Any, *words: str) -> bool:
@@ -184,7 +187,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "filter_function": lambda name, f: by_class(name, f, function) if isinstance(f, Mapping) else function(name, f),
     "process_function": function,
     "delivery_function": function,
-    "n_readers": _auto(_MAX_WORKERS),
+    "n_readers": _auto(_MAX_WORKERS, least=0),
     "n_fillers": _auto(_MAX_WORKERS),
     "read_multiplier": _auto(1 << 20),
     "n_buckets": _auto(_MAX_BUCKETS),

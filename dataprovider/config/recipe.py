@@ -21,7 +21,11 @@ class Recipe:
 
     def summary(self) -> dict[str, str]:
         """What decides the rows, as text that two jobs can compare. Each consumer has its own shard."""
-        names = [each.name for each in fields(CatalogOptions)] + ["batch_size", "seed", "max_batches"]
+        names = [each.name for each in fields(CatalogOptions) if each.name != "cache_size"] + [
+            "batch_size",
+            "seed",
+            "max_batches",
+        ]
         summary = {name: repr(_sorted(getattr(self.options, name))) for name in names}
         summary["number of sources"] = str(len(self.sources))
         for number, source in enumerate(self.sources, 1):

@@ -16,6 +16,7 @@ from dataprovider.coordinator.sizing import check_batch
 from dataprovider.errors import ConfigError, DataProviderError, ServiceError
 from dataprovider.memory.buckets import geometry
 from dataprovider.scheduler.scheduler import Scheduler
+from dataprovider.workers.context import Segments
 
 log = logging.getLogger("dataprovider")
 
@@ -31,10 +32,10 @@ class Consumer:
 
 class Consumers:
     def __init__(
-        self, channels: Channels, scheduler: Scheduler, info: ServiceInfo, driver: str | CommDriver, buckets_fd: int
+        self, channels: Channels, scheduler: Scheduler, info: ServiceInfo, driver: str | CommDriver, segments: Segments
     ) -> None:
         self._channels, self._scheduler, self._info = channels, scheduler, info
-        self._driver, self._buckets_fd = cloudpickle.dumps(driver), buckets_fd
+        self._driver, self._segments = cloudpickle.dumps(driver), segments
         self.all: dict[int, Consumer] = {}
         self._peer_of: dict[Caller, int] = {}
         self.alone_since = time.monotonic()
@@ -42,7 +43,7 @@ class Consumers:
     def admit(self, caller: Caller) -> None:
         assert caller.hello
         try:
-            if (len(self.all) + 2) * self._info.n_buckets > (most := geometry(self._buckets_fd)[0]):
+            if (len(self.all) + 2) * self._info.n_buckets > (most := geometry(self._segments.buckets)[0]):
                 raise OSError(f"they may have {most:,} buckets in all; lower n_buckets")
             peer = self._peer_of[caller] = self._channels.open(self.attend)
         except Exception as error:
@@ -50,7 +51,8 @@ class Consumers:
             return
         self.all[peer] = Consumer(caller, caller.hello.pid)
         self._scheduler.positions.join(peer)
-        caller.line.send(control.Welcome(self._info, self._channels.name(peer), self._driver), self._buckets_fd)
+        welcome = control.Welcome(self._info, self._channels.name(peer), self._driver)
+        caller.line.send(welcome, [self._segments.buckets, self._segments.overlays])
         log.info("Process %d has connected.", caller.hello.pid)
 
     def attend(self, peer: int) -> None:

@@ -4,7 +4,7 @@ import os
 import selectors
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from dataprovider.comm import control
@@ -81,12 +81,12 @@ class Line:
     def backed_up(self) -> bool:
         return bool(self._outgoing)
 
-    def send(self, message: Control, fd: int | None = None) -> None:
-        """A descriptor can go only with a line's first message."""
+    def send(self, message: Control, fds: Sequence[int] = ()) -> None:
+        """Descriptors can go only with a line's first message."""
         data = control.frame(message)
-        if fd is not None:
+        if fds:
             with suppress(OSError):
-                data = data[socket.send_fds(self.socket, [data[:1]], [fd]) :]
+                data = data[socket.send_fds(self.socket, [data[:1]], fds) :]
         self._outgoing += data
         self._flush()
 

@@ -58,11 +58,11 @@ def main(owner_fd: int, config_fd: int, sources_fd: int, filters_fd: int, functi
         claimed = config.folder
         _set_up_log(loop, runtime.log_file(config.folder) if config.name else None)
         scratch_fd = scratch.create()
-        catalog = scan_in_child(loop, config.options, sources_fd, filters_fd, functions_fd, scratch_fd, owner.send)
+        catalog = scan_in_child(loop, config, sources_fd, filters_fd, functions_fd, scratch_fd, owner.send)
         server = Server(loop, listener, config, catalog, sources_fd, functions_fd, scratch_fd)
         server.start()
         serving = True
-        log.info("Serving %d rows.", catalog.rules.n_rows)
+        log.info("Serving %d rows.", catalog.n_rows)
         owner.send(control.Started(os.getpid()))
         server.run()
     except Stopped:

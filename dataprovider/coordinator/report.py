@@ -52,7 +52,7 @@ def report(
         n_fillers=sizing.n_fillers,
         n_buckets=sizing.n_buckets,
         bucket_bytes=scheduler.largest_bucket,
-        cache_bytes=table.capacity * sizing.cache_row_bytes if table else 0,
+        cache_bytes=table.capacity if table else 0,
         **dataclasses.asdict(scheduler.totals),
     )
 
@@ -99,7 +99,7 @@ def _bottleneck(
     if totals.user_function_seconds > max(totals.reading_seconds, totals.decoding_seconds):
         return f"The bottleneck is process_function, or the source's own code: make it cheaper, or {more}."
     if totals.decoding_seconds > totals.reading_seconds:
-        if totals.rows_decoded > _WASTEFUL * (totals.rows_read + 2 * sizing.shuffle_window_rows):
+        if totals.rows_decoded > _WASTEFUL * (totals.rows_read + sizing.early_rows):
             return (
                 "The bottleneck is decoding the same blocks again and again: raise cache_size or lower shuffle_window."
             )

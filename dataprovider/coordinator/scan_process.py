@@ -8,12 +8,13 @@ from collections.abc import Callable
 from functools import partial
 
 from dataprovider import machine, processes
-from dataprovider.catalog import scan
 from dataprovider.catalog.catalog import Catalog
+from dataprovider.catalog.scan import Scan
 from dataprovider.comm import control
 from dataprovider.comm.messages import Failure
-from dataprovider.config.options import Options
+from dataprovider.coordinator.config import CoordinatorConfig
 from dataprovider.coordinator.loop import Line, Loop
+from dataprovider.coordinator.sizing import memory_share
 from dataprovider.coordinator.supervisor import kill_tree
 from dataprovider.errors import WorkerError, blame
 from dataprovider.files.resources import Resources
@@ -25,17 +26,18 @@ _PROGRESS_SECONDS = 0.1
 
 def scan_in_child(
     loop: Loop,
-    options: Options,
+    config: CoordinatorConfig,
     sources: int,
     filters: int,
     functions: int,
     scratch: int | None,
     tell: Callable[[control.Control], None],
 ) -> Catalog:
+    options = config.options
     result = segment.create("catalog")
     ours, theirs = socket.socketpair()
     with theirs:
-        main = partial(_scan, options, sources, filters, functions, scratch, result, theirs)
+        main = partial(_scan, config, sources, filters, functions, scratch, result, theirs)
         pid = processes.fork(main, [sources, filters, functions, result, theirs.fileno(), scratch])
 
     def relay() -> None:
@@ -72,7 +74,13 @@ def scan_in_child(
 
 
 def _scan(
-    options: Options, sources: int, filters: int, functions: int, scratch: int | None, result: int, line: socket.socket
+    config: CoordinatorConfig,
+    sources: int,
+    filters: int,
+    functions: int,
+    scratch: int | None,
+    result: int,
+    line: socket.socket,
 ) -> None:
     told = time.monotonic()
 
@@ -83,26 +91,16 @@ def _scan(
             line.sendall(control.frame(control.Scanning(done, total)))
 
     gc.set_threshold(100_000)  # with many parts, collecting would take as long as the scan
+    resources = Resources(scratch, (os.getppid(), ""))
     found: Catalog | Failure
     try:
-        loaded = load(sources, "the sources")
-        resources, filter_function = Resources(scratch, os.getppid()), load(filters, "filter_function")
-
-        def look() -> Catalog:
-            return scan.Scan(loaded, resources, cpus=machine.cpus(), progress=progress).catalog(
-                options, filter_function
-            )
-
-        try:
-            found = look()
-        except WorkerError:
-            # A dataset's items may depend on worker_init_function, which otherwise runs only in readers.
-            if not any(each.seeded for each in loaded) or not (
-                init := load(functions, "the functions").worker_init_function
-            ):
-                raise
-            init(0)
-            found = look()
+        scan = Scan(load(sources, "the sources"), resources, cpus=machine.cpus(), progress=progress)
+        found = scan.catalog(
+            config.options,
+            load(filters, "filter_function"),
+            memory=memory_share(config),
+            worker_init=lambda: load(functions, "the functions").worker_init_function,
+        )
     except Exception as error:
         found = Failure.of(blame("Scanning the sources", error))
     shared_pickle.pack(result, found)

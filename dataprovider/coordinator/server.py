@@ -3,11 +3,8 @@
 import gc
 import time
 
-import numpy as np
-
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.comm import control, drivers
-from dataprovider.comm.control import ServiceInfo
 from dataprovider.comm.messages import Failure
 from dataprovider.coordinator import sizing
 from dataprovider.coordinator.channels import Channels
@@ -18,8 +15,8 @@ from dataprovider.coordinator.loop import Line, Loop
 from dataprovider.coordinator.report import report
 from dataprovider.coordinator.supervisor import Supervisor
 from dataprovider.coordinator.writers import Writers
-from dataprovider.errors import ConfigError, DataProviderError, ServiceError, combined
-from dataprovider.memory import buckets, cache
+from dataprovider.errors import DataProviderError, ServiceError, combined
+from dataprovider.memory import buckets, segment
 from dataprovider.scheduler.cache_policy import CachePolicy
 from dataprovider.scheduler.scheduler import Command, Discard, Place, Scheduler, Send
 from dataprovider.workers.context import Context, Segments
@@ -28,6 +25,8 @@ LINGER_SECONDS = 60.0  # for which a service that was started on demand outlives
 
 
 class Server:
+    """Owns the shared memory, the workers and the consumers of one provider, and turns the event loop for them."""
+
     def __init__(
         self,
         loop: Loop,
@@ -40,42 +39,26 @@ class Server:
     ) -> None:
         self._loop, self._listener, self._config, self._started = loop, listener, config, time.monotonic()
         options = config.options
-        _check(config, catalog)
-        sizes = sizing.size(options, catalog, config.processed, alone=config.name is not None or config.shard is None)
+        config.check(catalog)
+        sizes = sizing.size(config, catalog)
         self._segments = Segments(
-            sources_fd,
-            functions_fd,
-            buckets.create_segment("buckets"),
-            buckets.create_segment("requests"),
-            cache.create_segment(catalog.cached, sizes.most_cache_rows),
-            scratch_fd,
+            sources=sources_fd,
+            functions=functions_fd,
+            buckets=buckets.create_segment("buckets"),
+            requests=buckets.create_segment("requests"),
+            overlays=buckets.create_segment("overlays"),
+            cache=segment.create("cache", sizes.cache.most),
+            scratch=scratch_fd,
         )
-        block_rows = np.diff(catalog.block_of.edges)[: catalog.n_cacheable]
-        cache_policy = CachePolicy(block_rows, catalog.layout.stored, sizes) if catalog.n_cacheable else None
-        company = config.name is not None or options.n_generators + config.n_writers > 1
-        self._scheduler = Scheduler(sizes, cache_policy, company)
+        cache_policy = CachePolicy(catalog.placement.blocks.sizes, sizes) if sizes.cache.total else None
+        self._scheduler = Scheduler(sizes, cache_policy, config.expects_company)
         self._channels = Channels(loop, drivers.resolve(options.comm_driver), config.folder)
-        context = Context(options, catalog, self._segments, sizes.most_cache_rows)
+        context = Context(catalog, self._segments, sizes.cache.most)
         self._supervisor = Supervisor(context, self._scheduler, self._channels)
-        self._writers = Writers(context, config.folder, config.writers_shard)
+        self._writers = Writers(context, config.writers_batches)
         self._stopping: list[Line] = []  # who waits for the writers to finish
-        info = ServiceInfo(
-            catalog.rules,
-            catalog.identity(),
-            [part.name for part in catalog.parts],
-            catalog.classes.by_index,
-            options.seed,
-            options.batch_size,
-            config.shard,
-            options.max_batches,
-            sizes.n_buckets,
-            bool(catalog.live),
-            company,
-            config.summary,
-            config.config,
-            config.delivery,
-        )
-        self._consumers = Consumers(self._channels, self._scheduler, info, options.comm_driver, self._segments.buckets)
+        info = config.service_info(catalog, sizes.n_buckets)
+        self._consumers = Consumers(self._channels, self._scheduler, info, options.comm_driver, self._segments)
         self.admit, self.drop, self.depart = self._consumers.admit, self._consumers.drop, self._consumers.depart
 
     def start(self) -> None:
@@ -160,14 +143,3 @@ class Server:
         watcher = self._scheduler.watcher
         for number in [*watcher.spare, *(each.number for each in watcher.in_use.values() if not each.wanted)]:
             buckets.discard(self._segments.buckets, number)
-
-
-def _check(config: CoordinatorConfig, catalog: Catalog) -> None:
-    options, rules = config.options, catalog.rules
-    if not config.processed and (listed := [each.name for each in catalog.fields if each.ragged == "list"]):
-        raise ConfigError(f"{listed[0]!r} has ragged='list', which needs a process_function to make arrays of it.")
-    if not options.wrap_examples and not rules.weights and (options.epoch_size or 0) > rules.n_rows:
-        raise ConfigError(
-            f"epoch_size is {options.epoch_size:,}, but there are {rules.n_rows:,} rows, and wrap_examples=False "
-            "forbids repeating them. Change one of the two."
-        )

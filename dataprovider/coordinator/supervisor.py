@@ -87,7 +87,7 @@ class Supervisor:
 
     def _replace(self, peer: int, child: Child, status: int) -> None:
         raise_last_words(child.lifeline)
-        worker, timeout = self._scheduler.tasks.workers[peer], self._context.options.worker_timeout
+        worker, timeout = self._scheduler.tasks.workers[peer], self._scheduler.sizing.worker_timeout
         cause = (
             f"hung for {timeout:g} s (worker_timeout) and was killed"
             if worker.hung

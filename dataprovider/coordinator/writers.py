@@ -3,11 +3,10 @@
 import logging
 import os
 import socket
+from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 
 from dataprovider import processes
-from dataprovider.config.launcher import Shard
 from dataprovider.coordinator.supervisor import kill_tree, raise_last_words
 from dataprovider.errors import DataProviderError, WorkerError
 from dataprovider.workers import writer
@@ -19,20 +18,17 @@ _ATTEMPTS = 4
 
 
 class Writers:
-    def __init__(self, context: Context, folder: Path, shard: Shard) -> None:
-        self._context, self._folder, self._shard = context, folder, shard
+    def __init__(self, context: Context, batches: Callable[[], Iterable[object]]) -> None:
+        self._context, self._batches = context, batches
         self.running: dict[int, tuple[int, int, socket.socket]] = {}  # by pid: the number, the attempt, the lifeline
         self.failures: list[DataProviderError] = []
 
     def spawn(self, number: int, attempt: int = 1) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            main = partial(writer.run, self._context, number, self._folder, self._shard, theirs)
-            self.running[processes.fork(main, [theirs.fileno(), self._context.segments.functions])] = (
-                number,
-                attempt,
-                ours,
-            )
+            main = partial(writer.run, self._context, number, self._batches, theirs)
+            pid = processes.fork(main, [theirs.fileno(), self._context.segments.functions])
+        self.running[pid] = number, attempt, ours
 
     def reap(self) -> None:
         for pid, (number, attempt, lifeline) in list(self.running.items()):

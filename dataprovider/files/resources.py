@@ -19,11 +19,11 @@ class Resources:
 
     Args:
         scratch: The descriptor of the provider's scratch file.
-        owner: The process that lives as long as the provider does. By default, this one.
+        owner: The process that lives as long as the provider does, and what tells the provider from others in it.
     """
 
-    def __init__(self, scratch: int | None = None, owner: int | None = None) -> None:
-        self.scratch, self.owner = scratch, owner or os.getpid()
+    def __init__(self, scratch: int | None = None, owner: tuple[int, str] | None = None) -> None:
+        self.scratch, self.owner = scratch, owner or (os.getpid(), os.urandom(8).hex())
         self.maps = FileMaps()
         self.n_files = 1
         """How many files the scan has found, which share what it may keep of them."""

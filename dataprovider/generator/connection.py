@@ -36,10 +36,11 @@ class Connection:
         try:
             if not isinstance(welcome := self._lifeline.receive(), control.Welcome):
                 raise Unreachable("The coordinator ended while this generator was connecting.")
-            if not self._lifeline.fds:
+            if len(self._lifeline.fds) < control.N_SEGMENTS:
                 raise ServiceError("This process has too many open files to receive the shared memory.")
             self.info = welcome.info
-            self.buckets = Buckets(self._lifeline.fds[0])
+            buckets_fd, self.overlays_fd = self._lifeline.fds
+            self.buckets = Buckets(buckets_fd)
             self.loans = Loans(self.buckets)
             try:
                 self._channel = drivers.resolve(pickle.loads(welcome.driver)).open(welcome.channel)

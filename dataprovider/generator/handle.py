@@ -10,7 +10,6 @@ import cloudpickle
 from dataprovider.comm.statistics import Statistics
 from dataprovider.config.options import whole
 from dataprovider.errors import ConfigError
-from dataprovider.generator import connection
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.position import Position
 
@@ -125,10 +124,7 @@ class GeneratorHandle:
 
     def statistics(self) -> Statistics:
         """Rates and waits of the whole provider, and a sentence that names the bottleneck."""
-        position = self._position
-        position.feed.connection.check()
-        position.feed.report()
-        return connection.ask(position.folder)
+        return self._position.feed.statistics()
 
     def torch(self, device: Any = None) -> "GeneratorHandle":
         """The same handle, yielding tensors. Text passes through.

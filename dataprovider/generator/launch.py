@@ -14,16 +14,21 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 
 from dataprovider.comm import control, runtime
 from dataprovider.comm.control import Lifeline
-from dataprovider.config.launcher import resolve
+from dataprovider.config.launcher import Shard, resolve
 from dataprovider.config.recipe import Recipe
 from dataprovider.coordinator.config import CoordinatorConfig, Life
 from dataprovider.errors import ConfigError, DataProviderError, ServiceError
+from dataprovider.generator.coordinator_feed import CoordinatorFeed
+from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.generator.position import Position
 from dataprovider.memory import segment, shared_pickle
 
 _BOOT = """
@@ -52,26 +57,7 @@ class Coordinator:
 
     def __init__(self, recipe: Recipe, name: str | None = None, life: Life = "owned") -> None:
         self.folder = runtime.folder_of(name)
-        processed = recipe.functions.process_function is not None
-        summary = recipe.summary() if name else {}
-        delivery = None
-        if name and recipe.functions.delivery_function:
-            with _sending("delivery_function"):
-                delivery = cloudpickle.dumps(recipe.functions.delivery_function)
-        n_writers = len(recipe.functions.writers)
-        config = CoordinatorConfig(
-            recipe.options,
-            self.folder,
-            name,
-            life,
-            processed,
-            summary,
-            recipe.config,
-            recipe.shard,
-            delivery,
-            n_writers,
-            resolve(recipe.shard) if n_writers else (0, 1),
-        )
+        config = _config_of(recipe, self.folder, name, life)
         ours, theirs = socket.socketpair()
         ours.settimeout(None)  # whatever the job's default is
         self._lifeline = Lifeline(ours)
@@ -110,7 +96,7 @@ class Coordinator:
             raise
         # Finalizers run in reverse order, so this one comes before the end.
         self._finish = weakref.finalize(self, _let_writers_finish, self._lifeline)
-        if life != "owned" or not n_writers:
+        if life != "owned" or not config.n_writers:
             self._finish.detach()
         if life != "owned":
             self._end()
@@ -150,6 +136,33 @@ class Coordinator:
                 self._lifeline.receive()
         finally:
             self._end()
+
+
+def _config_of(recipe: Recipe, folder: Path, name: str | None, life: Life) -> CoordinatorConfig:
+    functions, delivery = recipe.functions, None
+    if name and functions.delivery_function:
+        with _sending("delivery_function"):
+            delivery = cloudpickle.dumps(functions.delivery_function)
+    return CoordinatorConfig(
+        options=recipe.options,
+        shard=recipe.shard,
+        processed=functions.process_function is not None,
+        folder=folder,
+        life=life,
+        n_writers=len(functions.writers),
+        writers_batches=partial(batches_to_write, folder, resolve(recipe.shard) if functions.writers else (0, 1)),
+        name=name,
+        summary=recipe.summary() if name else {},
+        config_file=recipe.config,
+        delivery=delivery,
+    )
+
+
+def batches_to_write(folder: Path, shard: Shard) -> Iterator[Any]:
+    """What a background writer saves: one epoch, or `max_batches`."""
+    position = Position(partial(CoordinatorFeed, folder), shard)
+    with GeneratorHandle(position, None) as handle:
+        yield from handle if position.left is None else handle.generate()
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,16 +23,18 @@ class Position:
     loop: list[int] | None = None
     """The epoch of the `for` loop that is running. Each loop has its own list, and ends when that is replaced."""
 
+    _lost = False  # the samples of the epoch under way were deleted while this position had no feed
+
     def __init__(
         self,
-        folder: Path,
+        open_feed: Callable[[], Feed],
         shard: launcher.ShardOption,
         own: Mapping[str, int] | None = None,
         check: Callable[[ServiceInfo], None] = lambda info: None,
         keep_alive: object = None,
     ) -> None:
         """`own` has the seed and the batch size, where they are not the provider's. `check` may refuse the provider."""
-        self.folder, self._keep_alive = folder, keep_alive
+        self._open_feed, self._keep_alive = open_feed, keep_alive
         self.closed: str | None = None  # why
         self._feed: Feed | None = None
         self.info = info = self._connect().info
@@ -76,23 +77,33 @@ class Position:
     # The connection
 
     def _connect(self) -> Feed:
-        self._feed = feed = Feed(self.folder)
+        self._feed = feed = self._open_feed()
         self._finalizer = weakref.finalize(self, feed.close)
         return feed
 
     @property
     def feed(self) -> Feed:
+        return self._ready_feed()
+
+    def _ready_feed(self) -> Feed:
         """After a fork or pickling, the position connects anew."""
         if self.closed:
             raise ServiceError(self.closed)
-        if self._feed is None or self._feed.connection.closed:
+        if self._feed is None or self._feed.closed:
             feed = self._connect()
             if (feed.info.identity, feed.info.recipe) != (self.info.identity, self.info.recipe):
                 self.close("The service has been restarted with other data or options. Connect again.")
                 raise ServiceError(self.closed)
             self.info = feed.info
+            self._hold_snapshot(feed)
             return feed
         return self._feed
+
+    def _hold_snapshot(self, feed: Feed) -> None:
+        """A new feed knows nothing of the snapshot that an epoch under way has."""
+        self._lost = False
+        if self.info.live and self._under_way:
+            self._lost = feed.refresh(self.epoch, self.stream.snapshot) is None
 
     def close(self, why: str = "This generator has been closed.") -> None:
         self.closed = self.closed or why
@@ -100,12 +111,13 @@ class Position:
             self._finalizer()
         self._feed = self._keep_alive = None
 
-    def reopen(self, folder: Path, keep_alive: object) -> None:
-        self.folder, self._keep_alive, self.closed = folder, keep_alive, None
+    def reopen(self, open_feed: Callable[[], Feed], keep_alive: object) -> None:
+        self._open_feed, self._keep_alive, self.closed = open_feed, keep_alive, None
+        self._ready_feed()
         self.prefetch()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("folder", "info", "closed", "epoch", "batch", "yielded", "resumed", "automatic", "stream", "rules")
+        kept = ("_open_feed", "info", "closed", "epoch", "batch", "yielded", "resumed", "automatic", "stream", "rules")
         return {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -120,15 +132,20 @@ class Position:
         return None if self.info.max_batches is None else max(0, self.info.max_batches - self.yielded)
 
     def start_epoch(self, epoch: int) -> None:
-        self.epoch, self.batch, self.resumed = epoch, 0, False
+        self.epoch, self.batch, self.resumed, self._lost = epoch, 0, False, False
         if self.stream.detour != Detour():
             self._follow(self.schedule.at_start_of(epoch), self.rules)
         self._length = self.schedule.length(epoch)
 
     def has_next(self) -> bool:
         """Whether this epoch has another batch. At an epoch's start, live sources are looked at anew."""
-        if self.info.live and not self._under_way:
-            self._refresh(self.epoch, None)
+        if self.info.live:
+            self._ready_feed()
+            if self._lost:
+                _warn_of_lost_samples(self.epoch)
+                return False
+            if not self._under_way:
+                self._refresh(self.epoch, None)
         return self.batch < self._length
 
     @property
@@ -142,9 +159,9 @@ class Position:
 
     def _refresh(self, epoch: int, snapshot: tuple[int, ...] | None, binding: bool = True) -> bool:
         found = self.feed.refresh(epoch, snapshot, binding)
-        if found.snapshot is not None:
-            self._follow(replace(self.stream, snapshot=found.snapshot), found.applied_to(self.rules))
-        return found.snapshot is not None
+        if found is not None:
+            self._follow(replace(self.stream, snapshot=found.versions), found.rules)
+        return found is not None
 
     def look(self) -> None:
         """Bring the sizes up to date between epochs, without fixing the next one's rows."""
@@ -197,11 +214,7 @@ class Position:
         found = state.parse(saved, self.info.identity, self.stream.seed)
         self.find_shard()
         if self.info.live and found.snapshot and not self._refresh(found.epoch, found.snapshot):
-            warnings.warn(
-                f"The samples of epoch {found.epoch} are no longer all in the store, so training resumes at the start "
-                f"of epoch {found.epoch + 1}.",
-                stacklevel=3,
-            )
+            _warn_of_lost_samples(found.epoch)
             self._follow(replace(self.stream, detour=Detour()), self.rules)
             self.start_epoch(found.epoch + 1)
             return
@@ -215,7 +228,15 @@ class Position:
                 f"sizes of the state, or call set_epoch({epoch + 1}) to leave the rest out. A run with drop_last=True "
                 "or even_batches=False can be resumed at any size."
             ) from None
-        self.epoch, self.batch, self.resumed = epoch, batch, True
+        self.epoch, self.batch, self.resumed, self._lost = epoch, batch, True, False
         self._follow(stream, self.rules)
         if not self.closed:
             self.prefetch()
+
+
+def _warn_of_lost_samples(epoch: int) -> None:
+    warnings.warn(
+        f"The samples of epoch {epoch} are no longer all in the store, so training resumes at the start of epoch "
+        f"{epoch + 1}.",
+        stacklevel=4,
+    )

@@ -27,16 +27,18 @@ _HEADER = struct.Struct("<QQ")
 
 
 class BucketArray(Struct, array_like=True, gc=False):
-    name: str
     dtype: str
     shape: tuple[int, ...]
     offset: int
 
 
 class Section(Struct, array_like=True, gc=False):
-    """Arrays that hold batches of `sizes` rows along their first axis. With no sizes they are one batch."""
+    """Batches of `sizes` rows, or with no sizes one batch of any shapes.
 
-    arrays: list[BucketArray]
+    A field has an array for each batch, or one array with the rows of all.
+    """
+
+    fields: dict[str, list[BucketArray]]
     sizes: list[int] | None
 
 
@@ -103,30 +105,41 @@ class Buckets:
 
 
 class Packer:
-    """Lays arrays into one bucket."""
+    """Lays arrays into one bucket. Those that come from `allocate` are in place already, and the others are copied."""
 
     def __init__(self, buckets: Buckets, bucket: int) -> None:
         self._buckets, self._bucket = buckets, bucket
+        self.clear()
+
+    def clear(self) -> None:
         self._sections: list[Section] = []
+        self._placed: dict[int, tuple[Array, BucketArray]] = {}  # by `id`, which the array in here keeps unique
         self._end = _ALIGNMENT
 
-    def allocate(
-        self, fields: Sequence[tuple[str, np.dtype[Any], tuple[int, ...]]], sizes: list[int] | None
-    ) -> dict[str, Array]:
-        """Add a section, and return its arrays to be filled."""
-        stored = []
-        for name, dtype, shape in fields:
-            stored.append(BucketArray(name, dtypes.to_text(dtype), shape, self._end))
+    def allocate(self, kinds: Sequence[tuple[np.dtype[Any], tuple[int, ...]]]) -> list[Array]:
+        """Arrays of these types and shapes, to be filled and then added."""
+        places = []
+        for dtype, shape in kinds:
+            places.append(BucketArray(dtypes.to_text(dtype), shape, self._end))
             self._end += math.prod(shape) * dtype.itemsize
             self._end += -self._end % _ALIGNMENT
-        self._sections.append(Section(stored, sizes))
         memory = self._buckets.map(self._bucket, self._end, write=True).array()
-        return {each.name: view(memory, each) for each in stored}
+        arrays = [view(memory, place) for place in places]
+        self._placed.update((id(array), (array, place)) for array, place in zip(arrays, places, strict=True))
+        return arrays
 
-    def add(self, batch: dict[str, Array]) -> None:
-        fields = [(name, array.dtype.newbyteorder("="), array.shape) for name, array in batch.items()]
-        for name, target in self.allocate(fields, None).items():
-            target[...] = batch[name]
+    def add(self, fields: dict[str, list[Array]], sizes: list[int] | None) -> None:
+        """Add a section."""
+        foreign = [array for arrays in fields.values() for array in arrays if id(array) not in self._placed]
+        copies = self.allocate([(array.dtype.newbyteorder("="), array.shape) for array in foreign])
+        for copy, array in zip(copies, foreign, strict=True):
+            copy[...] = array
+        copied = iter(copies)
+        described = {
+            name: [self._placed[id(array if id(array) in self._placed else next(copied))][1] for array in arrays]
+            for name, arrays in fields.items()
+        }
+        self._sections.append(Section(described, sizes))
 
     def seal(self) -> int:
         """Write the description, and return the bucket's size."""

@@ -70,6 +70,15 @@ def copy_uneven_rows(addresses: Rows, widths: Rows, out: Bytes) -> None:
         copy_rows(addresses.take(places), int(widths[places[0]]), out, places)
 
 
+def views_of(addresses: Rows, widths: Rows) -> list[memoryview]:
+    """The bytes at each address, where they lie."""
+    low = int(addresses.min())
+    starts = addresses - low
+    stops = starts + widths
+    memory = _memory(low, low + int(stops.max())).data
+    return [memory[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+
 class RowRuns:
     """Runs of equally wide rows. Row `r` of run `k` starts at `origins[k] + r * width`, within `low` to `high`.
 
@@ -81,14 +90,13 @@ class RowRuns:
         self._high = high - (high - self._low) % width
         self._shifts, off_grid = np.divmod(origins - self._low, width)
         self._rows = None if off_grid.any() else _memory(self._low, self._high).reshape(-1, width)
-        self.is_one_run = bool((origins == origins[0]).all())
 
     def can_take_into(self, out: Array) -> bool:
         """NumPy would copy `out` twice if it lay between the runs."""
         return self._rows is not None and not self._low <= address_of(out) < self._high
 
     def take(self, runs: Rows | None, rows: Rows, out: Array) -> None:
-        """`runs` may be None if this `is_one_run`."""
+        """`runs` may be None if all origins are equal."""
         assert self._rows is not None
         if runs is None:
             places = rows + int(self._shifts[0])

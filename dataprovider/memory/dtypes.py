@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 
-@lru_cache(256)
+@lru_cache(1024)
 def to_text(dtype: np.dtype[Any]) -> str:
     return json.dumps(_flatten(dtype))
 
 
-@lru_cache(256)
+@lru_cache(1024)
 def from_text(description: str) -> np.dtype[Any]:
     return _build(json.loads(description))
 

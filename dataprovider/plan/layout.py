@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from dataprovider.array_types import Rows
-from dataprovider.plan.ranges import Locator, Runs, edges_of, expand
+from dataprovider.plan.ranges import Joined, Locator, Runs, edges_of, expand
 from dataprovider.sizes import GIB, MIB
 
 ShuffleWindow = int | Literal["auto", "all"]
@@ -29,9 +29,14 @@ def block_bytes(window: ShuffleWindow, total_bytes: int, n_cursors: int) -> int:
     return max(usual, min(total_bytes // _MAX_BLOCKS, window_bytes // _MIN_BLOCKS))
 
 
+def rows_in_block(chunk_rows: Rows, target_rows: int) -> Rows:
+    """For each file, whole chunks."""
+    return np.maximum(target_rows // chunk_rows, 1) * chunk_rows
+
+
 def cut_blocks(file_rows: Rows, chunk_rows: Rows, target_rows: int) -> Locator:
     """Cut each file into blocks of whole chunks."""
-    block_rows = np.maximum(target_rows // chunk_rows, 1) * chunk_rows
+    block_rows = rows_in_block(chunk_rows, target_rows)
     counts = -(-file_rows // block_rows)
     file_edges = edges_of(file_rows)
     starts = np.repeat(file_edges[:-1], counts) + expand(np.zeros_like(counts), counts) * np.repeat(block_rows, counts)
@@ -42,7 +47,7 @@ def cut_blocks(file_rows: Rows, chunk_rows: Rows, target_rows: int) -> Locator:
 class Pool:
     """Samples that are shuffled together: one class, or all of the data."""
 
-    rows: Runs | Rows  # ascending
+    rows: Runs | Rows | Joined  # ascending
     blocks: Rows  # the blocks that hold any of them
     edges: Rows  # where in `rows` each of those blocks begins
     stored: int  # rows in those blocks, samples or not
@@ -62,6 +67,15 @@ class Pool:
             blocks = np.unique(block_of(rows)) if few else np.flatnonzero(np.diff(np.searchsorted(rows, bounds)))
             starts = np.searchsorted(rows, bounds[blocks])
         return cls(rows, blocks, np.append(starts, len(rows)), int((bounds[blocks + 1] - bounds[blocks]).sum()))
+
+    def followed_by(self, other: "Pool") -> "Pool":
+        """With the samples of `other`, which all lie in later blocks."""
+        if not (len(self) and len(other)):
+            return self if len(self) else other
+        edges = np.append(self.edges[:-1], other.edges + len(self))
+        return Pool(
+            Joined(self.rows, other.rows), np.append(self.blocks, other.blocks), edges, self.stored + other.stored
+        )
 
     def __len__(self) -> int:
         return len(self.rows)

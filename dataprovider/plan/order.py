@@ -26,6 +26,8 @@ class Batches(NamedTuple):
 
 
 class Order:
+    """Which rows make each batch of one stream. It remembers recent passes for speed, and has no other state."""
+
     def __init__(self, layout: Layout, rules: Rules, stream: Stream) -> None:
         self._layout, self._rules, self._stream = layout, rules, stream
         self._once = rules.shuffle == "once"

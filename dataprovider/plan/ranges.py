@@ -64,3 +64,28 @@ class Runs:
         if len(self._shifts) == 1:
             return positions + int(self._shifts[0]) if self._shifts[0] else positions
         return positions + self._shifts.take(self._locate(positions), mode="clip")
+
+
+class Joined:
+    """Two series of numbers, read like one without a copy of either."""
+
+    def __init__(self, first: "Runs | Rows | Joined", second: "Runs | Rows | Joined") -> None:
+        self._first, self._second = first, second
+
+    def __len__(self) -> int:
+        return len(self._first) + len(self._second)
+
+    def take(self, positions: Rows) -> Rows:
+        found, later = np.empty_like(positions), positions >= len(self._first)
+        found[~later] = self._first.take(positions[~later])
+        found[later] = self._second.take(positions[later] - len(self._first))
+        return found
+
+
+def split_by(keys: Rows, n_keys: int) -> list[tuple[int, Rows]]:
+    """Each key that occurs, with the places at which it does, ascending."""
+    order = np.argsort(keys.astype(np.min_scalar_type(n_keys)), kind="stable")
+    ordered = keys.take(order)
+    heads = np.flatnonzero(np.diff(ordered, prepend=-1))
+    starts = heads.tolist()
+    return [(key, order[a:b]) for key, a, b in zip(ordered[heads].tolist(), starts, [*starts[1:], None], strict=True)]

@@ -1,5 +1,6 @@
 """Get each read's blocks into the cache: pin them all at once, have the absent ones decoded, and decode ahead."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from dataprovider.array_types import Rows
 from dataprovider.comm.messages import Decode
-from dataprovider.scheduler.cache_table import ABSENT, DECODING, READY, CacheTable
+from dataprovider.scheduler.cache_table import ABSENT, DECODING, CacheTable
 from dataprovider.scheduler.cache_turns import CacheTurns
 from dataprovider.scheduler.sizing import Sizing
 from dataprovider.scheduler.watcher import Bucket
@@ -16,12 +17,15 @@ from dataprovider.sizes import MIB
 # Small blocks are decoded several to a task, and more while there are so many that every reader still gets some tasks.
 _MIN_TASK_BYTES, _MAX_TASK_BYTES, _TASKS_PER_READER = 2 * MIB, 16 * MIB, 4
 _TASK_BLOCKS = 128
-# Fresh cache pages come quicker through system calls, as huge pages or by a write, but such calls take turns.
+_ROOM_TO_DECODE_AHEAD = 1.5  # shuffle windows for each group of consumers
+# Fresh cache pages come quicker through system calls, as huge pages or in bulk, but such calls take turns.
 _MAX_READERS_FOR_PREFAULT = 4
 
 
 @dataclass
 class _Need:
+    """The blocks of one bucket's read."""
+
     blocks: Rows
     ahead: Rows
     pinned: Rows | None = None
@@ -29,10 +33,11 @@ class _Need:
 
 
 class CachePolicy:
-    def __init__(self, block_rows: Rows, stored_rows: int, sizing: Sizing) -> None:
-        self.table = CacheTable(block_rows, sizing.usual_cache_rows)
-        self._block_bytes, self._block_rows = block_rows * sizing.cache_row_bytes, block_rows
-        self._stored_rows, self._sizing = stored_rows, sizing
+    """Decides which blocks are decoded when. A read is let go only once all its blocks are pinned and decoded."""
+
+    def __init__(self, block_bytes: Rows, sizing: Sizing) -> None:
+        self.table = CacheTable(block_bytes, sizing.cache.usual)
+        self._block_bytes, self._sizing = block_bytes, sizing
         self._needs: dict[Bucket, _Need] = {}  # oldest first
         self._ahead: dict[int, tuple[Rows, int]] = {}  # by owner: the blocks, and the cache's clock at the time
         self._ahead_stuck = False
@@ -58,15 +63,16 @@ class CachePolicy:
         return self._turns.deadline
 
     def advance(self, now: float, n_places: int) -> list[tuple[Bucket, Rows]]:
-        """The buckets whose blocks have all been dealt with, and the address of each block, or -1."""
-        sizing, table = self._sizing, self.table
-        table.grow(min(sizing.most_cache_rows, n_places * sizing.usual_cache_rows))
-        windows = 2 * n_places if table.capacity >= self._stored_rows else table.capacity // sizing.shuffle_window_rows
-        self._roomy = windows >= 2 * n_places
+        """Pin the waiting reads, oldest first. Return those whose blocks are decoded, with each block's address in the
+        cache (-1 where the reader must fetch the rows itself). `n_places` groups of consumers read on their own."""
+        sizes, table = self._sizing.cache, self.table
+        table.grow(min(sizes.most, n_places * sizes.usual))
+        windows = math.inf if table.capacity >= sizes.total else table.capacity / sizes.working
+        self._roomy = windows >= _ROOM_TO_DECODE_AHEAD * n_places
         waiting = [bucket for bucket, need in self._needs.items() if need.pinned is None]
         busy = {bucket.owner for bucket in self._needs}
         admitted = self._turns.admit(
-            [each.owner for each in waiting], busy, windows if windows < n_places else None, now
+            [each.owner for each in waiting], busy, int(windows) if windows < n_places else None, now
         )
         for bucket in waiting:
             if bucket.owner in admitted and not self._pin(bucket):
@@ -77,10 +83,7 @@ class CachePolicy:
             if need.pinned is not None and not need.supplied and not (table.state[need.pinned] == DECODING).any():
                 need.supplied = True
                 self._turns.served(bucket.owner, now)
-                usable = table.state[need.blocks] == READY
-                if len(need.pinned) < len(need.blocks):
-                    usable &= np.isin(need.blocks, need.pinned)
-                supplied.append((bucket, np.where(usable, table.address[need.blocks], -1)))
+                supplied.append((bucket, table.usable_addresses(need.blocks, need.pinned)))
         return supplied
 
     def _pin(self, bucket: Bucket) -> bool:
@@ -95,8 +98,9 @@ class CachePolicy:
             self._urgent.append(self._task(absent[:count]))
             absent = absent[count:]
         if len(need.ahead) and self._roomy:
-            self.table.touch(need.ahead)
-            self._ahead[bucket.owner] = np.array(list(dict.fromkeys(need.ahead.tolist()))), self.table.clock
+            ahead = np.array(list(dict.fromkeys(need.ahead.tolist())))
+            self.table.touch(ahead)
+            self._ahead[bucket.owner] = ahead, self.table.clock
         return True
 
     def next_urgent(self) -> Decode | None:
@@ -123,7 +127,7 @@ class CachePolicy:
     def _task(self, blocks: Rows) -> Decode:
         addresses = self.table.address[blocks]
         task = Decode(blocks.tolist(), addresses.tolist(), self._untouched)
-        self._untouched = max(self._untouched, int((addresses + self._block_rows[blocks]).max()))
+        self._untouched = max(self._untouched, int((addresses + self._block_bytes[blocks]).max()))
         self._decoding += 1
         return task
 

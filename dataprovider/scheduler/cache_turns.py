@@ -15,6 +15,8 @@ class _Seat:
 
 
 class CacheTurns:
+    """A consumer's reads may use the cache while it has a seat. There is one for each shuffle window that fits."""
+
     def __init__(self) -> None:
         self._seats: dict[int, _Seat] = {}
         self.deadline: float | None = None

@@ -20,12 +20,17 @@ _MAX_ANNOUNCED = 64  # keeps a stalled generator's channel from filling up
 
 @dataclass(eq=False)
 class TrackedPosition:
+    """What the coordinator knows of one generator."""
+
     peer: int
     seek: Seek | None = None
     epoch: int = 0  # the first batch that it has not claimed
     batch: int = 0
     left: int | None = 0  # batches that it still wants
     queue: deque[Bucket] = field(default_factory=deque)  # claimed and not finished
+    joined: dict[Bucket, tuple[int, int | None]] = field(
+        default_factory=dict
+    )  # in its middle, at this batch and `left`
     announced: int = 0  # of the queue
     finished: int = 0
     held: list[Bucket] = field(default_factory=list)  # finished, but its batches are still in use
@@ -62,6 +67,8 @@ class TrackedPosition:
 
 
 class Positions:
+    """Each generator's queue holds consecutive buckets of its stream, from the one that it is reading on."""
+
     def __init__(self, watcher: Watcher, n_buckets: int, expect_company: bool) -> None:
         self.all: dict[int, TrackedPosition] = {}
         self._watcher, self._n_buckets, self._expect_company = watcher, n_buckets, expect_company
@@ -99,6 +106,7 @@ class Positions:
     def _finish(self, position: TrackedPosition, count: int, held: list[int]) -> None:
         done = [*position.held, *(position.queue.popleft() for _ in range(count))]
         position.announced = max(0, position.announced - count)
+        position.joined = {bucket: place for bucket, place in position.joined.items() if bucket in position.queue}
         position.held = [bucket for bucket in done if bucket.lent and bucket.number in held]
         for bucket in done:
             if bucket not in position.held:
@@ -138,11 +146,27 @@ class Positions:
                 )
                 bucket = self._watcher.allocate(Span(position.stream, *position.place, count), position.peer)
                 yield bucket, position
+            if position.batch > bucket.span.first:
+                position.joined[bucket] = position.batch, position.left
             bucket.started += 1
             position.queue.append(bucket)
             position.move(bucket.span.first + bucket.span.count - position.batch)
             if not self._has_room(position):
                 hungry.remove(position)
+
+    def leave_failed_buckets(self) -> None:
+        for position in self.all.values():
+            self._leave_failed(position)
+
+    def _leave_failed(self, position: TrackedPosition) -> None:
+        """A shared bucket that has failed before the batch that a generator wants of it has no error for that one."""
+        for bucket, (batch, left) in position.joined.items():
+            if position.seek and bucket.failure and batch > bucket.span.first + bucket.good:
+                for _ in range(len(position.queue) - position.queue.index(bucket)):
+                    self._watcher.finish(position.queue.pop())
+                position.epoch, position.batch, position.left = bucket.span.epoch, batch, left
+                position.joined = {each: place for each, place in position.joined.items() if each in position.queue}
+                return
 
     def _has_room(self, position: TrackedPosition) -> bool:
         return position.left != 0 and len(position.queue) + len(position.held) < self._n_buckets

@@ -1,19 +1,19 @@
 """The scheduler: events in, commands out, and no I/O. So a test can drive it through any order of events."""
 
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
 from dataprovider.array_types import Rows
-from dataprovider.comm.messages import Decode, Done, Failure, Message, Plan, Read, Refresh, Refreshed, Seek, Working
+from dataprovider.comm.messages import Decode, Done, Failure, Message, Plan, Read, Refreshed, Seek, Snap, Working
 from dataprovider.scheduler.cache_policy import CachePolicy
 from dataprovider.scheduler.positions import Positions
 from dataprovider.scheduler.sizing import Sizing
 from dataprovider.scheduler.snapshots import Snapshots
 from dataprovider.scheduler.tasks import Assignment, Role, Tasks, Worker
+from dataprovider.scheduler.totals import Totals
 from dataprovider.scheduler.watcher import Bucket, State, Watcher
 
 
@@ -52,18 +52,6 @@ class Kill(NamedTuple):
 Command = Send | Place | Discard | Kill
 
 
-@dataclass
-class Totals:
-    planning_seconds: float = 0
-    reading_seconds: float = 0
-    decoding_seconds: float = 0
-    user_function_seconds: float = 0
-    rows_read: int = 0
-    buckets_filled: int = 0
-    rows_decoded: int = 0
-    restarts: int = 0
-
-
 class Scheduler:
     """Call `pass_time`, then any events, then `commands`; and again by `deadline` at the latest."""
 
@@ -76,7 +64,7 @@ class Scheduler:
         self.totals = Totals()
         self.largest_bucket = 0
         self._queues: dict[Role, deque[Assignment]] = {"filler": deque(), "reader": deque()}
-        self._commands: list[Command] = []
+        self._answers: list[Send] = []
         self._row_seconds: float | None = None
         self._row_bytes = 0.0
         self._now = 0.0
@@ -102,7 +90,7 @@ class Scheduler:
 
     def leave(self, peer: int) -> None:
         self.positions.leave(peer)
-        self.snapshots.leave(peer)
+        self.snapshots.leave(peer, self.positions.all)
         if self.cache_policy:
             self.cache_policy.forget(peer)
 
@@ -156,25 +144,22 @@ class Scheduler:
                 Assignment(replace(task, span=replace(task.span, count=assignment.struck_at)), bucket)
             )
             self.watcher.review(bucket)
-        elif isinstance(task, Refresh):
-            self._conclude(assignment, Refreshed(task.token, None, failure=failure), None)
+        elif isinstance(task, Snap):
+            self._conclude(assignment, Refreshed(task.token, failure=failure), None)
         else:
-            self._conclude(assignment, Done(0, failure=failure), None)
+            self._conclude(assignment, Done(failure=failure), None)
 
     def _conclude(
         self, assignment: Assignment, answer: Done | Refreshed, request_in: Callable[[int], BlocksWanted] | None
     ) -> None:
         task, bucket = assignment.task, assignment.bucket
         if isinstance(answer, Refreshed):
-            assert isinstance(task, Refresh)
-            self.snapshots.answered(assignment.asker if assignment.asker in self.positions.all else None, task, answer)
-            if assignment.asker in self.positions.all:
-                self._commands.append(Send(assignment.asker, answer))
+            assert isinstance(task, Snap)
+            self._answers.append(Send(*self.snapshots.answered(task, answer, self.positions.all)))
         elif isinstance(task, Decode):
             assert self.cache_policy
             self.cache_policy.decoded(task, answer.failed_blocks)
-            self.totals.decoding_seconds += answer.seconds
-            self.totals.rows_decoded += answer.rows
+            self.totals.add(answer)
         else:
             assert bucket
             bucket.working -= 1
@@ -199,15 +184,15 @@ class Scheduler:
     def _queue_reads(self, bucket: Bucket) -> None:
         span = bucket.span
         bucket.reads_left = shares = self.sizing.shares(span.stream.batch_size) if span.count == 1 else 1
-        self._queues["reader"].extend(
-            Assignment(Read(bucket.number, span, share, shares), bucket) for share in range(shares)
-        )
+        for share in range(shares):
+            task = Read(bucket.number, span, share, shares, slot=self._slot_of(bucket))
+            self._queues["reader"].append(Assignment(task, bucket))
+
+    def _slot_of(self, bucket: Bucket) -> int | None:
+        return self.snapshots.slots.get(bucket.span.stream.snapshot)
 
     def _filled(self, bucket: Bucket, done: Done) -> None:
-        totals = self.totals
-        totals.reading_seconds += done.seconds - done.user_seconds
-        totals.user_function_seconds += done.user_seconds
-        totals.rows_read += done.rows
+        self.totals.add(done)
         bucket.size = max(bucket.size, done.size)
         self.largest_bucket = max(self.largest_bucket, done.size)
         bucket.reads_left -= 1
@@ -217,36 +202,39 @@ class Scheduler:
             self._row_bytes = 0 if self.sizing.plain else done.size / done.rows
         if not bucket.reads_left:
             bucket.state = State.READY
-            totals.buckets_filled += 1
+            self.totals.buckets_filled += 1
             if self.cache_policy:
                 self.cache_policy.remove(bucket)
 
     # Commands
 
     def commands(self) -> list[Command]:
-        commands = self._commands
-        commands += [Discard(number) for number in self.watcher.surplus]
+        self.positions.leave_failed_buckets()
+        commands: list[Command] = [Discard(number) for number in self.watcher.surplus]
         self.watcher.surplus.clear()
         commands += [Kill(worker.peer) for worker in self.tasks.newly_hung(self._now)]
-        for peer, message in self.snapshots.next():
-            if isinstance(message, Refresh):
-                self._queues["filler"].append(Assignment(message, asker=peer))
-            elif peer in self.positions.all:
-                commands.append(Send(peer, message))
+        for peer, message in self.snapshots.next(self._snapshots_being_read):
+            if isinstance(message, Snap):
+                self._queues["filler"].append(Assignment(message))
+            else:
+                self._answers.append(Send(peer, message))
+        commands += [answer for answer in self._answers if answer.peer in self.positions.all]  # some have left since
+        self._answers = []
         for bucket, position in self.positions.claim(self._batches_in_bucket, self._batch_seconds):
             fresh = not position.finished and not position.queue
-            self._queues["filler"].append(
-                Assignment(Plan(bucket.number, bucket.span, fresh, position.sociable), bucket)
-            )
+            task = Plan(bucket.number, bucket.span, fresh, position.sociable, self._slot_of(bucket))
+            self._queues["filler"].append(Assignment(task, bucket))
         if self.cache_policy:
             for bucket, addresses in self.cache_policy.advance(self._now, self.positions.n_places()):
                 commands.append(Place(bucket.number, addresses))
                 self._queue_reads(bucket)
-        self._dispatch("reader")
-        self._dispatch("filler")
+        commands += self._dispatch("reader")
+        commands += self._dispatch("filler")
         commands += [Send(peer, ready) for peer, ready in self.positions.announce()]
-        self._commands = []
         return commands
+
+    def _snapshots_being_read(self) -> list[tuple[int, ...]]:
+        return [bucket.span.stream.snapshot for bucket in self.watcher.in_use.values()]
 
     def _batches_in_bucket(self, batch_size: int) -> int:
         return self.sizing.batches_in_bucket(batch_size, self._row_seconds, self._row_bytes, self.totals.rows_read)
@@ -254,12 +242,12 @@ class Scheduler:
     def _batch_seconds(self, batch_size: int) -> float:
         return batch_size * (self._row_seconds or 0) / self.sizing.n_readers
 
-    def _dispatch(self, role: Role) -> None:
+    def _dispatch(self, role: Role) -> Iterator[Send]:
         while (worker := self.tasks.free(role)) and (assignment := self._next_assignment(worker)):
             self.tasks.give(worker, assignment, self._now)
             if assignment.bucket:
                 assignment.bucket.working += 1
-            self._commands.append(Send(worker.peer, assignment.task))
+            yield Send(worker.peer, assignment.task)
 
     def _next_assignment(self, worker: Worker) -> Assignment | None:
         queue = self._queues[worker.role]

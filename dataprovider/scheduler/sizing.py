@@ -12,7 +12,17 @@ _BUCKET_SECONDS = 0.02  # of a reader's time, so that costly batches spread over
 _SHARE_BYTES = 16 * MIB  # a batch of twice this is filled by several readers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class CacheSizes:
+    """In bytes."""
+
+    total: int = 0  # of all blocks
+    working: int = 0  # that one consumer needs
+    usual: int = 0  # that one consumer gets
+    most: int = 0  # that all of them get together
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sizing:
     n_readers: int
     n_fillers: int
@@ -21,12 +31,9 @@ class Sizing:
     bucket_bytes: int  # to aim for
     row_bytes: int  # as delivered
     plain: bool  # a batch is only gathered, so its cost and size are known beforehand
-    shuffle_window_rows: int  # cache rows that one consumer needs
-    usual_cache_rows: int  # that one consumer gets
-    most_cache_rows: int
-    cache_row_bytes: int
+    cache: CacheSizes
     worker_timeout: float | None
-    early_rows: int = 0  # that are read in smaller buckets
+    early_rows: int = 0  # that are read in smaller buckets, while the cache fills
     n_weights: int = 0
 
     @property

@@ -1,52 +1,83 @@
 """Which snapshot of the live sources each epoch has, so that all consumers of an epoch get the same rows."""
 
+import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from dataprovider.comm.messages import Refresh, Refreshed
+from dataprovider.comm.messages import Refresh, Refreshed, Snap
+
+Snapshot = tuple[int, ...]
 
 _REMEMBERED = 2  # epochs, for consumers that lag
 
 
+@dataclass
+class _Epoch:
+    """Its snapshot is given to others while a consumer that has had it is connected, and afterwards to its heirs."""
+
+    snapshot: Snapshot
+    holders: set[int]
+    heirs: set[int] = field(default_factory=set)  # connected when the last holder left
+
+    def is_for(self, peer: int) -> bool:
+        """One that starts an epoch again gets the newest rows."""
+        return peer not in self.holders and (bool(self.holders) or peer in self.heirs)
+
+
 class Snapshots:
-    """One request is at a filler at a time, since each tells the source all that must stay readable."""
+    """Every snapshot in use has a slot with its overlay, and its samples stay readable.
+
+    One request is at a filler at a time, since each tells the sources all that must stay so.
+    """
 
     def __init__(self) -> None:
+        self.slots: dict[Snapshot, int] = {}
         self._waiting: deque[tuple[int, Refresh]] = deque()
-        self._busy = False
-        self._held: dict[tuple[int, bool], tuple[int, ...]] = {}  # by generator, and whether it only looked
-        self._by_epoch: dict[int, tuple[Refreshed, set[int]]] = {}  # and who has had it
+        self._at_filler: tuple[int, Refresh] | None = None
+        self._held: dict[tuple[int, bool], Snapshot] = {}  # by generator, and whether it binds an epoch
+        self._epochs: dict[int, _Epoch] = {}
 
     def ask(self, peer: int, request: Refresh) -> None:
         self._waiting.append((peer, request))
 
-    def leave(self, peer: int) -> None:
+    def leave(self, peer: int, remaining: Collection[int]) -> None:
+        self._waiting = deque(each for each in self._waiting if each[0] != peer)
         self._held = {key: snapshot for key, snapshot in self._held.items() if key[0] != peer}
+        for epoch in self._epochs.values():
+            if epoch.holders == {peer}:
+                epoch.heirs = set(remaining)
+            epoch.holders.discard(peer)
+            epoch.heirs.discard(peer)
+        self._epochs = {number: epoch for number, epoch in self._epochs.items() if epoch.holders or epoch.heirs}
 
-    def next(self) -> Iterator[tuple[int, Refresh | Refreshed]]:
+    def next(self, being_read: Callable[[], Iterable[Snapshot]]) -> Iterator[tuple[int, Snap | Refreshed]]:
         """Answers that are known already, and then perhaps a task for a filler."""
-        while self._waiting and not self._busy:
+        while self._waiting and self._at_filler is None:
             peer, request = self._waiting.popleft()
-            known, served = (
-                self._by_epoch.get(request.epoch, (None, set())) if request.snapshot is None else (None, set())
-            )
-            if known and known.snapshot and peer not in served:  # one that starts an epoch again gets the newest rows
-                served.update([peer] if request.binding else [])
-                self._held[peer, request.binding] = known.snapshot
-                yield peer, replace(known, token=request.token)
-            else:
-                self._busy = True
-                remembered = (answer.snapshot for answer, _ in self._by_epoch.values() if answer.snapshot)
-                yield peer, replace(request, keep=list({*self._held.values(), *remembered}))
+            epoch = self._epochs.get(request.epoch) if request.snapshot is None else None
+            if epoch and epoch.is_for(peer):
+                epoch.holders.update([peer] if request.binding else [])
+                self._held[peer, request.binding] = epoch.snapshot
+                yield peer, Refreshed(request.token, epoch.snapshot, self.slots[epoch.snapshot])
+                continue
+            self._at_filler = peer, request
+            in_use = {*self._held.values(), *(each.snapshot for each in self._epochs.values()), *being_read()}
+            self.slots = {snapshot: slot for snapshot, slot in self.slots.items() if snapshot in in_use}
+            free = next(slot for slot in itertools.count() if slot not in self.slots.values())
+            yield peer, Snap(request.token, request.snapshot, list(self.slots), free)
 
-    def answered(self, peer: int | None, request: Refresh, answer: Refreshed) -> None:
-        """`peer` is None if it has left."""
-        self._busy = False
-        if peer is not None and answer.snapshot:
-            self._held[peer, request.binding] = answer.snapshot
-            if request.binding:
-                self._by_epoch.pop(request.epoch, None)
-                self._by_epoch[request.epoch] = answer, {peer}
-                self._by_epoch = dict(list(self._by_epoch.items())[-_REMEMBERED:])
+    def answered(self, task: Snap, answer: Refreshed, connected: Collection[int]) -> tuple[int, Refreshed]:
+        """Who asked, and what to tell it."""
+        assert self._at_filler
+        (peer, request), self._at_filler = self._at_filler, None
+        if answer.snapshot is None or peer not in connected:
+            return peer, answer
+        self._held[peer, request.binding] = answer.snapshot
+        if request.binding:
+            self._epochs.pop(request.epoch, None)
+            self._epochs[request.epoch] = _Epoch(answer.snapshot, {peer})
+            self._epochs = dict(list(self._epochs.items())[-_REMEMBERED:])
+        return peer, replace(answer, slot=self.slots.setdefault(answer.snapshot, task.slot))

@@ -16,9 +16,10 @@ _MAX_DEATHS = 16  # on one task, wherever they strike
 
 @dataclass(eq=False)
 class Assignment:
+    """A task, and how often it has been fatal."""
+
     task: Task
     bucket: Bucket | None = None
-    asker: int | None = None
     working: Working | None = None  # what a careful read announced last
     strikes: int = 0
     struck_at: int = 0

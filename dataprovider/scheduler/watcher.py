@@ -37,6 +37,8 @@ class Bucket:
 
 
 class Watcher:
+    """A bucket is in use while a generator wants it or a worker holds a task for it, and its number is then its own."""
+
     def __init__(self, n_spare: int, on_free: Callable[[Bucket], None]) -> None:
         self.in_use: dict[int, Bucket] = {}
         self.surplus: list[int] = []

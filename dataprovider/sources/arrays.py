@@ -1,5 +1,6 @@
 """`ArraySource`: rows of arrays and of .npy files."""
 
+import copy
 import mmap
 import os
 import zlib
@@ -78,8 +79,8 @@ class ArraySource(StoredSource):
         part.storage = _storage(part, arrays)
         return [part]
 
-    def private_copy(self) -> Self:
-        own = super().private_copy()
+    def frozen(self) -> Self:
+        own = copy.copy(self)
         own._arrays = {name: array.copy() for name, array in self._arrays.items()}
         return own
 

@@ -1,6 +1,5 @@
 """The source interface. It is provisional: a later release may add to it."""
 
-import copy
 import math
 import numbers
 import sys
@@ -116,9 +115,9 @@ class Source(ABC):
     def use(self, resources: Resources) -> None:
         vars(self)["_resources"] = resources
 
-    def private_copy(self) -> Self:
-        """What stands in for a worker's copy when the caller reads for itself."""
-        return copy.copy(self)
+    def frozen(self) -> Self:
+        """This source, safe from what its user does to its data later. Workers need no such thing: they get copies."""
+        return self
 
     def locate(self) -> Sequence[Any]:
         """The things to scan, such as paths. They are scanned in parallel."""

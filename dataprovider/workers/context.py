@@ -3,41 +3,44 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
-from dataprovider.catalog import scan
 from dataprovider.catalog.catalog import Catalog
-from dataprovider.config.options import Functions, Options
-from dataprovider.errors import blame
+from dataprovider.catalog.contents import Contents
+from dataprovider.config.options import Functions
+from dataprovider.errors import DataError, blame
 from dataprovider.files.resources import Resources
-from dataprovider.memory import shared_pickle
+from dataprovider.memory import overlays, shared_pickle
 from dataprovider.sources.source import Source
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Segments:
-    """Descriptors of the shared memory."""
+    """Descriptors of the shared memory, and of the scratch file."""
 
     sources: int
     functions: int
     buckets: int
     requests: int
+    overlays: int
     cache: int
     scratch: int | None
 
 
 class Context:
-    def __init__(self, options: Options, catalog: Catalog, segments: Segments, cache_rows: int) -> None:
-        self.options, self.catalog, self.segments, self.cache_rows = options, catalog, segments, cache_rows
-        self.catalog_at = lru_cache(2)(self._catalog_at)
+    """Made in the coordinator, which uses none of what is loaded on demand. Each fork then loads its own."""
+
+    def __init__(self, catalog: Catalog, segments: Segments, cache_bytes: int) -> None:
+        self.catalog, self.segments, self.cache_bytes = catalog, segments, cache_bytes
+        self.resources = Resources(segments.scratch, (os.getpid(), ""))
+        self._in_slot: dict[int, Contents] = {}
 
     @cached_property
     def sources(self) -> Sequence[Source]:
         sources: Sequence[Source] = load(self.segments.sources, "the sources")
-        resources = Resources(self.segments.scratch, os.getppid())
         for source in sources:
-            source.use(resources)
+            source.use(self.resources)
         return sources
 
     @cached_property
@@ -45,8 +48,23 @@ class Context:
         functions: Functions = load(self.segments.functions, "the functions")
         return functions
 
-    def _catalog_at(self, snapshot: tuple[int, ...]) -> Catalog:
-        return scan.again(self.sources, self.catalog, self.options, snapshot) if snapshot else self.catalog
+    def contents_at(self, snapshot: tuple[int, ...], slot: int | None) -> Contents:
+        """What is in a slot takes the place of what was there, so no more snapshots are kept than are in use."""
+        if not self.catalog.live:
+            return self.catalog.at_start
+        if slot is None:
+            raise samples_gone()
+        if slot not in self._in_slot or self._in_slot[slot].overlay.snapshot != snapshot:
+            self.remember(slot, self.catalog.contents(overlays.read_overlay(self.segments.overlays, slot)))
+        assert self._in_slot[slot].overlay.snapshot == snapshot
+        return self._in_slot[slot]
+
+    def remember(self, slot: int, contents: Contents) -> None:
+        self._in_slot[slot] = contents
+
+
+def samples_gone() -> DataError:
+    return DataError("The samples of this epoch are no longer all in the store. Go on with the next epoch.")
 
 
 def load(fd: int, what: str) -> Any:

@@ -15,7 +15,7 @@ from dataprovider.plan.stream import Stream
 from dataprovider.scheduler.cache_policy import CachePolicy
 from dataprovider.scheduler.positions import PATIENCE
 from dataprovider.scheduler.scheduler import Discard, Kill, Place, Scheduler
-from dataprovider.scheduler.sizing import Sizing
+from dataprovider.scheduler.sizing import CacheSizes, Sizing
 
 LENGTH, BLOCK_ROWS = 7, np.array([3, 3, 1, 2, 3, 3, 2, 3])
 choice = st.integers(0, 10)
@@ -33,8 +33,19 @@ class Generator:
 
 class Simulation:
     def __init__(self, n_buckets=4, multiplier=1, cache_rows=20):
-        sizing = Sizing(2, 1, n_buckets, multiplier, 1, 1, True, 8, cache_rows, cache_rows, 1, 100)
-        self.scheduler = Scheduler(sizing, CachePolicy(BLOCK_ROWS, int(BLOCK_ROWS.sum()), sizing), False)
+        cache = CacheSizes(total=int(BLOCK_ROWS.sum()), working=8, usual=cache_rows, most=cache_rows)
+        sizing = Sizing(
+            n_readers=2,
+            n_fillers=1,
+            n_buckets=n_buckets,
+            read_multiplier=multiplier,
+            bucket_bytes=1,
+            row_bytes=1,
+            plain=True,
+            cache=cache,
+            worker_timeout=100,
+        )
+        self.scheduler = Scheduler(sizing, CachePolicy(BLOCK_ROWS, sizing), False)
         self.numbers, self.now, self.n_buckets = itertools.count(), 0.0, n_buckets
         self.tasks, self.generators, self.requests, self.memory = {}, {}, {}, {}
         self.cache = np.full(cache_rows, -1)
@@ -229,7 +240,7 @@ class Machine(RuleBasedStateMachine):
             sim.work_off()
             table = sim.scheduler.cache_policy.table
             assert not sim.scheduler.watcher.in_use and not table.pins.any()
-            assert table.free_rows + BLOCK_ROWS[table.address >= 0].sum() == table.capacity
+            assert table.free.total + BLOCK_ROWS[table.address >= 0].sum() == table.capacity
 
 
 TestMachine = Machine.TestCase

@@ -41,7 +41,7 @@ FILTERS = {
 def read(path, field, rows=None):
     """The route, and the rows as a reader gets them."""
     source = dp.H5Source(path, {"x": field})
-    (part,) = catalog_of(source).parts
+    (part,) = catalog_of(source).fixed.parts
     rows = range(part.n_rows) if rows is None else rows
     out = np.empty((len(rows), *part.fields["x"].shape), part.fields["x"].dtype)
     source.read_into(part, rows, {"x": out})

@@ -192,7 +192,7 @@ def test_a_file_system_without_locks(tmp_path, monkeypatch):
         return real(*arguments, locking=False, **options)
 
     monkeypatch.setattr(h5py, "File", without_locks)
-    assert catalog_of(dp.H5Source(path, "x")).rules.n_rows == 5
+    assert catalog_of(dp.H5Source(path, "x")).n_rows == 5
 
 
 def test_a_function_may_open_the_file_that_is_being_read(tmp_path):
@@ -231,14 +231,14 @@ def test_a_split_is_exact_scattered_and_stable(tmp_path):
 def test_labels(tmp_path, labels, index_map, classes, indices):
     path = write(tmp_path / "a.h5", x=np.arange(3), y=np.array(labels))
     catalog = catalog_of(dp.H5Source(path, "x", label="y", split=(0, 0.4)), class_index_map=index_map)
-    assert catalog.classes.by_index == classes and catalog.class_index(np.arange(3)).tolist() == indices
+    assert catalog.classes.by_index == classes and catalog.at_start.class_index(np.arange(3)).tolist() == indices
 
 
 def test_long_chunks_of_labels_do_not_make_huge_blocks(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("images", (100_000, 100, 100), "u1", chunks=(1, 100, 100), compression="gzip")
         file.create_dataset("y", (100_000,), "i8", chunks=(100_000,), compression="gzip")
-    assert catalog_of(dp.H5Source(tmp_path / "a.h5", ["images", "y"])).layout.largest_block < 200
+    assert catalog_of(dp.H5Source(tmp_path / "a.h5", ["images", "y"])).at_start.layout.largest_block < 200
 
 
 def test_a_billion_rows(tmp_path):
@@ -265,4 +265,4 @@ def test_the_index_spares_a_second_scan_until_a_file_changes(tmp_path, monkeypat
     assert catalog_of(source).classes.by_index == ["a", "b", "c"] and scanned == [str(tmp_path / "7.h5")]
     (index_file,) = (machine.cache_folder() / "index").iterdir()
     index_file.write_bytes(index_file.read_bytes()[:-9])
-    assert catalog_of(source).rules.n_rows == 330 and len(scanned) == 111
+    assert catalog_of(source).n_rows == 330 and len(scanned) == 111

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from sqlite3 import Connection
-from typing import Any, Self
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -28,7 +28,7 @@ class StoreSource(LiveSource):
             raise ConfigError(f"ragged must be 'pad' or 'list', not {ragged!r}.")
         self._database, self._name, self._ragged, self.longest_first = database, name, ragged, bool(longest_first)
         self._owner = owner  # keeps a store in memory alive
-        self._holder = os.urandom(8).hex()
+        self._token = os.urandom(8).hex()
 
     def recipe(self) -> str:
         return f"SampleStore({self._title!r}, {self._ragged}, {self.longest_first}, {self.label})"
@@ -48,7 +48,7 @@ class StoreSource(LiveSource):
                 own = reservoir.find(db, "id", wanted >> SHIFT)
                 if own is None or own.name != self._name or not own.floor <= wanted & NUMBERS <= own.added:
                     return None
-            holder = self._resources.owner, self._holder  # workers come and go
+            holder = self._holder()
             db.execute("DELETE FROM pins WHERE pid = ? AND holder = ?", holder)
             db.executemany("INSERT INTO pins VALUES (?, ?, ?)", [(each, *holder) for each in {wanted, *keep}])
             reservoir.drop_cleared(db)
@@ -56,12 +56,12 @@ class StoreSource(LiveSource):
 
     def release(self) -> None:
         with self._database.transaction(write=True) as db:
-            db.execute("DELETE FROM pins WHERE pid = ? AND holder = ?", (self._resources.owner, self._holder))
+            db.execute("DELETE FROM pins WHERE pid = ? AND holder = ?", self._holder())
 
-    def private_copy(self) -> Self:
-        own = super().private_copy()
-        own._holder = os.urandom(8).hex()
-        return own
+    def _holder(self) -> tuple[int, str]:
+        """Workers come and go, so the pins are the provider's."""
+        pid, provider = self._resources.owner
+        return pid, provider + self._token
 
     def labels(self, part: Part) -> Labels:
         with self._database.unmapped():

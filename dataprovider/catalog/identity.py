@@ -1,0 +1,56 @@
+"""What a saved state must agree with. It leaves out paths, so that the files may move."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dataprovider.array_types import Rows
+from dataprovider.catalog.catalog import Catalog
+from dataprovider.plan.ranges import Joined, Runs
+from dataprovider.plan.state import Identity
+
+
+def identity_of(catalog: Catalog) -> Identity:
+    contents, fixed = catalog.at_start, catalog.fixed.parts
+    rules, layout = contents.rules, contents.layout
+    found: Identity = {
+        "shuffle": rules.shuffle,
+        "drop_last": rules.drop_last,
+        "even_batches": rules.even_batches,
+        "wrap_examples": rules.wrap_examples,
+        "epoch_size": rules.epoch_size,
+        "class_weights": _digest(rules.weights) or None,
+        "class_index_map": None if catalog.options.class_index_map is None else _digest(catalog.classes.indices),
+        "fields": _digest(sorted(each.name for each in contents.fields)),
+        "files": len(contents.parts),
+        "rows in the files": _digest([part.n_rows for part in fixed]),
+        "content of the data": _digest([part.checksum for part in fixed]),
+    }
+    if catalog.live:
+        return found
+    samples = []
+    for pool in layout.pools:
+        assert not isinstance(pool.rows, Joined)
+        samples += [pool.rows.starts, pool.rows.lengths] if isinstance(pool.rows, Runs) else [pool.rows]
+    shuffled_in_blocks = bool(rules.windowed and rules.shuffle)
+    return found | {
+        "n_rows": rules.n_rows,
+        "choice of rows (split, label, filter_function)": _crc(*samples),
+        "shuffle_window in rows": layout.shuffle_window_rows if shuffled_in_blocks else None,
+        "chunk layout": _crc(layout.block_of.edges) if shuffled_in_blocks else None,
+    }
+
+
+def _digest(values: Sequence[Any]) -> str:
+    """The values themselves if they are few, so that an error can show them."""
+    text = ", ".join(map(str, values))
+    return text if len(text) <= 48 else f"{text[:32]}... ({zlib.crc32(text.encode()):08x})"
+
+
+def _crc(*arrays: Rows) -> str:
+    value = 0
+    for array in arrays:
+        value = zlib.crc32(np.ascontiguousarray(array, "<i8").data, zlib.crc32(str(len(array)).encode(), value))
+    return f"{value:08x}"

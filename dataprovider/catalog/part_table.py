@@ -1,0 +1,127 @@
+"""Some parts in one series of rows: which rows are samples, and of which class."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dataprovider import machine
+from dataprovider.array_types import Array, Mask, Rows
+from dataprovider.catalog.classes import Classes
+from dataprovider.catalog.selection import split_masks
+from dataprovider.errors import ConfigError, DataError
+from dataprovider.plan.ranges import Locator, Runs, edges_of
+from dataprovider.sizes import format_size
+from dataprovider.sources.source import Part, Source
+
+_INDEX_BYTES_PER_ROW = 24  # at its peak, while an index that lists every row is built
+
+
+class PartTable:
+    """The parts that never change, or those of one snapshot. It takes their labels over, and never changes afterwards.
+
+    Args:
+        source_of: The number of each part's source.
+        filters: What `filter_function` has kept, by part.
+        weighted: Whether `samples` has a list for each class, or one for all.
+        first_row: The number of its first row among all rows of the provider.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        parts: list[Part],
+        source_of: list[int],
+        classes: Classes,
+        *,
+        weighted: bool,
+        filters: Mapping[int, Mask] | None = None,
+        first_row: int = 0,
+    ) -> None:
+        self.parts, self.source_of, self.first_row = parts, source_of, first_row
+        self.sizes = np.array([part.n_rows for part in parts], np.int64)
+        self.chunk_rows = np.array([part.chunk_rows for part in parts], np.int64)
+        self._part_of = Locator(edges_of(self.sizes))
+        self.n_rows = int(self._part_of.edges[-1])
+        self.labelled_by_row = any(part.labels and part.labels.codes is not None for part in parts)
+        split_by_row = any(sources[number].split and sources[number].split_by == "row" for number in set(source_of))
+        if self.labelled_by_row or filters or split_by_row:
+            _check_index_fits(self.n_rows)
+        self._class_of_part, self._class_of_row = self._assign_classes(sources, classes)
+        self.samples = self._samples(sources, filters or {}, len(classes.names) if weighted else None)
+        self.stored_by_class = self._stored_by_class(len(classes.names)) if weighted else np.zeros(0, np.int64)
+        for part in parts:
+            part.labels = None
+
+    def class_places(self, rows: Rows) -> Array:
+        """The place in `Classes.names` of each row's class."""
+        own = rows - self.first_row if self.first_row else rows
+        if self._class_of_row is not None:
+            return self._class_of_row.take(own)
+        return self._class_of_part.take(self._part_of(own))
+
+    def _assign_classes(self, sources: Sequence[Source], classes: Classes) -> tuple[Array, Array | None]:
+        """The place of each part's class (-1 for none), and if need be that of each row's."""
+        places = {name: place for place, name in enumerate(classes.names)}
+        dtype, edges = np.min_scalar_type(-len(places) - 1), self._part_of.edges
+        of_part = np.full(len(self.parts), -1, dtype)
+        of_row = np.empty(self.n_rows, dtype) if self.labelled_by_row else None
+        for index, (number, part) in enumerate(zip(self.source_of, self.parts, strict=True)):
+            class_name = sources[number].class_name
+            names = part.labels.names if part.labels else [] if class_name is None else [class_name]
+            if new := [name for name in names if name not in places]:
+                raise DataError(f"{part.name} has gained the class {new[0]!r}. Start the provider again to use it.")
+            known = np.array([places[name] for name in names] or [-1], dtype)
+            of_part[index] = known[0]
+            if of_row is not None:
+                codes = part.labels.codes if part.labels else None
+                of_row[edges[index] : edges[index + 1]] = known[0 if codes is None else codes]
+        return of_part, of_row
+
+    def _samples(
+        self, sources: Sequence[Source], filters: Mapping[int, Mask], n_classes: int | None
+    ) -> list[Runs | Rows]:
+        """The rows that are samples: all together, or those of each of `n_classes`."""
+        by_source: dict[int, list[int]] = {}
+        for index, source in enumerate(self.source_of):
+            by_source.setdefault(source, []).append(index)
+        masks = dict(filters)
+        spans = np.array([part.samples or (0, part.n_rows) for part in self.parts], np.int64).reshape(-1, 2)
+        for source, members in by_source.items():
+            splits = split_masks(sources[source], [self.parts[index] for index in members])
+            for index, split in zip(members, splits, strict=True):
+                if not isinstance(split, bool):
+                    masks[index] = split & masks[index] if index in masks else split
+                elif not split:
+                    spans[index] = 0
+        origins = self._part_of.edges[:-1]
+        starts, lengths = self.first_row + origins + spans[:, 0], np.maximum(spans[:, 1] - spans[:, 0], 0)
+
+        if not masks and (n_classes is None or self._class_of_row is None):
+            kept = np.flatnonzero(lengths)
+            groups = [kept] if n_classes is None else _group(kept, self._class_of_part[kept], n_classes)
+            return [Runs(starts[group], lengths[group]) for group in groups]
+        chosen = np.zeros(self.n_rows, bool)
+        for index, (start, stop) in enumerate(spans.tolist()):
+            chosen[origins[index] :][start:stop] = masks[index][start:stop] if index in masks else True
+        rows = np.flatnonzero(chosen)
+        rows += self.first_row
+        return [rows] if n_classes is None else list(_group(rows, self.class_places(rows), n_classes))
+
+    def _stored_by_class(self, n_classes: int) -> Rows:
+        if self._class_of_row is not None:
+            return np.bincount(self._class_of_row, minlength=n_classes)
+        filled = self.sizes > 0
+        return np.bincount(self._class_of_part[filled], self.sizes[filled], n_classes).astype(np.int64)
+
+
+def _group(items: Rows, places: Array, count: int) -> list[Rows]:
+    return np.split(items[np.argsort(places, kind="stable")], np.cumsum(np.bincount(places, minlength=count))[:-1])
+
+
+def _check_index_fits(n_rows: int) -> None:
+    if (needed := n_rows * _INDEX_BYTES_PER_ROW) > machine.memory():
+        raise ConfigError(
+            f"label, filter_function and a split by row need an index of every row: {format_size(needed)} for "
+            f"{n_rows:,} rows, and there is {format_size(machine.memory())} of memory. Use class_name and "
+            "split_by='file', which need none."
+        )

@@ -1,0 +1,32 @@
+"""Where the rows of one stored array lie in the files, for all parts of a group."""
+
+import numpy as np
+
+from dataprovider.array_types import Rows
+from dataprovider.catalog.placement.groups import PartGroup
+from dataprovider.files.stamps import Stamp
+from dataprovider.plan.ranges import Locator
+
+
+class Extents:
+    """Runs of rows, numbered as all the provider's rows are. No run goes beyond its part.
+
+    Row `r` of run `k` lies in `files[file_of_run[k]]`, at the offset `shifts[k] + r * widths[k]`.
+    """
+
+    def __init__(self, group: PartGroup, array: str, part_edges: Rows) -> None:
+        encoded = [part.storage.extents[array] for part in group.parts if part.storage]
+        first_rows, stamp_places, offsets = np.frombuffer(b"".join(encoded), np.int64).reshape(-1, 3).T
+        members = np.cumsum(first_rows == 0) - 1
+        starts = part_edges[group.numbers][members] + first_rows
+        self.stops = np.minimum(np.append(starts[1:], part_edges[-1]), part_edges[group.numbers + 1][members])
+        self.run_of = Locator(np.concatenate([[0], starts[1:], self.stops[-1:]]))
+        self.widths = group.row_bytes(array)[members]
+        self.shifts = offsets - starts * self.widths
+
+        numbers: dict[Stamp, int] = {}
+        stamps = (
+            group.parts[member].stamps[at] for member, at in zip(members.tolist(), stamp_places.tolist(), strict=True)
+        )
+        self.file_of_run = np.array([numbers.setdefault(stamp, len(numbers)) for stamp in stamps], np.int64)
+        self.files = list(numbers)

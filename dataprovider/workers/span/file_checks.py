@@ -1,0 +1,47 @@
+"""Makes sure that no row is delivered from a file that has changed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dataprovider.files import stamps
+from dataprovider.files.stamps import Stamp
+from dataprovider.sources.source import Part
+from dataprovider.workers.span.samples import Samples
+
+_FEW = 8  # so many sets of files are checked sooner than it is found out which of them were read
+
+
+class FileChecks:
+    """Notes the files whose maps a read touches, and looks at each of them once when it is over."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        numbers: dict[int, int] = {}
+        self._set_of_part = np.array([numbers.setdefault(id(part.stamps), len(numbers)) for part in parts], np.int64)
+        self._sets: list[tuple[Stamp, ...]] = list({id(part.stamps): part.stamps for part in parts}.values())
+        self._due: set[int] = set()
+        self._turn = 0
+
+    def mapped(self, samples: Samples) -> None:
+        self._due.update(self._sets_of(samples))
+
+    def cached(self) -> None:
+        """Cached rows are right whatever happens to their file. A change is still reported, a few files at a time."""
+        self._due.update((self._turn + step) % len(self._sets) for step in range(_FEW))
+        self._turn += _FEW
+
+    def confirm(self) -> None:
+        due, self._due = self._due, set()
+        self._check(sorted(due))
+
+    def check_now(self, samples: Samples) -> None:
+        self._check(self._sets_of(samples))
+
+    def _sets_of(self, samples: Samples) -> Sequence[int]:
+        if len(self._sets) <= _FEW:
+            return range(len(self._sets))
+        touched: list[int] = np.flatnonzero(np.bincount(self._set_of_part.take(samples.parts))).tolist()
+        return touched
+
+    def _check(self, numbers: Sequence[int]) -> None:
+        stamps.check({stamp: None for number in numbers for stamp in self._sets[number]})

@@ -1,0 +1,155 @@
+"""Copy rows out of the maps, the block cache and the sources, in the order of delivery."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dataprovider.array_types import Array, Rows
+from dataprovider.catalog.catalog import Catalog
+from dataprovider.catalog.contents import Contents
+from dataprovider.catalog.placement.fetches import Fetch
+from dataprovider.files.maps import FileMaps
+from dataprovider.memory.cache import BlockCache
+from dataprovider.memory.copying import as_bytes
+from dataprovider.plan.ranges import split_by
+from dataprovider.sources.source import Source
+from dataprovider.sources.stored import View
+from dataprovider.workers.span.cached import CacheReader
+from dataprovider.workers.span.direct import read_directly
+from dataprovider.workers.span.fetching import Destination, fetch_into
+from dataprovider.workers.span.file_checks import FileChecks
+from dataprovider.workers.span.finders import MappedRows, RowFinder
+from dataprovider.workers.span.outputs import Outputs
+from dataprovider.workers.span.samples import Samples
+from dataprovider.workers.span.varying import VaryingRows
+
+
+class Gatherer:
+    """Follows the catalog's placement, for one process. It knows no format, and no option of a field.
+
+    What it gathers may be delivered only after `confirm`, which tells whether the files were still the same.
+
+    Args:
+        check_first: Look at files before touching their maps too. A truncated one would kill this process.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        sources: Sequence[Source],
+        maps: FileMaps,
+        cache: BlockCache,
+        *,
+        check_first: bool = False,
+    ) -> None:
+        self._sources, self._maps, self._check_first = sources, maps, check_first
+        self._plans, self._blocks = catalog.placement.plans, catalog.placement.blocks
+        self.cache = CacheReader(catalog, sources, cache)
+        self._checks = FileChecks(catalog.fixed.parts)
+        self.confirm = self._checks.confirm
+        self._mapped: dict[tuple[int, str], MappedRows] = {}
+        self._generation = maps.generation
+        self.rows_decoded, self.decoding_seconds = 0, 0.0
+        """Totals of the rows that were decoded straight into their place."""
+
+    def gather(self, contents: Contents, rows: Rows, arrays: Mapping[str, Array]) -> dict[str, list[Any] | VaryingRows]:
+        """Fill `arrays`, which has the fixed fields, and return the others. Those are good until the next call."""
+        self._maps.count(sum(array.nbytes for array in arrays.values()))
+        if self._generation != self._maps.generation:
+            self._mapped, self._generation = {}, self._maps.generation
+        out, everything = Outputs(arrays, len(rows)), [field.name for field in contents.fields]
+        for group, samples in self._by_group(contents, Samples(rows, None, contents.part_of)):
+            if group < len(self._plans):
+                self._gather_group(contents, group, samples, out)
+            else:
+                read_directly(contents, self._sources, samples, everything, out)
+        return out.varying
+
+    def _by_group(self, contents: Contents, samples: Samples) -> Iterator[tuple[int, Samples]]:
+        """Live samples, and those whose block failed or found no room in the cache, get the number after the last."""
+        n_groups, n_live = len(self._plans), len(contents.overlay.live.parts)
+        if n_groups == 1 and not n_live and self.cache.has_all:
+            yield 0, samples
+            return
+        groups = np.append(self._blocks.group_of_part, np.full(n_live, n_groups)).take(samples.parts)
+        if not self.cache.has_all:
+            caches = np.array([*map(bool, self._blocks.arrays), False])
+            cached = np.flatnonzero(caches.take(groups))
+            groups[cached[self.cache.run_of(samples.only(cached))[:, 0] < 0]] = n_groups
+        found = split_by(groups, n_groups + 1)
+        for group, chosen in found:
+            yield group, samples.only(chosen) if len(found) > 1 else samples
+
+    def _gather_group(self, contents: Contents, group: int, samples: Samples, out: Outputs) -> None:
+        plan = self._plans[group]
+        views = plan.group.layout.views
+        if plan.extents:
+            self._checks.mapped(samples)
+        elif plan.fetches:
+            self._checks.cached()
+        if self._check_first and plan.routes:
+            self._checks.check_now(samples)
+
+        targets: dict[str, Destination] = {}
+        for name, view in views.items():
+            if plan.routes.get(name) == "source" or -1 in view.shape or not view.dtype.itemsize:
+                continue
+            if name in out.arrays:
+                targets[name] = Destination(out.arrays[name], samples.places)
+            else:  # rows of one shape here, in a field whose rows differ elsewhere
+                window = () if view.window is None else (view.window,)
+                targets[name] = Destination(np.empty((len(samples), *window, *view.shape), view.dtype), None)
+        for fetch in plan.fetches:
+            if fetch.rows in ("fixed", "constant"):
+                fetch_into(fetch, self._finder(group, fetch), samples, targets)
+            else:
+                for name, *_ in fetch.targets:
+                    out.put(name, self._locate_varying(group, fetch, samples, views[name].dtype), samples.places)
+        for name, target in targets.items():
+            if views[name].pad:
+                _mark_edges(views[name], samples, target)
+            if name not in out.arrays:
+                out.put(name, target.array, samples.places)
+
+        if fields := plan.fields_by("source"):
+            started = time.perf_counter()
+            read_directly(contents, self._sources, samples, fields, out)
+            if plan.decodes_rows:
+                self.rows_decoded += len(samples)
+                self.decoding_seconds += time.perf_counter() - started
+
+    def _finder(self, group: int, fetch: Fetch) -> RowFinder:
+        if isinstance(fetch.array, int):
+            return self.cache.finder(group, fetch.array)
+        if (group, fetch.array) not in self._mapped:
+            self._mapped[group, fetch.array] = MappedRows(self._plans[group].extents[fetch.array], self._maps)
+        return self._mapped[group, fetch.array]
+
+    def _locate_varying(self, group: int, fetch: Fetch, samples: Samples, delivered: np.dtype[Any]) -> VaryingRows:
+        finder, rows = self._finder(group, fetch), samples.rows[:, None]
+        addresses = finder.addresses(finder.runs(samples, rows), rows)[:, 0]
+        if fetch.rows == "varying":
+            assert isinstance(fetch.array, int)
+            values_start = self.cache.values_start(group, fetch.array, samples)
+            return VaryingRows.in_cache(self._blocks.arrays[group][fetch.array], addresses, values_start, delivered)
+        own = self._plans[group].group
+        array = own.layout.views[fetch.targets[0].field].terms[0].array
+        shapes = own.shapes[array].take(self._blocks.member_of_part.take(samples.parts), axis=0)
+        sizes = shapes.prod(axis=1) * fetch.dtype.itemsize
+        return VaryingRows(addresses=addresses, sizes=sizes, shapes=shapes, stored=fetch.dtype, delivered=delivered)
+
+
+def _mark_edges(view: View, samples: Samples, target: Destination) -> None:
+    """Fill a mask, or zero the rows that lie beyond their part."""
+    if view.terms and view.pad != "zero":
+        return
+    rows, (lowest, highest) = view.stored_rows(samples.rows), samples.bounds
+    inside = (rows >= lowest[:, None]) & (rows <= highest[:, None])
+    array, places = target
+    if not view.terms:
+        array[slice(None) if places is None else places] = inside.reshape(len(samples), *array.shape[1:])
+        return
+    outside, steps = np.nonzero(~inside)
+    as_bytes(array).reshape(len(array), view.length, -1)[outside if places is None else places[outside], steps] = 0

@@ -1,0 +1,82 @@
+"""The user's `process_function`, and the seeds of all that is random in a batch."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from dataprovider.array_types import Array
+from dataprovider.config.options import Function, takes_rng
+from dataprovider.errors import WorkerError, blame
+from dataprovider.plan.permutation import derive
+from dataprovider.plan.stream import Stream
+from dataprovider.sources import items, values
+
+
+def batch_key(stream: Stream, epoch: int, batch: int) -> int:
+    """The seed of everything random in one batch."""
+    earlier = sum(steps for _, _, steps in stream.detour.history) if epoch == stream.detour.epoch else 0
+    return derive(stream.seed, "batch", epoch, stream.rank, earlier + batch)
+
+
+def seed_globals(key: int) -> None:
+    """Make what a batch draws independent of the reader that gets it. Each generator gets a seed of its own."""
+    random.seed(derive(key, "python"))
+    np.random.seed(derive(key, "numpy") % (1 << 32))
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(derive(key, "torch"))
+
+
+@contextmanager
+def keeping_globals() -> Iterator[None]:
+    """Afterwards, the generators that `seed_globals` sets are as they were before."""
+    torch = sys.modules.get("torch")
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    torch_state = torch.default_generator.get_state() if torch else None
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if torch:
+            torch.default_generator.set_state(torch_state)
+
+
+def initialise(function: Function | None, number: int) -> None:
+    """Call a `worker_init_function`."""
+    try:
+        if function:
+            function(number)
+    except (Exception, SystemExit) as error:
+        raise blame("worker_init_function", error) from error
+
+
+class Process:
+    """A user's `process_function`, whose results are turned into named arrays."""
+
+    def __init__(self, function: Function) -> None:
+        self._function, self._takes_rng = function, takes_rng(function)
+
+    def __call__(self, batch: dict[str, Any], key: int, where: str) -> dict[str, Array]:
+        try:
+            result = self._function(batch, rng=np.random.default_rng(key)) if self._takes_rng else self._function(batch)
+        except (Exception, SystemExit) as error:
+            raise blame(f"process_function, on {where},", error) from error
+        fields = items.members(
+            (result,) if isinstance(result, np.ndarray) else tuple(result) if isinstance(result, list) else result
+        )
+        if fields is None:
+            raise WorkerError(f"process_function must return a dict or a sequence of arrays, not {result!r:.100}.")
+        return {name: _as_array(name, value) for name, value in fields.items()}
+
+
+def _as_array(name: object, value: Any) -> Array:
+    try:
+        return values.as_array(value)
+    except ValueError as error:
+        raise WorkerError(
+            f"process_function returned {name!r}, which makes no array: {error}. Pad or stack it."
+        ) from None

@@ -1,0 +1,37 @@
+"""The samples that one group of parts gives to a read."""
+
+from functools import cached_property
+
+from dataprovider.array_types import Rows
+from dataprovider.plan.ranges import Locator
+
+
+class Samples:
+    """Each is named by its row among all the provider's rows.
+
+    Args:
+        places: Where each goes among the rows of the read. None if these are all of them, in order.
+    """
+
+    def __init__(self, rows: Rows, places: Rows | None, part_of: Locator) -> None:
+        self.rows, self.places, self._part_of = rows, places, part_of
+        self.cache_runs: Rows | None = None
+        """What `CacheReader.run_of` has found, which all cached arrays share."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def parts(self) -> Rows:
+        return self._part_of(self.rows)
+
+    @cached_property
+    def bounds(self) -> tuple[Rows, Rows]:
+        """The first and the last row of each one's part."""
+        edges = self._part_of.edges
+        return edges.take(self.parts), edges.take(self.parts + 1) - 1
+
+    def only(self, chosen: Rows) -> "Samples":
+        """Those at some places among these."""
+        places = chosen if self.places is None else self.places.take(chosen)
+        return Samples(self.rows.take(chosen), places, self._part_of)
