@@ -1,15 +1,18 @@
 import itertools
 import multiprocessing
+import os
 import pickle
 import sqlite3
-from contextlib import closing
+import weakref
+from contextlib import ExitStack, closing, contextmanager
 
+import h5py
 import numpy as np
 import psutil
 import pytest
 
 import dataprovider as dp
-from tests.support import frozen, gone, joined, output_of, python
+from tests.support import cli, frozen, gone, joined, output_of, python, workers_of
 
 
 def add(store, start, stop, name="set"):
@@ -168,3 +171,171 @@ def test_a_store_in_memory_goes_with_its_killed_owner(tmp_path):
     owner.kill()
     owner.communicate()
     assert gone(janitors) and not folder.exists()
+
+
+def test_compressed_files_keep_their_rows_when_a_store_gains_a_class(tmp_path):
+    """With this many classes, the size of a block depends on how the classes are laid out."""
+    store, files = dp.SampleStore(), []
+    for kind in range(24):
+        n = np.arange(600) + 600 * kind
+        columns = dict(n=n, x=n[:, None] * np.ones(3), kind=np.full(600, kind))
+        path = tmp_path / f"{kind}.h5"
+        with h5py.File(path, "w") as file:
+            for name, values in columns.items():
+                file.create_dataset(name, data=values, chunks=(4, *values.shape[1:]), compression="gzip")
+        files.append(dp.H5Source(path, list(columns), class_name=kind))
+
+    def add_one(kind):
+        store.add("set", [{"n": -1, "x": -np.ones(3), "kind": kind}])
+
+    add_one(3)
+    sources = [*files, store.source("set", label="kind")]
+    options = dict(class_weights="balanced", shuffle_window="256KiB", make_file_index=True)
+    with dp.DataProvider(sources, batch_size=480, **options) as provider:
+        batches = list(provider)
+        add_one(7)
+        batches += list(provider)
+    file, row = joined(batches, "file_index").T
+    expected = np.where(file < len(files), 600 * file + row, -1)
+    assert np.array_equal(joined(batches, "n"), expected)
+    assert numbers(batches) == sorted(expected)
+    assert np.array_equal(joined(batches, "class_index"), joined(batches, "kind"))
+
+
+@pytest.mark.parametrize(("wrap_examples", "n_batches"), [(True, 12), (False, 6)])
+def test_a_weighted_class_joins_the_mix_with_its_first_rows(wrap_examples, n_batches):
+    def add_class(index, count):
+        store.add("set", {"y": np.eye(3, dtype="u1")[[index] * count]})
+
+    store = dp.SampleStore()
+    add_class(0, 30)
+    add_class(2, 30)
+    options = dict(batch_size=6, class_weights="balanced", wrap_examples=wrap_examples)
+    with dp.DataProvider(store.source("set", label="y"), **options) as provider:
+        assert [batch.y.sum(axis=0).tolist() for batch in provider] == [[3, 0, 3]] * 10
+        add_class(1, 12)
+        assert (provider.n_rows, len(provider)) == (72, n_batches)
+        assert [batch.y.sum(axis=0).tolist() for batch in provider] == [[2, 2, 2]] * n_batches
+
+
+@pytest.fixture
+def served(tmp_path):
+    """A store with the samples 0 to 39, and the one handle of a service named "replay" that reads it."""
+    add(store := dp.SampleStore(tmp_path), 0, 40)
+    provider = dp.DataProvider(store.source("set"), batch_size=10, n_readers=1, n_fillers=1)
+    with dp.connect("replay", start=provider) as handle:
+        processes = workers_of(handle)
+        yield store, handle
+    cli("stop", "replay")
+    assert gone(processes)
+
+
+def wait_for_status(process, status):
+    while process.status() != status:
+        os.sched_yield()
+
+
+@contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        wait_for_status(process, psutil.STATUS_STOPPED)
+        yield
+    finally:
+        process.resume()
+
+
+def has_task(handle, role):
+    return any(each.task_seconds for each in handle.statistics().workers if each.role == role)
+
+
+def test_a_service_outlives_a_consumer_that_dies_as_its_snapshot_is_answered(served):
+    """The coordinator wakes up to find both the filler's answer and the hang-up of the job that asked."""
+    _, handle = served
+    (coordinator,), (filler,) = workers_of(handle, "coordinator"), workers_of(handle, "filler")
+    with ExitStack() as stack, ExitStack() as filler_held:
+        filler_held.enter_context(suspended(filler))
+        job = stack.enter_context(python("import dataprovider as dp; next(iter(dp.connect('replay')))"))
+        stack.callback(job.kill)
+        while not has_task(handle, "filler"):
+            assert job.poll() is None
+        with suspended(coordinator):
+            filler_held.close()
+            wait_for_status(filler, psutil.STATUS_SLEEPING)
+            job.kill()
+            job.wait()
+    assert numbers(handle) == list(range(40))
+
+
+def test_a_new_job_gets_a_new_snapshot_once_the_others_have_left(served):
+    store, handle = served
+    assert numbers(handle) == list(range(40))
+    handle.close()
+    add(store, 40, 55)
+    with dp.connect("replay") as newcomer:
+        assert numbers(newcomer) == list(range(55))
+
+
+def test_an_epoch_keeps_its_snapshot_over_a_stop_and_a_start(tmp_path):
+    add(store := dp.SampleStore(tmp_path, capacity=100), 0, 100)
+    provider = dp.DataProvider(store.source("set"), batch_size=10, read_multiplier=1, n_buckets=1)
+    with provider:
+        batches = list(itertools.islice(provider.generate(), 3))
+    add(store, 100, 110)  # too few for the samples that they replace to be deleted
+    with provider:
+        add(store, 110, 2000)
+        batches += itertools.islice(provider.generate(), 7)
+        assert numbers(batches) == list(range(100))
+        assert numbers(provider) == held(store)
+
+
+def test_an_epoch_whose_samples_went_during_a_stop_gives_way_to_the_next(tmp_path):
+    add(store := dp.SampleStore(tmp_path), 0, 100)
+    provider = dp.DataProvider(store.source("set"), batch_size=10)
+    with provider:
+        next(provider.generate())
+    store.clear()
+    add(store, 100, 130)
+    with pytest.warns(UserWarning, match="resumes at the start of epoch 1"), provider:
+        batches = list(itertools.islice(provider.generate(), 3))
+    assert numbers(batches) == list(range(100, 130))
+    assert provider.state_dict()["epoch"] == 2
+
+
+def test_labels_are_found_without_holding_every_large_item(tmp_path):
+    log = tmp_path / "items alive"
+
+    class Images:
+        alive = 0
+
+        def __len__(self):
+            return 300
+
+        def __getitem__(self, index):
+            image = np.zeros(1 << 20, "u1")
+            weakref.finalize(image, self.count, -1)
+            self.count(1)
+            return {"image": image, "digit": index % 10}
+
+        def count(self, change):
+            self.alive += change
+            with log.open("a") as file:
+                print(self.alive, file=file)
+
+    source = dp.DatasetSource(Images(), label="digit")
+    with dp.DataProvider(source, batch_size=4, max_batches=1, make_file_index=True) as provider:
+        (batch,) = provider
+        assert provider.classes == list(range(10))
+    assert np.array_equal(batch.class_index, batch.file_index[:, 1] % 10)
+    assert max(map(int, log.read_text().split())) <= 100
+
+
+def test_a_store_may_have_thousands_of_weighted_classes():
+    store, n_classes = dp.SampleStore(), 4100
+    store.add("set", {"word": np.concatenate([np.arange(n_classes), np.zeros(n_classes, int)])})
+    source = store.source("set", label="word")
+    with dp.DataProvider(source, batch_size=n_classes, class_weights="balanced") as provider:
+        first, second = provider
+    for batch in (first, second):
+        assert np.array_equal(batch.class_index, batch.word)
+        assert sorted(batch.word) == list(range(n_classes))
