@@ -58,12 +58,15 @@ def test_a_full_channel_refuses_and_loses_nothing(pair):
 
 def test_the_descriptor_wakes_a_reader(pair):
     near, far = pair
-    for _ in range(100):
+    for number in range(100):
         assert near.read(block=False) is None
-        far.write(b"wake")
-        while select.select([near.fileno()], [], [], 30)[0] and (message := near.read(block=False)) is None:
-            pass
-        assert message == b"wake"
+        far.write(b"wake %d" % number)
+        message = None
+        while message is None:  # a descriptor may also turn readable for no message
+            readable, _, _ = select.select([near.fileno()], [], [], 30)
+            assert readable
+            message = near.read(block=False)
+        assert message == b"wake %d" % number
 
 
 ECHO = """
