@@ -2,14 +2,18 @@
 
 import itertools
 import os
+import platform
 import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
 import dataprovider as dp
-from tests.support import frozen, joined, numbered, output_of, python, row_numbers, write
+from tests.support import frozen, joined, numbered, output_of, python, row_numbers, workers_of, write
 
 
 def test_the_public_names_are_these():
@@ -165,6 +169,32 @@ def test_an_exception_arrives_in_its_place_with_its_traceback(tmp_path, driver):
         assert row_numbers([provider[8]]) == list(range(80, 90))
 
 
+def test_a_batch_does_not_get_the_error_of_an_earlier_one_in_its_bucket(tmp_path):
+    """Batch 3 is asked for while the bucket that would hold it is at batch 1, which then fails."""
+    os.mkfifo(gate := tmp_path / "gate")
+
+    def fail_at_the_gate(batch):
+        if batch["x"][0, 0] == 4 * 10:
+            with suppress(FileNotFoundError):
+                gate.read_bytes()
+            raise ValueError("a bad batch")
+        return batch
+
+    source = dp.H5Source(numbered(tmp_path / "a.h5", 40), "x")
+    options = dict(shuffle=False, process_function=fail_at_the_gate, read_multiplier=4, n_readers=1)
+    provider = dp.DataProvider(source, batch_size=10, n_generators=2, **options)
+    with ThreadPoolExecutor(1) as pool, provider:
+        asker, observer = provider.generators
+        with gate.open("wb"):
+            gate.unlink()
+            answer = pool.submit(lambda: asker[3])
+            while not answer.done() and all(each.batch != 3 for each in observer.statistics().consumers):
+                pass
+        assert row_numbers([answer.result()]) == list(range(30, 40))
+        with pytest.raises(dp.WorkerError, match="a bad batch"):
+            asker[1]
+
+
 @pytest.mark.parametrize("option", ["worker_init_function", "filter_function"])
 def test_an_exception_at_the_start_fails_the_start(tmp_path, option):
     provider = dp.DataProvider([[numbered(tmp_path / "a.h5", 5), "x"]], batch_size=1, **{option: lambda *_: 1 / 0})
@@ -197,17 +227,53 @@ def test_a_users_own_comm_driver_plugs_in(tmp_path):
     assert len(list(tmp_path.glob("opened-*"))) == 4
 
 
-def test_an_idle_provider_sleeps(tmp_path, driver):
-    """A process that polled would keep being scheduled. These settle, and then stay asleep."""
-    import psutil
+# The system calls in which a thread may sleep, by machine and number.
+WAITS = {
+    "x86_64": {0: "read", 7: "poll", 202: "futex", 232: "epoll_wait", 271: "ppoll", 281: "epoll_wait"},
+    "aarch64": {22: "epoll_wait", 63: "read", 73: "ppoll", 98: "futex"},
+}
 
-    with dp.DataProvider([[numbered(tmp_path / "a.h5", 100), "x"]], batch_size=10, comm_driver=driver) as provider:
+
+def has_no_timeout(call):
+    """`call` is a line of /proc/PID/task/TID/syscall: a number, and then the arguments."""
+    number, *arguments = (int(word, 0) for word in call.split())
+    minus_one = 0xFFFFFFFF
+    match WAITS[platform.machine()].get(number):
+        case "read":
+            return True
+        case "poll":
+            return arguments[2] & minus_one == minus_one
+        case "epoll_wait":
+            return arguments[3] & minus_one == minus_one
+        case "ppoll":
+            return arguments[2] == 0
+        case "futex":
+            return arguments[3] == 0
+    return False
+
+
+def calls_once_asleep(processes):
+    """The system call of every thread, at a moment when all of them sleep."""
+    before = None
+    while True:
+        threads = [thread for each in processes for thread in Path(f"/proc/{each.pid}/task").iterdir()]
+        # A status counts the thread's context switches, so it differs if the thread ran in between.
+        now = {thread: [(thread / name).read_text() for name in ("status", "syscall")] for thread in threads}
+        if now == before and all("S (sleeping)" in status and "running" not in call for status, call in now.values()):
+            return [call for _, call in now.values()]
+        before = now
+        os.sched_yield()
+
+
+@pytest.mark.skipif(platform.machine() not in WAITS, reason="the numbers of the system calls are not known")
+def test_an_idle_provider_sleeps(tmp_path, driver):
+    """A thread that polled, however slowly, would be found in a call with a time-out."""
+    source = dp.H5Source(numbered(tmp_path / "a.h5", 100), "x")
+    with dp.DataProvider(source, batch_size=10, comm_driver=driver) as provider:
         list(provider)
-        workers = [psutil.Process(worker.pid) for worker in provider.statistics().workers]
-        before, now = None, 0
-        while before != now:
-            assert not psutil.wait_procs(workers, timeout=0.5)[0]
-            before, now = now, [(each.num_ctx_switches(), each.cpu_times()) for each in workers]
+        calls = calls_once_asleep(workers_of(provider))
+    assert len(calls) >= 3
+    assert [call for call in calls if not has_no_timeout(call)] == []
 
 
 def test_an_all_but_endless_epoch_goes_through_the_same_passes(tmp_path):
