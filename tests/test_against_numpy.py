@@ -15,7 +15,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from hypothesis import Phase, assume, given, settings
+from hypothesis import Phase, assume, given, note, settings
 from hypothesis import strategies as st
 
 import dataprovider as dp
@@ -598,6 +598,7 @@ def check_mix(data, ranks, samples, weights):
 
 
 def check(case, n_readers):
+    note(case)
     with tempfile.TemporaryDirectory() as folder:
         data = Data(case, Path(folder))
         options = options_of(data) | dict(n_readers=n_readers)
