@@ -88,6 +88,8 @@ def _by_batch(field: BatchField, rows: list[Any] | VaryingRows, batches: list[sl
             return {field.name: padded, f"{field.name}_length": [_lengths(field, rows.shapes)]}
     listed = rows.as_list() if isinstance(rows, VaryingRows) else rows
     if field.ragged == "list":
+        if field.dtype.kind == "U" and field.dtype != TEXT and field.shape:  # its width may differ by part
+            listed = [np.asarray(row, field.dtype) for row in listed]
         return {field.name: [listed[own] for own in batches]}
     if not field.padded:
         return {field.name: [np.array(listed[own], field.dtype) for own in batches]}
