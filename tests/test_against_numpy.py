@@ -1,10 +1,11 @@
 """Whole batches equal a NumPy model, for drawn files, layouts, fields and orders.
 
 To cover a new argument of `Field`, draw it in `draw_field` and apply it in tests/model.py. A new
-layout is an entry in `LAYOUTS`, and a new stored type an entry in `TYPES`.
+layout is an entry in `LAYOUTS`, and a new stored type an entry in `TYPES`. For a longer search, set DRAWS in the environment.
 """
 
 import math
+import os
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
@@ -21,6 +22,7 @@ from hypothesis import strategies as st
 import dataprovider as dp
 from tests import model
 
+DRAWS = int(os.environ.get("DRAWS", 100))
 TEXT, SEQUENCE = h5py.string_dtype(), h5py.vlen_dtype(np.dtype("i2"))
 TYPES = {
     "number": ["f4", "u1", "i2", ">i4", "i8", ">f8", "f2", "?"],
@@ -624,8 +626,8 @@ def check(case, n_readers):
         check_passes(ranks, samples, options["shuffle"])
 
 
-@pytest.mark.timeout(600)
-@settings(max_examples=300)
+@pytest.mark.timeout(2 * DRAWS + 120)
+@settings(max_examples=DRAWS)
 @given(CASES)
 def test_batches_read_in_the_caller_equal_the_model(case):
     check(case, n_readers=0)

@@ -10,11 +10,16 @@ class BlockCache:
         self._fd, self._mapping = fd, Mapping(fd, 0, size, writable=True)
         self.memory = self._mapping.array()
         self.address = address_of(self.memory)
+        self._huge = range(0)  # what was made of huge pages last
 
     def prefault(self, start: int, size: int) -> None:
         """Get pages that were never used in one go, which is several times as fast as faulting them in."""
         stop = start + size
         low, high = start - start % HUGE_PAGE, min(len(self.memory), stop + -stop % HUGE_PAGE)
-        if not segment.make_huge(self._fd, low, high - low):
+        if low in self._huge and high <= self._huge.stop:
+            return
+        if segment.make_huge(self._fd, low, high - low):
+            self._huge = range(low, high)
+        else:
             segment.reserve(self._fd, start, size)
             self._mapping.populate(start, size, write=True)

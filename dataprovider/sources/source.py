@@ -145,10 +145,6 @@ class Source(ABC):
         for name, target in out.items():
             target[...] = as_rows(values[name], target.shape, part, name)
 
-    def read_unmoved(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
-        """Like `read_into`, but without the fields' windows and offsets. The cache is filled through this."""
-        self.read_into(part, rows, out)
-
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:  # noqa: B027
         """A hint that these rows will be read soon. It is called from a background thread."""
 

@@ -104,6 +104,7 @@ class StoredSource(Source):
             as_bytes(flat)[wanted != inside] = 0
 
     def read_unmoved(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
+        """Like `read_into`, but without the fields' windows and offsets. The cache is filled through this."""
         layout = self.layout_of(part)
         targets = [(layout.views[name], target) for name, target in out.items() if target.size]
         fill_views(layout, targets, lambda arrays: self.read_stored(part, rows, arrays))

@@ -27,7 +27,7 @@ from tests.support import numbered, write
         (dict(rank=2, world_size=2), "below world_size"),
         (dict(rank=1), "go together"),
         (dict(world_size=2), "go together"),
-        (dict(n_readers=0), "or 'auto'"),
+        (dict(n_readers=-1), "or 'auto'"),
         (dict(comm_driver="zeromq"), "'zmq'"),
         (dict(process_function="f"), "must be a function"),
         (dict(worker_timeout=0), "positive"),

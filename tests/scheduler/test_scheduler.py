@@ -1,15 +1,29 @@
-"""The scheduler, driven through any order of deaths, joins and seeks by simulated workers and generators."""
+"""The scheduler, with simulated peers, in any order of deaths, joins, seeks, snapshots and failures."""
 
 import itertools
 from collections import deque
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from msgspec.structs import replace
 
-from dataprovider.comm.messages import Advance, Decode, Done, Plan, Seek, Working
+from dataprovider.comm.messages import (
+    Advance,
+    Decode,
+    Done,
+    Failure,
+    Plan,
+    Read,
+    Refresh,
+    Refreshed,
+    Seek,
+    Snap,
+    Working,
+)
 from dataprovider.memory.requests import ReadRequest
 from dataprovider.plan.stream import Stream
 from dataprovider.scheduler.cache_policy import CachePolicy
@@ -18,6 +32,7 @@ from dataprovider.scheduler.scheduler import Discard, Kill, Place, Scheduler
 from dataprovider.scheduler.sizing import CacheSizes, Sizing
 
 LENGTH, BLOCK_ROWS = 7, np.array([3, 3, 1, 2, 3, 3, 2, 3])
+FAILURE = Failure("DataError", "bad")
 choice = st.integers(0, 10)
 
 
@@ -29,10 +44,11 @@ class Generator:
     finished: int = 0
     inbox: deque = field(default_factory=deque)
     held: dict = field(default_factory=dict)  # bucket: what this generator wrote there
+    asked: Refresh | None = None  # and not answered yet
 
 
 class Simulation:
-    def __init__(self, n_buckets=4, multiplier=1, cache_rows=20):
+    def __init__(self, n_buckets=4, multiplier=1, cache_rows=20, shares=1):
         cache = CacheSizes(total=int(BLOCK_ROWS.sum()), working=8, usual=cache_rows, most=cache_rows)
         sizing = Sizing(
             n_readers=2,
@@ -40,7 +56,7 @@ class Simulation:
             n_buckets=n_buckets,
             read_multiplier=multiplier,
             bucket_bytes=1,
-            row_bytes=1,
+            row_bytes=shares << 23,  # a batch of two rows is then shared among so many readers
             plain=True,
             cache=cache,
             worker_timeout=100,
@@ -49,7 +65,8 @@ class Simulation:
         self.numbers, self.now, self.n_buckets = itertools.count(), 0.0, n_buckets
         self.tasks, self.generators, self.requests, self.memory = {}, {}, {}, {}
         self.cache = np.full(cache_rows, -1)
-        self.reads = 0
+        self.reads, self.quiet = 0, False
+        self.version, self.kept, self.slots = 0, set(), {}  # of a store; what is readable; each slot's snapshot
         for role in ("filler", "reader", "reader"):
             self.spawn(role)
 
@@ -58,23 +75,39 @@ class Simulation:
         self.scheduler.worker_spawned(peer, role)
         self.scheduler.worker_started(peer)
 
+    @contextmanager
+    def one_turn(self):
+        """All that happens in here reaches the scheduler before it is asked for commands."""
+        self.quiet = True
+        yield
+        self.quiet = False
+        self.step()
+
     def step(self, seconds=0.0):
+        if self.quiet:
+            return
         self.now += seconds
         self.scheduler.pass_time(self.now)
-        doomed = []
+        doomed, self.to_seek = [], []
         for command in self.scheduler.commands():
             if isinstance(command, Place):
                 self.requests[command.bucket].addresses[:] = command.addresses
             elif isinstance(command, Discard):
-                self.memory[command.bucket] = None
+                self.memory[command.bucket] = {}
             elif isinstance(command, Kill):
                 doomed.append(command.peer)
             elif command.peer in self.tasks:
                 self.tasks[command.peer].append(command.message)
+            elif isinstance(command.message, Refreshed):
+                self.refreshed(command.peer, command.message)
             else:
                 self.generators[command.peer].inbox.append(command.message)
+        with self.one_turn() if self.to_seek else nullcontext():
+            for peer in self.to_seek:
+                self.seek(peer, self.generators[peer].place)
         for peer in doomed:
-            self.kill(peer)
+            if peer in self.tasks:
+                self.kill(peer)
 
     def kill(self, peer):
         """A dying worker leaves rubbish wherever its task let it write."""
@@ -82,8 +115,10 @@ class Simulation:
             if isinstance(tasks[0], Decode):
                 for block, address in zip(tasks[0].blocks, tasks[0].addresses, strict=True):
                     self.cache[address : address + BLOCK_ROWS[block]] = -1
+            elif isinstance(tasks[0], Snap):
+                self.slots[tasks[0].slot] = None
             else:
-                self.memory[tasks[0].bucket] = None
+                self.memory.setdefault(tasks[0].bucket, {}).pop(getattr(tasks[0], "share", 0), None)
                 if getattr(tasks[0], "careful", False):
                     self.scheduler.working(peer, Working(tasks[0].span.count - 1, "rows"))
         role = self.scheduler.tasks.workers[peer].role
@@ -91,33 +126,77 @@ class Simulation:
         self.spawn(role)
         self.step()
 
-    def work(self, peer):
+    def work(self, peer, fail=False):
         task = self.tasks[peer].popleft()
-        if isinstance(task, Plan):
-            rng = np.random.default_rng([task.span.stream.seed, task.span.epoch, task.span.first])
-            blocks, ahead = rng.choice(8, rng.integers(1, 6), replace=False), rng.choice(8, rng.integers(3))
-            self.requests[task.bucket] = ReadRequest(blocks, blocks, blocks, blocks.copy(), ahead)
-        elif isinstance(task, Decode):
-            for block, address in zip(task.blocks, task.addresses, strict=True):
-                assert address + BLOCK_ROWS[block] <= len(self.cache)
-                self.cache[address : address + BLOCK_ROWS[block]] = block
-        else:
-            request = self.requests[task.bucket]
-            for block, address in zip(request.blocks, request.addresses, strict=True):
-                assert address < 0 or (self.cache[address : address + BLOCK_ROWS[block]] == block).all()
-            self.memory[task.bucket] = task.span
-            self.reads += 1
-        self.scheduler.done(
-            peer, Done(0.001, rows=1, good=getattr(task, "span", None) and task.span.count), self.requests.get
-        )
+        do = {Plan: self.plan, Decode: self.decode, Read: self.read, Snap: self.snap}[type(task)]
+        self.scheduler.done(peer, do(task, fail), self.requests.get)
         self.step()
+
+    def plan(self, task, fail):
+        self.check_snapshot(task)
+        rng = np.random.default_rng([task.span.stream.seed, task.span.epoch, task.span.first])
+        blocks, ahead = rng.choice(8, rng.integers(1, 6), replace=False), rng.choice(8, rng.integers(3))
+        self.requests[task.bucket] = ReadRequest(blocks, blocks, blocks, blocks.copy(), ahead)
+        self.memory[task.bucket] = {}
+        return Done(failure=FAILURE if fail else None)
+
+    def decode(self, task, fail):
+        failed = task.blocks[::2] if fail else []
+        for block, address in zip(task.blocks, task.addresses, strict=True):
+            assert address + BLOCK_ROWS[block] <= len(self.cache)
+            self.cache[address : address + BLOCK_ROWS[block]] = -1 if block in failed else block
+        return Done(0.001, failed_blocks=failed)
+
+    def read(self, task, fail):
+        self.check_snapshot(task)
+        request = self.requests[task.bucket]
+        for block, address in zip(request.blocks, request.addresses, strict=True):
+            assert address < 0 or (self.cache[address : address + BLOCK_ROWS[block]] == block).all()
+        good = task.span.count // 2 if fail else task.span.count
+        self.memory[task.bucket][task.share] = replace(task.span, count=good), task.shares
+        self.reads += 1
+        return Done(0.001, rows=1, good=good, failure=FAILURE if fail else None)
+
+    def snap(self, task, fail):
+        if fail:
+            return Refreshed(task.token, failure=FAILURE)
+        self.version += 1
+        snapshot = task.snapshot or (self.version,)
+        self.kept = {snapshot, *task.keep}
+        if snapshot not in task.keep:
+            self.slots[task.slot] = snapshot
+        return Refreshed(task.token, snapshot)
+
+    def check_snapshot(self, task):
+        """Only a stream that its generator has left may have lost its slot."""
+        if snapshot := task.span.stream.snapshot:
+            if task.slot is None:
+                assert not any(own.stream == task.span.stream and not own.asked for own in self.generators.values())
+            else:
+                assert self.slots[task.slot] == snapshot and snapshot in self.kept
+
+    def refresh(self, peer, same):
+        own = self.generators[peer]
+        if not own.asked:
+            own.asked = Refresh(own.token, own.place[0], (same and own.stream.snapshot) or None, True)
+            self.scheduler.snapshots.ask(peer, own.asked)
+            self.step()
+
+    def refreshed(self, peer, answer):
+        own = self.generators[peer]
+        asked, own.asked = own.asked, None
+        assert answer.token == asked.token
+        if not answer.failure:
+            assert self.slots[answer.slot] == answer.snapshot == (asked.snapshot or answer.snapshot)
+            own.stream = replace(own.stream, snapshot=answer.snapshot)
+        self.to_seek.append(peer)
 
     def work_off(self):
         while busy := [peer for peer, tasks in self.tasks.items() if tasks]:
             self.work(busy[0])
 
     def join(self, seed=0):
-        self.generators[peer := next(self.numbers)] = Generator(Stream(seed, 1, 0, 1))
+        self.generators[peer := next(self.numbers)] = Generator(Stream(seed, 2, 0, 1))
         self.scheduler.positions.join(peer)
         self.seek(peer, (0, 0))
         return peer
@@ -137,6 +216,8 @@ class Simulation:
     def take(self, peer, keep=False):
         """Consume a bucket if one is ready, checking that it holds the right batches."""
         own = self.generators[peer]
+        if own.asked:
+            return False
         if not own.inbox:
             self.report(peer, waiting=True)
             return False
@@ -144,18 +225,18 @@ class Simulation:
         epoch, batch = own.place
         assert ready.token == own.token and ready.first <= batch
         if ready.count:
-            span = self.memory[ready.bucket]
-            assert (span.stream, span.epoch, span.first) == (
-                own.stream,
-                epoch,
-                ready.first,
-            ) and span.count >= ready.count
+            shares = self.memory[ready.bucket]
+            for span, n_shares in shares.values():
+                assert (span.stream, span.epoch, span.first) == (own.stream, epoch, ready.first)
+                assert span.count >= ready.count and len(shares) == n_shares
+            assert shares
         if ready.failure:
+            assert batch <= ready.first + ready.count  # or it would be another batch's error
             self.seek(peer, own.place)
             return True
         assert batch < ready.first + ready.count <= LENGTH
         if ready.lent:
-            self.memory[ready.bucket] = mark = object()
+            self.memory[ready.bucket] = mark = {}
             if keep and len(own.held) < self.n_buckets // 2:
                 own.held[ready.bucket] = mark
         own.place = (epoch + 1, 0) if ready.first + ready.count == LENGTH else (epoch, ready.first + ready.count)
@@ -179,7 +260,12 @@ class Simulation:
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(n_buckets=st.integers(1, 4), multiplier=st.integers(1, 3), cache_rows=st.sampled_from([8, 16, 20]))
+    @initialize(
+        n_buckets=st.integers(1, 4),
+        multiplier=st.integers(1, 3),
+        cache_rows=st.sampled_from([8, 16, 20]),
+        shares=st.integers(1, 2),
+    )
     def start(self, **sizes):
         self.sim = Simulation(**sizes)
         self.sim.join()
@@ -205,7 +291,22 @@ class Machine(RuleBasedStateMachine):
     def work(self, picks):
         for pick in picks:
             if busy := [peer for peer, tasks in self.sim.tasks.items() if tasks]:
-                self.sim.work(busy[pick % len(busy)])
+                self.sim.work(busy[pick % len(busy)], fail=pick == 10)
+
+    @rule(pick=choice, same=st.booleans())
+    def refresh(self, pick, same):
+        self.sim.refresh(self.generator(pick), same)
+
+    @rule(events=st.lists(st.tuples(st.sampled_from(["work", "kill", "take", "refresh", "leave"]), choice), min_size=2))
+    def several_events_in_one_turn(self, events):
+        with self.sim.one_turn():
+            for event, pick in events:
+                if event in ("work", "kill"):
+                    getattr(self, event)([pick])
+                elif event != "leave":
+                    getattr(self, event)(pick, pick % 2 == 0)
+                elif len(self.sim.generators) > 1:
+                    self.leave(pick)
 
     @rule(picks=st.lists(choice, min_size=1, max_size=8))
     def kill(self, picks):
@@ -231,7 +332,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def held_buckets_are_not_reused(self):
         for own in self.sim.generators.values():
-            assert all(self.sim.memory[bucket] is mark for bucket, mark in own.held.items())
+            assert all(self.sim.memory[bucket] is mark and not mark for bucket, mark in own.held.items())
 
     def teardown(self):
         if sim := getattr(self, "sim", None):

@@ -40,6 +40,7 @@ class StoredDataset(Struct, array_like=True, gc=False):
     sources: "tuple[StoredDataset, ...]" = ()
     pieces: tuple[tuple[int, int, int], ...] = ()
     raw: bool = False  # `dtype` stands for bytes that HDF5 would convert, so it cannot be asked for them
+    heap_base: int = 0  # of a raw one: the offset from which its references count
 
     @property
     def nbytes(self) -> int:
@@ -68,6 +69,8 @@ class Origin(Struct, array_like=True, gc=False):
     member: str | None = None  # of a compound type, if the array is that member alone and varies in length
     constant: np.ndarray | None = None
     row_shape: tuple[int, ...] | None = None  # of rows that `H5Writer` stored flat
+    element: np.dtype | None = None  # of a varying array's sequences, as stored; None for strings
+    references: StoredDataset | None = None  # of a varying array: the dataset's raw form, if it has one
 
 
 decode_origins = records.decoder(dict[str, Origin])

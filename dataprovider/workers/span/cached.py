@@ -8,7 +8,7 @@ import numpy as np
 from dataprovider.array_types import Array, Bytes, Rows
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.placement.cached_arrays import BOUNDARY, CachedArray
-from dataprovider.errors import DataError
+from dataprovider.errors import DataError, DataProviderError
 from dataprovider.memory.cache import BlockCache
 from dataprovider.plan.ranges import edges_of
 from dataprovider.sizes import MIB
@@ -87,27 +87,39 @@ class CacheReader:
 
     # Decoding
 
-    def decode(self, block: int, address: int, *, untouched: bool) -> int:
-        """Put a block into the cache, and return its rows. `untouched` says that this memory was never used."""
-        blocks, table = self._blocks, self._catalog.fixed
-        number, size = int(blocks.part_of_block[block]), int(blocks.sizes[block])
-        part, source, group = table.parts[number], self._sources[table.source_of[number]], blocks.group_of_part[number]
-        if untouched:
-            self._cache.prefault(address, size)
-        pieces = blocks.pieces(group, np.array([block]))
-        starts = blocks.starts(group, np.array([address]), pieces)[0] - address
-        room = self._cache.memory[address : address + size]
+    def decode(self, blocks: Rows, addresses: Rows, untouched: int) -> tuple[int, list[int]]:
+        """Put blocks into the cache. Returns the rows of those that are there now, and the blocks that failed.
+
+        Args:
+            untouched: The cache has never been used from this address on.
+        """
+        failed = []
+        for group, places in self._blocks.by_group(blocks):
+            pieces = self._blocks.pieces(group, blocks[places])
+            starts = self._blocks.starts(group, addresses[places], pieces)
+            ranges = np.stack([pieces.firsts, pieces.firsts + pieces.counts, starts, starts + pieces.nbytes], axis=2)
+            for block, address, own in zip(
+                *(each.tolist() for each in (blocks[places], addresses[places], ranges)), strict=True
+            ):
+                try:
+                    if address >= untouched:
+                        self._cache.prefault(address, int(self._blocks.sizes[block]))
+                    self._decode_block(group, block, own)
+                except (DataProviderError, MemoryError, OSError):
+                    failed.append(block)
+        good, edges = np.setdiff1d(blocks, failed) if failed else blocks, self._blocks.block_of.edges
+        return int((edges[good + 1] - edges[good]).sum()), failed
+
+    def _decode_block(self, group: int, block: int, ranges: list[list[int]]) -> None:
+        """For each cached array, `ranges` has the start and stop of its stored rows, and those of its bytes."""
+        table, number = self._catalog.fixed, int(self._blocks.part_of_block[block])
+        part, source = table.parts[number], self._sources[table.source_of[number]]
         by_rows: dict[range, list[tuple[CachedArray, Bytes]]] = {}
-        for array, first, count, start, nbytes in zip(
-            blocks.arrays[group],
-            *(each.tolist() for each in (pieces.firsts[0], pieces.counts[0], starts, pieces.nbytes[0])),
-            strict=True,
-        ):
-            by_rows.setdefault(range(first, first + count), []).append((array, room[start : start + nbytes]))
+        for array, (first, last, start, stop) in zip(self._blocks.arrays[group], ranges, strict=True):
+            by_rows.setdefault(range(first, last), []).append((array, self._cache.memory[start:stop]))
         for rows, targets in by_rows.items():
             with checked_read(part, rows):
                 _fill(source, part, rows, targets)
-        return int(blocks.block_of.edges[block + 1] - blocks.block_of.edges[block])
 
 
 def _fill(source: Source, part: Part, rows: range, targets: list[tuple[CachedArray, Bytes]]) -> None:
@@ -131,7 +143,10 @@ def _fill(source: Source, part: Part, rows: range, targets: list[tuple[CachedArr
 
 def _fill_fixed(source: Source, part: Part, rows: range, targets: list[tuple[CachedArray, Array]]) -> None:
     if as_delivered := {array.fields[0]: target for array, target in targets if not array.arrays}:
-        source.read_unmoved(part, rows, as_delivered)
+        if isinstance(source, StoredSource) and source.reads_as_stored:
+            source.read_unmoved(part, rows, as_delivered)
+        else:
+            source.read_into(part, rows, as_delivered)
     for array, target in targets:
         if not array.arrays:
             continue
@@ -147,13 +162,18 @@ def _fill_fixed(source: Source, part: Part, rows: range, targets: list[tuple[Cac
 
 def _fill_varying(source: StoredSource, part: Part, rows: range, array: CachedArray, memory: Bytes) -> None:
     values, sizes, shapes = source.read_flat(part, rows, array.arrays[0])
-    edges = edges_of(sizes)
-    entries = edges[:-1].reshape(len(rows), -1)
-    table = np.append(entries if shapes is None else np.hstack([entries, shapes]), edges[-1])
-    table_bytes = table.size * BOUNDARY.itemsize
-    if table_bytes + len(values) > len(memory) or not 0 <= table.min() <= table.max() <= np.iinfo(BOUNDARY).max:
+    n_entries = len(sizes) + (0 if shapes is None else shapes.size) + 1
+    table_bytes = n_entries * BOUNDARY.itemsize
+    if table_bytes + len(values) > len(memory) or len(values) >> 8 * BOUNDARY.itemsize:
         raise DataError(f"{part.name}: rows {rows.start} to {rows.stop - 1} do not fit their block of the cache.")
-    if shapes is not None and (shapes.prod(axis=1) * array.dtype.itemsize != sizes).any():
-        raise DataError(f"{part.name}: rows {rows.start} to {rows.stop - 1} do not have their stored shapes.")
-    memory[:table_bytes] = table.astype(BOUNDARY).view(np.uint8)
+    table = memory[:table_bytes].view(BOUNDARY)
+    table[-1] = len(values)
+    entries = table[:-1].reshape(len(rows), -1)
+    entries[:, : array.n_values] = edges_of(sizes)[:-1].reshape(len(rows), -1)
+    if shapes is not None:
+        entries[:, array.n_values :] = shapes
+        if (entries[:, array.n_values :] != shapes).any() or (
+            shapes.prod(axis=1) * array.dtype.itemsize != sizes
+        ).any():
+            raise DataError(f"{part.name}: rows {rows.start} to {rows.stop - 1} do not have their stored shapes.")
     memory[table_bytes : table_bytes + len(values)] = values

@@ -41,11 +41,8 @@ class Tools:
 def decode_blocks(tools: Tools, task: Decode) -> Done:
     """A block that fails is only marked. The read that needs it tries again, and reports the error in its place."""
     started, done = time.perf_counter(), Done()
-    for block, address in zip(task.blocks, task.addresses, strict=True):
-        try:
-            done.rows_decoded += tools.gatherer.cache.decode(block, address, untouched=address >= task.untouched)
-        except (DataProviderError, MemoryError, OSError):
-            done.failed_blocks.append(block)
+    blocks, addresses = np.array(task.blocks, np.int64), np.array(task.addresses, np.int64)
+    done.rows_decoded, done.failed_blocks = tools.gatherer.cache.decode(blocks, addresses, task.untouched)
     done.seconds = done.decoding_seconds = time.perf_counter() - started
     return done
 

@@ -171,15 +171,31 @@ class Chunks:
         stored = self._stored
         skipped, raw = self._fetch(corner)
         # An edge chunk may be stored unfiltered with nothing in its mask to say so.
-        if raw and not (len(raw) == self._nbytes and stored.pipeline and self._at_edge(corner)):
+        unclear = raw and len(raw) == self._nbytes and stored.pipeline and self._at_edge(corner)
+        if raw and not unclear:
             filters.decode(raw, stored.pipeline, skipped, out)
             return
         if stored.raw:
-            out[...] = 0
+            self._settle_raw(corner, out)
             return
         box = tuple(range(a, min(a + n, end)) for a, n, end in zip(corner, self._shape, stored.shape, strict=True))
         chunk = out.view(stored.dtype).reshape(self._shape)
         _read_through_h5py(self._files, stored, box, chunk[tuple(slice(len(axis)) for axis in box)])
+
+    def _settle_raw(self, corner: tuple[int, ...], out: Array) -> None:
+        """HDF5 cannot read raw records for us. But it can say whether a chunk exists."""
+        stored = self._stored
+        dataset, place = self._files.dataset(stored.path, stored.name).id, corner[: stored.rank]
+        if not dataset.get_chunk_info_by_coord(place).size:
+            out[...] = 0
+            return
+        skipped, raw = dataset.read_direct_chunk(place)
+        try:
+            filters.decode(memoryview(raw), stored.pipeline, skipped, out)
+        except (ValueError, RuntimeError):
+            if len(raw) != self._nbytes or not self._at_edge(corner):
+                raise
+            out.data[:] = raw
 
     def _at_edge(self, corner: tuple[int, ...]) -> bool:
         return any(a + n > end for a, n, end in zip(corner, self._shape, self._stored.shape, strict=True))

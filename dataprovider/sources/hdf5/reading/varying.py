@@ -1,4 +1,4 @@
-"""Read rows of a variable-length type. Their values lie in HDF5's heap, so h5py fetches them."""
+"""Read rows of a variable-length type. Whole blocks come straight from the heap, and the rest through h5py."""
 
 import json
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dataprovider.array_types import Array, Rows
+from dataprovider.array_types import Array, Bytes, Rows
 from dataprovider.sources import values
 from dataprovider.sources.hdf5.open_files import OpenFiles
-from dataprovider.sources.hdf5.reading import boxes
-from dataprovider.sources.hdf5.reading.rows import reading
+from dataprovider.sources.hdf5.reading import boxes, heap
+from dataprovider.sources.hdf5.reading.rows import read_kept, reading
 from dataprovider.sources.hdf5.stored import Origin
 from dataprovider.sources.stored_source import FlatRows
 
@@ -34,24 +34,52 @@ def read_varying(files: OpenFiles, origin: Origin, rows: Rows | range) -> list[A
 
 def read_flat(files: OpenFiles, origin: Origin, rows: range) -> FlatRows:
     """Text as UTF-8, and numbers in native byte order."""
+    shapes = _shapes(files, origin, slice(rows.start, rows.stop))
+    if found_in_heap := origin.references and _read_heap(files, origin, rows):
+        return FlatRows(*found_in_heap, shapes)
     found, base = _read_objects(files, origin, rows)
     pieces = found.ravel().tolist()
     if base is not None:
         native = values.delivered(base.base)
         pieces = [_as_stored(row, base).astype(native, copy=False).tobytes() for row in pieces]
     sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
-    shapes = _shapes(files, origin, slice(rows.start, rows.stop))
     return FlatRows(np.frombuffer(b"".join(pieces), np.uint8), sizes, shapes)
+
+
+def read_references(files: OpenFiles, origin: Origin, rows: range) -> tuple[Array, Rows]:
+    """The references of some rows, flat, and the bytes of each one's value."""
+    raw = origin.references
+    assert raw is not None
+    records = np.empty((len(rows), *raw.row_shape(origin.axis)), raw.dtype)
+    read_kept(files, Origin(raw, origin.axis), rows, records)
+    references = records.ravel() if origin.member is None else records.ravel()[origin.member]
+    sizes = references["length"].astype(np.int64)
+    if (base := origin.element) is not None:
+        sizes *= base.itemsize
+    return references, sizes
+
+
+def _read_heap(files: OpenFiles, origin: Origin, rows: range) -> tuple[Bytes, Rows] | None:
+    raw = origin.references
+    assert raw is not None
+    references, sizes = read_references(files, origin, rows)
+    if (total := int(sizes.sum())) > raw.holder.size:
+        return None
+    file = files.maps.bytes_of(raw.holder, total)[raw.heap_base :]
+    if (found := heap.values_of(file, references, sizes)) is None:
+        return None
+    if (base := origin.element) is None:
+        return (found, sizes) if found.min(initial=1) else None  # h5py ends a string at its first zero
+    return found.view(base).astype(values.delivered(base), copy=False).view(np.uint8), sizes
 
 
 def _read_objects(files: OpenFiles, origin: Origin, rows: Rows | range) -> tuple[Array, np.dtype[Any] | None]:
     """Ascending rows as h5py gives them, and the type of their elements: None for strings."""
-    stored, member = origin.dataset, origin.member
+    stored, member, base = origin.dataset, origin.member, origin.element
     assert stored is not None
     with reading(stored, rows):
         dataset = boxes.dataset_of(files, stored)
         element = dataset.dtype.base if member is None else dataset.dtype.base[member]
-        base = None if h5py.check_string_dtype(element.base) else h5py.check_vlen_dtype(element.base)
         own = dataset if member is None else dataset.fields(member)
         if origin.axis is None and base is None:
             found = np.asarray(own[()], object)[None]

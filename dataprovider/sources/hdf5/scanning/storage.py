@@ -17,7 +17,7 @@ from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import KIB, format_size
 from dataprovider.sources.hdf5.open_files import OpenFiles, find
 from dataprovider.sources.hdf5.reading import filters
-from dataprovider.sources.hdf5.scanning import addresses, virtual
+from dataprovider.sources.hdf5.scanning import addresses, raw_records, virtual
 from dataprovider.sources.hdf5.stored import Filter, StoredDataset, chunk_grid
 
 _SAMPLE_BYTES = 4 * KIB  # at each end of a dataset, for its checksum
@@ -34,6 +34,7 @@ class Examined(Struct):
     stamps: list[Stamp]  # of every file that it depends on
     checksum: int
     sparse: bool  # far more is declared than the files hold
+    raw: StoredDataset | None = None  # of a type that varies in length; see `raw_records`
 
 
 class Examiner:
@@ -125,7 +126,10 @@ class Examiner:
                 raise DataError(f"{where} has a type that h5py cannot read: {error}") from None
         stamps = list(dict.fromkeys(stamps))
         sparse = nbytes > _SPARSE * sum(each.size for each in stamps)
-        return Examined(stored, reason, stamps, zlib.crc32(sample), sparse)
+        raw = raw_records.raw_form(stored, dataset) if dtype.hasobject else None
+        if raw and raw.chunks:
+            self._list_chunks(raw, dataset)
+        return Examined(stored, reason, stamps, zlib.crc32(sample), sparse, raw)
 
     def _list_chunks(self, stored: StoredDataset, dataset: Any) -> None:
         assert stored.chunks is not None

@@ -12,6 +12,7 @@ from dataprovider.sizes import KIB
 from dataprovider.sources import values
 from dataprovider.sources.hdf5.scanning import addresses
 from dataprovider.sources.hdf5.scanning.fields import FoundField, columns_of
+from dataprovider.sources.hdf5.scanning.storage import Examined
 from dataprovider.sources.hdf5.stored import Origin, StoredDataset
 from dataprovider.sources.source import TEXT
 from dataprovider.sources.stored import Access, Columns, StoredArray, StoredLayout, Term, View
@@ -34,7 +35,7 @@ def stored_arrays(fields: Mapping[str, FoundField], stamps: Sequence[Stamp]) -> 
     """For a part that has rows. A varying array is "by block" here, whether it can be measured or not."""
     result = StoredArrays(StoredLayout({}, {}), {}, {})
     names: dict[tuple[Any, ...], str] = {}
-    uses: dict[str, tuple[StoredDataset, list[_Use]]] = {}
+    uses: dict[str, tuple[Examined, list[_Use]]] = {}
     terms: dict[str, list[Term]] = {}
     for output, found in fields.items():
         if found.constant is not None:
@@ -48,14 +49,15 @@ def stored_arrays(fields: Mapping[str, FoundField], stamps: Sequence[Stamp]) -> 
             result.origins[name], result.layout.arrays[name] = origin, _varying_array(found, origin)
             terms[output] = [Term(name)]
         else:
-            for stored in (each.stored for each in found.examined):
+            for examined in found.examined:
+                stored = examined.stored
                 name = names.setdefault((id(stored), found.axis), str(len(names)))
                 columns = columns_of(found.field, stored.dtype, stored.row_shape(found.axis))
-                uses.setdefault(name, (stored, []))[1].append(_Use(found, columns))
+                uses.setdefault(name, (examined, []))[1].append(_Use(found, columns))
                 terms.setdefault(output, []).append(Term(name, columns))
     files = {stamp: number for number, stamp in enumerate(stamps)}
-    for name, (stored, own) in uses.items():
-        _add_fixed(result, name, stored, own, files)
+    for name, (examined, own) in uses.items():
+        _add_fixed(result, name, examined, own, files)
     for output, found in fields.items():
         _add_views(result.layout, output, found, tuple(terms[output]))
     return result
@@ -63,25 +65,25 @@ def stored_arrays(fields: Mapping[str, FoundField], stamps: Sequence[Stamp]) -> 
 
 def varying_origin(found: FoundField) -> Origin:
     member = found.field.columns if isinstance(found.field.columns, str) else None
-    return Origin(found.examined[0].stored, found.axis, member=member, row_shape=found.row_shape)
+    stored, raw = found.examined[0].stored, found.examined[0].raw
+    dtype = stored.dtype if member is None else stored.dtype[member].base
+    element = None if h5py.check_string_dtype(dtype) else h5py.check_vlen_dtype(dtype)
+    return Origin(stored, found.axis, member=member, row_shape=found.row_shape, element=element, references=raw)
 
 
 def _varying_array(found: FoundField, origin: Origin) -> StoredArray:
-    assert origin.dataset is not None
-    element = origin.dataset.dtype if origin.member is None else origin.dataset.dtype[origin.member].base
-    if not h5py.check_string_dtype(element):
-        return StoredArray(
-            values.delivered(h5py.check_vlen_dtype(element).base), found.info.shape, "varying", "by block"
-        )
+    if origin.element is not None:
+        return StoredArray(values.delivered(origin.element.base), found.info.shape, "varying", "by block")
     # `H5Writer` stores ragged lists of text as JSON, which is parsed row by row.
     return StoredArray(TEXT, found.info.shape, "varying", "direct" if origin.row_shape else "by block")
 
 
-def _add_fixed(
-    result: StoredArrays, name: str, stored: StoredDataset, uses: list[_Use], files: dict[Stamp, int]
-) -> None:
+def _add_fixed(result: StoredArrays, name: str, examined: Examined, uses: list[_Use], files: dict[Stamp, int]) -> None:
+    stored, raw = examined.stored, examined.raw
     axis, kept = uses[0].found.axis, _union([use.columns for use in uses])
-    if stored.dtype.hasobject:  # its other members vary in length, and must not even be read
+    if raw and kept and set(kept) <= set(raw.dtype.names or ()):
+        stored = raw
+    elif stored.dtype.hasobject:  # its other members vary in length, and are not asked for
         assert kept is not None
         stored = replace(stored, dtype=np.dtype([(str(member), stored.dtype[str(member)]) for member in kept]))
         kept = None

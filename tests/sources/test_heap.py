@@ -1,0 +1,107 @@
+"""Variable-length values come from the heap without h5py, and equal what h5py reads."""
+
+import h5py
+import numpy as np
+import pytest
+
+import dataprovider as dp
+from dataprovider.sources.hdf5.reading import varying
+from tests.support import joined, write
+
+TEXT = h5py.string_dtype()
+
+
+@pytest.fixture
+def without_h5py(monkeypatch):
+    """Call it once the scan is over."""
+
+    def refuse(*_):
+        raise AssertionError("h5py was asked for values")
+
+    return lambda: monkeypatch.setattr(varying, "_read_objects", refuse)
+
+
+def sentences(count, longest):
+    lengths = np.random.default_rng(0).integers(longest + 1, size=count)
+    return np.array([f"{row}é".ljust(length, ".")[:length] for row, length in enumerate(lengths)], TEXT)
+
+
+def at_once(file, values, **options):
+    file.create_dataset("t", data=values, **options)
+
+
+def in_turns_with_another(file, values, **options):
+    own, other = (file.create_dataset(name, values.shape, TEXT, **options) for name in "tu")
+    for row, value in enumerate(values):
+        own[row], other[row] = value, "between"
+
+
+def partly_overwritten(file, values, **options):
+    dataset = file.create_dataset("t", data=values[::-1], **options)
+    for row in np.random.default_rng(0).permutation(len(values))[: len(values) // 2]:
+        dataset[row] = values[row]
+
+
+def partly_unwritten(file, values, **options):
+    file.create_dataset("t", values.shape, TEXT, **options)[100:200] = values[100:200]
+
+
+@pytest.mark.parametrize("options", [{}, dict(chunks=(64,)), dict(chunks=(500,), compression="gzip")], ids=str)
+@pytest.mark.parametrize("store", [at_once, in_turns_with_another, partly_overwritten, partly_unwritten])
+@pytest.mark.parametrize(
+    "values",
+    [np.array([f"{n:08}" for n in range(900)], TEXT), sentences(900, 20), sentences(900, 900)],
+    ids=["equal", "short", "long"],
+)
+def test_text_equals_h5py(tmp_path, without_h5py, values, store, options):
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=0 if options else 1024) as file:
+        store(file, values, **options)
+        expected = file["t"].asstr()[:].tolist()
+    with dp.DataProvider(dp.H5Source(tmp_path / "a.h5", "t"), batch_size=200, shuffle=False, n_readers=0) as provider:
+        without_h5py()
+        assert joined(list(provider), "t").tolist() == expected
+
+
+def test_a_fill_value_is_not_taken_for_empty_text(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("t", (6,), TEXT, chunks=(2,), fillvalue="none")[2:4] = ["a", "b"]
+    with pytest.raises(dp.DataError, match="no write intent"):  # HDF5 cannot give it from a read-only file
+        list(dp.DataProvider(dp.H5Source(tmp_path / "a.h5", "t"), batch_size=6, n_readers=0))
+
+
+def test_a_string_ends_at_a_zero_as_in_h5py(tmp_path):
+    path = write(tmp_path / "a.h5", t=np.array(["first", "sec-ond"], TEXT))
+    path.write_bytes(path.read_bytes().replace(b"sec-ond", b"sec\0ond"))
+    (batch,) = dp.DataProvider(dp.H5Source(path, "t"), batch_size=2, shuffle=False, n_readers=0)
+    assert batch.t.tolist() == ["first", "sec"]
+
+
+def test_a_damaged_heap_is_an_error(tmp_path):
+    path = write(tmp_path / "a.h5", t=sentences(50, 20))
+    path.write_bytes(path.read_bytes().replace(b"GCOL", b"XXXX"))
+    with pytest.raises(dp.DataError, match=r"a\.h5: 't', rows"):
+        list(dp.DataProvider(dp.H5Source(path, "t"), batch_size=50, n_readers=0))
+
+
+@pytest.mark.parametrize("options", [{}, dict(chunks=(7,), compression="gzip", shuffle=True)], ids=str)
+def test_a_member_is_read_without_the_values_of_the_others(tmp_path, options):
+    """The heap is destroyed, so any touch of those values would fail."""
+    records = np.zeros(50, [("name", TEXT), ("y", ">i4"), ("payload", h5py.vlen_dtype("u1")), ("z", "f8")])
+    records["name"], records["y"], records["z"] = "jet", np.arange(50), np.arange(50) / 2
+    records["payload"] = [np.ones(row + 1, "u1") for row in range(50)]
+    path = write(tmp_path / "a.h5", options, t=records)
+    path.write_bytes(path.read_bytes().replace(b"GCOL", b"XXXX"))
+    source = dp.H5Source(path, {"z": dp.Field("t", columns="z")}, label=dp.Field("t", columns="y"))
+    (batch,) = dp.DataProvider(source, batch_size=50, n_readers=0)
+    assert sorted(batch.class_index) == list(range(50))
+    assert np.array_equal(batch.z, batch.class_index / 2)
+
+
+def test_text_in_many_files_is_decoded_once(tmp_path, without_h5py):
+    for number in range(60):
+        write(tmp_path / f"{number}.h5", t=np.array([f"{number}/{row}" for row in range(20)], TEXT))
+    with dp.DataProvider(dp.H5Source(tmp_path, "t"), batch_size=64, make_file_index=True, n_readers=0) as provider:
+        without_h5py()
+        batches = [*provider, *provider]
+        assert provider.statistics().rows_decoded == 60 * 20
+    assert joined(batches, "t").tolist() == [f"{file}/{row}" for file, row in joined(batches, "file_index")]
