@@ -1,7 +1,8 @@
 """Whole batches equal a NumPy model, for drawn files, layouts, fields and orders.
 
 To cover a new argument of `Field`, draw it in `draw_field` and apply it in tests/model.py. A new
-layout is an entry in `LAYOUTS`, and a new stored type an entry in `TYPES`. For a longer search, set DRAWS in the environment.
+layout is an entry in `LAYOUTS`, and a new stored type an entry in `TYPES`.
+For a longer search, set DRAWS in the environment.
 """
 
 import math

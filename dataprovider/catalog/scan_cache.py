@@ -29,6 +29,8 @@ _decode = records.decoder(list[Part])
 
 
 class ScanCache:
+    """The parts of each located item of these sources, from the last scan. `save` keeps only what this scan used."""
+
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
         self._recipes = [source.recipe() if source.scan_cached else "" for source in sources]

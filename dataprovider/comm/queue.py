@@ -25,6 +25,8 @@ class QueueDriver(CommDriver):
 
 
 class _Pipes(Channel):
+    """One end of a channel. Each message is its length and then its bytes, in one write."""
+
     edge_triggered = False
 
     def __init__(self, incoming: str, outgoing: str) -> None:

@@ -21,6 +21,8 @@ class ZmqDriver(CommDriver):
 
 
 class _Socket(Channel):
+    """One end of a channel. It never reconnects, since a peer that has died is replaced with a new channel."""
+
     def __init__(self, name: str, bind: bool) -> None:
         self._pid = os.getpid()
         with ExitStack() as stack:

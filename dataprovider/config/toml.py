@@ -79,6 +79,8 @@ def _parse(file: Path) -> dict[str, Any]:
 
 
 class _Reader:
+    """Turns parsed tables into sources and options. Paths and modules are relative to `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

@@ -31,6 +31,8 @@ class Consumer:
 
 
 class Consumers:
+    """Gives each generator a channel, and passes its messages to the scheduler. One that misbehaves is dropped."""
+
     def __init__(
         self, channels: Channels, scheduler: Scheduler, info: ServiceInfo, driver: str | CommDriver, segments: Segments
     ) -> None:

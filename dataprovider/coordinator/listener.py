@@ -42,6 +42,8 @@ class Host(Protocol):
 
 
 class Listener:
+    """Accepts callers and checks their hello. Generators wait here until there is a host to admit them."""
+
     def __init__(self, loop: Loop) -> None:
         self._loop, self._socket = loop, socket.socket(socket.AF_UNIX)
         self._host: Host | None = None

@@ -18,6 +18,8 @@ class Stopped(Exception):
 
 
 class Loop:
+    """A callback for each descriptor. Signals arrive through a pipe, so they never interrupt a callback."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self.on_child: Callable[[], None] = lambda: None

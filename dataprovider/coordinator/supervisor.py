@@ -40,6 +40,8 @@ class Child:
 
 
 class Supervisor:
+    """There is a child for each worker that the scheduler knows, until it has been reaped."""
+
     def __init__(self, context: Context, scheduler: Scheduler, channels: Channels) -> None:
         self._context, self._scheduler, self._channels = context, scheduler, channels
         self.requests = Requests(context.segments.requests)

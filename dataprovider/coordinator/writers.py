@@ -18,6 +18,8 @@ _ATTEMPTS = 4
 
 
 class Writers:
+    """The writers' processes that still run, and the errors of those that have failed for good."""
+
     def __init__(self, context: Context, batches: Callable[[], Iterable[object]]) -> None:
         self._context, self._batches = context, batches
         self.running: dict[int, tuple[int, int, socket.socket]] = {}  # by pid: the number, the attempt, the lifeline

@@ -26,6 +26,8 @@ class Unreachable(ServiceError):
 
 
 class Connection:
+    """Every wait here also watches the lifeline, so a coordinator's death is an error and never a hang."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._lifeline = dial(folder, generator=True)

@@ -17,6 +17,8 @@ _everyone: "weakref.WeakSet[Loans]" = weakref.WeakSet()
 
 
 class Loans:
+    """The buckets that one connection has borrowed, each for as long as any view of it lives."""
+
     def __init__(self, buckets: Buckets) -> None:
         self._buckets = buckets
         self._loans: dict[int, tuple[weakref.ref[Bytes], Mapping]] = {}

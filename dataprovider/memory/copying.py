@@ -98,12 +98,14 @@ class RowRuns:
     def take(self, runs: Rows | None, rows: Rows, out: Array) -> None:
         """`runs` may be None if all origins are equal."""
         assert self._rows is not None
-        if runs is None:
-            places = rows + int(self._shifts[0])
-        else:
+        if runs is not None:
             places = self._shifts.take(runs, mode="clip")
             places += rows
-        take_rows(self._rows, places, out)
+            take_rows(self._rows, places, out)
+        elif (shift := int(self._shifts[0])) >= 0:
+            take_rows(self._rows[shift:], rows, out)
+        else:
+            take_rows(self._rows, rows + shift, out)
 
 
 def _copy_one_by_one(addresses: Rows, widths: Rows, out: Bytes, places: Rows | None) -> None:

@@ -8,6 +8,8 @@ from dataprovider.plan.tape import lane_bounds
 
 @dataclass(frozen=True)
 class Deal:
+    """So many rows as a stretch for each rank. Every batch is full, except perhaps a rank's last two."""
+
     rows: int
     world_size: int
     batch_size: int

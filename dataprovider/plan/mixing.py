@@ -19,6 +19,8 @@ _REMEMBERED = 8
 
 
 class Comb:
+    """The rows of each class in every batch of one size. It remembers a few totals, only for speed."""
+
     def __init__(self, weights: Sequence[Fraction], batch_size: int) -> None:
         total = sum(weights)
         self._marks = [0] + [round(batch_size * _CIRCLE * part / total) for part in accumulate(weights)]

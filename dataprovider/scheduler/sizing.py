@@ -24,6 +24,8 @@ class CacheSizes:
 
 @dataclass(frozen=True, kw_only=True)
 class Sizing:
+    """What the automatic options came to. It is fixed at the start."""
+
     n_readers: int
     n_fillers: int
     n_buckets: int  # for each consumer, or each group that moves together

@@ -31,13 +31,13 @@ Access = Literal["in place", "by row", "by block", "by part", "direct"]
 
 
 class StoredArray(Struct, frozen=True, array_like=True):
+    """What the rows of one stored array are like, and what it takes to get them. Like parts share one."""
+
     dtype: np.dtype  # in any byte order; `str` for UTF-8 text of any length
     shape: tuple[int, ...]  # of a whole row; -1 for an axis that differs by part or by row
     rows: RowKind
     access: Access
-    kept: tuple[int | str, ...] | None = (
-        None  # the only columns or members that any field wants, which are all it reads
-    )
+    kept: tuple[int | str, ...] | None = None  # the only columns or members that any field wants
 
     @property
     def nbytes(self) -> int:

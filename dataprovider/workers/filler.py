@@ -15,6 +15,8 @@ from dataprovider.workers.span.read_ahead import ReadAhead
 
 
 class Filler:
+    """Carries out `Plan` and `Snap` tasks. An error goes back as that task's answer."""
+
     def __init__(self, context: Context, send: Reply) -> None:
         self._context, self._send, catalog = context, send, context.catalog
         self._requests = Requests(context.segments.requests)

@@ -15,6 +15,8 @@ _ANNOUNCED_BYTES = 2000
 
 
 class Reader:
+    """Carries out `Decode` and `Read` tasks. It keeps nothing that its replacement would lack."""
+
     def __init__(self, context: Context, number: int, send: Reply) -> None:
         self._context, self._send = context, send
         self._buckets = Buckets(context.segments.buckets)

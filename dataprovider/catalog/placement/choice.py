@@ -58,7 +58,7 @@ class _Way(NamedTuple):
 
 
 _WAYS = (
-    _Way(Caching.DECODED, whole=True),
+    _Way(Caching.LASTING, whole=True),
     _Way(Caching.QUICKER, whole=True),
     _Way(Caching.QUICKER, whole=False),
     _Way(Caching.NEEDED, whole=True),

@@ -25,8 +25,9 @@ class Caching(IntEnum):
     """What is cached. Each level includes those below it."""
 
     NEEDED = 0  # rows that cannot be decoded without their neighbours
-    QUICKER = 1  # narrow rows that are scattered, and rows that vary in length
-    DECODED = 2  # rows that are decoded one by one, which gains only if they all stay for the next epoch
+    QUICKER = 1  # rows that vary in length, and narrow ones that take a call for each part or each column
+    LASTING = 2  # narrow rows that are scattered over files, and rows that are decoded one by one: these gain only if
+    # they all stay for the next epoch
 
 
 class Router:
@@ -63,13 +64,15 @@ class Router:
                 return Caching.QUICKER if arrays[view.terms[0].array].rows == "varying" else Caching.NEEDED
             if "by row" in access:
                 decoded_once = view.length == 1 and all(uses[term.array] == 1 for term in view.terms)
-                return Caching.DECODED if decoded_once else Caching.NEEDED
+                return Caching.LASTING if decoded_once else Caching.NEEDED
             if "direct" in access or name in wide:
                 return None
             if len(view.terms) > _MAX_STACKED and access == {"in place"}:
                 return Caching.QUICKER
             scattered = self._runs[name] > _MAX_RUNS and not (beside_wide and access == {"in place"})
-            return Caching.QUICKER if scattered else None
+            if not scattered:
+                return None
+            return Caching.LASTING if access == {"in place"} and self._all_stay_mapped else Caching.QUICKER
 
         routes: dict[str, Route] = {}
         for name, view in views.items():

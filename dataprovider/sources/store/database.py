@@ -36,6 +36,8 @@ _open: "weakref.WeakSet[Database]" = weakref.WeakSet()
 
 
 class Database:
+    """One connection, opened on first use and closed before a fork. A pickled copy opens its own."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
         self._connection: sqlite3.Connection | None = None
