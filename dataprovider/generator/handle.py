@@ -20,8 +20,8 @@ class GeneratorHandle:
     A pickled handle, or one in a forked child, is an independent copy with the same position.
     """
 
-    def __init__(self, position: Position, delivery_function: Callable[..., Any] | None) -> None:
-        self._own_position, self._delivery = position, delivery_function
+    def __init__(self, cursor: Position, delivery_function: Callable[..., Any] | None) -> None:
+        self._own_position, self._delivery = cursor, delivery_function
 
     @property
     def _position(self) -> Position:
