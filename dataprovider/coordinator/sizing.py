@@ -9,7 +9,7 @@ from dataprovider.catalog.placement.choice import Placement
 from dataprovider.coordinator.config import CoordinatorConfig
 from dataprovider.errors import ConfigError
 from dataprovider.memory.buckets import BUCKET_LIMIT
-from dataprovider.scheduler.sizing import MIN_BUCKET_BYTES, CacheSizes, Sizing
+from dataprovider.scheduler.sizing import FIELD_BYTES, MIN_BUCKET_BYTES, CacheSizes, Sizing
 from dataprovider.sizes import MIB, format_size
 from dataprovider.workers.span.columns import fixed_kinds
 
@@ -67,12 +67,14 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
     n_buckets = options.n_buckets or max(2, min(n_readers + min(n_readers, 8) + 4, 2 * budget // bucket))
     largest = max(_USUAL_BUCKET_BYTES, n_readers * _BUCKET_BYTES_PER_READER)
     together = min(budget, n_rows * row_bytes // 2)
+    smallest = max(MIN_BUCKET_BYTES, min(len(contents.fields) * FIELD_BYTES, budget // n_buckets))
     sizing = Sizing(
         n_readers=n_readers,
         n_fillers=n_fillers,
         n_buckets=n_buckets,
         read_multiplier=options.read_multiplier,
-        bucket_bytes=max(MIN_BUCKET_BYTES, min(largest, together // n_buckets)),
+        bucket_bytes=max(smallest, min(largest, together // n_buckets)),
+        smallest_bucket=smallest,
         row_bytes=row_bytes,
         plain=plain,
         cache=cache,

@@ -16,6 +16,7 @@ from dataprovider.generator.batch import Batch
 from dataprovider.generator.feed import Feed, Snapshot, rows_in, unpack
 from dataprovider.generator.local_reader import LocalReader
 from dataprovider.plan.stream import Stream
+from dataprovider.scheduler.sizing import FIELD_BYTES
 from dataprovider.sizes import MIB
 
 _SPAN_BYTES = MIB  # so that a span is still in the CPU's cache when its batches are copied out
@@ -83,7 +84,8 @@ class LocalFeed(Feed):
     def _read(self, stream: Stream, epoch: int, first: int) -> None:
         reader, count = self._open_reader(), 1
         if reader.sizing.plain:
-            rows = min(_MAX_SPAN_ROWS, _SPAN_BYTES // max(1, reader.sizing.row_bytes))
+            span_bytes = max(_SPAN_BYTES, FIELD_BYTES * len(reader.catalog.at_start.fields))
+            rows = min(_MAX_SPAN_ROWS, span_bytes // max(1, reader.sizing.row_bytes))
             count = reader.sizing.read_multiplier or max(1, rows // stream.batch_size)
         span = Span(stream, epoch, first, min(count, self._length - first, self.limit or count))
         memory, done, self._error = reader.read(span, fresh=self._fresh, look_ahead=self._in_order)

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from dataprovider.sizes import MIB
+from dataprovider.sizes import KIB, MIB
 
 MIN_BUCKET_BYTES = 4 * MIB
+FIELD_BYTES = 32 * KIB  # in a bucket for each field, or its calls would take longer than its rows
 _EARLY_BUCKET_SHARE = 1 / 8  # of the full size, while the cache fills: decoding is slow enough for small buckets
 _MIN_ROW_BYTES = 64  # bounds the row lists of very narrow data
 _MAX_CLASS_COUNTS = 1 << 19  # a plan has a count for each weighted class in each batch
@@ -35,12 +36,13 @@ class Sizing:
     plain: bool  # a batch is only gathered, so its cost and size are known beforehand
     cache: CacheSizes
     worker_timeout: float | None
+    smallest_bucket: int = MIN_BUCKET_BYTES
     early_rows: int = 0  # that are read in smaller buckets, while the cache fills
     n_weights: int = 0
 
     @property
     def early_bucket_bytes(self) -> float:
-        return max(MIN_BUCKET_BYTES, self.bucket_bytes * _EARLY_BUCKET_SHARE)
+        return max(self.smallest_bucket, self.bucket_bytes * _EARLY_BUCKET_SHARE)
 
     def batches_in_bucket(self, batch_size: int, row_seconds: float | None, row_bytes: float, rows_read: float) -> int:
         """The last three are as measured so far."""

@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
@@ -97,3 +98,22 @@ def test_what_needs_other_processes_is_refused(source, tmp_path):
             dp.DataProvider(source, batch_size=8, n_readers=0, **options)
     with pytest.raises(dp.ConfigError, match="n_readers=0"):
         dp.connect("alone", start=dp.DataProvider(source, batch_size=8, n_readers=0))
+
+
+def test_providers_in_two_threads_do_not_mix_their_draws(source):
+    def slow_noise(batch):
+        first = np.random.random()
+        os.sched_yield()
+        return {"noise": np.array([first, np.random.random()])}
+
+    def epoch(n_readers):
+        with dp.DataProvider(source, batch_size=10, n_readers=n_readers, process_function=slow_noise) as provider:
+            return frozen(provider)
+
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(1))
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(epoch, [0, 0])) == [epoch(1)] * 2
+    finally:
+        np.random.set_bit_generator(usual)

@@ -1,7 +1,9 @@
 """The user's `process_function`, and the seeds of all that is random in a batch."""
 
+import os
 import random
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +16,9 @@ from dataprovider.errors import WorkerError, blame
 from dataprovider.plan.permutation import derive
 from dataprovider.plan.stream import Stream
 from dataprovider.sources import items, values
+
+_globals_lock = threading.RLock()  # one for the process, as the generators that it guards are
+os.register_at_fork(after_in_child=_globals_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def batch_key(stream: Stream, epoch: int, batch: int) -> int:
@@ -32,17 +37,23 @@ def seed_globals(key: int) -> None:
 
 @contextmanager
 def keeping_globals() -> Iterator[None]:
-    """Afterwards, the generators that `seed_globals` sets are as they were before."""
-    torch = sys.modules.get("torch")
-    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
-    torch_state = torch.default_generator.get_state() if torch else None
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        if torch:
-            torch.default_generator.set_state(torch_state)
+    """Afterwards, the generators that `seed_globals` sets are as they were before. Threads take turns in here."""
+    with _globals_lock:
+        torch = sys.modules.get("torch")
+        python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+        torch_state = torch.default_generator.get_state() if torch else None
+        numpy: Any = np.random
+        callers = numpy.get_bit_generator()
+        if not isinstance(callers, np.random.MT19937):
+            numpy.set_bit_generator(np.random.MT19937(0))  # the kind that a reader has
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            numpy.set_bit_generator(callers)
+            np.random.set_state(numpy_state)
+            if torch:
+                torch.default_generator.set_state(torch_state)
 
 
 def initialise(function: Function | None, number: int) -> None:

@@ -21,7 +21,7 @@ from dataprovider.sources.hdf5.scanning import addresses, raw_records, virtual
 from dataprovider.sources.hdf5.stored import Filter, StoredDataset, chunk_grid
 
 _SAMPLE_BYTES = 4 * KIB  # at each end of a dataset, for its checksum
-_SMALL_CHUNK = 4 * KIB  # below this, HDF5's loop over plain chunks beats one in Python
+_SMALL_CHUNK = 2 * KIB  # below this, HDF5's loop over plain chunks beats one in Python
 _SPARSE = 10_000  # ten times what deflate can achieve
 # HDF5 keeps a virtual dataset's source files open, and gives fill values when it cannot open one more.
 _VIRTUAL_FILES = 32
