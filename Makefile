@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet
 TORCH ?= torch==2.13.0
 BENCHMARKS := compare overheads other_sources sharing scale endurance
 
-.PHONY: demo test test-all lint bench clean
+.PHONY: demo test test-all test-tensorflow test-oldest lint bench clean
 
 demo: .venv/core
 	$(BIN)/dataprovider demo
@@ -16,6 +16,20 @@ test: .venv/test
 
 test-all: .venv/test .venv/frameworks
 	REQUIRE_FRAMEWORKS=1 $(BIN)/pytest -n 3 --dist worksteal
+
+# These two have an environment of their own, since they need other versions of h5py.
+test-tensorflow:
+	$(PYTHON) -m venv .venv/tensorflow
+	.venv/tensorflow/bin/pip install --quiet --editable '.[test]' tensorflow-cpu
+	.venv/tensorflow/bin/python -c 'import tensorflow'
+	.venv/tensorflow/bin/pytest tests/integrations -k tensorflow
+
+test-oldest: .venv/core
+	$(INSTALL) uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
+	$(BIN)/uv pip install --quiet --python .venv/oldest --resolution lowest-direct --editable .
+	$(BIN)/uv pip install --quiet --python .venv/oldest --editable '.[test]'
+	.venv/oldest/bin/pytest -n 3 --dist worksteal --ignore tests/integrations
 
 lint: .venv/lint
 	$(BIN)/ruff check .

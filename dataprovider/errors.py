@@ -1,12 +1,19 @@
 """The exception types, and the wording that their messages share."""
 
 import difflib
+import re
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+_MAX_CAUSES, _MAX_EXAMPLES, _MAX_EXAMPLE_CHARACTERS = 16, 3, 2500
+_PARTICULARS = re.compile(r"(?<!\S)(/|\w+://)\S+|(?<=')[^' ]*/|\d[\d,.]*")  # paths, groups and numbers
+_QUOTED = re.compile(r"'[^']*'")
 
 
 class DataProviderError(Exception):
     """The base of every error that this package raises."""
+
+    _problems: Sequence[str] = ()  # of one that `combined` has made
 
 
 class ConfigError(DataProviderError, ValueError):
@@ -39,13 +46,42 @@ def some(items: Sequence[object], most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
+def clipped(text: str, most: int) -> str:
+    """The start and the end of a long text."""
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+
+
 def combined(errors: Sequence[DataProviderError]) -> DataProviderError:
-    """One error that lists all of `errors`, so that a user can mend them in one go."""
-    messages = list(dict.fromkeys(str(error) for error in errors))
-    if len(messages) == 1:
+    """One error that tells each cause once, with a count and examples, so that a user can mend them in one go."""
+    problems = list(dict.fromkeys(text for error in errors for text in error._problems or [str(error)]))
+    if len(problems) == 1:
         return errors[0]
+    causes = _by_cause(problems, lambda text: _PARTICULARS.sub("", text))
+    if len(causes) > _MAX_CAUSES:
+        causes = _by_cause(problems, lambda text: _QUOTED.sub("", _PARTICULARS.sub("", text)))
+    lines = [line for alike in causes[:_MAX_CAUSES] for line in _examples(alike)]
+    if untold := sum(map(len, causes[_MAX_CAUSES:])):
+        lines.append(f"- and {untold:,} more.")
     kind = DataError if any(isinstance(error, DataError) for error in errors) else type(errors[0])
-    return kind(f"{len(messages):,} problems:\n" + "\n".join(f"- {message}" for message in messages))
+    error = kind(f"{len(problems):,} problems:\n" + "\n".join(lines))
+    error._problems = problems
+    return error
+
+
+def _by_cause(problems: Sequence[str], cause_of: Callable[[str], str]) -> list[list[str]]:
+    causes: dict[str, list[str]] = {}
+    for text in problems:
+        causes.setdefault(cause_of(text), []).append(text)
+    return list(causes.values())
+
+
+def _examples(alike: list[str]) -> list[str]:
+    count = 1 if "\n" in alike[0] else _MAX_EXAMPLES  # one traceback is enough
+    lines = [f"- {clipped(text, _MAX_EXAMPLE_CHARACTERS)}" for text in alike[:count]]
+    if rest := alike[count:]:
+        paths = dict.fromkeys(found[0].rstrip(":,.") for text in rest if (found := re.search(r"\S*/\S+", text)))
+        lines.append(f"  and {len(rest):,} more like that" + (f", in {some(list(paths))}" if paths else "."))
+    return lines
 
 
 def blame(what: str, error: BaseException) -> DataProviderError:

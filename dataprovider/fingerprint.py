@@ -1,86 +1,167 @@
-"""Text that tells one user's function or object from another, and that is the same in every process."""
+"""Text that tells one user's function or object from another, and that is the same in every process.
 
-import functools
+Equal text must mean equal behaviour, so whatever cannot be looked into makes the text unique. A library's code is
+known by its name. A user's own is followed into its helpers, classes, modules and the globals that it names.
+"""
+
+import copyreg
+import dis
 import hashlib
+import itertools
 import os
+import re
+import site
+import sys
+import sysconfig
 import types
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-_DEPTH = 40
+_HEAP_TYPE = 1 << 9  # a class that was made while the program ran
+_PLAIN = (str, bytes, int, float, complex, bool, type(None), range, type(...))
+# What Python and its libraries note in a class, and may note differently in two processes.
+_BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__module__", "__doc__", "__firstlineno__", "_abc_impl"}
+_BOOKKEEPING |= {"__annotations__", "__dataclass_fields__", "__orig_bases__", "__parameters__", "__annotate_func__"}
 
 
 def fingerprint_of(value: Any) -> str:
     """A name, and a digest of the code and of the values that it is bound to."""
     if value is None:
         return "None"
-    digest = _Digest(getattr(value, "__module__", None))
-    digest.add(value, _DEPTH)
-    return f"{getattr(value, '__qualname__', type(value).__qualname__)} ({digest.hash.hexdigest()})"
+    try:
+        digest = _Digests().of([value])
+    except RecursionError:
+        digest = os.urandom(8)
+    return f"{getattr(value, '__qualname__', type(value).__qualname__)} ({digest[:8].hex()})"
 
 
-class _Digest:
-    """Globals are followed only in the module `home` and the main script, since a library's hold caches."""
+class _Digests:
+    """The digest of a value is that of its parts' digests, so it is the same whether equal parts are shared or not."""
 
-    def __init__(self, home: str | None) -> None:
-        self.hash = hashlib.blake2b(digest_size=4)
-        self._homes = home, "__main__"
-        self._seen: dict[int, object] = {}
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[object, bytes]] = {}  # by `id`, which the value in here keeps unique
 
-    def add(self, value: Any, depth: int) -> None:
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        if type(value).__module__ == "torch" and hasattr(value, "detach"):
-            value = value.detach().cpu().double().numpy()
-        if isinstance(value, str | bytes | int | float | complex | np.dtype | None):
-            self.hash.update(f"{value!r},".encode(errors="replace"))
-        elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-            self.hash.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-        elif isinstance(value, type | types.ModuleType | types.BuiltinFunctionType | np.ufunc):
-            self.add(value.__name__, depth)
-        elif depth and id(value) not in self._seen:
-            if not isinstance(value, tuple | frozenset):  # whether equal constants are one object is up to Python
-                self._seen[id(value)] = value
+    def of(self, value: Any) -> bytes:
+        if type(value) in _PLAIN:
+            return f"{value!a},".encode()
+        if id(value) not in self._known:
+            self._known[id(value)] = value, b"itself,"  # for a value that leads back to itself
+            digest = hashlib.blake2b(digest_size=16)
             for part in self._parts(value):
-                self.add(part, depth - 1)
-            self.hash.update(b";")
+                digest.update(part if isinstance(part, memoryview) else self.of(part))
+            self._known[id(value)] = value, digest.digest()
+        return self._known[id(value)][1]
 
-    def _parts(self, value: Any) -> list[Any]:
-        if isinstance(value, types.FunctionType):
-            cells = []
-            for cell in value.__closure__ or ():
-                with suppress(ValueError):  # not assigned yet
-                    cells.append(cell.cell_contents)
-            used = _globals(value) if value.__module__ in self._homes else []
-            return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *used]
-        if isinstance(value, types.CodeType):
-            return [value.co_code, *value.co_names, *value.co_consts]
-        if isinstance(value, types.MethodType):
-            return [value.__func__, value.__self__]
-        if isinstance(value, functools.partial):
-            return [value.func, value.args, value.keywords]
-        if isinstance(value, set | frozenset):
-            return sorted(map(fingerprint_of, value))
-        if isinstance(value, dict):
-            return [each for key in sorted(value, key=str) for each in (key, value[key])]
-        if isinstance(value, list | tuple | range):
-            return [repr(value)] if isinstance(value, range) else list(value)
-        kind = type(value)
-        methods = [getattr(kind, name, None) for name in ("__call__", "__getitem__", "forward")]
-        slots = [getattr(value, name, None) for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
-        return [kind, *methods, getattr(value, "__dict__", None), *slots]
+    def _parts(self, value: Any) -> Iterator[Any]:
+        kind, torch = type(value), sys.modules.get("torch")
+        yield kind.__name__
+        if isinstance(value, type | types.FunctionType | types.ModuleType):
+            yield from _parts_of_code(value)
+        elif kind is types.CodeType:
+            yield from (value.co_code, value.co_names, value.co_consts, value.co_varnames[: value.co_argcount])
+        elif kind in (list, tuple):
+            yield from value
+        elif kind in (dict, types.MappingProxyType):
+            yield from value.items()
+        elif kind in (set, frozenset):
+            yield from sorted(_Digests().of(each) for each in value)
+        elif isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
+            yield from (repr(value.dtype), value.shape)
+            yield (
+                value.tolist() if value.dtype.hasobject else np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+            )
+        elif torch and isinstance(value, torch.Tensor):
+            dense = value.detach().cpu().to_dense().reshape(-1).contiguous()
+            yield from (str(value.dtype), tuple(value.shape), dense.view(torch.uint8).numpy())
+        elif kind is types.MethodType:
+            yield from (value.__func__, value.__self__)
+        elif kind in (staticmethod, classmethod):
+            yield value.__func__
+        elif kind is property:
+            yield from (value.fget, value.fset)
+        else:
+            yield from _parts_of_object(value)
 
 
-def _globals(function: types.FunctionType) -> list[Any]:
-    """The globals that a function names. Of an object such as parsed arguments, only the attributes that it names."""
-    names, codes = set[str](), [function.__code__]
+def _parts_of_code(value: Any) -> Iterator[Any]:
+    module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
+    is_users = _is_users(module) or (isinstance(value, type) and not _can_be_imported(value, module))
+    if isinstance(value, types.FunctionType):
+        is_users = is_users or value.__globals__ is not getattr(module, "__dict__", None)
+        yield from (value.__code__, value.__defaults__, value.__kwdefaults__, vars(value))
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # not assigned yet
+                yield cell.cell_contents
+        yield from _globals(value) if is_users else [value.__module__]
+    elif isinstance(value, type) and is_users:
+        yield from value.__bases__
+        yield from ((name, each) for name, each in sorted(vars(value).items()) if name not in _BOOKKEEPING)
+    else:
+        yield from (getattr(module, "__name__", None), getattr(value, "__qualname__", None))
+
+
+def _parts_of_object(value: Any) -> Iterator[Any]:
+    """What pickling would keep of it. What cannot be pickled is known by how it prints, less any address."""
+    yield type(value)
+    yield getattr(value, "__dict__", {}).get("__wrapped__")
+    try:
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+    except Exception:
+        yield from (re.sub(r"0x[0-9a-f]+", "", repr(value)), getattr(value, "__dict__", None))
+        return
+    for part in [reduced] if isinstance(reduced, str) else reduced:
+        if isinstance(part, Iterator):
+            yield list(part)
+        else:
+            yield sorted(part.items(), key=lambda pair: str(pair[0])) if type(part) is dict else part
+
+
+def _globals(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """The globals that a function uses. Of a user's module or of parsed arguments, only the attributes that it uses."""
+    codes = [function.__code__]
     for code in codes:
-        names.update(code.co_names)
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    found = []
-    for value in (function.__globals__[name] for name in sorted(names & function.__globals__.keys())):
-        record = hasattr(value, "__dict__") and not (callable(value) or isinstance(value, types.ModuleType))
-        found.append({name: each for name, each in vars(value).items() if name in names} if record else value)
-    return found
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in function.__globals__:
+                chain = itertools.takewhile(lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD"), steps[at + 1 :])
+                yield from _followed(step.argval, function.__globals__[step.argval], [each.argval for each in chain])
+
+
+def _followed(name: str, value: Any, attributes: list[str]) -> Iterator[tuple[str, Any]]:
+    for attribute in attributes:
+        own = getattr(value, "__dict__", {})
+        if attribute not in own or callable(value) or (isinstance(value, types.ModuleType) and not _is_users(value)):
+            break
+        name, value = attribute, own[attribute]
+    if isinstance(value, types.ModuleType) and _is_users(value):  # it is passed on as a whole
+        yield from ((key, each) for key, each in sorted(vars(value).items()) if not key.startswith("__"))
+    elif name != "__name__":
+        yield name, value
+
+
+def _can_be_imported(kind: type, module: types.ModuleType | None) -> bool:
+    return not kind.__flags__ & _HEAP_TYPE or getattr(module, kind.__qualname__.split(".")[0], None) is not None
+
+
+def _is_users(module: types.ModuleType | None) -> bool:
+    if module is None or module.__name__ == "__main__":
+        return True
+    file = getattr(module, "__file__", None)
+    return isinstance(file, str) and not os.path.realpath(file).startswith(_library_folders())
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        sysconfig.get_path("stdlib"),
+        os.path.dirname(__file__),
+    ]
+    return tuple(os.path.realpath(folder) + os.sep for folder in folders)

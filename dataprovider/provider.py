@@ -17,12 +17,13 @@ from dataprovider.errors import ConfigError
 from dataprovider.files.paths import PathLike
 from dataprovider.generator.coordinator_feed import CoordinatorFeed
 from dataprovider.generator.feed import Feed
-from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.generator.handle import UNKNOWN, GeneratorHandle
 from dataprovider.generator.launch import Coordinator
 from dataprovider.generator.local_feed import LocalProvider
 from dataprovider.generator.position import Position
 from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.source import Source
+from dataprovider.text import warn
 
 Auto = Literal["auto"]
 Function = Callable[..., Any]
@@ -47,7 +48,7 @@ class DataProvider(GeneratorHandle):
         shuffle_window: int | str = "auto",
         drop_last: bool = False,
         class_weights: Mapping[Any, float] | Literal["balanced"] | None = None,
-        class_index_map: Mapping[Any, int] | None = None,
+        class_index_map: Mapping[Any, int | None] | None = None,
         epoch_size: int | None = None,
         wrap_examples: bool = True,
         max_batches: int | None = None,
@@ -102,13 +103,15 @@ class DataProvider(GeneratorHandle):
             if self._running:
                 return self
             open_feed, self._pid = self._launch(), os.getpid()
-            self._running = True
+            self._running, is_first_start = True, not self._positions
             try:
                 for position in self._positions:
                     position.reopen(open_feed, self._coordinator)
                 while len(self._positions) < self._recipe.options.n_generators:
                     self._positions.append(Position(open_feed, self._recipe.shard, keep_alive=self._coordinator))
                     self._handles.append(GeneratorHandle(self._positions[-1], self._delivery))
+                for text in self._positions[0].info.warnings if is_first_start else ():
+                    warn(text)
             except BaseException:
                 self.hard_stop()
                 raise
@@ -160,6 +163,10 @@ class DataProvider(GeneratorHandle):
         if not self._positions:
             self.start()
         return self._positions[0]
+
+    def _option_in_force(self, name: str) -> Any:
+        recipe = vars(self).get("_recipe")
+        return UNKNOWN if recipe is None else getattr(recipe.options, name, getattr(recipe.functions, name, None))
 
     def __enter__(self) -> Self:
         return self.start()

@@ -22,6 +22,7 @@ from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.generator.launch import Coordinator, NameTaken
 from dataprovider.generator.position import Position
 from dataprovider.provider import DataProvider
+from dataprovider.text import warn
 
 _ATTEMPTS = 10  # a service can end between one job's start of it and another's connection
 _ANSWER_SECONDS = 10.0
@@ -66,6 +67,8 @@ def connect(
                 # The shard is this consumer's alone, and no default for others.
                 Coordinator(dataclasses.replace(recipe, shard=None), name, "on demand")
         else:
+            for text in position.info.warnings:
+                warn(text)
             return GeneratorHandle(position, delivery if delivery or recipe else _delivery_of(position.info))
     raise ServiceError(f"The service {name!r} keeps ending as soon as it starts. See {runtime.log_file(folder)}.")
 

@@ -70,6 +70,11 @@ def labels_in_step(folder):
     return dict(sources=source, class_weights={0: 1, 1: 2, 2: 1.5}, rank=1, world_size=2, **SMALL)
 
 
+def a_rare_class(folder):
+    source = dp.H5Source(file_with(folder, x=TABLE, y=NUMBERS % 173 == 0), "x", label="y")
+    return dict(sources=source, class_weights="balanced", **SMALL)
+
+
 def windows_casts_and_columns(folder):
     for number in range(3):
         file_with(folder, f"{number}.h5", x=dict(data=TABLE[number::3], chunks=(16, 5), compression="gzip"))
@@ -101,6 +106,7 @@ CASES = {
         chunks_of_two_spans,
         rows_that_vary,
         labels_in_step,
+        a_rare_class,
         windows_casts_and_columns,
         a_store_beside_files,
         text_and_arrays,
@@ -108,16 +114,22 @@ CASES = {
 }
 
 
-def record(name, folder, **speed_options):
-    """A digest of some batches of two epochs, and the state after them."""
+def as_version_1(state):
+    return {name: value for name, value in state.items() if name != "order_version"} | {"version": 1}
+
+
+def record(name, folder, resumed=False, **speed_options):
+    """A digest of some batches of two epochs, and the state after them. `resumed` starts from a state of version 1."""
     options, found = CASES[name](folder), hashlib.sha256()
     count = options.pop("batches", 40)
     with dp.DataProvider(batch_size=53, seed=7, make_file_index=True, **options, **speed_options) as provider:
+        if resumed:
+            provider.load_state_dict(as_version_1(provider.state_dict()))
         for epoch in (0, 3):
             provider.set_epoch(epoch)
             for array in itertools.chain(*itertools.islice(provider, count)):
                 found.update(f"{array.dtype.str}{array.shape}".encode() + array.tobytes())
-        state = provider.state_dict()
+        state = as_version_1(provider.state_dict())
     del state["order"]["content of the data"]  # compressed bytes, which differ with the library that wrote them
     return {"digest": found.hexdigest()[:16], "state": state}
 

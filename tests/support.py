@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 import psutil
 
+import dataprovider as dp
 from dataprovider.catalog import scan
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.files.resources import Resources
@@ -52,6 +53,13 @@ def frozen(batches):
 def catalog_of(source, **choices):
     """Scan in this process, which is quicker than starting a provider."""
     return scan.Scan([source], Resources()).catalog(CatalogOptions(**choices))
+
+
+def everything(sources, **options):
+    """A whole epoch in file order, as one batch that is read in this process."""
+    usual = dict(batch_size=1 << 20, shuffle=False, n_readers=0)
+    with dp.DataProvider(sources, **usual | options) as provider:
+        return provider[0]
 
 
 def python(code, *arguments, **options):

@@ -56,9 +56,15 @@ def test_the_order_is_pinned():
     assert digests() == json.loads((STORED / "order.json").read_text())
 
 
+@pytest.mark.filterwarnings("ignore:The samples of .* overlap", "ignore:The class 1 has")
 @pytest.mark.parametrize("name", released_streams.CASES)
 def test_whole_streams_are_pinned(name, tmp_path):
-    assert released_streams.record(name, tmp_path) == json.loads((STORED / "streams.json").read_text())[name]
+    """A case whose order was corrected has a second digest, and keeps the first after an older state."""
+    pinned = json.loads((STORED / "streams.json").read_text())
+    assert released_streams.record(name, tmp_path) == pinned.get(f"{name}, order 2", pinned[name])
+    if f"{name}, order 2" in pinned:
+        (tmp_path / "again").mkdir()
+        assert released_streams.record(name, tmp_path / "again", resumed=True) == pinned[name]
 
 
 def test_a_written_file_of_version_1():

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dataprovider.array_types import Mask
-from dataprovider.catalog import schema
+from dataprovider.catalog import doubts, meanings, schema
 from dataprovider.catalog.classes import Classes, find_classes
 from dataprovider.catalog.contents import Contents, Overlay
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.part_table import PartTable
 from dataprovider.catalog.placement.choice import place
 from dataprovider.errors import ConfigError, DataError, combined, some
-from dataprovider.sources.labels import ClassName
+from dataprovider.sources.labels import ClassName, NoClass
 from dataprovider.sources.source import LiveSource, Part, Source
 
 
@@ -21,12 +21,14 @@ class Found:
 
     parts: list[Part]
     source_of: list[int]  # for each part
-    classes: Classes
     filters: dict[int, Mask] = field(default_factory=dict)  # by part
 
 
-def classes_of(sources: Sequence[Source], parts: Sequence[Part], options: CatalogOptions) -> Classes:
-    labels = {name for part in parts if part.labels for name in part.labels.names}
+def classes_of(sources: Sequence[Source], found: Found, options: CatalogOptions) -> Classes:
+    labelled = [(part.labels, found.filters.get(number)) for number, part in enumerate(found.parts) if part.labels]
+    labels = {name for own, _ in labelled for name in own.names if not isinstance(name, NoClass)}
+    kept = {name for own, mask in labelled for name in own.among(mask)} if found.filters else labels
+    filtered_out = labels - kept - {source.class_name for source in sources}
     mentions: list[tuple[Sequence[ClassName], bool]] = []
     for source in sources:
         if source.class_name is not None:
@@ -34,7 +36,7 @@ def classes_of(sources: Sequence[Source], parts: Sequence[Part], options: Catalo
         elif source.label is not None and labels:
             mentions.append((list(labels), True))
             labels = set()
-    return find_classes(mentions, options.class_index_map)
+    return find_classes(mentions, options.class_index_map, filtered_out)
 
 
 class Catalog:
@@ -47,7 +49,7 @@ class Catalog:
     """
 
     def __init__(self, sources: Sequence[Source], found: Found, options: CatalogOptions, memory: int) -> None:
-        self.options, self.classes = options, found.classes
+        self.options, self.classes = options, classes_of(sources, found, options)
         self.live = [number for number, source in enumerate(sources) if isinstance(source, LiveSource)]
         self.seeded = any(source.seeded for source in sources)
         self.longest_first = any(source.longest_first for source in sources)
@@ -67,11 +69,20 @@ class Catalog:
         self.at_start = self.contents(self.overlay(sources, (), found.parts[n_fixed:]))
         self.n_rows = self.at_start.rules.n_rows
         self.placement = place(sources, self.fixed, self.at_start, self.row_bytes, options.cache_size, memory)
+        self.warnings = [
+            *doubts.of_parts(found.parts),
+            *dict.fromkeys(text for source in sources for text in source.doubts()),
+            *meanings.doubts(found.parts),
+            *doubts.of_classes(self.classes, options, delivered=bool({"class_index", "one_hot"} & set(self.extras))),
+            *doubts.of_order(self.at_start, self.placement, options, self.row_bytes),
+        ]
 
     def overlay(self, sources: Sequence[Source], snapshot: tuple[int, ...], parts: list[Part]) -> Overlay:
         """For the parts that the live sources have in a snapshot."""
         filled = [*self._one_of_each_kind, *(part for part in parts if part.n_rows)]
-        if errors := schema.conflicts(filled):
+        if errors := schema.conflicts(filled) + [
+            each for part in parts if part.labels for each in part.labels.faults()
+        ]:
             raise combined(errors)
         fields = schema.unify(filled)
         _check_names(fields, self.extras)

@@ -1,6 +1,6 @@
 """The classes of a provider: their indices and their weights."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -14,48 +14,63 @@ _MAX_CLASSES = 1 << 24
 
 @dataclass(frozen=True)
 class Classes:
+    """A class has a *place* in `names`, and an index that batches show. Several places may share an index."""
+
     names: list[ClassName]  # that the data or the sources mention
-    indices: list[int]  # of each; several names may share one
+    indices: list[int]
     by_index: list[ClassName | None]
+    left_out: frozenset[ClassName] = frozenset()  # these are no classes, and their rows no samples
 
     def match(self, given: Mapping[ClassName, T], option: str) -> dict[int, T]:
         """`given`, keyed by place in `names`. Classes that only `class_index_map` knows are left out."""
-        places = _lookup((name, place) for place, name in enumerate(self.names))
-        matched = {}
-        for name, value in given.items():
-            if (place := places.get(name, places.get(str(name)))) is not None:
-                matched[place] = value
-            elif str(name) not in {str(each) for each in self.by_index}:
-                raise ConfigError(f"{option} names {name!r}, which is not a class. {nearest(name, self.names)}")
-        return matched
+        known = [name for name in [*self.by_index, *self.left_out] if name is not None]
+        return match_names(given, self.names, option, known)
+
+
+def match_names(
+    given: Mapping[ClassName, T], names: Sequence[ClassName], option: str, also_known: Iterable[ClassName]
+) -> dict[int, T]:
+    places, known = _lookup((name, place) for place, name in enumerate(names)), set(map(str, also_known))
+    matched = {}
+    for name, value in given.items():
+        if (place := places.get(name, places.get(str(name)))) is not None:
+            matched[place] = value
+        elif str(name) not in known:
+            raise ConfigError(f"{option} names {name!r}, which is not a class. {nearest(name, names)}")
+    return matched
 
 
 def find_classes(
-    mentions: Sequence[tuple[Sequence[ClassName], bool]], index_map: Mapping[ClassName, int] | None
+    mentions: Sequence[tuple[Sequence[ClassName], bool]],
+    index_map: Mapping[ClassName, int | None] | None,
+    filtered_out: Collection[ClassName] = (),
 ) -> Classes:
-    """Number the classes. `mentions` has each source's classes, and whether they come from labels."""
+    """Number the classes. `mentions` has each source's classes, and whether they come from labels.
+
+    A label that is `filtered_out` of all rows is still a class, unless it could have no index.
+    """
     labelled = {name for names, is_label in mentions if is_label for name in names}
     numbers = sorted(name for name in labelled if isinstance(name, int))
     strings = sorted(name for name in labelled if isinstance(name, str))
     mentioned = (name for names, is_label in mentions for name in (strings if is_label else names))
     names = list(dict.fromkeys([*numbers, *mentioned]))
 
-    by_index: dict[int, ClassName] = {}
-    if index_map is not None:
-        known = _lookup(index_map.items())
-        if missing := [name for name in names if name not in known and str(name) not in known]:
-            raise ConfigError(
-                f"class_index_map has no index for {some([repr(name) for name in missing])}. "
-                f"{nearest(missing[0], index_map)}"
-            )
-        indices = [known[name if name in known else str(name)] for name in names]
-        by_index = {index: name for name, index in reversed(list(index_map.items()))}
-    elif numbers and numbers[0] < 0:
-        example = {name: index for index, name in enumerate(numbers[:8])}
-        raise ConfigError(f"The label {numbers[0]} is negative, so it is no index. Give class_index_map={example}.")
+    known = _lookup((index_map or {}).items())
+    given = {name: known[key] for name in names if (key := name if name in known else str(name)) in known}
+    explicit = {name: index for name, index in (index_map or {}).items() if index is not None}
+    is_mapped = bool(explicit) or index_map == {}
+    unfit = [name for name in names if name not in given] if is_mapped else [name for name in numbers if name < 0]
+    left_out = {name for name, index in given.items() if index is None} | (set(unfit) & set(filtered_out))
+    names, numbers = [each for each in names if each not in left_out], [n for n in numbers if n not in left_out]
+    if unfit := [name for name in unfit if name not in left_out]:
+        raise _without_index(unfit, index_map if is_mapped else None)
+
+    if is_mapped:
+        indices = [given[name] or 0 for name in names]
     else:
         after = numbers[-1] + 1 if numbers else 0
-        indices = numbers + list(range(after, after + len(names) - len(numbers)))
+        indices = [*numbers, *range(after, after + len(names) - len(numbers))]
+    by_index = {index: name for name, index in reversed(list(explicit.items()))}
     by_index |= dict(reversed(list(zip(indices, names, strict=True))))
     count = max(by_index, default=-1) + 1
     if count > _MAX_CLASSES:
@@ -63,25 +78,33 @@ def find_classes(
             f"The class index {count - 1:,} is beyond the limit of {_MAX_CLASSES:,} classes. Number the classes with "
             "class_index_map, or deliver the labels as a field."
         )
-    return Classes(
-        names, indices, [by_index.get(index, index if index_map is None else None) for index in range(count)]
+    in_order = [by_index.get(index, None if is_mapped or index in left_out else index) for index in range(count)]
+    return Classes(names, indices, in_order, frozenset(left_out | ((index_map or {}).keys() - explicit.keys())))
+
+
+def _without_index(names: list[ClassName], index_map: Iterable[ClassName] | None) -> ConfigError:
+    if index_map is not None:
+        return ConfigError(
+            f"class_index_map has no index for {some([repr(name) for name in names])}. An index of None leaves a "
+            f"class out. {nearest(names[0], index_map)}"
+        )
+    return ConfigError(
+        f"The label {names[0]} is negative, so it is no index. To leave its rows out, give class_index_map="
+        f"{{{names[0]}: None}}. To keep them, give every class an index there."
     )
 
 
-def weigh(
-    classes: Classes, given: Mapping[ClassName, float] | Literal["balanced"], before: Sequence[int], rows: Sequence[int]
-) -> list[float]:
-    """The weight of each class. `before` and `rows` count its rows before and after splits and filters."""
+def weigh(classes: Classes, given: Mapping[ClassName, float] | Literal["balanced"], rows: Sequence[int]) -> list[float]:
+    """The weight of each class. `rows` counts its rows after splits and filters."""
     if isinstance(given, str):
-        weights = [float(count > 0) for count in before]
-    else:
-        matched = classes.match(given, "class_weights")
-        if missing := [repr(name) for place, name in enumerate(classes.names) if place not in matched and rows[place]]:
-            raise ConfigError(f"class_weights has no weight for {some(missing)}. A weight of 0 leaves a class out.")
-        weights = [matched.get(place, 0.0) for place in range(len(rows))]
-        present = {str(name) for name in classes.names}
-        if absent := [repr(name) for name, weight in given.items() if weight and str(name) not in present]:
-            raise _no_rows(absent)
+        return [float(count > 0) for count in rows]
+    matched = classes.match(given, "class_weights")
+    if missing := [repr(name) for place, name in enumerate(classes.names) if place not in matched and rows[place]]:
+        raise ConfigError(f"class_weights has no weight for {some(missing)}. A weight of 0 leaves a class out.")
+    weights = [matched.get(place, 0.0) for place in range(len(rows))]
+    present = {str(name) for name in classes.names}
+    if absent := [repr(name) for name, weight in given.items() if weight and str(name) not in present]:
+        raise _no_rows(absent)
     if empty := [repr(name) for name, weight, n in zip(classes.names, weights, rows, strict=True) if weight and not n]:
         raise _no_rows(empty)
     return weights

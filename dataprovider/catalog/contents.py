@@ -52,7 +52,7 @@ class Contents:
         self.parts = fixed.parts + overlay.live.parts
         self.source_of = fixed.source_of + overlay.live.source_of
         self.part_of = Locator(edges_of(np.append(fixed.sizes, overlay.live.sizes)))
-        self._class_index = np.array(classes.indices, np.int64)
+        self.class_names, self._class_index = classes.names, np.array(classes.indices, np.int64)
 
     # For the readers
 
@@ -92,8 +92,7 @@ class Contents:
             raise ConfigError("No rows are left after split, filter_function and windows. Widen one of them.")
         if self._options.class_weights is None:
             return {0: 1.0}
-        stored = self._fixed.stored_by_class + self.overlay.live.stored_by_class
-        every = weigh(self._classes, self._options.class_weights, stored.tolist(), self._sample_counts)
+        every = weigh(self._classes, self._options.class_weights, self._sample_counts)
         return {pool: weight for pool, weight in enumerate(every) if weight}
 
     @property

@@ -14,7 +14,7 @@ class CatalogOptions:
     shuffle_window: ShuffleWindow = "auto"
     drop_last: bool = False
     class_weights: Mapping[ClassName, float] | Literal["balanced"] | None = None
-    class_index_map: Mapping[ClassName, int] | None = None
+    class_index_map: Mapping[ClassName, int | None] | None = None
     epoch_size: int | None = None
     wrap_examples: bool = True
     even_batches: bool = True

@@ -11,8 +11,10 @@ from dataprovider.catalog.selection import split_masks
 from dataprovider.errors import ConfigError, DataError
 from dataprovider.plan.ranges import Locator, Runs, edges_of
 from dataprovider.sizes import format_size
+from dataprovider.sources.labels import ClassName, NoClass
 from dataprovider.sources.source import Part, Source
 
+_NO_CLASS, _LEFT_OUT = -1, -2  # as places: a row of a source without classes, and one that is no sample
 _INDEX_BYTES_PER_ROW = 24  # at its peak, while an index that lists every row is built
 
 
@@ -48,7 +50,6 @@ class PartTable:
             _check_index_fits(self.n_rows)
         self._class_of_part, self._class_of_row = self._assign_classes(sources, classes)
         self.samples = self._samples(sources, filters or {}, len(classes.names) if weighted else None)
-        self.stored_by_class = self._stored_by_class(len(classes.names)) if weighted else np.zeros(0, np.int64)
         for part in parts:
             part.labels = None
 
@@ -60,17 +61,17 @@ class PartTable:
         return self._class_of_part.take(self._part_of(own))
 
     def _assign_classes(self, sources: Sequence[Source], classes: Classes) -> tuple[Array, Array | None]:
-        """The place of each part's class (-1 for none), and if need be that of each row's."""
-        places = {name: place for place, name in enumerate(classes.names)}
-        dtype, edges = np.min_scalar_type(-len(places) - 1), self._part_of.edges
-        of_part = np.full(len(self.parts), -1, dtype)
+        """The place of each part's class, and if need be that of each row's."""
+        places: dict[object, int] = {name: place for place, name in enumerate(classes.names)}
+        dtype, edges = np.min_scalar_type(-len(places) - 2), self._part_of.edges
+        of_part = np.full(len(self.parts), _NO_CLASS, dtype)
         of_row = np.empty(self.n_rows, dtype) if self.labelled_by_row else None
         for index, (number, part) in enumerate(zip(self.source_of, self.parts, strict=True)):
             class_name = sources[number].class_name
             names = part.labels.names if part.labels else [] if class_name is None else [class_name]
-            if new := [name for name in names if name not in places]:
+            if new := [name for name in names if name not in places and _is_class(name, classes)]:
                 raise DataError(f"{part.name} has gained the class {new[0]!r}. Start the provider again to use it.")
-            known = np.array([places[name] for name in names] or [-1], dtype)
+            known = np.array([places.get(name, _LEFT_OUT) for name in names] or [_NO_CLASS], dtype)
             of_part[index] = known[0]
             if of_row is not None:
                 codes = part.labels.codes if part.labels else None
@@ -94,24 +95,27 @@ class PartTable:
                 elif not split:
                     spans[index] = 0
         origins = self._part_of.edges[:-1]
+        left_out = None if self._class_of_row is None else self._class_of_row == _LEFT_OUT
+        if left_out is None:
+            spans[self._class_of_part == _LEFT_OUT] = 0
+        elif not left_out.any():
+            left_out = None
         starts, lengths = self.first_row + origins + spans[:, 0], np.maximum(spans[:, 1] - spans[:, 0], 0)
 
-        if not masks and (n_classes is None or self._class_of_row is None):
+        if not masks and left_out is None and (n_classes is None or self._class_of_row is None):
             kept = np.flatnonzero(lengths)
             groups = [kept] if n_classes is None else _group(kept, self._class_of_part[kept], n_classes)
             return [Runs(starts[group], lengths[group]) for group in groups]
         chosen = np.zeros(self.n_rows, bool)
         for index, (start, stop) in enumerate(spans.tolist()):
             chosen[origins[index] :][start:stop] = masks[index][start:stop] if index in masks else True
-        rows = np.flatnonzero(chosen)
+        rows = np.flatnonzero(chosen if left_out is None else chosen & ~left_out)
         rows += self.first_row
         return [rows] if n_classes is None else list(_group(rows, self.class_places(rows), n_classes))
 
-    def _stored_by_class(self, n_classes: int) -> Rows:
-        if self._class_of_row is not None:
-            return np.bincount(self._class_of_row, minlength=n_classes)
-        filled = self.sizes > 0
-        return np.bincount(self._class_of_part[filled], self.sizes[filled], n_classes).astype(np.int64)
+
+def _is_class(name: ClassName | NoClass, classes: Classes) -> bool:
+    return not (isinstance(name, NoClass) or name in classes.left_out or str(name) in classes.left_out)
 
 
 def _group(items: Rows, places: Array, count: int) -> list[Rows]:

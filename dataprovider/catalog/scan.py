@@ -9,8 +9,9 @@ import numpy as np
 
 from dataprovider import machine
 from dataprovider.array_types import Mask
-from dataprovider.catalog import schema
-from dataprovider.catalog.catalog import Catalog, Found, classes_of
+from dataprovider.catalog import meanings, schema
+from dataprovider.catalog.catalog import Catalog, Found
+from dataprovider.catalog.classes import match_names
 from dataprovider.catalog.contents import Overlay
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.parallel import Progress, run_all
@@ -20,6 +21,8 @@ from dataprovider.errors import DataProviderError, WorkerError, blame, combined
 from dataprovider.files.resources import Resources
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import LiveSource, Part, Source
+
+_MAX_GAPS = 1 << 20  # integers below the largest label are classes too, although no row has them
 
 T = TypeVar("T")
 Filter = Callable[..., Any] | Mapping[ClassName, Callable[..., Any]]
@@ -62,10 +65,10 @@ class Scan:
 
     def _catalog(self, options: CatalogOptions, filters: Filter | None, memory: int | None) -> Catalog:
         try:
-            source_of, parts = self._parts()
-            found = Found(parts, source_of, classes_of(self._sources, parts, options))
+            source_of, parts = self._parts(check_labels=filters is None)
+            found = Found(parts, source_of)
             if filters is not None:
-                found.filters = self._filter_masks(found, filters)
+                found.filters = self._filter_masks(found, filters, options)
         finally:
             self._resources.close_files()
         return Catalog(self._sources, found, options, memory or machine.memory())
@@ -76,7 +79,7 @@ class Scan:
         self._errors += [result for result in results if isinstance(result, DataProviderError)]
         return [[] if isinstance(result, DataProviderError) else result for result in results]
 
-    def _parts(self) -> tuple[list[int], list[Part]]:
+    def _parts(self, check_labels: bool) -> tuple[list[int], list[Part]]:
         """Every part, and the number of its source. Those of live sources come last."""
         sources, cache = self._sources, ScanCache(self._sources)
         numbers = sorted(range(len(sources)), key=lambda number: isinstance(sources[number], LiveSource))
@@ -96,7 +99,8 @@ class Scan:
             else:
                 source_of += [number] * len(joined)
                 parts += joined
-        if errors := self._errors + schema.conflicts(parts):
+        faults = _label_faults(parts, {}) if check_labels else []
+        if errors := self._errors + faults + schema.conflicts(parts) + meanings.conflicts(parts):
             raise combined(errors)
         cache.save(time.monotonic() - started)
         if barren := sorted(set(numbers) - set(source_of)):
@@ -115,15 +119,24 @@ class Scan:
             cache.put(*items[at], parts)
         return [parts or [] for parts in known]
 
-    def _filter_masks(self, found: Found, filters: Filter) -> dict[int, Mask]:
+    def _filter_masks(self, found: Found, filters: Filter, options: CatalogOptions) -> dict[int, Mask]:
         if isinstance(filters, Mapping):
-            matched = found.classes.match(filters, "filter_function")
-            filters = {found.classes.names[place]: function for place, function in matched.items()}
+            labels = [name for part in found.parts if part.labels for name in part.labels.names]
+            mentioned = dict.fromkeys([*labels, *(source.class_name for source in self._sources)])
+            names = [name for name in mentioned if isinstance(name, str | int)]
+            gaps = range(min(_MAX_GAPS, max((name for name in labels if isinstance(name, int)), default=0)))
+            matched = match_names(filters, names, "filter_function", options.class_index_map or gaps)
+            filters = {names[place]: function for place, function in matched.items()}
         owners = [self._sources[number] for number in found.source_of]
         masks = self._run(_filter, [(owner, part, filters) for owner, part in zip(owners, found.parts, strict=True)])
-        if self._errors:
-            raise combined(self._errors)
-        return {place: own[0] for place, own in enumerate(masks) if own}
+        kept = {place: own[0] for place, own in enumerate(masks) if own}
+        if errors := self._errors or _label_faults(found.parts, kept):
+            raise combined(errors)
+        return kept
+
+
+def _label_faults(parts: Sequence[Part], kept: Mapping[int, Mask]) -> list[DataProviderError]:
+    return [fault for at, part in enumerate(parts) if part.labels for fault in part.labels.faults(kept.get(at))]
 
 
 def _share_what_is_equal(parts: Sequence[Part]) -> None:
@@ -132,6 +145,7 @@ def _share_what_is_equal(parts: Sequence[Part]) -> None:
     for part in parts:
         part.fields = shared.setdefault(tuple(part.fields.items()), part.fields)
         part.stamps = shared.setdefault(part.stamps, part.stamps) if part.stamps else ()
+        part.meanings = shared.setdefault(("meanings", *part.meanings.items()), part.meanings)
         if part.storage:
             part.storage.layout = shared.setdefault(part.storage.layout, part.storage.layout)
 
@@ -158,7 +172,7 @@ def _filter(source: Source, part: Part, filters: Filter) -> list[Mask]:
         return [apply(filters)]
     masks = []
     for code, name in enumerate(part.labels.names if part.labels else [source.class_name]):
-        if name is not None and name in filters:
+        if isinstance(name, str | int) and name in filters:
             codes = part.labels.codes if part.labels else None
             masks.append(apply(filters[name]) | (False if codes is None else codes != code))
     return [np.logical_and.reduce(masks)] if masks else []
@@ -168,6 +182,8 @@ def _attempt(work: Callable[..., T], source: Source, *arguments: Any) -> T | Dat
     try:
         return work(source, *arguments)
     except Exception as error:
+        if isinstance(error, DataProviderError):
+            error.__traceback__ = error.__context__ = None  # their frames would keep the user's files open
         return blame(f"Scanning a {type(source).__name__}", error)
 
 

@@ -16,12 +16,13 @@ import msgspec
 
 from dataprovider import machine
 from dataprovider.errors import DataError
+from dataprovider.files import maps
 from dataprovider.files.stamps import Stamp
 from dataprovider.sources import records
 from dataprovider.sources.source import Part, Source
 from dataprovider.version import __version__
 
-_FORMAT = 2
+_FORMAT = 3
 _WORTH_SECONDS = 0.25  # a quicker scan leaves nothing behind
 _WORTH_PARTS = 100
 _MAX_FILES = 64
@@ -33,8 +34,8 @@ class ScanCache:
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        self._recipes = [source.recipe() if source.scan_cached else "" for source in sources]
-        self._path = machine.cache_folder() / "index" / _hash(_FORMAT, __version__, *self._recipes)
+        self._recipes = [source.full_recipe() if source.scan_cached else "" for source in sources]
+        self._path = machine.cache_folder() / "index" / _hash(_FORMAT, __version__, maps.budget(), *self._recipes)
         self._stored: dict[str, msgspec.Raw] = {}
         self._current: dict[str, msgspec.Raw | list[Part]] = {}
         self._new_parts = 0
@@ -52,6 +53,8 @@ class ScanCache:
         try:
             parts: list[Part] = _decode(raw)
             if any(Stamp.of(stamp.path) != stamp for stamp in {each for part in parts for each in part.stamps}):
+                return None
+            if any(os.path.exists(path) for part in parts for path in part.absent):
                 return None
         except (msgspec.DecodeError, DataError):
             return None

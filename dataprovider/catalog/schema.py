@@ -21,6 +21,10 @@ class BatchField:
     ragged: Ragged | None
 
     @property
+    def type_name(self) -> str:
+        return "text" if self.dtype.kind == "U" else str(self.dtype)
+
+    @property
     def padded(self) -> bool:
         return self.ragged == "pad" and bool(self.shape)
 

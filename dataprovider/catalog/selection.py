@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from dataprovider.array_types import Mask
+from dataprovider.array_types import Array, Mask
 from dataprovider.errors import ConfigError
 from dataprovider.plan.permutation import Cycle, derive, hashes
 from dataprovider.sources.source import LiveSource, Part, Source
+from dataprovider.sources.values import has_masked_values
 
 _SPLIT_KEY = derive("split")  # fixed, so that no seed ever moves a row from validation to training
 _SLAB = 1 << 16
@@ -46,12 +47,19 @@ def filter_mask(result: Any, part: Part) -> Mask:
         result = list(result)
     elif isinstance(result, tuple) and len(result) == 1 and np.ndim(result[0]) == 1:
         result = result[0]  # from np.where or np.nonzero
+    if has_masked_values(result):
+        raise ConfigError(f"filter_function gave masked values for {part.name}. Decide on them with its filled().")
     values = np.asarray(result)
     if values.ndim > 1 and values.size == len(values):
         values = values.ravel()
     if values.dtype == bool and values.shape == (part.n_rows,):
         return values
     if values.ndim == 1 and (values.dtype.kind in "iu" or not values.size):
+        if _looks_like_a_mask(values, part.n_rows):
+            raise ConfigError(
+                f"filter_function gave a 0 or 1 for each row of {part.name}. As row numbers, that would keep two rows "
+                "at most. For a mask, give booleans, such as `values > 0`."
+            )
         if values.size and not 0 <= values.min() <= values.max() < part.n_rows:
             outside = values.min() if values.min() < 0 else values.max()
             raise ConfigError(f"filter_function gave row {outside:,} for {part.name}, which has {part.n_rows:,} rows.")
@@ -62,3 +70,10 @@ def filter_mask(result: Any, part: Part) -> Mask:
     raise ConfigError(
         f"filter_function gave {what} for {part.name}. It must give row numbers, or a mask of {part.n_rows:,} booleans."
     )
+
+
+def _looks_like_a_mask(values: Array, n_rows: int) -> bool:
+    """In a part of one or two rows, 0 and 1 may well be the numbers of all its rows."""
+    if len(values) != n_rows or values.min() < 0 or values.max() > 1:
+        return False
+    return n_rows > 2 or values.itemsize == 1 or sorted(values.tolist()) != list(range(n_rows))

@@ -7,12 +7,12 @@ import click
 from dataprovider.cli.bench import bench
 from dataprovider.cli.demo import demo
 from dataprovider.cli.inspect import inspect
-from dataprovider.cli.output import printable
 from dataprovider.cli.pack import pack
 from dataprovider.cli.serve import serve
 from dataprovider.cli.status import status
 from dataprovider.cli.stop import stop
 from dataprovider.errors import DataProviderError
+from dataprovider.text import printable
 from dataprovider.version import __version__
 
 

@@ -1,15 +1,17 @@
 """`dataprovider inspect`."""
 
-import json
 from collections.abc import Sequence
+from typing import Any
 
 import click
+import tomli_w
 
-from dataprovider.cli.output import printable, table
+from dataprovider.cli.output import table
 from dataprovider.errors import DataProviderError, combined
 from dataprovider.files.maps import FileMaps
 from dataprovider.sizes import MIB
 from dataprovider.sources.hdf5.field import UNSET, Field
+from dataprovider.text import printable
 
 _BATCH_BYTES = 64 * MIB  # a suggested batch is 256 rows, or fewer if they would be larger than this
 
@@ -24,7 +26,7 @@ def inspect(files: Sequence[str], config: bool) -> None:
 
     paths = inspection.expand(files)
     if config:
-        click.echo(_config(paths))
+        click.echo(_config(paths).encode(), nl=False)  # TOML is UTF-8, whatever the terminal is
         return
     files_open, errors = OpenFiles(FileMaps()), []
     for path in paths:
@@ -58,31 +60,17 @@ def _config(paths: list[str]) -> str:
     from dataprovider.sources.hdf5.tools import suggestion
 
     guess = suggestion.suggest(paths)
-    lines = [
-        "version = 1",
-        f"batch_size = {max(1, min(256, _BATCH_BYTES // guess.row_bytes))}",
-        "",
-        "[[sources]]",
-        f"path = {_quoted(paths[0]) if len(paths) == 1 else '[' + ', '.join(map(_quoted, paths)) + ']'}",
-        *([f"groups = {_quoted(guess.groups)}"] if guess.groups else []),
-        "",
-        "[sources.fields]",
-        *(f"{_quoted(name)} = {_field(field)}" for name, field in guess.fields.items()),
-    ]
-    return "\n".join(lines)
+    source: dict[str, Any] = {"path": paths[0] if len(paths) == 1 else paths}
+    source |= {"groups": guess.groups} if guess.groups else {}
+    source["fields"] = {name: _field(field) for name, field in guess.fields.items()}
+    batch_size = max(1, min(256, _BATCH_BYTES // guess.row_bytes))
+    return tomli_w.dumps({"version": 1, "batch_size": batch_size, "sources": [source]})
 
 
-def _field(field: Field) -> str:
-    options = {"dataset": field.datasets[0]}
+def _field(field: Field) -> str | dict[str, Any]:
+    options: dict[str, Any] = {"dataset": field.datasets[0]}
     options |= {} if field.dtype is None else {"dtype": field.dtype.name}
     options |= {} if field.ragged is None else {"ragged": field.ragged}
-    pairs = [f"{key} = {_quoted(value)}" for key, value in options.items()]
     if field.sample_axis != UNSET:
-        pairs.append(f"sample_axis = {json.dumps('none' if field.sample_axis is None else field.sample_axis)}")
-    return _quoted(field.datasets[0]) if len(pairs) == 1 else "{ " + ", ".join(pairs) + " }"
-
-
-def _quoted(text: str) -> str:
-    """A TOML string in ASCII, which means the same in any terminal and encoding."""
-    plain = (c if " " <= c <= "~" and c not in '"\\' else f"\\U{ord(c):08X}" for c in text)
-    return f'"{"".join(plain)}"'
+        options["sample_axis"] = "none" if field.sample_axis is None else field.sample_axis
+    return field.datasets[0] if len(options) == 1 else options

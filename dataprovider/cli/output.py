@@ -2,10 +2,7 @@
 
 from collections.abc import Sequence
 
-
-def printable(text: str, keep: str = "") -> str:
-    """Names come from users' files, so control characters in them are shown and not obeyed."""
-    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
+from dataprovider.text import printable
 
 
 def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:

@@ -5,10 +5,10 @@ import os
 
 import click
 
-from dataprovider.cli.output import printable
 from dataprovider.provider import DataProvider
 from dataprovider.sizes import format_size
 from dataprovider.sources.hdf5.writing.writer import COMPRESSIONS, H5Writer
+from dataprovider.text import printable
 
 
 @click.command()

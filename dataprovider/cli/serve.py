@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from dataprovider import service
-from dataprovider.cli.output import printable
 from dataprovider.comm import runtime
+from dataprovider.text import printable
 
 
 @click.command()
@@ -18,6 +18,8 @@ def serve(config: str, name: str | None, detach: bool) -> None:
     """Serve the stream of a TOML config to any number of jobs."""
     name = Path(config).stem if name is None else name
     coordinator = service.serve(config, name, detach)
+    for text in coordinator.warnings:
+        click.echo(printable(f"Warning: {text}"), err=True)
     click.echo(printable(f"Serving {name!r} (pid {coordinator.pid}). Log: {runtime.log_file(coordinator.folder)}"))
     if not detach:
         with suppress(KeyboardInterrupt):

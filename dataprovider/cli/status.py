@@ -8,10 +8,11 @@ import click
 import msgspec
 
 from dataprovider import service
-from dataprovider.cli.output import printable, table
+from dataprovider.cli.output import table
 from dataprovider.comm.statistics import Statistics
 from dataprovider.errors import ServiceError
 from dataprovider.sizes import format_size
+from dataprovider.text import printable
 
 _WATCH_SECONDS = 1
 

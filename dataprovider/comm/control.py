@@ -22,7 +22,7 @@ from dataprovider.plan.stream import Rules
 from dataprovider.version import __version__
 
 REQUEST_LIMIT = 1 << 16  # bytes in a message to the coordinator
-N_SEGMENTS = 2  # whose descriptors come with a `Welcome`: the buckets' and the overlays'
+N_DESCRIPTORS = 3  # that come with a `Welcome`: the buckets, the overlays, and a socket for asking
 _LENGTH = struct.Struct("<I")
 
 
@@ -49,6 +49,9 @@ class ServiceInfo(Struct, kw_only=True):
     identity: Identity
     files: list[str]
     classes: list[str | int | None]
+    fields: dict[str, tuple[str, tuple[int, ...]]]  # the type and row shape of each, before any process_function
+    processed: bool
+    warnings: list[str]
     seed: int
     batch_size: int
     shard: tuple[int, int] | Literal["auto"] | None
@@ -74,6 +77,7 @@ class Scanning(Control):
 
 class Started(Control):
     pid: int
+    warnings: list[str]
 
 
 class Taken(Control):
@@ -154,7 +158,7 @@ class Lifeline:
         """The next message, or None once the other end has closed. A refusal is raised."""
         while (message := unframe(self._buffer)) is None:
             try:
-                data, fds, _, _ = socket.recv_fds(self.socket, 1 << 18, N_SEGMENTS)
+                data, fds, _, _ = socket.recv_fds(self.socket, 1 << 18, N_DESCRIPTORS)
             except ConnectionError:
                 return None
             except TimeoutError:

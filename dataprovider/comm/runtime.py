@@ -72,18 +72,43 @@ def log_file(folder: Path) -> Path:
     return folder.with_suffix(".log")
 
 
-def claim(folder: Path, furnish: Callable[[Path], None]) -> bool:
-    """Make `folder` afresh and furnish it, for as long as this process lives. False if a live coordinator has it."""
-    with _locked(folder.parent):
-        for other in folder.parent.glob("*" + _SUFFIX):
-            _remove_if_dead(other)
-        try:
-            folder.mkdir(0o700)
-        except FileExistsError:
-            return False
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
-        furnish(folder)
-        return True
+class Home:
+    """The folder of one coordinator, which it holds a lock on for as long as it lives."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._fd = folder, -1
+
+    def claim(self, furnish: Callable[[Path], None]) -> bool:
+        """Make the folder afresh and furnish it. False if a live coordinator has it."""
+        with _locked(self._folder.parent):
+            for other in self._folder.parent.glob("*" + _SUFFIX):
+                _remove_if_dead(other)
+            try:
+                self._folder.mkdir(0o700)
+            except FileExistsError:
+                return False
+            self._fd = os.open(self._folder, os.O_RDONLY)
+            fcntl.flock(self._fd, fcntl.LOCK_EX)
+            furnish(self._folder)
+            return True
+
+    def path(self) -> Path:
+        """If the folder has been deleted, its name may be another service's by now. A new one then takes its place."""
+        if not self._is_ours():
+            os.close(self._fd)
+            self._folder = folder_of(None)
+            self.claim(lambda _: None)
+        return self._folder
+
+    def release(self) -> None:
+        with suppress(FileNotFoundError), _locked(self._folder.parent):
+            if self._is_ours():
+                _remove(self._folder)
+
+    def _is_ours(self) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(self._fd), self._folder.stat())
+        return False
 
 
 def claimed(folder: Path) -> bool:
@@ -91,11 +116,6 @@ def claimed(folder: Path) -> bool:
     with suppress(FileNotFoundError), _locked(folder.parent):
         _remove_if_dead(folder)
     return folder.exists()
-
-
-def release(folder: Path) -> None:
-    with suppress(FileNotFoundError), _locked(folder.parent):
-        _remove(folder)
 
 
 def _remove(folder: Path) -> None:

@@ -36,6 +36,7 @@ class _Socket(Channel):
                 self._socket.bind(address)
             else:
                 self._socket.reconnect_ivl = -1
+                self._socket.immediate = 1  # the first write waits for the connection, which needs the name no longer
                 self._socket.connect(address)
             self._fd = int(self._socket.getsockopt(zmq.FD))
             self._stack = stack.pop_all()

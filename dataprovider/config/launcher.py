@@ -1,17 +1,23 @@
 """A consumer's shard: as given, or as the launcher of a distributed job says."""
 
+import glob
 import os
+import re
 import sys
-import warnings
 from contextlib import suppress
 from typing import Any, Literal
 
+from dataprovider import machine
 from dataprovider.config.options import whole
 from dataprovider.errors import ConfigError
+from dataprovider.text import warn
 
 Shard = tuple[int, int]
 """(rank, world size)"""
 ShardOption = Shard | Literal["auto"] | None
+
+_SPECIAL_STEPS = 0xFFFFFFF0  # SLURM numbers its batch, interactive and external steps from here on
+_LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE")
 
 
 def shard_option(rank: Any, world_size: Any) -> ShardOption:
@@ -36,10 +42,9 @@ def resolve(wanted: ShardOption) -> Shard:
     if wanted is None:
         with suppress(ConfigError):
             if (found := detect()) and found[1] > 1:
-                warnings.warn(
+                warn(
                     f"This process is rank {found[0]} of {found[1]}, but world_size is not set, so every rank gets "
-                    "the same batches. Set world_size='auto', or rank=0 and world_size=1 if that is what you want.",
-                    stacklevel=4,
+                    "the same batches. Set world_size='auto', or rank=0 and world_size=1 if that is what you want."
                 )
     return wanted or (0, 1)
 
@@ -49,16 +54,27 @@ def detect() -> Shard | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    return _ray_train() or _environment()
+    return _ray_train() or _jax() or _environment()
 
 
 def _ray_train() -> Shard | None:
     ray, train = sys.modules.get("ray"), sys.modules.get("ray.train")
     if ray and train and ray.is_initialized() and ray.get_runtime_context().get_actor_id():
-        with suppress(RuntimeError):  # an actor, but none of Ray Train's
+        try:
             context = train.get_context()
-            return context.get_world_rank(), context.get_world_size() or 1
+            return context.get_world_rank() or 0, context.get_world_size() or 1
+        except DeprecationWarning:  # how Ray says that this is a trial of Ray Tune
+            return 0, 1
+        except RuntimeError:  # an actor, but none of Ray Train's
+            return None
     return None
+
+
+def _jax() -> Shard | None:
+    """Only after `jax.distributed.initialize`, which asking JAX any earlier would make fail."""
+    jax = sys.modules.get("jax")
+    is_initialized = getattr(getattr(jax, "distributed", None), "is_initialized", bool)
+    return (jax.process_index(), jax.process_count()) if jax and is_initialized() else None
 
 
 def _environment() -> Shard | None:
@@ -73,13 +89,76 @@ def _environment() -> Shard | None:
             )
         return _checked((node and node * _number("LOCAL_WORLD_SIZE")) + _number("LOCAL_RANK"), "WORLD_SIZE")
     pairs = [("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")]
-    # A batch script has these variables too, though it is one process until it calls srun.
-    if "SLURM_STEP_ID" in env or env.get("ENVIRONMENT") != "BATCH":
+    # With --mpi=pmi2, SLURM sets MPICH's variables for an interactive shell too. mpiexec's own come with a local size.
+    from_shell = _is_slurm_shell() and "PMI_JOBID" in env and "MPI_LOCALNRANKS" not in env
+    if "PMI_RANK" in env and "PMI_SIZE" in env and not from_shell:
+        pairs.append(("PMI_RANK", "PMI_SIZE"))
+    if _is_slurm_task():
         pairs.append(("SLURM_PROCID", "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS"))
+    return _first_of(pairs)
+
+
+def _first_of(pairs: list[tuple[str, str]]) -> Shard | None:
+    env = os.environ
     for rank, size in pairs:
         if rank in env or size in env:
             return _checked(_number(rank), size)
-    return _checked(_number("RANK"), "WORLD_SIZE") if "LOCAL_RANK" in env else None
+    return None if env.get("LOCAL_RANK", "0").strip() == "0" else _checked(_number("RANK"), "WORLD_SIZE")
+
+
+def _is_slurm_task() -> bool:
+    """A batch script and an interactive shell have SLURM's variables too, though each is one process."""
+    env = os.environ
+    is_script = "SLURM_STEP_ID" not in env and env.get("ENVIRONMENT") == "BATCH"
+    return "SLURM_PROCID" in env and not is_script and not _is_slurm_shell()
+
+
+def _is_slurm_shell() -> bool:
+    """That of `salloc` or `srun --pty`. An `srun` in such a shell hands SLURM_PTY_PORT on, but not its terminal."""
+    env = os.environ
+    if env.get("SLURM_STEP_ID", "").isdecimal() and int(env["SLURM_STEP_ID"]) >= _SPECIAL_STEPS:
+        return True
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID") != "0":
+        return False
+    import psutil
+
+    try:
+        task = psutil.Process(int(env["SLURM_TASK_PID"]))
+        return task.pid != os.getpid() and task.terminal() is not None
+    except (KeyError, ValueError, psutil.Error):
+        return True
+
+
+def ranks_on_this_machine() -> int:
+    return _ranks_of_inner_launcher() or _count(*_LOCAL_SIZES) or 1
+
+
+def cpus_of_this_rank() -> int:
+    """torchrun and Lightning leave their ranks the same CPUs, while `srun` and MPI often bind each to its own."""
+    own = machine.cpus()
+    if n_ranks := _ranks_of_inner_launcher():
+        return max(1, own // n_ranks)
+    if (n_ranks := _count(*_LOCAL_SIZES) or 1) == 1:
+        return own
+    of_all_ranks = min(_count("SLURM_CPUS_ON_NODE") or machine.UNLIMITED, machine.all_cpus())
+    return max(1, min(own, _count("SLURM_CPUS_PER_TASK") or of_all_ranks // n_ranks))
+
+
+def _ranks_of_inner_launcher() -> int | None:
+    """Lightning does not say how many of its ranks a machine has. On several machines, each has one for each GPU."""
+    env = os.environ
+    if "LOCAL_WORLD_SIZE" in env or "RANK" in env or "LOCAL_RANK" not in env or not (total := _count("WORLD_SIZE")):
+        return _count("LOCAL_WORLD_SIZE")
+    if env.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1"):
+        return total
+    visible = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return min(total, len(visible) if visible[0] else len(glob.glob("/dev/nvidia[0-9]*")) or total)
+
+
+def _count(*names: str) -> int | None:
+    """The number at the start of the first of these variables that has one. SLURM writes `4(x2)` for two machines."""
+    usable = (name for name in names if not name.startswith("SLURM") or _is_slurm_task())
+    return next((int(found[0]) for name in usable if (found := re.match(r"[1-9]\d*", os.environ.get(name, "")))), None)
 
 
 def _number(name: str) -> int:

@@ -133,6 +133,10 @@ def weight(name: str, value: Any) -> float:
     return float(value)
 
 
+def _index(name: str, value: Any) -> int:
+    return whole(name, value, 0, otherwise=", or None")
+
+
 def _weights(name: str, value: Any) -> Any:
     if value is None or _is(value, "balanced"):
         return value
@@ -176,7 +180,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "shuffle_window": _size("auto", "all"),
     "drop_last": _flag,
     "class_weights": _weights,
-    "class_index_map": _optional(lambda name, value: by_class(name, value, lambda key, index: whole(key, index, 0))),
+    "class_index_map": _optional(lambda name, value: by_class(name, value, _optional(_index))),
     "epoch_size": _optional(whole),
     "wrap_examples": _flag,
     "max_batches": _optional(lambda name, value: whole(name, value, 0)),

@@ -1,7 +1,9 @@
 """Everything that a coordinator is started with."""
 
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from dataprovider.catalog.options import CatalogOptions
@@ -11,6 +13,11 @@ from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources.source import Source
 
 
+def import_path() -> list[str]:
+    """`sys.path` as it is meant now, since the working folder may change."""
+    return [str(Path(each).absolute()) for each in sys.path if isinstance(each, str | Path)]
+
+
 @dataclass(frozen=True)
 class Recipe:
     sources: Sequence[Source]
@@ -18,6 +25,7 @@ class Recipe:
     functions: Functions
     shard: ShardOption
     config: str | None = None  # the file that it came from
+    import_path: list[str] = field(default_factory=import_path)
 
     def summary(self) -> dict[str, str]:
         """What decides the rows, as text that two jobs can compare. Each consumer has its own shard."""
@@ -29,13 +37,14 @@ class Recipe:
         summary = {name: repr(_sorted(getattr(self.options, name))) for name in names}
         summary["number of sources"] = str(len(self.sources))
         for number, source in enumerate(self.sources, 1):
-            summary[f"source {number}"] = source.recipe()
+            summary[f"source {number}"] = source.full_recipe()
             for name in ("class_name", "split", "split_by"):
                 summary[f"{name} of source {number}"] = repr(getattr(source, name))
         for name in ("filter_function", "process_function", "worker_init_function"):
-            summary[name] = fingerprint_of(getattr(self.functions, name))
-        return summary | {"writers": repr([writer.path for writer in self.functions.writers])}
+            summary[name] = fingerprint_of(_sorted(getattr(self.functions, name)))
+        writers = [f"{writer.path} ({fingerprint_of(writer)})" for writer in self.functions.writers]
+        return summary | {"writers": repr(writers)}
 
 
 def _sorted(value: Any) -> Any:
-    return dict(sorted((str(key), item) for key, item in value.items())) if isinstance(value, dict) else value
+    return {str(key): value[key] for key in sorted(value, key=str)} if isinstance(value, dict) else value

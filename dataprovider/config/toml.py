@@ -1,7 +1,7 @@
 """Config files: the keys of `DataProvider`, and one `[[sources]]` table for each source."""
 
-import codecs
 import inspect
+import io
 import os
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
@@ -23,6 +23,7 @@ from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import Source
 from dataprovider.sources.store.store import SampleStore
 from dataprovider.sources.text.source import TextSource
+from dataprovider.text import encoding_of
 
 VERSION = 1
 
@@ -49,7 +50,6 @@ _KINDS: dict[str, Callable[..., Source]] = {
     "store": _stored,
 }
 _TELLING_KEYS = {"arrays": "array", "dataset": "dataset", "folder": "store", "parse": "text"}
-_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 def load(path: PathLike) -> tuple[list[Source], dict[str, Any]]:
@@ -68,8 +68,8 @@ def _parse(file: Path) -> dict[str, Any]:
         offer = nearest(file.name, os.listdir(file.parent)) if file.parent.is_dir() and not file.exists() else ""
         raise ConfigError(f"{error.strerror}. {offer}".strip()) from None
     try:
-        text = data.decode(_MARKS.get(data[:2], "utf-8-sig"))
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
+        return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
@@ -111,6 +111,8 @@ class _Reader:
             elif key == "comm_driver" and value not in drivers.NAMES and ":" in str(value):
                 table[key] = self._named(key, value)()
         table["class_weights"] = specifications.merge_weights(weights, table.get("class_weights"))
+        if isinstance(indices := table.get("class_index_map"), dict):
+            table["class_index_map"] = {name: _none_or(index) for name, index in indices.items()}
         return sources, table
 
     def _source(self, table: dict[str, Any]) -> Source:
@@ -135,8 +137,8 @@ class _Reader:
     def _field(self, value: Any, name: str | None = None) -> Any:
         if not isinstance(value, dict):
             return value
-        if value.get("sample_axis") in ("none", "None"):  # TOML has no None
-            value["sample_axis"] = None
+        if "sample_axis" in value:
+            value["sample_axis"] = _none_or(value["sample_axis"])
         return self._build(Field, ({"dataset": name} if name else {}) | value)
 
     def _build(self, make: Callable[..., Any], table: dict[str, Any], also: Iterable[str] = ()) -> Any:
@@ -175,6 +177,11 @@ class _Reader:
         except AttributeError:
             public = [each for each in dir(found) if not each.startswith("_")]
             raise ConfigError(f"{key}: {module!r} has no {attribute!r}. {nearest(attribute, public)}") from None
+
+
+def _none_or(value: Any) -> Any:
+    """TOML has no None."""
+    return None if value in ("none", "None") else value
 
 
 def _known(table: Mapping[str, Any], valid: list[str], misplaced: str) -> None:

@@ -5,7 +5,6 @@ import itertools
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from dataprovider.comm import messages, runtime
 from dataprovider.comm.driver import Channel, CommDriver
@@ -15,22 +14,24 @@ from dataprovider.coordinator.loop import Loop
 class Channels:
     """One channel for each peer, by the peer's number."""
 
-    def __init__(self, loop: Loop, driver: CommDriver, folder: Path) -> None:
-        self._loop, self.driver, self._folder = loop, driver, folder
+    def __init__(self, loop: Loop, driver: CommDriver, home: runtime.Home) -> None:
+        self._loop, self.driver, self._home = loop, driver, home
+        self._names: dict[int, str] = {}
         self._open: dict[int, tuple[Channel, Callable[[], None]]] = {}
         self._numbers = itertools.count()
         self._written: set[int] = set()
 
     def open(self, on_message: Callable[[int], None]) -> int:
         peer = next(self._numbers)
-        channel = self.driver.create(self.name(peer))
+        name = runtime.channel(self._home.path(), peer)
+        channel, self._names[peer] = self.driver.create(name), name
         self._open[peer] = channel, lambda: on_message(peer)
         self._loop.watch(channel.fileno(), self._open[peer][1])
         channel.try_read()  # arms the descriptor
         return peer
 
     def name(self, peer: int) -> str:
-        return runtime.channel(self._folder, peer)
+        return self._names[peer]
 
     def connected(self, peer: int) -> None:
         """Both ends are open, so the name is no longer needed."""
@@ -60,3 +61,4 @@ class Channels:
             self._loop.unwatch(channel.fileno())
             channel.close()
             self.connected(peer)
+            del self._names[peer]

@@ -11,7 +11,7 @@ from dataprovider.comm.control import ServiceInfo
 from dataprovider.comm.driver import CommDriver
 from dataprovider.comm.messages import Advance, Attach, Seek
 from dataprovider.coordinator.channels import Channels
-from dataprovider.coordinator.listener import MALFORMED, Caller
+from dataprovider.coordinator.listener import MALFORMED, Caller, Listener
 from dataprovider.coordinator.sizing import check_batch
 from dataprovider.errors import ConfigError, DataProviderError, ServiceError
 from dataprovider.memory.buckets import geometry
@@ -34,9 +34,15 @@ class Consumers:
     """Gives each generator a channel, and passes its messages to the scheduler. One that misbehaves is dropped."""
 
     def __init__(
-        self, channels: Channels, scheduler: Scheduler, info: ServiceInfo, driver: str | CommDriver, segments: Segments
+        self,
+        listener: Listener,
+        channels: Channels,
+        scheduler: Scheduler,
+        info: ServiceInfo,
+        driver: str | CommDriver,
+        segments: Segments,
     ) -> None:
-        self._channels, self._scheduler, self._info = channels, scheduler, info
+        self._listener, self._channels, self._scheduler, self._info = listener, channels, scheduler, info
         self._driver, self._segments = cloudpickle.dumps(driver), segments
         self.all: dict[int, Consumer] = {}
         self._peer_of: dict[Caller, int] = {}
@@ -47,6 +53,7 @@ class Consumers:
         try:
             if (len(self.all) + 2) * self._info.n_buckets > (most := geometry(self._segments.buckets)[0]):
                 raise OSError(f"they may have {most:,} buckets in all; lower n_buckets")
+            side_line = self._listener.side_line(caller.hello.pid)
             peer = self._peer_of[caller] = self._channels.open(self.attend)
         except Exception as error:
             caller.refuse(ServiceError(f"The coordinator cannot take another consumer: {error}."))
@@ -54,7 +61,8 @@ class Consumers:
         self.all[peer] = Consumer(caller, caller.hello.pid)
         self._scheduler.positions.join(peer)
         welcome = control.Welcome(self._info, self._channels.name(peer), self._driver)
-        caller.line.send(welcome, [self._segments.buckets, self._segments.overlays])
+        with side_line:
+            caller.line.send(welcome, [self._segments.buckets, self._segments.overlays, side_line.fileno()])
         log.info("Process %d has connected.", caller.hello.pid)
 
     def attend(self, peer: int) -> None:

@@ -72,7 +72,15 @@ class Listener:
                 log.warning("Cannot accept another connection: %s.", error.strerror)
                 self._loop.unwatch(self._socket.fileno())
             return
-        caller = Caller()
+        self._add(connected, Caller())
+
+    def side_line(self, pid: int) -> socket.socket:
+        """A socket for a consumer to ask on. It works from any thread, and when the folder has been deleted."""
+        ours, theirs = socket.socketpair()
+        self._add(ours, Caller(control.Hello(__version__, pid, generator=False)))
+        return theirs
+
+    def _add(self, connected: socket.socket, caller: Caller) -> None:
         caller.line = Line(self._loop, connected, lambda: self.attend(caller))
         self._callers[caller] = None
 

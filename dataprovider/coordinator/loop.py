@@ -1,16 +1,22 @@
 """The coordinator's event loop. It sleeps until a descriptor, a signal or a deadline wakes it."""
 
+import math
 import os
 import selectors
 import signal
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from dataprovider.comm import control
 from dataprovider.comm.control import Control
+from dataprovider.processes import WARNING_SIGNALS
 
 _LONGEST_WAIT = 2_000_000  # seconds; epoll takes milliseconds as an int
+# A wait for a deadline takes this share of what is left at a time, which is all that a suspension can use up of it.
+_STEP_SHARE, _SHORTEST_STEP = 1 / 8, 0.1
+_LATENESS = 0.1  # seconds beyond a wait's end that still count
 
 
 class Stopped(Exception):
@@ -18,15 +24,20 @@ class Stopped(Exception):
 
 
 class Loop:
-    """A callback for each descriptor. Signals arrive through a pipe, so they never interrupt a callback."""
+    """A callback for each descriptor. Signals arrive through a pipe, so they never interrupt a callback.
+
+    `now` is a clock that stands still while the job is suspended or frozen, so that no time-out runs out then.
+    """
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self.on_child: Callable[[], None] = lambda: None
+        self.on_request_to_end: Callable[[], None] = lambda: None
+        self.now = self._woke_at = time.monotonic()
         self._signals, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in (signal.SIGCHLD, *WARNING_SIGNALS):
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self.watch(self._signals, self._on_signal)
@@ -41,11 +52,16 @@ class Loop:
 
     def wait(self, timeout: float | None) -> list[Callable[[], None]]:
         """The callbacks that are due. One may be stale by its turn, and must then do nothing."""
-        return [key.data for key, _ in self._selector.select(None if timeout is None else min(timeout, _LONGEST_WAIT))]
+        if timeout is not None:
+            timeout = max(0, min(timeout, max(_SHORTEST_STEP, timeout * _STEP_SHARE), _LONGEST_WAIT))
+        ready = self._selector.select(timeout)
+        before, self._woke_at = self._woke_at, time.monotonic()
+        self.now += min(self._woke_at - before, math.inf if timeout is None else timeout + _LATENESS)
+        return [key.data for key, _ in ready]
 
     def _on_signal(self) -> None:
-        if set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
-            raise Stopped
+        if set(os.read(self._signals, 4096)) & {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}:
+            self.on_request_to_end()
         self.on_child()
 
 

@@ -24,6 +24,7 @@ from dataprovider.errors import DataProviderError, ServiceError, blame
 from dataprovider.files import scratch
 from dataprovider.memory import shared_pickle
 from dataprovider.sizes import MIB
+from dataprovider.text import printable
 
 log = logging.getLogger("dataprovider")
 
@@ -47,23 +48,32 @@ def main(owner_fd: int, config_fd: int, sources_fd: int, filters_fd: int, functi
                 raise Stopped from None
             owner.close()
 
+    def on_request_to_end() -> None:
+        """A job's own provider ends with the job, and one on demand with its consumers. They may have more to read."""
+        if config.life == "on demand" and server:
+            server.end_when_idle()
+        elif config.life != "on demand" and config.name:
+            raise Stopped
+
     owner = Line(loop, socket.socket(fileno=owner_fd), on_owner)
     failure: DataProviderError | None = None
     try:
         config: CoordinatorConfig = shared_pickle.unpack(config_fd)
         listener = Listener(loop)
-        if not runtime.claim(config.folder, listener.listen):
+        home = runtime.Home(config.folder)
+        if not home.claim(listener.listen):
             owner.send(control.Taken())
             raise Stopped
-        claimed = config.folder
+        claimed, loop.on_request_to_end = home, on_request_to_end
         _set_up_log(loop, runtime.log_file(config.folder) if config.name else None)
         scratch_fd = scratch.create()
         catalog = scan_in_child(loop, config, sources_fd, filters_fd, functions_fd, scratch_fd, owner.send)
-        server = Server(loop, listener, config, catalog, sources_fd, functions_fd, scratch_fd)
+        server = Server(loop, listener, home, config, catalog, sources_fd, functions_fd, scratch_fd)
         server.start()
         serving = True
-        log.info("Serving %d rows.", catalog.n_rows)
-        owner.send(control.Started(os.getpid()))
+        for text in [*catalog.warnings, f"Serving {catalog.n_rows} rows."]:
+            log.info("%s", text)
+        owner.send(control.Started(os.getpid(), catalog.warnings))
         server.run()
     except Stopped:
         pass
@@ -74,7 +84,7 @@ def main(owner_fd: int, config_fd: int, sources_fd: int, filters_fd: int, functi
         if server:
             server.close(failure or ServiceError("The provider has been stopped."))
         if claimed:
-            runtime.release(claimed)
+            claimed.release()
         if owner.open:
             owner.send(control.Refusal(Failure.of(failure)) if failure else control.Ended())
             owner.drain(5)
@@ -96,17 +106,24 @@ def _prepare_process() -> None:
         importlib.import_module(module)  # once, for every child
 
 
+class _Printable(logging.Formatter):
+    """No control character reaches the terminal that shows the log, and no printed line looks like an entry."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record), keep="\n\t").replace("\n", "\n    ")
+
+
 def _set_up_log(loop: Loop, file: Path | None) -> None:
     """A provider warns on the job's terminal. A service logs to a file, along with whatever its workers print."""
     log.propagate = False
     if file is None:
         handler: logging.Handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("dataprovider: %(message)s"))
+        handler.setFormatter(_Printable("dataprovider: %(message)s"))
     else:
         from logging.handlers import RotatingFileHandler
 
         handler = RotatingFileHandler(file, maxBytes=_LOG_BYTES, backupCount=1, errors="backslashreplace")
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        handler.setFormatter(_Printable("%(asctime)s %(message)s"))
         log.setLevel(logging.INFO)
         output, sink = os.pipe()
         for standard in (1, 2):

@@ -15,7 +15,6 @@ from dataprovider.comm.messages import Failure
 from dataprovider.coordinator.config import CoordinatorConfig
 from dataprovider.coordinator.loop import Line, Loop
 from dataprovider.coordinator.sizing import memory_share
-from dataprovider.coordinator.supervisor import kill_tree
 from dataprovider.errors import WorkerError, blame
 from dataprovider.files.resources import Resources
 from dataprovider.memory import segment, shared_pickle
@@ -38,7 +37,7 @@ def scan_in_child(
     ours, theirs = socket.socketpair()
     with theirs:
         main = partial(_scan, config, sources, filters, functions, scratch, result, theirs)
-        pid = processes.fork(main, [sources, filters, functions, result, theirs.fileno(), scratch])
+        child = processes.Fork(main, [sources, filters, functions, result, theirs.fileno(), scratch])
 
     def relay() -> None:
         try:
@@ -48,22 +47,26 @@ def scan_in_child(
             line.close()
 
     line = Line(loop, ours, relay)
+    status, timeout, heard_at = None, options.worker_timeout, loop.now
     try:
-        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            if not (callbacks := loop.wait(options.worker_timeout)):
-                raise WorkerError(
-                    f"The scan of the sources has made no progress for {options.worker_timeout:g} s. If the storage, "
-                    "filter_function or parse is that slow and does not hang, raise worker_timeout."
-                )
+        while (status := child.reap()) is None:
+            callbacks = loop.wait(None if timeout is None else heard_at + timeout - loop.now)
             for callback in callbacks:
+                heard_at = loop.now
                 callback()
+            if timeout is not None and loop.now >= heard_at + timeout:
+                raise WorkerError(
+                    f"The scan of the sources has made no progress for {timeout:g} s. If the storage, filter_function "
+                    "or parse is that slow and does not hang, raise worker_timeout."
+                )
     finally:
-        kill_tree(pid)
+        if status is None:
+            child.reap(now=True)
         line.close()
-    if ended[1]:
+    if status:
         raise WorkerError(
-            f"The process that scans the sources {processes.cause_of_death(ended[1])}. A file may be corrupt, or "
-            "filter_function may have crashed."
+            f"The process that scans the sources {processes.cause_of_death(status)}. Was it out of memory, or did "
+            "filter_function crash?"
         )
     found = shared_pickle.unpack(result)
     os.close(result)

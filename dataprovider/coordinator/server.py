@@ -1,10 +1,11 @@
 """Joins the scheduler to the world: messages become events, and commands become messages."""
 
 import gc
+import math
 import time
 
 from dataprovider.catalog.catalog import Catalog
-from dataprovider.comm import control, drivers
+from dataprovider.comm import control, drivers, runtime
 from dataprovider.comm.messages import Failure
 from dataprovider.coordinator import sizing
 from dataprovider.coordinator.channels import Channels
@@ -31,6 +32,7 @@ class Server:
         self,
         loop: Loop,
         listener: Listener,
+        home: runtime.Home,
         config: CoordinatorConfig,
         catalog: Catalog,
         sources_fd: int,
@@ -52,20 +54,23 @@ class Server:
         )
         cache_policy = CachePolicy(catalog.placement.blocks.sizes, sizes) if sizes.cache.total else None
         self._scheduler = Scheduler(sizes, cache_policy, config.expects_company)
-        self._channels = Channels(loop, drivers.resolve(options.comm_driver), config.folder)
+        self._channels = Channels(loop, drivers.resolve(options.comm_driver), home)
         context = Context(catalog, self._segments, sizes.cache.most)
         self._supervisor = Supervisor(context, self._scheduler, self._channels)
         self._writers = Writers(context, config.writers_batches)
+        self._warned = False
         self._stopping: list[Line] = []  # who waits for the writers to finish
         info = config.service_info(catalog, sizes.n_buckets)
-        self._consumers = Consumers(self._channels, self._scheduler, info, options.comm_driver, self._segments)
+        self._consumers = Consumers(
+            listener, self._channels, self._scheduler, info, options.comm_driver, self._segments
+        )
         self.admit, self.drop, self.depart = self._consumers.admit, self._consumers.drop, self._consumers.depart
 
     def start(self) -> None:
         """Return once every worker has loaded the user's code, so that what fails there fails the start."""
         gc.freeze()  # or the collector would write to the pages that the workers share
         self._loop.on_child = self._reap
-        self._scheduler.pass_time(time.monotonic())
+        self._scheduler.pass_time(self._loop.now)
         self._supervisor.start()
         while not all(worker.started for worker in self._scheduler.tasks.workers.values()):
             self._turn()
@@ -77,6 +82,10 @@ class Server:
         if self._writers.failures:
             raise combined(self._writers.failures)
 
+    def end_when_idle(self) -> None:
+        """For a service that was started on demand, whose jobs are about to be cancelled."""
+        self._warned = True
+
     def _reap(self) -> None:
         self._supervisor.reap()
         self._writers.reap()
@@ -85,22 +94,23 @@ class Server:
         self._consumers.alone_since = time.monotonic()
         while not self._stopping or self._writers.running:
             idle = self._config.life == "on demand" and not self._consumers.all
-            ends_at = self._consumers.alone_since + LINGER_SECONDS if idle else None
-            if ends_at is not None and time.monotonic() >= ends_at:
+            left = self._consumers.alone_since + LINGER_SECONDS - time.monotonic()
+            if idle and (left <= 0 or self._warned):
                 return
-            self._turn(ends_at)
+            self._turn(left if idle else None)
         if self._writers.failures:
             failure = combined(self._writers.failures)
             for line in self._stopping:
                 if line.open:
                     line.send(control.Refusal(Failure.of(failure).clipped()))
 
-    def _turn(self, wake_at: float | None = None) -> None:
+    def _turn(self, timeout: float | None = None) -> None:
         scheduler = self._scheduler
-        deadline = min((each for each in (wake_at, scheduler.deadline()) if each is not None), default=None)
+        if (deadline := scheduler.deadline()) is not None:
+            timeout = min(deadline - self._loop.now, math.inf if timeout is None else timeout)
         callbacks = self._channels.rearm()
-        callbacks += self._loop.wait(0 if callbacks else None if deadline is None else deadline - time.monotonic())
-        scheduler.pass_time(time.monotonic())
+        callbacks += self._loop.wait(0 if callbacks else timeout)
+        scheduler.pass_time(self._loop.now)
         for callback in callbacks:
             callback()
         for command in scheduler.commands():

@@ -1,14 +1,14 @@
 """The `"auto"` options, and the check that everything fits in memory."""
 
 import math
-import os
 
 from dataprovider import machine
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.placement.choice import Placement
+from dataprovider.config import launcher
 from dataprovider.coordinator.config import CoordinatorConfig
 from dataprovider.errors import ConfigError
-from dataprovider.memory.buckets import BUCKET_LIMIT
+from dataprovider.memory.buckets import BUCKET_LIMIT, largest_bucket
 from dataprovider.scheduler.sizing import FIELD_BYTES, MIN_BUCKET_BYTES, CacheSizes, Sizing
 from dataprovider.sizes import MIB, format_size
 from dataprovider.workers.span.columns import fixed_kinds
@@ -43,12 +43,12 @@ def check_batch(sizing: Sizing, batch_size: int, n_rows: int) -> None:
 
 def memory_share(config: CoordinatorConfig) -> int:
     """One rank's provider leaves the other ranks on its machine their share."""
-    return machine.memory() // _neighbours(config)
+    return machine.memory() // (launcher.ranks_on_this_machine() if config.is_one_rank else 1)
 
 
 def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
     options, contents = config.options, catalog.at_start
-    cpus, memory = max(1, machine.cpus() // _neighbours(config)), memory_share(config)
+    cpus, memory = launcher.cpus_of_this_rank() if config.is_one_rank else machine.cpus(), memory_share(config)
     uniform = not catalog.seeded and all(each.fixed for each in contents.fields)
     plain = uniform and not config.processed and not catalog.live
     row_bytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in fixed_kinds(catalog, contents, 1).values())
@@ -68,13 +68,14 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
     largest = max(_USUAL_BUCKET_BYTES, n_readers * _BUCKET_BYTES_PER_READER)
     together = min(budget, n_rows * row_bytes // 2)
     smallest = max(MIN_BUCKET_BYTES, min(len(contents.fields) * FIELD_BYTES, budget // n_buckets))
+    room = largest_bucket() // 2
     sizing = Sizing(
         n_readers=n_readers,
         n_fillers=n_fillers,
         n_buckets=n_buckets,
         read_multiplier=options.read_multiplier,
-        bucket_bytes=max(smallest, min(largest, together // n_buckets)),
-        smallest_bucket=smallest,
+        bucket_bytes=min(room, max(smallest, min(largest, together // n_buckets))),
+        smallest_bucket=min(room, smallest),
         row_bytes=row_bytes,
         plain=plain,
         cache=cache,
@@ -89,9 +90,8 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
 def _cache_sizes(placement: Placement, cache_size: int | None, memory: int) -> CacheSizes:
     total, working = placement.total_bytes, placement.working_bytes
     if cache_size is None:
-        most = max(working, min(total, memory // 2))
-        # Room for the next shuffle window too, so that it is decoded while this one is in use.
-        usual = max(working, int(min(most, 2 * working, 2 * placement.shuffle_window_bytes)))
+        usual = placement.automatic_bytes
+        most = max(usual, min(total, memory // 2))
     elif cache_size < working:
         raise ConfigError(
             f"cache_size is {format_size(cache_size)}, but a shuffle window needs {format_size(working)} "
@@ -100,14 +100,7 @@ def _cache_sizes(placement: Placement, cache_size: int | None, memory: int) -> C
         )
     else:
         most = usual = min(total, cache_size)
+    if usual > (limit := machine.file_size_limit()) >= working:
+        usual = limit
+    most = min(most, max(usual, limit))
     return CacheSizes(total=total, working=working, usual=usual, most=most)
-
-
-def _neighbours(config: CoordinatorConfig) -> int:
-    """The providers that share this machine."""
-    if not config.is_one_rank:
-        return 1
-    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
-        if os.environ.get(name, "").isdigit():
-            return max(1, int(os.environ[name]))
-    return 1

@@ -6,8 +6,6 @@ modules and its catalog.
 
 import dataclasses
 import logging
-import os
-import signal
 import socket
 from contextlib import suppress
 from functools import partial
@@ -32,7 +30,7 @@ _FALSE_STARTS = 5  # in a row, after which the provider gives up; a hang counts 
 
 @dataclasses.dataclass
 class Child:
-    pid: int
+    process: processes.Fork
     role: Role
     number: int
     lifeline: socket.socket
@@ -59,8 +57,8 @@ class Supervisor:
         ours, theirs = socket.socketpair()
         with theirs:
             main = partial(loop.run, start, self._channels.driver, self._channels.name(peer), theirs)
-            pid = processes.fork(main, [theirs.fileno(), *dataclasses.astuple(self._context.segments)])
-        self.children[peer] = Child(pid, role, number, ours, false_starts)
+            process = processes.Fork(main, [theirs.fileno(), *dataclasses.astuple(self._context.segments)])
+        self.children[peer] = Child(process, role, number, ours, false_starts)
         self._scheduler.worker_spawned(peer, role)
 
     def _on_message(self, peer: int) -> None:
@@ -76,12 +74,11 @@ class Supervisor:
                 self._scheduler.done(peer, message, self.requests.read)
 
     def kill(self, peer: int) -> None:
-        kill_tree(self.children[peer].pid)
+        self.children[peer].process.kill()
 
     def reap(self) -> None:
         for peer, child in list(self.children.items()):
-            pid, status = os.waitpid(child.pid, os.WNOHANG)
-            if pid:
+            if (status := child.process.reap()) is not None:
                 self._on_message(peer)
                 self._channels.close(peer)
                 del self.children[peer]
@@ -98,23 +95,18 @@ class Supervisor:
         false_starts = 0 if worker.started else child.false_starts + (_FALSE_STARTS if worker.hung else 1)
         if false_starts >= _FALSE_STARTS:
             raise WorkerError(f"A {child.role} {cause} while it loaded the user's code or ran worker_init_function.")
-        log.warning("%s %d (pid %d) %s, and is replaced.", child.role.capitalize(), child.number, child.pid, cause)
+        log.warning(
+            "%s %d (pid %d) %s, and is replaced.", child.role.capitalize(), child.number, child.process.pid, cause
+        )
         self._scheduler.worker_reaped(peer, cause)
         self._spawn(child.role, child.number, false_starts)
 
     def stop(self) -> None:
         for child in self.children.values():
-            kill_tree(child.pid)
+            child.process.kill()
         for child in self.children.values():
-            os.waitpid(child.pid, 0)
+            child.process.reap(now=True)
         self.children.clear()
-
-
-def kill_tree(pid: int) -> None:
-    """Kill a child and whatever it has started: each child leads a process group."""
-    for kill in (os.killpg, os.kill):
-        with suppress(ProcessLookupError, PermissionError):
-            kill(pid, signal.SIGKILL)
 
 
 def raise_last_words(lifeline: socket.socket) -> None:

@@ -1,13 +1,13 @@
 """The background writers. One that is killed starts again, since its file appears only when it is complete."""
 
 import logging
-import os
 import socket
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import NamedTuple
 
 from dataprovider import processes
-from dataprovider.coordinator.supervisor import kill_tree, raise_last_words
+from dataprovider.coordinator.supervisor import raise_last_words
 from dataprovider.errors import DataProviderError, WorkerError
 from dataprovider.workers import writer
 from dataprovider.workers.context import Context
@@ -17,25 +17,31 @@ log = logging.getLogger("dataprovider")
 _ATTEMPTS = 4
 
 
+class _Writer(NamedTuple):
+    process: processes.Fork
+    number: int
+    attempt: int
+    lifeline: socket.socket
+
+
 class Writers:
     """The writers' processes that still run, and the errors of those that have failed for good."""
 
     def __init__(self, context: Context, batches: Callable[[], Iterable[object]]) -> None:
         self._context, self._batches = context, batches
-        self.running: dict[int, tuple[int, int, socket.socket]] = {}  # by pid: the number, the attempt, the lifeline
+        self.running: dict[int, _Writer] = {}  # by pid
         self.failures: list[DataProviderError] = []
 
     def spawn(self, number: int, attempt: int = 1) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             main = partial(writer.run, self._context, number, self._batches, theirs)
-            pid = processes.fork(main, [theirs.fileno(), self._context.segments.functions])
-        self.running[pid] = number, attempt, ours
+            process = processes.Fork(main, [theirs.fileno(), self._context.segments.functions])
+        self.running[process.pid] = _Writer(process, number, attempt, ours)
 
     def reap(self) -> None:
-        for pid, (number, attempt, lifeline) in list(self.running.items()):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if not ended:
+        for pid, (process, number, attempt, lifeline) in list(self.running.items()):
+            if (status := process.reap()) is None:
                 continue
             del self.running[pid]
             try:
@@ -51,6 +57,5 @@ class Writers:
                     self.spawn(number, attempt + 1)
 
     def stop(self) -> None:
-        for pid in self.running:
-            kill_tree(pid)
-            os.waitpid(pid, 0)
+        for each in self.running.values():
+            each.process.reap(now=True)

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dataprovider import machine
 from dataprovider.array_types import Array, Bytes
 from dataprovider.files.stamps import Stamp, check
 from dataprovider.memory.copying import as_bytes
@@ -16,6 +17,15 @@ MAX_MAPS = 16_384  # Linux allows a process 65,530
 # they are dropped after this much has been gathered.
 _RENEW_AFTER = 32 * GIB
 _ADVICE_STEP = 512 * KIB  # Linux silently cuts each request down to the device's read-ahead limit
+
+
+def budget() -> int:
+    """The bytes of files that may be mapped at once. The cache and the buckets need address space too."""
+    return machine.address_space_limit() // 4
+
+
+def can_map(file: Stamp) -> bool:
+    return file.size <= budget()
 
 
 class FileMaps:
@@ -33,7 +43,7 @@ class FileMaps:
         """The whole file, of which about `wanted` bytes will be read."""
         self.count(wanted)
         if (found := self._maps.get(file)) is None:
-            if len(self._maps) >= MAX_MAPS:
+            while self._maps and (len(self._maps) >= MAX_MAPS or self._mapped + file.size > budget()):
                 self._mapped -= len(self._maps.popitem(last=False)[1])
             check([file])  # touching a map beyond the end of a truncated file kills the process
             with opened(file.path) as fd:

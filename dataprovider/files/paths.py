@@ -35,7 +35,31 @@ def is_pattern(name: str) -> bool:
 
 
 def expand(paths: Sequence[str], belongs: Callable[[str], bool]) -> list[str]:
-    """Every file meant, once. `belongs` picks among the files of a folder."""
+    """Every file meant, once, whatever names lead to it. `belongs` picks among the files of a folder."""
+    return [file for (file,) in pair_up([list_names(paths, belongs)])]
+
+
+def pair_up(columns: Sequence[list[str]]) -> list[tuple[str, ...]]:
+    """Files that go together in order, each such set once. Raises `ValueError` if their numbers differ."""
+    if len(set(map(len, columns))) > 1:
+        columns = [expand(names, bool) for names in columns]
+    distinct: dict[tuple[object, ...], tuple[str, ...]] = {}
+    for files in zip(*columns, strict=True):
+        distinct.setdefault(tuple(map(_identity, files)), files)
+    return list(distinct.values())
+
+
+def _identity(path: str) -> object:
+    """Some file systems make their inode numbers up, so those alone are not trusted."""
+    try:
+        found = os.stat(path)
+    except OSError:  # the scan reports it
+        return path
+    return (found.st_dev, found.st_ino or os.path.realpath(path), found.st_size, found.st_mtime_ns)
+
+
+def list_names(paths: Sequence[str], belongs: Callable[[str], bool]) -> list[str]:
+    """Every name meant, once."""
     files, errors = [], []
     for path in paths:
         if os.path.isdir(path):

@@ -4,6 +4,7 @@ import os
 import pickle
 import select
 import socket
+import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -33,14 +34,18 @@ class Connection:
         self._lifeline = dial(folder, generator=True)
         self._channel: Channel | None = None
         self._error: DataProviderError | None = None
+        self._side_line: Lifeline | None = None
+        self._asking, self._n_unanswered = threading.Lock(), 0
         self.closed = False
         _connections.add(self)
         try:
             if not isinstance(welcome := self._lifeline.receive(), control.Welcome):
                 raise Unreachable("The coordinator ended while this generator was connecting.")
-            if len(self._lifeline.fds) < control.N_SEGMENTS:
+            if len(self._lifeline.fds) < control.N_DESCRIPTORS:
                 raise ServiceError("This process has too many open files to receive the shared memory.")
             self.info = welcome.info
+            self._side_line = Lifeline(socket.socket(fileno=self._lifeline.fds.pop()))
+            self._side_line.socket.settimeout(None)
             buckets_fd, self.overlays_fd = self._lifeline.fds
             self.buckets = Buckets(buckets_fd)
             self.loans = Loans(self.buckets)
@@ -92,6 +97,18 @@ class Connection:
                 self._error = error
         raise type(self._error)(str(self._error))
 
+    def statistics(self) -> Statistics | None:
+        """Any thread may ask. None if the coordinator has gone."""
+        assert self._side_line
+        with self._asking, suppress(OSError):
+            self._side_line.send(control.Ask())
+            self._n_unanswered += 1  # more than one after Ctrl-C
+            while isinstance(answer := self._side_line.receive(), control.Report):
+                self._n_unanswered -= 1
+                if not self._n_unanswered:
+                    return answer.statistics
+        return None
+
     def interrupt(self) -> None:
         """Wake a thread that is waiting."""
         with suppress(OSError):
@@ -106,6 +123,8 @@ class Connection:
             self.buckets.forget()
         if self._channel:
             self._channel.close()
+        if self._side_line:
+            self._side_line.close()
         self._lifeline.close()
 
 

@@ -10,7 +10,7 @@ from dataprovider.comm.messages import Advance, Ready, Refresh, Refreshed, Seek
 from dataprovider.comm.statistics import Statistics
 from dataprovider.errors import ServiceError
 from dataprovider.generator.batch import Batch
-from dataprovider.generator.connection import Connection, ask
+from dataprovider.generator.connection import Connection
 from dataprovider.generator.feed import Feed, Snapshot, rows_in, unpack
 from dataprovider.memory import overlays
 from dataprovider.plan.stream import Stream
@@ -24,7 +24,6 @@ class CoordinatorFeed(Feed):
     def __init__(self, folder: Path) -> None:
         self.connection = Connection(folder)
         self.info = self.connection.info
-        self._folder = folder
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._seek: Seek | None = None
         self._ready: Ready | None = None
@@ -134,9 +133,15 @@ class CoordinatorFeed(Feed):
             return Snapshot(answer.snapshot, overlays.read_rules(self.connection.overlays_fd, answer.slot))
 
     def statistics(self) -> Statistics:
-        self.connection.check()
-        self.report()
-        return ask(self._folder)
+        if self._lock.acquire(blocking=False):  # or another thread is waiting for a batch
+            try:
+                self.connection.check()
+                self.report()
+            finally:
+                self._lock.release()
+        if (found := self.connection.statistics()) is None:
+            raise ServiceError("The coordinator has ended, or this generator was closed.")
+        return found
 
     @property
     def closed(self) -> bool:

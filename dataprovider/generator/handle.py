@@ -8,10 +8,13 @@ from typing import Any, Self
 import cloudpickle
 
 from dataprovider.comm.statistics import Statistics
-from dataprovider.config.options import whole
+from dataprovider.config.options import NAMES, whole
 from dataprovider.errors import ConfigError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.position import Position
+
+UNKNOWN = object()
+"""An option of a provider that has not been given its options yet."""
 
 
 class GeneratorHandle:
@@ -26,6 +29,22 @@ class GeneratorHandle:
     @property
     def _position(self) -> Position:
         return self._own_position
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Options are fixed, and an assignment that looks like a change would be ignored."""
+        if name in NAMES and (current := self._option_in_force(name)) is not UNKNOWN and value != current:
+            raise ConfigError(f"{name} cannot be changed. Make a new provider, and load this one's state_dict().")
+        super().__setattr__(name, value)
+
+    def _option_in_force(self, name: str) -> Any:
+        return getattr(self._position.stream, name, None)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Self]:
+        """A DataLoader looks here to learn what it was given. It must iterate, or it would index epoch 0 for ever."""
+        if (data := sys.modules.get("torch.utils.data")) and hasattr(data, "IterableDataset"):
+            data.IterableDataset.register(GeneratorHandle)
+        return type(self)
 
     def _deliver(self, batch: Batch) -> Any:
         return batch if self._delivery is None else self._delivery(batch)

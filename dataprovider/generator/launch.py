@@ -5,6 +5,7 @@ It is a fresh interpreter and never a fork, so it inherits no CUDA state, thread
 """
 
 import dataclasses
+import errno
 import json
 import os
 import socket
@@ -23,7 +24,7 @@ import cloudpickle
 from dataprovider.comm import control, runtime
 from dataprovider.comm.control import Lifeline
 from dataprovider.config.launcher import Shard, resolve
-from dataprovider.config.recipe import Recipe
+from dataprovider.config.recipe import Recipe, import_path
 from dataprovider.coordinator.config import CoordinatorConfig, Life
 from dataprovider.errors import ConfigError, DataProviderError, ServiceError
 from dataprovider.generator.coordinator_feed import CoordinatorFeed
@@ -32,6 +33,8 @@ from dataprovider.generator.position import Position
 from dataprovider.memory import segment, shared_pickle
 
 _BOOT = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # until it has its handlers
 import json, os, sys
 path, detach, fds = json.loads(sys.argv[2])
 if detach and os.fork():
@@ -78,7 +81,7 @@ class Coordinator:
                 stack.callback(os.close, fds[-1])
                 with _sending(what):
                     shared_pickle.pack(fds[-1], value)
-            path = [os.fspath(each) for each in [*sys.path, Path(__file__).parents[2]] if isinstance(each, str | Path)]
+            path = list(dict.fromkeys([*recipe.import_path, *import_path(), str(Path(__file__).parents[2])]))
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, "dataprovider", json.dumps([path, life != "owned", fds])],
                 stdin=subprocess.DEVNULL,
@@ -90,7 +93,8 @@ class Coordinator:
             on_failure.pop_all()
         self._end = weakref.finalize(self, _end, process, self._lifeline, self.folder, os.getpid())
         try:
-            self.pid = self._await_start()
+            started = self._await_start()
+            self.pid, self.warnings = started.pid, started.warnings
         except BaseException:
             self._end()
             raise
@@ -101,7 +105,7 @@ class Coordinator:
         if life != "owned":
             self._end()
 
-    def _await_start(self) -> int:
+    def _await_start(self) -> control.Started:
         bar, started = None, time.monotonic()
         try:
             while isinstance(message := self._lifeline.receive(), control.Scanning):
@@ -121,7 +125,7 @@ class Coordinator:
             )
         if not isinstance(message, control.Started):
             raise ServiceError("The coordinator died while it was starting. Its last words, if any, are above.")
-        return message.pid
+        return message
 
     def wait(self) -> None:
         """Block until the coordinator ends, and raise what ended it."""
@@ -170,6 +174,8 @@ def _sending(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.EFBIG:
+            raise ConfigError(f"{what} must go into shared memory, and ulimit -f is too low for that.") from None
         raise ConfigError(
             f"{what} cannot be sent to the workers: {error}. Whatever it refers to is pickled with it, so open files, "
             "locks and h5py objects must be made inside the function, or in worker_init_function."
@@ -178,7 +184,9 @@ def _sending(what: str) -> Iterator[None]:
 
 def _let_writers_finish(lifeline: Lifeline) -> None:
     """For a provider that was never stopped, unless the job is ending with an exception."""
-    if lifeline.socket.fileno() >= 0 and not hasattr(sys, "last_value"):
+    # At a prompt or in a notebook, an exception ends nothing, and the last one may be long past.
+    failing = hasattr(sys, "last_value") and not (hasattr(sys, "ps1") or sys.flags.interactive)
+    if lifeline.socket.fileno() >= 0 and not failing:
         lifeline.send(control.Stop())
         with suppress(DataProviderError):  # the coordinator has printed it
             lifeline.receive()

@@ -1,6 +1,5 @@
 """A generator's position in its stream, and the fetching of the batch there."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +14,7 @@ from dataprovider.generator.feed import Feed
 from dataprovider.plan import state
 from dataprovider.plan.schedule import schedule_of
 from dataprovider.plan.stream import Detour, Rules, Stream
+from dataprovider.text import warn
 
 
 class Position:
@@ -41,7 +41,7 @@ class Position:
         self.epoch = self.batch = self.yielded = 0
         self.resumed = False  # a state was loaded, and nothing has been taken since
         shard = shard or info.shard
-        self.automatic = shard == "auto"
+        self.automatic, self.shard_was_given = shard == "auto", isinstance(shard, tuple)
         try:
             check(info)
             stream = Stream(info.seed, info.batch_size, *launcher.resolve(shard))
@@ -55,12 +55,16 @@ class Position:
     def find_shard(self) -> None:
         """Ask the launcher again between epochs. Lightning sets its first process up only when `fit` is called."""
         if self.automatic and not self._under_way and (shard := launcher.detect()):
-            stream = replace(self.stream, rank=shard[0], world_size=shard[1])
-            if stream.world_size != self.stream.world_size:
-                stream = replace(stream, detour=self.schedule.changed(self.epoch, 0))
-            if stream != self.stream:
-                self._follow(stream, self.rules)
-                self._check_usable()
+            self.move_to_shard(shard)
+
+    def move_to_shard(self, shard: launcher.Shard) -> None:
+        """With another world size, the rest of the epoch is dealt out again."""
+        stream = replace(self.stream, rank=shard[0], world_size=shard[1])
+        if stream.world_size != self.stream.world_size:
+            stream, self.batch = replace(stream, detour=self.schedule.changed(self.epoch, self.batch)), 0
+        if stream != self.stream:
+            self._follow(stream, self.rules)
+            self._check_usable()
 
     def _follow(self, stream: Stream, rules: Rules) -> None:
         self.schedule = schedule_of(rules, stream)
@@ -117,8 +121,8 @@ class Position:
         self.prefetch()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("_open_feed", "info", "closed", "epoch", "batch", "yielded", "resumed", "automatic", "stream", "rules")
-        return {name: getattr(self, name) for name in kept}
+        kept = ("_open_feed", "info", "closed", "epoch", "batch", "yielded", "resumed", "stream", "rules")
+        return {name: getattr(self, name) for name in (*kept, "automatic", "shard_was_given")}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved, _feed=None, _keep_alive=None)
@@ -235,8 +239,7 @@ class Position:
 
 
 def _warn_of_lost_samples(epoch: int) -> None:
-    warnings.warn(
+    warn(
         f"The samples of epoch {epoch} are no longer all in the store, so training resumes at the start of epoch "
-        f"{epoch + 1}.",
-        stacklevel=4,
+        f"{epoch + 1}."
     )

@@ -1,14 +1,18 @@
 """`handle.keras()`: what `fit`, `evaluate` and `predict` take."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
 from dataprovider.errors import ConfigError
+from dataprovider.generator.batch import Batch
 from dataprovider.generator.handle import GeneratorHandle
 
 _PEEK = 3  # batches that Keras may take to build a model, before it starts again
+_LOOKED_AT = 32  # batches of a process_function, to learn which of their axes vary
 
 
 class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
@@ -16,6 +20,7 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
 
     The stream is shuffled already, and following Keras's own shuffle would turn every batch into a seek. Keras asks
     for `num_batches` whenever it starts a pass, which tells a new pass from one that `steps_per_epoch` only paused.
+    TensorFlow reads ahead in a thread of its own, also during such a pause.
     """
 
     def __init__(self, handle: GeneratorHandle, parts: tuple[Any, ...]) -> None:
@@ -25,25 +30,58 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._start: tuple[dict[str, Any], int] | None = None  # of this pass: the state, and the batches yielded
         self._taken = 0
         self._place = 0, 0  # where the last batch left the handle
+        self._lock = threading.RLock()
+        self._trainer: int | None = None  # the thread that begins and ends epochs
 
     def __len__(self) -> int:
-        length, most = len(self._handle), self._handle._position.info.max_batches
+        with self._lock:
+            self._follow_keras_shards()
+            length, most = len(self._handle), self._handle._position.info.max_batches
         return length if most is None else min(length, most)
 
     @property
     def num_batches(self) -> int:
+        """Keras gives each process its share of this number."""
         self._asked = True
-        return len(self)
+        return len(self) * _keras_shard()[1]
+
+    def _follow_keras_shards(self) -> None:
+        """Keras would shard by the index, so the stream is sharded in its place."""
+        position, shard = self._handle._position, _keras_shard()
+        if shard[1] > 1 and not position.shard_was_given:
+            position.automatic = False  # with model parallelism, several processes want the same rows
+            position.move_to_shard(shard)
 
     def on_epoch_begin(self) -> None:
-        self._within = True
+        self._within, self._trainer = True, threading.get_ident()
 
     def on_epoch_end(self) -> None:
         self._within, self._ended = False, True
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        batch = self._next() if self._within else self._handle[index]
+        with self._lock:
+            if self._within or self._trainer not in (None, threading.get_ident()):
+                batch = self._next()
+            elif index == 1 and self._asked and keras.config.backend() == "tensorflow":
+                batch = self._unlike_the_first()
+            else:
+                batch = self._handle[index // _keras_shard()[1]]
+            self._asked &= index == 0
         return tuple(_pick(batch, names) for names in self._parts)
+
+    def _unlike_the_first(self) -> Any:
+        """TensorFlow fixes every axis on which the two batches that it looks at beforehand agree."""
+        handle, info = self._handle, self._handle._position.info
+        first = handle[0]
+        if not isinstance(first, Batch):
+            return handle[1]
+        unlike = first._asdict()
+        if not info.processed:
+            for name, (_, shape) in info.fields.items():
+                unlike[name] = np.pad(first[name], [(0, 0), *((0, int(length < 0)) for length in shape)])
+        for other in map(handle.__getitem__, range(1, min(len(handle), _LOOKED_AT))) if info.processed else ():
+            unlike |= {name: other[name] for name in unlike if other[name].shape[1:] != first[name].shape[1:]}
+        return unlike
 
     def _next(self) -> Any:
         position = self._handle._position
@@ -66,6 +104,13 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         elif position.batch and not position.resumed and not complete:
             handle.set_epoch(position.epoch + 1)
         self._start, self._taken = (handle.state_dict(), position.yielded), 0
+
+
+def _keras_shard() -> tuple[int, int]:
+    distribution = keras.distribution.distribution()
+    if not getattr(distribution, "auto_shard_dataset", False) or not hasattr(distribution, "num_data_shards"):
+        return 0, 1
+    return distribution.data_shard_id, distribution.num_data_shards
 
 
 def _pick(batch: Any, names: Any) -> Any:

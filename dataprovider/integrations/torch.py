@@ -1,5 +1,8 @@
 """`handle.torch()`: the same handle, yielding tensors."""
 
+import copy
+import dataclasses
+import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -21,14 +24,45 @@ class TorchHandle(GeneratorHandle):
     batch is yielded, so a saved state never counts that one.
     """
 
+    batch_sampler = None  # Lightning expects this of whatever has a `sampler`
+
     def __init__(self, handle: GeneratorHandle, device: Any) -> None:
         self._handle, self._device = handle, device
-        self._mover = None if device is None or torch.device(device).type == "cpu" else _Mover(torch.device(device))
+        self._moves = device is not None and torch.device(device).type != "cpu"
+        # Not is_available(), after which a forked child could not use CUDA.
+        if self._moves and torch.device(device).type == "cuda" and not torch.cuda.device_count():
+            raise ConfigError("device='cuda' needs a GPU, and torch finds none: torch.cuda.is_available() is False.")
+        self._own_mover: _Mover | None = None
         self._ahead: tuple[object, Future[Any]] | None = None
 
     @property
     def _position(self) -> Position:
         return self._handle._position
+
+    @property
+    def _mover(self) -> "_Mover | None":
+        """Made at the first batch, when a launcher has chosen the device. A forked child has none of its threads."""
+        if self._moves and (self._own_mover is None or self._own_mover.pid != os.getpid()):
+            self._own_mover, self._ahead = _Mover(torch.device(self._device)), None
+        return self._own_mover
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """Where trainers look for `set_epoch`."""
+        return _Sampler(self)
+
+    @property
+    def dataset(self) -> "_Rows":
+        """Its `len` is the rows."""
+        return _Rows(self)
+
+    @property
+    def batch_size(self) -> int:
+        return self._position.stream.batch_size
+
+    @batch_size.setter
+    def batch_size(self, same: int) -> None:
+        """`__setattr__` has refused any other."""
 
     def _on_host(self, batch: Batch) -> Any:
         return _map(_as_tensor, self._handle._deliver(batch))
@@ -69,14 +103,25 @@ class TorchHandle(GeneratorHandle):
         return TorchHandle, (self._handle, self._device)
 
 
+class _Sampler:
+    def __init__(self, handle: GeneratorHandle) -> None:
+        self.set_epoch = handle.set_epoch
+
+
+class _Rows:
+    def __init__(self, handle: GeneratorHandle) -> None:
+        self._handle = handle
+
+    def __len__(self) -> int:
+        return self._handle.n_rows
+
+
 class _Mover:
     """Copies batches to a device on a thread of its own; for CUDA, through pinned memory on a side stream."""
 
     def __init__(self, device: Any) -> None:
-        self._stream = None
+        self.pid, self._stream = os.getpid(), None
         if device.type == "cuda":
-            if not torch.cuda.is_available():
-                raise ConfigError("device='cuda' needs a GPU, and torch.cuda.is_available() is False.")
             self._stream = torch.cuda.Stream(device)
             device = self._stream.device  # with its index, since the current device differs from thread to thread
         self._device, self._thread = device, ThreadPoolExecutor(1, "dataprovider-mover")
@@ -104,6 +149,12 @@ class _Mover:
 
 def _as_tensor(value: Any) -> Any:
     """Text and compound types, which torch lacks, pass through."""
+    if (
+        isinstance(value, np.ndarray)
+        and value.dtype.type.__module__ == "ml_dtypes"
+        and hasattr(torch, value.dtype.name)
+    ):
+        return _as_tensor(value.view(f"i{value.itemsize}")).view(getattr(torch, value.dtype.name))  # such as bfloat16
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc" or value.dtype.char in "gG":
         return value
     if min(value.strides, default=0) < 0:  # a delivery_function may have flipped it
@@ -121,4 +172,9 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, Mapping):
         return {key: _map(function, each) for key, each in tree.items()}
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        mapped = copy.copy(tree)  # without a call of its __init__, and even if it is frozen
+        for field in dataclasses.fields(tree):
+            object.__setattr__(mapped, field.name, _map(function, getattr(tree, field.name, None)))
+        return mapped
     return function(tree)

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from dataprovider import machine
 from dataprovider.array_types import Array, Bytes
 from dataprovider.errors import ConfigError
 from dataprovider.memory import dtypes, segment
@@ -62,6 +63,11 @@ def geometry(fd: int) -> tuple[int, int]:
     size = os.fstat(fd).st_size
     places = max(_MIN_PLACES, size // BUCKET_LIMIT)
     return places, size // places
+
+
+def largest_bucket() -> int:
+    """The room that `create_segment` gives a bucket."""
+    return min(BUCKET_LIMIT, (1 << machine.file_size_limit().bit_length() - 1) // _MIN_PLACES)
 
 
 def reserve(fd: int, bucket: int, size: int) -> None:

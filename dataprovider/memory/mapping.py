@@ -4,13 +4,17 @@ The standard `mmap` keeps a descriptor for each map, and cannot map at a chosen 
 """
 
 import ctypes
+import errno
 import mmap
 import os
 import sys
 
 import numpy as np
 
+from dataprovider import machine
 from dataprovider.array_types import Bytes
+from dataprovider.errors import ConfigError
+from dataprovider.sizes import format_size
 
 PAGE = mmap.ALLOCATIONGRANULARITY
 HUGE_PAGE = PAGE * PAGE // 8  # what one page of 8-byte table entries spans
@@ -29,7 +33,13 @@ libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 def _map(address: int | None, size: int, writable: bool, flags: int, fd: int, offset: int) -> int:
     mapped: int = libc.mmap(address, size, mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0), flags, fd, offset)
     if mapped == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        number, limit = ctypes.get_errno(), machine.address_space_limit()
+        if number == errno.ENOMEM and limit < machine.UNLIMITED:
+            raise ConfigError(
+                f"Another {format_size(size)} does not fit in the {format_size(limit)} of address space that ulimit -v "
+                "allows. Raise that limit, or lower cache_size, shuffle_window or n_buckets."
+            )
+        raise OSError(number, os.strerror(number))
     return mapped
 
 
@@ -40,7 +50,7 @@ def _map_for_huge_pages(size: int, writable: bool, flags: int, fd: int, offset: 
     before = (offset - room) % HUGE_PAGE
     try:
         address = _map(room + before, size, writable, flags | _MAP_FIXED, fd, offset)
-    except OSError:
+    except BaseException:
         libc.munmap(room, size + HUGE_PAGE)
         raise
     if before:

@@ -1,12 +1,16 @@
 """Shared memory without a name. It ignores the size of /dev/shm, and ends with the last process that holds it."""
 
-import mmap
+import ctypes
 import os
 import tempfile
 
-from dataprovider.memory.mapping import HUGE_PAGE, PAGE, Mapping, libc
+from dataprovider import machine
+from dataprovider.errors import ConfigError
+from dataprovider.memory.mapping import HUGE_PAGE, Mapping, libc
+from dataprovider.sizes import format_size
 
 _CLOSE_ON_EXEC = 1
+_PUNCH_HOLE = 3  # with KEEP_SIZE, which it requires
 
 
 def create(purpose: str, size: int = 0) -> int:
@@ -18,6 +22,12 @@ def create(purpose: str, size: int = 0) -> int:
     if fd < 0:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
+    if size > machine.file_size_limit():
+        os.close(fd)
+        raise ConfigError(
+            f"The {purpose} needs {format_size(size)} of shared memory, which counts as a file, and ulimit -f allows "
+            f"{format_size(machine.file_size_limit())}. Raise that limit, or lower shuffle_window."
+        )
     os.ftruncate(fd, size)
     return fd
 
@@ -44,8 +54,8 @@ def make_huge(fd: int, offset: int, size: int) -> bool:
 
 def discard(fd: int, offset: int, size: int) -> None:
     """Give pages back to the system. They read as zeros afterwards."""
-    if size and hasattr(mmap, "MADV_REMOVE"):
-        Mapping(fd, offset, size + -size % PAGE, writable=True).advise(mmap.MADV_REMOVE)
+    if size and hasattr(libc, "fallocate"):
+        libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
 def write(fd: int, offset: int, data: memoryview) -> None:

@@ -104,20 +104,31 @@ class Layout:
         self.in_step = in_step and self.windowed and len(pools) > 1
 
         sizes = [self.stored] if self.in_step else [pool.stored for pool in pools]
-        share = _fair_share(sizes, self.shuffle_window_rows) if self.windowed else self.stored
-        # A window is cut at exact rows, so it reaches into two more blocks than it fills.
-        self._reach = max(share - 2 * self.largest_block, share // 2, 1)
+        share = fair_share(sizes, self.shuffle_window_rows) if self.windowed else self.stored
         self._share = share
-        needs = sum(size if size <= share else self._reach + 2 * self.largest_block for size in sizes)
+        needs = sum(size if size <= share else self._reach_of(share) + 2 * self.largest_block for size in sizes)
         self.working_rows = min(self.stored, max(self.shuffle_window_rows, needs))
         """Stored rows that must be at hand for no block to be decoded twice in one window."""
 
-    def windows(self, stored: int, lanes: int) -> int:
+    def windows(self, stored: int, lanes: int, share: int | None = None) -> int:
         """How many windows each lane of a pool has. 0 means that the pool is shuffled as a whole."""
-        return 0 if stored <= self._share else -(-stored // (lanes * self._reach))
+        share = self._share if share is None else share
+        return 0 if stored <= share else -(-stored // (lanes * self._reach_of(share)))
+
+    def _reach_of(self, share: int) -> int:
+        """A window is cut at exact rows, so it reaches into two more blocks than it fills."""
+        return max(share - 2 * self.largest_block, share // 2, 1)
+
+    def rows_needed_at_once(self) -> int:
+        """`working_rows`, or more if classes in step lie in so few blocks that each keeps one of its own in use."""
+        if not self.in_step:
+            return self.working_rows
+        n_windows = self.windows(self.stored, 1)
+        own_blocks = {int(pool.blocks[0]) for pool in self.pools if len(pool.blocks) < n_windows}
+        return min(self.stored, max(self.working_rows, len(own_blocks) * self.largest_block))
 
 
-def _fair_share(sizes: list[int], total: int) -> int:
+def fair_share(sizes: list[int], total: int) -> int:
     """The largest equal share of `total`, when those that need less take only what they need."""
     for served, size in enumerate(sorted(sizes)):
         share = total // (len(sizes) - served)

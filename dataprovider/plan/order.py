@@ -1,6 +1,6 @@
 """The rows of each batch of one stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from dataprovider.plan.layout import Layout, Pool
 from dataprovider.plan.passes import InOrder, InStep, Passes, Strand, Whole, Windowed
 from dataprovider.plan.permutation import derive, hashes, join
 from dataprovider.plan.ranges import edges_of, expand
+from dataprovider.plan.rare import RareClasses, find_rare
 from dataprovider.plan.schedule import Plain, Weighted
 from dataprovider.plan.stream import Rules, Stream
 from dataprovider.plan.tape import spread
@@ -78,27 +79,38 @@ class Order:
         if not (layout.in_step and self._rules.shuffle):
             return [_Pages(self._passes(pool, own, lanes)) for pool, own in zip(layout.pools, keys, strict=True)]
 
-        n_windows = layout.windows(layout.stored, lanes)
+        return [_Pages(passes) for passes in self._in_step(schedule, key, keys)]
+
+    def _in_step(self, schedule: Weighted, key: int, keys: list[int]) -> Iterator[Passes]:
+        """The passes of classes that share blocks."""
+        layout, lanes, wrap = self._layout, self._stream.world_size, self._rules.wrap_examples
+        if wrap:
+            per_weight = self._rules.n_rows / (lanes * sum(schedule.weights, Fraction()))
+            per_sweep = [weight * per_weight for weight in schedule.weights]
+        else:
+            # One sweep must last for the epoch, and take no more from a lane than it holds.
+            per_sweep = [Fraction(-(-int(total) // lanes)) for total in schedule.total()]
+        rare = RareClasses(0, {}, layout.shuffle_window_rows)
+        if wrap and self._stream.order_version > 1:
+            rare = find_rare(layout, [rows * lanes for rows in per_sweep])
+        n_windows = layout.windows(layout.stored, lanes, rare.rest)
         shared = lru_cache(4)(lambda sweep: spread(len(layout.blocks), lanes * n_windows, derive(key, "tape", sweep)))
 
         def places_of(pool: Pool) -> Callable[[int], Rows]:
             own = layout.blocks.searchsorted(pool.blocks)
             return lambda sweep: shared(sweep)[own]
 
-        if self._rules.wrap_examples:
-            per_weight = self._rules.n_rows / (lanes * sum(schedule.weights, Fraction()))
-            per_sweep = [weight * per_weight for weight in schedule.weights]
-        else:
-            # One sweep must last for the epoch, and take no more from a lane than it holds.
-            per_sweep = [Fraction(-(-int(total) // lanes)) for total in schedule.total()]
-        return [
-            _Pages(
-                InStep(pool, own, self._once, lanes, n_windows, places_of(pool), rows)
-                if rows and len(pool) // lanes >= (1 if self._rules.wrap_examples else rows)
-                else Windowed(pool, own, self._once, lanes, n_windows)
-            )
-            for pool, own, rows in zip(layout.pools, keys, per_sweep, strict=True)
-        ]
+        for index, (pool, own, rows) in enumerate(zip(layout.pools, keys, per_sweep, strict=True)):
+            if index in rare.sweeps:
+                own_windows = layout.windows(pool.stored, lanes, rare.share)
+                if own_windows and len(pool) >= lanes:
+                    yield InStep(pool, own, self._once, lanes, own_windows, None, rows / rare.sweeps[index])
+                else:
+                    yield Whole(pool, own, self._once)
+            elif rows and len(pool) // lanes >= (1 if wrap else rows):
+                yield InStep(pool, own, self._once, lanes, n_windows, places_of(pool), rows)
+            else:
+                yield Windowed(pool, own, self._once, lanes, n_windows)
 
     def _mix(self, rows: Rows, sizes: list[int], epoch: int, first: int) -> Rows:
         """Shuffle each batch, so that no slice of it is sorted by class."""

@@ -143,7 +143,8 @@ class InStep(Windowed):
 
     All use the same order of blocks, given by `places`. Each cuts its own rows into equal windows, so every row of
     a class is as likely as any other. A sweep over the data takes `per_sweep` rows of this class from each lane: it
-    goes round a window's rows several times if the class is rare, and takes only some if it is common.
+    goes round a window's rows several times if the class is rare, and takes only some if it is common. Without
+    `places`, the class has a tape of its own, and only keeps that pace.
     """
 
     def __init__(
@@ -153,14 +154,14 @@ class InStep(Windowed):
         once: bool,
         lanes: int,
         n_windows: int,
-        places: Callable[[int], Rows],
+        places: Callable[[int], Rows] | None,
         per_sweep: Fraction,
     ) -> None:
         super().__init__(pool, key, once, lanes, n_windows)
         self._shared_places, self._per_sweep = places, per_sweep
 
     def _places(self, sweep: int) -> Rows:
-        return self._shared_places(sweep)
+        return self._shared_places(sweep) if self._shared_places else super()._places(sweep)
 
     def _visit(self, position: int) -> Visit:
         taken, lane = divmod(position, self._lanes)

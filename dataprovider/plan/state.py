@@ -11,7 +11,9 @@ from dataprovider.errors import ConfigError
 from dataprovider.plan.schedule import schedule_of
 from dataprovider.plan.stream import Count, Detour, Positive, Rules, Stream
 
-VERSION = 1
+VERSION = 2
+
+_MAX_DETOUR_BYTES = 3600  # so that a stream fits in a message
 
 Identity = dict[str, str | int | bool | None]
 """Everything that must be equal for a position to mean the same rows, under the names that an error should use."""
@@ -26,11 +28,22 @@ class State(Struct, frozen=True):
     detour: Detour
     snapshot: tuple[int, ...]
     order: Identity
+    order_version: Positive = 1  # from version 2 on
 
 
 def save(identity: Identity, stream: Stream, epoch: int, batch: int) -> dict[str, Any]:
     order = {"seed": stream.seed, **identity}
-    state = State(VERSION, epoch, batch, stream.world_size, stream.batch_size, stream.detour, stream.snapshot, order)
+    state = State(
+        version=VERSION,
+        epoch=epoch,
+        batch=batch,
+        world_size=stream.world_size,
+        batch_size=stream.batch_size,
+        detour=stream.detour,
+        snapshot=stream.snapshot,
+        order=order,
+        order_version=stream.order_version,
+    )
     saved: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
     return saved
 
@@ -65,4 +78,11 @@ def resume(state: State, rules: Rules, own: Stream) -> tuple[Stream, int, int]:
         raise ConfigError(f"The state is damaged: epoch {state.epoch} has no batch {state.batch:,}.")
     same = (state.world_size, state.batch_size) == (own.world_size, own.batch_size)
     detour = state.detour if same else before.changed(state.epoch, state.batch)
-    return replace(own, detour=detour, snapshot=state.snapshot), state.epoch, state.batch if same else 0
+    if len(msgspec.msgpack.encode(detour)) > _MAX_DETOUR_BYTES:
+        raise ConfigError(
+            f"world_size or batch_size has changed {len(detour.history):,} times in epoch {state.epoch}, which is the "
+            f"limit. Resume with the sizes of the state, or call set_epoch({state.epoch + 1}) to leave the rest out."
+        )
+    order_version = state.order_version if state.version > 1 else 1
+    stream = replace(own, detour=detour, snapshot=state.snapshot, order_version=order_version)
+    return stream, state.epoch, state.batch if same else 0

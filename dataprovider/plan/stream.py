@@ -7,6 +7,9 @@ from msgspec import Meta, Struct
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 
+ORDER_VERSION = 2
+"""Version 1 gives rare classes no share of the shuffle window. Nothing else differs."""
+
 
 class Rules(Struct, frozen=True):
     """The options and sizes that all consumers of a provider share."""
@@ -42,3 +45,4 @@ class Stream(Struct, frozen=True, array_like=True):
     world_size: Positive
     detour: Detour = Detour()
     snapshot: tuple[int, ...] = ()  # the version of each source that changes between epochs
+    order_version: Positive = ORDER_VERSION  # a job that resumes an older state stays in the older order

@@ -67,10 +67,10 @@ class Scheduler:
         self._answers: list[Send] = []
         self._row_seconds: float | None = None
         self._row_bytes = 0.0
-        self._now = 0.0
+        self.now = 0.0
 
     def pass_time(self, now: float) -> None:
-        self._now = now
+        self.now = now
         self.positions.pass_time(now)
 
     def deadline(self) -> float | None:
@@ -97,16 +97,16 @@ class Scheduler:
     # Events from workers
 
     def worker_spawned(self, peer: int, role: Role) -> None:
-        self.tasks.add(peer, role, self._now)
+        self.tasks.add(peer, role, self.now)
 
     def worker_started(self, peer: int) -> None:
         self.tasks.start(peer)
 
     def working(self, peer: int, working: Working) -> None:
-        self.tasks.note(peer, working, self._now)
+        self.tasks.note(peer, working, self.now)
 
     def done(self, peer: int, answer: Done | Refreshed, request_in: Callable[[int], BlocksWanted]) -> None:
-        self._conclude(self.tasks.take_back(peer, self._now), answer, request_in)
+        self._conclude(self.tasks.take_back(peer, self.now), answer, request_in)
 
     def worker_reaped(self, peer: int, cause: str) -> None:
         """Only now can the process no longer write to its bucket or its cache slots."""
@@ -212,7 +212,7 @@ class Scheduler:
         self.positions.leave_failed_buckets()
         commands: list[Command] = [Discard(number) for number in self.watcher.surplus]
         self.watcher.surplus.clear()
-        commands += [Kill(worker.peer) for worker in self.tasks.newly_hung(self._now)]
+        commands += [Kill(worker.peer) for worker in self.tasks.newly_hung(self.now)]
         for peer, message in self.snapshots.next(self._snapshots_being_read):
             if isinstance(message, Snap):
                 self._queues["filler"].append(Assignment(message))
@@ -225,7 +225,7 @@ class Scheduler:
             task = Plan(bucket.number, bucket.span, fresh, position.sociable, self._slot_of(bucket))
             self._queues["filler"].append(Assignment(task, bucket))
         if self.cache_policy:
-            for bucket, addresses in self.cache_policy.advance(self._now, self.positions.n_places()):
+            for bucket, addresses in self.cache_policy.advance(self.now, self.positions.n_places()):
                 commands.append(Place(bucket.number, addresses))
                 self._queue_reads(bucket)
         commands += self._dispatch("reader")
@@ -244,7 +244,7 @@ class Scheduler:
 
     def _dispatch(self, role: Role) -> Iterator[Send]:
         while (worker := self.tasks.free(role)) and (assignment := self._next_assignment(worker)):
-            self.tasks.give(worker, assignment, self._now)
+            self.tasks.give(worker, assignment, self.now)
             if assignment.bucket:
                 assignment.bucket.working += 1
             yield Send(worker.peer, assignment.task)

@@ -1,10 +1,12 @@
 """`ArraySource`: rows of arrays and of .npy files."""
 
 import copy
+import errno
 import mmap
 import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -54,14 +56,16 @@ class ArraySource(StoredSource):
         self._arrays = {name: _in_memory(name, each) for name, each in arrays.items() if name not in self._paths}
 
     def recipe(self) -> str:
-        return f"ArraySource({self._paths}, {fingerprint_of([self._arrays, self.label])})"
+        return f"ArraySource({self._names}, {self._paths}, {fingerprint_of([self._arrays, self.label])})"
 
     def locate(self) -> list[dict[str, str]]:
-        files = {name: paths.expand(own, lambda path: path.endswith(".npy")) for name, own in self._paths.items()}
-        if len({len(own) for own in files.values()} | ({1} if self._arrays else set())) > 1:
-            counts = {name: len(files.get(name, [name])) for name in self._names}
-            raise ConfigError(f"The arrays of an ArraySource pair up in order, but their numbers differ: {counts}.")
-        return [dict(zip(files, each, strict=True)) for each in zip(*files.values(), strict=True)] or [{}]
+        files = {name: paths.list_names(own, lambda path: path.endswith(".npy")) for name, own in self._paths.items()}
+        with suppress(ValueError):
+            paired = paths.pair_up(list(files.values()))
+            if len(paired) <= 1 or not self._arrays:
+                return [dict(zip(files, each, strict=True)) for each in paired] or [{}]
+        counts = {name: len(files.get(name, [name])) for name in self._names}
+        raise ConfigError(f"The arrays of an ArraySource pair up in order, but their numbers differ: {counts}.")
 
     def scan(self, item: dict[str, str]) -> list[Part]:
         key = {name: _examine(path) for name, path in item.items()}
@@ -160,6 +164,8 @@ def _examine(path: str) -> Npy:
     try:
         array = np.lib.format.open_memmap(path, "r")
     except (OSError, ValueError, EOFError) as error:
+        if getattr(error, "errno", None) == errno.ENOMEM:
+            raise ConfigError(f"{path} is read through a map, and is larger than ulimit -v allows.") from None
         raise DataError(f"{path} is not a whole .npy file of numbers or text: {error}") from None
     if not array.ndim:
         raise DataError(f"{path} holds a single value, and has no rows.")

@@ -64,7 +64,8 @@ class DatasetSource(Source):
     def _columns(self, part: Part, numbers: list[int]) -> dict[str, Sequence[Any]]:
         dataset = self.dataset
         fetch = getattr(dataset, "__getitems__", None)
-        found = fetch(numbers) if fetch else [dataset[number] for number in numbers]
+        # Each is copied before the next is asked for, since a dataset may fill one buffer again and again.
+        found = list(map(items.copied, fetch(numbers) if fetch else map(dataset.__getitem__, numbers)))
         try:
             return items.columns(found)
         except ValueError as error:

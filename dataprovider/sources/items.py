@@ -1,5 +1,6 @@
 """Samples as Python objects: arrays, numbers and text, alone or in tuples and dicts. These become named columns."""
 
+import copy
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from dataprovider.array_types import Array
 from dataprovider.sources import values
 from dataprovider.sources.source import TEXT, FieldInfo
 
+_UNCHANGING = (int, float, str, bytes, np.number, np.bool_)
+
 
 def members(item: Any) -> dict[str, Any] | None:
     """The named members of a dict or a tuple. None for anything else, which is one value."""
@@ -18,6 +21,22 @@ def members(item: Any) -> dict[str, Any] | None:
     if isinstance(item, tuple):
         return dict(zip(getattr(item, "_fields", None) or [f"field_{n}" for n in range(len(item))], item, strict=True))
     return None
+
+
+def copied(item: Any) -> Any:
+    """An item that stays as it is when its maker refills the original, and that may be written to."""
+    if isinstance(item, _UNCHANGING):
+        return item
+    if isinstance(item, np.ndarray | bytearray):
+        return item.copy()
+    if isinstance(item, Mapping):
+        return {name: copied(value) for name, value in item.items()}
+    if isinstance(item, list):
+        return item.copy() if item and isinstance(item[0], _UNCHANGING) else list(map(copied, item))
+    if isinstance(item, tuple):
+        make: Any = getattr(item, "_make", tuple)
+        return make(map(copied, item))
+    return item.detach().clone() if hasattr(item, "detach") and hasattr(item, "clone") else copy.copy(item)
 
 
 def columns(items: Sequence[Any], name: str = "") -> dict[str, Sequence[Any]]:
@@ -30,7 +49,9 @@ def columns(items: Sequence[Any], name: str = "") -> dict[str, Sequence[Any]]:
             raise KeyError
         parts = [[item[key] for item in items] for key in (first if isinstance(first, Mapping) else range(len(first)))]
     except (KeyError, TypeError, IndexError):
-        raise ValueError(f"not all of them have exactly the members {list(names)}") from None
+        each = [members(item) or {} for item in items]
+        odd = [name for name in {name: None for own in each for name in own} if not all(name in own for own in each)]
+        raise ValueError(f"not all of them have the members {odd or list(names)}") from None
     found: dict[str, Sequence[Any]] = {}
     for member, part in zip(names, parts, strict=True):
         found |= columns(part, f"{name}/{member}" if name else member)

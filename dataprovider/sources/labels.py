@@ -6,66 +6,114 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from dataprovider.array_types import Array
+from dataprovider.array_types import Array, Mask
 from dataprovider.errors import DataError
+from dataprovider.sources.values import has_masked_values, text
 
 ClassName = str | int
 _SLAB_BYTES = 1 << 24
 
 
+class NoClass(Struct, frozen=True, array_like=True):
+    """Stands for the rows whose label names no class. That is an error only for those that no filter removes."""
+
+    where: str
+    problem: str
+
+
 class Labels(Struct, array_like=True, gc=False):
-    names: list[ClassName]  # that occur, or for one-hot rows that could
+    names: list[ClassName | NoClass]  # that occur, or for one-hot rows that could
     codes: np.ndarray | None  # each row's place in `names`; None if all rows have the first
+
+    def among(self, kept: Mask | None) -> list[ClassName | NoClass]:
+        """The names of the rows that are kept."""
+        if self.codes is None:
+            return self.names[:1] if kept is None or kept.any() else []
+        counts = np.bincount(self.codes if kept is None else self.codes[kept])
+        return [self.names[code] for code in np.flatnonzero(counts).tolist()]
+
+    def faults(self, kept: Mask | None = None) -> list[DataError]:
+        """An error for each way in which a row that is kept has no class."""
+        errors = []
+        for code, name in enumerate(self.names):
+            if not isinstance(name, NoClass):
+                continue
+            bad = np.array([code == 0]) if self.codes is None else self.codes == code
+            if (bad := bad if kept is None else bad & kept).any():
+                errors.append(
+                    DataError(
+                        f"{name.where}, row {int(bad.argmax()):,}: the label {name.problem}. A label is an integer, a "
+                        "whole float, a one-hot row or a string. Leave such rows out with filter_function, or deliver "
+                        "the values as a field."
+                    )
+                )
+        return errors
 
 
 def read_labels(read: Callable[[range], Any], n_rows: int, where: str, chunk_rows: int = 1) -> Labels:
-    """Read labels a slab at a time, so that wide one-hot rows are never in memory together."""
-    places: dict[ClassName, int] = {}
+    """Read labels a slab at a time, so that wide one-hot rows are never in memory together.
+
+    `read` masks the values that were lost in a cast.
+    """
+    places: dict[ClassName | NoClass, int] = {}
     slabs, start, step = [], 0, 1024
     while start < n_rows:
         rows = range(start, min(n_rows, start + step + -step % chunk_rows))
-        values = np.asarray(read(rows))
-        names, codes = _classify(values, start, where)
+        values = np.asanyarray(read(rows))
+        names, codes = _classify(values, where)
         known = [places.setdefault(name, len(places)) for name in names]
         slabs.append(np.array(known, np.min_scalar_type(len(places))).take(codes))
         start, step = rows.stop, max(1, _SLAB_BYTES * len(rows) // max(values.nbytes, 8 * len(rows)))
     return Labels(list(places), np.concatenate(slabs) if len(places) > 1 else None)
 
 
-def _classify(values: Array, start: int, where: str) -> tuple[list[ClassName], Array]:
-    def refuse(bad: Array, problem: str) -> None:
-        if bad.any():
-            row = int(bad.argmax())
-            raise DataError(
-                f"{where}, row {start + row:,}: the label {values[row]} {problem}. A label is an integer, a whole "
-                "float, a one-hot row or a string; deliver anything else as a field."
-            )
-
-    shape = tuple(length for length in values.shape[1:] if length != 1)
-    values = values.reshape(len(values), *shape)
+def _classify(given: Array, where: str) -> tuple[list[ClassName | NoClass], Array]:
+    shape = tuple(length for length in given.shape[1:] if length != 1)
+    values = np.asarray(given).reshape(len(given), *shape)
     if values.dtype.kind in "SO":
-        text = [each.decode(errors="replace") if isinstance(each, bytes) else each for each in values.ravel().tolist()]
-        values = np.array(text).reshape(values.shape)
+        values = text(values)
     if values.dtype.kind not in "biufU" or len(shape) > (values.dtype.kind != "U"):
         raise DataError(
             f"{where}: rows of type {values.dtype} and shape {shape} cannot be labels. Pick one member or column with "
             "Field(columns=...)."
         )
+    problems: dict[str, Any] = _problems(values)
+    if has_masked_values(given):
+        lost = np.ma.getmaskarray(given).reshape(len(given), -1).any(axis=1)
+        problems["is NaN, or does not fit the type that it is cast to"] = lost
+    problems = {problem: bad for problem, bad in problems.items() if bad.any()}
+    good: Any = ~np.logical_or.reduce(list(problems.values())) if problems else slice(None)
+    names: list[ClassName | NoClass]
+    codes = np.empty(len(values), np.int64)
     if shape:
+        names, codes[good] = list(range(shape[0])), (values[good] == 1).argmax(axis=1)
+    else:
+        sound = values[good].astype(np.int64) if values.dtype.kind in "bf" else values[good]
+        distinct = np.unique(sound)
+        names, codes[good] = [_as_name(each) for each in distinct.tolist()], distinct.searchsorted(sound)
+    for problem, bad in problems.items():
+        codes[bad] = len(names)
+        names.append(NoClass(where, problem))
+    return names, codes
+
+
+def _problems(values: Array) -> dict[str, Array]:
+    """The rows that have each problem. Where a row has several, the last is told."""
+    if values.ndim > 1:
         ones = values == 1
-        refuse((ones.sum(axis=1) != 1) | ((values != 0) & ~ones).any(axis=1), "is not one-hot")
-        return list(range(shape[0])), ones.argmax(axis=1)
-    if values.dtype.kind == "f":
-        refuse(np.isnan(values), "is NaN")
-        refuse(values != np.floor(values), "is fractional")
-        refuse(np.abs(values.astype(np.float64)) >= 2.0**63, "is too large")
-    if values.dtype.kind in "bf":
-        values = values.astype(np.int64)
-    distinct = np.unique(values)
-    names = [
-        name.encode(errors="backslashreplace").decode() if isinstance(name, str) else name for name in distinct.tolist()
-    ]
-    return names, distinct.searchsorted(values)
+        return {"is not one-hot": (ones.sum(axis=1) != 1) | ((values != 0) & ~ones).any(axis=1)}
+    if values.dtype.kind != "f":
+        return {}
+    return {
+        "is too large": np.abs(values.astype(np.float64)) >= 2.0**63,
+        "is fractional": values != np.floor(values),
+        "is NaN": np.isnan(values),
+    }
+
+
+def _as_name(value: ClassName) -> ClassName:
+    """Bytes that are not UTF-8 are spelt out, so that the name can be sent and stored."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def join_labels(pieces: list[tuple[Labels, int]]) -> Labels | None:

@@ -15,14 +15,17 @@ from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError, nearest
 from dataprovider.files.resources import Resources
 from dataprovider.files.stamps import Stamp
+from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sizes import MIB
 from dataprovider.sources.labels import ClassName, Labels, read_labels
+from dataprovider.sources.meaning import Meaning
 from dataprovider.sources.stored import Storage
-from dataprovider.sources.values import as_array
+from dataprovider.sources.values import MASKED, as_array, has_masked_values
 
 Ragged = Literal["pad", "list"]
 TEXT = np.dtype(str)
 
+_NOT_OF_THE_RECIPE = ("_resources", "_decoded", "class_name", "split", "split_by")
 _LABEL_SLAB_BYTES = 4 * MIB  # of samples that are in memory together while their labels are read
 _OBJECT_BYTES = 256  # what Python adds to a sample
 
@@ -65,6 +68,9 @@ class Part(Struct, array_like=True, gc=False):
     stamps: tuple[Stamp, ...] = ()  # files that must not change while the rows are in use
     labels: Labels | None = None
     storage: Storage | None = None  # of a `StoredSource`
+    meanings: dict[str, Meaning] = {}  # by what a message calls the values, such as "the field 'x'"
+    doubts: tuple[tuple[str, str], ...] = ()  # warnings: where, and a cause and cure that like parts share
+    absent: tuple[str, ...] = ()  # paths at which a new file would change the part
 
 
 class Source(ABC):
@@ -187,9 +193,21 @@ class Source(ABC):
         """The error for a scan that gave no part."""
         return ConfigError(f"{self.recipe()} has no parts.")
 
+    def doubts(self) -> list[str]:
+        """Warnings about the source's own arguments."""
+        return []
+
     def recipe(self) -> str:
         """Text that is equal for two sources only if they have the same parts, class and split aside."""
         return type(self).__qualname__
+
+    def full_recipe(self) -> str:
+        """`recipe`, and for a user's subclass that has none of its own, its code and its attributes too."""
+        author = next(kind for kind in type(self).__mro__ if "recipe" in vars(kind))
+        if _is_ours(type(self)) or not _is_ours(author):
+            return self.recipe()
+        own = {name: value for name, value in sorted(vars(self).items()) if name not in _NOT_OF_THE_RECIPE}
+        return f"{self.recipe()}, {fingerprint_of((type(self), own))}"
 
 
 class LiveSource(Source):
@@ -210,8 +228,13 @@ class LiveSource(Source):
         return [self.snapshot(None, ())]
 
 
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("dataprovider.")
+
+
 def as_rows(values: Any, shape: tuple[int, ...], part: Part, name: str) -> Array:
     """`values` as an array of exactly `shape`. Broadcasting would hide a source's mistake."""
+    refuse_masked(values, part, name)
     try:
         array: Array = np.asarray(values)
     except ValueError:
@@ -219,6 +242,11 @@ def as_rows(values: Any, shape: tuple[int, ...], part: Part, name: str) -> Array
     if array.shape != shape:
         raise DataError(f"{part.name}: {name!r} gave the shape {array.shape} for {shape[0]:,} rows of {shape[1:]}.")
     return array
+
+
+def refuse_masked(values: Any, part: Part, name: str) -> None:
+    if has_masked_values(values):
+        raise DataError(f"{part.name}: {name!r} cannot be delivered: {MASKED}.")
 
 
 def _size_in_memory(value: Any) -> int:

@@ -1,10 +1,13 @@
 """From stored values to delivered ones: members, text, byte order and casts."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from dataprovider.array_types import Array
+
+MASKED = "it has masked values, and a batch keeps no mask. Use its filled(), and give the mask as a field of its own"
 
 
 def delivered(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -57,8 +60,21 @@ def text(value: Any) -> Any:
     return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
 
 
+def has_masked_values(value: Any) -> bool:
+    """Of an array, or of a list of them."""
+    if (masked := sys.modules.get("numpy.ma")) is None:
+        return False
+    if isinstance(value, list | tuple):
+        kinds = set(map(type, value))
+        nested = any(issubclass(kind, list | tuple | masked.MaskedArray) for kind in kinds)
+        return nested and any(map(has_masked_values, value))
+    return isinstance(value, masked.MaskedArray) and b"\1" in value.mask.tobytes()
+
+
 def as_array(value: Any) -> Array:
     """An array of numbers or text, or else `ValueError`. Python objects never cross to another process."""
+    if has_masked_values(value):
+        raise ValueError(MASKED)
     if type(value) is bytes:  # as a string type, it would lose its trailing zeros
         return np.frombuffer(value, np.uint8)
     if isinstance(value, list | tuple) and value and type(value[0]) is bytes:

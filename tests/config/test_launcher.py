@@ -1,6 +1,9 @@
+import os
+
 import pytest
 
 import dataprovider as dp
+from dataprovider import machine
 from dataprovider.config import launcher
 from tests.support import numbered
 
@@ -17,6 +20,13 @@ from tests.support import numbered
         ("SLURM_PROCID=0 SLURM_NTASKS=4 ENVIRONMENT=BATCH", (0, 1)),
         ("SLURM_PROCID=1 SLURM_NTASKS=2 RANK=6 WORLD_SIZE=8", (6, 8)),
         ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=3", (1, 3)),
+        ("PMI_RANK=3 PMI_SIZE=4 SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1", (3, 4)),
+        ("SLURM_NTASKS=4 SLURM_JOB_ID=1", (0, 1)),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=4294967290", (0, 1)),
+        ("SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=1", (0, 1)),
+        ("SLURM_PROCID=0 SLURM_STEP_ID=1 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=1 SLURM_TASK_PID=OWN", (0, 4)),
+        ("SLURM_PROCID=2 SLURM_STEP_ID=1 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=1", (2, 4)),
+        ("LOCAL_RANK=0", (0, 1)),
         ("RANK=1", "WORLD_SIZE is not set"),
         ("WORLD_SIZE=2", "RANK is not set"),
         ("LOCAL_RANK=1", "RANK is not set"),
@@ -28,7 +38,7 @@ from tests.support import numbered
 )
 def test_auto_reads_the_launcher(monkeypatch, environment, shard):
     for setting in environment.split():
-        monkeypatch.setenv(*setting.split("="))
+        monkeypatch.setenv(*setting.replace("OWN", str(os.getpid())).split("="))
     if isinstance(shard, tuple):
         assert launcher.resolve("auto") == shard
     else:
@@ -44,3 +54,24 @@ def test_a_launcher_that_appears_after_the_start_is_followed(tmp_path, monkeypat
         assert len(provider) == len(list(provider)) == 2
     with pytest.warns(UserWarning, match="rank 0 of 2, but world_size is not set"):
         assert len(dp.DataProvider(source, batch_size=10)) == 4
+
+
+@pytest.mark.parametrize(
+    ("environment", "bound_to", "cpus", "ranks"),
+    [
+        ("SLURM_PROCID=1 SLURM_NTASKS_PER_NODE=8 SLURM_CPUS_PER_TASK=8", 8, 8, 8),
+        ("SLURM_PROCID=1 SLURM_STEP_TASKS_PER_NODE=8(x2)", 8, 8, 8),
+        ("SLURM_PROCID=1 SLURM_NTASKS_PER_NODE=4 SLURM_CPUS_ON_NODE=32", 32, 8, 4),
+        ("SLURM_NTASKS_PER_NODE=4", 32, 32, 1),
+        ("SLURM_PROCID=0 SLURM_CPUS_PER_TASK=32 RANK=1 LOCAL_WORLD_SIZE=4", 32, 8, 4),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE=4", 32, 16, 4),
+        ("LOCAL_RANK=1 WORLD_SIZE=4 MASTER_ADDR=127.0.0.1", 64, 16, 4),
+        ("LOCAL_RANK=1 WORLD_SIZE=8 MASTER_ADDR=node0 CUDA_VISIBLE_DEVICES=0,1", 64, 32, 2),
+    ],
+)
+def test_ranks_share_a_machine_of_64_cpus(monkeypatch, environment, bound_to, cpus, ranks):
+    monkeypatch.setattr(machine, "all_cpus", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(bound_to))
+    for setting in environment.split():
+        monkeypatch.setenv(*setting.split("="))
+    assert (launcher.cpus_of_this_rank(), launcher.ranks_on_this_machine()) == (cpus, ranks)

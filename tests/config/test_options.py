@@ -86,3 +86,11 @@ def test_a_closure_over_an_open_file_is_explained(tmp_path):
 def test_sizes():
     texts = ["8GiB", "1.5 kib", "2MB", "10", 7, np.int64(3)]
     assert [parse_size(text, "size") for text in texts] == [8 << 30, 1536, 2_000_000, 10, 7, 3]
+
+
+def test_assigning_to_an_option_raises():
+    provider = dp.DataProvider(dp.ArraySource({"x": range(9)}), batch_size=3)
+    for name, value in dict(batch_size=7, shuffle=False, process_function=print, rank=1).items():
+        with pytest.raises(dp.ConfigError, match=f"{name} cannot be changed"):
+            setattr(provider, name, value)
+    provider.batch_size, provider.note = 3, "a subclass may keep what it likes"

@@ -295,7 +295,8 @@ def test_a_cgroups_limits_are_found(tmp_path, monkeypatch):
     files = {
         "proc/self/cgroup": "4:memory:/old/job\n0::/new/job\n",
         "sys/fs/cgroup/memory/old/job/memory.limit_in_bytes": str(1 << 62),
-        "sys/fs/cgroup/new/memory.max": str(8 << 20),
+        "sys/fs/cgroup/new/memory.max": str(9 << 20),
+        "sys/fs/cgroup/new/memory.high": str(8 << 20),
         "sys/fs/cgroup/new/job/memory.max": "max",
         "sys/fs/cgroup/new/job/cpu.max": "50000 100000",
     }

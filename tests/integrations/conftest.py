@@ -14,7 +14,8 @@ def framework(request, tmp_path, monkeypatch, isolated):
     for marker in request.node.iter_markers("needs"):
         for name in marker.args:
             if not importlib.util.find_spec(name):
-                (pytest.fail if os.environ.get("REQUIRE_FRAMEWORKS") else pytest.skip)(f"{name} is not installed")
+                required = os.environ.get("REQUIRE_FRAMEWORKS") and name != "tensorflow"  # it has a target of its own
+                (pytest.fail if required else pytest.skip)(f"{name} is not installed")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'examples'}{os.pathsep}{ROOT}")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))

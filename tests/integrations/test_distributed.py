@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from dataprovider import service
-from tests.support import ROOT, example
+from tests.support import ROOT, example, output_of, python
 
 pytestmark = [pytest.mark.needs("torch"), pytest.mark.timeout(300)]
 
@@ -49,14 +49,18 @@ def seen(world_size):
     return [batch for shard in shards for batch in shard]
 
 
-@pytest.fixture(params=[torchrun, pytest.param(ray, marks=pytest.mark.needs("ray"))])
-def launch(request, monkeypatch, tmp_path):
+@pytest.fixture
+def local_ray(monkeypatch, tmp_path):
     # Without a cluster config, Ray asks the clouds' metadata addresses where it runs, even with usage stats off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps the cluster on loopback
     monkeypatch.setenv("RAY_worker_niceness", "0")  # or the tests that run beside this one starve its workers
+
+
+@pytest.fixture(params=[torchrun, pytest.param(ray, marks=pytest.mark.needs("ray"))])
+def launch(request, local_ray):
     return request.param
 
 
@@ -74,3 +78,20 @@ def test_every_rank_keeps_the_class_mix(launch):
     assert all(abs((np.array(batch)[:, 0] == 0).sum() - len(batch) / 2) < 1 for batch in batches)
     background = [tuple(row) for batch in batches for row in batch if row[0]]
     assert len(set(background)) == len(background) > 1000
+
+
+@pytest.mark.needs("ray")
+def test_a_trial_of_ray_tune_is_one_rank(local_ray, tmp_path):
+    code = """
+        import sys, ray, ray.train, ray.tune
+
+        def trial(_):
+            import ray.train, dataprovider as dp
+            with dp.DataProvider(dp.ArraySource({"x": range(8)}), batch_size=2, world_size="auto") as provider:
+                ray.tune.report({"batches": len(provider)})
+
+        ray.init(address="local", num_cpus=1, include_dashboard=False, object_store_memory=10**8)
+        (result,) = ray.tune.Tuner(trial, run_config=ray.tune.RunConfig(storage_path=sys.argv[1], verbose=0)).fit()
+        assert result.metrics["batches"] == 4
+    """
+    output_of(python(code, tmp_path))

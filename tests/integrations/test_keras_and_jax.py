@@ -1,3 +1,6 @@
+import json
+import socket
+
 import pytest
 
 from tests.support import example, output_of, python
@@ -16,8 +19,10 @@ def test_the_keras_example_learns(monkeypatch):
     assert last.startswith("2003 predictions") and float(last.split()[-1]) < 0.5
 
 
-@pytest.mark.needs("keras", "torch", "jax")
-@pytest.mark.parametrize("backend", ["torch", "jax"])
+BACKENDS = [pytest.param(name, marks=pytest.mark.needs("keras", name)) for name in ("torch", "jax", "tensorflow")]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_keras_gets_every_row_once_and_in_order(monkeypatch, backend):
     monkeypatch.setenv("KERAS_BACKEND", backend)
     code = """
@@ -61,3 +66,47 @@ def test_keras_gets_every_row_once_and_in_order(monkeypatch, backend):
             assert history["seen"] == [digest(stream[at : at + 5]) for at in range(0, 30, 5)]
     """
     output_of(python(code))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_padded_fields_whose_first_batches_are_equally_wide(monkeypatch, backend):
+    monkeypatch.setenv("KERAS_BACKEND", backend)
+    code = """
+        import keras, numpy as np, dataprovider as dp
+        source = dp.DatasetSource([{"x": np.ones((1 + n // 4, 3), "f4")} for n in range(12)], ragged="pad")
+        model = keras.Sequential([keras.Input((None, 3)), keras.layers.GlobalMaxPooling1D()])
+        for process in (None, lambda batch: {"x": batch["x"]}):
+            with dp.DataProvider(source, batch_size=2, shuffle=False, process_function=process) as provider:
+                assert model.predict(provider.keras("x"), verbose=0).tolist() == [[1] * 3] * 12
+    """
+    output_of(python(code))
+
+
+@pytest.mark.needs("keras", "jax")
+@pytest.mark.parametrize("world_size", ["auto", "unset"])
+def test_keras_under_jax_distributed_gives_each_process_its_own_rows(monkeypatch, world_size):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    code = """
+        import json, sys, jax
+        on_loopback = dict(cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1])
+        jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), **on_loopback)
+        import keras, numpy as np, dataprovider as dp
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+        keras.utils.set_random_seed(0)
+        seen = []
+        options = dict(world_size="auto") if sys.argv[3] == "auto" else {}
+        source = dp.ArraySource({"x": np.arange(40, dtype="f4")[:, None]})
+        options["delivery_function"] = lambda batch: seen.append(batch.x) or batch
+        with dp.DataProvider(source, batch_size=4, **options) as provider:
+            assert len(provider) == (5 if "world_size" in options else 10)
+            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+            model.compile(keras.optimizers.SGD(0.0), "mse")
+            model.fit(provider.keras("x", "x"), epochs=2, verbose=0)
+            assert int(model.optimizer.iterations.value) == 10
+        print(json.dumps(np.ravel(seen[-5:]).tolist()))
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    jobs = [python(code, address, rank, world_size) for rank in range(2)]
+    rows = [row for job in jobs for row in json.loads(output_of(job).splitlines()[-1])]
+    assert sorted(rows) == list(range(40))

@@ -78,6 +78,47 @@ def test_a_state_does_not_count_the_batch_that_is_moved_ahead(device):
     output_of(python(PREAMBLE + code, device))
 
 
+def test_a_data_loader_without_workers_goes_through_the_epochs():
+    code = """
+        import numpy as np, dataprovider as dp
+        provider = dp.DataProvider(dp.ArraySource({"x": np.arange(12)}), batch_size=2)
+        expected = [[batch.x.tolist() for batch in provider] for _ in range(3)]
+        import torch
+        for handle in (provider, provider.torch()):
+            provider.set_epoch(0)
+            loader = torch.utils.data.DataLoader(handle, batch_size=None)
+            assert len(loader) == 6 and [[batch.x.tolist() for batch in loader] for _ in range(3)] == expected
+        handle.sampler.set_epoch(1)
+        assert (provider.epoch, len(handle.dataset), handle.batch_size) == (1, 12, 2)
+    """
+    output_of(python(code))
+
+
+@pytest.mark.needs("ml_dtypes")
+def test_dataclasses_and_bfloat16_are_moved_also_in_a_forked_child():
+    code = """
+        import dataclasses, ml_dtypes, os
+
+        @dataclasses.dataclass(frozen=True)
+        class Inputs:
+            x: object
+
+        def deliver(batch):
+            return Inputs(batch.x.astype(ml_dtypes.bfloat16))
+
+        provider = dp.DataProvider(source, batch_size=100, delivery_function=deliver)
+        assert provider.torch()[0].x.float().tolist() == provider[0].x.astype("f4").tolist()
+        loader = provider.torch("meta")
+        assert loader._own_mover is None
+        first = next(loader.generate())
+        assert (type(first), first.x.dtype, first.x.device.type) == (Inputs, torch.bfloat16, "meta")
+        if not (child := os.fork()):
+            os._exit(len(list(itertools.islice(loader.generate(), 7))))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    """
+    output_of(python(PREAMBLE + code))
+
+
 LIGHTNING = """
         import json, lightning, train_lightning as example
 
@@ -107,8 +148,21 @@ def test_lightning_resumes_on_the_very_next_batch():
         whole, _ = fit(max_epochs=3, callbacks=[saver])
         loader = example.loader((0, 0.8), make_file_index=True)
         assert whole == [batch.file_index.tolist() for _ in range(3) for batch in loader]
-        for step in (7, len(loader) + 3):
+        for step in (7, len(loader), len(loader) + 3):
             assert fit(checkpoint=f"step={step}.ckpt", max_epochs=3, enable_checkpointing=False)[0] == whole[step:]
+
+        at_the_end = fit(max_epochs=1)[1].checkpoint_callback.best_model_path
+        assert fit(checkpoint=at_the_end, max_epochs=3, enable_checkpointing=False)[0] == whole[len(loader) :]
+
+        class Reloading(Noting):
+            def train_dataloader(self):
+                return example.loader((0, 0.8), make_file_index=True)
+
+        options = dict(logger=False, enable_progress_bar=False, accelerator="cpu", limit_val_batches=0, max_epochs=3)
+        for checkpoint, step in ((None, 0), (f"step={len(loader) + 3}.ckpt", len(loader) + 3)):
+            trainer = lightning.Trainer(reload_dataloaders_every_n_epochs=1, enable_checkpointing=False, **options)
+            trainer.fit(model := Reloading(), ckpt_path=checkpoint)
+            assert model.seen == whole[step:]
     """
     output_of(python(LIGHTNING + code))
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from tests.support import catalog_of, frozen, joined
+from tests.support import catalog_of, everything, frozen, joined
 
 
 def test_arrays_and_npy_files_of_any_layout(tmp_path):
@@ -140,3 +140,47 @@ def test_a_list_of_npy_files_is_read_and_not_delivered(tmp_path):
     for index, path in enumerate(paths):
         np.save(path, [index])
     assert dp.DataProvider([[paths + paths[:1], "x"]], batch_size=9, shuffle=False)[0].x.tolist() == [0, 1]
+
+
+def test_a_dataset_that_refills_one_buffer():
+    class Refilling:
+        buffer = np.zeros(2)
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            self.buffer[:] = index
+            return {"x": self.buffer}
+
+    assert everything(dp.DatasetSource(Refilling())).x[:, 0].tolist() == list(range(6))
+    store, dataset = dp.SampleStore(), Refilling()
+    store.add("set", (dataset[index] for index in range(6)))
+    assert everything(store.source("set")).x[:, 0].tolist() == list(range(6))
+
+
+def test_process_function_cannot_spoil_a_datasets_items():
+    def double(batch):
+        for row in batch["field_0"]:
+            row *= 2
+        return {"first": np.array([row[0] for row in batch["field_0"]])}
+
+    source = dp.DatasetSource([np.ones(1 + index % 3) for index in range(6)], ragged="list")
+    with dp.DataProvider(source, batch_size=6, process_function=double, n_readers=1) as provider:
+        assert [batch.first.tolist() for _ in range(3) for batch in provider] == [[2.0] * 6] * 3
+
+
+def test_a_mask_is_never_dropped_without_a_word():
+    masked = np.ma.masked_equal([[1, 2], [3, -9]], -9)
+    attempts = [
+        lambda: everything(dp.ArraySource({"x": masked})),
+        lambda: everything(dp.DatasetSource(list(masked))),
+        lambda: everything(dp.ArraySource({"x": [1, 2]}, label=masked[1])),
+        lambda: everything(dp.ArraySource({"x": [1, 2]}), process_function=lambda _: {"x": masked}),
+        lambda: everything(dp.ArraySource({"x": [1, 2]}), filter_function=lambda *_: masked[1] > 0),
+        lambda: dp.SampleStore().add("set", list(masked)),
+    ]
+    for attempt in attempts:
+        with pytest.raises(dp.DataProviderError, match="masked values"):
+            attempt()
+    assert everything(dp.ArraySource({"x": np.ma.masked_equal([1, 2], -9)})).x.tolist() == [1, 2]

@@ -60,7 +60,7 @@ def test_an_enormous_declared_shape_is_refused(tmp_path, shape, label):
         (dict(label="signed"), {}, "negative.*class_index_map"),
         (dict(label="y"), dict(class_weights={0: 1, 1: 1, 2: 1}), "class 1 has a weight but no rows"),
         (dict(label="y"), dict(class_weights={0: 1}), "no weight for 2"),
-        (dict(label="y", split=(0, 0.25)), dict(class_weights="balanced"), "has a weight but no rows"),
+        (dict(label="y", split=(0, 0.25)), dict(class_weights={0: 1, 2: 1}), "has a weight but no rows"),
         (dict(groups="grup*"), {}, "matches nothing.*Did you mean 'group'"),
         (dict(fields="group"), {}, "not a dataset.*group/x"),
         (dict(fields="scalar"), {}, "sample_axis=None"),
@@ -107,3 +107,37 @@ def test_a_corrupt_chunk_is_reported_after_the_good_batches(tmp_path, driver):
     assert row_numbers(got) == list(range(700))
     sound = lambda *_: np.arange(40_000) // 100 != 7  # noqa: E731
     assert len(row_numbers(dp.DataProvider([[path, "x"]], batch_size=5000, filter_function=sound))) == 39_900
+
+
+def test_one_cause_is_told_once_with_a_count(tmp_path):
+    names = [f"{first}{second}" for first in "abcdefghijklmnopqrst" for second in "abcdefghij"]
+    datasets = {f"{name}/{own}": np.zeros(len(own) + row) for row, name in enumerate(names) for own in ("a", "bb")}
+    with pytest.raises(dp.DataError) as caught:
+        catalog_of(dp.H5Source(write(tmp_path / "a.h5", **datasets), ["a", "bb"], groups="*"))
+    message = str(caught.value)
+    assert message.startswith("200 problems") and "197 more like that" in message and len(message) < 3000
+
+
+@pytest.mark.parametrize(
+    ("head", "words"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer.*git lfs pull"),
+        (b"\x1f\x8b\x08", "gzip"),
+        (b"PK\x03\x04", "zip archive"),
+        (b"CDF\x01", "netCDF-3.*nccopy"),
+        (b"MATLAB 5.0 MAT-file", "MATLAB.*-v7.3"),
+        (b"", "empty"),
+    ],
+)
+def test_a_file_of_another_format_is_named_for_what_it_is(tmp_path, head, words):
+    (tmp_path / "a.h5").write_bytes(head + bytes(600 * bool(head)))
+    with pytest.raises(dp.DataError, match=words):
+        catalog_of(dp.H5Source(tmp_path / "a.h5", "x"))
+
+
+def test_a_name_that_is_not_utf8_matters_only_if_it_matches(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["run/x"], file[b"caf\xe9/x"] = np.arange(9), np.arange(9)
+    assert catalog_of(dp.H5Source(tmp_path / "a.h5", "x", groups="r*")).n_rows == 9
+    with pytest.raises(dp.DataError, match="not valid UTF-8"):
+        catalog_of(dp.H5Source(tmp_path / "a.h5", "x", groups="*"))

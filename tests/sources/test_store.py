@@ -191,6 +191,7 @@ def test_compressed_files_keep_their_rows_when_a_store_gains_a_class(tmp_path):
     add_one(3)
     sources = [*files, store.source("set", label="kind")]
     options = dict(class_weights="balanced", shuffle_window="256KiB", make_file_index=True)
+    options["class_index_map"] = {kind: kind for kind in range(24)}
     with dp.DataProvider(sources, batch_size=480, **options) as provider:
         batches = list(provider)
         add_one(7)
@@ -199,7 +200,7 @@ def test_compressed_files_keep_their_rows_when_a_store_gains_a_class(tmp_path):
     expected = np.where(file < len(files), 600 * file + row, -1)
     assert np.array_equal(joined(batches, "n"), expected)
     assert numbers(batches) == sorted(expected)
-    assert np.array_equal(np.take(provider.classes, joined(batches, "class_index")), joined(batches, "kind"))
+    assert np.array_equal(joined(batches, "class_index"), joined(batches, "kind"))
 
 
 @pytest.mark.parametrize(("wrap_examples", "n_batches"), [(True, 12), (False, 6)])

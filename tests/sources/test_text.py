@@ -19,6 +19,8 @@ def test_files_as_people_save_them(tmp_path):
         "unended.txt": TEXT.rstrip(" \n").encode(),
         "mac.txt": TEXT.replace("\n", "\r").encode(),
         "wide.txt": TEXT.replace("\n", "\r\n").encode("utf-16"),
+        "wider.txt": TEXT.encode("utf-32"),
+        "big-endian.txt": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
         "members.txt.gz": gzip.compress(TEXT[:7].encode()) + gzip.compress(TEXT[7:].encode()),
         "empty.txt": b"",
     }
@@ -31,8 +33,8 @@ def test_files_as_people_save_them(tmp_path):
         dp.TextSource(tmp_path / "old", header=True, encoding="cp1252"),
     ]
     with dp.DataProvider(sources, batch_size=5, shuffle=False) as provider:
-        assert joined(provider, "line").tolist() == 7 * LINES and len(provider.files) == 8
-    assert len([path for path in tmp_path.rglob("*") if path.is_file()]) == 8
+        assert joined(provider, "line").tolist() == 9 * LINES and len(provider.files) == 10
+    assert len([path for path in tmp_path.rglob("*") if path.is_file()]) == 10
 
 
 @pytest.mark.parametrize("opener", [open, gzip.open])
@@ -86,3 +88,9 @@ def test_a_truncated_gzip_file_is_refused(tmp_path):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"line\n" * 1000)[:-12])
     with pytest.raises(dp.DataError, match=r"a\.txt\.gz cannot be read"):
         dp.DataProvider(dp.TextSource(tmp_path), batch_size=1).start()
+
+
+def test_a_missing_key_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"score": 1}\n{"text": "b", "score": 2}\n')
+    with pytest.raises(dp.DataError, match=r"members \['text'\]"):
+        dp.DataProvider(dp.TextSource(tmp_path, lambda line: [json.loads(line)]), batch_size=1).start()

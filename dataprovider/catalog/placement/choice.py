@@ -48,7 +48,9 @@ class Placement:
     wanted: Rows  # the cache blocks that hold anything for a sample
     total_bytes: int  # of those
     working_bytes: int  # that must be at hand for no block to be decoded twice in one shuffle window
-    shuffle_window_bytes: float  # as the order counts them; infinite if all rows are shuffled together
+    automatic_bytes: int  # that one consumer's cache gets by default
+    needed_rows: int  # like `working_bytes`, but counting classes that are in step and lie apart
+    needed_bytes: int
 
 
 class _Way(NamedTuple):
@@ -66,6 +68,9 @@ _WAYS = (
     _Way(Caching.NEEDED, whole=True, aligned=False),
     _Way(Caching.NEEDED, whole=False, aligned=False),
 )
+
+
+_MIN_BLOCKS = 3  # in a cache, however small the shuffle window is: one that is cut at exact rows can touch so many
 
 
 class _Trial(NamedTuple):
@@ -100,13 +105,21 @@ def place(
         plans.append(
             GroupPlan(group=group, routes=own, extents=extents, fetches=fetches_of(group.layout, mapped, arrays))
         )
+    sizes, rows = trial.blocks.sizes[trial.wanted], np.diff(trial.blocks.block_of.edges)[trial.wanted]
+    total, needed_rows = int(sizes.sum()), layout.rows_needed_at_once()
+    # Room for the next shuffle window too, so that it is decoded while this one is in use.
+    one_window = min(trial.working_bytes, _heaviest(sizes, rows, layout.shuffle_window_rows))
+    most = max(2 * shuffle_window_bytes, one_window, _MIN_BLOCKS * int(sizes.max(initial=0)))
+    automatic = min(total, most, max(trial.working_bytes, min(memory // 2, 2 * trial.working_bytes)))
     return Placement(
         plans=plans,
         blocks=trial.blocks,
         wanted=trial.wanted,
-        total_bytes=int(trial.blocks.sizes[trial.wanted].sum()),
+        total_bytes=total,
         working_bytes=trial.working_bytes,
-        shuffle_window_bytes=shuffle_window_bytes,
+        automatic_bytes=int(automatic),
+        needed_rows=needed_rows,
+        needed_bytes=_heaviest(sizes, rows, needed_rows),
     )
 
 

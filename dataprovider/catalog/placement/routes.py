@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from dataprovider.catalog.placement.groups import PartGroup
-from dataprovider.files.maps import MAX_MAPS
+from dataprovider.files import maps
 from dataprovider.sizes import KIB
 from dataprovider.sources.stored import Term, View
 
@@ -44,7 +44,8 @@ class Router:
                 else:
                     self._runs[name] += len(group.parts)
         stamps = {id(part.stamps): part.stamps for group in groups for part in group.parts}
-        self._all_stay_mapped = len({stamp.path for each in stamps.values() for stamp in each}) <= MAX_MAPS
+        sizes = {stamp.path: stamp.size for each in stamps.values() for stamp in each}
+        self._all_stay_mapped = len(sizes) <= maps.MAX_MAPS and sum(sizes.values()) <= maps.budget()
 
     def routes(self, group: PartGroup, caching: Caching) -> dict[str, Route]:
         """For each field but the masks."""

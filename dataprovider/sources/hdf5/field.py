@@ -1,5 +1,6 @@
 """`Field`: a description of one field, which a reader carries out."""
 
+import copy
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -97,6 +98,11 @@ class Field:
             pad=pad,
             ragged=ragged,
         )
+
+    def _with(self, **changes: Any) -> "Field":
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
     @property
     def datasets(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import fnmatch
 import os
+import posixpath
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ import h5py
 from dataprovider.errors import ConfigError, DataError, nearest
 from dataprovider.files.maps import FileMaps
 from dataprovider.files.paths import is_pattern, natural
+from dataprovider.sources.hdf5.problems import explain, why_not_opened
 from dataprovider.sources.hdf5.stored import Origin, decode_origins
 
 _MAX_FILES = 24  # with their external links, these stay well within a limit of 256 descriptors
@@ -24,38 +26,24 @@ _MAX_SUGGESTIONS = 2000
 _CHUNK_CACHE = 4 << 20
 
 
-def open_file(path: str) -> Any:
+def open_file(path: str, locking: bool | None = None) -> Any:
     """Open with HDF5's lock, which tells whether someone is writing, and then give the lock up.
 
     Keeping it would make a user's own writes fail for no visible reason. `locking=False` would clash with any other
-    opening of the file in this process, such as by a `process_function`.
+    opening of the file in this process, such as by a `process_function`. If `locking` is given, nothing else is tried.
     """
     try:
         try:
-            file = h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE)
+            file = h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE, locking=None if locking else locking)
         except OSError as error:
-            if "lock" not in str(error) or error.errno in (errno.EAGAIN, errno.EACCES, errno.ENOENT):
+            if locking or "lock" not in str(error) or error.errno in (errno.EAGAIN, errno.EACCES, errno.ENOENT):
                 raise
             return h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE, locking=False)  # a file system without locks
     except OSError as error:
-        raise DataError(f"{path} {_diagnose(path, error)}") from None
+        raise DataError(f"{path} {why_not_opened(path, error)}") from None
     with suppress(OSError, NotImplementedError):
         fcntl.flock(file.id.get_vfd_handle(), fcntl.LOCK_UN)
     return file
-
-
-def _diagnose(path: str, error: OSError) -> str:
-    text = str(error)
-    if error.errno == errno.EAGAIN or "already open for write" in text:
-        return (
-            "is still open for writing. Close it there first. If its writer crashed, `h5clear -s` resets the mark, "
-            "but the data may be incomplete."
-        )
-    if "truncated file" in text:
-        return f"is truncated: it is shorter than its header says. Copy or download it again. ({text})"
-    if "signature not found" in text:
-        return f"is not an HDF5 file{'' if os.path.getsize(path) else ': it is empty'}. Leave it out, or convert it."
-    return f"cannot be opened: {os.strerror(error.errno) if error.errno else text}."
 
 
 class OpenFiles:
@@ -102,7 +90,7 @@ def find(files: OpenFiles, path: str, name: str) -> Any:
     try:
         return file[name]
     except (KeyError, OSError, RuntimeError, ValueError) as error:
-        link, problem = None, str(error)
+        link, problem = None, explain(error)
     with suppress(KeyError, OSError, RuntimeError, ValueError):
         link = file.get(name, getlink=True)
     if isinstance(link, h5py.ExternalLink):
@@ -110,7 +98,7 @@ def find(files: OpenFiles, path: str, name: str) -> Any:
     if isinstance(link, h5py.SoftLink):
         raise DataError(f"{path}: {name!r} is a link to {link.path!r}, which does not exist.")
     if link is not None:
-        raise DataError(f"{path}: {name!r} cannot be opened, so the file may be corrupt: {problem}")
+        raise DataError(f"{path}: {name!r} cannot be opened: {problem}")
     raise ConfigError(f"{path} has no dataset {name!r}. {nearest(name, names_near(file, name))}")
 
 
@@ -137,16 +125,38 @@ def match_groups(files: OpenFiles, path: str, patterns: Sequence[str]) -> list[s
             found += sorted(set(_walk(file, "", pattern.strip("/").split("/"), ())), key=natural)
         else:
             found.append(pattern.strip("/") or "/")
-    return list(dict.fromkeys(found))
+    for name in found:
+        if not name.isascii() and name != name.encode(errors="replace").decode():
+            raise DataError(f"{path}: the name {name!a} is not valid UTF-8. Rename it, or leave it out of groups.")
+    return _without_aliases(file, list(dict.fromkeys(found)))
+
+
+def _without_aliases(file: Any, names: list[str]) -> list[str]:
+    """A soft link to another match, such as `latest`, would count its rows twice."""
+    targets: dict[str, str] = {}
+    for name in names:
+        with suppress(KeyError, OSError, RuntimeError, ValueError):
+            if file.id.links.get_info(name.encode()).type == h5py.h5l.TYPE_SOFT:
+                target = file.id.links.get_val(name.encode()).decode(errors="surrogateescape")
+                targets[name] = posixpath.normpath(posixpath.join("/", posixpath.dirname(name), target)).lstrip("/")
+    matched = set(names) - targets.keys()
+    return [name for name in names if targets.get(name) not in matched]
+
+
+def names_in(group: Any) -> list[str]:
+    """h5py would give a name that is not UTF-8 as bytes."""
+    names: list[bytes] = []
+    group.id.links.iterate(names.append)
+    return [name.decode(errors="surrogateescape") for name in names]
 
 
 def _walk(group: Any, prefix: str, steps: list[str], above: tuple[Any, ...]) -> Iterator[str]:
     step, rest = steps[0], steps[1:]
     if step == "**":
         yield from _walk(group, prefix, rest or ["*"], above)
-        names, rest = list(group), steps
+        names, rest = names_in(group), steps
     else:
-        names = [step] if step in group else [name for name in group if fnmatch.fnmatchcase(name, step)]
+        names = [step] if step in group else [name for name in names_in(group) if fnmatch.fnmatchcase(name, step)]
     for name in names:
         if not rest:
             yield prefix + name
@@ -156,6 +166,6 @@ def _walk(group: Any, prefix: str, steps: list[str], above: tuple[Any, ...]) -> 
 
 def child(group: Any, name: str) -> Any:
     try:
-        return group[name]
+        return group[name.encode(errors="surrogateescape")]
     except (KeyError, OSError, RuntimeError, ValueError):
         return None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dataprovider.array_types import Array, Rows
-from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest
+from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest, some
 from dataprovider.files import paths
 from dataprovider.sources.hdf5.field import Field
 from dataprovider.sources.labels import ClassName
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 Fields = str | Field | Sequence[str | Field] | Mapping[str, str | Sequence[str] | Field]
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat", ".nxs")
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _GROUPS_AT_A_TIME = 256
 
 
@@ -83,16 +82,32 @@ class H5Source(StoredSource):
 
     def locate(self) -> list[tuple[str, ...]]:
         """Each file, followed by its parallel files."""
-        own = paths.expand(self.path, is_hdf5)
-        columns = [own]
-        for field in self._parallel():
-            columns.append(paths.expand(field.file or (), is_hdf5))
-            if len(columns[-1]) != len(own):
-                raise ConfigError(
-                    f"{field} has {len(columns[-1]):,} parallel files, but its source has {len(own):,} files. They "
-                    "pair up in order, so there must be equally many."
-                )
-        return list(zip(*columns, strict=True))
+        parallel = self._parallel()
+        columns = [paths.list_names(each or (), is_hdf5) for each in (self.path, *(each.file for each in parallel))]
+        try:
+            return paths.pair_up(columns)
+        except ValueError:
+            field, count = next(
+                (a, len(b)) for a, b in zip(parallel, columns[1:], strict=True) if len(b) != len(columns[0])
+            )
+            raise ConfigError(
+                f"{field} has {count:,} parallel files, but its source has {len(columns[0]):,} files. They pair up in "
+                "order, so there must be equally many."
+            ) from None
+
+    def doubts(self) -> list[str]:
+        reached: dict[tuple[object, str], set[int]] = {}  # the first and last stored rows, from a sample's own
+        for field in self.fields.values():
+            for name in field.datasets if field.attribute is None else ():
+                ends = {field.offset, field.offset + (field.window or 1) - 1}
+                reached.setdefault((field.file, name), set()).update(ends)
+        overlaps = any(len(ends) > 1 for ends in reached.values())
+        if not overlaps or self.split in (None, (0, 1)) or self.split_by != "row":
+            return []
+        return [
+            f"The samples of {some(self.path, 1)} overlap through a window or an offset, and the split is by row. "
+            "So the same stored rows are on both of its sides. Use split_by='range' or split_by='file'."
+        ]
 
     @property
     def _files(self) -> "OpenFiles":
@@ -110,6 +125,7 @@ class H5Source(StoredSource):
         return [Piece(item, groups[start : start + _GROUPS_AT_A_TIME], len(groups)) for start in starts]
 
     def scan(self, item: Piece) -> list[Part]:
+        from dataprovider.sources.hdf5.problems import explain
         from dataprovider.sources.hdf5.scanning.parts import scan_part
 
         path, *others = item.paths
@@ -126,7 +142,7 @@ class H5Source(StoredSource):
             except DataProviderError as error:
                 errors.append(error)
             except (OSError, RuntimeError, KeyError, ValueError) as error:
-                errors.append(DataError(f"{path} cannot be read, and may be corrupt: {error}"))
+                errors.append(DataError(f"{path} cannot be read: {explain(error)}"))
         if errors:
             raise combined(errors)
         return parts
@@ -179,12 +195,9 @@ class H5Source(StoredSource):
 
 def is_hdf5(path: str) -> bool:
     """By its name, so that a damaged file is reported and not passed over, or else by its first bytes."""
-    if path.lower().endswith(_SUFFIXES):
-        return True
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return False
-    with open(path, "rb") as file:
-        return file.read(len(_SIGNATURE)) == _SIGNATURE
+    import h5py
+
+    return path.lower().endswith(_SUFFIXES) or (os.access(path, os.R_OK) and bool(h5py.is_hdf5(path)))
 
 
 def _named(fields: Any) -> dict[str, Field]:

@@ -35,6 +35,8 @@ class StoredDataset(Struct, array_like=True, gc=False):
     chunk_list: memoryview | None = None  # see `chunk_table`; None if there were too many to list
     external_folder: str | None = None
     most_at_once: tuple[int, ...] | None = None  # of a virtual dataset with many sources: to read at one opening
+    # Of a virtual dataset that h5py reads: each mapping's first and last corner, and the files behind it.
+    regions: tuple[tuple[tuple[int, ...], tuple[int, ...], tuple[str, ...]], ...] = ()
     # Of a virtual dataset that maps whole rows: its sources, and for each piece of it, in order, its first row, its
     # source, and its first row there.
     sources: "tuple[StoredDataset, ...]" = ()

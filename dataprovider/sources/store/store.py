@@ -134,7 +134,7 @@ def _columns(samples: Any) -> dict[str, Any]:
             items.flatten(samples)
             if isinstance(samples, Mapping)
             else items.columns(each)
-            if (each := list(samples))
+            if (each := samples if isinstance(samples, list) else list(map(items.copied, samples)))
             else {}
         )
         if any(isinstance(each, str | bytes) for each in (samples, *found.values())):

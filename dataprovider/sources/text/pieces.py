@@ -20,16 +20,11 @@ from dataprovider.files import scratch
 from dataprovider.files.maps import opened
 from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import KIB, MIB, format_size
+from dataprovider.text import encoding_of
 
 LINE_LIMIT = 4 * MIB
 _PIECE_BYTES = MIB
 _GZIP = b"\x1f\x8b"
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Text(Struct, frozen=True):
@@ -67,10 +62,10 @@ def cut(path: str, encoding: str, scratch_fd: int | None) -> list[Piece]:
             packed = raw.peek(2)[:2] == _GZIP
             file: Any = gzip.GzipFile(fileobj=raw) if packed else raw
             head = file.read(64 * KIB)
-            encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
-            if head.startswith(codecs.BOM_UTF8):
-                encoding = "utf-8"
-            offset = file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
+            encoding, offset = encoding_of(head, encoding), 0
+            if encoding == "utf-8-sig":
+                encoding, offset = "utf-8", len(codecs.BOM_UTF8)
+            file.seek(offset)
             recoded = "\n".encode(encoding) != b"\n" or (b"\r" in head[:-1] and b"\n" not in head)
             text = Text(stamp, "utf-8" if recoded else encoding, packed or recoded)
             for data in _recoded(file, encoding) if recoded else _whole_lines(file):
@@ -94,8 +89,7 @@ def _whole_lines(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _recoded(file: IO[bytes], encoding: str) -> Iterator[bytes]:
-    """What cannot be decoded becomes a byte that is not UTF-8 either, and so is reported with its line."""
-    codecs.register_error("dataprovider-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
-    text = io.TextIOWrapper(file, encoding, "dataprovider-mark")
+    """A stray surrogate or byte becomes bytes that are not UTF-8 either, and so is reported with its line."""
+    text = io.TextIOWrapper(file, encoding, "surrogateescape" if "\n".encode(encoding) == b"\n" else "surrogatepass")
     while data := text.read(_PIECE_BYTES):
-        yield (data + text.readline(LINE_LIMIT + 2)).encode(errors="surrogateescape")
+        yield (data + text.readline(LINE_LIMIT + 2)).encode(errors="surrogatepass")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError, nearest
@@ -18,7 +19,7 @@ from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources import items
 from dataprovider.sources.labels import ClassName, join_labels, read_labels
 from dataprovider.sources.source import TEXT, FieldInfo, Part, Source
-from dataprovider.sources.text import pieces
+from dataprovider.sources.text import conventions, pieces
 from dataprovider.sources.text.pieces import LINE_LIMIT, Piece
 
 SUFFIXES = (".txt", ".tsv", ".csv", ".jsonl", ".ndjson", ".json", ".log")
@@ -83,19 +84,21 @@ class TextSource(Source):
     def scan(self, item: Piece) -> list[Part]:
         data, path = item.read(self._resources.scratch), item.text.stamp.path
         starts, lengths, rows, numbers, offset = [], [], list[Any](), [], item.offset
-        header = self.header and item.first_line == 1
+        header, meanings = self.header and item.first_line == 1, {}
+        doubts = conventions.records_that_span_lines(path, data, item.first_line)
         for number, raw in enumerate(data.split(b"\n"), item.first_line):
             line = raw.removesuffix(b"\r")
             if len(line) > LINE_LIMIT:
                 raise pieces.too_long(path, number)
             if header and line.strip():
                 header = False
+                meanings = conventions.header_meaning(line.decode(item.text.encoding, "replace"), self.parse)
             elif line.strip():
                 try:
                     made = self._rows(line, item.text.encoding)
                 except Exception as error:
-                    raise _bad_line(path, number, error) from None
-                rows += made
+                    raise _bad_line(path, number, error, doubts) from None
+                rows += map(items.copied, made) if self.label else made
                 starts += [offset] * len(made)
                 lengths += [len(line)] * len(made)
                 numbers += [number] * len(made)
@@ -103,13 +106,14 @@ class TextSource(Source):
 
         lines = _Lines([item], np.array(starts, np.int64), np.array(lengths, np.uint32), {})
         part = Part(path, len(rows), {}, lines, checksum=zlib.crc32(data), stamps=(item.text.stamp,))
+        part.meanings, part.doubts = meanings, doubts
         if rows:
             lines.kinds = _kinds(path, rows, numbers) if self.parse else {"line": FieldInfo(TEXT)}
         if rows and self.label is not None:
             if self.label not in lines.kinds:
                 raise ConfigError(f"{path} has no field {self.label!r} for label. {nearest(self.label, lines.kinds)}")
             column = items.columns(rows)[self.label]
-            where = f"{path}, from line {item.first_line:,}: {self.label!r}"
+            where = f"{path}: {self.label!r}"
             part.labels = read_labels(lambda own: column[own.start : own.stop], len(rows), where)
         return [part]
 
@@ -152,9 +156,9 @@ class TextSource(Source):
             row_bytes = sum(piece.size for piece in lines.pieces) // max(1, len(starts))
             checksum = zlib.crc32(repr([part.checksum for part in own]).encode())
             labels = join_labels([(part.labels, part.n_rows) for part in own if part.labels])
-            files.append(
-                Part(own[0].name, len(starts), fields, lines, 1, row_bytes, None, checksum, own[0].stamps, labels)
-            )
+            doubts = tuple(doubt for part in own for doubt in part.doubts)[:1]
+            whole = replace(own[0], n_rows=len(starts), fields=fields, key=lines, row_bytes=row_bytes, doubts=doubts)
+            files.append(replace(whole, checksum=checksum, labels=labels))
         return files
 
     def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
@@ -175,7 +179,7 @@ class TextSource(Source):
                 piece = next(each for each in lines.pieces if each.offset <= start < each.offset + each.size)
                 earlier = piece.read(self._resources.scratch).count(b"\n", 0, start - piece.offset)
                 raise _bad_line(part.name, piece.first_line + earlier, error) from None
-            found.append(made[nth])
+            found.append(items.copied(made[nth]))
         columns = items.columns(found)
         return {name: items.conform(items.stack(columns[name]), part.fields[name]) for name in fields}
 
@@ -212,10 +216,11 @@ def _kinds(path: str, rows: list[Any], numbers: list[int]) -> dict[str, FieldInf
     return kinds
 
 
-def _bad_line(path: str, number: int, error: Exception) -> DataError:
+def _bad_line(path: str, number: int, error: Exception, doubts: Sequence[tuple[str, str]] = ()) -> DataError:
     if isinstance(error, UnicodeDecodeError):
         return DataError(f"{path}, line {number:,}, cannot be decoded: {error}. Give the file's encoding=, or mend it.")
     cure = " If it is a header, set header=True." if number == 1 else ""
+    cure += "".join(f" {where}: {text}" for where, text in doubts)
     return DataError(
         f"{path}, line {number:,}, cannot be parsed.{cure}\n{''.join(traceback.format_exception(error)).rstrip()}"
     )

@@ -10,6 +10,7 @@ from dataprovider.array_types import Array, Rows
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
 from dataprovider.catalog.schema import BatchField
+from dataprovider.sources import items
 from dataprovider.sources.source import TEXT
 from dataprovider.workers.span.gather import Gatherer
 from dataprovider.workers.span.varying import VaryingRows, pad_into
@@ -89,7 +90,9 @@ def _by_batch(field: BatchField, rows: list[Any] | VaryingRows, batches: list[sl
     listed = rows.as_list() if isinstance(rows, VaryingRows) else rows
     if field.ragged == "list":
         if field.dtype.kind == "U" and field.dtype != TEXT and field.shape:  # its width may differ by part
-            listed = [np.asarray(row, field.dtype) for row in listed]
+            listed = [np.array(row, field.dtype) for row in listed]
+        elif listed is rows:  # they may be the source's own, and `process_function` may write to them
+            listed = items.copied(listed)
         return {field.name: [listed[own] for own in batches]}
     if not field.padded:
         return {field.name: [np.array(listed[own], field.dtype) for own in batches]}

@@ -10,7 +10,7 @@ from dataprovider.catalog.contents import Contents
 from dataprovider.errors import DataError, DataProviderError, blame, some
 from dataprovider.files import stamps
 from dataprovider.memory.copying import STAGE_BYTES, scatter
-from dataprovider.sources.source import Part, Source, as_rows
+from dataprovider.sources.source import Part, Source, as_rows, refuse_masked
 from dataprovider.workers.span.outputs import Outputs
 from dataprovider.workers.span.samples import Samples
 
@@ -68,4 +68,5 @@ def _read(source: Source, part: Part, rows: Rows, fields: list[str], out: Output
         elif len(found[name]) != len(rows):
             raise DataError(f"{part.name}: {name!r} gave {len(found[name]):,} values for {len(rows):,} rows.")
         else:
+            refuse_masked(found[name], part, name)
             out.put(name, found[name], places)

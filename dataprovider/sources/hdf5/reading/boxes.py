@@ -4,6 +4,7 @@ import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from dataprovider.array_types import Array
 from dataprovider.files import maps
 from dataprovider.sizes import MIB
-from dataprovider.sources.hdf5.open_files import OpenFiles
+from dataprovider.sources.hdf5.open_files import OpenFiles, open_file
 from dataprovider.sources.hdf5.reading import filters
 from dataprovider.sources.hdf5.reading.raw_chunks import fetcher
 from dataprovider.sources.hdf5.stored import StoredDataset
@@ -66,19 +67,39 @@ def dataset_of(files: OpenFiles, stored: StoredDataset) -> Any:
     return files.dataset(stored.path, stored.name, stored.external_folder)
 
 
+@contextmanager
+def sources_held(files: OpenFiles, stored: StoredDataset, box: Box) -> Iterator[None]:
+    """Open the files behind a box of a virtual dataset as HDF5 is about to, which then shares them.
+
+    Some versions give fill values for a source that they cannot open or lock. Here that is an error.
+    """
+    paths = {
+        path: None
+        for low, high, own in stored.regions
+        if all(a < axis.stop and axis.start <= b for a, b, axis in zip(low, high, box, strict=False))
+        for path in own
+    }
+    locking = bool(paths) and bool(files.file(stored.path).id.get_access_plist().get_file_locking()[0])
+    held = [open_file(path, locking) for path in paths if path != stored.path]
+    yield
+    held.clear()
+
+
 def _slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(axis.start, axis.stop) for axis in box)
 
 
 def _read_through_h5py(files: OpenFiles, stored: StoredDataset, box: Box, out: Array) -> None:
     if (most := stored.most_at_once) is None:
-        _read_few_chunks_a_call(files, stored, box, out)
+        with sources_held(files, stored, box):
+            _read_few_chunks_a_call(files, stored, box, out)
         return
     steps = [range(0, len(axis), step) for axis, step in zip(box, most, strict=False)]
     for corner in itertools.product(*steps):
         within = tuple(slice(start, start + step) for start, step in zip(corner, most, strict=True))
         piece = tuple(axis[each] for axis, each in zip(box, within, strict=False))
-        _read_few_chunks_a_call(files, stored, piece + box[len(piece) :], out[within])
+        with sources_held(files, stored, piece):
+            _read_few_chunks_a_call(files, stored, piece + box[len(piece) :], out[within])
         files.close(stored.path)
 
 

@@ -13,6 +13,7 @@ from dataprovider.memory.copying import take_rows
 from dataprovider.sizes import KIB, MIB
 from dataprovider.sources import values
 from dataprovider.sources.hdf5.open_files import OpenFiles
+from dataprovider.sources.hdf5.problems import explain
 from dataprovider.sources.hdf5.reading import boxes
 from dataprovider.sources.hdf5.stored import Origin, StoredDataset
 
@@ -28,8 +29,8 @@ def reading(stored: StoredDataset, rows: Rows | range) -> Iterator[None]:
     except (OSError, RuntimeError, ValueError, KeyError) as error:
         which = f"{rows.start} to {rows.stop - 1}" if isinstance(rows, range) else some(sorted(set(rows.tolist())))
         raise DataError(
-            f"{stored.path}: {stored.name!r}, rows {which}, cannot be read: {error}. The file is probably corrupt "
-            "there; restore it, or leave these rows out with filter_function."
+            f"{stored.path}: {stored.name!r}, rows {which}, cannot be read: {explain(error)} "
+            "filter_function can leave these rows out."
         ) from None
 
 

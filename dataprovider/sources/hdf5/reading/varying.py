@@ -77,7 +77,8 @@ def _read_objects(files: OpenFiles, origin: Origin, rows: Rows | range) -> tuple
     """Ascending rows as h5py gives them, and the type of their elements: None for strings."""
     stored, member, base = origin.dataset, origin.member, origin.element
     assert stored is not None
-    with reading(stored, rows):
+    reached = () if origin.axis is None else (range(rows[0], rows[-1] + 1),)
+    with reading(stored, rows), boxes.sources_held(files, stored, reached):
         dataset = boxes.dataset_of(files, stored)
         element = dataset.dtype.base if member is None else dataset.dtype.base[member]
         own = dataset if member is None else dataset.fields(member)

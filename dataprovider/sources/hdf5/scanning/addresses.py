@@ -16,6 +16,11 @@ from dataprovider.sources.hdf5.stored import StoredDataset, chunk_grid
 _USER_BLOCK_COUNTED_FROM = (1, 14, 4)  # earlier versions of HDF5 leave it out of a chunk's address
 
 
+def first_chunk(dataset: Any) -> Any:
+    """None if none was ever written. Asking for a chunk is then unsafe: HDF5 returns an uninitialised size."""
+    return dataset.id.chunk_iter(lambda chunk: chunk) if hasattr(dataset.id, "chunk_iter") else None
+
+
 def list_chunks(stored: StoredDataset, dataset: Any) -> memoryview | None:
     """What `StoredDataset.chunk_table` reads, at 4 µs for a chunk. None where HDF5's list cannot be trusted."""
     assert stored.chunks is not None

@@ -27,6 +27,7 @@ class FoundField(Struct):
     field: Field
     info: FieldInfo
     examined: list[Examined] = []
+    datasets: list[Any] = []  # h5py's
     lengths: list[tuple[str, int]] = []  # the name and the rows of each dataset
     axis: int | None = 0
     row_shape: tuple[int, ...] | None = None  # of rows that `H5Writer` stored flat
@@ -68,7 +69,7 @@ def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -
         )
     blockwise = not info.varies and any(each.stored.route != "map" or axis for each in examined)
     info = FieldInfo(dtype, info.shape, field.ragged, blockwise)
-    return FoundField(field, info, examined=examined, lengths=lengths, axis=axis, row_shape=row_shape)
+    return FoundField(field, info, examined=examined, datasets=nodes, lengths=lengths, axis=axis, row_shape=row_shape)
 
 
 def columns_of(field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Columns:
@@ -194,5 +195,6 @@ def _attribute(where: str, node: Any, field: Field) -> Array:
     if -1 in shape or dtype == TEXT:
         raise DataError(f"{where} has a variable-length type, which makes no array.")
     out = np.empty((1, *shape), dtype)
-    values.select(value[None], columns_of(field, value.dtype, value.shape), out)
+    with np.errstate(invalid="ignore"):
+        values.select(value[None], columns_of(field, value.dtype, value.shape), out)
     return out.reshape(shape)

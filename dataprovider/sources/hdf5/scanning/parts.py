@@ -2,26 +2,22 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from dataprovider import machine
-from dataprovider.array_types import Array
 from dataprovider.errors import DataError, DataProviderError, combined
 from dataprovider.sizes import MIB, TIB, format_size
 from dataprovider.sources import records
 from dataprovider.sources.hdf5.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
-from dataprovider.sources.hdf5.reading import rows, varying
-from dataprovider.sources.hdf5.scanning import heap_sizes, order_sizes, storage
+from dataprovider.sources.hdf5.scanning import heap_sizes, meanings, order_sizes, storage
 from dataprovider.sources.hdf5.scanning.fields import FoundField, find_field
+from dataprovider.sources.hdf5.scanning.labels import labels_of
 from dataprovider.sources.hdf5.scanning.stored_arrays import stored_arrays
-from dataprovider.sources.labels import Labels, read_labels
 from dataprovider.sources.source import FieldInfo, Part
 from dataprovider.sources.stored import Storage
-from dataprovider.sources.stored_source import fill_views
 
 # A file that holds next to nothing is believed up to here.
 _MAX_SPARSE_ROWS, _MAX_SPARSE_BYTES, _MAX_SPARSE_LABELS = 1 << 32, 4 * TIB, 1 << 27
@@ -74,10 +70,13 @@ def scan_part(
         samples=_samples(fields, n_rows),
         checksum=zlib.crc32(repr(checksums).encode()),
         stamps=tuple(dict.fromkeys([*stamps, *depended_on])),
+        absent=tuple(path for each in found.values() for one in each.examined for path in one.absent),
     )
     if n_rows:
         _add_storage(files, part, {name: each for name, each in outputs.items() if name in infos}, row_bytes, n_parts)
-        part.labels = _labels(files, part, found[label]) if label else None
+        subjects = {repr(name): each for name, each in outputs.items()} | ({"the label": found[label]} if label else {})
+        part.meanings, part.doubts = meanings.meanings_of(subjects), tuple(meanings.doubts_of(subjects))
+        part.labels = labels_of(examiner, part, found[label], parallel.get(label, path), group) if label else None
     return part
 
 
@@ -141,33 +140,3 @@ def _add_storage(
             else:
                 layout.arrays[name] = replace(array, access="direct")
     part.key, part.storage = records.encode(origins), Storage(records.encode(layout), extents, sizes)
-
-
-def _labels(files: OpenFiles, part: Part, found: FoundField) -> Labels:
-    label, info = found.field, found.info
-    if (constant := found.constant) is not None:
-        return _constant_label(read_labels(lambda _: constant[None], 1, f"{part.name}: attribute {label.attribute!r}"))
-    if -1 in info.shape or info.nbytes > MIB:
-        raise DataError(f"{part.name}: {label.dataset!r} has rows of shape {info.shape}, which cannot be labels.")
-    layout, origins, _ = stored_arrays({"label": found}, part.stamps)
-    view = layout.views["label"]
-
-    def read(own: range) -> Any:
-        if info.varies:
-            return varying.read_varying(files, origins[view.terms[0].array], own)
-
-        def read_stored(arrays: Mapping[str, Array]) -> None:
-            for name, target in arrays.items():
-                rows.read_kept(files, origins[name], own, target)
-
-        out = np.empty((len(own), *info.shape), info.dtype)
-        fill_views(layout, [(view, out)], read_stored)
-        return out
-
-    return read_labels(read, part.n_rows, f"{part.name}: {label.dataset!r}", order_sizes.chunk_rows([found]))
-
-
-def _constant_label(one: Labels) -> Labels:
-    if one.codes is not None:  # a one-hot attribute
-        one.names.insert(0, one.names.pop(int(one.codes[0])))
-    return Labels(one.names, None)

@@ -4,7 +4,9 @@ import math
 import os
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -12,6 +14,7 @@ import numpy as np
 from msgspec import Struct
 
 from dataprovider.errors import DataError
+from dataprovider.files import maps
 from dataprovider.files.maps import opened
 from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import KIB, format_size
@@ -29,12 +32,16 @@ _CONVERTED = "its type in the file is not a NumPy type, so HDF5 converts it"
 
 
 class Examined(Struct):
+    """A dataset, and what the scan has found out beside the way to its bytes."""
+
     stored: StoredDataset
-    reason: str  # for the route
     stamps: list[Stamp]  # of every file that it depends on
-    checksum: int
-    sparse: bool  # far more is declared than the files hold
+    reason: str = ""  # for the route
+    checksum: int = 0
+    sparse: bool = False  # far more is declared than the files hold
     raw: StoredDataset | None = None  # of a type that varies in length; see `raw_records`
+    absent: list[str] = []  # as in `Part`
+    doubts: list[tuple[str, str]] = []
 
 
 class Examiner:
@@ -58,85 +65,122 @@ class Examiner:
             dtype = dataset.dtype
         except (TypeError, ValueError) as error:
             raise DataError(f"{where} has a type that h5py cannot read: {error}") from None
-        space = (0,) if dataset.shape is None else dataset.shape
-        shape, nbytes = (*space, *dtype.shape), math.prod(space) * dtype.itemsize
-        real = os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset.id)))
-        holder = stamp if real == os.path.abspath(path) else Stamp.of(real)
+        real = os.fsdecode(h5py.h5f.get_name(dataset.id))
+        holder = stamp if real == path else self.stamp_of(str(Path(real).absolute()))
         plist = dataset.id.get_create_plist()
-        layout, stamps = plist.get_layout(), [stamp, holder]
-        chunks = (*plist.get_chunk(), *dtype.shape) if layout == h5py.h5d.CHUNKED else None
-        pipeline = _pipeline(plist)
-        stored = StoredDataset(
-            path, name, dtype.base, shape, len(space), "h5py", holder, chunks=chunks, pipeline=pipeline
-        )
-        sample = b""
+        layout = plist.get_layout()
+        mappings = virtual.mappings_of(self.files, where, dataset, holder.path) if layout == h5py.h5d.VIRTUAL else None
+        space = mappings.shape if mappings else dataset.shape
+        space = (0,) if space is None else space
+        stored = StoredDataset(path, name, dtype.base, (*space, *dtype.shape), len(space), "h5py", holder)
+        stored.pipeline = _pipeline(plist)
 
-        if layout == h5py.h5d.VIRTUAL:
-            mappings = virtual.mappings_of(self.files, where, dataset, holder.path)
-            sources = [self.examine(*each) for each in mappings.sources]
-            stamps += [each for source in sources for each in source.stamps]
-            stored.pipeline = pipeline = tuple({each: None for source in sources for each in source.stored.pipeline})
-            stored.chunks = next((s.stored.chunks for s in sources if len(s.stored.shape) == len(shape)), None)
-            sample = repr([source.checksum for source in sources]).encode()
-            reason = "it is virtual"
-            if len({each.path for each in stamps}) > _VIRTUAL_FILES:
-                stored.most_at_once = tuple(length * _VIRTUAL_FILES for length in mappings.least_extent)
-            if mappings.pieces and not dtype.hasobject:
-                stored.route, reason = "pieces", "it is virtual, and made of whole rows"
-                stored.sources, stored.pieces = tuple(source.stored for source in sources), mappings.pieces
+        found = Examined(stored, [stamp, holder])
+        if mappings:
+            sample = self._virtual(found, dataset, mappings)
         elif plist.get_external_count():
-            reason = "its bytes are in external files"
-            stored.external_folder, external = _external_files(where, plist, real, nbytes)
-            stamps += external
-            sample = _ends(external[0].path, plist.get_external(0)[1], min(nbytes, plist.get_external(0)[2]))
+            found.reason = "its bytes are in external files"
+            stored.external_folder, external = _external_files(where, plist, holder.path, stored.nbytes)
+            found.stamps += external
+            sample = _ends(external[0].path, plist.get_external(0)[1], min(stored.nbytes, plist.get_external(0)[2]))
         elif layout == h5py.h5d.COMPACT:
-            reason = "it is stored in its header"
-            sample = b"" if dtype.hasobject or not nbytes else np.asarray(dataset[()]).tobytes()
-        elif chunks is None:
-            # Behind a user block, storage that was never allocated has an offset all the same.
-            if written := nbytes > 0 and dataset.id.get_storage_size() > 0:
-                stored.offset = offset = dataset.id.get_offset()
-                if not dtype.hasobject and offset + dataset.id.get_storage_size() > holder.size:
-                    raise DataError(f"{where} reaches beyond the end of the file, which is truncated or corrupt.")
-                sample = _ends(real, offset, dataset.id.get_storage_size())
-            reason = _needs_conversion(dataset) or ("" if written else "it was never written")
-            if not reason:
-                stored.route, reason = "map", "it is contiguous and uncompressed"
+            found.reason = "it is stored in its header"
+            sample = b"" if dtype.hasobject or not stored.nbytes else np.asarray(dataset[()]).tobytes()
+        elif layout == h5py.h5d.CHUNKED:
+            stored.chunks = (*plist.get_chunk(), *dtype.shape)
+            sample = self._chunked(found, dataset)
         else:
-            # Asking for one chunk is unsafe while none was ever written: HDF5 then returns an uninitialised size.
-            first = dataset.id.chunk_iter(lambda chunk: chunk) if hasattr(dataset.id, "chunk_iter") and nbytes else None
-            if first is not None and first.size <= holder.size:
-                sample = dataset.id.read_direct_chunk(first.chunk_offset)[1]
-            reason = _needs_conversion(dataset) or _needs_library(
-                pipeline, math.prod(chunks) * dtype.base.itemsize, first
-            )
-            if not reason:
-                stored.route, reason = "chunks", "its chunks are decoded directly"
-                self._list_chunks(stored, dataset)
+            sample = _contiguous(found, dataset, where)
+        _check_readable(found, dataset, where)
 
-        if stored.route == "h5py" and (missing := [number for number, _ in pipeline if not filters.available(number)]):
-            raise DataError(
-                f"{where} needs the HDF5 filter {filters.name_of(missing[0])}, which is not installed. Most filters "
-                "come with `pip install hdf5plugin`; for others, set HDF5_PLUGIN_PATH."
-            )
-        if reason == _CONVERTED and nbytes:
-            try:
-                dataset[(slice(1),) * len(space)]
-            except (OSError, TypeError) as error:
-                raise DataError(f"{where} has a type that h5py cannot read: {error}") from None
-        stamps = list(dict.fromkeys(stamps))
-        sparse = nbytes > _SPARSE * sum(each.size for each in stamps)
-        raw = raw_records.raw_form(stored, dataset) if dtype.hasobject else None
-        if raw and raw.chunks:
-            self._list_chunks(raw, dataset)
-        return Examined(stored, reason, stamps, zlib.crc32(sample), sparse, raw)
+        found.stamps, found.checksum = list(dict.fromkeys(found.stamps)), zlib.crc32(sample)
+        found.sparse = stored.nbytes > _SPARSE * sum(each.size for each in found.stamps)
+        found.raw = raw_records.raw_form(stored, dataset) if dtype.hasobject and maps.can_map(holder) else None
+        if found.raw and found.raw.chunks:
+            self._list_chunks(found.raw, dataset)
+        return found
+
+    # Each of these chooses the route, and returns some of the dataset's bytes for its checksum.
+
+    def _virtual(self, found: Examined, dataset: Any, mappings: virtual.Mappings) -> bytes:
+        stored, sources = found.stored, [self.examine(*each) for each in mappings.sources]
+        found.stamps += [each for source in sources for each in source.stamps]
+        found.absent = [*mappings.absent, *(each for source in sources for each in source.absent)]
+        found.doubts = [*mappings.doubts, *(each for source in sources for each in source.doubts)]
+        stored.pipeline = tuple({each: None for source in sources for each in source.stored.pipeline})
+        numbered = mappings.numbered  # the order of such a dataset is cut without regard to its sources' chunks
+        alike = (each.stored.chunks for each in sources if len(each.stored.shape) == len(stored.shape) and not numbered)
+        stored.chunks = next(alike, None)
+        if mappings.pieces and not stored.dtype.hasobject:
+            stored.route, found.reason = "pieces", "it is virtual, and made of whole rows"
+            stored.sources, stored.pieces = tuple(source.stored for source in sources), mappings.pieces
+        else:
+            found.reason = "it is virtual"
+            paths = [tuple(stamp.path for stamp in source.stamps) for source in sources]
+            stored.regions = tuple((low, high, paths[number]) for low, high, number in mappings.bounds)
+            if dataset.shape != mappings.shape:
+                raise DataError(
+                    f"{stored.path}: {stored.name!r} is virtual, and HDF5 cannot open its {len(sources):,} sources at "
+                    "once. Raise ulimit -n, or read the sources themselves."
+                )
+            if len({each.path for each in found.stamps}) > _VIRTUAL_FILES and not numbered:
+                lengths = np.array([np.subtract(high, low) + 1 for low, high, _ in mappings.bounds])
+                stored.most_at_once = tuple((lengths.min(axis=0) * _VIRTUAL_FILES).tolist())
+        return b"[]" if numbered else repr([source.checksum for source in sources]).encode()
+
+    def _chunked(self, found: Examined, dataset: Any) -> bytes:
+        stored = found.stored
+        assert stored.chunks is not None
+        first = addresses.first_chunk(dataset) if stored.nbytes else None
+        chunk_bytes = math.prod(stored.chunks) * stored.dtype.itemsize
+        found.reason = _needs_conversion(dataset) or _needs_library(stored.pipeline, chunk_bytes, first)
+        if not found.reason:
+            stored.route, found.reason = "chunks", "its chunks are decoded directly"
+            self._list_chunks(stored, dataset)
+        if first is None or first.size > stored.holder.size:
+            return b""
+        with suppress(RuntimeError):  # an index that turns its axes names another chunk, which may be absent
+            sample: bytes = dataset.id.read_direct_chunk(first.chunk_offset)[1]
+            return sample
+        return b""
 
     def _list_chunks(self, stored: StoredDataset, dataset: Any) -> None:
         assert stored.chunks is not None
         count = math.prod(chunk_grid(stored.shape[: stored.rank], stored.chunks))
-        if count <= self._chunks_left:
+        if count <= self._chunks_left and maps.can_map(stored.holder):
             self._chunks_left -= count
             stored.chunk_list = addresses.list_chunks(stored, dataset)
+
+
+def _contiguous(found: Examined, dataset: Any, where: str) -> bytes:
+    stored, size = found.stored, dataset.id.get_storage_size()
+    # Behind a user block, storage that was never allocated has an offset all the same.
+    if not (stored.nbytes and size):
+        found.reason = _needs_conversion(dataset) or "it was never written"
+        return b""
+    stored.offset = dataset.id.get_offset()
+    if not stored.dtype.hasobject and stored.offset + size > stored.holder.size:
+        raise DataError(f"{where} reaches beyond the end of the file, which is truncated or damaged.")
+    found.reason = _needs_conversion(dataset) or (
+        "" if maps.can_map(stored.holder) else "ulimit -v forbids a map of it"
+    )
+    if not found.reason:
+        stored.route, found.reason = "map", "it is contiguous and uncompressed"
+    return _ends(stored.holder.path, stored.offset, size)
+
+
+def _check_readable(found: Examined, dataset: Any, where: str) -> None:
+    stored = found.stored
+    if stored.route == "h5py" and (missing := [n for n, _ in stored.pipeline if not filters.available(n)]):
+        raise DataError(
+            f"{where} needs the HDF5 filter {filters.name_of(missing[0])}, which is not installed. Most filters "
+            "come with `pip install hdf5plugin`; for others, set HDF5_PLUGIN_PATH."
+        )
+    if found.reason == _CONVERTED and stored.nbytes:
+        try:
+            dataset[(slice(1),) * stored.rank]
+        except (OSError, TypeError) as error:
+            raise DataError(f"{where} has a type that h5py cannot read: {error}") from None
 
 
 def declared(stored: StoredDataset) -> str:
@@ -175,7 +219,7 @@ def _external_files(where: str, plist: Any, path: str, nbytes: int) -> tuple[str
     """HDF5 looks for external storage from the working folder. Beside the file is where people expect it."""
     entries = [plist.get_external(index) for index in range(plist.get_external_count())]
     prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", os.path.dirname(path))
-    folders = [os.path.abspath(prefix)] if prefix else [os.path.dirname(path), os.getcwd()]
+    folders = [str(Path(prefix).absolute())] if prefix else [os.path.dirname(path), os.getcwd()]
     first = os.fsdecode(entries[0][0])
     folder = next((each for each in folders if os.path.exists(os.path.join(each, first))), folders[0])
     stamps: list[Stamp] = []

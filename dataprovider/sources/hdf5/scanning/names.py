@@ -1,0 +1,95 @@
+"""What the conventions of common formats say a dataset's numbers and columns stand for."""
+
+import pickletools
+import posixpath
+import re
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dataprovider.sources import values
+from dataprovider.sources.hdf5.open_files import child
+
+_PANDAS_BLOCK = re.compile(r"(block\d+)_values")
+_PACKING = ("scale_factor", "add_offset")
+
+
+def attribute(node: Any, name: str) -> Any:
+    """None if there is none. Bytes come as text."""
+    value = node.attrs[name] if h5py.h5a.exists(node.id, name.encode()) else None
+    return values.text(value) if isinstance(value, bytes) else value
+
+
+def as_names(stored: Any) -> list[str]:
+    """The entries of a dataset or an array."""
+    return [str(values.text(each)) for each in np.ravel(stored[()]).tolist()]
+
+
+def pickled_names(data: bytes) -> list[str]:
+    """The strings and integers in a pickled list. The pickle is only parsed, and never run."""
+    literals = ("UNICODE", "STRING", "INT", "INT1", "INT2", "LONG", "LONG1", "UNICODE8", "FLOAT")
+    return [str(value) for code, value, _ in pickletools.genops(data) if code.name.endswith(literals)]
+
+
+def codes_of(dataset: Any, member: str | None) -> tuple[str, dict[int, str]] | None:
+    """A word for them, and the name of each code of a dataset or of one of its members."""
+    dtype = dataset.dtype.base if member is None else dataset.dtype.base[member].base
+    if dtype.kind not in "iu":
+        return None
+    if members := h5py.check_enum_dtype(dtype):
+        return "enum members", {number: str(values.text(name)) for name, number in members.items()}
+    name = posixpath.basename(str(dataset.name))
+    categories = None
+    if name == "codes":
+        categories = child(dataset.parent, "categories")
+    elif name == "table" and member and (frame := child(dataset.parent, f"meta/{member}/meta/table")) is not None:
+        categories = frame.fields("values")
+    elif h5py.h5a.get_num_attrs(dataset.id):
+        if isinstance(reference := attribute(dataset, "categories"), h5py.Reference):  # AnnData before 0.8
+            categories = dataset.file[reference]
+        elif isinstance(words := attribute(dataset, "flag_meanings"), str) and "flag_values" in dataset.attrs:
+            return "flag_meanings", dict(
+                zip(np.ravel(dataset.attrs["flag_values"]).tolist(), words.split(), strict=False)
+            )
+    return (
+        None
+        if categories is None or isinstance(categories, h5py.Group)
+        else ("categories", dict(enumerate(as_names(categories))))
+    )
+
+
+def columns_of(node: Any, member: str | None = None) -> tuple[str, list[str]] | None:
+    """A word for them, and the name of each column of a matrix, or of one member of a pandas table."""
+    folder, name = posixpath.split(str(node.name))
+    if member is not None:
+        pickled = node.attrs.get(f"{member}_kind") if name == "table" and member.startswith("values_block") else None
+        return None if pickled is None else ("columns", pickled_names(bytes(pickled)))
+    if (block := _PANDAS_BLOCK.fullmatch(name)) and (items := child(node.parent, f"{block[1]}_items")) is not None:
+        return "columns", as_names(items)
+    if name == "X" or posixpath.basename(folder) == "layers":
+        var = child(node.parent if name == "X" else node.parent.parent, "var")
+        return None if (found := _index_of(var)) is None else ("var names", as_names(found))
+    return None
+
+
+def _index_of(frame: Any) -> Any:
+    """Of one of AnnData's data frames."""
+    if isinstance(frame, h5py.Dataset):  # before 0.7
+        return frame.fields("index") if "index" in (frame.dtype.names or ()) else None
+    index = None if frame is None else child(frame, str(attribute(frame, "_index") or "_index"))
+    return child(index, "values") if isinstance(index, h5py.Group) else index
+
+
+def packing_of(dataset: Any) -> tuple[float, float] | None:
+    """netCDF's scale and offset, unless they change nothing."""
+    if not h5py.h5a.get_num_attrs(dataset.id):
+        return None
+    given = [
+        np.ravel(default if (value := attribute(dataset, name)) is None else value)
+        for name, default in zip(_PACKING, (1, 0), strict=True)
+    ]
+    if not all(each.size == 1 and each.dtype.kind in "iuf" for each in given):
+        return None
+    scale, offset = (float(each[0]) for each in given)
+    return None if (scale, offset) == (1, 0) else (scale, offset)

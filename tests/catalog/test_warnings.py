@@ -1,0 +1,116 @@
+"""A warning comes once, in the training job, with its cure. Every other test fails on any warning."""
+
+import csv
+import re
+
+import h5py
+import numpy as np
+import pytest
+
+import dataprovider as dp
+from tests.support import cli, everything, write
+
+GZIP = dict(compression="gzip", compression_opts=1)
+
+
+def warning_of(sources, **options):
+    with pytest.warns(UserWarning) as told:
+        everything(sources, **options)
+    assert len(told) == 1
+    return str(told[0].message)
+
+
+def test_a_warning_points_at_the_job_and_is_not_repeated(tmp_path):
+    source = dp.H5Source(write(tmp_path / "a.h5", x=np.arange(99)), dp.Field("x", window=3), split=(0, 0.5))
+    with pytest.warns(UserWarning, match="overlap.*split_by='range'") as told:
+        provider = dp.DataProvider(source, batch_size=9, n_generators=2)
+        for _ in range(2):
+            with provider:
+                list(provider)
+    assert [each.filename for each in told] == [__file__]
+
+
+def test_only_samples_that_share_stored_rows_leak(tmp_path):
+    path = write(tmp_path / "a.h5", x=np.arange(99), y=np.arange(99))
+    assert "overlap" in warning_of(dp.H5Source(path, {"a": "x", "b": dp.Field("x", offset=1)}, split=(0, 0.5)))
+    everything(dp.H5Source(path, ["x", dp.Field("y", offset=1)], split=(0, 0.5)))
+
+
+@pytest.mark.parametrize("twin", ["fruit ", "Fruit", "\ufefffruit"])
+def test_classes_that_differ_only_in_form(twin):
+    source = dp.ArraySource({"x": range(3)}, label=["fruit", twin, "nut"])
+    assert "differ only by" in warning_of(source)
+    assert everything(source, class_index_map={"fruit": 0, twin: 0, "nut": 1}).class_index.tolist() == [0, 0, 1]
+
+
+def test_normal_forms_differ_but_letters_of_two_cases_are_ordinary():
+    assert "differ only by" in warning_of(dp.ArraySource({"x": range(2)}, label=["caf\xe9", "cafe\u0301"]))
+    everything(dp.ArraySource({"x": range(2)}, label=["a", "A"]))
+
+
+def test_integer_class_names_out_of_order():
+    def sources(*names):
+        return [dp.ArraySource({"x": [name]}, class_name=name) for name in names]
+
+    assert "The class 1 has the index 0" in warning_of(sources(1, 0), make_class_index=True)
+    everything(sources(1, 0))
+    everything(sources(1, 2), make_class_index=True)
+
+
+def test_packed_values_that_are_only_cast(tmp_path):
+    for number in range(5):
+        with h5py.File(write(tmp_path / f"{number}.nc", t=np.ones(4, "i2")), "a") as file:
+            file["t"].attrs.update(scale_factor=[0.1], add_offset=[270.0 + number])
+    assert re.search("and 2 more: .*unpack=True", warning_of(dp.H5Source(tmp_path, dp.Field("t", dtype="f4"))))
+    assert "scales of 't'" in warning_of(dp.H5Source(tmp_path, "t"))
+    everything(dp.H5Source(tmp_path, [dp.Field("t", dtype="f4"), dp.Field("t", attribute="add_offset")]))
+    assert "scale_factor" in cli("inspect", tmp_path / "0.nc").stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "spans"),
+    [
+        ('1,"two\nlines"\n2,x\n', True),
+        ('"a\r\n\r\n""b""",1\r\n', True),
+        ('1,"a ""b"""\n2,5" disk\n3,"open\n4,x\n', False),
+    ],
+)
+def test_a_csv_record_that_spans_lines(tmp_path, text, spans):
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    source = dp.TextSource(tmp_path / "a.csv", lambda line: [{"first": next(csv.reader([line]))[0]}])
+    assert "a.csv, line 1: a quoted value" in warning_of(source) if spans else len(everything(source).first) == 4
+
+
+def test_inspect_tells_of_rows_that_were_never_written(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (1000, 8), "f4", chunks=(10, 8))[:400] = 1
+        file.create_dataset("y", (1000,), "f4")
+    output = cli("inspect", tmp_path / "a.h5").stdout
+    assert "x: 60.0% of it, about 600 of its 1,000 rows, was never" in output and "y: 100.0%" in output
+
+
+@pytest.fixture
+def sorted_classes(tmp_path):
+    """A chunk of 4 KiB for each of 1,000 classes."""
+    labels = np.arange(64_000) // 64
+    write(tmp_path / "x.h5", GZIP | dict(chunks=(64, 16)), x=np.zeros((len(labels), 16), "f4"))
+    write(tmp_path / "y.h5", sorted=labels, mixed=np.random.default_rng(0).permutation(labels), few=labels // 100)
+    return lambda name: dp.H5Source(tmp_path / "x.h5", "x", label=dp.Field(name, file=tmp_path / "y.h5"))
+
+
+@pytest.mark.parametrize(("weights", "words"), [(None, "clumped"), ("balanced", "again and again")])
+def test_many_sorted_classes_and_a_small_shuffle_window(sorted_classes, weights, words):
+    options = dict(shuffle=True, batch_size=100, shuffle_window="256KiB", class_weights=weights)
+    message = warning_of(sorted_classes("sorted"), **options)
+    assert words in message and "pack" in message
+    everything(sorted_classes("sorted"), **options | dict(shuffle_window=re.search(r"window='(\d+MiB)'", message)[1]))
+    everything(sorted_classes("mixed"), **options)
+    everything(sorted_classes("few"), **options)
+
+
+def test_the_cache_stays_within_two_shuffle_windows_for_many_classes(tmp_path):
+    path = write(tmp_path / "a.h5", GZIP | dict(chunks=(64, 16)), x=np.zeros((640, 16), "f4"))
+    sources = [dp.H5Source(path, "x", class_name=number) for number in range(40)]
+    options = dict(batch_size=80, shuffle_window="64KiB", class_weights="balanced", n_readers=1)
+    with pytest.warns(UserWarning, match="40 weighted classes"), dp.DataProvider(sources, **options) as provider:
+        assert len(provider[0].x) == 80 and provider.statistics().cache_bytes == 128 << 10

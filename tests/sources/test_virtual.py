@@ -1,0 +1,122 @@
+"""Virtual datasets never give fill values for a source that is missing, short or out of reach."""
+
+import resource
+
+import h5py
+import numpy as np
+import pytest
+
+import dataprovider as dp
+from tests.support import everything, output_of, python, write
+
+ENDLESS = h5py.h5s.UNLIMITED
+
+
+def endless_space(width):
+    return h5py.h5s.create_simple((0, width), (ENDLESS, width))
+
+
+def create(path, plist, width):
+    with h5py.File(path, "w", libver="latest") as file:
+        h5py.h5d.create(file.id, b"x", h5py.h5t.NATIVE_INT64, endless_space(width), plist)
+    return path
+
+
+def numbered_series(folder, stems, side_by_side=False):
+    """Files of two rows: those of each stem in turn, or in columns of their own."""
+    plist, width = h5py.h5p.create(h5py.h5p.DATASET_CREATE), 3 * len(stems) if side_by_side else 3
+    for index, stem in enumerate(stems):
+        start, stride = ((0, 3 * index), 2) if side_by_side else ((2 * index, 0), 2 * len(stems))
+        (target := endless_space(width)).select_hyperslab(start, (ENDLESS, 1), (stride, 1), (2, 3))
+        plist.set_virtual(target, f"{stem}%b.h5".encode(), b"x", h5py.h5s.create_simple((2, 3)))
+    return create(folder / "all.vds", plist, width)
+
+
+def growing(folder, stems):
+    """Sources that may grow, and whose rows take turns."""
+    plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    for index, stem in enumerate(stems):
+        (target := endless_space(3)).select_hyperslab((index, 0), (ENDLESS, 1), (len(stems), 1), (1, 3))
+        (source := endless_space(3)).select_hyperslab((0, 0), (1, 1), (1, 1), (ENDLESS, 3))
+        plist.set_virtual(target, f"{stem}.h5".encode(), b"x", source)
+    return create(folder / "all.vds", plist, 3)
+
+
+def sources(folder, *names, rows=2):
+    for name in names:
+        write(folder / f"{name}.h5", x=np.random.default_rng(list(name.encode())).integers(1, 999, (rows, 3)))
+
+
+def assert_equal_to_h5py(path):
+    got = everything(dp.H5Source(path, "x")).x
+    with h5py.File(path) as file:
+        assert got.all() and np.array_equal(got, file["x"][:])
+
+
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_a_numbered_series_needs_all_its_files(tmp_path, side_by_side):
+    sources(tmp_path, "a0", "a1", "a2", "b0", "b2")
+    path = numbered_series(tmp_path, "ab", side_by_side)
+    with pytest.raises(dp.DataError, match=r"b1\.h5 is missing"):
+        everything(dp.H5Source(path, "x"))
+    sources(tmp_path, "b1", rows=1)
+    with pytest.raises(dp.DataError, match=r"b1\.h5 has the shape \(1, 3\)"):
+        everything(dp.H5Source(path, "x"))
+    sources(tmp_path, "b1")
+    assert_equal_to_h5py(path)
+
+
+def test_a_series_that_ends_at_a_gap_warns(tmp_path):
+    sources(tmp_path, "a0", "a2")
+    with pytest.warns(UserWarning, match=r"a1\.h5.*missing from a numbered series"):
+        assert_equal_to_h5py(numbered_series(tmp_path, "a"))
+
+
+def test_unlimited_sources_must_be_equally_long(tmp_path):
+    sources(tmp_path, "a", rows=5), sources(tmp_path, "b", rows=4)
+    assert_equal_to_h5py(path := growing(tmp_path, "ab"))
+    sources(tmp_path, "b", rows=3)
+    with pytest.raises(dp.DataError, match=r"b\.h5 is shorter"):
+        everything(dp.H5Source(path, "x"))
+    assert_equal_to_h5py(growing(tmp_path, "a"))
+
+
+def test_a_new_or_replaced_source_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr("dataprovider.catalog.scan_cache._WORTH_PARTS", 1)
+    sources(tmp_path, "a0", "a1")
+    assert_equal_to_h5py(path := numbered_series(tmp_path, "a"))
+    sources(tmp_path, "a2")
+    assert_equal_to_h5py(path)
+    with dp.DataProvider(dp.H5Source(path, "x"), batch_size=6, n_readers=0) as provider:
+        (tmp_path / "a1.h5").unlink()
+        with pytest.raises(dp.DataError, match=r"a1\.h5"):
+            provider[0]
+
+
+@pytest.mark.parametrize(("side_by_side", "printed"), [(False, "400 True"), (True, "ulimit -n")])
+def test_more_sources_than_descriptors(tmp_path, side_by_side, printed):
+    sources(tmp_path, *(f"{stem}{number}" for stem in "ab" for number in range(100)))
+    code = """
+        import sys, dataprovider as dp
+        try:
+            x = dp.DataProvider([[sys.argv[1], "x"]], batch_size=999)[0].x
+            print(len(x), x.all())
+        except dp.DataError as error:
+            print(error)
+    """
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+
+    assert printed in output_of(python(code, numbered_series(tmp_path, "ab", side_by_side), preexec_fn=limit))
+
+
+def test_a_source_that_cannot_be_locked_is_an_error(tmp_path):
+    sources(tmp_path, "a", "b")
+    code = "import fcntl, sys; fcntl.flock(file := open(sys.argv[1]), fcntl.LOCK_EX); print(flush=True); input()"
+    with dp.DataProvider(dp.H5Source(growing(tmp_path, "ab"), "x"), batch_size=4, n_readers=0) as provider:
+        with python(code, tmp_path / "b.h5") as holder:
+            holder.stdout.readline()
+            with pytest.raises(dp.DataError, match="still open for writing|unable to lock"):
+                provider[0]
+            holder.communicate("\n")
