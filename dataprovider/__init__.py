@@ -9,7 +9,7 @@ from dataprovider.provider import DataProvider
 from dataprovider.service import connect
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.dataset import DatasetSource
-from dataprovider.sources.hdf5.field import Field
+from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.source import FieldInfo, Part, Source

@@ -2,11 +2,14 @@
 
 import difflib
 import re
+import reprlib
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 
 _MAX_CAUSES, _MAX_EXAMPLES, _MAX_EXAMPLE_CHARACTERS = 16, 3, 2500
 _PARTICULARS = re.compile(r"(?<!\S)(/|\w+://)\S+|(?<=')[^' ]*/|\d[\d,.]*")  # paths, groups and numbers
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 120
 _QUOTED = re.compile(r"'[^']*'")
 
 
@@ -44,6 +47,11 @@ def some(items: Sequence[object], most: int = 8) -> str:
     """The first few of `items`, for a message."""
     shown = ", ".join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def shown(value: object) -> str:
+    """A bad argument, which may be huge."""
+    return clipped(_SHORT.repr(value), 200)
 
 
 def clipped(text: str, most: int) -> str:

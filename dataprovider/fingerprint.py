@@ -6,7 +6,9 @@ known by its name. A user's own is followed into its helpers, classes, modules a
 
 import copyreg
 import dis
+import enum
 import hashlib
+import importlib.util
 import itertools
 import os
 import re
@@ -17,15 +19,18 @@ import types
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 _HEAP_TYPE = 1 << 9  # a class that was made while the program ran
+_MAX_PATHS = 2000  # strings that are tried as relative paths
 _PLAIN = (str, bytes, int, float, complex, bool, type(None), range, type(...))
 # What Python and its libraries note in a class, and may note differently in two processes.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__module__", "__doc__", "__firstlineno__", "_abc_impl"}
 _BOOKKEEPING |= {"__annotations__", "__dataclass_fields__", "__orig_bases__", "__parameters__", "__annotate_func__"}
+_CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
 
 
 def fingerprint_of(value: Any) -> str:
@@ -44,8 +49,12 @@ class _Digests:
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[object, bytes]] = {}  # by `id`, which the value in here keeps unique
+        self._paths_left = _MAX_PATHS
 
     def of(self, value: Any) -> bytes:
+        if type(value) is str and self._paths_left:
+            self._paths_left -= 1
+            value = os.path.abspath(value) if os.path.lexists(value) else value  # it means another file elsewhere
         if type(value) in _PLAIN:
             return f"{value!a},".encode()
         if id(value) not in self._known:
@@ -67,7 +76,9 @@ class _Digests:
             yield from value
         elif kind in (dict, types.MappingProxyType):
             yield from value.items()
-        elif kind in (set, frozenset):
+        elif isinstance(value, os.PathLike):
+            yield os.fsdecode(value)
+        elif isinstance(value, set | frozenset):
             yield from sorted(_Digests().of(each) for each in value)
         elif isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
             yield from (repr(value.dtype), value.shape)
@@ -75,8 +86,12 @@ class _Digests:
                 value.tolist() if value.dtype.hasobject else np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
             )
         elif torch and isinstance(value, torch.Tensor):
-            dense = value.detach().cpu().to_dense().reshape(-1).contiguous()
+            dense = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().to_dense().reshape(-1))
             yield from (str(value.dtype), tuple(value.shape), dense.view(torch.uint8).numpy())
+        elif _draws_globally(value):
+            yield value.__name__
+        elif kind is np.ufunc and "vectorized" in value.__name__:  # it hides its function
+            yield os.urandom(8)
         elif kind is types.MethodType:
             yield from (value.__func__, value.__self__)
         elif kind in (staticmethod, classmethod):
@@ -97,16 +112,20 @@ def _parts_of_code(value: Any) -> Iterator[Any]:
             with suppress(ValueError):  # not assigned yet
                 yield cell.cell_contents
         yield from _globals(value) if is_users else [value.__module__]
+    elif isinstance(value, enum.EnumType):
+        yield from ((name, member.value) for name, member in value.__members__.items())  # type: ignore[var-annotated]
     elif isinstance(value, type) and is_users:
         yield from value.__bases__
         yield from ((name, each) for name, each in sorted(vars(value).items()) if name not in _BOOKKEEPING)
+    elif is_users:
+        yield from ((name, each) for name, each in sorted(vars(value).items()) if not name.startswith("__"))
     else:
         yield from (getattr(module, "__name__", None), getattr(value, "__qualname__", None))
 
 
 def _parts_of_object(value: Any) -> Iterator[Any]:
     """What pickling would keep of it. What cannot be pickled is known by how it prints, less any address."""
-    yield type(value)
+    yield from _class_of_instance(type(value))
     yield getattr(value, "__dict__", {}).get("__wrapped__")
     try:
         reducer = copyreg.dispatch_table.get(type(value))
@@ -115,10 +134,31 @@ def _parts_of_object(value: Any) -> Iterator[Any]:
         yield from (re.sub(r"0x[0-9a-f]+", "", repr(value)), getattr(value, "__dict__", None))
         return
     for part in [reduced] if isinstance(reduced, str) else reduced:
+        if isinstance(part, tuple):
+            part = tuple(each for each in part if each is not type(value))
+        if part is type(value):
+            continue
         if isinstance(part, Iterator):
             yield list(part)
         else:
             yield sorted(part.items(), key=lambda pair: str(pair[0])) if type(part) is dict else part
+
+
+def _class_of_instance(kind: type) -> Iterator[Any]:
+    """Without its constructors, which have run already. They often name the rank, if only to print."""
+    for base in kind.__mro__:
+        module = sys.modules.get(base.__module__)
+        if isinstance(base, enum.EnumType) or (not _is_users(module) and _can_be_imported(base, module)):
+            yield base
+        else:
+            yield from (pair for pair in sorted(vars(base).items()) if pair[0] not in _BOOKKEEPING | _CONSTRUCTORS)
+
+
+def _draws_globally(value: Any) -> bool:
+    """Such as `random.random`. The global generators are seeded for each batch, so their state is no matter."""
+    if not isinstance(value, types.MethodType | types.BuiltinMethodType):
+        return False
+    return any(getattr(sys.modules.get(name), value.__name__, None) == value for name in ("random", "numpy.random"))
 
 
 def _globals(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -128,20 +168,40 @@ def _globals(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for at, step in enumerate(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in function.__globals__:
+            if step.opname == "IMPORT_NAME":
+                yield step.argval, _source_of(step.argval)
+            elif (
+                step.opname == "LOAD_CONST"
+                and isinstance(step.argval, str)
+                and {"environ", "getenv"} & {*code.co_names}
+            ):
+                yield step.argval, os.environ.get(step.argval)
+            elif step.opname == "LOAD_GLOBAL" and step.argval in ("eval", "exec", "globals"):
+                yield step.argval, os.urandom(8)
+            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in function.__globals__:
                 chain = itertools.takewhile(lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD"), steps[at + 1 :])
                 yield from _followed(step.argval, function.__globals__[step.argval], [each.argval for each in chain])
+
+
+def _source_of(module: str) -> bytes | None:
+    """Of a user's module that a function imports only when it runs."""
+    top, *inner = module.split(".")
+    with suppress(ImportError, ValueError, OSError):
+        spec = importlib.util.find_spec(top)
+        if spec and spec.origin and not os.path.realpath(spec.origin).startswith(_library_folders()):
+            own = Path(spec.origin).parent.joinpath(*inner).with_suffix(".py") if inner else Path(spec.origin)
+            return own.read_bytes()
+    return None
 
 
 def _followed(name: str, value: Any, attributes: list[str]) -> Iterator[tuple[str, Any]]:
     for attribute in attributes:
         own = getattr(value, "__dict__", {})
-        if attribute not in own or callable(value) or (isinstance(value, types.ModuleType) and not _is_users(value)):
+        is_method = isinstance(value, type) and hasattr(own.get(attribute), "__get__")
+        if attribute not in own or is_method or (isinstance(value, types.ModuleType) and not _is_users(value)):
             break
         name, value = attribute, own[attribute]
-    if isinstance(value, types.ModuleType) and _is_users(value):  # it is passed on as a whole
-        yield from ((key, each) for key, each in sorted(vars(value).items()) if not key.startswith("__"))
-    elif name != "__name__":
+    if name != "__name__":
         yield name, value
 
 

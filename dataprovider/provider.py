@@ -74,6 +74,7 @@ class DataProvider(GeneratorHandle):
         **misspelt: Any,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in options.NAMES} | misspelt
+        self._given = given | {"sources": sources}
         resolved, given["class_weights"] = specifications.resolve(sources, class_weights)
         shard = launcher.shard_option(given.pop("rank"), given.pop("world_size"))
         checked, functions = options.check(given)
@@ -165,8 +166,7 @@ class DataProvider(GeneratorHandle):
         return self._positions[0]
 
     def _option_in_force(self, name: str) -> Any:
-        recipe = vars(self).get("_recipe")
-        return UNKNOWN if recipe is None else getattr(recipe.options, name, getattr(recipe.functions, name, None))
+        return vars(self).get("_given", {}).get(name, UNKNOWN)
 
     def __enter__(self) -> Self:
         return self.start()

@@ -1,7 +1,7 @@
 from tests.support import output_of, python
 
 CODE = """
-    import argparse, dataclasses, datetime, enum, functools, logging, pathlib, re, sys, threading
+    import argparse, dataclasses, datetime, enum, functools, logging, os, pathlib, re, sys, threading
     import numpy as np, dataprovider as dp, settings
     from dataprovider.fingerprint import fingerprint_of
     SCALE, arguments = int(sys.argv[1]), argparse.Namespace(scale=sys.argv[1], rank=sys.argv[2])
@@ -14,6 +14,7 @@ CODE = """
 
     nested = Step([Step({"augment": {"p": [SCALE]}})])
     bound = functools.partial(print, file=pathlib.Path(sys.argv[1]))
+    os.environ["FACTOR"] = sys.argv[1]
     settings.scale, settings.rank, rank = SCALE, sys.argv[2], sys.argv[2]
     lock, log, Kind = threading.Lock(), logging.getLogger("job"), enum.Enum("Kind", {"A": SCALE})
 
@@ -21,6 +22,8 @@ CODE = """
         root = SCALE
 
     class Helped:
+        def __init__(self):
+            assert rank
         def __getitem__(self, index):
             with lock:
                 return log.info(self.rank) or self.load(index)
@@ -38,6 +41,8 @@ CODE = """
         lambda batch: arguments.scale,
         lambda batch: settings.scale,
         settings.scaled,
+        lambda batch, draw=np.random.normal: draw(SCALE),
+        lambda batch: os.environ["FACTOR"],
         nested,
         bound,
         type("Child", (Base,), {})(),
@@ -61,4 +66,4 @@ def test_functions_are_equal_across_processes_only_if_their_settings_are(tmp_pat
     monkeypatch.chdir(tmp_path)
     (tmp_path / "settings.py").write_text("def scaled(batch): return helper(batch)\ndef helper(x): return x * scale\n")
     first, same, other = (output_of(python(CODE, *each)).splitlines() for each in [(1, 0), (1, 1), (2, 0)])
-    assert len(first) == 18 and first == same and not set(first) & set(other)
+    assert len(first) == 20 and first == same and not set(first) & set(other)

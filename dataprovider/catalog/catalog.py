@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dataprovider.array_types import Mask
-from dataprovider.catalog import doubts, meanings, schema
+from dataprovider.catalog import doubts, schema
 from dataprovider.catalog.classes import Classes, find_classes
 from dataprovider.catalog.contents import Contents, Overlay
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.part_table import PartTable
 from dataprovider.catalog.placement.choice import place
 from dataprovider.errors import ConfigError, DataError, combined, some
+from dataprovider.sources import disagreement
 from dataprovider.sources.labels import ClassName, NoClass
 from dataprovider.sources.source import LiveSource, Part, Source
 
@@ -63,6 +64,7 @@ class Catalog:
 
         n_fixed = len(found.parts) - len(self.live)  # a live source is one part
         parts, source_of = found.parts[:n_fixed], found.source_of[:n_fixed]
+        about_labels = list(doubts.of_missing_labels(found.parts))  # before the table takes the labels over
         self._weighted = options.class_weights is not None
         self.fixed = PartTable(sources, parts, source_of, self.classes, weighted=self._weighted, filters=found.filters)
         self._one_of_each_kind = list({id(part.fields): part for part in parts if part.n_rows}.values())
@@ -70,9 +72,10 @@ class Catalog:
         self.n_rows = self.at_start.rules.n_rows
         self.placement = place(sources, self.fixed, self.at_start, self.row_bytes, options.cache_size, memory)
         self.warnings = [
+            *about_labels,
             *doubts.of_parts(found.parts),
             *dict.fromkeys(text for source in sources for text in source.doubts()),
-            *meanings.doubts(found.parts),
+            *disagreement.doubts(found.parts),
             *doubts.of_classes(self.classes, options, delivered=bool({"class_index", "one_hot"} & set(self.extras))),
             *doubts.of_order(self.at_start, self.placement, options, self.row_bytes),
         ]
@@ -110,12 +113,14 @@ def _extras(options: CatalogOptions, sources: Sequence[Source], filled: list[tup
     needs += ["class_weights"] if options.class_weights is not None else []
     if needs and classless:
         raise ConfigError(f"{needs[0]} needs classes. Give the source of {classless[0]} a class_name or a label.")
+    if options.make_file_index and len({len(part.grid.shape) if part.grid else 1 for _, part in filled}) > 1:
+        raise ConfigError("file_index has a column for each sample axis, so all sources need equally many of those.")
     return [name for name, on in wanted.items() if on]
 
 
 def _check_names(fields: list[schema.BatchField], extras: list[str]) -> None:
     names = {each.name for each in fields}
-    added = extras + [f"{each.name}_length" for each in fields if each.padded]
+    added = extras + [f"{each.name}_length" for each in fields if each.has_lengths]
     if clashes := [name for name in added if name in names]:
         raise ConfigError(
             f"A batch would have two fields named {clashes[0]!r}. Rename yours with fields={{'name': 'dataset'}}."

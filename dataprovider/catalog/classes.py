@@ -60,7 +60,8 @@ def find_classes(
     explicit = {name: index for name, index in (index_map or {}).items() if index is not None}
     is_mapped = bool(explicit) or index_map == {}
     unfit = [name for name in names if name not in given] if is_mapped else [name for name in numbers if name < 0]
-    left_out = {name for name, index in given.items() if index is None} | (set(unfit) & set(filtered_out))
+    too_large = [] if is_mapped else [name for name in numbers if name >= _MAX_CLASSES]
+    left_out = {name for name, index in given.items() if index is None} | ({*unfit, *too_large} & set(filtered_out))
     names, numbers = [each for each in names if each not in left_out], [n for n in numbers if n not in left_out]
     if unfit := [name for name in unfit if name not in left_out]:
         raise _without_index(unfit, index_map if is_mapped else None)

@@ -17,6 +17,7 @@ from dataprovider.plan import layout
 from dataprovider.plan.order import Order
 from dataprovider.plan.ranges import Locator, edges_of, split_by
 from dataprovider.plan.stream import Rules, Stream
+from dataprovider.sources.grid import starts_of
 
 _STREAMS = 64  # whose orders are kept ready
 
@@ -75,6 +76,47 @@ class Contents:
         for part, places in groups:
             yield PartRows(part, local.take(places), places if len(groups) > 1 else None)
 
+    @cached_property
+    def files(self) -> list[str]:
+        return [name for part in self.parts for name, _ in part.members or [(part.name, 0)]]
+
+    @cached_property
+    def n_sample_axes(self) -> int:
+        return max((len(part.grid.shape) for part in self.parts if part.grid), default=1)
+
+    @cached_property
+    def _on_grid(self) -> bool:
+        return any(part.grid for part in self.parts)
+
+    @cached_property
+    def _grid_numbers(self) -> Rows:
+        """A part without a grid counts as one tile along one axis."""
+        rank = self.n_sample_axes
+        plain = [np.array([[0], [1], [part.n_rows], [part.n_rows]]).repeat(rank, 1) for part in self.parts]
+        return np.array(
+            [part.grid.numbers if part.grid else each for part, each in zip(self.parts, plain, strict=True)]
+        )
+
+    @cached_property
+    def _file_edges(self) -> tuple[Rows, Rows]:
+        """Where each part and each file begins, among all stored rows along the first sample axis."""
+        of_parts = edges_of([part.grid.shape[0] if part.grid else part.n_rows for part in self.parts])
+        firsts = ([first for _, first in part.members] or [0] for part in self.parts)
+        return of_parts, np.array(
+            [origin + first for origin, own in zip(of_parts, firsts, strict=False) for first in own]
+        )
+
+    def file_index(self, rows: Rows, out: Rows) -> None:
+        """Each sample's place in `files`, and its start there on each sample axis."""
+        out[:, 0] = parts = self.part_of(rows)
+        within = rows - self.part_of.edges.take(parts)
+        out[:, 1:] = starts_of(self._grid_numbers[parts], within) if self._on_grid else within[:, None]
+        if len(self.files) > len(self.parts):
+            of_parts, of_files = self._file_edges
+            stored = of_parts.take(parts) + out[:, 1]
+            out[:, 0] = of_files.searchsorted(stored, "right") - 1
+            out[:, 1] = stored - of_files.take(out[:, 0])
+
     def name_rows(self, rows: Rows) -> str:
         """Files and rows, for a message."""
         return some([f"{self.parts[part].name} rows {some(own.tolist())}" for part, own, _ in self.by_part(rows)], 4)
@@ -108,13 +150,19 @@ class Contents:
     @cached_property
     def layout(self) -> layout.Layout:
         fixed, live = self._fixed, self.overlay.live
-        chunk_rows = np.append(fixed.chunk_rows, live.chunk_rows)
-        block_of = layout.cut_blocks(np.diff(self.part_of.edges), chunk_rows, self.target_block_rows)
+        edges = [
+            table.block_edges(
+                layout.rows_in_block(table.chunk_rows, self.target_block_rows), lambda _, grid: grid.tile_edges()
+            )
+            for table in (fixed, live)
+        ]
+        block_of = Locator(np.append(edges[0][:-1], edges[1]))
         pools = []
         for index in self._weights:
             pool = layout.Pool.of(fixed.samples[index], block_of)
             pools.append(pool.followed_by(layout.Pool.of(live.samples[index], block_of)) if live.n_rows else pool)
-        return layout.Layout(block_of, pools, self._options.shuffle_window, self._row_bytes, in_step=self._in_step)
+        window, sweep_rows = self._options.shuffle_window, self._options.epoch_size if self._on_grid else None
+        return layout.Layout(block_of, pools, window, self._row_bytes, in_step=self._in_step, sweep_rows=sweep_rows)
 
     @cached_property
     def rules(self) -> Rules:

@@ -32,6 +32,15 @@ def of_parts(parts: Sequence[Part]) -> list[str]:
     return [f"{some(list(dict.fromkeys(own)), 3)}: {text}" for text, own in places.items()]
 
 
+def of_missing_labels(parts: Sequence[Part]) -> Iterator[str]:
+    counts = {part.name: count for part in parts if part.labels and (count := part.labels.count_missing(part.n_rows))}
+    if counts:
+        yield (
+            f"{sum(counts.values()):,} rows of {some(list(counts), 3)} have a missing value for their label. They have "
+            "no class, and are left out. To keep them, give them a category."
+        )
+
+
 def of_classes(classes: Classes, options: CatalogOptions, *, delivered: bool) -> Iterator[str]:
     """`delivered` says that batches show the classes' indices."""
     if any(index is not None for index in (options.class_index_map or {}).values()):
@@ -56,7 +65,9 @@ def of_classes(classes: Classes, options: CatalogOptions, *, delivered: bool) ->
 
 
 def _plain_form(name: ClassName) -> str:
-    text = " ".join(unicodedata.normalize("NFC", str(name)).replace("\ufeff", "").split())
+    text = " ".join(unicodedata.normalize("NFC", str(name)).split())
+    if not text.isascii():
+        text = "".join(each for each in text if unicodedata.category(each) != "Cf")  # these are invisible
     return text.casefold() if len(text) > _SHORT_NAME else text
 
 

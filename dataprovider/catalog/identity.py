@@ -28,6 +28,8 @@ def identity_of(catalog: Catalog) -> Identity:
         "rows in the files": _digest([part.n_rows for part in fixed]),
         "content of the data": _digest([part.checksum for part in fixed]),
     }
+    if grids := [part.grid for part in fixed if part.grid]:
+        found["grids"] = _digest([(grid.firsts, grid.strides, grid.counts, grid.tile) for grid in grids])
     if catalog.live:
         return found
     samples = []

@@ -1,16 +1,19 @@
 """Some parts in one series of rows: which rows are samples, and of which class."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from dataprovider import machine
 from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.catalog.classes import Classes
-from dataprovider.catalog.selection import split_masks
+from dataprovider.catalog.selection import Stretches, splits_of
 from dataprovider.errors import ConfigError, DataError
+from dataprovider.plan.layout import cut_blocks
+from dataprovider.plan.permutation import join
 from dataprovider.plan.ranges import Locator, Runs, edges_of
 from dataprovider.sizes import format_size
+from dataprovider.sources.grid import Grid
 from dataprovider.sources.labels import ClassName, NoClass
 from dataprovider.sources.source import Part, Source
 
@@ -46,12 +49,12 @@ class PartTable:
         self.n_rows = int(self._part_of.edges[-1])
         self.labelled_by_row = any(part.labels and part.labels.codes is not None for part in parts)
         split_by_row = any(sources[number].split and sources[number].split_by == "row" for number in set(source_of))
-        if self.labelled_by_row or filters or split_by_row:
-            _check_index_fits(self.n_rows)
+        if self.labelled_by_row or filters or split_by_row or any(part.stride > 1 for part in parts):
+            _check_index_fits(sum(part.n_rows // part.stride for part in parts))
         self._class_of_part, self._class_of_row = self._assign_classes(sources, classes)
         self.samples = self._samples(sources, filters or {}, len(classes.names) if weighted else None)
         for part in parts:
-            part.labels = None
+            part.labels = part.split_keys = None
 
     def class_places(self, rows: Rows) -> Array:
         """The place in `Classes.names` of each row's class."""
@@ -82,36 +85,56 @@ class PartTable:
         self, sources: Sequence[Source], filters: Mapping[int, Mask], n_classes: int | None
     ) -> list[Runs | Rows]:
         """The rows that are samples: all together, or those of each of `n_classes`."""
-        by_source: dict[int, list[int]] = {}
-        for index, source in enumerate(self.source_of):
-            by_source.setdefault(source, []).append(index)
-        masks = dict(filters)
-        spans = np.array([part.samples or (0, part.n_rows) for part in self.parts], np.int64).reshape(-1, 2)
-        for source, members in by_source.items():
-            splits = split_masks(sources[source], [self.parts[index] for index in members])
-            for index, split in zip(members, splits, strict=True):
-                if not isinstance(split, bool):
-                    masks[index] = split & masks[index] if index in masks else split
-                elif not split:
-                    spans[index] = 0
-        origins = self._part_of.edges[:-1]
-        left_out = None if self._class_of_row is None else self._class_of_row == _LEFT_OUT
-        if left_out is None:
-            spans[self._class_of_part == _LEFT_OUT] = 0
-        elif not left_out.any():
-            left_out = None
-        starts, lengths = self.first_row + origins + spans[:, 0], np.maximum(spans[:, 1] - spans[:, 0], 0)
+        masks, runs = dict(filters), [np.empty((0, 3), np.int64)]
+        whole = []  # most parts are one run, and there may be very many
+        for index, split in enumerate(splits_of(sources, self.parts, self.source_of)):
+            start, stop = self.parts[index].samples or (0, self.parts[index].n_rows)
+            if isinstance(split, Stretches):
+                runs.append(np.insert(split.runs.clip(start, stop), 0, index, axis=1))
+                continue
+            if not isinstance(split, bool):
+                masks[index] = split & masks[index] if index in masks else split
+            whole += [(index, start, stop)] if split is not False else []
+        table = np.concatenate([np.array(whole, np.int64).reshape(-1, 3), *runs])
+        table = table[table[:, 1] < table[:, 2]]
+        if self._class_of_row is None:
+            table = table[self._class_of_part[table[:, 0]] != _LEFT_OUT]
+        indices, starts, stops = table[np.argsort(table[:, 0], kind="stable")].T
+        origins = self.first_row + self._part_of.edges[indices]
 
-        if not masks and left_out is None and (n_classes is None or self._class_of_row is None):
-            kept = np.flatnonzero(lengths)
-            groups = [kept] if n_classes is None else _group(kept, self._class_of_part[kept], n_classes)
-            return [Runs(starts[group], lengths[group]) for group in groups]
-        chosen = np.zeros(self.n_rows, bool)
-        for index, (start, stop) in enumerate(spans.tolist()):
-            chosen[origins[index] :][start:stop] = masks[index][start:stop] if index in masks else True
-        rows = np.flatnonzero(chosen if left_out is None else chosen & ~left_out)
-        rows += self.first_row
+        by_row = self._class_of_row is not None and (n_classes is not None or (self._class_of_row == _LEFT_OUT).any())
+        if not (masks or by_row or any(part.stride > 1 for part in self.parts)):
+            every = np.arange(len(indices))
+            groups = [every] if n_classes is None else _group(every, self._class_of_part[indices], n_classes)
+            return [Runs((origins + starts)[group], (stops - starts)[group]) for group in groups]
+        pieces = []
+        for index, origin, start, stop in zip(
+            *(each.tolist() for each in (indices, origins, starts, stops)), strict=True
+        ):
+            stride = self.parts[index].stride
+            start += -start % stride
+            own = (
+                np.flatnonzero(masks[index][start:stop:stride])
+                if index in masks
+                else np.arange(len(range(start, stop, stride)))
+            )
+            own *= stride
+            own += origin + start
+            pieces.append(own)
+        rows = join(pieces)
+        del pieces
+        if by_row and (left_out := self.class_places(rows) == _LEFT_OUT).any():
+            rows = rows[~left_out]
         return [rows] if n_classes is None else list(_group(rows, self.class_places(rows), n_classes))
+
+    def block_edges(self, block_rows: Rows, cut_grid: Callable[[int, Grid], Rows]) -> Rows:
+        """Where the parts' blocks begin and the last one ends. `cut_grid` takes a part's number, and gives its own."""
+        on_grid = [(index, part.grid) for index, part in enumerate(self.parts) if part.grid and part.n_rows]
+        block_rows = block_rows.copy()
+        block_rows[[index for index, _ in on_grid]] = self.sizes[[index for index, _ in on_grid]]
+        edges = cut_blocks(self.sizes, block_rows, 0).edges
+        more = [self._part_of.edges[index] + cut_grid(index, grid) for index, grid in on_grid]
+        return self.first_row + (np.unique(np.concatenate([edges, *more])) if more else edges)
 
 
 def _is_class(name: ClassName | NoClass, classes: Classes) -> bool:
@@ -127,5 +150,5 @@ def _check_index_fits(n_rows: int) -> None:
         raise ConfigError(
             f"label, filter_function and a split by row need an index of every row: {format_size(needed)} for "
             f"{n_rows:,} rows, and there is {format_size(machine.memory())} of memory. Use class_name and "
-            "split_by='file', which need none."
+            "split_by='file' or 'range', which need none."
         )

@@ -6,19 +6,21 @@ from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from dataprovider import machine
 from dataprovider.array_types import Mask
-from dataprovider.catalog import meanings, schema
+from dataprovider.catalog import schema
 from dataprovider.catalog.catalog import Catalog, Found
 from dataprovider.catalog.classes import match_names
 from dataprovider.catalog.contents import Overlay
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.parallel import Progress, run_all
 from dataprovider.catalog.scan_cache import ScanCache
-from dataprovider.catalog.selection import filter_mask
 from dataprovider.errors import DataProviderError, WorkerError, blame, combined
 from dataprovider.files.resources import Resources
+from dataprovider.sources import disagreement
+from dataprovider.sources.field import Field
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import LiveSource, Part, Source
 
@@ -93,14 +95,14 @@ class Scan:
 
         source_of, parts = list[int](), list[Part]()
         for number, own in by_source.items():
-            joined = _attempt(lambda source, pieces: source.join(pieces), sources[number], own)
+            joined = _attempt(_joined, sources[number], own) if not self._errors else own
             if isinstance(joined, DataProviderError):
                 self._errors.append(joined)
             else:
                 source_of += [number] * len(joined)
                 parts += joined
         faults = _label_faults(parts, {}) if check_labels else []
-        if errors := self._errors + faults + schema.conflicts(parts) + meanings.conflicts(parts):
+        if errors := self._errors + faults + schema.conflicts(parts) + disagreement.conflicts(parts):
             raise combined(errors)
         cache.save(time.monotonic() - started)
         if barren := sorted(set(numbers) - set(source_of)):
@@ -159,10 +161,20 @@ def scan_piece(source: Source, piece: Any) -> Sequence[Part]:
     return parts
 
 
+def _joined(source: Source, parts: list[Part]) -> list[Part]:
+    parts = source.join(parts)
+    if isinstance(source.split_by, Field) and source.split:
+        return [
+            replace(part, split_keys=part.split_keys or source.split_keys(part)) if part.n_rows else part
+            for part in parts
+        ]
+    return parts
+
+
 def _filter(source: Source, part: Part, filters: Filter) -> list[Mask]:
     def apply(function: Callable[..., Any]) -> Mask:
         try:
-            return filter_mask(source.filter(part, function), part)
+            return source.filter_mask(part, function)
         except Exception as error:
             raise blame(f"filter_function, on {part.name},", error) from None
 
@@ -189,7 +201,11 @@ def _attempt(work: Callable[..., T], source: Source, *arguments: Any) -> T | Dat
 
 def scan_snapshot(sources: Sequence[Source], catalog: Catalog, snapshot: tuple[int, ...]) -> Overlay:
     versions = zip(catalog.live, snapshot, strict=True)
-    parts = [part for number, version in versions for part in scan_piece(sources[number], version)]
+    parts = [
+        part
+        for number, version in versions
+        for part in _joined(sources[number], list(scan_piece(sources[number], version)))
+    ]
     return catalog.overlay(sources, snapshot, parts)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dataprovider.errors import ConfigError, DataError, DataProviderError
-from dataprovider.sources.source import TEXT, FieldInfo, Part, Ragged
+from dataprovider.sources.source import BYTES, TEXT, FieldInfo, Part, Ragged
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,17 @@ class BatchField:
         return "text" if self.dtype.kind == "U" else str(self.dtype)
 
     @property
-    def padded(self) -> bool:
-        return self.ragged == "pad" and bool(self.shape)
+    def has_lengths(self) -> bool:
+        return self.ragged in ("pad", "concat") and bool(self.shape)
+
+    @property
+    def has_any_width(self) -> bool:
+        """Strings, whose type is as wide as each batch needs."""
+        return self.dtype in (TEXT, BYTES)
 
     @property
     def fixed(self) -> bool:
-        return self.ragged is None and self.dtype != TEXT
+        return self.ragged is None and not self.has_any_width
 
     @property
     def nbytes(self) -> int:
@@ -66,8 +71,13 @@ def unify(parts: Sequence[Part]) -> list[BatchField]:
 
 
 def _conflict(info: FieldInfo, first: FieldInfo, other: str) -> str | None:
-    if info.dtype != first.dtype and not info.dtype.kind == first.dtype.kind == "U":
+    if info.dtype != first.dtype and info.dtype.kind + first.dtype.kind not in ("UU", "SS"):
         return f"has the type {info.dtype}, but {first.dtype} in {other}. Choose one with Field(dtype=...)."
+    if "concat" in (info.ragged, first.ragged) and (info.shape[1:] != first.shape[1:] or -1 in info.shape[1:]):
+        return (
+            f"has rows of shape {info.shape}, and {first.shape} in {other}. ragged='concat' lets only the first axis "
+            "differ."
+        )
     loose = info.ragged or first.ragged or -1 in info.shape or -1 in first.shape
     if len(info.shape) != len(first.shape) or (info.shape != first.shape and not loose):
         cure = "Use Field(ragged='pad') or Field(ragged='list') for rows that differ in size"
@@ -78,7 +88,7 @@ def _conflict(info: FieldInfo, first: FieldInfo, other: str) -> str | None:
 
 def _merge(name: str, infos: list[FieldInfo]) -> BatchField:
     dtypes = [info.dtype for info in infos]
-    dtype = TEXT if TEXT in dtypes else max(dtypes, key=lambda each: each.itemsize)
+    dtype = max(dtypes, key=lambda each: each.itemsize or math.inf)
     shape = tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in zip(*(i.shape for i in infos), strict=True))
     ragged = min((info.ragged for info in infos if info.ragged), default="pad" if -1 in shape else None)
     return BatchField(name, dtype, shape, ragged)

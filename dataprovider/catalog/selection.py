@@ -1,79 +1,141 @@
-"""Which stored rows are samples: what is left after windows, splits and filters."""
+"""Which rows are in a source's split."""
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from dataprovider.array_types import Array, Mask
-from dataprovider.errors import ConfigError
+from dataprovider.array_types import Mask, Rows
 from dataprovider.plan.permutation import Cycle, derive, hashes
+from dataprovider.sources.field import Field
 from dataprovider.sources.source import LiveSource, Part, Source
-from dataprovider.sources.values import has_masked_values
+from dataprovider.sources.split import Share, shares_of
 
 _SPLIT_KEY = derive("split")  # fixed, so that no seed ever moves a row from validation to training
 _SLAB = 1 << 16
 
 
-def split_masks(source: Source, parts: Sequence[Part]) -> list[Mask | bool]:
-    """For each part of one source: the rows in its split, or whether the whole part is."""
-    if source.split is None or source.split == (0, 1):
+class Stretches(NamedTuple):
+    """Samples of one part, as pairs of start and stop. Unlike a mask, these need no memory for each row."""
+
+    runs: Rows
+
+
+InSplit = Mask | Stretches | bool
+"""Of one part: some of its rows, or all or none."""
+
+
+def splits_of(sources: Sequence[Source], parts: Sequence[Part], source_of: Sequence[int]) -> list[InSplit]:
+    by_source: dict[int, list[int]] = {}
+    for index, number in enumerate(source_of):
+        by_source.setdefault(number, []).append(index)
+    values = [
+        {str(name) for at in own if (keys := parts[at].split_keys) for name in keys.names} for own in by_source.values()
+    ]
+    found: list[InSplit] = [True] * len(parts)
+    for (number, members), counted in zip(by_source.items(), _joined_if_they_meet(values), strict=True):
+        own = [parts[index] for index in members]
+        for index, split in zip(members, split_masks(sources[number], own, counted), strict=True):
+            found[index] = split
+    return found
+
+
+def split_masks(source: Source, parts: Sequence[Part], values: frozenset[str] = frozenset()) -> Sequence[InSplit]:
+    """For each part of one source. `values` are those that the share of a split by a field counts."""
+    if not (shares := shares_of(source.split)):
         return [True] * len(parts)
+    if isinstance(source.split_by, Field):
+        return list(_by_value(parts, shares, values, live=isinstance(source, LiveSource)))
     if source.split_by == "file":
-        chosen = iter(_share(sum(part.n_rows > 0 for part in parts), source.split).tolist())
-        return [bool(part.n_rows and next(chosen)) for part in parts]
-    sizes = [part.n_rows for part in parts]
+        return list(_by_file(parts, shares))
+    if source.split_by == "range":
+        return [
+            _within(part, [(round(a * _length(part)), round(b * _length(part))) for a, b in shares]) for part in parts
+        ]
+    sizes = [-(-part.n_rows // part.stride) for part in parts]
     if isinstance(source, LiveSource):
         # Each row decides for itself, since a share of a growing total would move rows from side to side.
-        draws = (hashes(_SPLIT_KEY, 0, sum(sizes)) >> np.uint64(11)) / 2.0**53
-        mask = (source.split[0] <= draws) & (draws < source.split[1])
+        mask = _among((hashes(_SPLIT_KEY, 0, sum(sizes)) >> np.uint64(11)) / 2.0**53, shares)
     else:
-        mask = _share(sum(sizes), source.split)
-    return list(np.split(mask, np.cumsum(sizes)[:-1])) if parts else []
+        mask = _share(sum(sizes), shares)
+    masks = np.split(mask, np.cumsum(sizes)[:-1]) if parts else []
+    return [
+        own if part.stride == 1 else own.repeat(part.stride)[: part.n_rows]
+        for part, own in zip(parts, masks, strict=True)
+    ]
 
 
-def _share(size: int, split: tuple[float, float]) -> Mask:
-    low, high = (round(edge * size) for edge in split)
+def _among(places: np.ndarray, shares: Sequence[tuple[float, float]]) -> Mask:
+    inside: Mask = np.logical_or.reduce([(low <= places) & (places < high) for low, high in shares])
+    return inside
+
+
+def _share(size: int, shares: Sequence[Share]) -> Mask:
+    bounds = [(round(low * size), round(high * size)) for low, high in shares]
     mask, order = np.empty(size, bool), Cycle(size, _SPLIT_KEY)
     for start in range(0, size, _SLAB):
-        places = order.take(start, min(_SLAB, size - start))
-        mask[start : start + _SLAB] = (low <= places) & (places < high)
+        mask[start : start + _SLAB] = _among(order.take(start, min(_SLAB, size - start)), bounds)
     return mask
 
 
-def filter_mask(result: Any, part: Part) -> Mask:
-    """What a `filter_function` returned, as a mask."""
-    if hasattr(result, "__next__") or isinstance(result, set | frozenset):
-        result = list(result)
-    elif isinstance(result, tuple) and len(result) == 1 and np.ndim(result[0]) == 1:
-        result = result[0]  # from np.where or np.nonzero
-    if has_masked_values(result):
-        raise ConfigError(f"filter_function gave masked values for {part.name}. Decide on them with its filled().")
-    values = np.asarray(result)
-    if values.ndim > 1 and values.size == len(values):
-        values = values.ravel()
-    if values.dtype == bool and values.shape == (part.n_rows,):
-        return values
-    if values.ndim == 1 and (values.dtype.kind in "iu" or not values.size):
-        if _looks_like_a_mask(values, part.n_rows):
-            raise ConfigError(
-                f"filter_function gave a 0 or 1 for each row of {part.name}. As row numbers, that would keep two rows "
-                "at most. For a mask, give booleans, such as `values > 0`."
-            )
-        if values.size and not 0 <= values.min() <= values.max() < part.n_rows:
-            outside = values.min() if values.min() < 0 else values.max()
-            raise ConfigError(f"filter_function gave row {outside:,} for {part.name}, which has {part.n_rows:,} rows.")
-        mask = np.zeros(part.n_rows, bool)
-        mask[values.astype(np.int64)] = True
-        return mask
-    what = "None" if result is None else f"{values.dtype} values of shape {values.shape}"
-    raise ConfigError(
-        f"filter_function gave {what} for {part.name}. It must give row numbers, or a mask of {part.n_rows:,} booleans."
-    )
+def _length(part: Part) -> int:
+    """Stored rows, along the first sample axis."""
+    return part.grid.shape[0] if part.grid else part.n_rows
 
 
-def _looks_like_a_mask(values: Array, n_rows: int) -> bool:
-    """In a part of one or two rows, 0 and 1 may well be the numbers of all its rows."""
-    if len(values) != n_rows or values.min() < 0 or values.max() > 1:
-        return False
-    return n_rows > 2 or values.itemsize == 1 or sorted(values.tolist()) != list(range(n_rows))
+def _by_file(parts: Sequence[Part], shares: Sequence[Share]) -> Iterator[InSplit]:
+    files = []  # of each part, the stored rows of those that have any
+    for part in parts:
+        edges = [*([first for _, first in part.members] or [0]), _length(part)]
+        files.append([(start, stop) for start, stop in itertools.pairwise(edges) if start < stop])
+    chosen = iter(_share(sum(map(len, files)), shares).tolist())
+    for part, own in zip(parts, files, strict=True):
+        kept = [rows for rows in own if next(chosen)]
+        yield _within(part, kept) if part.members else bool(kept)
+
+
+def _within(part: Part, ranges: Sequence[Sequence[int]]) -> Stretches:
+    """The samples that have no stored row outside these. Padding at the part's own ends counts as inside."""
+    joined: list[list[int]] = []
+    for start, stop in ranges:
+        if joined and joined[-1][1] == start:
+            joined[-1][1] = stop
+        else:
+            joined.append([start, stop])
+    runs = [np.empty((0, 2), np.int64)]
+    for start, stop in joined:
+        low = start and start - min(0, part.reach[0])
+        high = stop if stop == _length(part) else stop - max(0, part.reach[1])
+        runs.append(part.grid.runs(low, high) if part.grid else np.array([[low, high]]))
+    every = np.concatenate(runs)
+    return Stretches(every[np.argsort(every[:, 0], kind="stable")])
+
+
+def _by_value(parts: Sequence[Part], shares: Sequence[Share], values: frozenset[str], live: bool) -> Iterator[InSplit]:
+    """Values are ranked by a hash, so one more of them moves few others. In a live source, each decides for itself."""
+    names = sorted(values, key=lambda name: derive("split", name))
+    if live:
+        inside = _among(np.array([derive("split", name) / 2.0**64 for name in names]), shares)
+    else:
+        inside = _among(np.arange(len(names)), [(round(a * len(names)), round(b * len(names))) for a, b in shares])
+    chosen = dict(zip(names, inside.tolist(), strict=True))
+    for part in parts:
+        keys = part.split_keys
+        own = np.array([chosen[str(name)] for name in keys.names] if keys else [False])
+        if keys is None or keys.codes is None:
+            yield bool(own[0])
+        elif part.grid or part.reach == (0, 0):
+            yield own[keys.codes]
+        else:
+            edges = np.flatnonzero(np.diff(own[keys.codes], prepend=False, append=False))
+            yield _within(part, edges.reshape(-1, 2).tolist())
+
+
+def _joined_if_they_meet(sets: list[set[str]]) -> list[frozenset[str]]:
+    """Sources that share a value count their values together, so that it is on one side in all of them."""
+    unions: list[frozenset[str]] = []
+    for own in filter(None, sets):
+        met = [each for each in unions if not each.isdisjoint(own)]
+        unions = [*(each for each in unions if each.isdisjoint(own)), frozenset(own).union(*met)]
+    return [next((each for each in unions if not each.isdisjoint(own)), frozenset()) for own in sets]

@@ -10,7 +10,7 @@ from dataprovider.cli.output import table
 from dataprovider.errors import DataProviderError, combined
 from dataprovider.files.maps import FileMaps
 from dataprovider.sizes import MIB
-from dataprovider.sources.hdf5.field import UNSET, Field
+from dataprovider.sources.field import UNSET, Field
 from dataprovider.text import printable
 
 _BATCH_BYTES = 64 * MIB  # a suggested batch is 256 rows, or fewer if they would be larger than this

@@ -1,11 +1,15 @@
 """Config files: the keys of `DataProvider`, and one `[[sources]]` table for each source."""
 
+import importlib
 import inspect
 import io
 import os
+import re
+import sys
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +20,7 @@ from dataprovider.errors import ConfigError, nearest
 from dataprovider.files.paths import PathLike
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.dataset import DatasetSource
-from dataprovider.sources.hdf5.field import Field
+from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.labels import ClassName
@@ -126,8 +130,10 @@ class _Reader:
             table["fields"] = {name: self._field(each, name) for name, each in fields.items()}
         elif isinstance(fields, list):
             table["fields"] = [self._field(each) for each in fields]
-        if "label" in table:
-            table["label"] = self._field(table["label"])
+        if kind == "hdf5" and isinstance(label := table.get("label"), str) and self._names_a_function(label):
+            table["label"] = self._named("label", label)
+        for key in table.keys() & {"label", "split_by"}:
+            table[key] = self._field(table[key])
         if kind == "dataset" and "dataset" in table:
             found = self._named("dataset", table["dataset"])
             table["dataset"] = found() if inspect.isclass(found) or inspect.isfunction(found) else found
@@ -137,8 +143,10 @@ class _Reader:
     def _field(self, value: Any, name: str | None = None) -> Any:
         if not isinstance(value, dict):
             return value
-        if "sample_axis" in value:
-            value["sample_axis"] = _none_or(value["sample_axis"])
+        for key in value.keys() & {"sample_axis", "window"}:
+            value[key] = list(map(_none_or, value[key])) if isinstance(value[key], list) else _none_or(value[key])
+        if isinstance(splits := value.get("row_splits"), str) and self._names_a_function(splits):
+            value["row_splits"] = self._named("row_splits", splits)
         return self._build(Field, ({"dataset": name} if name else {}) | value)
 
     def _build(self, make: Callable[..., Any], table: dict[str, Any], also: Iterable[str] = ()) -> Any:
@@ -162,6 +170,14 @@ class _Reader:
         if isinstance(value, list):
             return [self._path(each) for each in value]
         return self._folder / os.path.expanduser(value) if isinstance(value, str) and value else value
+
+    def _names_a_function(self, text: str) -> bool:
+        """Where a dataset's name may stand as well, which can have a colon too."""
+        if not re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", text):
+            return False
+        top = re.split("[.:]", text)[0]
+        importlib.invalidate_caches()
+        return bool(PathFinder.find_spec(top, [str(self._folder)]) or top in sys.modules or PathFinder.find_spec(top))
 
     def _named(self, key: str, name: Any) -> Any:
         """The object called `"module:name"`. The module may lie beside the config file."""

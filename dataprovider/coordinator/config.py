@@ -47,6 +47,8 @@ class CoordinatorConfig:
         options, contents = self.options, catalog.at_start
         if not self.processed and (listed := [each.name for each in contents.fields if each.ragged == "list"]):
             raise ConfigError(f"{listed[0]!r} has ragged='list', which needs a process_function to make arrays of it.")
+        if catalog.longest_first and any(each.ragged == "concat" for each in contents.fields):
+            raise ConfigError("longest_first sorts a batch's rows, which ragged='concat' has joined. Leave one out.")
         if not options.wrap_examples and not contents.rules.weights and (options.epoch_size or 0) > catalog.n_rows:
             raise ConfigError(
                 f"epoch_size is {options.epoch_size:,}, but there are {catalog.n_rows:,} rows, and wrap_examples=False "
@@ -57,7 +59,7 @@ class CoordinatorConfig:
         return ServiceInfo(
             rules=catalog.at_start.rules,
             identity=identity_of(catalog),
-            files=[part.name for part in catalog.at_start.parts],
+            files=catalog.at_start.files,
             classes=catalog.classes.by_index,
             fields={each.name: (each.type_name, each.shape) for each in catalog.at_start.fields},
             processed=self.processed,

@@ -64,7 +64,7 @@ class Feed(ABC):
 
 def rows_in(batch: Batch, stream: Stream) -> int:
     """A `process_function` may return any shapes, so this is only for statistics."""
-    return len(first) if batch and (first := next(iter(batch))).ndim else stream.batch_size
+    return len(last) if batch and (last := batch[-1]).ndim else stream.batch_size
 
 
 def unpack(memory: Bytes, skip: int, lent: bool) -> Iterator[Batch]:

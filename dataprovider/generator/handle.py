@@ -12,6 +12,7 @@ from dataprovider.config.options import NAMES, whole
 from dataprovider.errors import ConfigError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.position import Position
+from dataprovider.generator.sampler import Sampler
 
 UNKNOWN = object()
 """An option of a provider that has not been given its options yet."""
@@ -23,6 +24,8 @@ class GeneratorHandle:
     A pickled handle, or one in a forked child, is an independent copy with the same position.
     """
 
+    batch_sampler = None  # Lightning expects this of whatever has a `sampler`
+
     def __init__(self, cursor: Position, delivery_function: Callable[..., Any] | None) -> None:
         self._own_position, self._delivery = cursor, delivery_function
 
@@ -32,7 +35,11 @@ class GeneratorHandle:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Options are fixed, and an assignment that looks like a change would be ignored."""
-        if name in NAMES and (current := self._option_in_force(name)) is not UNKNOWN and value != current:
+        if (
+            name in (*NAMES, "sources")
+            and (current := self._option_in_force(name)) is not UNKNOWN
+            and not _same(value, current)
+        ):
             raise ConfigError(f"{name} cannot be changed. Make a new provider, and load this one's state_dict().")
         super().__setattr__(name, value)
 
@@ -117,6 +124,15 @@ class GeneratorHandle:
             position.start_epoch(epoch)
             position.loop = None
 
+    @property
+    def sampler(self) -> Any:
+        """Where trainers look for `set_epoch`."""
+        return vars(self).get("sampler") or Sampler(self)
+
+    @sampler.setter
+    def sampler(self, own: Any) -> None:
+        vars(self)["sampler"] = own
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch yielded, as a small JSON-safe dict. One rank's serves every rank."""
         return self._position.save()
@@ -172,6 +188,11 @@ class GeneratorHandle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._position.__getstate__(), cloudpickle.dumps(self._delivery))
+
+
+def _same(value: Any, current: Any) -> bool:
+    is_empty = isinstance(value, list | tuple) and not value
+    return value is current or (not current if is_empty else isinstance(equal := value == current, bool) and equal)
 
 
 def _restore(saved: dict[str, Any], delivery: bytes) -> GeneratorHandle:

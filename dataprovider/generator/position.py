@@ -23,6 +23,8 @@ class Position:
     loop: list[int] | None = None
     """The epoch of the `for` loop that is running. Each loop has its own list, and ends when that is replaced."""
 
+    epochs_before_trainer = 0
+    """See `Sampler`."""
     _lost = False  # the samples of the epoch under way were deleted while this position had no feed
 
     def __init__(

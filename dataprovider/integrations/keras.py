@@ -26,7 +26,7 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
     def __init__(self, handle: GeneratorHandle, parts: tuple[Any, ...]) -> None:
         super().__init__()
         self._handle, self._parts = handle, parts
-        self._within = self._ended = self._asked = False
+        self._within = self._ended = self._asked = self._trained = False
         self._start: tuple[dict[str, Any], int] | None = None  # of this pass: the state, and the batches yielded
         self._taken = 0
         self._place = 0, 0  # where the last batch left the handle
@@ -56,6 +56,8 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._within, self._trainer = True, threading.get_ident()
 
     def on_epoch_end(self) -> None:
+        # To give up a pass that only served to build the model, Keras asks for the length first.
+        self._trained |= self._within and not self._asked
         self._within, self._ended = False, True
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
@@ -73,14 +75,15 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         """TensorFlow fixes every axis on which the two batches that it looks at beforehand agree."""
         handle, info = self._handle, self._handle._position.info
         first = handle[0]
-        if not isinstance(first, Batch):
+        if not isinstance(first, Batch | Mapping):
             return handle[1]
-        unlike = first._asdict()
-        if not info.processed:
+        unlike = first._asdict() if isinstance(first, Batch) else dict(first)
+        is_plain = not info.processed and isinstance(first, Batch)
+        if is_plain:
             for name, (_, shape) in info.fields.items():
                 unlike[name] = np.pad(first[name], [(0, 0), *((0, int(length < 0)) for length in shape)])
-        for other in map(handle.__getitem__, range(1, min(len(handle), _LOOKED_AT))) if info.processed else ():
-            unlike |= {name: other[name] for name in unlike if other[name].shape[1:] != first[name].shape[1:]}
+        for other in map(handle.__getitem__, range(1, min(len(handle), _LOOKED_AT))) if not is_plain else ():
+            unlike |= {name: other[name] for name in unlike if np.shape(other[name])[1:] != np.shape(first[name])[1:]}
         return unlike
 
     def _next(self) -> Any:
@@ -98,12 +101,13 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         handle, position = self._handle, self._handle._position
         untouched = self._start is not None and self._place == (position.epoch, position.batch)
         complete = untouched and self._taken >= len(self)
-        if self._start and untouched and self._taken <= _PEEK and (not complete or position.left == 0):
+        was_peek = untouched and self._taken <= _PEEK and not (self._trained and position.left != 0)
+        if self._start and was_peek and (not complete or position.left == 0):
             handle.load_state_dict(self._start[0])
             position.yielded = self._start[1]
         elif position.batch and not position.resumed and not complete:
             handle.set_epoch(position.epoch + 1)
-        self._start, self._taken = (handle.state_dict(), position.yielded), 0
+        self._start, self._taken, self._trained = (handle.state_dict(), position.yielded), 0, False
 
 
 def _keras_shard() -> tuple[int, int]:

@@ -24,8 +24,6 @@ class TorchHandle(GeneratorHandle):
     batch is yielded, so a saved state never counts that one.
     """
 
-    batch_sampler = None  # Lightning expects this of whatever has a `sampler`
-
     def __init__(self, handle: GeneratorHandle, device: Any) -> None:
         self._handle, self._device = handle, device
         self._moves = device is not None and torch.device(device).type != "cpu"
@@ -39,17 +37,15 @@ class TorchHandle(GeneratorHandle):
     def _position(self) -> Position:
         return self._handle._position
 
+    def _option_in_force(self, name: str) -> Any:
+        return self._handle._option_in_force(name)
+
     @property
     def _mover(self) -> "_Mover | None":
         """Made at the first batch, when a launcher has chosen the device. A forked child has none of its threads."""
         if self._moves and (self._own_mover is None or self._own_mover.pid != os.getpid()):
             self._own_mover, self._ahead = _Mover(torch.device(self._device)), None
         return self._own_mover
-
-    @property
-    def sampler(self) -> "_Sampler":
-        """Where trainers look for `set_epoch`."""
-        return _Sampler(self)
 
     @property
     def dataset(self) -> "_Rows":
@@ -101,11 +97,6 @@ class TorchHandle(GeneratorHandle):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TorchHandle, (self._handle, self._device)
-
-
-class _Sampler:
-    def __init__(self, handle: GeneratorHandle) -> None:
-        self.set_epoch = handle.set_epoch
 
 
 class _Rows:

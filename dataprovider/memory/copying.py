@@ -14,6 +14,7 @@ STAGE_BYTES = 256 * KIB
 """Rows that cannot go straight to their place pass through a buffer of this size, which stays in the CPU's cache."""
 
 _LOOPED_FROM = 4 * KIB  # from this width on, a turn of a Python loop costs less than a second copy
+_JOINED_FROM = 256  # bytes in an average row, from which a slice for each is quicker than an index for each value
 _MIN_ROWS_OF_A_LENGTH = 12  # on average, for a call for each length to beat a turn of the loop for each row
 
 
@@ -47,7 +48,7 @@ def copy_rows(addresses: Rows, width: int, out: Bytes, places: Rows | None = Non
         _copy_one_by_one(addresses, np.full(len(addresses), width), out, places)
         return
     low = int(addresses.min())
-    memory = _memory(low, int(addresses.max()) + width)
+    memory = memory_between(low, int(addresses.max()) + width)
     # One element starts at every byte, so NumPy's indexing reaches a row wherever it lies.
     rows = np.ndarray((len(memory) - width + 1,), f"V{width}", memory, 0, (1,))
     targets, step = _elements(out, width), STAGE_BYTES // width
@@ -70,12 +71,26 @@ def copy_uneven_rows(addresses: Rows, widths: Rows, out: Bytes) -> None:
         copy_rows(addresses.take(places), int(widths[places[0]]), out, places)
 
 
+def join_rows(addresses: Rows, widths: Rows) -> Bytes:
+    """Rows that differ in width, end to end."""
+    total = int(widths.sum())
+    if total >= _JOINED_FROM * len(widths) or not total:
+        return np.frombuffer(b"".join(views_of(addresses, widths)), np.uint8)
+    low, unit = int(addresses.min()), int(np.gcd.reduce(widths))
+    memory = memory_between(low, int((addresses + widths).max()))
+    elements = np.ndarray((len(memory) - unit + 1,), f"V{unit}", memory, 0, (1,))
+    places = np.repeat(addresses - low - (widths.cumsum() - widths), widths // unit)
+    places += np.arange(0, total, unit)
+    joined: Bytes = elements[places].view(np.uint8)
+    return joined
+
+
 def views_of(addresses: Rows, widths: Rows) -> list[memoryview]:
     """The bytes at each address, where they lie."""
     low = int(addresses.min())
     starts = addresses - low
     stops = starts + widths
-    memory = _memory(low, low + int(stops.max())).data
+    memory = memory_between(low, low + int(stops.max())).data
     return [memory[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 
@@ -89,7 +104,7 @@ class RowRuns:
         self._low = low + (int(origins[0]) - low) % width
         self._high = high - (high - self._low) % width
         self._shifts, off_grid = np.divmod(origins - self._low, width)
-        self._rows = None if off_grid.any() else _memory(self._low, self._high).reshape(-1, width)
+        self._rows = None if off_grid.any() else memory_between(self._low, self._high).reshape(-1, width)
 
     def can_take_into(self, out: Array) -> bool:
         """NumPy would copy `out` twice if it lay between the runs."""
@@ -112,7 +127,7 @@ def _copy_one_by_one(addresses: Rows, widths: Rows, out: Bytes, places: Rows | N
     low = int(addresses.min())
     starts = addresses - low
     stops = starts + widths
-    source, target = _memory(low, low + int(stops.max())).data, out.reshape(-1).data
+    source, target = memory_between(low, low + int(stops.max())).data, out.reshape(-1).data
     begins = (np.arange(len(starts)) if places is None else places) * out.shape[1]
     ends = begins + widths
     for begin, end, start, stop in zip(begins.tolist(), ends.tolist(), starts.tolist(), stops.tolist(), strict=True):
@@ -124,6 +139,6 @@ def _elements(rows: Bytes, width: int) -> Array:
     return np.ndarray((len(rows),), f"V{width}", rows, 0, (rows.shape[1],))
 
 
-def _memory(low: int, high: int) -> Bytes:
+def memory_between(low: int, high: int) -> Bytes:
     interface = {"version": 3, "shape": (high - low,), "typestr": "|u1", "data": (low, True)}
     return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -85,13 +85,20 @@ class Layout:
     """The pools, and the stored rows that each may draw on at a time.
 
     `pools` is one pool of all samples, or one for each weighted class. `in_step` says that classes are mixed within
-    blocks, so that they must move through the same windows together.
+    blocks, so that they must move through the same windows together. With `sweep_rows`, so many rows draw on all of
+    the data, however few they are.
     """
 
     def __init__(
-        self, block_of: Locator, pools: Sequence[Pool], window: ShuffleWindow, row_bytes: int, in_step: bool
+        self,
+        block_of: Locator,
+        pools: Sequence[Pool],
+        window: ShuffleWindow,
+        row_bytes: int,
+        in_step: bool,
+        sweep_rows: int | None = None,
     ) -> None:
-        self.block_of, self.pools = block_of, pools
+        self.block_of, self.pools, self.sweep_rows = block_of, pools, sweep_rows
         block_rows = np.diff(block_of.edges)
         self.blocks = np.unique(np.concatenate([pool.blocks for pool in pools]))
         self.stored = int(block_rows[self.blocks].sum())

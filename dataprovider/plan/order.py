@@ -9,7 +9,7 @@ import numpy as np
 
 from dataprovider.array_types import Rows
 from dataprovider.plan.layout import Layout, Pool
-from dataprovider.plan.passes import InOrder, InStep, Passes, Strand, Whole, Windowed
+from dataprovider.plan.passes import InOrder, InStep, Passes, Strand, Swept, Whole, Windowed
 from dataprovider.plan.permutation import derive, hashes, join
 from dataprovider.plan.ranges import edges_of, expand
 from dataprovider.plan.rare import RareClasses, find_rare
@@ -67,9 +67,12 @@ class Order:
     def _passes(self, pool: Pool, key: int, lanes: int) -> Passes:
         if not self._rules.shuffle:
             return InOrder(pool)
-        if n_windows := self._layout.windows(pool.stored, lanes):
-            return Windowed(pool, key, self._once, lanes, n_windows)
-        return Whole(pool, key, self._once)
+        if not (n_windows := self._layout.windows(pool.stored, lanes)):
+            return Whole(pool, key, self._once)
+        if (sweep_rows := self._layout.sweep_rows) and sweep_rows < self._rules.n_rows:
+            per_visit = max(1, sweep_rows // (len(self._layout.pools) * lanes * n_windows))
+            return Swept(pool, key, self._once, lanes, n_windows, per_visit)
+        return Windowed(pool, key, self._once, lanes, n_windows)
 
     def _class_passes(self, epoch: int) -> list["_Pages"]:
         layout, lanes, schedule = self._layout, self._stream.world_size, self.schedule
@@ -85,7 +88,8 @@ class Order:
         """The passes of classes that share blocks."""
         layout, lanes, wrap = self._layout, self._stream.world_size, self._rules.wrap_examples
         if wrap:
-            per_weight = self._rules.n_rows / (lanes * sum(schedule.weights, Fraction()))
+            sweep_rows = min(self._rules.n_rows, layout.sweep_rows or self._rules.n_rows)
+            per_weight = sweep_rows / (lanes * sum(schedule.weights, Fraction()))
             per_sweep = [weight * per_weight for weight in schedule.weights]
         else:
             # One sweep must last for the epoch, and take no more from a lane than it holds.

@@ -138,6 +138,34 @@ class Windowed(Passes):
         return [self._tape(sweep).blocks(start, stop) for sweep, start, stop in map(self._stretch, visits)]
 
 
+class Swept(Windowed):
+    """A pass goes along its tape many times, and each visit takes the next `per_visit` rows of a window's shuffle.
+
+    Random crops have so many starts that a whole training would otherwise stay in the first window.
+    """
+
+    def __init__(self, pool: Pool, key: int, once: bool, lanes: int, n_windows: int, per_visit: int) -> None:
+        super().__init__(pool, key, once, lanes, n_windows)
+        self._per_visit = per_visit
+
+    def _visit(self, position: int) -> Visit:
+        sweep, offset = divmod(position, len(self.pool))
+        index, lane = divmod(offset, self._lanes)
+        origin, length = lane_bounds(len(self.pool), self._lanes, lane)
+        count, per_visit = self._n_windows, self._per_visit
+        in_whole_visits = length // count // per_visit * per_visit  # rows of each window; a last visit takes the rest
+        if index < count * in_whole_visits:
+            visits, within = divmod(index, per_visit)
+            earlier, window = divmod(visits, count)
+            used, left = earlier * per_visit + within, per_visit - within
+        else:
+            index, rest = index - count * in_whole_visits, length - count * in_whole_visits
+            window = window_at(index, rest, count)
+            used, left = in_whole_visits + index - window * rest // count, (window + 1) * rest // count - index
+        start, stop = window * length // count, (window + 1) * length // count
+        return Visit(sweep, origin + start, origin + stop, used, left, False)
+
+
 class InStep(Windowed):
     """One of several classes that share blocks, and so move through the windows together.
 

@@ -18,6 +18,7 @@ from dataprovider.files.stamps import Stamp
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.memory.copying import as_bytes, take_rows
 from dataprovider.sources import records, values
+from dataprovider.sources.field import Field
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import FieldInfo, Part
 from dataprovider.sources.stored import Access, Storage, StoredArray, StoredLayout, Term, View
@@ -45,8 +46,8 @@ class ArraySource(StoredSource):
         *,
         class_name: ClassName | None = None,
         label: Any = None,
-        split: Sequence[float] | None = None,
-        split_by: str = "row",
+        split: Sequence[Any] | None = None,
+        split_by: str | Field = "row",
     ) -> None:
         super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
         if not isinstance(arrays, Mapping) or not arrays or not all(isinstance(name, str) for name in arrays):

@@ -9,6 +9,7 @@ from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError, some
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources import items
+from dataprovider.sources.field import Field
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import FieldInfo, Part, Ragged, Source
 
@@ -33,15 +34,15 @@ class DatasetSource(Source):
         ragged: Ragged | None = None,
         class_name: ClassName | None = None,
         label: Any = None,
-        split: Sequence[float] | None = None,
-        split_by: str = "row",
+        split: Sequence[Any] | None = None,
+        split_by: str | Field = "row",
     ) -> None:
         label = f"field_{label}" if isinstance(label, int) else label
         super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, type):
             raise ConfigError(f"DatasetSource needs an object with __len__ and __getitem__, not {dataset!r:.80}.")
-        if ragged not in (None, "pad", "list"):
-            raise ConfigError(f"ragged must be 'pad' or 'list', not {ragged!r}.")
+        if ragged not in (None, "pad", "list", "concat"):
+            raise ConfigError(f"ragged must be 'pad', 'concat' or 'list', not {ragged!r}.")
         self.dataset, self.ragged = dataset, ragged
 
     def recipe(self) -> str:
@@ -50,14 +51,14 @@ class DatasetSource(Source):
     def scan(self, item: None) -> list[Part]:
         # Items have no known place on a disk, so there are no blocks to keep together: the shuffle is always whole.
         part = Part(f"<{type(self.dataset).__name__}>", len(self.dataset), {}, row_bytes=0)
-        count = min(part.n_rows, _SAMPLED_ITEMS if self.ragged == "pad" else 1)
+        count = min(part.n_rows, _SAMPLED_ITEMS if self.ragged in ("pad", "concat") else 1)
         sample = [index * part.n_rows // count for index in range(count)]
         for name, column in self._columns(part, sample).items() if sample else ():
             try:
                 info = items.field_info(items.stack(column)) or FieldInfo(np.dtype(float), (0,))
             except ValueError as error:
                 raise DataError(f"{part.name}: {name!r} of item {some(sample)} makes no array: {error}.") from None
-            rest = info.shape[1:] if self.ragged == "pad" else (-1,) * (len(info.shape) - 1)
+            rest = info.shape[1:] if self.ragged != "list" else (-1,) * (len(info.shape) - 1)
             part.fields[name] = FieldInfo(info.dtype, (-1, *rest), self.ragged) if self.ragged and info.shape else info
         return [part]
 

@@ -21,6 +21,10 @@ class NoClass(Struct, frozen=True, array_like=True):
     problem: str
 
 
+MISSING = NoClass("", "is missing")
+"""Of a categorical. Such rows are left out, and are never an error."""
+
+
 class Labels(Struct, array_like=True, gc=False):
     names: list[ClassName | NoClass]  # that occur, or for one-hot rows that could
     codes: np.ndarray | None  # each row's place in `names`; None if all rows have the first
@@ -32,11 +36,16 @@ class Labels(Struct, array_like=True, gc=False):
         counts = np.bincount(self.codes if kept is None else self.codes[kept])
         return [self.names[code] for code in np.flatnonzero(counts).tolist()]
 
+    def count_missing(self, n_rows: int) -> int:
+        if MISSING not in self.names:
+            return 0
+        return n_rows if self.codes is None else int(np.count_nonzero(self.codes == self.names.index(MISSING)))
+
     def faults(self, kept: Mask | None = None) -> list[DataError]:
         """An error for each way in which a row that is kept has no class."""
         errors = []
         for code, name in enumerate(self.names):
-            if not isinstance(name, NoClass):
+            if not isinstance(name, NoClass) or name == MISSING:
                 continue
             bad = np.array([code == 0]) if self.codes is None else self.codes == code
             if (bad := bad if kept is None else bad & kept).any():
@@ -55,12 +64,38 @@ def read_labels(read: Callable[[range], Any], n_rows: int, where: str, chunk_row
 
     `read` masks the values that were lost in a cast.
     """
+    return _read(read, n_rows, chunk_rows, lambda values: _classify(values, where))
+
+
+def read_keys(read: Callable[[range], Any], n_rows: int, where: str, chunk_rows: int = 1) -> Labels:
+    """Any single values, named so that equal ones have one name whatever their type."""
+
+    def classify(values: Array) -> tuple[list[ClassName | NoClass], Array]:
+        if values.size != len(values) or values.dtype.kind not in "biufSUMO":
+            raise DataError(
+                f"{where}: split_by needs one number or string for each row, not {values.dtype} {values.shape[1:]}."
+            )
+        distinct, codes = np.unique(values.ravel(), return_inverse=True)
+        plain = (
+            int(each) if isinstance(each, float) and each.is_integer() else text(each) for each in distinct.tolist()
+        )
+        return [_as_name(str(each)) for each in plain], codes
+
+    return _read(read, n_rows, chunk_rows, classify)
+
+
+def _read(
+    read: Callable[[range], Any],
+    n_rows: int,
+    chunk_rows: int,
+    classify: Callable[[Array], tuple[list[ClassName | NoClass], Array]],
+) -> Labels:
     places: dict[ClassName | NoClass, int] = {}
     slabs, start, step = [], 0, 1024
     while start < n_rows:
         rows = range(start, min(n_rows, start + step + -step % chunk_rows))
         values = np.asanyarray(read(rows))
-        names, codes = _classify(values, where)
+        names, codes = classify(values)
         known = [places.setdefault(name, len(places)) for name in names]
         slabs.append(np.array(known, np.min_scalar_type(len(places))).take(codes))
         start, step = rows.stop, max(1, _SLAB_BYTES * len(rows) // max(values.nbytes, 8 * len(rows)))

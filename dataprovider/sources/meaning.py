@@ -6,7 +6,8 @@ from typing import Self
 
 from msgspec import Struct
 
-_MAX_NAMES = 256  # that are kept for each part; more are compared by a checksum
+# So many names are kept for each part, and the rest are compared by a checksum. Codes may gain names, columns not.
+_MAX_COLUMNS, _MAX_CODES = 256, 1 << 14
 
 
 class Meaning(Struct, frozen=True, array_like=True):
@@ -18,6 +19,7 @@ class Meaning(Struct, frozen=True, array_like=True):
     renaming_is_safe: bool = False  # another name for a number is only doubtful
 
     @classmethod
-    def of(cls, kind: str, names: Mapping[int, str], *, renaming_is_safe: bool = False) -> Self:
+    def of(cls, kind: str, names: Mapping[int, str], *, of_codes: bool = False, renaming_is_safe: bool = False) -> Self:
         pairs = [(int(number), ascii(name)[1:-1][:200]) for number, name in sorted(names.items())]
-        return cls(kind, tuple(pairs[:_MAX_NAMES]), zlib.crc32(repr(pairs[_MAX_NAMES:]).encode()), renaming_is_safe)
+        most = _MAX_CODES if of_codes else _MAX_COLUMNS
+        return cls(kind, tuple(pairs[:most]), zlib.crc32(repr(pairs[most:]).encode()), renaming_is_safe)

@@ -6,24 +6,30 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from msgspec import Struct
 
-from dataprovider.array_types import Array, Rows
+from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.errors import ConfigError, DataError, nearest
 from dataprovider.files.resources import Resources
 from dataprovider.files.stamps import Stamp
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sizes import MIB
-from dataprovider.sources.labels import ClassName, Labels, read_labels
+from dataprovider.sources import masks
+from dataprovider.sources.field import Field
+from dataprovider.sources.field import Ragged as Ragged
+from dataprovider.sources.grid import Grid
+from dataprovider.sources.labels import ClassName, Labels, read_keys, read_labels
 from dataprovider.sources.meaning import Meaning
+from dataprovider.sources.split import Split, checked_split
 from dataprovider.sources.stored import Storage
 from dataprovider.sources.values import MASKED, as_array, has_masked_values
 
-Ragged = Literal["pad", "list"]
-TEXT = np.dtype(str)
+TEXT, BYTES = np.dtype(str), np.dtype(bytes)
+"""Strings of any length."""
+
 
 _NOT_OF_THE_RECIPE = ("_resources", "_decoded", "class_name", "split", "split_by")
 _LABEL_SLAB_BYTES = 4 * MIB  # of samples that are in memory together while their labels are read
@@ -47,7 +53,7 @@ class FieldInfo(Struct, frozen=True, array_like=True):
 
     @property
     def varies(self) -> bool:
-        return -1 in self.shape or self.dtype == TEXT
+        return -1 in self.shape or self.dtype in (TEXT, BYTES)
 
     @property
     def nbytes(self) -> int:
@@ -71,6 +77,14 @@ class Part(Struct, array_like=True, gc=False):
     meanings: dict[str, Meaning] = {}  # by what a message calls the values, such as "the field 'x'"
     doubts: tuple[tuple[str, str], ...] = ()  # warnings: where, and a cause and cure that like parts share
     absent: tuple[str, ...] = ()  # paths at which a new file would change the part
+    reach: tuple[int, int] = (0, 0)  # the first and the last stored row that a sample has, counted from its start
+    stride: int = 1  # only its multiples are samples
+    grid: Grid | None = None  # if there is one, `n_rows` counts its samples
+    members: tuple[tuple[str, int], ...] = ()  # of a series of files: the name and the first stored row of each
+    times: tuple[str, float, float, float] | None = (
+        None  # of its rows: the units, the first, the last, the longest step
+    )
+    split_keys: Labels | None = None  # each row's value of the field that `split_by` names
 
 
 class Source(ABC):
@@ -91,16 +105,16 @@ class Source(ABC):
 
     class_name: ClassName | None = None
     label: Any = None
-    split: tuple[float, float] | None = None
-    split_by: str = "row"
+    split: Split | None = None
+    split_by: Any = "row"
 
     def __init__(
         self,
         *,
         class_name: ClassName | None = None,
         label: Any = None,
-        split: Sequence[float] | None = None,
-        split_by: str = "row",
+        split: Sequence[Any] | None = None,
+        split_by: Any = "row",
     ) -> None:
         if isinstance(class_name, numbers.Integral):
             class_name = int(class_name)
@@ -108,10 +122,10 @@ class Source(ABC):
             raise ConfigError(f"class_name must be a string or an integer, not {class_name!r}.")
         if class_name is not None and label is not None:
             raise ConfigError("A source takes class_name (one class for all rows) or label (each row's), not both.")
-        if split_by not in ("row", "file"):
-            raise ConfigError(f"split_by must be 'row' or 'file', not {split_by!r}.")
+        if not (isinstance(split_by, Field) or (isinstance(split_by, str) and split_by in ("row", "file", "range"))):
+            raise ConfigError(f"split_by must be 'row', 'file', 'range' or a Field, not {split_by!r}.")
         self.class_name, self.label, self.split_by = class_name, label, split_by
-        self.split = None if split is None else _share(split)
+        self.split = None if split is None else checked_split(split)
 
     @cached_property
     def _resources(self) -> Resources:
@@ -154,7 +168,7 @@ class Source(ABC):
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:  # noqa: B027
         """A hint that these rows will be read soon. It is called from a background thread."""
 
-    def labels(self, part: Part) -> Labels:
+    def labels(self, part: Part) -> Labels | None:
         """Each row's class. By default `label` names a field."""
         if not isinstance(self.label, str):
             try:
@@ -166,9 +180,18 @@ class Source(ABC):
             return read_labels(lambda rows: values[rows.start : rows.stop], part.n_rows, f"{part.name}: label")
         if self.label not in part.fields:
             raise ConfigError(f"{part.name} has no field {self.label!r} for label. {nearest(self.label, part.fields)}")
-        return read_labels(self._label_reader(part), part.n_rows, f"{part.name}: {self.label!r}")
+        return read_labels(self._field_reader(part, self.label), part.n_rows, f"{part.name}: {self.label!r}")
 
-    def _label_reader(self, part: Part) -> Callable[[range], Array]:
+    def split_keys(self, part: Part) -> Labels:
+        """Each row's value of the field that `split_by` names."""
+        name, columns = self.split_by.dataset, self.split_by.columns
+        if name not in part.fields:
+            raise ConfigError(f"{part.name} has no field {name!r} for split_by. {nearest(name, part.fields)}")
+        read = self._field_reader(part, name)
+        picked = (lambda rows: read(rows)[columns]) if isinstance(columns, str) else lambda rows: read(rows)[:, columns]
+        return read_keys(read if columns is None else picked, part.n_rows, f"{part.name}: {name!r}")
+
+    def _field_reader(self, part: Part, name: str) -> Callable[[range], Array]:
         """Reading one field may load whole samples, so each read takes only as many as the last shows to be safe."""
         step = 1
 
@@ -177,13 +200,17 @@ class Source(ABC):
             pieces = []
             while rows:
                 own, rows = rows[:step], rows[step:]
-                found = self.read(part, np.arange(own.start, own.stop), [self.label])
-                pieces.append(np.array(found[self.label]))
+                found = self.read(part, np.arange(own.start, own.stop), [name])
+                pieces.append(np.array(found[name]))
                 sample_bytes = sum(map(_size_in_memory, found.values())) // len(own) + _OBJECT_BYTES
                 step = max(1, min(2 * step, _LABEL_SLAB_BYTES // sample_bytes))
             return np.concatenate(pieces)
 
         return read
+
+    def filter_mask(self, part: Part, function: Callable[..., Any]) -> Mask:
+        """The rows of one part that a `filter_function` keeps."""
+        return masks.of_rows(self.filter(part, function), part.name, part.n_rows)
 
     def filter(self, part: Part, function: Callable[..., Any]) -> Any:
         """Call a `filter_function` for one part."""
@@ -253,13 +280,3 @@ def _size_in_memory(value: Any) -> int:
     if isinstance(value, list | tuple):
         return sum(map(_size_in_memory, value))
     return getattr(value, "nbytes", None) or sys.getsizeof(value)
-
-
-def _share(split: Any) -> tuple[float, float]:
-    try:
-        start, stop = (float(edge) for edge in split)
-    except (TypeError, ValueError):
-        start = stop = 0
-    if not 0 <= start < stop <= 1:
-        raise ConfigError(f"split must be a share such as (0, 0.9), with 0 <= start < stop <= 1, not {split!r}.")
-    return start, stop

@@ -5,6 +5,7 @@ are picked and converted.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -16,8 +17,10 @@ from dataprovider.sources import records
 Columns = int | str | tuple[int | str, ...] | None
 """Indices on a row's first axis, or members of a compound type. A single one, not in a tuple, adds no axis."""
 
-RowKind = Literal["fixed", "by part", "varying", "constant"]
-"""All rows have one shape; or those of each part do; or each has its own; or one value stands for a part's rows."""
+RowKind = Literal["fixed", "by part", "varying", "grid"]
+"""All rows have one shape; or those of each part do; or each has its own; or rows of one shape lie on a grid."""
+
+Box = tuple[range, ...]
 
 Access = Literal["in place", "by row", "by block", "by part", "direct"]
 """What it takes to get some rows.
@@ -38,11 +41,18 @@ class StoredArray(Struct, frozen=True, array_like=True):
     rows: RowKind
     access: Access
     kept: tuple[int | str, ...] | None = None  # the only columns or members that any field wants
+    constant: bool = False  # one row stands for all of its part's
+    axes: tuple[int, ...] = ()  # on a grid: where the sample axes lie among those of a row
+    short: tuple[int, ...] = (0,)  # on each sample axis, how much shorter it is than its part
 
     @property
     def nbytes(self) -> int:
         """Of a whole row, if that has one shape."""
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def has_row_for_each_sample(self) -> bool:
+        return not self.constant and self.rows != "grid"
 
     @property
     def kept_row(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
@@ -52,6 +62,13 @@ class StoredArray(Struct, frozen=True, array_like=True):
         if isinstance(self.kept[0], str):
             return np.dtype([(str(name), self.dtype[str(name)]) for name in self.kept]), self.shape
         return self.dtype, (len(self.kept), *self.shape[1:])
+
+    def box_shape(self, lengths: Sequence[int], row_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """On a grid: of so many rows on each sample axis, in the stored order of axes."""
+        shape = list(row_shape)
+        for axis, length in sorted(zip(self.axes, lengths, strict=True)):
+            shape.insert(axis, length)
+        return tuple(shape)
 
     def among_kept(self, columns: Columns) -> Columns:
         """Columns of a whole row, as columns of a kept row."""
@@ -70,29 +87,53 @@ class Term(Struct, frozen=True, array_like=True):
     columns: Columns = None
 
 
-class View(Struct, frozen=True, array_like=True):
-    """One field: sample `n` is made of the stored rows from `n + offset` on. With no terms, it is the mask of those."""
+class Reach(Struct, frozen=True, array_like=True):
+    """The stored rows of a sample along one axis, counted from its start."""
 
-    terms: tuple[Term, ...]
-    dtype: np.dtype  # as delivered
-    shape: tuple[int, ...]  # that one stored row is delivered in; -1 as in its stored array
-    stacked: bool = False  # the terms lie side by side on the last axis
     window: int | None = None
     offset: int = 0
-    pad: Literal["edge", "zero"] | None = None
+    step: int = 1
 
     @property
     def length(self) -> int:
-        """Stored rows in a sample."""
         return self.window or 1
+
+    @property
+    def last(self) -> int:
+        return self.offset + (self.length - 1) * self.step
 
     @property
     def moves(self) -> bool:
         return self.window is not None or self.offset != 0
 
-    def stored_rows(self, samples: Rows) -> Rows:
-        """The stored rows of each sample, as (samples, length). With `pad`, some may lie beyond the part's edges."""
-        return samples[:, None] + np.arange(self.offset, self.offset + self.length)
+    def stored_rows(self, starts: Rows) -> Rows:
+        """As (samples, length). With `pad`, some may lie beyond the edges."""
+        return starts[:, None] + np.arange(self.offset, self.last + 1, self.step)
+
+
+class View(Struct, frozen=True, array_like=True):
+    """One field, as made of the stored rows that each sample reaches. With no terms, it is the mask of those."""
+
+    terms: tuple[Term, ...]
+    dtype: np.dtype  # as delivered
+    shape: tuple[int, ...]  # that one stored row is delivered in; -1 as in its stored array
+    stacked: bool = False  # the terms lie side by side on the last axis
+    reaches: tuple[Reach, ...] = (Reach(),)  # for each sample axis
+    pad: Literal["edge", "zero"] | None = None
+    short: tuple[int, ...] = (0,)  # as in its stored arrays
+    window_axes: tuple[int, ...] | None = None  # on a grid: where the windows lie in a delivered sample
+    dense: bool = False  # each stored row has records of an index and a value, and all other values are zero
+
+    @property
+    def reach(self) -> Reach:
+        return self.reaches[0]
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        shape, windows = list(self.shape), [each.window for each in self.reaches if each.window]
+        for axis, window in sorted(zip(self.window_axes or range(len(windows)), windows, strict=True)):
+            shape.insert(axis, window)
+        return tuple(shape)
 
 
 class StoredLayout(Struct, array_like=True):
@@ -106,7 +147,7 @@ class Storage(Struct, array_like=True, gc=False):
     layout: bytes  # a `StoredLayout`, which is equal for like parts
     # For each array that is in place, int64 triples: a run's first row, its file among `Part.stamps`, its offset.
     extents: dict[str, bytes] = {}
-    # For each varying array that can be cached, int64: a number of rows, then the bytes before each multiple of it.
+    # For each varying array that can be cached, int64 pairs: some rows from 0 to the last, and the bytes before each.
     sizes: dict[str, bytes] = {}
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from dataprovider.array_types import Array, Bytes, Rows
 from dataprovider.memory.copying import as_bytes, take_rows
-from dataprovider.sources import values
-from dataprovider.sources.source import TEXT, Part, Source
-from dataprovider.sources.stored import StoredLayout, View, decode_layout
+from dataprovider.sources import boxes, values
+from dataprovider.sources.source import BYTES, TEXT, Part, Source
+from dataprovider.sources.stored import Box, StoredLayout, View, decode_layout
 
 _LAYOUTS = 1024  # that are kept decoded
 
@@ -39,7 +39,11 @@ class StoredSource(Source):
         """Rows of a varying array: each a `str` or an array of its own."""
         raise NotImplementedError
 
-    def read_flat(self, part: Part, rows: range, array: str) -> FlatRows:
+    def read_box(self, part: Part, box: Box, array: str, out: Array) -> None:
+        """The kept columns of a stored array on a grid, with its axes in their stored order."""
+        raise NotImplementedError
+
+    def read_flat(self, part: Part, rows: Rows | range, array: str) -> FlatRows:
         """Rows of a varying array, as the cache keeps them."""
         raise NotImplementedError
 
@@ -70,31 +74,61 @@ class StoredSource(Source):
 
     def _varying_field(self, part: Part, rows: Rows, name: str) -> list[Any]:
         view = self.layout_of(part).views[name]
-        found = self.read_varying(part, rows, view.terms[0].array)
+        found = self.read_varying(part, _along_first_axis(part, rows), view.terms[0].array)
+        if view.dtype == BYTES:
+            return list(map(values.encoded, found))
         return found if view.dtype == TEXT else [row.astype(view.dtype, copy=False) for row in found]
 
     def read_into(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
         views = self.layout_of(part).views
         unmoved = {}
         for name, target in out.items():
-            if views[name].moves:
+            if views[name].window_axes is not None:
+                self._read_on_grid(part, name, np.asarray(rows), target)
+            elif views[name].reach.moves:
                 self._read_moved(part, name, rows, target)
+            elif views[name].dense:
+                self._read_dense(part, name, _along_first_axis(part, rows), target)
             else:
                 unmoved[name] = target
-        self.read_unmoved(part, rows, unmoved)
+        self.read_unmoved(part, _along_first_axis(part, rows), unmoved)
+
+    def _read_dense(self, part: Part, name: str, rows: Rows | range, out: Array) -> None:
+        layout = self.layout_of(part)
+        array = layout.views[name].terms[0].array
+        found, record = self.read_flat(part, rows, array), layout.arrays[array].dtype
+        values.densify(found.values.view(record), found.sizes // record.itemsize, out)
+
+    def _read_on_grid(self, part: Part, name: str, samples: Rows, out: Array) -> None:
+        assert part.grid
+        layout = self.layout_of(part)
+        view, starts = layout.views[name], part.grid.starts(samples)
+        lengths = np.subtract(part.grid.shape[: len(view.short)], view.short)
+        for target, start in zip(boxes.windows_first(view, out)[:, None], starts.tolist(), strict=True):
+            box = boxes.box_of(view.reaches, start, lengths.tolist())
+            for slot, term in enumerate(view.terms):
+                array = layout.arrays[term.array]
+                dtype, row_shape = array.kept_row
+                stored = np.empty(array.box_shape(list(map(len, box)), row_shape), dtype)
+                self.read_box(part, box, term.array, stored)
+                rows = np.moveaxis(stored, array.axes, range(len(box)))
+                sample = boxes.cut(rows, [axis.start for axis in box], view.reaches, start)
+                boxes.put(view, sample[None], array.among_kept(term.columns), slot if view.stacked else None, target)
+        if view.pad:
+            boxes.mark_edges(view, starts, lengths[None], out)
 
     def _read_moved(self, part: Part, name: str, samples: Rows | range, out: Array) -> None:
         view = self.layout_of(part).views[name]
-        wanted = view.stored_rows(np.asarray(samples)).ravel()
+        wanted = view.reach.stored_rows(np.asarray(samples)).ravel()
         # A block also has rows that are no samples. They are clipped like the padded ones, and never delivered.
-        inside = wanted.clip(0, part.n_rows - 1)
+        inside = wanted.clip(0, part.n_rows - view.short[0] - 1)
         flat = out.reshape(len(wanted), *view.shape)
         if not view.terms:
             flat[...] = wanted == inside
             return
         distinct: Rows | range
         if isinstance(samples, range):
-            distinct, places = range(inside[0], inside[-1] + 1), inside - inside[0]
+            distinct, places = range(inside.min(), inside.max() + 1), inside - inside.min()
         else:
             distinct, places = np.unique(inside, return_inverse=True)
         rows = np.empty((len(distinct), *view.shape), out.dtype)
@@ -108,6 +142,10 @@ class StoredSource(Source):
         layout = self.layout_of(part)
         targets = [(layout.views[name], target) for name, target in out.items() if target.size]
         fill_views(layout, targets, lambda arrays: self.read_stored(part, rows, arrays))
+
+
+def _along_first_axis(part: Part, samples: Any) -> Any:
+    return part.grid.starts(np.asarray(samples))[:, 0] if part.grid else samples
 
 
 def fill_views(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dataprovider.array_types import Array
+from dataprovider.array_types import Array, Rows
 
 MASKED = "it has masked values, and a batch keeps no mask. Use its filled(), and give the mask as a field of its own"
 
@@ -22,8 +22,8 @@ def delivered(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(f"U{max(1, dtype.itemsize)}") if dtype.kind == "S" else np.dtype(dtype.str).newbyteorder("=")
 
 
-def select(rows: Array, columns: int | str | tuple[int | str, ...] | None, out: Array) -> None:
-    """Convert some columns or members of `rows` into `out`. Several members are stacked on its last axis."""
+def select(rows: Array, columns: int | str | tuple[int | str, ...] | None, out: Array, axis: int = 1) -> None:
+    """Convert some members, or columns on `axis`, of `rows` into `out`. Members are stacked on its last axis."""
     if columns is None:
         convert(rows, out)
     elif isinstance(columns, str):
@@ -32,7 +32,15 @@ def select(rows: Array, columns: int | str | tuple[int | str, ...] | None, out: 
         for index, name in enumerate(columns):
             convert(rows[str(name)], out[..., index])
     else:
-        convert(rows[:, np.asarray(columns)], out)
+        convert(rows[(*[slice(None)] * axis, columns if isinstance(columns, int) else np.asarray(columns))], out)
+
+
+def densify(records: Array, counts: Rows, out: Array) -> None:
+    """Rows that each have so many records of an index and a value, into a C-contiguous array."""
+    places = np.repeat(np.arange(len(out)) * (out.size // len(out)), counts)
+    places += records["index"]
+    out[...] = 0
+    out.reshape(-1)[places] = records["value"]
 
 
 def convert(values: Array, out: Array) -> None:
@@ -58,6 +66,13 @@ def text(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return np.array([text(each) for each in value.ravel().tolist()], str).reshape(value.shape)
     return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
+
+
+def encoded(value: Any) -> Any:
+    """The bytes that `text` has decoded."""
+    if isinstance(value, np.ndarray):
+        return np.array([encoded(each) for each in value.ravel().tolist()], bytes).reshape(value.shape)
+    return value.encode("utf-8", "surrogateescape")
 
 
 def has_masked_values(value: Any) -> bool:

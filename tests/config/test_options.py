@@ -89,8 +89,8 @@ def test_sizes():
 
 
 def test_assigning_to_an_option_raises():
-    provider = dp.DataProvider(dp.ArraySource({"x": range(9)}), batch_size=3)
+    provider = dp.DataProvider(dp.ArraySource({"x": range(9)}), batch_size=3, rank=0, world_size=2)
     for name, value in dict(batch_size=7, shuffle=False, process_function=print, rank=1).items():
         with pytest.raises(dp.ConfigError, match=f"{name} cannot be changed"):
             setattr(provider, name, value)
-    provider.batch_size, provider.note = 3, "a subclass may keep what it likes"
+    provider.batch_size, provider.world_size, provider.note = 3, 2, "a subclass may keep what it likes"

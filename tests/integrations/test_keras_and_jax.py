@@ -64,6 +64,11 @@ def test_keras_gets_every_row_once_and_in_order(monkeypatch, backend):
             train.set_epoch(0)
             history = model().fit(train.keras(["n", "n"], "n"), epochs=6, steps_per_epoch=5, verbose=0).history
             assert history["seen"] == [digest(stream[at : at + 5]) for at in range(0, 30, 5)]
+
+            train.set_epoch(0)
+            data = train.keras(["n", "n"], "n")
+            short = [net.fit(data, steps_per_epoch=1, verbose=0).history["seen"][0] for _ in range(2)]
+            assert short[0] == digest(stream[:1]) != short[1]
     """
     output_of(python(code))
 

@@ -154,6 +154,9 @@ def test_lightning_resumes_on_the_very_next_batch():
         at_the_end = fit(max_epochs=1)[1].checkpoint_callback.best_model_path
         assert fit(checkpoint=at_the_end, max_epochs=3, enable_checkpointing=False)[0] == whole[len(loader) :]
 
+        loader.set_epoch(0)  # a new trainer counts from 0, and the handle goes on
+        assert [batch for _ in range(3) for batch in fit(loader, max_epochs=1, enable_checkpointing=False)[0]] == whole
+
         class Reloading(Noting):
             def train_dataloader(self):
                 return example.loader((0, 0.8), make_file_index=True)

@@ -117,6 +117,6 @@ def test_a_source_that_cannot_be_locked_is_an_error(tmp_path):
     with dp.DataProvider(dp.H5Source(growing(tmp_path, "ab"), "x"), batch_size=4, n_readers=0) as provider:
         with python(code, tmp_path / "b.h5") as holder:
             holder.stdout.readline()
-            with pytest.raises(dp.DataError, match="still open for writing|unable to lock"):
+            with pytest.raises(dp.DataError, match=r"still open for writing|unable to lock"):
                 provider[0]
             holder.communicate("\n")

@@ -30,10 +30,16 @@ class CachedArray:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     rows: RowKind
-    before: int
-    after: int
+    constant: bool
+    before: tuple[int, ...]  # on each sample axis
+    after: tuple[int, ...]
+    short: tuple[int, ...]
     fields: tuple[str, ...]  # that draw on it
     arrays: tuple[str, ...] = ()
+
+    @property
+    def has_row_for_each_sample(self) -> bool:
+        return not self.constant and self.rows != "grid"
 
     @property
     def n_values(self) -> int:
@@ -50,11 +56,15 @@ class CachedArray:
 
 def cached_arrays(layout: StoredLayout, views: Mapping[str, View], most_gap: float) -> list[CachedArray]:
     """Fields share an array unless more than `most_gap` stored rows lie between those that they reach."""
-    found = []
-    for related in _sharing_arrays(views):
+    on_grid: dict[str, dict[str, View]] = {}
+    for name, view in views.items():
+        for term in view.terms if view.window_axes is not None else ():
+            on_grid.setdefault(term.array, {})[name] = view
+    found = [_reaching(layout, own, *layout.arrays[array].kept_row, (array,)) for array, own in on_grid.items()]
+    for related in _sharing_arrays({name: view for name, view in views.items() if view.window_axes is None}):
         for near in _near_each_other(related, most_gap):
             as_stored, as_delivered = _as_stored(layout, near), _as_delivered(layout, near)
-            fixed = as_stored.rows in ("fixed", "constant")
+            fixed = as_stored.rows == "fixed"
             small = sum(each.row_bytes for each in as_delivered) <= _WORTH_CONVERTING * as_stored.row_bytes
             found += as_delivered if fixed and small else [as_stored]
     return found
@@ -82,11 +92,11 @@ def _sharing_arrays(views: Mapping[str, View]) -> list[dict[str, View]]:
 def _near_each_other(views: Mapping[str, View], most_gap: float) -> Iterator[dict[str, View]]:
     near: dict[str, View] = {}
     reached = -math.inf
-    for name, view in sorted(views.items(), key=lambda pair: pair[1].offset):
-        if near and view.offset - reached > most_gap:
+    for name, view in sorted(views.items(), key=lambda pair: pair[1].reach.offset):
+        if near and view.reach.offset - reached > most_gap:
             yield near
             near = {}
-        near[name], reached = view, max(reached, view.offset + view.length)
+        near[name], reached = view, max(reached, view.reach.last + 1)
     yield near
 
 
@@ -112,12 +122,16 @@ def _reaching(
     shape: tuple[int, ...],
     arrays: tuple[str, ...],
 ) -> CachedArray:
+    stored = layout.arrays[arrays[0] if arrays else next(iter(views.values())).terms[0].array]
+    by_axis = list(zip(*(view.reaches for view in views.values()), strict=True))
     return CachedArray(
         dtype=dtype,
         shape=shape,
-        rows=layout.arrays[next(iter(views.values())).terms[0].array].rows,
-        before=min(view.offset for view in views.values()),
-        after=max(view.offset + view.length - 1 for view in views.values()),
+        rows=stored.rows,
+        constant=stored.constant,
+        before=tuple(min(reach.offset for reach in own) for own in by_axis),
+        after=tuple(max(reach.last for reach in own) for own in by_axis),
+        short=stored.short,
         fields=tuple(views),
         arrays=arrays,
     )

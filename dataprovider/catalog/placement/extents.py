@@ -11,7 +11,8 @@ from dataprovider.plan.ranges import Locator
 class Extents:
     """Runs of rows, numbered as all the provider's rows are. No run goes beyond its part.
 
-    Row `r` of run `k` lies in `files[file_of_run[k]]`, at the offset `shifts[k] + r * widths[k]`.
+    Row `r` of run `k` lies in `files[file_of_run[k]]`, at the offset `shifts[k] + r * widths[k]`. The width is 0
+    for a constant or a grid, so that all samples lead to its first byte.
     """
 
     def __init__(self, group: PartGroup, array: str, part_edges: Rows) -> None:
@@ -21,7 +22,8 @@ class Extents:
         starts = part_edges[group.numbers][members] + first_rows
         self.stops = np.minimum(np.append(starts[1:], part_edges[-1]), part_edges[group.numbers + 1][members])
         self.run_of = Locator(np.concatenate([[0], starts[1:], self.stops[-1:]]))
-        self.widths = group.row_bytes(array)[members]
+        stored = group.layout.arrays[array]
+        self.widths = group.row_bytes(array)[members] * stored.has_row_for_each_sample
         self.shifts = offsets - starts * self.widths
 
         numbers: dict[Stamp, int] = {}

@@ -32,7 +32,7 @@ class Fetch:
 
     array: str | int
     rows: RowKind
-    view: View  # only its window, offset and pad count
+    view: View  # only its reaches and its pad count
     dtype: np.dtype[Any]  # of a row as it is fetched
     shape: tuple[int, ...]
     targets: list[Target]
@@ -50,7 +50,7 @@ def fetches_of(layout: StoredLayout, mapped: Sequence[str], cached: Sequence[Cac
     def add(array: str | int, row: StoredArray | CachedArray, target: Target) -> None:
         view = layout.views[target.field]
         new = Fetch(array=array, rows=row.rows, view=view, dtype=row.dtype, shape=row.shape, targets=[])
-        fetches.setdefault((array, view.window, view.offset, view.pad), new).targets.append(target)
+        fetches.setdefault((array, view.reaches, view.pad, view.window_axes), new).targets.append(target)
 
     for name in mapped:
         for slot, term in _slots(layout.views, name):
@@ -61,6 +61,8 @@ def fetches_of(layout: StoredLayout, mapped: Sequence[str], cached: Sequence[Cac
                 add(number, array, Target(name))
                 continue
             for slot, term in _slots(layout.views, name):
+                if term.array not in array.arrays:
+                    continue
                 columns = layout.arrays[term.array].among_kept(term.columns)
                 add(number, array, Target(name, columns, term.array if len(array.arrays) > 1 else None, slot))
     return [narrow for fetch in fetches.values() for narrow in _narrowed(fetch)]
@@ -73,6 +75,8 @@ def _slots(views: Mapping[str, View], name: str) -> list[tuple[int | None, Term]
 
 def _narrowed(fetch: Fetch) -> list[Fetch]:
     """A fetch of its own for each target's columns, where that moves far fewer bytes or spares a second copy."""
+    if fetch.rows == "grid":
+        return [fetch]
     narrow = [_columns_alone(fetch, target) for target in fetch.targets]
     found = [each for each in narrow if each is not None]
     if len(found) < len(narrow):

@@ -9,24 +9,26 @@ import numpy as np
 
 from dataprovider.array_types import Rows
 from dataprovider.catalog.part_table import PartTable
-from dataprovider.plan.ranges import edges_of
+from dataprovider.sources.grid import starts_of
 from dataprovider.sources.source import Part, Source
 from dataprovider.sources.stored import Access, Storage, StoredArray, StoredLayout, Term, View, decode_layout
 from dataprovider.sources.stored_source import StoredSource
 
+_MEMBER_SHIFT = 42  # leaves room for the rows of a part
+
 
 @dataclass(frozen=True)
 class ValueTotals:
-    """For the parts of a group, the bytes of one varying array before every so many rows."""
+    """For the parts of a group, the bytes of one varying array before some of its rows."""
 
+    marks: Rows  # a member and a row in one number, ascending
     totals: Rows
-    firsts: Rows  # where each part's totals begin
-    spacings: Rows
 
     def at_most(self, members: Rows, starts: Rows, stops: Rows) -> Rows:
-        """The bytes of some rows of these members, rounded up to the nearest totals."""
-        firsts, spacings = self.firsts[members], self.spacings[members]
-        return self.totals[firsts - (-stops // spacings)] - self.totals[firsts + starts // spacings]
+        """The bytes of some rows of these members, rounded up to the nearest marks."""
+        origins = members << _MEMBER_SHIFT
+        before, after = self.marks.searchsorted(origins + starts, "right") - 1, self.marks.searchsorted(origins + stops)
+        return self.totals[after] - self.totals[before]
 
 
 @dataclass(eq=False)
@@ -53,10 +55,25 @@ class PartGroup:
         found = {}
         for array in self.parts[0].storage.sizes if self.parts[0].storage else ():
             encoded = [part.storage.sizes[array] for part in self.parts if part.storage]
-            numbers = np.frombuffer(b"".join(encoded), np.int64)
-            heads = edges_of([len(each) // numbers.itemsize for each in encoded])[:-1]
-            found[array] = ValueTotals(numbers, heads + 1, numbers[heads])
+            rows, totals = np.frombuffer(b"".join(encoded), np.int64).reshape(-1, 2).T
+            members = np.cumsum(rows == 0) - 1
+            found[array] = ValueTotals((members << _MEMBER_SHIFT) + rows, totals)
         return found
+
+    @cached_property
+    def _grids(self) -> tuple[Rows, Rows]:
+        grids = [part.grid for part in self.parts if part.grid]
+        return np.array([grid.numbers for grid in grids]), np.array([grid.shape for grid in grids], np.int64)
+
+    def starts(self, members: Rows, samples: Rows) -> Rows:
+        """On a grid: where these samples of these members start, as (samples, axes)."""
+        numbers = self._grids[0]
+        return starts_of(numbers if len(numbers) == 1 else numbers[members], samples)
+
+    def lengths(self, members: Rows, short: tuple[int, ...]) -> Rows:
+        """On a grid: those of a stored array along its sample axes, for each of these members."""
+        lengths: Rows = self._grids[1][members, : len(short)] - np.array(short)
+        return lengths
 
     def row_bytes(self, array: str) -> Rows:
         """For each member, the bytes of a whole row of a stored array that does not vary."""
@@ -93,7 +110,7 @@ def _plain_layout(source: Source, part: Part) -> StoredLayout:
     layout = StoredLayout({}, {})
     for name, info in part.fields.items():
         access: Access = "by block" if info.blockwise else "by part" if source.cacheable else "direct"
-        if info.varies or source.seeded:
+        if info.varies or source.seeded or part.grid:
             access = "direct"
         layout.arrays[name] = StoredArray(info.dtype, info.shape, "varying" if info.varies else "fixed", access)
         layout.views[name] = View((Term(name),), info.dtype, info.shape)

@@ -64,9 +64,9 @@ class Router:
             if "by block" in access:
                 return Caching.QUICKER if arrays[view.terms[0].array].rows == "varying" else Caching.NEEDED
             if "by row" in access:
-                decoded_once = view.length == 1 and all(uses[term.array] == 1 for term in view.terms)
+                decoded_once = view.reach.length == 1 and all(uses[term.array] == 1 for term in view.terms)
                 return Caching.LASTING if decoded_once else Caching.NEEDED
-            if "direct" in access or name in wide:
+            if "direct" in access or name in wide or view.window_axes is not None:
                 return None
             if len(view.terms) > _MAX_STACKED and access == {"in place"}:
                 return Caching.QUICKER
@@ -85,7 +85,8 @@ class Router:
 
 
 def _is_wide(group: PartGroup, view: View) -> bool:
-    return sum(_picked_bytes(group, term) for term in view.terms) * view.length >= _WIDE_BYTES * len(view.terms)
+    in_one_piece = view.reach.length if view.reach.step == 1 else 1
+    return sum(_picked_bytes(group, term) for term in view.terms) * in_one_piece >= _WIDE_BYTES * len(view.terms)
 
 
 def _picked_bytes(group: PartGroup, term: Term) -> float:

@@ -13,6 +13,7 @@ from typing import Any
 
 import h5py
 
+from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, nearest
 from dataprovider.files.maps import FileMaps
 from dataprovider.files.paths import is_pattern, natural
@@ -24,6 +25,7 @@ _MAX_DATASETS = 256
 _MAX_PARTS = 1024
 _MAX_SUGGESTIONS = 2000
 _CHUNK_CACHE = 4 << 20
+_MAX_CONSTANT_BYTES, _ENTRY_BYTES = 256 << 20, 1024
 
 
 def open_file(path: str, locking: bool | None = None) -> Any:
@@ -52,6 +54,8 @@ class OpenFiles:
     def __init__(self, maps: FileMaps) -> None:
         self.maps = maps
         self.origins: Callable[[bytes], dict[str, Origin]] = lru_cache(_MAX_PARTS)(decode_origins)
+        self._constants: OrderedDict[object, Array] = OrderedDict()
+        self._constant_bytes = 0
         self._files: OrderedDict[str, Any] = OrderedDict()
         self._datasets: OrderedDict[tuple[str, str], Any] = OrderedDict()
 
@@ -73,6 +77,16 @@ class OpenFiles:
                 access.set_efile_prefix(os.fsencode(external_folder))
             self._datasets[path, name] = h5py.Dataset(h5py.h5d.open(file.id, name.encode(), access), readonly=True)
         return self._datasets[path, name]
+
+    def remembered(self, key: object, read: Callable[[], Array]) -> Array:
+        """A file's constant, which is decoded once for as long as it stays among the latest."""
+        if key not in self._constants:
+            self._constants[key] = read()
+            self._constant_bytes += self._constants[key].nbytes + _ENTRY_BYTES
+            while self._constant_bytes > _MAX_CONSTANT_BYTES and len(self._constants) > 1:
+                self._constant_bytes -= self._constants.popitem(last=False)[1].nbytes + _ENTRY_BYTES
+        self._constants.move_to_end(key)
+        return self._constants[key]
 
     def close(self, path: str) -> None:
         for key in [key for key in self._datasets if key[0] == path]:

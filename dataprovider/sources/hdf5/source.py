@@ -1,21 +1,30 @@
 """`H5Source`: rows of HDF5 files."""
 
+import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, KeysView, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dataprovider.array_types import Array, Rows
-from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest, some
+from dataprovider.array_types import Array, Mask, Rows
+from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest, shown, some
 from dataprovider.files import paths
-from dataprovider.sources.hdf5.field import Field
-from dataprovider.sources.labels import ClassName
+from dataprovider.fingerprint import fingerprint_of
+from dataprovider.sources import masks, values
+from dataprovider.sources.field import Field
+from dataprovider.sources.hdf5 import given_labels
+from dataprovider.sources.hdf5.groups import check_keys, checked_groups, has_key, with_keys_of
+from dataprovider.sources.labels import ClassName, Labels
 from dataprovider.sources.source import Part
+from dataprovider.sources.split import shares_of
+from dataprovider.sources.stored import Box
 from dataprovider.sources.stored_source import FlatRows, StoredSource
 
 if TYPE_CHECKING:
     from dataprovider.sources.hdf5.open_files import OpenFiles
+    from dataprovider.sources.hdf5.scanning.parts import Wanted
+    from dataprovider.sources.hdf5.stored import Origin
 
 Fields = str | Field | Sequence[str | Field] | Mapping[str, str | Sequence[str] | Field]
 
@@ -38,14 +47,17 @@ class H5Source(StoredSource):
         path: A file, glob or folder, or a list of them. Matches come in natural order.
         fields: A dataset name, a list of names, or `{output name: dataset name or Field}`.
         groups: A glob or a list of names. Each match counts as a file, and `fields` are relative to it.
+        stride: Samples start only at multiples of this: a number, or one for each sample axis.
+        concatenate: The files or groups are one series, so that windows cross from one to the next.
         class_name: The class of every row.
-        label: Instead of `class_name`, a dataset name or `Field` with each row's class.
-        split: A share such as `(0, 0.9)`, scattered over the data and the same for every seed.
-        split_by: `"file"` keeps files and groups whole.
+        label: Instead of `class_name`, each row's class: a dataset name, a `Field`, an array over all stored rows, or
+            `f(h5py file or group)` that gives one class, or one for each row.
+        split: A share such as `(0, 0.9)`, or a list of shares. It is the same for every seed.
+        split_by: `"row"` scatters the share over the data, `"file"` keeps files and groups whole, `"range"` takes a
+            stretch of each, and a `Field` keeps rows with equal values together.
     """
 
     cacheable = True
-    scan_cached = True
 
     def __init__(
         self,
@@ -53,56 +65,86 @@ class H5Source(StoredSource):
         fields: Fields,
         *,
         groups: str | Sequence[str] | None = None,
+        stride: int | Sequence[int] = 1,
+        concatenate: bool = False,
         class_name: ClassName | None = None,
-        label: str | Field | None = None,
-        split: Sequence[float] | None = None,
-        split_by: str = "row",
+        label: Any = None,
+        split: Sequence[Any] | None = None,
+        split_by: str | Field = "row",
     ) -> None:
-        if not isinstance(label, str | Field | None):
-            raise ConfigError(f"label must be a dataset name or a Field, not {label!r}.")
-        label = Field(label) if isinstance(label, str) else label
-        super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
+        super().__init__(class_name=class_name, label=_checked_label(label), split=split, split_by=split_by)
         self.path = paths.absolute(path)
         self.fields = _named(fields)
-        self.groups = None if groups is None else _group_names(groups)
-        if label and (label.window or label.offset):
-            raise ConfigError("A label takes no window or offset. Move the other fields instead.")
+        self.groups = None if groups is None else checked_groups(groups)
+        self.stride, self.concatenate = _checked_stride(stride), concatenate
+        if not isinstance(concatenate, bool):
+            raise ConfigError(f"concatenate must be True or False, not {shown(concatenate)}.")
+        if any(isinstance(each, Field) and each.moves for each in (self.label, split_by)):
+            raise ConfigError("A label or a split_by takes no window or offset. Move the other fields instead.")
         masks = {f"{name}_mask" for name, field in self.fields.items() if field.pad}
         if clashes := masks & self.fields.keys():
             raise ConfigError(f"pad adds a field named {min(clashes)!r}, so yours needs another name.")
+        if self.groups:
+            check_keys(self._every_field, self.groups)
 
     def __repr__(self) -> str:
-        return f"H5Source({list(self.path)}, {self.fields}, groups={self.groups}, label={self.label})"
+        label = self.label if isinstance(self.label, Field | None) else fingerprint_of(self.label)
+        options = {"groups": self.groups, "stride": self.stride, "concatenate": self.concatenate, "label": label}
+        given = [
+            f"{name}={value}" for name, value in options.items() if value not in (None, False) and str(value) != "1"
+        ]
+        return f"H5Source({', '.join([str(list(self.path)), str(self.fields), *given])})"
 
     def recipe(self) -> str:
-        return repr(self)
+        return repr(self) + (f" by {self.split_by}" if isinstance(self.split_by, Field) else "")
+
+    @property
+    def scan_cached(self) -> bool:  # type: ignore[override]
+        """A user's function may read files that the cache knows nothing of."""
+        return not any(map(callable, [self.label, *(field.row_splits for field in self._every_field)]))
+
+    @property
+    def _every_field(self) -> list[Field]:
+        return [each for each in [*self.fields.values(), self.label, self.split_by] if isinstance(each, Field)]
+
+    @property
+    def _wanted(self) -> "Wanted":
+        from dataprovider.sources.hdf5.scanning.parts import Wanted
+
+        label, split_by = (each if isinstance(each, Field) else None for each in (self.label, self.split_by))
+        return Wanted(
+            fields=self.fields, label=label, split_by=split_by, stride=self.stride, in_series=self.concatenate
+        )
 
     def _parallel(self) -> list[Field]:
-        return [field for field in dict.fromkeys([*self.fields.values(), self.label]) if field and field.file]
+        return [field for field in dict.fromkeys(self._every_field) if field.file]
 
     def locate(self) -> list[tuple[str, ...]]:
         """Each file, followed by its parallel files."""
-        parallel = self._parallel()
-        columns = [paths.list_names(each or (), is_hdf5) for each in (self.path, *(each.file for each in parallel))]
+        own, columns = paths.list_names(self.path, is_hdf5), {}
+        for field in self._parallel():
+            names = paths.list_names(field.file or (), is_hdf5)
+            is_for_all = len(names) == 1 and (field.sample_axis is None or field.attribute is not None)
+            columns[field] = names * len(own) if is_for_all else names
         try:
-            return paths.pair_up(columns)
+            return paths.pair_up([own, *columns.values()])
         except ValueError:
-            field, count = next(
-                (a, len(b)) for a, b in zip(parallel, columns[1:], strict=True) if len(b) != len(columns[0])
-            )
+            field = next(field for field, names in columns.items() if len(names) != len(own))
             raise ConfigError(
-                f"{field} has {count:,} parallel files, but its source has {len(columns[0]):,} files. They pair up in "
-                "order, so there must be equally many."
+                f"{field} has {len(columns[field]):,} parallel files, but its source has {len(own):,} files. They pair "
+                "up in order, so there must be equally many. One file for all needs sample_axis=None."
             ) from None
 
     def doubts(self) -> list[str]:
-        reached: dict[tuple[object, str], set[int]] = {}  # the first and last stored rows, from a sample's own
+        reached: dict[tuple[object, str, int], set[int]] = {}  # on each axis, the first and last rows of a sample
         for field in self.fields.values():
-            for name in field.datasets if field.attribute is None else ():
-                ends = {field.offset, field.offset + (field.window or 1) - 1}
-                reached.setdefault((field.file, name), set()).update(ends)
-        overlaps = any(len(ends) > 1 for ends in reached.values())
-        if not overlaps or self.split in (None, (0, 1)) or self.split_by != "row":
+            for name, (axis, reach) in itertools.product(field.datasets, enumerate(field.reaches)):
+                reached.setdefault((field.file, name, axis), set()).update(
+                    [] if field.attribute else [reach.offset, reach.last]
+                )
+        strides = self.stride if isinstance(self.stride, tuple) else (self.stride,) * len(reached)
+        overlaps = any(ends and max(ends) - min(ends) >= strides[axis] for (_, _, axis), ends in reached.items())
+        if not overlaps or not shares_of(self.split) or self.split_by != "row":
             return []
         return [
             f"The samples of {some(self.path, 1)} overlap through a window or an offset, and the split is by row. "
@@ -114,6 +156,8 @@ class H5Source(StoredSource):
         from dataprovider.sources.hdf5.open_files import OpenFiles
 
         return self._resources.pool(OpenFiles)
+
+    # The scan
 
     def divide(self, item: tuple[str, ...]) -> list[Piece]:
         if self.groups is None:
@@ -129,15 +173,14 @@ class H5Source(StoredSource):
         from dataprovider.sources.hdf5.scanning.parts import scan_part
 
         path, *others = item.paths
-        parallel = dict(zip(self._parallel(), others, strict=True))
-        n_parts = self._resources.n_files * item.n_groups
+        parallel, wanted = dict(zip(self._parallel(), others, strict=True)), self._wanted
+        n_parts, keyed = self._resources.n_files * item.n_groups, any(map(has_key, self._every_field))
         parts, errors = [], list[DataProviderError]()
         for group in item.groups:
+            for_group = with_keys_of(group, self.groups or ()) if keyed and group else None
             try:
                 parts.append(
-                    scan_part(
-                        self._files, path, group, self.fields, label=self.label, parallel=parallel, n_parts=n_parts
-                    )
+                    scan_part(self._files, path, group, wanted, parallel=parallel, for_group=for_group, n_parts=n_parts)
                 )
             except DataProviderError as error:
                 errors.append(error)
@@ -147,6 +190,25 @@ class H5Source(StoredSource):
             raise combined(errors)
         return parts
 
+    def labels(self, part: Part) -> Labels | None:
+        """Those of a field come with the scan, and an array is cut up by `join`."""
+        return (
+            given_labels.from_function(self.label, self._node(part.name, part), part) if callable(self.label) else None
+        )
+
+    def join(self, parts: list[Part]) -> list[Part]:
+        from dataprovider.sources.hdf5.series import concatenated
+
+        if isinstance(self.label, np.ndarray):
+            parts = given_labels.from_array(self.label, parts)
+        if self.concatenate and len(parts) > 1 and any(part.n_rows for part in parts):
+            parts = [concatenated(parts, self._wanted)]
+        on_grid = [given_labels.for_samples(part) if part.grid else part for part in parts]
+        if any(part.n_rows for part in parts) and not any(part.n_rows for part in on_grid):
+            shapes = some(list({part.grid.shape: None for part in parts if part.grid}), 3)
+            raise ConfigError(f"No sample of {self!r} fits a grid of the shape {shapes}. Use a smaller window, or pad.")
+        return on_grid
+
     def nothing_found(self) -> ConfigError:
         from dataprovider.sources.hdf5.open_files import names_near
 
@@ -154,43 +216,105 @@ class H5Source(StoredSource):
         offer = nearest(pattern, names_near(self._files.file(path), pattern))
         return ConfigError(f"groups={pattern!r} matches nothing in {path}. {offer}")
 
-    def filter(self, part: Part, function: Callable[..., Any]) -> Any:
+    def _node(self, name: str, part: Part) -> Any:
+        """The file or group of a part, or of one member of a series, ready for a user's function to read."""
         from dataprovider.sources.hdf5.reading.boxes import load_filters
 
         for origin in self._files.origins(part.key).values():
-            if origin.dataset:
-                load_filters(origin.dataset)
-        path = part.stamps[0].path
-        file, group = self._files.file(path), part.name[len(path) + 2 :]
+            load_filters(next(origin.datasets(), None))
+        known = {stamp.path for stamp in part.stamps} if "::" in name else {name}
+        path = next(each for each in itertools.accumulate(name.split("::"), "{}::{}".format) if each in known)
+        file, group = self._files.file(path), name[len(path) + 2 :]
+        return file[group] if group else file
+
+    def filter(self, part: Part, function: Callable[..., Any]) -> Any:
+        return self._call_filter(part.name, part, function)
+
+    def _call_filter(self, name: str, part: Part, function: Callable[..., Any]) -> Any:
         names = [name for field in self.fields.values() if not field.file for name in field.datasets]
-        result = function(file[group] if group else file, names)
+        result = function(self._node(name, part), names)
         return np.asarray(result) if hasattr(result, "id") else result
 
-    def read_stored(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
-        from dataprovider.sources.hdf5.reading.rows import read_kept
+    def filter_mask(self, part: Part, function: Callable[..., Any]) -> Mask:
+        """Each file of a series is asked by itself."""
+        edges = [*([first for _, first in part.members] or [0]), part.grid.shape[0] if part.grid else part.n_rows]
+        pieces = []
+        for (name, _), (start, stop) in zip(part.members or [(part.name, 0)], itertools.pairwise(edges), strict=True):
+            if start == stop:
+                continue
+            result = self._call_filter(name, part, function) if part.members else self.filter(part, function)
+            if part.grid:
+                shape = (stop - start, *part.grid.shape[1:])
+                pieces.append(masks.of_starts(result, name, part.grid.starts_within(start, stop), shape))
+            else:
+                short = max(array.short[0] for array in self.layout_of(part).arrays.values())
+                pieces.append(masks.of_rows(result, name, stop - start, stop - start - short))
+        mask = np.concatenate(pieces)
+        return part.grid.for_samples(mask, by_start=True) if part.grid else mask
 
-        files = self._files
+    # Reading
+
+    def _origin(self, part: Part, array: str) -> "Origin":
+        return self._files.origins(part.key)[array]
+
+    def read_stored(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
+        from dataprovider.sources.hdf5.reading import origins
+
         for name, target in out.items():
-            read_kept(files, files.origins(part.key)[name], rows, target)
+            origins.read_rows(self._files, self._origin(part, name), rows, target)
+
+    def read_box(self, part: Part, box: Box, array: str, out: Array) -> None:
+        from dataprovider.sources.hdf5.reading import origins
+
+        origins.read_box(self._files, self._origin(part, array), box, out)
 
     def read_varying(self, part: Part, rows: Rows, array: str) -> list[Any]:
-        from dataprovider.sources.hdf5.reading.varying import read_varying
+        from dataprovider.sources.hdf5.reading import origins
 
-        return read_varying(self._files, self._files.origins(part.key)[array], rows)
+        return origins.read_varying(self._files, self._origin(part, array), rows)
 
-    def read_flat(self, part: Part, rows: range, array: str) -> FlatRows:
-        from dataprovider.sources.hdf5.reading.varying import read_flat
+    def read_flat(self, part: Part, rows: Rows | range, array: str) -> FlatRows:
+        from dataprovider.sources.hdf5.reading import origins
 
-        return read_flat(self._files, self._files.origins(part.key)[array], rows)
+        return origins.read_flat(self._files, self._origin(part, array), rows)
 
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:
         from dataprovider.sources.hdf5.reading.read_ahead import read_ahead
 
-        views = self.layout_of(part).views
-        wanted = {(term.array, views[name].offset, views[name].length) for name in fields for term in views[name].terms}
-        for array, offset, length in wanted:
-            stored_rows = range(max(0, rows.start + offset), min(part.n_rows, rows.stop + offset + length - 1))
-            read_ahead(self._files.origins(part.key)[array], stored_rows)
+        views, ends = self.layout_of(part).views, np.array([rows[0], rows[-1]])
+        first, last = (part.grid.starts(ends) if part.grid else ends[:, None]).tolist()
+        lengths = part.grid.shape if part.grid else (part.n_rows,)
+        for array, reaches, short in {
+            (term.array, views[name].reaches, views[name].short) for name in fields for term in views[name].terms
+        }:
+            box = tuple(
+                range(max(0, a + reach.offset), min(length - less, b + reach.last + 1))
+                for a, b, reach, length, less in zip(first, last, reaches, lengths, short, strict=False)
+            )
+            read_ahead(self._origin(part, array), box)
+
+
+def _checked_label(label: Any) -> Any:
+    if isinstance(label, str | bytes):
+        return Field(os.fsdecode(label))
+    if label is None or isinstance(label, Field) or callable(label):
+        return label
+    try:
+        array = values.as_array(label)
+    except ValueError as error:
+        raise ConfigError(
+            f"label makes no array: {error}. Give rows without a class a name, and map it to None."
+        ) from None
+    if not array.ndim:
+        raise ConfigError(f"label must be a dataset name, a Field, an array or a function, not {shown(label)}.")
+    return array
+
+
+def _checked_stride(stride: Any) -> int | tuple[int, ...]:
+    numbers = np.asarray(stride if isinstance(stride, int | np.integer | list | tuple | np.ndarray) else None)
+    if numbers.dtype.kind not in "iu" or numbers.ndim > 1 or not numbers.size or numbers.min() < 1:
+        raise ConfigError(f"stride must be 1 or more, or one such number for each sample axis, not {shown(stride)}.")
+    return tuple(numbers.tolist()) if numbers.ndim else int(numbers)
 
 
 def is_hdf5(path: str) -> bool:
@@ -204,20 +328,15 @@ def _named(fields: Any) -> dict[str, Field]:
     if isinstance(fields, Mapping):
         pairs = list(fields.items())
     else:
-        listed = list(fields) if isinstance(fields, list | tuple) else [fields]
+        given = list(fields) if isinstance(fields, list | tuple | KeysView) else [fields]
+        listed = [os.fsdecode(each) if isinstance(each, bytes) else each for each in given]
         pairs = [(each.attribute or each.dataset if isinstance(each, Field) else each, each) for each in listed]
     if not pairs or not all(isinstance(name, str) for name, _ in pairs):
         raise ConfigError(
-            f"fields must be a dataset name, a list of names, or {{output: dataset name or Field}}, not {fields!r}."
+            f"fields must be a dataset name, a list of names, or {{output: dataset name or Field}}, not "
+            f"{shown(fields)}."
         )
     named = {name: each if isinstance(each, Field) else Field(each) for name, each in pairs}
     if len(named) < len(pairs):
-        raise ConfigError(f"fields has a name twice: {fields!r}. Use a dict to give each a name of its own.")
+        raise ConfigError(f"fields has a name twice: {shown(fields)}. Use a dict to give each a name of its own.")
     return named
-
-
-def _group_names(groups: Any) -> tuple[str, ...]:
-    names = (groups,) if isinstance(groups, str) else tuple(groups) if hasattr(groups, "__iter__") else ()
-    if not names or not all(isinstance(name, str) and name for name in names):
-        raise ConfigError(f"groups must be a glob or a list of names, not {groups!r}.")
-    return tuple(map(str, names))

@@ -1,7 +1,8 @@
 """What a scan keeps of each dataset, so that a reader can go straight to its bytes."""
 
 import math
-from typing import Literal
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
@@ -9,6 +10,7 @@ from msgspec import Struct
 from dataprovider.array_types import Rows
 from dataprovider.files.stamps import Stamp
 from dataprovider.sources import records
+from dataprovider.sources.stored import StoredLayout
 
 FORMAT = 1
 FORMAT_ATTRIBUTE = "dataprovider_format"  # of a file from `H5Writer`
@@ -42,14 +44,15 @@ class StoredDataset(Struct, array_like=True, gc=False):
     sources: "tuple[StoredDataset, ...]" = ()
     pieces: tuple[tuple[int, int, int], ...] = ()
     raw: bool = False  # `dtype` stands for bytes that HDF5 would convert, so it cannot be asked for them
+    alias: bool = False  # `dtype` and `shape` are another view of the bytes that h5py gives
     heap_base: int = 0  # of a raw one: the offset from which its references count
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def row_shape(self, axis: int | None) -> tuple[int, ...]:
-        return self.shape if axis is None else self.shape[:axis] + self.shape[axis + 1 :]
+    def row_shape(self, *sample_axes: int | None) -> tuple[int, ...]:
+        return tuple(length for axis, length in enumerate(self.shape) if axis not in sample_axes)
 
     def chunk_table(self) -> Rows:
         """On the grid of chunks, each one's offset, size, and mask of skipped filters. An absent one has no size."""
@@ -62,17 +65,70 @@ def chunk_grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> list[int]:
     return [-(-length // span) for length, span in zip(shape, chunks, strict=False)]
 
 
+class Packing(Struct, frozen=True, array_like=True):
+    """netCDF's way to store floats as small integers."""
+
+    scale: float
+    offset: float
+    missing: tuple[float, ...]  # stored values that stand for NaN
+    unsigned: bool  # signed integers in the file are meant as unsigned ones
+
+
+class Flat(Struct, array_like=True, gc=False):
+    """Rows that are cut from flat arrays: the view "values", and for a sparse matrix also "indices"."""
+
+    bounds: memoryview  # int64: N + 1 boundaries, or with `paired` N starts and stops
+    paired: bool
+    layout: StoredLayout
+    origins: "dict[str, Origin]"
+    n_columns: int | None = None  # of a sparse matrix
+    columns: tuple[int, ...] | None = None  # that are wanted of those
+
+    def ranges(self, rows: Rows | slice) -> tuple[Rows, Rows]:
+        numbers = np.frombuffer(self.bounds, np.int64)
+        starts, stops = (numbers[::2], numbers[1::2]) if self.paired else (numbers[:-1], numbers[1:])
+        return starts[rows], stops[rows]
+
+    @property
+    def element(self) -> np.dtype[Any]:
+        """Of a row."""
+        value = self.layout.views["values"].dtype
+        if self.n_columns is None:
+            return value
+        return np.dtype([("index", np.min_scalar_type(max(self.n_columns, len(self.columns or ())))), ("value", value)])
+
+
 class Origin(Struct, array_like=True, gc=False):
-    """Where one stored array of one part comes from: a dataset, or an attribute's value."""
+    """Where one stored array of one part comes from: a dataset, an attribute, flat arrays, or a series of others."""
 
     dataset: StoredDataset | None = None
-    axis: int | None = 0
+    axis: int | None = 0  # the first sample axis
     kept: tuple[int | str, ...] | None = None  # as in `StoredArray`
-    member: str | None = None  # of a compound type, if the array is that member alone and varies in length
+    axes: tuple[int, ...] = ()  # all sample axes, on a grid
+    repeated: bool = False  # the whole dataset stands for every row
+    packing: Packing | None = None
+    categories: np.ndarray | None = None  # the name of each code; the last is for a missing one
+    member: str | None = None  # of a compound type, if the array is that member alone: one that varies, or codes
     constant: np.ndarray | None = None
     row_shape: tuple[int, ...] | None = None  # of rows that `H5Writer` stored flat
     element: np.dtype | None = None  # of a varying array's sequences, as stored; None for strings
     references: StoredDataset | None = None  # of a varying array: the dataset's raw form, if it has one
+    flat: Flat | None = None
+    series: "tuple[Member, ...]" = ()
+
+    def datasets(self) -> Iterator[StoredDataset]:
+        inner = [*(self.flat.origins.values() if self.flat else ()), *(member.origin for member in self.series)]
+        yield from [self.dataset] if self.dataset else (each for origin in inner for each in origin.datasets())
+
+
+class Member(Struct, array_like=True, gc=False):
+    """One file of a series."""
+
+    start: int  # its stored rows in the series
+    stop: int
+    origin: Origin
+    dtype: np.dtype  # that it is read in
+    stamps: tuple[Stamp, ...]
 
 
 decode_origins = records.decoder(dict[str, Origin])

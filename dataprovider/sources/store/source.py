@@ -26,6 +26,10 @@ class StoreSource(LiveSource):
         super().__init__(**common)
         if ragged not in (None, "pad", "list"):
             raise ConfigError(f"ragged must be 'pad' or 'list', not {ragged!r}.")
+        if self.split_by == "range":
+            raise ConfigError(
+                "A store's samples come and go, so a stretch of them would move. Split by row or a Field."
+            )
         self._database, self._name, self._ragged, self.longest_first = database, name, ragged, bool(longest_first)
         self._owner = owner  # keeps a store in memory alive
         self._token = os.urandom(8).hex()
@@ -63,7 +67,7 @@ class StoreSource(LiveSource):
         pid, provider = self._resources.owner
         return pid, provider + self._token
 
-    def labels(self, part: Part) -> Labels:
+    def labels(self, part: Part) -> Labels | None:
         with self._database.unmapped():
             return super().labels(part)
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from dataprovider.errors import ConfigError, DataError
 from dataprovider.files import paths
 from dataprovider.sources import items, values
+from dataprovider.sources.field import Field
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import TEXT, FieldInfo, Ragged, Source
 from dataprovider.sources.store import encoding, reservoir
@@ -102,8 +103,8 @@ class SampleStore:
         longest_first: bool = False,
         class_name: ClassName | None = None,
         label: str | None = None,
-        split: Sequence[float] | None = None,
-        split_by: str = "row",
+        split: Sequence[Any] | None = None,
+        split_by: str | Field = "row",
     ) -> Source:
         """A set as of each epoch's start.
 

@@ -21,13 +21,20 @@ def header_meaning(line: str, parse: object) -> dict[str, Meaning]:
     if line.startswith("#") and delimiter != "\t":  # a comment, such as the date of an export
         return {}
     names = [name.strip("#\"' ") for name in line.split(delimiter)]
+    if all(name.isdecimal() for name in names):  # counts, as in files of word vectors
+        return {}
     subject = f"the header for {fingerprint_of(parse)}" if parse else "the header"
     return {subject: Meaning.of("columns", dict(enumerate(names)), renaming_is_safe=True)} if len(names) > 1 else {}
 
 
-def records_that_span_lines(path: str, data: bytes, first_line: int) -> tuple[tuple[str, str], ...]:
+def records_that_span_lines(path: str, data: bytes, first_line: int, has_header: bool) -> tuple[tuple[str, str], ...]:
     """A doubt about the first one. A lone quote is ordinary, so the value must also be seen to end."""
-    if b'"' not in data or not path.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
+    name = path.lower().removesuffix(".gz")
+    if b'"' not in data or not (has_header or name.endswith((".csv", ".tsv"))):
+        return ()
+    # Between tabs, quotes are often just text. Then every line has all its columns.
+    n_tabs = data.partition(b"\n")[0].count(b"\t")
+    if (n_tabs or name.endswith(".tsv")) and data.count(b"\t") == n_tabs * (data.strip().count(b"\n") + 1):
         return ()
     opened_at = None
     for number, line in enumerate(data.split(b"\n"), first_line):

@@ -17,6 +17,7 @@ from dataprovider.errors import ConfigError, DataError, nearest
 from dataprovider.files import maps, paths
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources import items
+from dataprovider.sources.field import Field
 from dataprovider.sources.labels import ClassName, join_labels, read_labels
 from dataprovider.sources.source import TEXT, FieldInfo, Part, Source
 from dataprovider.sources.text import conventions, pieces
@@ -57,8 +58,8 @@ class TextSource(Source):
         encoding: str = "utf-8",
         class_name: ClassName | None = None,
         label: str | None = None,
-        split: Sequence[float] | None = None,
-        split_by: str = "row",
+        split: Sequence[Any] | None = None,
+        split_by: str | Field = "row",
     ) -> None:
         super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
         if parse is not None and not callable(parse):
@@ -85,7 +86,7 @@ class TextSource(Source):
         data, path = item.read(self._resources.scratch), item.text.stamp.path
         starts, lengths, rows, numbers, offset = [], [], list[Any](), [], item.offset
         header, meanings = self.header and item.first_line == 1, {}
-        doubts = conventions.records_that_span_lines(path, data, item.first_line)
+        doubts = conventions.records_that_span_lines(path, data, item.first_line, self.header)
         for number, raw in enumerate(data.split(b"\n"), item.first_line):
             line = raw.removesuffix(b"\r")
             if len(line) > LINE_LIMIT:

@@ -73,15 +73,21 @@ class CacheReader:
         table_ends: Rows = self._locate(group).table_ends[array]
         return table_ends.take(self.run_of(samples)) + BOUNDARY.itemsize
 
+    def boxes(self, group: int, array: int, samples: Samples) -> tuple[Rows, Rows]:
+        """On a grid: the corner and the lengths of what each sample's block holds."""
+        blocks, runs = self._in_use[0][self._of_group[group]], self.run_of(samples)[:, 0]
+        corners, lengths = self._blocks.boxes(group, blocks, self._blocks.arrays[group][array])
+        return corners[runs], lengths[runs]
+
     def _locate(self, group: int) -> _GroupBlocks:
         if group not in self._located:
             blocks, addresses = (each[self._of_group[group]] for each in self._in_use)
             pieces = self._blocks.pieces(group, blocks)
             starts = self._blocks.starts(group, addresses, pieces) + self._cache.address
-            strides = pieces.row_bytes * [each.rows != "constant" for each in self._blocks.arrays[group]]
+            strides = pieces.row_bytes * [each.has_row_for_each_sample for each in self._blocks.arrays[group]]
             part_starts = self._catalog.at_start.part_of.edges[self._blocks.part_of_block[blocks]]
             origins = starts - (part_starts[:, None] + pieces.firsts) * strides
-            table_ends = starts + pieces.counts * strides
+            table_ends = starts + pieces.counts * pieces.row_bytes
             self._located[group] = _GroupBlocks(origins.T.copy(), strides.T.copy(), table_ends.T.copy())
         return self._located[group]
 
@@ -116,7 +122,16 @@ class CacheReader:
         part, source = table.parts[number], self._sources[table.source_of[number]]
         by_rows: dict[range, list[tuple[CachedArray, Bytes]]] = {}
         for array, (first, last, start, stop) in zip(self._blocks.arrays[group], ranges, strict=True):
-            by_rows.setdefault(range(first, last), []).append((array, self._cache.memory[start:stop]))
+            memory = self._cache.memory[start:stop]
+            if array.rows != "grid":
+                by_rows.setdefault(range(first, last), []).append((array, memory))
+                continue
+            assert isinstance(source, StoredSource)
+            corner, lengths = (each[0].tolist() for each in self._blocks.boxes(group, np.array([block]), array))
+            shape = source.layout_of(part).arrays[array.arrays[0]].box_shape(lengths, array.shape)
+            box = tuple(range(low, low + length) for low, length in zip(corner, lengths, strict=True))
+            with checked_read(part, box[0]):
+                source.read_box(part, box, array.arrays[0], np.ndarray(shape, array.dtype, memory))
         for rows, targets in by_rows.items():
             with checked_read(part, rows):
                 _fill(source, part, rows, targets)

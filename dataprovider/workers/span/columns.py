@@ -11,7 +11,6 @@ from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
 from dataprovider.catalog.schema import BatchField
 from dataprovider.sources import items
-from dataprovider.sources.source import TEXT
 from dataprovider.workers.span.gather import Gatherer
 from dataprovider.workers.span.varying import VaryingRows, pad_into
 
@@ -32,7 +31,7 @@ def fixed_kinds(catalog: Catalog, contents: Contents, n_rows: int) -> dict[str, 
     extras: dict[str, Kind] = {
         "class_index": (np.dtype(np.int64), (n_rows,)),
         "one_hot": (np.dtype(np.float32), (n_rows, len(catalog.classes.by_index))),
-        "file_index": (np.dtype(np.int64), (n_rows, 2)),
+        "file_index": (np.dtype(np.int64), (n_rows, 1 + contents.n_sample_axes)),
     }
     kinds = {each.name: (each.dtype, (n_rows, *each.shape)) for each in contents.fields if each.fixed}
     return kinds | {name: extras[name] for name in catalog.extras}
@@ -73,37 +72,58 @@ def _fill_extras(catalog: Catalog, contents: Contents, rows: Rows, out: Mapping[
             out["one_hot"][...] = 0
             out["one_hot"][np.arange(len(rows)), classes] = 1
     if "file_index" in catalog.extras:
-        out["file_index"][:, 0] = parts = contents.part_of(rows)
-        out["file_index"][:, 1] = rows - contents.part_of.edges.take(parts)
+        contents.file_index(rows, out["file_index"])
 
 
 def _by_batch(field: BatchField, rows: list[Any] | VaryingRows, batches: list[slice], allocate: Allocate) -> Columns:
-    if isinstance(rows, VaryingRows) and field.ragged != "list":
-        if rows.shapes is None and not field.padded:
-            return {field.name: [rows.as_text(own) for own in batches]}
-        if rows.shapes is not None and field.dtype != TEXT:
-            longest = np.maximum.reduceat(rows.shapes, [own.start for own in batches]).tolist()
-            kinds = [(field.dtype, (own.stop - own.start, *shape)) for own, shape in zip(batches, longest, strict=True)]
-            for own, out in zip(batches, padded := allocate(kinds), strict=True):
-                rows.pad_into(own, out)
-            return {field.name: padded, f"{field.name}_length": [_lengths(field, rows.shapes)]}
-    listed = rows.as_list() if isinstance(rows, VaryingRows) else rows
     if field.ragged == "list":
-        if field.dtype.kind == "U" and field.dtype != TEXT and field.shape:  # its width may differ by part
-            listed = [np.array(row, field.dtype) for row in listed]
-        elif listed is rows:  # they may be the source's own, and `process_function` may write to them
-            listed = items.copied(listed)
+        listed = _as_list(field, rows)
         return {field.name: [listed[own] for own in batches]}
-    if not field.padded:
+    is_plain_text = isinstance(rows, VaryingRows) and rows.shapes is None and not field.has_lengths
+    has_shapes = isinstance(rows, VaryingRows) and rows.shapes is not None and not field.has_any_width
+    if isinstance(rows, VaryingRows) and (is_plain_text or has_shapes):
+        return _from_their_place(field, rows, batches, allocate)
+    listed = rows.as_list() if isinstance(rows, VaryingRows) else rows
+    if not field.has_lengths:
         return {field.name: [np.array(listed[own], field.dtype) for own in batches]}
     arrays = [np.asarray(row) for row in listed]
     shapes = np.array([row.shape for row in arrays], np.int64)
-    padded = []
-    for own in batches:
-        dtype = np.result_type(*{row.dtype for row in arrays[own]}) if field.dtype == TEXT else field.dtype
-        padded += allocate([(dtype, (own.stop - own.start, *shapes[own].max(axis=0).tolist()))])
-        pad_into(arrays[own], padded[-1])
-    return {field.name: padded, f"{field.name}_length": [_lengths(field, shapes)]}
+    found = []
+    for own, shape in zip(batches, _batch_shapes(field, shapes, batches), strict=True):
+        dtype = np.result_type(*{row.dtype for row in arrays[own]}) if field.has_any_width else field.dtype
+        found += allocate([(dtype, shape)])
+        if field.ragged == "pad":
+            pad_into(arrays[own], found[-1])
+        elif found[-1].size:
+            np.concatenate([row for row in arrays[own] if len(row)], out=found[-1])
+    return {field.name: found, f"{field.name}_length": [_lengths(field, shapes)]}
+
+
+def _as_list(field: BatchField, rows: list[Any] | VaryingRows) -> list[Any]:
+    listed = rows.as_list() if isinstance(rows, VaryingRows) else rows
+    if field.dtype.kind == "S" and not field.shape:
+        return list(map(bytes, listed))
+    if field.dtype.kind in "US" and not field.has_any_width and field.shape:  # its width may differ by part
+        return [np.array(row, field.dtype) for row in listed]
+    # Otherwise they may be the source's own, and `process_function` may write to them.
+    return listed if isinstance(rows, VaryingRows) else list(map(items.copied, listed))
+
+
+def _from_their_place(field: BatchField, rows: VaryingRows, batches: list[slice], allocate: Allocate) -> Columns:
+    if rows.shapes is None:
+        return {field.name: [rows.as_text(own) for own in batches]}
+    arrays = allocate([(field.dtype, shape) for shape in _batch_shapes(field, rows.shapes, batches)])
+    for own, out in zip(batches, arrays, strict=True):
+        (rows.pad_into if field.ragged == "pad" else rows.join_into)(own, out)
+    return {field.name: arrays, f"{field.name}_length": [_lengths(field, rows.shapes)]}
+
+
+def _batch_shapes(field: BatchField, shapes: Rows, batches: list[slice]) -> list[tuple[int, ...]]:
+    starts = [own.start for own in batches]
+    if field.ragged == "concat":
+        return [(total, *field.shape[1:]) for total in np.add.reduceat(shapes[:, 0], starts).tolist()]
+    longest = np.maximum.reduceat(shapes, starts).tolist()
+    return [(own.stop - own.start, *shape) for own, shape in zip(batches, longest, strict=True)]
 
 
 def _lengths(field: BatchField, shapes: Rows) -> Rows:

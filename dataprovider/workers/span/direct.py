@@ -26,7 +26,8 @@ def checked_read(part: Part, rows: Rows | range) -> Iterator[None]:
             raise
         named = some(rows if isinstance(rows, range) else rows.tolist())
         raise blame(f"Reading {part.name}, rows {named},", error) from error
-    stamps.check(part.stamps)
+    if not part.members:  # a series checks those of its files that it reads
+        stamps.check(part.stamps)
 
 
 def read_directly(

@@ -29,26 +29,25 @@ class Destination(NamedTuple):
 
 def fetch_into(fetch: Fetch, finder: RowFinder, samples: Samples, out: Mapping[str, Destination]) -> None:
     """Rows beyond a part's edge come as the row at that edge."""
-    view = fetch.view
-    firsts = samples.rows + view.offset if view.offset else samples.rows
-    in_one_piece = np.array(fetch.offsets is None or view.length == 1)
-    if view.pad:
-        lowest, highest = samples.bounds
-        in_one_piece = in_one_piece & (firsts >= lowest) & (firsts + view.length - 1 <= highest)
+    reach = fetch.view.reach
+    firsts = samples.rows + reach.offset if reach.offset else samples.rows
+    in_one_piece = np.array((fetch.offsets is None and reach.step == 1) or reach.length == 1)
+    if fetch.view.pad:
+        lowest, highest = samples.bounds(fetch.view)
+        in_one_piece = in_one_piece & (firsts >= lowest) & (samples.rows + reach.last <= highest)
         firsts = firsts.clip(lowest, highest)
-    if view.length > 1:
-        in_one_piece = in_one_piece & finder.unbroken(firsts, view.length)
-    if view.length == 1 or in_one_piece.all():
-        _deliver(fetch, _StoredRows(fetch, finder, samples, firsts[:, None], view.length), out)
+    if reach.length > 1:
+        in_one_piece = in_one_piece & finder.unbroken(firsts, reach.length)
+    if reach.length == 1 or in_one_piece.all():
+        _deliver(fetch, _StoredRows(fetch, finder, samples, firsts[:, None], reach.length), out)
         return
-
     in_one_piece = np.broadcast_to(in_one_piece, len(samples))
     if len(chosen := np.flatnonzero(in_one_piece)):
-        found = _StoredRows(fetch, finder, samples.only(chosen), firsts[chosen, None], view.length)
+        found = _StoredRows(fetch, finder, samples.only(chosen), firsts[chosen, None], reach.length)
         _deliver(fetch, found, {each.field: out[each.field].only(chosen) for each in fetch.targets})
     chosen = np.flatnonzero(~in_one_piece)
     broken = samples.only(chosen)
-    rows = view.stored_rows(broken.rows).clip(*(edge[:, None] for edge in broken.bounds))
+    rows = reach.stored_rows(broken.rows).clip(*(edge[:, None] for edge in broken.bounds(fetch.view)))
     found = _StoredRows(fetch, finder, broken, rows, 1)
     _deliver(fetch, found, {each.field: out[each.field].only(chosen) for each in fetch.targets})
 
@@ -60,7 +59,7 @@ class _StoredRows:
         self._finder, self._firsts, self._offsets = finder, firsts, fetch.offsets
         self._runs = finder.runs(samples, firsts)
         self._width = length * fetch.row_bytes // (1 if fetch.offsets is None else len(fetch.offsets))
-        self._grid = finder.grid if fetch.offsets is None and fetch.view.length == 1 else None
+        self._grid = finder.grid if fetch.offsets is None and fetch.view.reach.length == 1 else None
 
     def __len__(self) -> int:
         return len(self._firsts)
@@ -94,9 +93,9 @@ def _deliver(fetch: Fetch, found: _StoredRows, out: Mapping[str, Destination]) -
             converted.append(target)
     if not converted:
         return
-    window = () if fetch.view.window is None else (fetch.view.window,)
+    window = () if fetch.view.reach.window is None else (fetch.view.reach.window,)
     stage_bytes = STAGE_BYTES * min(_MAX_STAGES, 1 + len(converted) // _FIELDS_FOR_A_STAGE)
-    step = max(1, stage_bytes // (fetch.row_bytes * fetch.view.length))
+    step = max(1, stage_bytes // (fetch.row_bytes * fetch.view.reach.length))
     stage = np.empty((min(step, len(found)), *window, *fetch.shape), fetch.dtype)
     for start in range(0, len(found), step):
         own, staged = slice(start, start + step), stage[: len(found) - start]

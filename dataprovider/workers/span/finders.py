@@ -66,7 +66,7 @@ class MappedRows(RowFinder):
     @cached_property
     def grid(self) -> RowRuns | None:
         extents = self._extents
-        if len(extents.files) > _MAX_MAPPED_AT_ONCE:
+        if len(extents.files) > _MAX_MAPPED_AT_ONCE or not extents.widths[0]:
             return None
         self._map(np.arange(len(extents.files)))
         ends = self._bases + [stamp.size for stamp in extents.files]

@@ -12,8 +12,8 @@ from dataprovider.catalog.contents import Contents
 from dataprovider.catalog.placement.fetches import Fetch
 from dataprovider.files.maps import FileMaps
 from dataprovider.memory.cache import BlockCache
-from dataprovider.memory.copying import as_bytes
 from dataprovider.plan.ranges import split_by
+from dataprovider.sources import boxes
 from dataprovider.sources.source import Source
 from dataprovider.sources.stored import View
 from dataprovider.workers.span.cached import CacheReader
@@ -21,6 +21,7 @@ from dataprovider.workers.span.direct import read_directly
 from dataprovider.workers.span.fetching import Destination, fetch_into
 from dataprovider.workers.span.file_checks import FileChecks
 from dataprovider.workers.span.finders import MappedRows, RowFinder
+from dataprovider.workers.span.grids import Boxes, fetch_boxes
 from dataprovider.workers.span.outputs import Outputs
 from dataprovider.workers.span.samples import Samples
 from dataprovider.workers.span.varying import VaryingRows
@@ -99,20 +100,25 @@ class Gatherer:
             if name in out.arrays:
                 targets[name] = Destination(out.arrays[name], samples.places)
             else:  # rows of one shape here, in a field whose rows differ elsewhere
-                window = () if view.window is None else (view.window,)
-                targets[name] = Destination(np.empty((len(samples), *window, *view.shape), view.dtype), None)
+                targets[name] = Destination(np.empty((len(samples), *view.sample_shape), view.dtype), None)
         for fetch in plan.fetches:
-            if fetch.rows in ("fixed", "constant"):
+            if fetch.rows == "fixed":
                 fetch_into(fetch, self._finder(group, fetch), samples, targets)
+            elif fetch.rows == "grid":
+                stored = plan.group.layout.arrays[self._stored_name(group, fetch)]
+                fetch_boxes(fetch, stored, self._locate_boxes(group, fetch, samples), views, targets)
             else:
                 for name, *_ in fetch.targets:
-                    out.put(name, self._locate_varying(group, fetch, samples, views[name].dtype), samples.places)
+                    rows = self._locate_varying(group, fetch, samples, views[name].dtype)
+                    if views[name].dense:
+                        rows.densify_into(*targets[name])
+                    else:
+                        out.put(name, rows, samples.places)
         for name, target in targets.items():
             if views[name].pad:
-                _mark_edges(views[name], samples, target)
+                self._mark_edges(group, views[name], samples, target)
             if name not in out.arrays:
                 out.put(name, target.array, samples.places)
-
         if fields := plan.fields_by("source"):
             started = time.perf_counter()
             read_directly(contents, self._sources, samples, fields, out)
@@ -127,29 +133,42 @@ class Gatherer:
             self._mapped[group, fetch.array] = MappedRows(self._plans[group].extents[fetch.array], self._maps)
         return self._mapped[group, fetch.array]
 
-    def _locate_varying(self, group: int, fetch: Fetch, samples: Samples, delivered: np.dtype[Any]) -> VaryingRows:
+    def _stored_name(self, group: int, fetch: Fetch) -> str:
+        return fetch.array if isinstance(fetch.array, str) else self._blocks.arrays[group][fetch.array].arrays[0]
+
+    def _addresses(self, group: int, fetch: Fetch, samples: Samples) -> Rows:
         finder, rows = self._finder(group, fetch), samples.rows[:, None]
-        addresses = finder.addresses(finder.runs(samples, rows), rows)[:, 0]
+        return finder.addresses(finder.runs(samples, rows), rows)[:, 0]
+
+    def _locate_varying(self, group: int, fetch: Fetch, samples: Samples, delivered: np.dtype[Any]) -> VaryingRows:
+        addresses = self._addresses(group, fetch, samples)
         if fetch.rows == "varying":
             assert isinstance(fetch.array, int)
             values_start = self.cache.values_start(group, fetch.array, samples)
             return VaryingRows.in_cache(self._blocks.arrays[group][fetch.array], addresses, values_start, delivered)
-        own = self._plans[group].group
-        array = own.layout.views[fetch.targets[0].field].terms[0].array
-        shapes = own.shapes[array].take(self._blocks.member_of_part.take(samples.parts), axis=0)
+        members = self._blocks.member_of_part.take(samples.parts)
+        shapes = self._plans[group].group.shapes[self._stored_name(group, fetch)].take(members, axis=0)
         sizes = shapes.prod(axis=1) * fetch.dtype.itemsize
         return VaryingRows(addresses=addresses, sizes=sizes, shapes=shapes, stored=fetch.dtype, delivered=delivered)
 
+    def _on_grid(self, group: int, view: View, samples: Samples) -> tuple[Rows, Rows]:
+        """Along the view's sample axes: each sample's start, and the lengths of its stored arrays."""
+        own, members = self._plans[group].group, self._blocks.member_of_part.take(samples.parts)
+        if samples.starts is None:
+            samples.starts = own.starts(members, samples.rows - samples.origins)
+        return samples.starts[:, : len(view.short)], own.lengths(members, view.short)
 
-def _mark_edges(view: View, samples: Samples, target: Destination) -> None:
-    """Fill a mask, or zero the rows that lie beyond their part."""
-    if view.terms and view.pad != "zero":
-        return
-    rows, (lowest, highest) = view.stored_rows(samples.rows), samples.bounds
-    inside = (rows >= lowest[:, None]) & (rows <= highest[:, None])
-    array, places = target
-    if not view.terms:
-        array[slice(None) if places is None else places] = inside.reshape(len(samples), *array.shape[1:])
-        return
-    outside, steps = np.nonzero(~inside)
-    as_bytes(array).reshape(len(array), view.length, -1)[outside if places is None else places[outside], steps] = 0
+    def _locate_boxes(self, group: int, fetch: Fetch, samples: Samples) -> Boxes:
+        starts, lengths = self._on_grid(group, fetch.view, samples)
+        corners = np.zeros_like(lengths)
+        if isinstance(fetch.array, int):
+            corners, lengths = self.cache.boxes(group, fetch.array, samples)
+        return Boxes(self._addresses(group, fetch, samples), corners, lengths, starts)
+
+    def _mark_edges(self, group: int, view: View, samples: Samples, target: Destination) -> None:
+        if view.window_axes is not None:
+            starts, lengths = self._on_grid(group, view, samples)
+        else:
+            lowest, highest = samples.bounds(view)
+            starts, lengths = (samples.rows - lowest)[:, None], (highest + 1 - lowest)[:, None]
+        boxes.mark_edges(view, starts, lengths, *target)

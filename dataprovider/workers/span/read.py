@@ -147,7 +147,7 @@ def _batches(
 def _longest_first(contents: Contents, batch: dict[str, Any]) -> dict[str, Any]:
     if (field := next((each for each in contents.fields if each.ragged), None)) is None:
         return batch
-    if field.padded:
+    if field.has_lengths:
         lengths = batch[f"{field.name}_length"].reshape(len(batch[field.name]), -1)[:, 0]
     else:
         lengths = np.array([len(row) for row in batch[field.name]])

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from dataprovider.array_types import Rows
 from dataprovider.plan.ranges import Locator
+from dataprovider.sources.stored import View
 
 
 class Samples:
@@ -17,6 +18,8 @@ class Samples:
         self.rows, self.places, self._part_of = rows, places, part_of
         self.cache_runs: Rows | None = None
         """What `CacheReader.run_of` has found, which all cached arrays share."""
+        self.starts: Rows | None = None
+        """On a grid, likewise: where each one starts, as (samples, axes)."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -26,10 +29,13 @@ class Samples:
         return self._part_of(self.rows)
 
     @cached_property
-    def bounds(self) -> tuple[Rows, Rows]:
-        """The first and the last row of each one's part."""
-        edges = self._part_of.edges
-        return edges.take(self.parts), edges.take(self.parts + 1) - 1
+    def origins(self) -> Rows:
+        """The first row of each one's part."""
+        return self._part_of.edges.take(self.parts)
+
+    def bounds(self, view: View) -> tuple[Rows, Rows]:
+        """The first and the last stored row that a view has in each one's part."""
+        return self.origins, self._part_of.edges.take(self.parts + 1) - (1 + view.short[0])
 
     def only(self, chosen: Rows) -> "Samples":
         """Those at some places among these."""

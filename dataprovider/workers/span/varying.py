@@ -8,9 +8,9 @@ import numpy as np
 
 from dataprovider.array_types import Array, Rows
 from dataprovider.catalog.placement.cached_arrays import BOUNDARY, CachedArray
-from dataprovider.memory.copying import as_bytes, copy_rows, copy_uneven_rows, views_of
+from dataprovider.memory.copying import STAGE_BYTES, as_bytes, copy_rows, copy_uneven_rows, join_rows, views_of
 from dataprovider.sources import values
-from dataprovider.sources.source import TEXT
+from dataprovider.sources.source import BYTES, TEXT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class VaryingRows:
             if array.shape.count(-1) > 1:
                 shapes = numbers[:, count:-1]
             else:
-                step = -math.prod(array.shape) * array.dtype.itemsize
+                step = max(1, -math.prod(array.shape) * array.dtype.itemsize)
                 shapes = np.where(np.array(array.shape) < 0, sizes[:, None] // step, array.shape)
         return cls(addresses=addresses, sizes=sizes, shapes=shapes, stored=array.dtype, delivered=delivered)
 
@@ -47,11 +47,15 @@ class VaryingRows:
         """Each row as a `str` or an array of its own."""
         pieces = views_of(self.addresses[own].ravel(), self.sizes[own].ravel())
         if self.shapes is None:
-            strings = [str(piece, "utf-8", "surrogateescape") for piece in pieces]
+            undecoded = self.delivered == BYTES
+            strings = [bytes(piece) if undecoded else str(piece, "utf-8", "surrogateescape") for piece in pieces]
             if self.sizes.ndim == 1:
                 return strings
             count, shape = self.sizes[0].size, self.sizes.shape[1:]
-            return [np.array(strings[at : at + count], str).reshape(shape) for at in range(0, len(strings), count)]
+            return [
+                np.array(strings[at : at + count], self.delivered).reshape(shape)
+                for at in range(0, len(strings), count)
+            ]
         rows = []
         for piece, shape in zip(pieces, self.shapes[own].tolist(), strict=True):
             rows.append(row := np.empty(shape, self.delivered))
@@ -63,7 +67,25 @@ class VaryingRows:
         sizes = self.sizes[own]
         codes = np.zeros((sizes.size, max(1, sizes.max())), np.uint8)
         copy_uneven_rows(self.addresses[own].ravel(), sizes.ravel(), codes)
-        return values.decoded(codes.view(f"S{codes.shape[1]}").reshape(sizes.shape))
+        strings = codes.view(f"S{codes.shape[1]}").reshape(sizes.shape)
+        return strings if self.delivered == BYTES else values.decoded(strings)
+
+    def join_into(self, own: slice, out: Array) -> None:
+        if out.size:
+            values.convert(join_rows(self.addresses[own], self.sizes[own]).view(self.stored).reshape(out.shape), out)
+
+    def densify_into(self, out: Array, places: Rows | None) -> None:
+        """A few rows at a time, so that they are still in the CPU's cache when their values follow the zeros."""
+        step = max(1, STAGE_BYTES // out[:1].nbytes)
+        for start in range(0, len(self.sizes), step):
+            own = slice(start, start + step)
+            sizes = self.sizes[own]
+            dense = out[own] if places is None else np.empty((len(sizes), *out.shape[1:]), out.dtype)
+            values.densify(
+                join_rows(self.addresses[own], sizes).view(self.stored), sizes // self.stored.itemsize, dense
+            )
+            if places is not None:
+                out[places[own]] = dense
 
     def pad_into(self, own: slice, out: Array) -> None:
         assert self.shapes is not None

@@ -17,8 +17,7 @@ from dataprovider.sources.hdf5.open_files import OpenFiles, open_file
 from dataprovider.sources.hdf5.reading import filters
 from dataprovider.sources.hdf5.reading.raw_chunks import fetcher
 from dataprovider.sources.hdf5.stored import StoredDataset
-
-Box = tuple[range, ...]
+from dataprovider.sources.stored import Box
 
 _MAX_CHUNKS_A_CALL = 1024  # HDF5 takes 6 kB for each chunk of a selection, and keeps it
 _THIN_BYTES = 256  # along a chunk's last axis
@@ -57,8 +56,8 @@ def pieces_of(virtual: StoredDataset, rows: range) -> Iterator[tuple[StoredDatas
         yield virtual.sources[source], there, slice(start - rows.start, stop - rows.start)
 
 
-def load_filters(stored: StoredDataset) -> None:
-    for number, _ in stored.pipeline:
+def load_filters(stored: StoredDataset | None) -> None:
+    for number, _ in stored.pipeline if stored else ():
         filters.available(number)
 
 
@@ -107,10 +106,15 @@ def _read_few_chunks_a_call(files: OpenFiles, stored: StoredDataset, box: Box, o
     counts = [-(-len(axis) // length) for axis, length in zip(box, stored.chunks or (), strict=False)]
     if stored.chunks is None or math.prod(counts) <= _MAX_CHUNKS_A_CALL:
         dataset = dataset_of(files, stored)
+        outer = box[: stored.rank]
+        inner: Any = (..., *_slices(box[stored.rank :]))
+        if stored.alias:
+            found = np.ascontiguousarray(dataset[_slices(outer)]).reshape(-1).view(stored.dtype)
+            out[...] = found.reshape((*map(len, outer), *stored.shape[stored.rank :]))[inner]
+            return
         if out.dtype.names and out.dtype.names != dataset.dtype.base.names:  # HDF5 then leaves the other members alone
             dataset = dataset.fields(list(out.dtype.names))
-        inner: Any = (..., *_slices(box[stored.rank :]))
-        out[...] = np.asarray(dataset[_slices(box[: stored.rank])], out.dtype)[inner]
+        out[...] = np.asarray(dataset[_slices(outer)], out.dtype)[inner]
         return
     axis = counts.index(max(counts))
     middle = counts[axis] // 2 * stored.chunks[axis]

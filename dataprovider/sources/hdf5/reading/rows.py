@@ -16,6 +16,7 @@ from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.problems import explain
 from dataprovider.sources.hdf5.reading import boxes
 from dataprovider.sources.hdf5.stored import Origin, StoredDataset
+from dataprovider.sources.stored import Box
 
 _WIDE_COLUMN = 4 * KIB  # columns of this size are fetched one by one, and narrower ones with their whole row
 _SLAB_BYTES = 4 * MIB  # of whole rows that are in memory together while some of their columns are picked
@@ -37,9 +38,7 @@ def reading(stored: StoredDataset, rows: Rows | range) -> Iterator[None]:
 def read_kept(files: OpenFiles, origin: Origin, rows: Rows | range, out: Array) -> None:
     """Fill a C-contiguous array that has the type and shape of the kept columns."""
     stored, axis, kept = origin.dataset, origin.axis, origin.kept
-    if stored is None:
-        out[...] = origin.constant
-        return
+    assert stored is not None
     if not out.size:
         return
     with reading(stored, rows):
@@ -49,6 +48,29 @@ def read_kept(files: OpenFiles, origin: Origin, rows: Rows | range, out: Array) 
             _read_columns(files, stored, axis, rows, np.array(kept), out)
         else:
             _read_and_pick(files, stored, axis, rows, kept, out)
+
+
+def read_kept_box(files: OpenFiles, origin: Origin, box: Box, out: Array) -> None:
+    """Likewise on a grid, with the axes in their stored order."""
+    stored, kept = origin.dataset, origin.kept
+    assert stored is not None
+    whole = [range(length) for length in stored.shape]
+    for axis, rows in zip(origin.axes, box, strict=True):
+        whole[axis] = rows
+    with reading(stored, box[0]):
+        if kept is None:
+            boxes.read_box(files, stored, tuple(whole), out)
+        elif isinstance(kept[0], str):
+            boxes.read_box(files, stored, tuple(whole), records := np.empty(out.shape, stored.dtype))
+            for name in map(str, kept):
+                out[name] = records[name]
+        else:
+            axis, columns = min(set(range(len(whole))) - set(origin.axes)), np.array(kept)
+            span = _chunk_span(stored, axis)
+            for places in np.split(np.arange(len(columns)), np.flatnonzero(np.diff(columns // span)) + 1):
+                whole[axis] = range(columns[places[0]], columns[places[-1]] + 1)
+                boxes.read_box(files, stored, tuple(whole), band := np.empty(list(map(len, whole)), stored.dtype))
+                np.moveaxis(out, axis, 0)[places] = np.moveaxis(band, axis, 0)[columns[places] - whole[axis].start]
 
 
 def _read_and_pick(

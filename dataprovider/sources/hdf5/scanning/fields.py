@@ -2,23 +2,26 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
 from typing import Any
 
-import h5py
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, nearest
 from dataprovider.files.maps import opened
 from dataprovider.sources import values
-from dataprovider.sources.hdf5.field import UNSET, Field
+from dataprovider.sources.field import UNSET, Field
 from dataprovider.sources.hdf5.open_files import find
+from dataprovider.sources.hdf5.scanning import flat_rows, names
+from dataprovider.sources.hdf5.scanning.flat_rows import Bounds
+from dataprovider.sources.hdf5.scanning.row_types import columns_of, row_type, stacked_type
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
-from dataprovider.sources.hdf5.stored import FORMAT, FORMAT_ATTRIBUTE, SHAPE_ATTRIBUTE, StoredDataset
-from dataprovider.sources.source import TEXT, FieldInfo
-from dataprovider.sources.stored import Columns
+from dataprovider.sources.hdf5.scanning.terms import FoundTerm, has_names, places_of, terms_of
+from dataprovider.sources.hdf5.stored import FORMAT, FORMAT_ATTRIBUTE, SHAPE_ATTRIBUTE
+from dataprovider.sources.source import BYTES, TEXT, FieldInfo
+from dataprovider.sources.stored import View
 
 
 class FoundField(Struct):
@@ -26,68 +29,171 @@ class FoundField(Struct):
 
     field: Field
     info: FieldInfo
-    examined: list[Examined] = []
-    datasets: list[Any] = []  # h5py's
-    lengths: list[tuple[str, int]] = []  # the name and the rows of each dataset
-    axis: int | None = 0
+    terms: list[FoundTerm] = []
+    stacked: bool = False
+    row: tuple[int, ...] = ()  # the shape that one stored row is delivered in
+    axes: tuple[int, ...] = ()  # the sample axes; none if the whole dataset is one row
+    window_axes: tuple[int, ...] = ()  # as in `View`
+    name: str = ""  # of the dataset that has its rows
+    lengths: tuple[int, ...] = ()  # on each sample axis
     row_shape: tuple[int, ...] | None = None  # of rows that `H5Writer` stored flat
     constant: Array | None = None  # an attribute, as it is delivered
+    # Of rows that are cut from flat arrays:
+    bounds: Bounds | None = None
+    inner: "dict[str, FoundField]" = {}  # as in `Flat`
+    n_columns: int | None = None
+    sparse_columns: tuple[int, ...] | None = None
+    node: Any = None  # the group of a sparse matrix
+
+    @property
+    def axis(self) -> int | None:
+        return self.axes[0] if self.axes else None
+
+    @property
+    def examined(self) -> list[Examined]:
+        """Of all datasets that it reads."""
+        inner = [each for found in self.inner.values() for each in found.examined]
+        return [*(term.examined for term in self.terms), *inner, *(self.bounds.examined if self.bounds else ())]
 
 
 def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -> FoundField:
-    names = [posixpath.normpath(posixpath.join(group or "", name)) for name in field.datasets]
-    nodes = [find(examiner.files, path, name) for name in names]
+    paths = [posixpath.normpath(posixpath.join(group or "", name)) for name in field.datasets]
+    nodes = [find(examiner.files, path, name) for name in paths]
     if field.attribute is not None:
-        constant = _attribute(f"{path}: {names[0]!r}", nodes[0], field)
-        return FoundField(field, FieldInfo(constant.dtype, constant.shape, field.ragged), constant=constant)
-
-    examined, rows, lengths = [], [], []
-    axis = None
-    for name, node in zip(names, nodes, strict=True):
-        where = f"{path}: {name!r}"
-        if not isinstance(node, h5py.Dataset):
-            inside = (
-                [f"{name}/{key}" for key, _ in zip(node, range(100), strict=False)] if hasattr(node, "keys") else []
-            )
-            raise ConfigError(f"{where} is not a dataset. {nearest(name, inside)}")
-        examined.append(examiner.examine(path, name, node))
-        stored = examined[-1].stored
-        axis = _sample_axis(where, field, stored, node)
-        lengths.append((name, 1 if axis is None else stored.shape[axis]))
-        rows.append(_row(where, field, stored.dtype, stored.row_shape(axis)) if lengths[-1][1] else (TEXT, ()))
-
-    dtype, shape = rows[0]
-    if not isinstance(field.dataset, str) and all(length for _, length in lengths):
-        dtype, shape = _stacked(f"{path}: {list(field.dataset)}", rows)
-    row_shape = _written_shape(path, nodes[0]) if examined[0].stored.dtype.hasobject and axis == 0 else None
-    shape = row_shape or shape
-    info = FieldInfo(dtype, (field.window, *shape) if field.window else shape, field.ragged)
-    if info.varies and lengths[0][1] and (field.window or field.offset or axis or not isinstance(field.dataset, str)):
-        raise ConfigError(
-            f"{path}: {names[0]!r} has a variable-length type, which cannot be stacked, windowed, offset or read "
-            "along another axis."
+        constant = _attribute(f"{path}: {paths[0]!r}", nodes[0], field)
+        return FoundField(
+            field, FieldInfo(constant.dtype, constant.shape, field.ragged), row=constant.shape, constant=constant
         )
-    blockwise = not info.varies and any(each.stored.route != "map" or axis for each in examined)
-    info = FieldInfo(dtype, info.shape, field.ragged, blockwise)
-    return FoundField(field, info, examined=examined, datasets=nodes, lengths=lengths, axis=axis, row_shape=row_shape)
+    if shape := flat_rows.sparse_shape(f"{path}: {paths[0]!r}", nodes[0]):
+        return _sparse(examiner, field, path, paths[0], nodes[0], shape)
+    if field.is_flat:
+        return _cut_from_flat(examiner, field, path, group)
+    found = [terms_of(examiner, field, path, name, node) for name, node in zip(paths, nodes, strict=True)]
+    stacked = not isinstance(field.dataset, str) or found[0][1]
+    return _of_terms(field, [term for terms, _ in found for term in terms], stacked, path)
 
 
-def columns_of(field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Columns:
-    """What a field picks from rows of this type and shape, with no index negative."""
-    if (members := _members(field, dtype)) is not None or field.columns is None:
-        return members
-    indices = (np.asarray(field.columns) % shape[0]).tolist()
-    return tuple(indices) if isinstance(field.columns, tuple) else int(indices)
+def _of_terms(field: Field, terms: list[FoundTerm], stacked: bool, path: str) -> FoundField:
+    first, axes = terms[0], [_sample_axes(term) for term in terms]
+    lengths = [tuple(term.stored.shape[axis] for axis in own) for term, own in zip(terms, axes, strict=True)]
+    for term, own in zip(terms, lengths, strict=True):
+        if own != lengths[0]:
+            raise unequal_lengths(path, (term.stored.name, own[0]), (first.stored.name, lengths[0][0]))
+    found = FoundField(
+        field,
+        FieldInfo(TEXT, (), field.ragged),
+        terms,
+        stacked,
+        axes=axes[0],
+        name=first.stored.name,
+        lengths=lengths[0],
+    )
+    if not all(found.lengths):
+        return found
+
+    rows = [
+        row_type(term.where, term.plain_field, term.dtype, term.stored.row_shape(*own))
+        for term, own in zip(terms, axes, strict=True)
+    ]
+    dtype, found.row = stacked_type(f"{path}: {[term.stored.name for term in terms][:8]}", rows) if stacked else rows[0]
+    if first.stored.dtype.hasobject and found.axes == (0,):
+        found.row_shape = _written_shape(path, first.dataset)
+    found.row, found.window_axes = found.row_shape or found.row, _window_axes(found)
+    shape = View((), dtype, found.row, reaches=field.reaches, window_axes=found.window_axes).sample_shape
+    varies = FieldInfo(dtype, shape).varies
+    if varies and (field.moves or found.axes not in ((), (0,)) or stacked):
+        raise ConfigError(
+            f"{first.where} has a variable-length type, which cannot be stacked, windowed, offset or read along "
+            "another axis."
+        )
+    if field.ragged == "concat" and not shape:
+        raise ConfigError(f"{first.where} has a single value in each row, so ragged='concat' has no axis to join.")
+    blockwise = not varies and any(term.stored.route != "map" or found.axis for term in terms)
+    found.info = FieldInfo(dtype, shape, field.ragged, blockwise)
+    return found
 
 
-def _members(field: Field, dtype: np.dtype[Any]) -> str | tuple[str, ...] | None:
-    """The members of a compound type that the field picks. A cast to a plain type picks them all."""
-    columns = field.columns
-    if columns is None:
-        return dtype.names if field.dtype is not None and field.dtype.names is None else None
-    if isinstance(columns, tuple):
-        return tuple(map(str, columns)) if isinstance(columns[0], str) else None
-    return columns if isinstance(columns, str) else None
+def unequal_lengths(where: str, one: tuple[str, int], other: tuple[str, int], axis: int = 0) -> DataError:
+    along = f" on sample axis {axis}, so their grids do not agree" if axis else ""
+    return DataError(
+        f"{where}: {one[0]!r} has {one[1]:,} rows but {other[0]!r} has {other[1]:,}{along}. The fields of a source "
+        "need the same number of rows, unless windows and offsets reach every one. For rows along another axis, use "
+        "Field(sample_axis=...), and for what is the same in all rows, sample_axis=None."
+    )
+
+
+def _window_axes(found: FoundField) -> tuple[int, ...]:
+    """With one sample axis a window comes first. With several, each stays in its place among the other axes."""
+    field, term = found.field, found.terms[0]
+    windowed = [axis for axis, reach in zip(found.axes, field.reaches, strict=False) if reach.window]
+    if not field.on_grid:
+        return (0,) * len(windowed)
+    of_a_row = [axis for axis in range(len(term.stored.shape)) if axis not in found.axes]
+    delivered = sorted([*windowed, *of_a_row[isinstance(term.field.columns, int) :]])
+    return tuple(map(delivered.index, windowed))
+
+
+def _cut_from_flat(examiner: Examiner, field: Field, path: str, group: str | None) -> FoundField:
+    inner = find_field(examiner, field._with(row_splits=None, row_lengths=None, ragged=None), path, group)
+    (n_values,) = inner.lengths
+    if inner.bounds or (inner.info.varies and n_values):
+        raise ConfigError(
+            f"{path}: {inner.name!r} has entries that vary in length themselves, and cannot be cut into rows."
+        )
+    bounds = flat_rows.bounds_of(examiner, field, path, group, n_values)
+    inner = inner if n_values else _typed_although_empty(inner)
+    info = FieldInfo(inner.info.dtype, (-1, *inner.row), field.ragged)
+    n_rows = len(bounds.lengths)
+    return FoundField(
+        field,
+        info,
+        row=info.shape,
+        axes=(0,),
+        name=bounds.name,
+        lengths=(n_rows,),
+        bounds=bounds,
+        inner={"values": inner},
+    )
+
+
+def _typed_although_empty(found: FoundField) -> FoundField:
+    """The type of a dataset without rows does not count, but rows that are all empty still have one."""
+    rows = [row_type(term.where, term.plain_field, term.dtype, term.stored.row_shape(0)) for term in found.terms]
+    dtype, shape = stacked_type(found.terms[0].where, rows) if found.stacked else rows[0]
+    return replace(found, info=FieldInfo(dtype, shape), row=shape)
+
+
+def _sparse(examiner: Examiner, field: Field, path: str, name: str, node: Any, shape: tuple[int, int]) -> FoundField:
+    where, (n_rows, n_columns) = f"{path}: {name!r}", shape
+    plain = Field(field.dataset, columns=field.columns, dtype=field.dtype)._with(file=field.file)
+    if not isinstance(field.dataset, str) or field not in (plain, plain._with(sample_axis=0)):
+        raise ConfigError(f"{where} is a sparse matrix, whose rows are its samples. It takes only columns and dtype.")
+    inner = {
+        own: find_field(examiner, Field(stored), path, name)
+        for own, stored in (("values", "data"), ("indices", "indices"))
+    }
+    inner = {own: found if found.lengths[0] else _typed_although_empty(found) for own, found in inner.items()}
+    n_values = min(found.lengths[0] for found in inner.values())
+    bounds = flat_rows.bounds_of(examiner, Field("data", row_splits="indptr"), path, name, n_values)
+    if len(bounds.lengths) != n_rows or inner["indices"].info.dtype.kind not in "iu":
+        raise DataError(f"{where} says that it has {n_rows:,} rows, but its indptr or its indices do not fit that.")
+    if has_names(field):
+        field = field._with(columns=places_of(where, field, (names.columns_of(node) or ("", []))[1]))
+    dtype, row = row_type(where, field, inner["values"].info.dtype, (n_columns,))
+    columns = columns_of(field, dtype, (n_columns,))
+    return FoundField(
+        field,
+        FieldInfo(dtype, row),
+        row=row,
+        axes=(0,),
+        name=name,
+        lengths=(n_rows,),
+        bounds=bounds,
+        inner=inner,
+        n_columns=n_columns,
+        sparse_columns=None if columns is None else tuple(np.atleast_1d(columns).tolist()),
+        node=node,
+    )
 
 
 def _written_shape(path: str, dataset: Any) -> tuple[int, ...] | None:
@@ -98,90 +204,33 @@ def _written_shape(path: str, dataset: Any) -> tuple[int, ...] | None:
     return tuple(dataset.attrs[SHAPE_ATTRIBUTE].tolist())
 
 
-def _sample_axis(where: str, field: Field, stored: StoredDataset, dataset: Any) -> int | None:
-    axis = field.sample_axis
-    if axis == UNSET and stored.rank > 1 and is_matlab(stored.holder.path):
+def _sample_axes(term: FoundTerm) -> tuple[int, ...]:
+    given, stored = term.field.sample_axis, term.stored
+    if given == UNSET and stored.rank > 1 and is_matlab(stored.holder.path):
         raise ConfigError(
-            f"{where} is in a MATLAB file, which stores axes reversed: its shape here is {stored.shape}. Say which "
-            "axis the rows run along with Field(sample_axis=...); -1 is MATLAB's first."
+            f"{term.where} is in a MATLAB file, which stores axes reversed: its shape here is {stored.shape}. Say "
+            "which axis the rows run along with Field(sample_axis=...); -1 is MATLAB's first."
         )
-    if axis is None:
-        if dataset.shape is None:
-            raise DataError(f"{where} is empty: it has no shape.")
-        return None
-    axis = 0 if axis == UNSET else axis
-    if not -len(stored.shape) <= axis < len(stored.shape):
-        raise ConfigError(
-            f"{where} has the shape {stored.shape}, and so no axis {axis} for rows to run along. "
-            "Field(sample_axis=None) makes the whole dataset one row."
-        )
-    return axis % len(stored.shape)
+    if given is None:
+        if stored.shape == (0,) and term.dataset.shape is None:
+            raise DataError(f"{term.where} is empty: it has no shape.")
+        return ()
+    rank = len(term.examined.stored.shape)
+    axes = given if isinstance(given, tuple) else (0 if given == UNSET else given,)
+    for axis in axes:
+        if not -rank <= axis < rank:
+            raise ConfigError(
+                f"{term.where} has the shape {stored.shape}, and so no axis {axis} for rows to run along. "
+                "Field(sample_axis=None) makes the whole dataset one row, or repeats it beside fields that have rows."
+            )
+    if len({axis % rank for axis in axes}) < len(axes):
+        raise ConfigError(f"{term.where}: sample_axis={given} names an axis twice.")
+    return tuple(axis % rank for axis in axes)
 
 
 def is_matlab(path: str) -> bool:
     with opened(path) as fd:
         return os.pread(fd, 6, 0) == b"MATLAB"
-
-
-def _row(
-    where: str, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]
-) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    """The delivered type and shape of one stored row."""
-    members = _members(field, dtype)
-    if members is not None:
-        if dtype.names is None:
-            raise ConfigError(f"{where} has the type {dtype}, which has no members. Give columns as indices.")
-        for name in (members,) if isinstance(members, str) else members:
-            if name not in dtype.names:
-                raise ConfigError(f"{where} has no member {name!r}. {nearest(name, dtype.names)}")
-        if isinstance(members, str):
-            return _element(where, field, dtype[members].base, (*shape, *dtype[members].shape))
-        rows = [_element(where, field, dtype[name].base, (*shape, *dtype[name].shape)) for name in members]
-        if any(dtype[name].hasobject for name in members):
-            raise ConfigError(f"{where}: members of variable length cannot be stacked. Give each a field of its own.")
-        return _stacked(f"{where}: the members {list(members)}", rows)
-    if field.columns is not None:
-        indices = np.asarray(field.columns)
-        if dtype.hasobject:
-            raise ConfigError(f"{where} has a variable-length type, so columns can only name members of it.")
-        if not shape or indices.min() < -shape[0] or indices.max() >= shape[0]:
-            cure = f" Its members are {list(dtype.names)}." if dtype.names else ""
-            raise ConfigError(f"{where} has rows of shape {shape}, which lack the columns {field.columns}.{cure}")
-        shape = (*indices.shape, *shape[1:])
-    return _element(where, field, dtype, shape)
-
-
-def _element(
-    where: str, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]
-) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    cast = None if field.dtype == TEXT and dtype.kind in "SO" else field.dtype
-    if dtype.hasobject:
-        base = h5py.check_vlen_dtype(dtype)
-        if h5py.check_string_dtype(dtype) and cast is None:
-            return TEXT, shape
-        if not isinstance(base, np.dtype) or base.hasobject or shape:
-            cure = " Pick its members with Field(columns=...)." if dtype.names else ""
-            raise DataError(f"{where} has the type {dtype} and rows of shape {shape}, which make no array.{cure}")
-        dtype, shape = base.base, (-1, *base.shape)
-    if cast is None:
-        return values.delivered(dtype), shape
-    kinds = dtype.kind + cast.kind
-    numeric = all(kind in "biufc" for kind in kinds) and (dtype.kind != "c" or cast.kind == "c")
-    if not (cast.itemsize and (numeric or kinds in ("SS", "SU") or np.can_cast(dtype, cast, "same_kind"))):
-        raise ConfigError(f"{where} has the type {dtype}, which cannot be cast to {cast}.")
-    return cast, shape
-
-
-def _stacked(what: str, rows: Sequence[tuple[np.dtype[Any], tuple[int, ...]]]) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    dtypes, shapes = zip(*rows, strict=True)
-    if len(set(shapes)) > 1:
-        raise DataError(f"{what} cannot be stacked, since their rows have the shapes {list(shapes)}.")
-    if len(set(dtypes)) > 1 and len({"number" if each.kind in "biufc" else each.kind for each in dtypes} - {"V"}) != 1:
-        raise DataError(f"{what} cannot be stacked, since they have the types {[str(each) for each in dtypes]}.")
-    common = TEXT if TEXT in dtypes else np.result_type(*dtypes)
-    if common.kind == "f" and all(each.kind in "biu" for each in dtypes):
-        raise DataError(f"{what} have no common integer type. Choose one with Field(dtype=...).")
-    return common, (*shapes[0], len(rows))
 
 
 def _attribute(where: str, node: Any, field: Field) -> Array:
@@ -191,8 +240,10 @@ def _attribute(where: str, node: Any, field: Field) -> Array:
     value = np.asarray(node.attrs[field.attribute])
     if value.dtype == object and all(isinstance(each, str | bytes) for each in value.ravel().tolist()):
         value = values.text(value)
-    dtype, shape = _row(where, field, value.dtype, value.shape)
-    if -1 in shape or dtype == TEXT:
+    if value.dtype.kind == "U" and field.dtype is not None and field.dtype == BYTES:
+        value = values.encoded(value)
+    dtype, shape = row_type(where, field, value.dtype, value.shape)
+    if FieldInfo(dtype, shape).varies:
         raise DataError(f"{where} has a variable-length type, which makes no array.")
     out = np.empty((1, *shape), dtype)
     with np.errstate(invalid="ignore"):

@@ -1,13 +1,14 @@
 """What a field's values mean in one file, and what a user should be told of them."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from dataprovider.sources.hdf5.field import Field
 from dataprovider.sources.hdf5.scanning import names
-from dataprovider.sources.hdf5.scanning.fields import FoundField, columns_of
+from dataprovider.sources.hdf5.scanning.fields import FoundField
+from dataprovider.sources.hdf5.scanning.row_types import columns_of
+from dataprovider.sources.hdf5.scanning.terms import FoundTerm
 from dataprovider.sources.meaning import Meaning
 
 _PACKED = (
@@ -17,46 +18,83 @@ _PACKED = (
 
 def meanings_of(subjects: Mapping[str, FoundField]) -> dict[str, Meaning]:
     """`subjects` has the fields and the label of one part, by what a message calls them."""
-    found: dict[str, Meaning] = {}
-    unpacked_by_user = _with_their_scale([each.field for each in subjects.values()])
-    for subject, field in subjects.items():
-        for index, dataset in enumerate(field.datasets):
-            own = subject if len(field.datasets) == 1 else f"{subject} (dataset {index})"
-            found |= {own + detail: meaning for detail, meaning in _of_dataset(field, dataset)}
-            told = field.field.datasets[index] in unpacked_by_user or _looks_unpacked(field.field, dataset)
-            if not told and (packing := names.packing_of(dataset)):
+    meanings: dict[str, Meaning] = {}
+    unpacked_by_user = _with_their_scale(subjects)
+    for subject, found in subjects.items():
+        if columns := _all_columns(found):
+            meanings[subject] = Meaning.of(columns[0], dict(enumerate(columns[1])))
+            continue
+        for index, term in enumerate(terms := _plain_terms(found)):
+            own = subject if len(terms) == 1 else f"{subject} (dataset {index})"
+            meanings |= {own + detail: meaning for detail, meaning in _of_term(found, term)}
+            told = term.stored.name in unpacked_by_user or _looks_unpacked(term) or term.packing
+            if not told and (packing := names.packing_of(term.dataset)):
                 scale = Meaning.of("scales", {0: "times {:g} plus {:g}".format(*packing)}, renaming_is_safe=True)
-                found[f"{own}, which Field(unpack=True) would apply,"] = scale
-    return found
+                meanings[f"{own}, which Field(unpack=True) would apply,"] = scale
+    return meanings
 
 
 def doubts_of(subjects: Mapping[str, FoundField]) -> Iterator[tuple[str, str]]:
-    unpacked_by_user = _with_their_scale([each.field for each in subjects.values()])
+    unpacked_by_user = _with_their_scale(subjects)
     for found in subjects.values():
-        for name, dataset, examined in zip(found.field.datasets, found.datasets, found.examined, strict=False):
-            yield from examined.doubts
-            if _looks_unpacked(found.field, dataset) and name not in unpacked_by_user and names.packing_of(dataset):
-                yield f"{examined.stored.path}: {examined.stored.name!r}", _PACKED
+        yield from (doubt for each in found.examined for doubt in each.doubts)
+        for term in _plain_terms(found):
+            if _looks_unpacked(term) and term.stored.name not in unpacked_by_user and names.packing_of(term.dataset):
+                yield term.where, _PACKED
 
 
-def _with_their_scale(fields: list[Field]) -> set[str]:
-    return {field.datasets[0] for field in fields if field.attribute in ("scale_factor", "add_offset")}
+def times_of(fields: Sequence[FoundField]) -> tuple[str, float, float, float] | None:
+    """As in `Part`, from netCDF's coordinate along the first sample axis."""
+    for found in fields:
+        for dataset in (term.dataset for term in found.terms if found.axes and "DIMENSION_LIST" in term.dataset.attrs):
+            for scale in dataset.dims[found.axis].values():
+                units = names.attribute(scale, "units")
+                if isinstance(units, str) and " since " in units and scale.dtype.kind in "iuf" and scale.size:
+                    times = scale[()].astype(np.float64).ravel()
+                    return units, float(times[0]), float(times[-1]), float(np.diff(times).max(initial=0))
+    return None
 
 
-def _looks_unpacked(field: Field, dataset: Any) -> bool:
-    return field.dtype is not None and field.dtype.kind == "f" and dataset.dtype.kind in "iu"
+def _plain_terms(found: FoundField) -> list[FoundTerm]:
+    """Those that are delivered by their numbers alone."""
+    terms = [*found.terms, *(term for inner in found.inner.values() for term in inner.terms)]
+    return [term for term in terms if not term.by_name and term.categories is None]
 
 
-def _of_dataset(found: FoundField, dataset: Any) -> Iterator[tuple[str, Meaning]]:
-    dtype = dataset.dtype.base
-    columns = columns_of(found.field, dtype, found.examined[0].stored.row_shape(found.axis))
+def _with_their_scale(subjects: Mapping[str, FoundField]) -> set[str]:
+    """The datasets whose scale the user asks for, and so applies."""
+    names_given = {found.field.dataset for found in subjects.values() if found.field.attribute in names.PACKING}
+    return {
+        term.stored.name for found in subjects.values() for term in found.terms if found.field.dataset in names_given
+    }
+
+
+def _looks_unpacked(term: FoundTerm) -> bool:
+    cast = term.field.dtype
+    return not term.packing and cast is not None and cast.kind == "f" and term.stored.dtype.kind in "iu"
+
+
+def _all_columns(found: FoundField) -> tuple[str, list[str]] | None:
+    """Of a frame or a sparse matrix: the name of each column that is delivered."""
+    if found.terms and found.terms[0].column is not None:
+        return "columns", [term.column or "" for term in found.terms]
+    if found.node is None or not (named := names.columns_of(found.node)) or len(named[1]) != found.n_columns:
+        return None
+    return named if found.sparse_columns is None else (named[0], [named[1][at] for at in found.sparse_columns])
+
+
+def _of_term(found: FoundField, term: FoundTerm) -> Iterator[tuple[str, Meaning]]:
+    dtype = term.examined.stored.dtype
+    columns = columns_of(term.field, term.stored.dtype, term.stored.row_shape(*found.axes))
     picked = columns if isinstance(columns, tuple) else () if columns is None else (columns,)
-    members = [each for each in picked if isinstance(each, str)] or list(dtype.names or [None])
+    members: Sequence[str | None] = [each for each in picked if isinstance(each, str)] or dtype.names or (None,)
     for index, member in enumerate(members):
         detail = "" if len(members) == 1 else f" (member {index})"
-        if codes := names.codes_of(dataset, member):
-            yield detail, Meaning.of(*codes)
-        elif found.axis == 0 and not found.field.ragged and (named := names.columns_of(dataset, member)):
-            kind, every = named
-            indices = [each for each in picked if isinstance(each, int) and each < len(every)]
-            yield detail, Meaning.of(kind, dict(enumerate(np.take(every, indices).tolist() if indices else every)))
+        if codes := names.codes_of(term.dataset, member):
+            yield detail, Meaning.of(*codes, of_codes=True)
+        elif found.axes == (0,) and not found.field.ragged:
+            with suppress(ValueError):  # names that only a pickle could tell
+                kind, every = names.columns_of(term.dataset, member) or ("", [])
+                indices = [each for each in picked if isinstance(each, int) and each < len(every)]
+                if every:
+                    yield detail, Meaning.of(kind, dict(enumerate([every[at] for at in indices] or every)))

@@ -12,7 +12,7 @@ from dataprovider.sources import values
 from dataprovider.sources.hdf5.open_files import child
 
 _PANDAS_BLOCK = re.compile(r"(block\d+)_values")
-_PACKING = ("scale_factor", "add_offset")
+PACKING = ("scale_factor", "add_offset")
 
 
 def attribute(node: Any, name: str) -> Any:
@@ -29,7 +29,15 @@ def as_names(stored: Any) -> list[str]:
 def pickled_names(data: bytes) -> list[str]:
     """The strings and integers in a pickled list. The pickle is only parsed, and never run."""
     literals = ("UNICODE", "STRING", "INT", "INT1", "INT2", "LONG", "LONG1", "UNICODE8", "FLOAT")
-    return [str(value) for code, value, _ in pickletools.genops(data) if code.name.endswith(literals)]
+    steps = [(code.name, value) for code, value, _ in pickletools.genops(data)]
+    if any(name.endswith(("GLOBAL", "GET")) for name, _ in steps):
+        raise ValueError("they are pickled objects")
+    return [str(value) for name, value in steps if name.endswith(literals)]
+
+
+def values_of(node: Any) -> Any:
+    """The dataset of one of AnnData's arrays, which may be a group with a mask beside it."""
+    return child(node, "values") if isinstance(node, h5py.Group) else node
 
 
 def codes_of(dataset: Any, member: str | None) -> tuple[str, dict[int, str]] | None:
@@ -42,7 +50,7 @@ def codes_of(dataset: Any, member: str | None) -> tuple[str, dict[int, str]] | N
     name = posixpath.basename(str(dataset.name))
     categories = None
     if name == "codes":
-        categories = child(dataset.parent, "categories")
+        categories = values_of(child(dataset.parent, "categories"))
     elif name == "table" and member and (frame := child(dataset.parent, f"meta/{member}/meta/table")) is not None:
         categories = frame.fields("values")
     elif h5py.h5a.get_num_attrs(dataset.id):
@@ -70,6 +78,8 @@ def columns_of(node: Any, member: str | None = None) -> tuple[str, list[str]] | 
     if name == "X" or posixpath.basename(folder) == "layers":
         var = child(node.parent if name == "X" else node.parent.parent, "var")
         return None if (found := _index_of(var)) is None else ("var names", as_names(found))
+    if isinstance(node, h5py.Group) and (genes := child(node, "features/name") or child(node, "gene_names")):
+        return "feature names", as_names(genes)
     return None
 
 
@@ -78,7 +88,7 @@ def _index_of(frame: Any) -> Any:
     if isinstance(frame, h5py.Dataset):  # before 0.7
         return frame.fields("index") if "index" in (frame.dtype.names or ()) else None
     index = None if frame is None else child(frame, str(attribute(frame, "_index") or "_index"))
-    return child(index, "values") if isinstance(index, h5py.Group) else index
+    return values_of(index)
 
 
 def packing_of(dataset: Any) -> tuple[float, float] | None:
@@ -87,7 +97,7 @@ def packing_of(dataset: Any) -> tuple[float, float] | None:
         return None
     given = [
         np.ravel(default if (value := attribute(dataset, name)) is None else value)
-        for name, default in zip(_PACKING, (1, 0), strict=True)
+        for name, default in zip(PACKING, (1, 0), strict=True)
     ]
     if not all(each.size == 1 and each.dtype.kind in "iuf" for each in given):
         return None

@@ -9,11 +9,16 @@ from dataprovider.sources.hdf5.reading import varying
 from dataprovider.sources.hdf5.scanning.fields import FoundField
 from dataprovider.sources.hdf5.scanning.stored_arrays import varying_origin
 
+_BOUNDARY_BYTES = 4
+_CHUNKS_OF_FLAT_ARRAYS = 2  # in a block, whose ends do not fall on theirs, so that one more is decoded
 _SIZE_SAMPLE = 16  # rows that give the size of a field whose rows vary
 
 
 def row_bytes(files: OpenFiles, found: FoundField, n_rows: int) -> int:
     """Of a sample as it is delivered, and so with its window. Text counts its characters."""
+    if found.bounds and n_rows:  # as it is stored, which for a sparse matrix is far less
+        value_bytes = sum(each.info.nbytes for each in found.inner.values())
+        return int(found.bounds.lengths.mean() * value_bytes) + _BOUNDARY_BYTES
     if not found.info.varies or not n_rows:
         return found.info.nbytes
     sample = np.unique(np.linspace(0, n_rows - 1, _SIZE_SAMPLE).astype(np.int64))
@@ -24,6 +29,16 @@ def row_bytes(files: OpenFiles, found: FoundField, n_rows: int) -> int:
     return sum(sizes) // len(rows)
 
 
+def least_block_rows(fields: Sequence[FoundField], stride: int) -> int:
+    """A block has at least one sample, and a few chunks of each flat array."""
+    least = stride
+    for found in fields:
+        spans = [each.stored.chunks[0] for inner in found.inner.values() for each in inner.terms if each.stored.chunks]
+        if found.bounds and spans and (usual := found.bounds.lengths.sum() / max(1, found.lengths[0])):
+            least = max(least, min(found.lengths[0], int(_CHUNKS_OF_FLAT_ARRAYS * max(spans) / usual)))
+    return least
+
+
 def chunk_rows(fields: Sequence[FoundField]) -> int:
     """The fewest rows that are worth decoding together.
 
@@ -32,7 +47,7 @@ def chunk_rows(fields: Sequence[FoundField]) -> int:
     """
     row_bytes: dict[int, int] = {}  # of the datasets whose chunks span so many rows
     for found in fields:
-        for stored in (each.stored for each in found.examined):
+        for stored in (each.stored for each in found.terms):
             if found.axis is not None and (length := stored.shape[found.axis]):
                 span = min(length, stored.chunks[found.axis]) if stored.chunks else 1
                 row_bytes[span] = row_bytes.get(span, 0) + stored.nbytes // length

@@ -1,23 +1,22 @@
 """One file or group as a part: its fields, its stored arrays, its samples and its labels."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-import numpy as np
 from msgspec.structs import replace
 
 from dataprovider import machine
 from dataprovider.errors import DataError, DataProviderError, combined
 from dataprovider.sizes import MIB, TIB, format_size
 from dataprovider.sources import records
-from dataprovider.sources.hdf5.field import Field
+from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
-from dataprovider.sources.hdf5.scanning import heap_sizes, meanings, order_sizes, storage
+from dataprovider.sources.hdf5.scanning import labels, meanings, order_sizes, sampling, storage, tiles, value_sizes
 from dataprovider.sources.hdf5.scanning.fields import FoundField, find_field
-from dataprovider.sources.hdf5.scanning.labels import labels_of
-from dataprovider.sources.hdf5.scanning.stored_arrays import stored_arrays
+from dataprovider.sources.hdf5.scanning.stored_arrays import SMALL_CONSTANT, Extent, StoredArrays, mask_of
 from dataprovider.sources.source import FieldInfo, Part
-from dataprovider.sources.stored import Storage
+from dataprovider.sources.stored import Storage, View
 
 # A file that holds next to nothing is believed up to here.
 _MAX_SPARSE_ROWS, _MAX_SPARSE_BYTES, _MAX_SPARSE_LABELS = 1 << 32, 4 * TIB, 1 << 27
@@ -26,68 +25,86 @@ _MAX_LISTED_CHUNKS, _MAX_NOTED_SIZES = 1 << 21, 1 << 18
 _MIN_LISTED_CHUNKS = 64  # that a part may have, however many parts there are
 
 
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """What a source wants of each of its parts."""
+
+    fields: Mapping[str, Field]
+    label: Field | None = None
+    split_by: Field | None = None
+    stride: int | tuple[int, ...] = 1
+    in_series: bool = False
+
+    @property
+    def every_field(self) -> list[Field]:
+        return [field for field in dict.fromkeys([*self.fields.values(), self.label, self.split_by]) if field]
+
+
 def scan_part(
     files: OpenFiles,
     path: str,
     group: str | None,
-    fields: Mapping[str, Field],
+    wanted: Wanted,
     *,
-    label: Field | None = None,
     parallel: Mapping[Field, str] | None = None,
+    for_group: Callable[[Field], Field] | None = None,
     n_parts: int = _MAX_LISTED_CHUNKS,
 ) -> Part:
-    """`parallel` has the file of each field that is not in `path`. The provider has about `n_parts` parts."""
+    """On a grid, `n_rows` is still the length of the first sample axis.
+
+    Args:
+        parallel: The file of each field that is not in `path`.
+        for_group: Puts this group's key into a field's names.
+        n_parts: About how many parts the provider has.
+    """
     name, parallel = path if group is None else f"{path}::{group}", parallel or {}
     examiner = storage.Examiner(files, max(_MIN_LISTED_CHUNKS, _MAX_LISTED_CHUNKS // n_parts))
     stamps = tuple(dict.fromkeys(map(examiner.stamp_of, (path, *parallel.values()))))
     if group is None and not any(len(files.file(stamp.path)) for stamp in stamps):
         return Part(name, 0, {}, records.encode({}), stamps=stamps)
+
     found: dict[Field, FoundField] = {}
     errors: list[DataProviderError] = []
-    for field in dict.fromkeys([*fields.values(), *([label] if label else [])]):
+    for field in wanted.every_field:
         try:
-            found[field] = find_field(examiner, field, parallel.get(field, path), group)
+            found[field] = find_field(
+                examiner, for_group(field) if for_group else field, parallel.get(field, path), group
+            )
         except DataProviderError as error:
             errors.append(error)
     if errors:
         raise combined(errors)
 
-    n_rows = _common_length(name, [length for each in found.values() for length in each.lengths])
+    extent, starts = sampling.extent_of(name, list(found.values()))
+    n_rows = extent.lengths[0] if all(extent.lengths) else 0
     for field, each in found.items():
-        _refuse_if_hollow(each, n_rows, _MAX_SPARSE_LABELS if field == label else _MAX_SPARSE_ROWS)
-    outputs = {output: found[field] for output, field in fields.items()}
-    infos = _field_infos(outputs)
-    row_bytes = {output: order_sizes.row_bytes(files, each, n_rows) for output, each in outputs.items()}
+        _refuse_if_hollow(each, n_rows, _MAX_SPARSE_LABELS if field == wanted.label else _MAX_SPARSE_ROWS)
+    outputs = {output: found[field] for output, field in wanted.fields.items()}
+    examined = [one for each in found.values() for one in each.examined]
     checksums = [one.checksum for output in sorted(outputs) for one in outputs[output].examined]
-    depended_on = [stamp for each in found.values() for one in each.examined for stamp in one.stamps]
     part = Part(
         name,
-        n_rows,
-        infos,
+        n_rows if all(all(each.lengths) for each in found.values()) else 0,
+        _field_infos(outputs),
         key=records.encode({}),
-        chunk_rows=order_sizes.chunk_rows([each for each in outputs.values() if not each.info.varies]),
-        row_bytes=sum(row_bytes.values()),
-        samples=_samples(fields, n_rows),
+        samples=(starts[0].start, starts[0].stop),
         checksum=zlib.crc32(repr(checksums).encode()),
-        stamps=tuple(dict.fromkeys([*stamps, *depended_on])),
-        absent=tuple(path for each in found.values() for one in each.examined for path in one.absent),
+        stamps=tuple(dict.fromkeys([*stamps, *(stamp for one in examined for stamp in one.stamps)])),
+        absent=tuple(path for one in examined for path in one.absent),
+        reach=sampling.reach_of(wanted.fields.values()),
     )
-    if n_rows:
-        _add_storage(files, part, {name: each for name, each in outputs.items() if name in infos}, row_bytes, n_parts)
-        subjects = {repr(name): each for name, each in outputs.items()} | ({"the label": found[label]} if label else {})
-        part.meanings, part.doubts = meanings.meanings_of(subjects), tuple(meanings.doubts_of(subjects))
-        part.labels = labels_of(examiner, part, found[label], parallel.get(label, path), group) if label else None
+    if not part.n_rows:
+        return part
+    _add_storage(files, part, outputs, extent, starts, wanted.stride, n_parts)
+    subjects = {repr(output): each for output, each in outputs.items()}
+    if label := wanted.label:
+        subjects["the label"] = found[label]
+        part.labels = labels.labels_of(examiner, part, found[label], parallel.get(label, path), group)
+    if wanted.split_by:
+        part.split_keys = labels.keys_of(files, part, found[wanted.split_by])
+    part.meanings, part.doubts = meanings.meanings_of(subjects), tuple(meanings.doubts_of(subjects))
+    part.times = meanings.times_of(list(outputs.values())) if wanted.in_series else None
     return part
-
-
-def _common_length(name: str, lengths: list[tuple[str, int]]) -> int:
-    for dataset, length in lengths[1:]:
-        if length != lengths[0][1]:
-            raise DataError(
-                f"{name}: {dataset!r} has {length:,} rows but {lengths[0][0]!r} has {lengths[0][1]:,}. The fields of a "
-                "source need the same number of rows; for rows along another axis, use Field(sample_axis=...)."
-            )
-    return lengths[0][1] if lengths else 1
 
 
 def _refuse_if_hollow(found: FoundField, n_rows: int, most_rows: int) -> None:
@@ -105,8 +122,9 @@ def _field_infos(outputs: Mapping[str, FoundField]) -> dict[str, FieldInfo]:
                 f"{storage.declared(found.examined[0].stored)}. One row of {output!r} would take "
                 f"{format_size(found.info.nbytes)}, more than there is memory. Check sample_axis, columns and window."
             )
-        if field.pad:
-            infos[f"{output}_mask"] = FieldInfo(np.dtype(bool), (field.window,) if field.window else ())
+        if field.pad and all(found.lengths):
+            mask = mask_of(View((), found.info.dtype, (), reaches=field.reaches, window_axes=found.window_axes))
+            infos[f"{output}_mask"] = FieldInfo(mask.dtype, mask.sample_shape)
     for output, found in outputs.items():
         # The lengths that a writer stored are those that padding adds anyway.
         lengths = outputs.get(f"{output}_length")
@@ -116,27 +134,42 @@ def _field_infos(outputs: Mapping[str, FoundField]) -> dict[str, FieldInfo]:
     return infos
 
 
-def _samples(fields: Mapping[str, Field], n_rows: int) -> tuple[int, int]:
-    """The rows at which no field that is not padded crosses an edge."""
-    first, stop = 0, n_rows
-    for field in fields.values():
-        if not field.pad:
-            first = max(first, -field.offset)
-            stop = min(stop, n_rows - field.offset - (field.window or 1) + 1)
-    return (first, stop) if first < stop else (0, 0)
-
-
 def _add_storage(
-    files: OpenFiles, part: Part, outputs: Mapping[str, FoundField], row_bytes: Mapping[str, int], n_parts: int
+    files: OpenFiles,
+    part: Part,
+    outputs: Mapping[str, FoundField],
+    extent: Extent,
+    starts: list[range],
+    stride: int | tuple[int, ...],
+    n_parts: int,
 ) -> None:
-    layout, origins, extents = stored_arrays(outputs, part.stamps)
-    usual_bytes = {layout.views[output].terms[0].array: row_bytes[output] for output in outputs}
-    sizes = {}
-    for name, array in layout.arrays.items():
-        if array.rows == "varying" and array.access == "by block":
-            n_places = _MAX_NOTED_SIZES // n_parts
-            if measured := heap_sizes.measure(files, origins[name], part.n_rows, usual_bytes[name], n_places):
+    """The stored arrays, and the sizes by which the order cuts the part."""
+    delivered = {output: found for output, found in outputs.items() if output in part.fields}
+    arrays, strides = StoredArrays(delivered, part.stamps, extent), sampling.strides_of(stride, len(starts))
+    layout, sizes = arrays.layout, {}
+    row_bytes = {output: order_sizes.row_bytes(files, each, (*each.lengths, 1)[0]) for output, each in outputs.items()}
+    for output, found in delivered.items():
+        array = layout.arrays[name := layout.views[output].terms[0].array]
+        if array.rows == "varying" and array.access == "by block" and name not in sizes:
+            n_rows, n_places = (*found.lengths, 1)[0], _MAX_NOTED_SIZES // n_parts
+            too_large = array.constant and row_bytes[output] > SMALL_CONSTANT
+            if not too_large and (
+                measured := value_sizes.measure(files, arrays.origins[name], n_rows, row_bytes[output], n_places)
+            ):
                 sizes[name] = measured
             else:
                 layout.arrays[name] = replace(array, access="direct")
-    part.key, part.storage = records.encode(origins), Storage(records.encode(layout), extents, sizes)
+    part.key, part.storage = records.encode(arrays.origins), Storage(records.encode(layout), arrays.extents, sizes)
+
+    if extent.on_grid:
+        part.grid, part.row_bytes = tiles.grid_of(layout, arrays.origins, extent.lengths, starts, strides)
+        return
+    part.stride = strides[0]
+    # A dataset that is repeated is stored once. With a stride, the stored rows between two starts count as one sample.
+    counted = {output: found for output, found in outputs.items() if not (found.terms and extent.repeats(found))}
+    part.row_bytes = sum(
+        max(row_bytes[output] // found.field.reaches[0].length, -(-row_bytes[output] // part.stride))
+        for output, found in counted.items()
+    )
+    part.chunk_rows = order_sizes.chunk_rows([each for each in outputs.values() if not each.info.varies])
+    part.chunk_rows *= -(-order_sizes.least_block_rows(list(outputs.values()), part.stride) // part.chunk_rows)

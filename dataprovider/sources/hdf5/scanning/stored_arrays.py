@@ -11,94 +11,201 @@ from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import KIB
 from dataprovider.sources import values
 from dataprovider.sources.hdf5.scanning import addresses
-from dataprovider.sources.hdf5.scanning.fields import FoundField, columns_of
-from dataprovider.sources.hdf5.scanning.storage import Examined
-from dataprovider.sources.hdf5.stored import Origin, StoredDataset
+from dataprovider.sources.hdf5.scanning.fields import FoundField
+from dataprovider.sources.hdf5.scanning.row_types import columns_of
+from dataprovider.sources.hdf5.scanning.terms import FoundTerm
+from dataprovider.sources.hdf5.stored import Flat, Origin, StoredDataset
 from dataprovider.sources.source import TEXT
 from dataprovider.sources.stored import Access, Columns, StoredArray, StoredLayout, Term, View
 
 _WIDE_ROW = 16 * KIB  # from here on, decoding a row takes longer than the calls that lead to it
+SMALL_CONSTANT = 4 * KIB  # each cache block may hold a copy of it; a larger one is kept once by each reader
 
 
-class StoredArrays(NamedTuple):
-    layout: StoredLayout
-    origins: dict[str, Origin]
-    extents: dict[str, bytes]
+class Extent(NamedTuple):
+    """What the fields of a part have in common."""
+
+    lengths: tuple[int, ...] = ()  # the longest on each sample axis; none if each field is taken by itself
+    on_grid: bool = False
+
+    def repeats(self, found: FoundField) -> bool:
+        return not found.axes and (self.on_grid or self.lengths not in ((), (1,)))
+
+    def short(self, found: FoundField) -> tuple[int, ...]:
+        return tuple(most - own for most, own in zip(self.lengths, found.lengths, strict=False)) or (0,)
+
+    def cuts_boxes(self, found: FoundField) -> bool:
+        return self.on_grid and bool(found.terms and found.axes) and not found.info.varies
 
 
 class _Use(NamedTuple):
     found: FoundField
+    term: FoundTerm
     columns: Columns
 
 
-def stored_arrays(fields: Mapping[str, FoundField], stamps: Sequence[Stamp]) -> StoredArrays:
+class StoredArrays:
     """For a part that has rows. A varying array is "by block" here, whether it can be measured or not."""
-    result = StoredArrays(StoredLayout({}, {}), {}, {})
-    names: dict[tuple[Any, ...], str] = {}
-    uses: dict[str, tuple[Examined, list[_Use]]] = {}
-    terms: dict[str, list[Term]] = {}
-    for output, found in fields.items():
+
+    def __init__(self, fields: Mapping[str, FoundField], stamps: Sequence[Stamp], extent: Extent) -> None:
+        self.layout, self._extent = StoredLayout({}, {}), extent
+        self.origins: dict[str, Origin] = {}
+        self.extents: dict[str, bytes] = {}
+        self._files = {stamp: number for number, stamp in enumerate(stamps)}
+        self._names: dict[tuple[Any, ...], str] = {}
+        self._uses: dict[str, list[_Use]] = {}
+        terms = {output: self._terms(output, found) for output, found in fields.items()}
+        for name, uses in self._uses.items():
+            self._add_fixed(name, uses)
+        for output, found in fields.items():
+            self._add_views(output, found, terms[output])
+
+    def _name(self, *key: Any) -> str:
+        return self._names.setdefault(key, str(len(self._names)))
+
+    def _terms(self, output: str, found: FoundField) -> tuple[Term, ...]:
         if found.constant is not None:
-            name = names.setdefault((output,), str(len(names)))
-            result.origins[name] = Origin(constant=found.constant)
-            result.layout.arrays[name] = StoredArray(found.constant.dtype, found.constant.shape, "constant", "by part")
-            terms[output] = [Term(name)]
-        elif found.info.varies:
-            origin = varying_origin(found)
-            name = names.setdefault((id(origin.dataset), origin.axis, origin.member, "varying"), str(len(names)))
-            result.origins[name], result.layout.arrays[name] = origin, _varying_array(found, origin)
-            terms[output] = [Term(name)]
-        else:
-            for examined in found.examined:
-                stored = examined.stored
-                name = names.setdefault((id(stored), found.axis), str(len(names)))
-                columns = columns_of(found.field, stored.dtype, stored.row_shape(found.axis))
-                uses.setdefault(name, (examined, []))[1].append(_Use(found, columns))
-                terms.setdefault(output, []).append(Term(name, columns))
-    files = {stamp: number for number, stamp in enumerate(stamps)}
-    for name, (examined, own) in uses.items():
-        _add_fixed(result, name, examined, own, files)
-    for output, found in fields.items():
-        _add_views(result.layout, output, found, tuple(terms[output]))
-    return result
+            name, constant = self._name(output), found.constant
+            self.origins[name] = Origin(constant=constant)
+            self.layout.arrays[name] = StoredArray(constant.dtype, constant.shape, "fixed", "by part", constant=True)
+            return (Term(name),)
+        if found.bounds or found.info.varies:
+            origin = replace(varying_origin(found), repeated=self._extent.repeats(found))
+            name = (
+                self._name(output) if found.bounds else self._name(id(origin.dataset), origin.axis, origin.member, "")
+            )
+            self.origins[name], self.layout.arrays[name] = origin, self._varying_array(found, origin)
+            return (Term(name),)
+        terms = []
+        for term in found.terms:
+            stored, axes = term.stored, _axes_in(term, found)
+            conversion = term.packing, term.categories is not None, term.member
+            name = self._name(id(term.examined), stored.dtype, axes, term.dtype, *conversion)
+            columns = columns_of(term.plain_field, term.dtype, stored.row_shape(*axes))
+            self._uses.setdefault(name, []).append(_Use(found, term, columns))
+            terms.append(Term(name, columns))
+        return tuple(terms)
+
+    def _varying_array(self, found: FoundField, origin: Origin) -> StoredArray:
+        # `H5Writer` stores ragged lists of text as JSON, which is parsed row by row.
+        is_json = origin.row_shape and origin.element is None
+        access: Access = "direct" if is_json or (self._extent.on_grid and found.axes) else "by block"
+        dtype = (
+            origin.flat.element
+            if origin.flat
+            else TEXT
+            if origin.element is None
+            else values.delivered(origin.element.base)
+        )
+        shape = found.row if found.n_columns is None else (-1,)
+        return StoredArray(dtype, shape, "varying", access, constant=origin.repeated, short=self._extent.short(found))
+
+    def _add_fixed(self, name: str, uses: list[_Use]) -> None:
+        found, term, _ = uses[0]
+        axes, kept = _axes_in(term, found), _union([use.columns for use in uses])
+        stored, kept = _readable(term, kept)
+        shape = stored.row_shape(*axes)
+        if kept is not None and len(kept) == (shape[0] if isinstance(kept[0], int) else len(stored.dtype.names or ())):
+            kept = None
+        boxes, repeated = self._extent.cuts_boxes(found), self._extent.repeats(found)
+        self.origins[name] = origin = Origin(
+            stored,
+            axes[0] if axes else None,
+            (term.member,) if term.member else kept,
+            axes=axes if boxes else (),
+            repeated=repeated,
+            packing=term.packing,
+            categories=term.categories,
+            member=term.member,
+        )
+        is_converted = term.packing is not None or term.categories is not None
+        array = StoredArray(term.dtype if is_converted else stored.dtype, shape, "fixed", "direct", kept, repeated)
+        array = replace(array, access=self._access(name, origin, is_converted), short=self._extent.short(found))
+        if boxes:
+            array = replace(array, rows="grid", axes=axes)
+        elif shape and all(_is_only_ragged(use) for use in uses):  # then parts of any shape are alike
+            array = replace(array, shape=(-1,) * len(shape), rows="by part")
+        self.layout.arrays[name] = array
+
+    def _access(self, name: str, origin: Origin, is_converted: bool) -> Access:
+        """It also notes the extents of an array that is in place."""
+        stored, axis = origin.dataset, origin.axis
+        assert stored is not None
+        if not stored.nbytes:
+            return "direct"
+        by_rows = axis == 0 and not origin.axes
+        extents = addresses.extents_of(stored, self._files) if origin.axes or not axis else None
+        is_whole = extents is not None and (by_rows or len(extents) == 1)
+        if extents is not None and is_whole and not is_converted:
+            self.extents[name] = extents.astype(np.int64).tobytes()
+            return "in place"
+        if origin.repeated:
+            return "by block" if stored.nbytes <= SMALL_CONSTANT else "direct"
+        n_rows = 1 if axis is None else stored.shape[0]
+        if origin.axes or axis or stored.nbytes // n_rows < _WIDE_ROW:
+            return "by block"
+        if is_whole:
+            return "direct"
+        if stored.chunks is None or stored.chunk_list is None or (n_rows > 1 and stored.chunks[0] > 1):
+            return "by block"
+        return "by row" if stored.pipeline else "direct"
+
+    def _add_views(self, output: str, found: FoundField, terms: tuple[Term, ...]) -> None:
+        field, array = found.field, self.layout.arrays[terms[0].array]
+        self.layout.views[output] = view = View(
+            terms,
+            found.info.dtype,
+            array.shape if array.rows == "by part" else found.row,
+            stacked=found.stacked,
+            reaches=field.reaches,
+            pad=field.pad,
+            short=array.short,
+            window_axes=found.window_axes if array.rows == "grid" else None,
+            dense=found.n_columns is not None,
+        )
+        if field.pad:
+            self.layout.views[f"{output}_mask"] = mask_of(view)
+
+
+def mask_of(view: View) -> View:
+    axes = view.window_axes and tuple(map(sorted(view.window_axes).index, view.window_axes))
+    return replace(view, terms=(), dtype=np.dtype(bool), shape=(), stacked=False, window_axes=axes)
 
 
 def varying_origin(found: FoundField) -> Origin:
-    member = found.field.columns if isinstance(found.field.columns, str) else None
-    stored, raw = found.examined[0].stored, found.examined[0].raw
-    dtype = stored.dtype if member is None else stored.dtype[member].base
+    if found.bounds:
+        inner, numbers = (
+            StoredArrays(found.inner, [stamp for each in found.examined for stamp in each.stamps], Extent()),
+            found.bounds.numbers,
+        )
+        bounds = memoryview(numbers.tobytes())
+        flat = Flat(bounds, numbers.ndim == 2, inner.layout, inner.origins, found.n_columns, found.sparse_columns)
+        return Origin(flat=flat)
+    term = found.terms[0]
+    member = term.field.columns if isinstance(term.field.columns, str) else None
+    dtype = term.stored.dtype if member is None else term.stored.dtype[member].base
     element = None if h5py.check_string_dtype(dtype) else h5py.check_vlen_dtype(dtype)
-    return Origin(stored, found.axis, member=member, row_shape=found.row_shape, element=element, references=raw)
+    raw = term.examined.raw
+    return Origin(term.stored, found.axis, member=member, row_shape=found.row_shape, element=element, references=raw)
 
 
-def _varying_array(found: FoundField, origin: Origin) -> StoredArray:
-    if origin.element is not None:
-        return StoredArray(values.delivered(origin.element.base), found.info.shape, "varying", "by block")
-    # `H5Writer` stores ragged lists of text as JSON, which is parsed row by row.
-    return StoredArray(TEXT, found.info.shape, "varying", "direct" if origin.row_shape else "by block")
+def _axes_in(term: FoundTerm, found: FoundField) -> tuple[int, ...]:
+    """Stacked datasets may differ in their number of axes, and so in what a negative axis means."""
+    given = term.field.sample_axis
+    return (given % len(term.examined.stored.shape),) if isinstance(given, int) else found.axes
 
 
-def _add_fixed(result: StoredArrays, name: str, examined: Examined, uses: list[_Use], files: dict[Stamp, int]) -> None:
-    stored, raw = examined.stored, examined.raw
-    axis, kept = uses[0].found.axis, _union([use.columns for use in uses])
+def _readable(
+    term: FoundTerm, kept: tuple[int | str, ...] | None
+) -> tuple[StoredDataset, tuple[int | str, ...] | None]:
+    """Members that vary in length must not be read along with the others."""
+    stored, raw = term.stored, term.examined.raw
     if raw and kept and set(kept) <= set(raw.dtype.names or ()):
-        stored = raw
-    elif stored.dtype.hasobject:  # its other members vary in length, and are not asked for
+        return raw, kept
+    if stored.dtype.hasobject:
         assert kept is not None
-        stored = replace(stored, dtype=np.dtype([(str(member), stored.dtype[str(member)]) for member in kept]))
-        kept = None
-    shape = stored.row_shape(axis)
-    if kept is not None and len(kept) == (shape[0] if isinstance(kept[0], int) else len(stored.dtype.names or ())):
-        kept = None
-    extents = addresses.extents_of(stored, files) if not axis and stored.nbytes else None
-    if extents is not None and (axis == 0 or len(extents) == 1):
-        result.extents[name] = extents.astype(np.int64).tobytes()
-    access: Access = "in place" if name in result.extents else _access(stored, axis)
-    if shape and all(_is_only_ragged(use) for use in uses):  # then parts of any shape are alike
-        array = StoredArray(stored.dtype, (-1,) * len(shape), "by part", access)
-    else:
-        array = StoredArray(stored.dtype, shape, "fixed", access, kept)
-    result.origins[name], result.layout.arrays[name] = Origin(stored, axis, kept), array
+        return replace(stored, dtype=np.dtype([(str(member), stored.dtype[str(member)]) for member in kept])), None
+    return stored, kept
 
 
 def _union(picks: list[Columns]) -> tuple[int | str, ...] | None:
@@ -113,25 +220,4 @@ def _union(picks: list[Columns]) -> tuple[int | str, ...] | None:
 
 def _is_only_ragged(use: _Use) -> bool:
     field = use.found.field
-    moves = field.window is not None or field.offset != 0
-    return field.ragged is not None and use.columns is None and isinstance(field.dataset, str) and not moves
-
-
-def _access(stored: StoredDataset, axis: int | None) -> Access:
-    if not stored.nbytes:
-        return "direct"
-    if stored.chunks is None or stored.chunk_list is None or axis:
-        return "by block"
-    n_rows = 1 if axis is None else stored.shape[0]
-    if (n_rows > 1 and stored.chunks[0] > 1) or stored.nbytes // n_rows < _WIDE_ROW:
-        return "by block"
-    return "by row" if stored.pipeline else "direct"
-
-
-def _add_views(layout: StoredLayout, output: str, found: FoundField, terms: tuple[Term, ...]) -> None:
-    field, array = found.field, layout.arrays[terms[0].array]
-    shape = array.shape if array.rows == "by part" else found.info.shape[field.window is not None :]
-    stacked = not isinstance(field.dataset, str)
-    layout.views[output] = view = View(terms, found.info.dtype, shape, stacked, field.window, field.offset, field.pad)
-    if field.pad:
-        layout.views[f"{output}_mask"] = replace(view, terms=(), dtype=np.dtype(bool), shape=(), stacked=False)
+    return field.ragged is not None and use.columns is None and not use.found.stacked and not field.moves

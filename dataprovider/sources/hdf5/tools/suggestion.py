@@ -10,11 +10,11 @@ import numpy as np
 
 from dataprovider.errors import ConfigError, DataProviderError, some
 from dataprovider.files.maps import FileMaps
+from dataprovider.sources.field import UNSET, Field
 from dataprovider.sources.hdf5 import open_files
-from dataprovider.sources.hdf5.field import UNSET, Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.scanning.fields import is_matlab
-from dataprovider.sources.hdf5.scanning.parts import scan_part
+from dataprovider.sources.hdf5.scanning.parts import Wanted, scan_part
 from dataprovider.sources.hdf5.tools import inspection
 from dataprovider.sources.source import Part
 
@@ -67,7 +67,7 @@ def _fit(
 ) -> tuple[Field, list[Part]] | None:
     """A field that reads `name` in every file and group, and the parts that have rows."""
     try:
-        parts = [scan_part(files, *place, {"x": Field(name, sample_axis=axis)}) for place in places]
+        parts = [scan_part(files, *place, Wanted(fields={"x": Field(name, sample_axis=axis)})) for place in places]
     except DataProviderError:
         return None
     infos = {part.fields["x"] for part in parts if part.n_rows}

@@ -10,11 +10,12 @@ import numpy as np
 
 from dataprovider.array_types import Rows
 from dataprovider.errors import DataError
+from dataprovider.plan.ranges import edges_of
 from dataprovider.sizes import KIB, MIB
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import varying
 from dataprovider.sources.hdf5.reading.heap import REFERENCE
-from dataprovider.sources.hdf5.stored import Origin
+from dataprovider.sources.hdf5.stored import Flat, Origin
 
 _SLAB_BYTES = 4 * MIB
 _MAX_REFERENCES = 1 << 30  # beyond this, the start would wait too long for them
@@ -25,6 +26,8 @@ _MIN_PLACES = 16
 
 def measure(files: OpenFiles, origin: Origin, n_rows: int, usual_bytes: int, n_places: int) -> bytes | None:
     """An entry of `Storage.sizes`, with `n_places` totals or more. None if the rows cannot be measured quickly."""
+    if origin.flat:
+        return _from_bounds(origin.flat, n_places)
     stored = origin.dataset
     assert stored is not None
     n_references = math.prod(stored.shape)
@@ -34,7 +37,7 @@ def measure(files: OpenFiles, origin: Origin, n_rows: int, usual_bytes: int, n_p
         return None
     row_bytes = origin.references.nbytes // n_rows if origin.references else usual_bytes
 
-    spacing = max(1, min(n_rows // max(_MIN_PLACES, n_places), _MAX_SPACING // (usual_bytes + REFERENCE.itemsize)))
+    spacing = _spacing(n_rows, usual_bytes, n_places)
     span = stored.chunks[0] if stored.chunks else 1
     step = max(1, _SLAB_BYTES // max(1, row_bytes) // span) * span
     totals = np.zeros(-(-n_rows // spacing) + 1, np.int64)
@@ -46,7 +49,22 @@ def measure(files: OpenFiles, origin: Origin, n_rows: int, usual_bytes: int, n_p
             return None
         heads = np.unique(np.append(0, np.arange(-start % spacing, len(own), spacing)))
         totals[(start + heads) // spacing + 1] += np.add.reduceat(sizes, heads)
-    return np.append(spacing, totals.cumsum()).tobytes()
+    return np.stack([np.append(np.arange(0, n_rows, spacing), n_rows), totals.cumsum()], axis=1).tobytes()
+
+
+def _spacing(n_rows: int, usual_bytes: int, n_places: int) -> int:
+    return max(1, min(n_rows // max(_MIN_PLACES, n_places), _MAX_SPACING // (usual_bytes + REFERENCE.itemsize)))
+
+
+def _from_bounds(flat: Flat, n_places: int) -> bytes:
+    starts, stops = flat.ranges(slice(None))
+    counts = stops - starts
+    if flat.columns:
+        counts = np.minimum(counts * np.bincount(flat.columns).max(), len(flat.columns))
+    totals = edges_of(counts) * (flat.element.itemsize * math.prod(flat.layout.views["values"].shape))
+    spacing = _spacing(len(counts), int(totals[-1]) // len(counts), n_places)
+    marks = np.append(np.arange(0, len(counts), spacing), len(counts))
+    return np.stack([marks, totals[marks]], axis=1).tobytes()
 
 
 def _sizes(files: OpenFiles, origin: Origin, rows: range) -> Rows:

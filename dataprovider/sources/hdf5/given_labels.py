@@ -1,0 +1,97 @@
+"""Labels that a user gives as an array or a function, and the labels of a grid's samples."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from dataprovider.array_types import Array
+from dataprovider.errors import ConfigError, DataError, blame
+from dataprovider.plan.ranges import edges_of
+from dataprovider.sources import values
+from dataprovider.sources.labels import Labels, read_labels
+from dataprovider.sources.source import Part
+from dataprovider.sources.stored import decode_layout
+
+
+def from_function(function: Callable[[Any], Any], node: Any, part: Part) -> Labels:
+    try:
+        result = function(node)
+    except Exception as error:
+        raise blame(f"label, on {part.name},", error) from None
+    try:
+        given = np.asarray(result)
+        given = values.text(given) if given.dtype.kind == "S" or _holds_bytes(given) else values.as_array(result)
+    except ValueError as error:
+        raise DataError(f"{part.name}: label gave what makes no array: {error}.") from None
+    if not given.ndim or (len(given) == 1 and given.size == 1):
+        return Labels(_read(given.reshape(1), part).names, None)
+    if part.grid and given.shape == part.grid.counts != part.grid.shape[: given.ndim]:
+        given = given[np.ix_(*map(_nearest_start, part.grid.starts_within(0, part.n_rows), part.grid.shape))]
+    if part.grid and given.ndim > 1 and given.shape == part.grid.shape[: given.ndim]:
+        return _read(given.ravel(), part)
+    if not _n_needed(part) <= len(given) <= part.n_rows:
+        raise DataError(
+            f"{part.name} has {part.n_rows:,} rows, but label gave the shape {given.shape}. Give one class, or one for "
+            "each row."
+        )
+    return _read(_padded(given, part), part)
+
+
+def from_array(given: Array, parts: list[Part]) -> list[Part]:
+    """One entry for each stored row. Where a part's datasets differ in length, those of the shortest will do."""
+    stored = [part.n_rows for part in parts]
+    sizes = stored if len(given) == sum(stored) else [_n_needed(part) for part in parts]
+    if len(given) != sum(sizes):
+        raise ConfigError(
+            f"label has {len(given):,} entries, but the source of {parts[0].name} has {sum(stored):,} stored rows. It "
+            "needs one for each, in the order of the files."
+        )
+    pieces = np.split(given, edges_of(sizes)[1:-1])
+    return [
+        replace(part, labels=_read(_padded(own, part), part)) if len(own) else part
+        for part, own in zip(parts, pieces, strict=True)
+    ]
+
+
+def for_samples(part: Part) -> Part:
+    """A part on a grid, with its samples for rows."""
+    grid = part.grid
+    assert grid
+
+    def at_starts(labels: Labels | None) -> Labels | None:
+        if labels is None or labels.codes is None:
+            return labels
+        rank = next(rank for rank in range(1, len(grid.shape) + 1) if math.prod(grid.shape[:rank]) == len(labels.codes))
+        return Labels(labels.names, grid.for_samples(labels.codes.reshape(grid.shape[:rank]), by_start=False))
+
+    return replace(
+        part, n_rows=grid.n_samples, samples=None, labels=at_starts(part.labels), split_keys=at_starts(part.split_keys)
+    )
+
+
+def _n_needed(part: Part) -> int:
+    short = (
+        max((array.short[0] for array in decode_layout(part.storage.layout).arrays.values()), default=0)
+        if part.storage
+        else 0
+    )
+    return part.n_rows - int(short)
+
+
+def _holds_bytes(array: Array) -> bool:
+    return array.dtype.kind == "O" and bool(array.size) and isinstance(array.flat[0], bytes)
+
+
+def _nearest_start(starts: range, length: int) -> Array:
+    return ((np.arange(length) - starts.start) // starts.step).clip(0, len(starts) - 1)
+
+
+def _padded(given: Array, part: Part) -> Array:
+    return given if len(given) == part.n_rows else given[np.minimum(np.arange(part.n_rows), len(given) - 1)]
+
+
+def _read(given: Array, part: Part) -> Labels:
+    return read_labels(lambda rows: given[rows.start : rows.stop], len(given), f"{part.name}: label")

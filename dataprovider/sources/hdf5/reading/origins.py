@@ -1,0 +1,174 @@
+"""Read a stored array from its origin, whichever kind that is."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from dataprovider.array_types import Array, Rows
+from dataprovider.errors import DataError
+from dataprovider.files import stamps
+from dataprovider.plan.ranges import edges_of, expand, split_by
+from dataprovider.sources.hdf5.open_files import OpenFiles
+from dataprovider.sources.hdf5.reading import flat, varying
+from dataprovider.sources.hdf5.reading.rows import read_kept, read_kept_box
+from dataprovider.sources.hdf5.stored import Flat, Member, Origin, Packing
+from dataprovider.sources.stored import Box, StoredLayout
+from dataprovider.sources.stored_source import FlatRows, fill_views
+
+_UNPACKED_AT_A_TIME = 1 << 15  # values, which as doubles stay in the CPU's cache
+
+
+def read_rows(files: OpenFiles, origin: Origin, rows: Rows | range, out: Array) -> None:
+    """Fill a C-contiguous array that has the type and shape of the kept columns."""
+    if origin.series:
+        for member, own, places in _by_member(origin, rows):
+            direct = isinstance(places, slice) and member.dtype == out.dtype
+            target = out[places] if direct else np.empty((len(own), *out.shape[1:]), member.dtype)
+            with _checked(member):
+                read_rows(files, member.origin, own, target)
+            if not direct:
+                out[places] = target
+    elif origin.dataset is None:
+        out[...] = origin.constant
+    elif origin.repeated:
+        key = origin.dataset.holder, origin.dataset.name, origin.kept, origin.packing, out.dtype, out.shape[1:]
+        out[...] = files.remembered(key, lambda: _read_whole(files, origin, np.empty_like(out[:1])))
+    else:
+        _converted(origin, out, lambda plain: read_kept(files, origin, rows, plain))
+
+
+def _read_whole(files: OpenFiles, origin: Origin, out: Array) -> Array:
+    _converted(origin, out, lambda plain: read_kept(files, origin, range(1), plain))
+    return out
+
+
+def read_box(files: OpenFiles, origin: Origin, box: Box, out: Array) -> None:
+    if not origin.series:
+        _converted(origin, out, lambda plain: read_kept_box(files, origin, box, plain))
+        return
+    for member, own, places in _by_member(origin, box[0]):
+        assert isinstance(own, range)
+        target = out[(*[slice(None)] * member.origin.axes[0], places)]
+        with _checked(member):
+            read_box(files, member.origin, (own, *box[1:]), found := np.empty(target.shape, member.dtype))
+        target[...] = found
+
+
+def read_view(
+    files: OpenFiles, layout: StoredLayout, origins: Mapping[str, Origin], name: str, rows: Rows | range
+) -> Array:
+    """Rows of a view that has no window, for a layout that is not a part's own."""
+
+    def read_stored(arrays: Mapping[str, Array]) -> None:
+        for array, target in arrays.items():
+            read_rows(files, origins[array], rows, target)
+
+    view = layout.views[name]
+    out = np.empty((len(rows), *view.shape), view.dtype)
+    if out.size:
+        fill_views(layout, [(view, out)], read_stored)
+    return out
+
+
+def read_flat(files: OpenFiles, origin: Origin, rows: Rows | range) -> FlatRows:
+    """Rows of a varying array, end to end. Only those from flat arrays need not be a range."""
+    if origin.flat:
+        own: Flat = origin.flat
+        return flat.read_rows(own, rows, lambda name, part: read_view(files, own.layout, own.origins, name, part))
+    if not origin.series:
+        assert isinstance(rows, range)
+        return varying.read_flat(files, origin, rows)
+    pieces, order = [], []
+    for member, own_rows, places in _by_member(origin, rows):
+        with _checked(member):
+            pieces.append(read_flat(files, member.origin, own_rows))
+        order.append(np.arange(len(rows))[places])
+    values, sizes = np.concatenate([each.values for each in pieces]), np.concatenate([each.sizes for each in pieces])
+    if isinstance(rows, range):
+        shapes = [each.shapes for each in pieces if each.shapes is not None]
+        return FlatRows(values, sizes, np.concatenate(shapes) if shapes else None)
+    back = np.argsort(np.concatenate(order))
+    return FlatRows(values[expand(edges_of(sizes)[back], sizes[back])], sizes[back])
+
+
+def read_varying(files: OpenFiles, origin: Origin, rows: Rows | range) -> list[Any]:
+    """Each row as a `str`, or as an array of its own in native byte order."""
+    if origin.flat:
+        found = read_flat(files, origin, rows)
+        shape, element = origin.flat.layout.views["values"].shape, origin.flat.element
+        starts, stops = origin.flat.ranges(np.asarray(rows))
+        every = found.values.view(element).reshape(int((stops - starts).sum()), *shape)
+        return [row.copy() for row in np.split(every, (stops - starts).cumsum()[:-1])]
+    if not origin.series:
+        return varying.read_varying(files, origin, np.zeros(len(rows), np.int64) if origin.repeated else rows)
+    listed: list[Any] = [None] * len(rows)
+    for member, own, places in _by_member(origin, rows):
+        with _checked(member):
+            found_there = read_varying(files, member.origin, own)
+        for place, row in zip(np.arange(len(rows))[places].tolist(), found_there, strict=True):
+            listed[place] = row
+    return listed
+
+
+def _by_member(origin: Origin, rows: Rows | range) -> Iterator[tuple[Member, Rows | range, Rows | slice]]:
+    """Each member of a series that holds some of `rows`, those rows there, and their places among `rows`."""
+    series, start_of = origin.series, attrgetter("start")
+    if isinstance(rows, range):
+        first, last = (bisect_right(series, row, key=start_of) for row in (rows[0], rows[-1]))
+        for member in series[first - 1 : last]:
+            start, stop = max(rows.start, member.start), min(rows.stop, member.stop)
+            yield member, range(start - member.start, stop - member.start), slice(start - rows.start, stop - rows.start)
+        return
+    numbers = np.array([bisect_right(series, row, key=start_of) - 1 for row in rows.tolist()])
+    for number, places in split_by(numbers, len(series)):
+        yield series[number], rows[places] - series[number].start, places
+
+
+def members_of(origin: Origin, rows: range) -> Iterator[tuple[Origin, range]]:
+    for member, own, _ in _by_member(origin, rows):
+        assert isinstance(own, range)
+        yield member.origin, own
+
+
+@contextmanager
+def _checked(member: Member) -> Iterator[None]:
+    yield
+    stamps.check(member.stamps)
+
+
+def _converted(origin: Origin, out: Array, read: Callable[[Array], None]) -> None:
+    """Have `read` fill an array with values as they lie in the file, and unpack them or look their names up."""
+    if origin.packing is None and origin.categories is None:
+        read(out)
+        return
+    assert origin.dataset is not None
+    dtype = origin.dataset.dtype
+    plain = np.empty(out.shape, dtype if origin.member is None else [(origin.member, dtype[origin.member])])
+    read(plain)
+    if origin.packing:
+        _unpack(plain.reshape(-1), origin.packing, out.reshape(-1))
+    elif origin.categories is not None:
+        codes = plain if origin.member is None else plain[origin.member]
+        if codes.size and not -1 <= codes.min() <= codes.max() < len(origin.categories) - 1:
+            raise DataError(
+                f"{origin.dataset.path}: {origin.dataset.name!r} has codes from {codes.min()} to {codes.max()}, but "
+                f"{len(origin.categories) - 1:,} categories. Write the file again."
+            )
+        out[...] = origin.categories[codes]
+
+
+def _unpack(stored: Array, packing: Packing, out: Array) -> None:
+    numbers = stored.view(stored.dtype.str.replace("i", "u")) if packing.unsigned else stored
+    with np.errstate(over="ignore"):  # a fill value may be beyond the range of `out`
+        for start in range(0, len(out), _UNPACKED_AT_A_TIME):
+            own = slice(start, start + _UNPACKED_AT_A_TIME)
+            exact = numbers[own].astype(np.float64)
+            exact *= packing.scale
+            exact += packing.offset
+            for missing in packing.missing:
+                exact[stored[own] == missing] = np.nan
+            out[own] = exact

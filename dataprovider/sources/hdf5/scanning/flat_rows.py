@@ -1,0 +1,108 @@
+"""The boundaries of rows that are cut from flat arrays, which are read and checked whole."""
+
+import posixpath
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from dataprovider.array_types import Rows
+from dataprovider.errors import ConfigError, DataError, blame
+from dataprovider.plan.ranges import edges_of
+from dataprovider.sources.field import Field
+from dataprovider.sources.hdf5.open_files import child, find
+from dataprovider.sources.hdf5.scanning import names
+from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
+
+
+class Bounds(NamedTuple):
+    numbers: Rows  # N + 1 boundaries, or (N, 2) starts and stops
+    name: str  # of their dataset
+    examined: list[Examined]
+
+    @property
+    def lengths(self) -> Rows:
+        return np.diff(self.numbers).reshape(-1)
+
+
+def sparse_shape(where: str, node: Any) -> tuple[int, int] | None:
+    """The samples and the columns of a sparse matrix. None for any other group or dataset."""
+    if not isinstance(node, h5py.Group) or any(child(node, name) is None for name in ("data", "indices", "indptr")):
+        return None
+    kind = names.attribute(node, "encoding-type") or names.attribute(node, "h5sparse_format")
+    if kind in ("csc_matrix", "csc"):
+        raise DataError(
+            f"{where} is a sparse matrix that is stored by column (CSC), so each row is spread over all of it. Convert "
+            "it with `adata.X = adata.X.tocsr()`, and write it again."
+        )
+    if kind in ("csr_matrix", "csr"):
+        n_rows, n_columns = node.attrs["shape" if "shape" in node.attrs else "h5sparse_shape"]
+    elif "shape" in node and ("barcodes" in node or len(node["indptr"]) == node["shape"][1] + 1):
+        n_columns, n_rows = node["shape"][()]  # 10x has a cell in each column
+    else:
+        return None
+    return int(n_rows), int(n_columns)
+
+
+def bounds_of(examiner: Examiner, field: Field, path: str, group: str | None, n_values: int) -> Bounds:
+    given = field.row_splits or field.row_lengths
+    if callable(given):
+        name, examined = "row_splits", []
+        try:
+            numbers = np.asarray(given(find(examiner.files, path, group or "/")))
+        except Exception as error:
+            raise blame(f"row_splits, on {path}{f'::{group}' if group else ''},", error) from None
+    else:
+        name = posixpath.normpath(posixpath.join(group or "", str(given)))
+        if not isinstance(dataset := find(examiner.files, path, name), h5py.Dataset):
+            raise ConfigError(f"{path}: {name!r} is not a dataset.")
+        examined = [examiner.examine(path, name, dataset)]
+        numbers = np.asarray(dataset[()])
+    where = f"{path}: {name!r}"
+    numbers = _whole_numbers(where, numbers, may_be_pairs=field.row_splits is not None)
+    if field.row_lengths is not None:
+        if (numbers < 0).any():
+            raise DataError(f"{where} has the negative length {numbers.min()} in row {numbers.argmin():,}.")
+        numbers = edges_of(numbers)
+        if numbers[-1] < n_values:
+            raise DataError(
+                f"{where} adds up to {numbers[-1]:,}, but {field.datasets[0]!r} has {n_values:,} entries. Are these "
+                "its lengths? To use only a part of it, give row_splits."
+            )
+    elif numbers.ndim == 1 and len(numbers) and not callable(given):
+        _refuse_if_not_boundaries(where, numbers, n_values)
+    bounds = Bounds(numbers, name, examined)
+    check(where, bounds, n_values)
+    return bounds
+
+
+def _whole_numbers(where: str, numbers: Any, may_be_pairs: bool) -> Rows:
+    if numbers.ndim == 2 and numbers.shape[1] == 1:
+        numbers = numbers[:, 0]
+    is_whole = numbers.dtype.kind in "iu" or (numbers.dtype.kind == "f" and (numbers == np.floor(numbers)).all())
+    if not is_whole or not (numbers.ndim == 1 or (may_be_pairs and numbers.shape[1:] == (2,))):
+        wanted = "N + 1 boundaries, or (N, 2) starts and stops" if may_be_pairs else "N lengths"
+        raise DataError(f"{where} has {numbers.dtype} values of shape {numbers.shape}, and should have {wanted}.")
+    return np.ascontiguousarray(numbers, np.int64)
+
+
+def _refuse_if_not_boundaries(where: str, numbers: Rows, n_values: int) -> None:
+    """N stops, as in NWB, would shift every row by one."""
+    if numbers[0] > 0 and numbers[-1] == n_values and (np.diff(numbers) >= 0).all():
+        raise DataError(
+            f"{where} begins with {numbers[0]:,}, so it seems to have each row's stop and not N + 1 boundaries. Give "
+            "row_splits a function that puts a 0 before it, or that returns it as it is if that is meant."
+        )
+
+
+def check(where: str, bounds: Bounds, n_values: int) -> None:
+    numbers = bounds.numbers
+    if (backwards := bounds.lengths < 0).any():
+        row = int(backwards.argmax())
+        start, stop = numbers[row] if numbers.ndim == 2 else numbers[row : row + 2]
+        raise DataError(
+            f"{where} goes backwards in row {row:,}, from {start:,} to {stop:,}. For lengths, use row_lengths."
+        )
+    if numbers.size and not 0 <= numbers.min() <= numbers.max() <= n_values:
+        outside = numbers.min() if numbers.min() < 0 else numbers.max()
+        raise DataError(f"{where} reaches {outside:,}, which is past the end: the flat array has {n_values:,} entries.")

@@ -1,0 +1,100 @@
+"""The type and shape that a field delivers a stored row in, and the columns that it picks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dataprovider.errors import ConfigError, DataError, nearest
+from dataprovider.sources import values
+from dataprovider.sources.field import Field
+from dataprovider.sources.source import BYTES, TEXT
+from dataprovider.sources.stored import Columns
+
+
+def columns_of(field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Columns:
+    """What a field picks from rows of this type and shape, with no index negative."""
+    if (members := _members(field, dtype)) is not None or field.columns is None:
+        return members
+    indices = (np.asarray(field.columns) % shape[0]).tolist()
+    return tuple(indices) if isinstance(field.columns, tuple) else int(indices)
+
+
+def _members(field: Field, dtype: np.dtype[Any]) -> str | tuple[str, ...] | None:
+    """The members of a compound type that the field picks. A cast to a plain type picks them all."""
+    columns = field.columns
+    if columns is None:
+        return dtype.names if field.dtype is not None and field.dtype.names is None else None
+    if isinstance(columns, tuple):
+        return tuple(map(str, columns)) if isinstance(columns[0], str) else None
+    return columns if isinstance(columns, str) else None
+
+
+def row_type(
+    where: str, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """The delivered type and shape of one stored row."""
+    members = _members(field, dtype)
+    if members is not None:
+        if dtype.names is None:
+            raise ConfigError(f"{where} has the type {dtype}, which has no members. Give columns as indices.")
+        for name in (members,) if isinstance(members, str) else members:
+            if name not in dtype.names:
+                raise ConfigError(f"{where} has no member {name!r}. {nearest(name, dtype.names)}")
+        if isinstance(members, str):
+            return _element(where, field, dtype[members].base, (*shape, *dtype[members].shape))
+        rows = [_element(where, field, dtype[name].base, (*shape, *dtype[name].shape)) for name in members]
+        if any(dtype[name].hasobject for name in members):
+            raise ConfigError(f"{where}: members of variable length cannot be stacked. Give each a field of its own.")
+        return stacked_type(f"{where}: the members {list(members)}", rows)
+    if field.columns is not None:
+        indices = np.asarray(field.columns)
+        if dtype.hasobject:
+            raise ConfigError(f"{where} has a variable-length type, so columns can only name members of it.")
+        if not shape or indices.min() < -shape[0] or indices.max() >= shape[0]:
+            cure = f" Its members are {list(dtype.names)}." if dtype.names else ""
+            raise ConfigError(f"{where} has rows of shape {shape}, which lack the columns {field.columns}.{cure}")
+        shape = (*indices.shape, *shape[1:])
+    return _element(where, field, dtype, shape)
+
+
+def _element(
+    where: str, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    cast = None if field.dtype == TEXT and dtype.kind in "SO" else field.dtype
+    if cast is not None and cast == BYTES and (dtype.kind == "S" or h5py.check_string_dtype(dtype)):
+        return np.dtype(dtype.str) if dtype.kind == "S" else BYTES, shape
+    if dtype.hasobject:
+        base = h5py.check_vlen_dtype(dtype)
+        if h5py.check_string_dtype(dtype) and cast is None:
+            return TEXT, shape
+        if not isinstance(base, np.dtype) or base.hasobject or shape:
+            cure = " Pick its members with Field(columns=...)." if dtype.names else ""
+            raise DataError(f"{where} has the type {dtype} and rows of shape {shape}, which make no array.{cure}")
+        dtype, shape = base.base, (-1, *base.shape)
+    if cast is None:
+        return values.delivered(dtype), shape
+    kinds = dtype.kind + cast.kind
+    numeric = all(kind in "biufc" for kind in kinds) and (dtype.kind != "c" or cast.kind == "c")
+    if not (cast.itemsize and (numeric or kinds in ("SS", "SU") or np.can_cast(dtype, cast, "same_kind"))):
+        cures = {
+            "S": " dtype=bytes leaves strings undecoded.",
+            "V": " With ragged, opaque bytes come as rows of uint8.",
+        }
+        raise ConfigError(f"{where} has the type {dtype}, which cannot be cast to {cast}.{cures.get(dtype.kind, '')}")
+    return cast, shape
+
+
+def stacked_type(
+    what: str, rows: Sequence[tuple[np.dtype[Any], tuple[int, ...]]]
+) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    dtypes, shapes = zip(*rows, strict=True)
+    if len(set(shapes)) > 1:
+        raise DataError(f"{what} cannot be stacked, since their rows have the shapes {list(shapes)}.")
+    if len(set(dtypes)) > 1 and len({"number" if each.kind in "biufc" else each.kind for each in dtypes} - {"V"}) != 1:
+        raise DataError(f"{what} cannot be stacked, since they have the types {[str(each) for each in dtypes]}.")
+    common = TEXT if TEXT in dtypes else np.result_type(*dtypes)
+    if common.kind == "f" and all(each.kind in "biu" for each in dtypes):
+        raise DataError(f"{what} have no common integer type. Choose one with Field(dtype=...).")
+    return common, (*shapes[0], len(rows))
