@@ -5,7 +5,11 @@ import tempfile
 
 import psutil
 import pytest
+from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
+
+from dataprovider import DataProvider
+from dataprovider.cli import main
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -46,3 +50,17 @@ def started_with(runtime):
 @pytest.fixture(params=["queue", "zmq"])
 def driver(request):
     return request.param
+
+
+@pytest.fixture
+def suggested(tmp_path):
+    """A function that gives the config which `inspect --config` prints, and all its rows as one batch."""
+
+    def run(*paths):
+        result = CliRunner().invoke(main, ["inspect", "--config", *map(str, paths)], catch_exceptions=False)
+        if result.exit_code:
+            return result.output, None
+        (config := tmp_path / "suggested.toml").write_bytes(result.stdout_bytes)
+        return result.stdout, DataProvider.from_config(config, batch_size=1 << 16, shuffle=False, n_readers=0)[0]
+
+    return run

@@ -17,23 +17,34 @@ class Part:
     arrays: dict[str, np.ndarray]  # the fields and their masks, in order
     is_sample: np.ndarray
     classes: list
+    keys: np.ndarray | None = None  # that it may be split by
 
 
-def read_part(group, parallel_group, fields):
-    """`parallel_group` holds the datasets of the fields that have a `file`."""
+def read_stored(group, parallel_group, fields):
+    """Each field's stored rows in one part. `parallel_group` holds the datasets of the fields that have a `file`."""
     holders = {name: parallel_group if "file" in field else group for name, field in fields.items()}
     stored = {name: read_field(holders[name], field) for name, field in fields.items()}
-    n_rows = next(len(stored[name]) for name in fields if "attribute" not in fields[name])
+    repeated = [name for name, field in fields.items() if "attribute" in field or field.get("sample_axis", 0) is None]
+    n_rows = next((len(rows) for name, rows in stored.items() if name not in repeated), 1)
+    return {name: rows.repeat(n_rows, axis=0) if name in repeated else rows for name, rows in stored.items()}
 
-    arrays, is_sample = {}, np.ones(n_rows, bool)
+
+def make_parts(series, fields, stride):
+    """A part for each of the stored parts of one series, between which windows cross."""
+    sizes = [len(next(iter(stored.values()))) for stored in series]
+    arrays, is_sample = {}, np.arange(sum(sizes)) % stride == 0
     for name, field in fields.items():
-        rows = stored[name].repeat(n_rows, axis=0) if "attribute" in field else stored[name]
-        arrays[name], inside = cut_windows(rows, field)
+        pieces = [stored[name] for stored in series if len(stored[name])] or [series[0][name]]
+        arrays[name], inside = cut_windows(np.concatenate(pieces) if len(pieces) > 1 else pieces[0], field)
         if "pad" in field:
             arrays[f"{name}_mask"] = inside
         else:
             is_sample &= inside.all(axis=tuple(range(1, inside.ndim)))
-    return Part(arrays, is_sample, [None] * n_rows)
+    edges = np.cumsum([0, *sizes])
+    return [
+        Part({name: rows[own] for name, rows in arrays.items()}, is_sample[own], [None] * (own.stop - own.start))
+        for own in map(slice, edges, edges[1:])
+    ]
 
 
 def read_field(group, field):
@@ -41,13 +52,43 @@ def read_field(group, field):
     if "attribute" in field:
         value = np.asarray(group[field["dataset"]].attrs[field["attribute"]])
         return convert(pick_columns(value[None], field), field)
+    if "row_splits" in field or "row_lengths" in field:
+        return cut_rows(group, field)
     if isinstance(field["dataset"], list):
         layers = [read_field(group, field | {"dataset": name}) for name in field["dataset"]]
         return np.stack(layers, axis=-1)
-    values = group[field["dataset"]][...]
+    values = read_values(group[field["dataset"]], field)
     axis = field.get("sample_axis", 0)
     rows = values[None] if axis is None else np.moveaxis(values, axis, 0)
     return convert(pick_columns(rows, field), field)
+
+
+def read_values(node, field):
+    if isinstance(node, h5py.Group) and "codes" in node:
+        return np.array([*node["categories"][...], b""])[node["codes"][...]]
+    if isinstance(node, h5py.Group):
+        dense = np.zeros(node.attrs["shape"], node["data"].dtype)
+        rows = np.repeat(np.arange(len(dense)), np.diff(node["indptr"][...]))
+        np.add.at(dense, (rows, node["indices"][...]), node["data"][...])
+        return dense
+    values = node[...]
+    if not field.get("unpack"):
+        return values
+    exact = values.astype("f8") * node.attrs["scale_factor"] + node.attrs["add_offset"]
+    return np.where(values == node.attrs["_FillValue"], np.nan, exact).astype(field.get("dtype", "f4"))
+
+
+def cut_rows(group, field):
+    flat = read_field(group, {key: value for key, value in field.items() if not key.startswith("row_")})
+    if "row_lengths" in field:
+        bounds = np.cumsum([0, *group[field["row_lengths"]][...]])
+    else:
+        bounds = group[field["row_splits"]][...]
+    pairs = bounds if bounds.ndim == 2 else np.stack([bounds[:-1], bounds[1:]], axis=1)
+    rows = np.empty(len(pairs), object)
+    for row, (start, stop) in enumerate(pairs):
+        rows[row] = flat[start:stop]
+    return rows
 
 
 def pick_columns(rows, field):
@@ -71,6 +112,8 @@ def convert(rows, field):
         for name, each in members.items():
             converted[name] = each
         return converted
+    if field.get("dtype") is bytes:
+        return rows
     if rows.dtype.kind == "S":
         return np.char.decode(rows, "utf-8", "surrogateescape").astype(f"U{rows.itemsize}")
     if rows.dtype.kind == "O":
@@ -88,7 +131,7 @@ def cut_windows(rows, field):
     """The sample that starts at each row, and which of its rows are stored ones."""
     wanted = np.arange(len(rows)) + field.get("offset", 0)
     if "window" in field:
-        wanted = wanted[:, None] + np.arange(field["window"])
+        wanted = wanted[:, None] + np.arange(field["window"]) * field.get("step", 1)
     inside = (wanted >= 0) & (wanted < len(rows))
     samples = rows[wanted.clip(0, len(rows) - 1)]
     if field.get("pad") == "zero":
@@ -145,7 +188,7 @@ class Model:
         everywhere = [part.arrays[name] for part in self.filled]
         rows = [self.parts[file].arrays[name][row] for file, row in samples]
         if everywhere[0].dtype == object:
-            rows = [np.array(row.tolist(), str) if is_text_array(row) else row for row in rows]
+            rows = [np.array(row.tolist()) if is_text_array(row) else row for row in rows]
         else:
             widest = max((each.dtype for each in everywhere), key=lambda dtype: dtype.itemsize)
             rows = [np.asarray(row, widest) for row in rows]
@@ -158,6 +201,8 @@ class Model:
         if ragged is None or not rows[0].ndim:
             return {name: np.stack(rows)}
         shapes = np.array([row.shape for row in rows], np.int64)
+        if ragged == "concat":
+            return {name: np.concatenate(rows), f"{name}_length": shapes[:, 0]}
         inner_axes_differ = len({each.shape[2:] for each in everywhere}) > 1
         lengths = shapes if inner_axes_differ else shapes[:, 0]
         return {name: pad(rows, shapes.max(axis=0)), f"{name}_length": lengths}

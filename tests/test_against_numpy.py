@@ -23,6 +23,8 @@ from hypothesis import strategies as st
 import dataprovider as dp
 from tests import model
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # drawn data is not ordinary
+
 DRAWS = int(os.environ.get("DRAWS", 100))
 TEXT, SEQUENCE = h5py.string_dtype(), h5py.vlen_dtype(np.dtype("i2"))
 TYPES = {
@@ -33,7 +35,12 @@ TYPES = {
     "fixed string": ["S"],  # each file has its own width
     "text": [TEXT],
     "sequence": [h5py.vlen_dtype(np.dtype(base)) for base in ("i2", "f4", "u1")],
+    "packed": ["i2", "u1", ">f4"],
+    "flat": ["f4", ">i2", "u1"],
+    "sparse": ["f4", "i8"],
+    "categorical": ["i1", ">i2"],
 }
+MADE_OF_SEVERAL = ("flat", "sparse", "categorical")
 VARIABLE_KINDS = ("text", "sequence", "compound with payload")
 # What a source of another kind can hold, so that its fields match those of the HDF5 files.
 KINDS_BESIDE = {
@@ -41,6 +48,7 @@ KINDS_BESIDE = {
     "npy": ["number", "flat compound", "fixed string"],
     "dataset": ["number", "text"],
 }
+BOUNDS = [("row_splits", "splits"), ("row_splits", "pairs"), ("row_lengths", "lengths")]
 NARROW_SHAPES = [(), (3,), (1,), (6,), (4, 3), (2, 3, 2)]
 WIDE_SHAPES = [(4200,), (3, 1500), (17_000,)]
 WORDS = [b"", b"a", b"jet", b"two words", "é".encode(), "日本語".encode(), b"\xff!", b"long" * 20]
@@ -75,7 +83,9 @@ class Source:
     most_rows: int
     layouts: list[str]  # each dataset of each file or group takes one of these
     class_name: str | None
-    split_by: str | None
+    split_by: str | None  # "keep" stands for the field of that name
+    stride: int = 1
+    concatenate: bool = False
 
 
 @dataclass
@@ -105,11 +115,15 @@ def one_in(random, count):
 
 def draw_dataset(random, kinds, whole):
     kind = pick(random, "number", "number", *kinds)
+    kind = "number" if whole and kind in MADE_OF_SEVERAL else kind
     dtype = np.dtype(pick(random, *TYPES[kind]))
+    if kind in MADE_OF_SEVERAL:
+        shape = {"flat": pick(random, (), (3,)), "sparse": pick(random, (7,), (300,)), "categorical": ()}[kind]
+        return Dataset(kind, dtype, shape, 0, parallel=one_in(random, 8))
     if kind in VARIABLE_KINDS:
         shape = pick(random, (), (), (2,)) if kind == "text" else ()
     else:
-        wide = kind == "number" and one_in(random, 4)
+        wide = kind in ("number", "packed") and one_in(random, 4)
         shape = pick(random, *WIDE_SHAPES if wide else NARROW_SHAPES)
 
     axis = None if whole else 0
@@ -134,10 +148,10 @@ def draw_window(random):
     pad = pick(random, None, None, "edge", "zero")
     offsets = [1, -1, -4, 25, -25, *([1000, -1000] if pad else [])]
     offset = pick(random, *offsets) if window is None or one_in(random, 2) else None
-    return dict(window=window, offset=offset, pad=pad)
+    return dict(window=window, offset=offset, pad=pad, step=pick(random, None, None, 3) if window else None)
 
 
-def draw_field(random, names, dataset):
+def draw_field(random, names, dataset, beside):
     """`Field`'s arguments for the dataset `names[0]`, on which the other names can be stacked."""
     field = dict(dataset=names[0], columns=draw_columns(random, dataset))
     by_member = isinstance(field["columns"], str) or field["columns"] in (["b", "a"], ["a"])
@@ -147,12 +161,22 @@ def draw_field(random, names, dataset):
         field["dataset"] = names
     castable = element.kind in "biuf" or isinstance(h5py.check_vlen_dtype(element), np.dtype)
     castable |= dataset.kind == "flat compound" and field["columns"] is None
-    if castable and one_in(random, 3):
+    if dataset.kind == "packed" and not one_in(random, 4):
+        field |= dict(unpack=True, dtype=pick(random, None, "f8"))
+    elif dataset.kind in ("fixed string", "text", "categorical"):
+        field["dtype"] = bytes if one_in(random, 3) and not beside else None
+    elif castable and one_in(random, 3):
         field["dtype"] = pick(random, "f8", "f4", "i8", "i2")
-    if dataset.sample_axis is not None and not element.hasobject and one_in(random, 2):
+    varies = element.hasobject or dataset.kind == "flat"
+    if dataset.kind == "flat":
+        field |= pick(random, *({key: f"{names[0]}_{name}"} for key, name in BOUNDS))
+    if dataset.sample_axis is not None and not varies and dataset.kind != "sparse" and one_in(random, 2):
         field |= draw_window(random)
-    if dataset.uneven_axes or one_in(random, 3 if element.hasobject else 12):
-        field["ragged"] = pick(random, "pad", "list")
+    if dataset.kind != "sparse" and (dataset.uneven_axes or one_in(random, 3 if varies else 12)):
+        joinable = dataset.kind in ("flat", "sequence") or (
+            dataset.uneven_axes == (0,) and set(field) == {"dataset", "columns"} and field["columns"] is None
+        )
+        field["ragged"] = pick(random, "pad", "list", *["concat"] * joinable)
     if dataset.parallel:
         field["file"] = "parallel/*.h5"
 
@@ -160,7 +184,7 @@ def draw_field(random, names, dataset):
     return field if dataset.sample_axis == 0 else field | {"sample_axis": dataset.sample_axis}
 
 
-def draw_source(random, kind, class_names):
+def draw_source(random, kind, class_names, can_concatenate):
     n_files, n_groups = pick(random, (1, 0), (1, 0), (2, 0), (3, 0), (5, 0), (1, 4), (2, 2))
     most_rows = pick(random, 40, 7, 150)
     if one_in(random, 10):
@@ -169,8 +193,11 @@ def draw_source(random, kind, class_names):
     if kind != "hdf5":
         n_files, n_groups = 1, 0
     layouts = [pick(random, "contiguous", *LAYOUTS) for _ in range(pick(random, 1, 1, 2, 3))]
-    split_by = pick(random, "row", "file") if one_in(random, 5) else None
-    return Source(kind, n_files, n_groups, most_rows, layouts, pick(random, *class_names), split_by)
+    split_by = pick(random, "row", "file", "range", *["keep"] * (kind == "hdf5")) if one_in(random, 4) else None
+    source = Source(kind, n_files, n_groups, most_rows, layouts, pick(random, *class_names), split_by)
+    if kind == "hdf5":
+        source.stride, source.concatenate = pick(random, 1, 1, 1, 2, 5), can_concatenate and one_in(random, 3)
+    return source
 
 
 def draw_case(random):
@@ -179,14 +206,15 @@ def draw_case(random):
 
     datasets, fields = {}, {}
     for name in "xyz"[: pick(random, 1, 2, 2, 3)]:
-        datasets[name] = dataset = draw_dataset(random, KINDS_BESIDE.get(beside, list(TYPES)), whole)
+        repeated = name != "x" and one_in(random, 5)
+        datasets[name] = dataset = draw_dataset(random, KINDS_BESIDE.get(beside, list(TYPES)), whole or repeated)
         names = [name]
         if dataset.kind == "number" and not dataset.uneven_axes and one_in(random, 3):
             names.append(f"more/{name}")
             other_type = np.dtype(pick(random, *TYPES["number"]))
             datasets[names[1]] = Dataset(**vars(dataset) | {"dtype": other_type})
         for number in range(pick(random, 1, 1, 2, 3)):
-            fields[f"{name}{number}"] = draw_field(random, names, dataset)
+            fields[f"{name}{number}"] = draw_field(random, names, dataset, beside)
     if one_in(random, 5):
         attributes = ["energy", "origin"] if beside == "dataset" else ["energy", "origin", "title"]
         fields["constant"] = dict(dataset=".", attribute=pick(random, *attributes))
@@ -196,7 +224,8 @@ def draw_case(random):
     named = not label and one_in(random, 2)
     class_names = ["b", "a", "c"] if named else [None, None, "other"] if label else [None]
     kinds = ["hdf5"] * pick(random, 1, 1, 2, 3) + ([beside] if beside else [])
-    sources = [draw_source(random, kind, class_names) for kind in random.sample(kinds, len(kinds))]
+    alike = not any(each.uneven_axes or each.kind == "compound with payload" for each in datasets.values())
+    sources = [draw_source(random, kind, class_names, alike) for kind in random.sample(kinds, len(kinds))]
 
     options = dict(
         batch_size=pick(random, 16, 2, 7, 64),
@@ -330,12 +359,42 @@ LAYOUTS = {
 }
 
 
+def write_companions(group, name, dataset, n_rows, rng):
+    """For a kind that is made of several datasets. Returns the name and the values of the main one."""
+    if dataset.kind == "categorical":
+        group[f"{name}/categories"] = np.array(rng.permutation(WORDS[1:6]).tolist(), TEXT)
+        return f"{name}/codes", rng.integers(-1, 5, n_rows).astype(dataset.dtype)
+    lengths = rng.integers(6, size=n_rows)
+    splits = np.cumsum([0, *lengths])
+    if dataset.kind == "flat":
+        group[f"{name}_lengths"], group[f"{name}_splits"] = lengths, splits
+        group[f"{name}_pairs"] = np.sort(rng.integers(splits[-1] + 1, size=(n_rows, 2)), axis=1)
+        return name, random_values(rng, dataset.dtype, (splits[-1], *dataset.row_shape))
+    (width,), tidy = dataset.row_shape, rng.random() < 0.7
+    indices = [np.sort(rng.choice(width, n, replace=False)) if tidy else rng.integers(width, size=n) for n in lengths]
+    group[f"{name}/indptr"], group[f"{name}/indices"] = splits, np.concatenate([[], *indices]).astype("i4")
+    group[name].attrs.update({"encoding-type": "csr_matrix", "shape": (n_rows, width)})
+    return f"{name}/data", rng.integers(-99, 99, splits[-1]).astype(dataset.dtype)
+
+
 def write_part(case, source, group, parallel_group, n_rows, rng):
     for name, dataset in case.datasets.items():
-        values = stored_values(rng, dataset, n_rows)
-        layout = rng.choice(source.layouts) if values.ndim and n_rows else "contiguous"
-        axis = (dataset.sample_axis or 0) % max(1, values.ndim)
-        LAYOUTS[layout](parallel_group if dataset.parallel else group, name, values, axis, rng)
+        holder = parallel_group if dataset.parallel else group
+        if dataset.kind in MADE_OF_SEVERAL:
+            name, values = write_companions(holder, name, dataset, n_rows, rng)
+        else:
+            values = stored_values(rng, dataset, n_rows)
+        # A fill value in the place of codes or indices would be an error.
+        layouts = [
+            each
+            for each in source.layouts
+            if dataset.kind != "categorical" or ("unwritten" not in each and each != "virtual")
+        ]
+        layout = rng.choice(layouts) if values.ndim and values.size and layouts else "contiguous"
+        LAYOUTS[layout](holder, name, values, (dataset.sample_axis or 0) % max(1, values.ndim), rng)
+        if dataset.kind == "packed":
+            missing = values.flat[0] if values.size else 0
+            holder[name].attrs.update(scale_factor=rng.random(), add_offset=rng.random(), _FillValue=missing)
     group["keep"] = rng.random(n_rows) < 0.7
     if case.label:
         group["label"] = LABELS[case.label](rng.choice(3, n_rows, p=[0.6, 0.3, 0.1]))
@@ -347,11 +406,13 @@ def write_part(case, source, group, parallel_group, n_rows, rng):
 def row_counts(case, source, rng):
     """The first part is long enough for every window. Others may be too short, or even empty."""
     n_parts = source.n_files * max(1, source.n_groups)
-    if any(dataset.sample_axis is None for dataset in case.datasets.values()):
+    if case.datasets["x"].sample_axis is None:
         return [1] * n_parts
     unpadded = [field for field in case.fields.values() if "pad" not in field]
     before = max((-field.get("offset", 0) for field in unpadded), default=0)
-    after = max((field.get("offset", 0) + field.get("window", 1) for field in unpadded), default=0)
+    after = max(
+        (field.get("offset", 0) + field.get("window", 1) * field.get("step", 1) for field in unpadded), default=0
+    )
     others = rng.integers(source.most_rows + 1, size=n_parts - 1).tolist()
     return [max(0, before) + max(0, after) + source.most_rows, *others]
 
@@ -385,7 +446,7 @@ class Data:
         for number, source in enumerate(case.sources):
             own_folder = folder / str(number)
             places = write_source(case, source, own_folder, rng)
-            own_parts = [self.read_part(source, *place) for place in places]
+            own_parts = self.read_parts(source, places)
             if source.kind == "hdf5":
                 self.makers.append(self.hdf5_maker(source, own_folder))
                 self.names += [f"{path}::{group}" if source.n_groups else str(path) for path, _, group in places]
@@ -404,17 +465,24 @@ class Data:
         extras = [name for name in ("class_index", "one_hot") if case.options.get(f"make_{name}")]
         self.model = model.Model(parts, case.fields, indices, [*extras, "file_index"])
 
-    def read_part(self, source, path, parallel_path, group):
-        with h5py.File(path) as file, h5py.File(parallel_path) as parallel_file:
-            part = model.read_part(file[group], parallel_file[group], self.case.fields)
-            if self.case.filtered:
-                part.is_sample &= file[group]["keep"][...]
-            if source.class_name:
-                part.classes = [source.class_name] * len(part.classes)
-            elif self.case.label:
-                part.classes, names = model.read_labels(file[group], dict(dataset="label"))
-                self.labels |= names
-        return part
+    def read_parts(self, source, places):
+        stored, parts = [], []
+        for path, parallel_path, group in places:
+            with h5py.File(path) as file, h5py.File(parallel_path) as parallel_file:
+                stored.append(model.read_stored(file[group], parallel_file[group], self.case.fields))
+        for series in [stored] if source.concatenate else [[each] for each in stored]:
+            parts += model.make_parts(series, self.case.fields, source.stride)
+        for part, (path, _, group) in zip(parts, places, strict=True):
+            with h5py.File(path) as file:
+                part.keys = file[group]["keep"][...]
+                if self.case.filtered:
+                    part.is_sample &= part.keys
+                if source.class_name:
+                    part.classes = [source.class_name] * len(part.classes)
+                elif self.case.label:
+                    part.classes, names = model.read_labels(file[group], dict(dataset="label"))
+                    self.labels |= names
+        return parts
 
     def hdf5_maker(self, source, folder):
         fields = {}
@@ -423,7 +491,15 @@ class Data:
             fields[name] = dp.Field(**field | parallel)
         groups = "runs/*" if source.n_groups else None
         label = "label" if self.case.label and not source.class_name else None
-        return partial(dp.H5Source, folder / "*.h5", fields, groups=groups, label=label)
+        return partial(
+            dp.H5Source,
+            folder / "*.h5",
+            fields,
+            groups=groups,
+            label=label,
+            stride=source.stride,
+            concatenate=source.concatenate,
+        )
 
     def other_maker(self, source, folder, part):
         """A source that stores the finished samples of an HDF5 file, so that the fields agree."""
@@ -446,7 +522,11 @@ class Data:
     def sources(self, share):
         sources = []
         for source, make in zip(self.case.sources, self.makers, strict=True):
-            split = dict(split=share, split_by=source.split_by) if source.split_by else {}
+            split = (
+                dict(split=share, split_by=dp.Field("keep") if source.split_by == "keep" else source.split_by)
+                if source.split_by
+                else {}
+            )
             sources.append(make(class_name=source.class_name, **split))
         return sources
 
@@ -544,12 +624,21 @@ def check_split(data, options):
     case, parts = data.case, data.model.parts
     first = samples_in(data, (0, case.split_at), options)
     rest = samples_in(data, (case.split_at, 1), options)
-    assert first | rest == data.model.samples
+    moves = any("window" in field or "offset" in field for field in case.fields.values())
     for number, source in enumerate(case.sources):
         files = [file for file, owner in enumerate(data.source_of) if owner == number]
         sides = [{sample for sample in side if sample[0] in files} for side in (first, rest)]
+        if not (moves and (source.split_by in ("range", "keep") or (source.split_by == "file" and source.concatenate))):
+            assert sides[0] | sides[1] == {sample for sample in data.model.samples if sample[0] in files}
         if source.split_by is None:
             assert sides[0] == sides[1]
+            continue
+        if source.split_by == "keep":
+            assert not set.intersection(*({parts[file].keys[row] for file, row in side} for side in sides))
+            continue
+        if source.split_by == "range":
+            assert not sides[0] & sides[1]
+            assert all(a < b for a in sides[0] for b in sides[1] if a[0] == b[0] or source.concatenate)
             continue
         sizes = [len(parts[file].is_sample) for file in files]
         total = sum(sizes)

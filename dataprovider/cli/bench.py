@@ -5,11 +5,11 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import click
 
 from dataprovider.cli.footprint import footprint
+from dataprovider.cli.given import provider_for
 from dataprovider.cli.output import table
 from dataprovider.provider import DataProvider
 from dataprovider.sizes import format_size
@@ -20,9 +20,7 @@ _SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few 
 
 @click.command()
 @click.argument("file_or_config")
-@click.option(
-    "--field", "fields", multiple=True, help="A dataset to read. By default, those that hold most of the file."
-)
+@click.option("--field", "fields", multiple=True, help="A dataset to read. By default, what `inspect --config` takes.")
 @click.option("--batch-size", type=click.IntRange(1), help="By default the config's, or 256.")
 @click.option(
     "--seconds",
@@ -34,17 +32,9 @@ _SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few 
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, seconds: float, as_json: bool) -> None:
     """Measure the speed and memory of HDF5 files, or of a TOML config, beside plain h5py."""
-    from dataprovider.sources.hdf5.tools import baseline, inspection, suggestion
+    from dataprovider.sources.hdf5.tools import baseline
 
-    if Path(file_or_config).suffix.lower() == ".toml":
-        if fields:
-            raise click.UsageError("--field is for HDF5 files. A config names its own fields.")
-        provider = DataProvider.from_config(file_or_config, **({"batch_size": batch_size} if batch_size else {}))
-    else:
-        guess = None if fields else suggestion.suggest(inspection.expand([file_or_config]))
-        source = H5Source(file_or_config, guess.fields if guess else fields, groups=guess.groups if guess else None)
-        provider = DataProvider(source, batch_size=batch_size or 256)
-
+    provider = provider_for(file_or_config, fields, batch_size)
     with _peak_memory() as peak:
         started = time.perf_counter()
         with provider:

@@ -135,6 +135,7 @@ def test_a_deleted_runtime_folder_does_not_break_recovery(isolated, driver):
     options = dict(batch_size=50, read_multiplier=1, n_readers=1, comm_driver=driver)
     expected = frozen(dp.DataProvider([["a.h5", "x"]], **options))
     with dp.DataProvider([["a.h5", "x"]], **options) as provider:
+        provider[0]  # from now on, the names of its channels are gone
         shutil.rmtree(isolated)
         send(readers := workers_of(provider, "reader"), signal.SIGKILL)
         assert gone(readers) and frozen(provider) == expected and provider.statistics().restarts == 1

@@ -70,7 +70,9 @@ def fact(rng):
         )
     ran = yield
     assert same_rows(
-        columns(ran["provider"], "x", "class_index"), np.concatenate(values.mT).astype("f4"), np.repeat([0, 1], 32)
+        columns(ran["provider"], "x", "class_index"),
+        np.concatenate(values.swapaxes(1, 2)).astype("f4"),
+        np.repeat([0, 1], 32),
     )
 
 
@@ -175,20 +177,141 @@ def matlab(rng):
 
 
 def netcdf(rng):
-    packed = rng.integers(-999, 999, size=(20, 3, 4), dtype="i2")
-    with h5py.File("t2m.nc", "w", track_order=True) as file:
-        variable = file.create_dataset("t2m", data=packed, maxshape=(None, 3, 4), compression="gzip", shuffle=True)
-        variable.attrs.update(scale_factor=[0.5], add_offset=[270.0])
-        file.create_dataset("time", data=np.arange(20)).make_scale()
-        variable.dims[0].attach_scale(file["time"])
+    xarray = pytest.importorskip("xarray")
+    os.mkdir("days")
+    for day in range(1, 12):
+        kelvin = np.where(rng.random((24, 3, 4)) < 0.1, np.nan, rng.normal(280, 5, (24, 3, 4)))
+        times = np.datetime64("2020-01-01T00", "ns") + np.timedelta64(1, "h") * (24 * day + np.arange(24))
+        packing = dict(dtype="i2", scale_factor=0.01 * day, add_offset=270.0 + day, _FillValue=-32767, zlib=True)
+        dataset = xarray.Dataset({"t2m": (("time", "y", "x"), kelvin)}, {"time": times})
+        dataset.to_netcdf(f"days/{day}.nc", encoding={"t2m": packing})
+    xarray.Dataset({"z": (("y", "x"), height := rng.random((3, 4)))}).to_netcdf("terrain.nc")
+    series = np.concatenate([xarray.load_dataset(f"days/{day}.nc").t2m for day in range(1, 12)]).astype("f4")
     ran = yield
-    assert same_rows(columns(ran["provider"], "t2m"), packed * 0.5 + 270)
+    starts = np.arange(round(0.8 * len(series)) - 18)
+    expected = series[starts[:, None] + [0, 6, 12]], series[starts + 18], np.stack([height] * len(starts))
+    assert same_rows(columns(ran["provider"], "past", "future", "height"), *expected)
+
+
+def h5ad(rng):
+    anndata, sparse = pytest.importorskip("anndata"), pytest.importorskip("scipy.sparse")
+    os.mkdir("cells")
+    for number, kinds in enumerate([["T", "B"], ["NK", "T", "B"]]):
+        obs = {"cell_type": rng.choice(kinds, 90), "donor": rng.choice(["é1", "d22"], 90)}
+        cells = anndata.AnnData(sparse.csr_matrix(rng.poisson(0.7, (90, 5)).astype("f4")), obs)
+        cells.var_names = rng.permutation(["CD4", "CD8A", "MS4A1", "ACTB", "XIST"])
+        cells.write_h5ad(f"cells/{number}.h5ad", compression="gzip" if number else None)
+    cells = anndata.concat([anndata.read_h5ad(f"cells/{number}.h5ad") for number in range(2)], index_unique="-")
+    ran = yield
+    x, donors, classes = columns(ran["provider"], "X", "donor", "class_index")
+    got = x, donors.astype("U3"), np.array(ran["provider"].classes, "U2")[classes]
+    expected = cells[:, ["CD4", "CD8A", "MS4A1"]].X.toarray(), np.array(cells.obs.donor, "U3")
+    assert same_rows(got, *expected, np.array(cells.obs.cell_type, "U2"))
+
+
+def pandas(rng):
+    pd, _ = pytest.importorskip("pandas"), pytest.importorskip("tables")
+    table = dict(width=rng.random(70), hits=rng.integers(9, size=70), energy=rng.random(70, "f4"))
+    pd.DataFrame(table | {"particle": rng.choice(["muon", "e"], 70)}).to_hdf("events.h5", key="events", format="table")
+    frame = pd.read_hdf("events.h5")
+    ran = yield
+    expected = frame[["energy", "width", "hits"]].to_numpy("f4"), (frame.particle == "muon").to_numpy("i8")
+    assert same_rows(columns(ran["provider"], "x", "class_index"), *expected)
+
+
+def patches(rng):
+    raw = np.arange(20 * 50 * 41, dtype="f4").reshape(20, 50, 41)
+    write("scan.h5", dict(chunks=(8, 8, 8), compression="gzip"), raw=raw, mask=raw % 3 == 0)
+    ran = yield
+    crops, masks = columns(ran["provider"], "raw", "mask")
+    assert len(set(crops[:, 0, 0, 0])) == 100 and np.array_equal(masks, crops % 3 == 0)
+    assert np.array_equal(crops, crops[:, :1, :1, :1] + raw[:8, :16, :16])
+    assert np.array_equal(ran["stitched"], 2 * raw)
+
+
+def well(rng):
+    os.mkdir("well")
+    expected = []
+    for number, (n_runs, n_steps) in enumerate([(3, 9), (2, 7)]):
+        density, viscosity, x = rng.random((n_runs, n_steps, 6, 5), "f4"), rng.random(n_runs), rng.random(6)
+        write(
+            f"well/{number}.hdf5", **{"t0_fields/density": density, "scalars/viscosity": viscosity, "dimensions/x": x}
+        )
+        for run, step in np.ndindex(n_runs, n_steps - 4):
+            expected.append((density[run, step : step + 4], density[run, step + 4], viscosity[run], x))
+    ran = yield
+    got = columns(ran["provider"], "inputs", "target", "viscosity", "x")
+    assert same_rows(got, *map(np.array, zip(*expected, strict=True)))
+
+
+def spice(rng):
+    expected = {}
+    with h5py.File("spice.hdf5", "w") as file:
+        for name, n_atoms in dict(water=3, urea=8, alanine=13).items():
+            file[f"{name}/atomic_numbers"] = species = rng.integers(1, 9, n_atoms, "i2")
+            file[f"{name}/conformations"] = positions = rng.random((20 - n_atoms, n_atoms, 3))
+            file[f"{name}/dft_total_energy"] = energies = rng.random(20 - n_atoms)
+            expected |= {
+                energy: (own.tolist(), species.tolist()) for energy, own in zip(energies, positions, strict=True)
+            }
+    ran = yield
+    rows = [row for batch in ran["provider"] for row in zip(*batch, strict=True)]
+    assert len(rows) == len(expected)
+    assert {energy: (xyz[:n].tolist(), species[:m].tolist()) for xyz, n, species, m, energy in rows} == expected
+
+
+def graphs(rng):
+    n_atoms, n_edges, energy = rng.integers(1, 9, 50), rng.integers(6, size=50), np.arange(50.0)
+    positions = [rng.random((n, 3)) for n in n_atoms]
+    edges = [rng.integers(n, size=(m, 2)) for n, m in zip(n_atoms, n_edges, strict=True)]
+    flat = dict(positions=np.concatenate(positions), edges=np.concatenate(edges))
+    write("graphs.h5", **flat, n_atoms=n_atoms, edge_offsets=np.r_[0, n_edges.cumsum()], energy=energy)
+    ran = yield
+    assert sorted(columns(ran["provider"], "energy")[0]) == list(energy)
+    for batch in ran["provider"]:
+        own = batch.energy.astype(int)
+        assert np.array_equal(batch.positions[batch.edges], np.concatenate([positions[n][edges[n]] for n in own]))
+        assert all(np.array_equal(batch.positions[batch.batch == at], positions[n]) for at, n in enumerate(own))
+
+
+def minari(rng):
+    episodes = [(rng.random((n + 1, 4)), rng.integers(3, size=n), rng.random(n)) for n in (5, 40, 1)]
+    names = ("observations", "actions", "rewards")
+    write(
+        "main_data.hdf5",
+        **{f"episode_{n}/{name}": each[at] for n, each in enumerate(episodes) for at, name in enumerate(names)},
+    )
+    ran = yield
+    expected = zip(*((seen[:-1], actions, rewards, seen[1:]) for seen, actions, rewards in episodes), strict=True)
+    got = columns(ran["provider"], "observation", "action", "reward", "next_observation")
+    assert same_rows(got, *map(np.concatenate, expected))
+
+
+def robotwin(rng):
+    encoded = [imagecodecs.jpeg8_encode(each) for each in rng.integers(256, size=(20, 8, 8, 3), dtype="u1")]
+    write("episode.hdf5", **{"head_camera/rgb": np.array(encoded)})
+    ran = yield
+    assert same_rows(columns(ran["provider"], "image"), np.stack([imagecodecs.jpeg8_decode(each) for each in encoded]))
+
+
+def csv(rng):
+    os.mkdir("slides")
+    features = rng.random((3, 20, 4))
+    for name, each in zip("abc", features, strict=True):
+        write(f"slides/{name}.h5", features=each)
+    with open("slides.csv", "w", encoding="utf-8-sig") as table:
+        table.write("slide,diagnosis\nc,tumour\na,tumour\nb,normal\n")
+    ran = yield
+    assert same_rows(
+        columns(ran["provider"], "features", "class_index"), np.concatenate(features), np.repeat([1, 0, 1], 20)
+    )
 
 
 @pytest.mark.parametrize(("heading", "code"), RECIPES, ids=[heading for heading, _ in RECIPES])
 def test_recipe(heading, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     known = (pcam, radioml, atlas, fact, era5, robosuite, aloha, stead, fastmri, jpeg, shapes3d, matlab, netcdf)
+    known += (h5ad, pandas, patches, well, spice, graphs, minari, robotwin, csv)
     (look_alike,) = (each(np.random.default_rng(0)) for each in known if each.__name__ in heading.lower())
     next(look_alike)
     exec(PREAMBLE + code, ran := {})

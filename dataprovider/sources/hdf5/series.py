@@ -132,7 +132,7 @@ def _add_storage(
         )
         dtypes = {array.dtype for array in arrays}
         dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
-        access = _access(arrays)
+        access = _access(arrays, on_grid=filled[0][0].grid is not None)
         layout.arrays[name] = replace(arrays[0], dtype=dtype, access=access, constant=False)
         origins[name] = Origin(series=members)
         if access == "in place":
@@ -144,10 +144,11 @@ def _add_storage(
     return layout, origins
 
 
-def _access(arrays: Sequence[StoredArray]) -> Access:
+def _access(arrays: Sequence[StoredArray], on_grid: bool) -> Access:
     accesses, first = {array.access for array in arrays}, arrays[0]
     if any(array.constant for array in arrays):
-        return "by block" if first.rows == "fixed" and first.nbytes <= _TINY_CONSTANT else "direct"
+        tiny = first.rows == "fixed" and first.nbytes <= _TINY_CONSTANT
+        return "by block" if tiny and not on_grid else "direct"  # on a grid, a sample's number is no stored row
     if "direct" in accesses and first.rows == "varying":
         return "direct"
     lie_alike = first.rows != "grid" and all(array.dtype == first.dtype for array in arrays)

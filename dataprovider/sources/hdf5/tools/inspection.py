@@ -1,37 +1,42 @@
 """What a file holds, and how it would be read."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import h5py
 
-from dataprovider.errors import DataError, DataProviderError
+from dataprovider.errors import DataProviderError
 from dataprovider.files import paths
 from dataprovider.sizes import GIB, KIB, MIB, format_size
 from dataprovider.sources.hdf5 import open_files
 from dataprovider.sources.hdf5.open_files import OpenFiles
-from dataprovider.sources.hdf5.problems import explain
 from dataprovider.sources.hdf5.reading import filters
 from dataprovider.sources.hdf5.scanning import names, storage
 from dataprovider.sources.hdf5.source import is_hdf5
 from dataprovider.sources.hdf5.stored import StoredDataset, chunk_grid
+from dataprovider.sources.hdf5.tools import outline
 
 _ROUTES = {"map": "memory map", "chunks": "direct decoding", "pieces": "its sources", "h5py": "h5py"}
 _REPACK = "`dataprovider pack` rewrites it with chunks that suit shuffling."
 _LONG_BLOCK = 64 * MIB  # 64 such blocks make a window of 4 GiB
 _MANY_CHUNKS = 1000
+_LOOKED_AT = 64  # datasets of a family
+_UNREADABLE = "unreadable"
 
 
 @dataclass
 class Entry:
+    """A line of `dataprovider inspect`."""
+
     name: str
-    shape: tuple[int, ...] | None = None
-    dtype: str = ""
-    chunks: tuple[int, ...] | None = None
-    filters: list[str] = field(default_factory=list)
-    read_path: str | None = None  # None if it cannot be read
+    shape: str = "-"
+    dtype: str = "-"
+    chunks: str = "-"
+    filters: str = "-"
+    read_path: str = _UNREADABLE
     reason: str = ""
     warnings: list[str] = field(default_factory=list)
 
@@ -40,22 +45,55 @@ def expand(given: Sequence[str]) -> list[str]:
     return paths.expand(paths.absolute(given), is_hdf5)
 
 
-def entries(files: OpenFiles, path: str) -> list[Entry]:
+def entries(files: OpenFiles, path: str, tree: outline.Tree) -> list[Entry]:
+    """One for each dataset, or for each family of like ones."""
     examiner, found = storage.Examiner(files), []
-    for name in _dataset_names(files, path):
-        found.append(entry := Entry(name))
-        try:
-            dataset = open_files.find(files, path, name)
-            examined = examiner.examine(path, name, dataset)
-            entry.shape, entry.chunks = examined.stored.shape[: examined.stored.rank], dataset.chunks
-            entry.dtype = "text" if h5py.check_string_dtype(dataset.dtype) else _type_name(dataset.dtype)
-        except (DataProviderError, OSError, RuntimeError) as error:
-            entry.reason = str(error).removeprefix(f"{path}: ")
-            continue
-        entry.filters = [filters.name_of(number) for number, _ in examined.stored.pipeline]
-        entry.read_path, entry.reason = _ROUTES[examined.stored.route], examined.reason
-        entry.warnings = [*_warnings(examined.stored), *_notes(dataset, examined)]
+    for form, members in outline.summary(tree).items():
+        looked_at = outline.spread(members, _LOOKED_AT)
+        datasets = [name for name in looked_at if not _is_no_dataset(open_files.child(files.file(path), name))]
+        if datasets:
+            own = [_entry(examiner, path, name) for name in datasets]
+            found.append(own[0] if len(members) == 1 else _summed_up(f"{form} ({len(members):,} of them)", own))
     return found
+
+
+def _is_no_dataset(node: Any) -> bool:
+    return isinstance(node, h5py.Group | h5py.Datatype)
+
+
+def _entry(examiner: storage.Examiner, path: str, name: str) -> Entry:
+    try:
+        dataset = open_files.find(examiner.files, path, name)
+        examined = examiner.examine(path, name, dataset)
+        dtype = "text" if h5py.check_string_dtype(dataset.dtype) else _type_name(dataset.dtype)
+    except (DataProviderError, OSError, RuntimeError) as error:
+        return Entry(name, reason=str(error).removeprefix(f"{path}: "))
+    stored = examined.stored
+    return Entry(
+        name,
+        shape=str(stored.shape[: stored.rank]),
+        dtype=dtype,
+        chunks=str(dataset.chunks or "-"),
+        filters="+".join(filters.name_of(number) for number, _ in stored.pipeline) or "-",
+        read_path=_ROUTES[stored.route],
+        reason=examined.reason,
+        warnings=[*_warnings(stored), *_notes(dataset, examined)],
+    )
+
+
+def _summed_up(name: str, alike: list[Entry]) -> Entry:
+    """One that cannot be read stands for all. A number that differs among them is shown as `*`."""
+
+    def merged(texts: list[str]) -> str:
+        pieces = [re.split(r"(\d+)", text) for text in texts]
+        if texts[0].startswith("(") and len(set(map(len, pieces))) == 1:
+            return "".join(same[0] if len(set(same)) == 1 else "*" for same in zip(*pieces, strict=True))
+        return texts[0] if len(set(texts)) == 1 else "varies"
+
+    if unread := next((each for each in alike if each.read_path == _UNREADABLE), None):
+        return replace(unread, name=name)
+    columns = {key: merged([getattr(each, key) for each in alike]) for key in ("shape", "dtype", "chunks", "filters")}
+    return replace(max(alike, key=lambda each: len(each.warnings)), name=name, **columns)  # type: ignore[arg-type]
 
 
 def _type_name(dtype: Any) -> str:
@@ -97,18 +135,3 @@ def _unwritten_share(dataset: Any, stored: StoredDataset) -> float:
         return 0
     n_written: int = dataset.id.get_num_chunks()
     return max(0, 1 - n_written / math.prod(chunk_grid(stored.shape[: stored.rank], dataset.chunks)))
-
-
-def _dataset_names(files: OpenFiles, path: str) -> list[str]:
-    """Also those behind soft and external links, and links that are broken."""
-    file = files.file(path)
-    found: list[str] = []
-    try:
-        file.id.links.visit(lambda name: found.append(name.decode(errors="surrogateescape")))
-    except (OSError, RuntimeError) as error:
-        raise DataError(f"{path} cannot be listed: {explain(error)}") from None
-    return [
-        name
-        for name in sorted(found, key=paths.natural)
-        if not isinstance(open_files.child(file, name), h5py.Group | h5py.Datatype)
-    ]

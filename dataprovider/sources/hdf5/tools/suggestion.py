@@ -1,97 +1,109 @@
-"""A first guess at what to read from some files: the fields that hold most of their bytes, and that go together."""
+"""A first config for some files. It says what it took for a sample, and does not guess where that is open."""
 
-import re
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+import fnmatch
+import posixpath
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
-import numpy as np
+import tomli_w
 
 from dataprovider.errors import ConfigError, DataProviderError, some
 from dataprovider.files.maps import FileMaps
-from dataprovider.sources.field import UNSET, Field
-from dataprovider.sources.hdf5 import open_files
+from dataprovider.sizes import MIB
+from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
-from dataprovider.sources.hdf5.scanning.fields import is_matlab
-from dataprovider.sources.hdf5.scanning.parts import Wanted, scan_part
-from dataprovider.sources.hdf5.tools import inspection
-from dataprovider.sources.source import Part
+from dataprovider.sources.hdf5.source import H5Source
+from dataprovider.sources.hdf5.tools import conventions, outline, patterns
+from dataprovider.sources.hdf5.tools.choices import Choice
+from dataprovider.text import printable
 
-_MANY_DATASETS = 16  # so many numbered datasets are taken to be one sample each
+_BATCH_ROWS, _BATCH_BYTES = 256, 64 * MIB  # a suggested batch is no larger than either
+_MOST_CHOICES = 4
 
 
 @dataclass
 class Suggestion:
-    fields: dict[str, Field]
-    groups: str | None
-    row_bytes: int
+    """A choice that has been tried on the first file."""
+
+    choice: Choice
+    paths: list[str]
+    batch_size: int
+    left_out: list[str]
+
+    @property
+    def source(self) -> H5Source:
+        return _source(self.choice, self.paths)
+
+    def as_toml(self) -> str:
+        choice = self.choice
+        source: dict[str, Any] = {"path": self.paths[0] if len(self.paths) == 1 else self.paths}
+        source |= {"groups": choice.groups} if choice.groups else {}
+        source |= {"stride": choice.stride} if choice.stride > 1 else {}
+        source["fields"] = {name: _as_table(field) for name, field in choice.fields.items()}
+        notes = [f"A sample is {choice.sample}.", *choice.notes]
+        if self.left_out:
+            notes.append(f'Left out: {some(self.left_out, 12)}. sample_axis = "none" repeats a dataset in every row.')
+        comments = "".join(f"# {line}\n" for note in notes for line in textwrap.wrap(printable(note), 110))
+        return comments + tomli_w.dumps({"version": 1, "batch_size": self.batch_size, "sources": [source]})
 
 
 def suggest(paths: Sequence[str]) -> Suggestion:
     files = OpenFiles(FileMaps())
-    names = [entry.name for entry in inspection.entries(files, paths[0]) if entry.read_path and entry.shape]
-    groups, names = _numbered(files, paths[0], names) or (None, names)
-    places = [
-        (path, group)
-        for path in paths
-        for group in (open_files.match_groups(files, path, [groups]) if groups else [None])
-    ]
-    axis = -1 if is_matlab(paths[0]) else UNSET
-    found = {name: each for name in names if (each := _fit(files, places, name, None if name == "." else axis))}
-    bytes_by_rows = Counter[tuple[int, ...]]()
-    for _, parts in found.values():
-        bytes_by_rows[_rows(parts)] += sum(part.n_rows * (part.row_bytes or 1) for part in parts)
-    if not bytes_by_rows:
+    paths = list(paths)
+    tree = outline.tree_of(files, paths[0])
+    found, errors = [], []
+    for choice in (conventions.choices_of(files, paths, tree) or patterns.choices_of(files, paths, tree))[:16]:
+        try:
+            found.append(Suggestion(choice, paths, _batch_size(choice, paths[0]), list(_left_out(choice, tree))))
+        except DataProviderError as error:
+            errors.append(error)
+    if len(found) > 1:
+        configs = "\n".join(each.as_toml() for each in found[:_MOST_CHOICES])
+        shown = f"the first {_MOST_CHOICES} of {len(found)}" if len(found) > _MOST_CHOICES else "the"
         raise ConfigError(
-            f"No dataset has rows that can be read from all of {some(paths)}. See `dataprovider inspect`."
+            f"{some(paths, 1)} does not say what a sample is. Here are {shown} choices; save the one that you mean as "
+            f"a .toml file, and use that.\n\n{configs}"
         )
-    best = bytes_by_rows.most_common(1)[0][0]
-    chosen = {"x" if name == "." else name: each for name, each in found.items() if _rows(each[1]) == best}
-    # Padding adds a field of lengths, and a stored one of that name would clash with it.
-    taken = {
-        f"{name}_length"
-        for name, (_, parts) in chosen.items()
-        if len({p.fields["x"].shape for p in parts}) > 1 or -1 in parts[0].fields["x"].shape
+    if found:
+        return found[0]
+    unread = ConfigError(f"No dataset has rows that can be read from all of {some(paths)}. See `dataprovider inspect`.")
+    raise errors[0] if errors else unread
+
+
+def _source(choice: Choice, paths: Sequence[str]) -> H5Source:
+    return H5Source(paths, choice.fields, groups=choice.groups, stride=choice.stride)
+
+
+def _batch_size(choice: Choice, path: str) -> int:
+    source = _source(choice, [path])
+    parts = [part for piece in source.divide((path,))[:1] for part in source.scan(piece)]
+    padded = {f"{name}_length": name for part in parts for name, info in part.fields.items() if info.varies}
+    for name in padded.keys() & {name for part in parts for name in part.fields}:
+        choice.fields[f"{name}_stored"] = choice.fields.pop(name)
+    sizes = [max(part.row_bytes or 0, sum(info.nbytes for info in part.fields.values())) for part in parts]
+    return max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(1, *sizes, 1)))
+
+
+def _left_out(choice: Choice, tree: outline.Tree) -> Iterator[str]:
+    given = [name for each in choice.fields.values() for name in (*each.datasets, each.row_splits, each.row_lengths)]
+    used = {
+        posixpath.normpath(posixpath.join("/", choice.groups or "", name)).replace("{}", "*")
+        for name in given
+        if isinstance(name, str)
     }
-    fields = {f"{name}_stored" if name in taken else name: field for name, (field, _) in chosen.items()}
-    return Suggestion(fields, groups, max(1, sum(parts[0].row_bytes or 0 for _, parts in chosen.values())))
+    globs = [each for each in used if "*" in each]
+    for form, (name, *_) in outline.summary(tree).items():
+        above = {"/" + name.rsplit("/", depth)[0] for depth in range(name.count("/") + 1)}
+        if not above & used and not any(fnmatch.fnmatchcase(f"/{name}", each) for each in globs):
+            yield form
 
 
-def _rows(parts: list[Part]) -> tuple[int, ...]:
-    return tuple(part.n_rows for part in parts)
-
-
-def _fit(
-    files: OpenFiles, places: list[tuple[str, str | None]], name: str, axis: Any
-) -> tuple[Field, list[Part]] | None:
-    """A field that reads `name` in every file and group, and the parts that have rows."""
-    try:
-        parts = [scan_part(files, *place, Wanted(fields={"x": Field(name, sample_axis=axis)})) for place in places]
-    except DataProviderError:
-        return None
-    infos = {part.fields["x"] for part in parts if part.n_rows}
-    dtypes, shapes = {info.dtype for info in infos}, {info.shape for info in infos}
-    cast = len(dtypes) > 1 and {dtype.kind for dtype in dtypes} != {"U"}
-    if len({len(shape) for shape in shapes}) != 1 or (cast and not all(dtype.kind in "biufc" for dtype in dtypes)):
-        return None
-    dtype = np.result_type(*dtypes) if cast else None
-    field = Field(name, sample_axis=axis, dtype=dtype, ragged="pad" if len(shapes) > 1 else None)
-    return field, [part for part in parts if part.n_rows]
-
-
-def _numbered(files: OpenFiles, path: str, names: list[str]) -> tuple[str, list[str]] | None:
-    """A glob for the numbered groups or datasets that make up most of a file, and the names within each."""
-    families: dict[str, dict[str, list[str]]] = {}
-    for name in names:
-        steps = name.split("/")
-        if (at := next((index for index, step in enumerate(steps) if re.search(r"\d", step)), None)) is not None:
-            stem = re.sub(r"([*?\[])", r"[\1]", "/".join([*steps[:at], re.split(r"\d", steps[at])[0]]))
-            members = families.setdefault(stem + "*", {}).setdefault("/".join(steps[: at + 1]), [])
-            members.append("/".join(steps[at + 1 :]) or ".")
-    for pattern, groups in families.items():
-        inner, *other_kinds = {tuple(members) for members in groups.values()}
-        enough = len(groups) >= (_MANY_DATASETS if inner == (".",) else 2) and 2 * len(groups) * len(inner) > len(names)
-        if enough and not other_kinds and set(open_files.match_groups(files, path, [pattern])) == groups.keys():
-            return pattern, list(inner)
-    return None
+def _as_table(field: Field) -> str | dict[str, Any]:
+    plain = Field(field.dataset)
+    given = {each.name: getattr(field, each.name) for each in fields(field)}
+    options = {name: value for name, value in given.items() if repr(value) != repr(getattr(plain, name))}
+    options |= {"dtype": field.dtype.name} if field.dtype is not None else {}
+    options = {name: "none" if value is None else value for name, value in options.items()}
+    return {"dataset": field.dataset} | options if options else str(field.dataset)

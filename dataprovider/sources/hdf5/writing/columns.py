@@ -32,10 +32,16 @@ class Table:
         self._file, self._compression = h5py.File(target, "w"), compression
         self._file.attrs[FORMAT_ATTRIBUTE] = FORMAT
         self._columns: dict[str, _Fixed | _Varying] = {}
+        self._joined: set[str] = set()  # the fields that come as with ragged="concat"
         self.n_rows = 0
 
     def append(self, batch: Mapping[str, Any]) -> None:
         fields = {name: _rows(name, value) for name, value in batch.items()}
+        for name, rows in fields.items():
+            lengths: Any = fields.get(f"{name}_length")
+            if _is_joined(rows, lengths) and (len(rows) != len(lengths) or name in self._joined):
+                self._joined.add(name)
+                fields[name] = np.split(rows, np.cumsum(lengths)[:-1])
         if len(set(counts := {name: len(rows) for name, rows in fields.items()}.values())) != 1:
             raise ValueError(f"the fields need equally many rows, and have {dict(zip(fields, counts, strict=True))}")
         if not (count := next(iter(counts))):
@@ -83,6 +89,11 @@ def _rows(name: str, value: Any) -> Array | list[Array]:
     if not array.ndim:
         raise ValueError(f"{name!r} is a single value, and has no rows")
     return array
+
+
+def _is_joined(rows: Any, lengths: Any) -> bool:
+    are_lengths = isinstance(lengths, np.ndarray) and lengths.dtype.kind in "iu" and lengths.ndim == 1
+    return are_lengths and isinstance(rows, np.ndarray) and lengths.sum() == len(rows) and (lengths >= 0).all()
 
 
 def _is_padded(rows: Array, lengths: Any) -> bool:

@@ -1,0 +1,30 @@
+"""The argument FILE_OR_CONFIG."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dataprovider.provider import DataProvider
+from dataprovider.sources.hdf5.source import H5Source
+from dataprovider.text import printable
+
+
+def provider_for(
+    file_or_config: str, fields: Sequence[str] = (), batch_size: int | None = None, **overrides: Any
+) -> DataProvider:
+    """From a TOML config, or else from `fields` of HDF5 files, or else from what those suggest."""
+    from dataprovider.sources.hdf5.tools import inspection, suggestion
+
+    if Path(file_or_config).suffix.lower() == ".toml":
+        if fields:
+            raise click.UsageError("--field is for HDF5 files. A config names its own fields.")
+        return DataProvider.from_config(
+            file_or_config, **({"batch_size": batch_size} if batch_size else {}) | overrides
+        )
+    if fields:
+        return DataProvider(H5Source(file_or_config, fields), batch_size=batch_size or 256, **overrides)
+    found = suggestion.suggest(inspection.expand([file_or_config]))
+    click.echo(printable(f"A sample is {found.choice.sample}. `dataprovider inspect --config` has more."), err=True)
+    return DataProvider(found.source, batch_size=batch_size or found.batch_size, **overrides)

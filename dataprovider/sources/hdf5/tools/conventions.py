@@ -1,0 +1,132 @@
+"""What a sample is in the formats that say so: AnnData, 10x, loom, pandas, netCDF and MATLAB."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import h5py
+
+from dataprovider.errors import some
+from dataprovider.sources.field import Field
+from dataprovider.sources.hdf5.open_files import OpenFiles, child
+from dataprovider.sources.hdf5.scanning import flat_rows, frames, names
+from dataprovider.sources.hdf5.scanning.fields import is_matlab
+from dataprovider.sources.hdf5.tools import outline
+from dataprovider.sources.hdf5.tools.choices import Choice, Survey, named, surveys_of
+from dataprovider.sources.hdf5.tools.outline import Tree
+
+_SPARSE = {"data", "indices", "indptr"}
+
+
+def format_of(files: OpenFiles, path: str, tree: Tree) -> str | None:
+    file = files.file(path)
+    signs = {
+        "MATLAB": is_matlab(path),
+        "AnnData": "X" in tree and ("obs" in tree or names.attribute(file, "encoding-type") == "anndata"),
+        "loom": {"matrix", "col_attrs", "row_attrs"} <= tree.keys(),
+        "10x": any(_SPARSE | {"barcodes"} <= branch.keys() for branch in tree.values()),
+        "pandas": any(_frames(file, tree)),
+        "netCDF": "_NCProperties" in file.attrs
+        or any(_is_netcdf_dimension(child(file, name)) for name in list(tree)[:32]),
+    }
+    return next((name for name, found in signs.items() if found), None)
+
+
+def choices_of(files: OpenFiles, paths: Sequence[str], tree: Tree) -> list[Choice]:
+    """Empty if the files follow no convention, and several if it leaves the sample open."""
+    file, places = files.file(paths[0]), [(path, None) for path in paths]
+    match format_of(files, paths[0], tree):
+        case "AnnData":
+            return [Choice("a cell: a row of X", {"X": Field("X")}, notes=_labels("obs", tree))]
+        case "loom":
+            fields = {"matrix": Field("matrix", sample_axis=1)}
+            return [Choice("a cell: a column of matrix", fields, notes=_labels("col_attrs", tree))]
+        case "pandas":
+            return [_of_frame(name, file[name]) for name in _frames(file, tree)]
+        case "netCDF":
+            return _of_netcdf(file, surveys_of(files, places, outline.leaves(tree)))
+        case "MATLAB":
+            variables = {name: branch for name, branch in tree.items() if not name.startswith("#")}
+            return _of_matlab(surveys_of(files, places, outline.leaves(variables)))
+    matrices = [name for name in _groups_with(_SPARSE, tree) if flat_rows.sparse_shape(name, file[name])]
+    return [
+        Choice(f"{'a cell' if 'barcodes' in file[name] else 'a row'} of the sparse {name}", {name: Field(name)})
+        for name in matrices[: outline.MANY]
+    ]
+
+
+def _groups_with(members: set[str], tree: Tree, prefix: str = "") -> Iterator[str]:
+    for name, branch in tree.items():
+        if members <= branch.keys():
+            yield prefix + name
+        yield from _groups_with(members, branch, f"{prefix}{name}/")
+
+
+def _labels(group: str, tree: Tree) -> list[str]:
+    columns = [f"{group}/{name}" for name in tree.get(group, ()) if not name.startswith("_")]
+    return [f"For classes, set label to one of {some(columns, 12)}."] if columns else []
+
+
+def _frames(file: Any, tree: Tree) -> list[str]:
+    found = [name for member in ("axis0", "table") for name in _groups_with({member}, tree)]
+    return [name for name in found if frames.is_frame(file[name])]
+
+
+def _of_frame(name: str, frame: Any) -> Choice:
+    order, columns = frames.columns_of(name, frame)
+
+    def is_number(column: frames.Column) -> bool:
+        dtype = frames.type_of(frame[column.dataset])
+        return column.categories is None and (dtype[str(column.place)] if dtype.names else dtype).kind in "biuf"
+
+    numbers = [each for each in order if is_number(columns[each])]
+    others = [each for each in order if each not in numbers]
+    fields = {name: Field(name, columns=numbers)} if numbers else {}
+    fields = fields or {each: Field(name, columns=each) for each in others if not columns[each].is_pickled}
+    note = f"Left out, since they are no numbers: the columns {some(others, 12)}. Each can be a field or the label."
+    return Choice(f"a row of the frame {name}", fields, notes=[note] if numbers and others else [])
+
+
+def _is_netcdf_dimension(node: Any) -> bool:
+    return isinstance(node, h5py.Dataset) and "_Netcdf4Dimid" in node.attrs
+
+
+def _of_netcdf(file: Any, surveys: list[Survey]) -> list[Choice]:
+    """Samples run along time. Without that, any dimension may be meant."""
+    along = defaultdict[str, list[Field]](list)
+    for survey in surveys:
+        dataset = file[survey.name]
+        if "DIMENSION_LIST" not in dataset.attrs or survey.name.endswith(("_bnds", "_bounds")):
+            continue
+        has_gaps = dataset.dtype.kind == "f" and any(key in dataset.attrs for key in ("_FillValue", "missing_value"))
+        is_packed = any(key in dataset.attrs for key in names.PACKING)
+        options: dict[str, Any] = {"unpack": True} if is_packed or has_gaps else {}
+        options |= {"dtype": "float64"} if has_gaps and dataset.dtype.itemsize == 8 else {}
+        for axis, scales in enumerate(dataset.dims):
+            if len(scales):
+                along[scales[0].name.lstrip("/")].append(survey.as_field(axis, **options))
+    times = [name for name in along if _is_time(name, file[name])]
+    note = "For several steps in a sample, give the fields a window. With concatenate = true, it crosses files."
+    return [Choice(f"a step along {name}", named(along[name]), notes=[note]) for name in times or along]
+
+
+def _is_time(name: str, scale: Any) -> bool:
+    return "time" in name.lower() or " since " in str(names.attribute(scale, "units")) or None in scale.maxshape[:1]
+
+
+def _of_matlab(surveys: list[Survey]) -> list[Choice]:
+    """Samples lie on the first or the last axis. The length that most variables share there is their number."""
+    sharing = defaultdict[tuple[int, ...], dict[str, Field]](dict)
+    largest = max(surveys, key=lambda survey: survey.nbytes, default=None)
+    for survey in surveys:
+        for axis in (0, -1):
+            if max(survey.rows(axis)) > 1:
+                sharing[survey.rows(axis)][survey.name] = survey.as_field(axis, sample_axis=axis)
+    found = {rows: fields for rows, fields in sharing.items() if largest and largest.name in fields}
+    most = max(map(len, found.values()), default=0)
+    note = "MATLAB stores axes reversed: sample_axis = -1 is its first, and 0 its last."
+    return [
+        Choice(f"one of {sum(rows):,} along sample_axis", named(fields.values()), notes=[note])
+        for rows, fields in found.items()
+        if len(fields) == most
+    ]

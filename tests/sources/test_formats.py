@@ -1,0 +1,119 @@
+"""Files that the libraries of common formats wrote, against what those libraries read."""
+
+import h5py
+import numpy as np
+import pytest
+
+import dataprovider as dp
+from tests.support import everything
+
+anndata, pd, sparse, xarray, _ = map(pytest.importorskip, ["anndata", "pandas", "scipy.sparse", "xarray", "tables"])
+DENSE = np.random.default_rng(0).poisson(0.5, (40, 6)).astype("f4")
+
+
+def cells(path, x, **obs):
+    data = anndata.AnnData(x, obs or None)
+    data.var_names = list("abcdef")
+    data.layers["twice"] = 2 * x
+    data.write_h5ad(path)
+    return path
+
+
+@pytest.mark.parametrize("stored", [np.array, sparse.csr_matrix])
+def test_x_and_layers_by_var_names(tmp_path, stored):
+    fields = {"X": "X", "some": dp.Field("layers/twice", columns=["f", "b"]), "one": dp.Field("X", columns="c")}
+    batch = everything(dp.H5Source(cells(tmp_path / "a.h5ad", stored(DENSE)), fields))
+    assert np.array_equal(batch.X, DENSE) and np.array_equal(batch.some, 2 * DENSE[:, [5, 1]])
+    assert np.array_equal(batch.one, DENSE[:, 2])
+    with pytest.raises(dp.ConfigError, match="no column 'g'"):
+        everything(dp.H5Source(tmp_path / "a.h5ad", dp.Field("X", columns=["g"])))
+
+
+def test_a_matrix_by_column_is_refused(tmp_path):
+    with pytest.raises(dp.DataError, match=r"CSC.*tocsr"):
+        everything(dp.H5Source(cells(tmp_path / "a.h5ad", sparse.csc_matrix(DENSE)), "X"))
+
+
+def test_missing_categories(tmp_path):
+    kinds = pd.Categorical(["T", None, "B", "T"] * 10, ["T", "unused", "B"])
+    path = cells(tmp_path / "a.h5ad", DENSE, kind=kinds)
+    assert everything(dp.H5Source(path, "obs/kind"))[0].tolist() == ["T", "", "B", "T"] * 10
+    with pytest.warns(UserWarning, match="10 rows"):
+        batch = everything(dp.H5Source(path, "X", label="obs/kind"))
+    assert np.array_equal(batch.X, DENSE[kinds.notna()]) and batch.class_index.tolist() == [1, 0, 1] * 10
+
+
+def test_10x_has_a_cell_in_each_column(tmp_path):
+    matrix = sparse.csc_matrix(DENSE.T)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        parts = dict(data=matrix.data, indices=matrix.indices, indptr=matrix.indptr, shape=matrix.shape)
+        for name, values in (parts | {"barcodes": ["A"] * 40, "features/name": list("abcdef")}).items():
+            file[f"matrix/{name}"] = values
+    batch = everything(dp.H5Source(tmp_path / "a.h5", {"x": "matrix", "b": dp.Field("matrix", columns="b")}))
+    assert np.array_equal(batch.x, DENSE) and np.array_equal(batch.b, DENSE[:, 1])
+
+
+@pytest.mark.parametrize("index", [6, -1])
+def test_a_sparse_index_out_of_range(tmp_path, index):
+    with h5py.File(cells(tmp_path / "a.h5ad", sparse.csr_matrix(DENSE)), "a") as file:
+        file["X/indices"][7] = index
+    with pytest.raises(dp.DataError, match=rf"a\.h5ad.*{index}"):
+        everything(dp.H5Source(tmp_path / "a.h5ad", "X"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"complib": "blosc", "complevel": 3},
+        {"format": "table"},
+        {"format": "table", "data_columns": ["n", "a b"], "complevel": 1},
+    ],
+)
+def test_pandas_frames(tmp_path, options):
+    rng = np.random.default_rng(0)
+    table = {"a b": rng.random(30), "n": np.arange(30), "é": rng.random(30), "ok": rng.random(30) < 0.5}
+    frame = pd.DataFrame(table | {"when": pd.date_range("2020", periods=30)})
+    for number, order in enumerate([list(frame), list(frame)[::-1]]):
+        frame[order].to_hdf(tmp_path / f"{number}.h5", key="df", **options)
+    fields = {name: dp.Field("df", columns=name) for name in frame} | {"x": dp.Field("df", columns=["é", "n", "a b"])}
+    batch = everything(dp.H5Source(tmp_path, fields))
+    read = pd.concat([pd.read_hdf(tmp_path / f"{number}.h5") for number in range(2)])
+    for name in frame:
+        assert batch[name].dtype == read[name].dtype and np.array_equal(batch[name], read[name])
+    assert np.array_equal(batch.x, read[["é", "n", "a b"]])
+
+
+def test_pandas_text(tmp_path):
+    frame = pd.DataFrame({"x": [1.0, 2, 3], "word": ["é", "bb", ""]})
+    frame.to_hdf(tmp_path / "fixed.h5", key="df")
+    frame.assign(kind=pd.Categorical(["z", "a", None])).to_hdf(tmp_path / "table.h5", key="df", format="table")
+    batch = everything(dp.H5Source(tmp_path / "table.h5", {n: dp.Field("df", columns=n) for n in ("word", "kind")}))
+    assert batch.word.tolist() == ["é", "bb", ""] and batch.kind.tolist() == ["z", "a", ""]
+    assert everything(dp.H5Source(tmp_path / "fixed.h5", dp.Field("df", columns="x")))[0].tolist() == [1, 2, 3]
+    with pytest.raises(dp.DataError, match=r"'word' as a pickle.*format='table'"):
+        everything(dp.H5Source(tmp_path / "fixed.h5", "df"))
+
+
+def test_a_missing_day_is_told(tmp_path):
+    for day in (1, 2, 4):
+        times = pd.date_range(f"2020-01-0{day}", periods=4, freq="6h")
+        xarray.Dataset({"t": ("time", np.zeros(4))}, {"time": times}).to_netcdf(tmp_path / f"{day}.nc")
+    with pytest.warns(UserWarning, match=r"4\.nc.*gap"):
+        everything(dp.H5Source(tmp_path, dp.Field("t", window=2), concatenate=True))
+
+
+def test_the_config_for_each_format(tmp_path, suggested):
+    cells(tmp_path / "a.h5ad", sparse.csr_matrix(DENSE), kind=["T", "B"] * 20)
+    text, batch = suggested(tmp_path / "a.h5ad")
+    assert np.array_equal(batch.X, DENSE) and "a cell" in text and "obs/kind" in text and "layers/twice" in text
+
+    pd.DataFrame({"a": DENSE[:, 0], "word": "w", "b": 1}).to_hdf(tmp_path / "b.h5", key="df", format="table")
+    text, batch = suggested(tmp_path / "b.h5")
+    assert batch.df.tolist() == [[each, 1] for each in DENSE[:, 0]] and "columns word" in text
+
+    variables = {"t": (("y", "time"), DENSE), "height": ("y", DENSE[:, 0])}
+    encoding = {"t": dict(dtype="i2", scale_factor=0.5, _FillValue=-1)}
+    xarray.Dataset(variables, {"time": range(6)}).to_netcdf(tmp_path / "c.nc", encoding=encoding)
+    text, batch = suggested(tmp_path / "c.nc")
+    assert np.array_equal(batch.t, DENSE.T) and "along time" in text and "Left out: height" in text
