@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet
 # The frameworks need only torch's CPU build. Where the default index has a CUDA one, choose another with, for example,
 # TORCH='torch --index-url https://download.pytorch.org/whl/cpu'.
 TORCH ?= torch==2.13.0
-BENCHMARKS := compare overheads other_sources sharing scale endurance
+BENCHMARKS := compare shapes overheads other_sources sharing scale endurance
 
 .PHONY: demo test test-all test-tensorflow test-oldest lint bench clean
 

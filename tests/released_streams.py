@@ -48,6 +48,27 @@ def long_chunks_widen_the_default_window(folder):
     return dict(sources=dp.H5Source(path, dp.Field("x", window=8000)), batches=3)
 
 
+def patches_come_tile_by_tile(folder):
+    volume = dict(data=np.arange(40 * 50 * 30, dtype="i4").reshape(40, 50, 30), chunks=(8, 8, 8), compression="lzf")
+    field = dp.Field("x", sample_axis=(0, 1, 2), window=(4, 6, 6))
+    return dict(sources=dp.H5Source(file_with(folder, x=volume), field, stride=(2, 3, 3)), **SMALL)
+
+
+def random_crops(folder):
+    field = dp.Field("x", sample_axis=(0, 1), window=4)
+    return dict(sources=dp.H5Source(file_with(folder, x=TABLE), field), epoch_size=900, **SMALL)
+
+
+def flat_rows(folder):
+    path = file_with(folder, x=np.arange(LABELS.sum() * 9), n=LABELS * 9)
+    return dict(sources=dp.H5Source(path, dp.Field("x", row_lengths="n")), **SMALL)
+
+
+def a_series_with_a_stride(folder):
+    paths = [file_with(folder, f"{n}.h5", x=TABLE[n::3]) for n in range(3)]
+    return dict(sources=dp.H5Source(paths, dp.Field("x", window=3, step=2), stride=2, concatenate=True), **SMALL)
+
+
 def many_classes_shrink_the_blocks(folder):
     sources = [dp.H5Source(file_with(folder, f"{n}.h5", x=TABLE[n::20]), "x", class_name=n) for n in range(20)]
     return dict(sources=sources, class_weights="balanced", shuffle_window="256KiB")
@@ -110,6 +131,10 @@ CASES = {
         windows_casts_and_columns,
         a_store_beside_files,
         text_and_arrays,
+        patches_come_tile_by_tile,
+        random_crops,
+        flat_rows,
+        a_series_with_a_stride,
     )
 }
 

@@ -70,6 +70,7 @@ def test_a_sparse_index_out_of_range(tmp_path, index):
         {"format": "table", "data_columns": ["n", "a b"], "complevel": 1},
     ],
 )
+@pytest.mark.filterwarnings("ignore:object name is not")
 def test_pandas_frames(tmp_path, options):
     rng = np.random.default_rng(0)
     table = {"a b": rng.random(30), "n": np.arange(30), "é": rng.random(30), "ok": rng.random(30) < 0.5}

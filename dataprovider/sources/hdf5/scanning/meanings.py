@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import numpy as np
 
+from dataprovider.array_types import Array
 from dataprovider.sources.hdf5.scanning import names
 from dataprovider.sources.hdf5.scanning.fields import FoundField
 from dataprovider.sources.hdf5.scanning.row_types import columns_of
@@ -14,6 +16,9 @@ from dataprovider.sources.meaning import Meaning
 _PACKED = (
     "its values are packed with scale_factor and add_offset, and a cast does not apply those. Use Field(unpack=True)."
 )
+
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
+_GREGORIAN_FROM = 1582
 
 
 def meanings_of(subjects: Mapping[str, FoundField]) -> dict[str, Meaning]:
@@ -50,9 +55,19 @@ def times_of(fields: Sequence[FoundField]) -> tuple[str, float, float, float] | 
             for scale in dataset.dims[found.axis].values():
                 units = names.attribute(scale, "units")
                 if isinstance(units, str) and " since " in units and scale.dtype.kind in "iuf" and scale.size:
-                    times = scale[()].astype(np.float64).ravel()
+                    units, times = _on_one_clock(units, names.attribute(scale, "calendar"), scale[()].ravel())
                     return units, float(times[0]), float(times[-1]), float(np.diff(times).max(initial=0))
     return None
+
+
+def _on_one_clock(units: str, calendar: object, times: Array) -> tuple[str, Array]:
+    """Files of one series often count from dates of their own. What is not understood keeps its units."""
+    unit, _, start = units.partition(" since ")
+    with suppress(KeyError, ValueError):
+        seconds, date = _SECONDS[unit.strip().lower().removesuffix("s")], datetime.fromisoformat(start.strip())
+        if calendar in (None, "standard", "gregorian", "proleptic_gregorian") and date.year > _GREGORIAN_FROM:
+            return "seconds", date.replace(tzinfo=date.tzinfo or UTC).timestamp() + seconds * times.astype(np.float64)
+    return units, times.astype(np.float64)
 
 
 def _plain_terms(found: FoundField) -> list[FoundTerm]:

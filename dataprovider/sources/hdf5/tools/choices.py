@@ -64,7 +64,7 @@ def surveys_of(files: OpenFiles, places: Sequence[Place], names: Iterable[str]) 
     found = {name: Survey(name, [], set(), False) for name in names}
     for path, group in places:
         file = files.file(path)
-        if not len(file):
+        if group is None and not len(file):
             continue
         for name, survey in list(found.items()):
             try:
