@@ -58,5 +58,5 @@ clean:
 	touch $@
 
 .venv/frameworks: .venv/torch
-	$(INSTALL) --editable '.[formats,lightning,keras,jax,ray]'
+	$(INSTALL) --editable '.[accelerate,formats,lightning,keras,jax,ray]'
 	touch $@

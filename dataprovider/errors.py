@@ -1,16 +1,36 @@
 """The exception types, and the wording that their messages share."""
 
 import difflib
+import itertools
 import re
 import reprlib
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 _MAX_CAUSES, _MAX_EXAMPLES, _MAX_EXAMPLE_CHARACTERS = 16, 3, 2500
 _PARTICULARS = re.compile(r"(?<!\S)(/|\w+://)\S+|(?<=')[^' ]*/|\d[\d,.]*")  # paths, groups and numbers
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 120
 _QUOTED = re.compile(r"'[^']*'")
+
+
+class _Short(reprlib.Repr):
+    def repr_function(self, function: Callable[..., object], level: int) -> str:
+        return function.__qualname__
+
+    def repr_ndarray(self, array: Any, level: int) -> str:
+        return (
+            self.repr_instance(array, level) if array.size <= self.maxlist else f"<{array.dtype} array {array.shape}>"
+        )
+
+    def repr_dict(self, given: dict[Any, Any], level: int) -> str:
+        """In its own order."""
+        first = itertools.islice(given.items(), self.maxdict if level > 0 else 0)
+        pieces = [f"{self.repr1(key, level - 1)}: {self.repr1(value, level - 1)}" for key, value in first]
+        return "{" + ", ".join(pieces + ["..."] * (len(given) > len(pieces))) + "}"
+
+
+_SHORT = _Short()
+_SHORT.maxstring = _SHORT.maxother = 120
 
 
 class DataProviderError(Exception):
@@ -37,7 +57,7 @@ class ServiceError(DataProviderError):
 
 def nearest(name: object, valid: Iterable[object]) -> str:
     """A sentence that offers the valid name closest to `name`, or else lists a few."""
-    names = [str(each) for each in valid]
+    name, names = clipped(str(name), 200), [str(each) for each in valid]
     if close := difflib.get_close_matches(str(name), names, n=1, cutoff=0.5):
         return f"Did you mean {close[0]!r}?"
     return f"There are: {some([repr(each) for each in names])}." if names else "There are none."
@@ -50,7 +70,7 @@ def some(items: Sequence[object], most: int = 8) -> str:
 
 
 def shown(value: object) -> str:
-    """A bad argument, which may be huge."""
+    """An argument, which may be huge."""
     return clipped(_SHORT.repr(value), 200)
 
 

@@ -1,6 +1,7 @@
 """`DataProvider`: a coordinator of this job's own, and its handles."""
 
 import dataclasses
+import inspect
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -13,8 +14,9 @@ import cloudpickle
 from dataprovider.comm.driver import CommDriver
 from dataprovider.config import launcher, options, specifications, toml
 from dataprovider.config.recipe import Recipe
-from dataprovider.errors import ConfigError
+from dataprovider.errors import ConfigError, shown, some
 from dataprovider.files.paths import PathLike
+from dataprovider.generator import display
 from dataprovider.generator.coordinator_feed import CoordinatorFeed
 from dataprovider.generator.feed import Feed
 from dataprovider.generator.handle import UNKNOWN, GeneratorHandle
@@ -167,6 +169,20 @@ class DataProvider(GeneratorHandle):
 
     def _option_in_force(self, name: str) -> Any:
         return vars(self).get("_given", {}).get(name, UNKNOWN)
+
+    def __repr__(self) -> str:
+        defaults = inspect.signature(DataProvider).parameters
+        given = [
+            f"{name}={shown(value)}"
+            for name, value in self._given.items()
+            if name != "sources"
+            and not (type(value) is type(defaults[name].default) and value == defaults[name].default)
+        ]
+        state = display.place_of(self._positions[0]) if self._positions else "not started"
+        return f"<{type(self).__name__}({', '.join([some(self._recipe.sources, 3), *given])}): {state}>"
+
+    def _repr_html_(self) -> str | None:
+        return super()._repr_html_() if self._positions else None
 
     def __enter__(self) -> Self:
         return self.start()

@@ -14,7 +14,7 @@ from dataprovider.comm.statistics import Statistics
 from dataprovider.config import launcher, options
 from dataprovider.config.modules import import_beside
 from dataprovider.config.recipe import Recipe
-from dataprovider.errors import ConfigError, ServiceError, nearest
+from dataprovider.errors import ConfigError, ServiceError, nearest, shown
 from dataprovider.files.paths import PathLike
 from dataprovider.generator import connection
 from dataprovider.generator.coordinator_feed import CoordinatorFeed
@@ -75,7 +75,7 @@ def connect(
 
 def _recipe_of(start: PathLike | DataProvider) -> Recipe:
     if not isinstance(start, str | Path | DataProvider):
-        raise ConfigError(f"start= takes a config path or a DataProvider, not {start!r}.")
+        raise ConfigError(f"start= takes a config path or a DataProvider, not {shown(start)}.")
     provider = start if isinstance(start, DataProvider) else DataProvider.from_config(start)
     if provider._recipe.options.n_readers == 0:
         raise ConfigError("A service needs readers of its own, so it cannot have n_readers=0. Leave n_readers out.")

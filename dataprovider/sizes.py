@@ -2,7 +2,7 @@
 
 import re
 
-from dataprovider.errors import ConfigError
+from dataprovider.errors import ConfigError, shown
 
 KIB, MIB, GIB, TIB = (1 << shift for shift in (10, 20, 30, 40))
 
@@ -18,7 +18,7 @@ def parse_size(value: object, option: str) -> int:
     elif hasattr(value, "__index__") and not isinstance(value, bool):
         size = value.__index__()
     if size < 1:
-        raise ConfigError(f"{option} must be a positive number of bytes or a size such as '8GiB', not {value!r}.")
+        raise ConfigError(f"{option} must be a positive number of bytes or a size such as '8GiB', not {shown(value)}.")
     return size
 
 

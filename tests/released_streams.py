@@ -140,7 +140,7 @@ CASES = {
 
 
 def as_version_1(state):
-    return {name: value for name, value in state.items() if name != "order_version"} | {"version": 1}
+    return {name: value for name, value in state.items() if name not in ("order_version", "mix")} | {"version": 1}
 
 
 def record(name, folder, resumed=False, **speed_options):

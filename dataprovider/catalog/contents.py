@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +13,14 @@ from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.part_table import PartTable
 from dataprovider.catalog.schema import BatchField
 from dataprovider.errors import ConfigError, some
-from dataprovider.plan import layout
+from dataprovider.plan.layout import Layout, Pool, block_bytes, rows_in_block
 from dataprovider.plan.order import Order
 from dataprovider.plan.ranges import Locator, edges_of, split_by
-from dataprovider.plan.stream import Rules, Stream
+from dataprovider.plan.stream import Rules, Stream, drawn_classes
 from dataprovider.sources.grid import starts_of
 
 _STREAMS = 64  # whose orders are kept ready
+_MIXES = 4  # sets of classes whose layouts are
 
 
 @dataclass(frozen=True)
@@ -138,31 +139,49 @@ class Contents:
         return {pool: weight for pool, weight in enumerate(every) if weight}
 
     @property
+    def weights_by_place(self) -> tuple[float, ...]:
+        if self._options.class_weights is None:
+            return ()
+        return tuple(self._weights.get(place, 0.0) for place in range(len(self.class_names)))
+
+    @property
     def _in_step(self) -> bool:
         return self._fixed.labelled_by_row or self.overlay.live.labelled_by_row
 
     @cached_property
     def target_block_rows(self) -> int:
         n_cursors = 1 if self._in_step else len(self._weights)
-        block_bytes = layout.block_bytes(self._options.shuffle_window, self._fixed.n_rows * self._row_bytes, n_cursors)
-        return block_bytes // self._row_bytes
+        nbytes = block_bytes(self._options.shuffle_window, self._fixed.n_rows * self._row_bytes, n_cursors)
+        return nbytes // self._row_bytes
 
     @cached_property
-    def layout(self) -> layout.Layout:
+    def _block_of(self) -> Locator:
         fixed, live = self._fixed, self.overlay.live
         edges = [
             table.block_edges(
-                layout.rows_in_block(table.chunk_rows, self.target_block_rows), lambda _, grid: grid.tile_edges()
+                rows_in_block(table.chunk_rows, self.target_block_rows), lambda _, grid: grid.tile_edges()
             )
             for table in (fixed, live)
         ]
-        block_of = Locator(np.append(edges[0][:-1], edges[1]))
-        pools = []
-        for index in self._weights:
-            pool = layout.Pool.of(fixed.samples[index], block_of)
-            pools.append(pool.followed_by(layout.Pool.of(live.samples[index], block_of)) if live.n_rows else pool)
+        return Locator(np.append(edges[0][:-1], edges[1]))
+
+    def _layout_of(self, pool_numbers: tuple[int, ...]) -> Layout:
+        fixed, live, block_of, pools = self._fixed, self.overlay.live, self._block_of, []
+        for index in pool_numbers:
+            pool = Pool.of(fixed.samples[index], block_of)
+            pools.append(pool.followed_by(Pool.of(live.samples[index], block_of)) if live.n_rows else pool)
         window, sweep_rows = self._options.shuffle_window, self._options.epoch_size if self._on_grid else None
-        return layout.Layout(block_of, pools, window, self._row_bytes, in_step=self._in_step, sweep_rows=sweep_rows)
+        return Layout(block_of, pools, window, self._row_bytes, in_step=self._in_step, sweep_rows=sweep_rows)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Under the provider's own weights."""
+        return self._layout_of(tuple(self._weights))
+
+    def widest_layout(self) -> Layout:
+        """With the classes of weight 0 too, which a handle may turn on."""
+        filled = tuple(pool for pool, count in enumerate(self._sample_counts) if count)
+        return self.layout if filled == tuple(self._weights) else self._layout_of(filled)
 
     @cached_property
     def rules(self) -> Rules:
@@ -178,8 +197,15 @@ class Contents:
             weights=tuple(weights.values()),
             class_rows=tuple(self._sample_counts[pool] for pool in weights),
             windowed=self.layout.windowed,
+            class_counts=tuple((self._fixed.class_counts + self.overlay.live.class_counts).tolist()),
         )
 
     @cached_property
     def order_of(self) -> Callable[[Stream], Order]:
-        return lru_cache(_STREAMS)(partial(Order, self.layout, self.rules))
+        layout_of = lru_cache(_MIXES)(self._layout_of)
+
+        def order(stream: Stream) -> Order:
+            own = layout_of(tuple(drawn_classes(self.rules, stream.mix))) if stream.mix else self.layout
+            return Order(own, self.rules, stream)
+
+        return lru_cache(_STREAMS)(order)

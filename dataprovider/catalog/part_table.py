@@ -18,6 +18,7 @@ from dataprovider.sources.labels import ClassName, NoClass
 from dataprovider.sources.source import Part, Source
 
 _NO_CLASS, _LEFT_OUT = -1, -2  # as places: a row of a source without classes, and one that is no sample
+_COUNTED_AT_A_TIME = 1 << 18
 _INDEX_BYTES_PER_ROW = 24  # at its peak, while an index that lists every row is built
 
 
@@ -53,8 +54,23 @@ class PartTable:
             _check_index_fits(sum(part.n_rows // part.stride for part in parts))
         self._class_of_part, self._class_of_row = self._assign_classes(sources, classes)
         self.samples = self._samples(sources, filters or {}, len(classes.names) if weighted else None)
+        self.class_counts = self._count_classes(len(classes.names), weighted)
+        """The samples of each class."""
         for part in parts:
             part.labels = part.split_keys = None
+
+    def _count_classes(self, n_classes: int, weighted: bool) -> Rows:
+        if weighted or not n_classes:
+            return np.array([len(each) for each in self.samples[:n_classes]], np.int64)
+        (samples,), counts = self.samples, np.zeros(n_classes + 1, np.int64)  # the last is for rows without a class
+        if self._class_of_row is None:
+            in_parts = np.diff(samples.searchsorted(self.first_row + self._part_of.edges))
+            np.add.at(counts, self._class_of_part[in_parts > 0], in_parts[in_parts > 0])
+            return counts[:-1]
+        for start in range(0, len(samples), _COUNTED_AT_A_TIME):
+            places = self.class_places(samples.take(np.arange(start, min(len(samples), start + _COUNTED_AT_A_TIME))))
+            counts += np.bincount(places[places >= 0], minlength=len(counts))
+        return counts[:-1]
 
     def class_places(self, rows: Rows) -> Array:
         """The place in `Classes.names` of each row's class."""

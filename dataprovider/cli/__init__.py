@@ -8,6 +8,7 @@ from dataprovider.cli.bench import bench
 from dataprovider.cli.demo import demo
 from dataprovider.cli.inspect import inspect
 from dataprovider.cli.pack import pack
+from dataprovider.cli.preview import preview
 from dataprovider.cli.serve import serve
 from dataprovider.cli.status import status
 from dataprovider.cli.stop import stop
@@ -24,7 +25,7 @@ class _Commands(click.Group):
             raise click.ClickException(printable(str(error), keep="\n")) from None
 
 
-@click.group(cls=_Commands, commands=[bench, demo, inspect, pack, serve, status, stop])
+@click.group(cls=_Commands, commands=[bench, demo, inspect, pack, preview, serve, status, stop])
 @click.version_option(__version__)
 def main() -> None:
     """Shuffled, class-mixed training batches from HDF5 files."""

@@ -48,7 +48,10 @@ class ServiceInfo(Struct, kw_only=True):
     rules: Rules
     identity: Identity
     files: list[str]
-    classes: list[str | int | None]
+    classes: list[str | int | None]  # by index
+    class_places: list[tuple[str | int, int]]  # each class that the data mentions, and its index
+    left_out: list[str | int]  # these are no classes
+    weights: tuple[float, ...]  # by place; empty if there are none
     fields: dict[str, tuple[str, tuple[int, ...]]]  # the type and row shape of each, before any process_function
     processed: bool
     warnings: list[str]

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dataprovider.errors import ConfigError, ServiceError
+from dataprovider.errors import ConfigError, ServiceError, shown
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _SOCKET_PATH_LIMIT = 100  # bytes; systems allow 104 or 108
 _UNNAMED = "@"  # no service name can start with it
 _SUFFIX = ".sockets"
-_OWN_FILE = re.compile(r"control|\d+-channel.*")
+_OWN_FILE = re.compile(r"control|\d+-channel.*|mix-[0-9a-f]{16}")
 
 
 def root() -> Path:
@@ -44,8 +44,8 @@ def root() -> Path:
 def check_name(name: object) -> str:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ConfigError(
-            f"{name!r} cannot name a service. Use up to 64 letters, digits, '_', '-' and '.', and start with neither "
-            "of the last two."
+            f"{shown(name)} cannot name a service. Use up to 64 letters, digits, '_', '-' and '.', and start with "
+            "neither of the last two."
         )
     return name
 

@@ -1,6 +1,5 @@
 """A provider's options, checked once. Everything behind this module trusts them."""
 
-import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -12,7 +11,7 @@ import numpy as np
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.comm import drivers
 from dataprovider.comm.driver import CommDriver
-from dataprovider.errors import ConfigError, nearest
+from dataprovider.errors import ConfigError, nearest, shown
 from dataprovider.sizes import parse_size
 from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.labels import ClassName
@@ -69,7 +68,7 @@ def whole(name: str, value: Any, least: int = 1, most: int = 1 << 62, otherwise:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         too_large = isinstance(value, numbers.Integral) and int(value) > most
         bounds = f"from {least} to {most:,}" if too_large or most < 1 << 62 else f"of {least} or more"
-        raise ConfigError(f"{name} must be an integer {bounds}{otherwise}, not {value!r}.")
+        raise ConfigError(f"{name} must be an integer {bounds}{otherwise}, not {shown(value)}.")
     return int(value)
 
 
@@ -79,16 +78,9 @@ def seed(name: str, value: Any) -> int:
 
 def function(name: str, value: Any) -> Function | None:
     if value is not None and not callable(value):
-        raise ConfigError(f"{name} must be a function, not {value!r}.")
+        raise ConfigError(f"{name} must be a function, not {shown(value)}.")
     found: Function | None = value
     return found
-
-
-def takes_rng(process: Function) -> bool:
-    try:
-        return "rng" in inspect.signature(process).parameters
-    except (TypeError, ValueError):  # built-in functions may have no signature
-        return False
 
 
 def _auto(most: int, least: int = 1) -> Callable[[str, Any], int | None]:
@@ -101,13 +93,13 @@ def _is(value: Any, *words: str) -> bool:
 
 def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+        raise ConfigError(f"{name} must be True or False, not {shown(value)}.")
     return bool(value)
 
 
 def _shuffle(name: str, value: Any) -> Any:
     if not (isinstance(value, bool | np.bool_) or _is(value, "once")):
-        raise ConfigError(f"shuffle must be True, False or 'once', not {value!r}.")
+        raise ConfigError(f"shuffle must be True, False or 'once', not {shown(value)}.")
     return value if isinstance(value, str) else bool(value)
 
 
@@ -123,13 +115,15 @@ def _size(*words: str) -> Callable[[str, Any], Any]:
 
 def by_class(name: str, value: Any, each: Callable[[str, Any], Any]) -> dict[ClassName, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str | numbers.Integral) for key in value):
-        raise ConfigError(f"{name} must be a dict whose keys are classes, which are strings or integers: {value!r}.")
+        raise ConfigError(
+            f"{name} must be a dict whose keys are classes, which are strings or integers: {shown(value)}."
+        )
     return {str(k) if isinstance(k, str) else int(k): each(f"{name}[{k!r}]", item) for k, item in value.items()}
 
 
 def weight(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise ConfigError(f"{name} must be a weight, which is a finite number of 0 or more, not {value!r}.")
+        raise ConfigError(f"{name} must be a weight, which is a finite number of 0 or more, not {shown(value)}.")
     return float(value)
 
 
@@ -137,11 +131,11 @@ def _index(name: str, value: Any) -> int:
     return whole(name, value, 0, otherwise=", or None")
 
 
-def _weights(name: str, value: Any) -> Any:
+def class_weights(name: str, value: Any) -> Any:
     if value is None or _is(value, "balanced"):
         return value
     if isinstance(value, str):
-        raise ConfigError(f"class_weights must be {{class: weight}} or 'balanced', not {value!r}.")
+        raise ConfigError(f"class_weights must be {{class: weight}} or 'balanced', not {shown(value)}.")
     weights = by_class(name, value, weight)
     if not any(weights.values()):
         raise ConfigError("class_weights must give some class a weight above 0.")
@@ -150,14 +144,14 @@ def _weights(name: str, value: Any) -> Any:
 
 def _driver(name: str, value: Any) -> Any:
     if not (isinstance(value, CommDriver) or _is(value, *drivers.NAMES)):
-        raise ConfigError(f"comm_driver must be 'queue', 'zmq' or a CommDriver object, not {value!r}.")
+        raise ConfigError(f"comm_driver must be 'queue', 'zmq' or a CommDriver object, not {shown(value)}.")
     return value
 
 
 def _writers(name: str, value: Any) -> tuple[H5Writer, ...]:
     writers = tuple(value) if isinstance(value, list | tuple) else () if value is None else (value,)
     if not all(isinstance(each, H5Writer) for each in writers):
-        raise ConfigError(f"writers must be a list of H5Writer objects, not {value!r}.")
+        raise ConfigError(f"writers must be a list of H5Writer objects, not {shown(value)}.")
     if len({each.path for each in writers}) < len(writers):
         raise ConfigError("Two writers have the same path. Give each a file of its own.")
     return writers
@@ -165,7 +159,7 @@ def _writers(name: str, value: Any) -> tuple[H5Writer, ...]:
 
 def _seconds(name: str, value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise ConfigError(f"{name} must be a positive number of seconds, or None for no limit, not {value!r}.")
+        raise ConfigError(f"{name} must be a positive number of seconds, or None for no limit, not {shown(value)}.")
     return None if value == math.inf else float(value)
 
 
@@ -179,7 +173,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "seed": seed,
     "shuffle_window": _size("auto", "all"),
     "drop_last": _flag,
-    "class_weights": _weights,
+    "class_weights": class_weights,
     "class_index_map": _optional(lambda name, value: by_class(name, value, _optional(_index))),
     "epoch_size": _optional(whole),
     "wrap_examples": _flag,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dataprovider.config import options
-from dataprovider.errors import ConfigError
+from dataprovider.errors import ConfigError, shown
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.labels import ClassName
@@ -28,7 +28,7 @@ def resolve(given: Any, class_weights: Any) -> tuple[list[Source], Any]:
             sources.append(entry)
             continue
         if not isinstance(entry, list | tuple) or not 2 <= len(entry) <= 4:
-            raise ConfigError(f"Each source must be {_FORM}, not {entry!r}.")
+            raise ConfigError(f"Each source must be {_FORM}, not {shown(entry)}.")
         path, datasets, class_name, weight = (*entry, None, None)[:4]
         sources.append(source := _source_for(path, datasets, class_name))
         add_weight(weights, source.class_name, weight)
@@ -54,7 +54,7 @@ def one_array(path: Any, names: Any) -> dict[str, Any]:
 def _one_name(given: Any, rule: str) -> str:
     name = given[0] if isinstance(given, list | tuple) and len(given) == 1 else given
     if not isinstance(name, str):
-        raise ConfigError(f"{rule}, not {given!r}.")
+        raise ConfigError(f"{rule}, not {shown(given)}.")
     return name
 
 
@@ -68,7 +68,7 @@ def add_weight(weights: dict[ClassName, float], class_name: ClassName | None, we
     if weight is None:
         return
     if class_name is None:
-        raise ConfigError(f"The weight {weight!r} belongs to no class. Give its source a class_name.")
+        raise ConfigError(f"The weight {shown(weight)} belongs to no class. Give its source a class_name.")
     weight = options.weight(f"The weight of {class_name!r}", weight)
     if weights.setdefault(class_name, weight) != weight:
         raise ConfigError(
@@ -81,7 +81,9 @@ def merge_weights(weights: dict[ClassName, float], class_weights: Any) -> Any:
     if not weights or class_weights is None:
         return weights or class_weights
     if not isinstance(class_weights, Mapping):
-        raise ConfigError(f"The sources have weights, and class_weights is {class_weights!r}. Give one or the other.")
+        raise ConfigError(
+            f"The sources have weights, and class_weights is {shown(class_weights)}. Give one or the other."
+        )
     for name, weight in class_weights.items():
         add_weight(weights, name, weight)
     return weights

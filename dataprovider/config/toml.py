@@ -16,7 +16,7 @@ from typing import Any
 from dataprovider.comm import drivers
 from dataprovider.config import options, specifications
 from dataprovider.config.modules import import_beside
-from dataprovider.errors import ConfigError, nearest
+from dataprovider.errors import ConfigError, nearest, shown
 from dataprovider.files.paths import PathLike
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.dataset import DatasetSource
@@ -183,7 +183,7 @@ class _Reader:
         """The object called `"module:name"`. The module may lie beside the config file."""
         module, _, attribute = str(name).partition(":")
         if not (isinstance(name, str) and module and attribute):
-            raise ConfigError(f'{key} must be written "module:name", not {name!r}.')
+            raise ConfigError(f'{key} must be written "module:name", not {shown(name)}.')
         try:
             found = import_beside(self._folder, module)
         except Exception as error:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.identity import identity_of
@@ -27,6 +27,7 @@ class CoordinatorConfig:
     life: Life = "owned"
     n_writers: int = 0
     writers_batches: Callable[[], Iterable[object]] = tuple  # connects to this coordinator, in a writer's process
+    source_lines: dict[str, Any] = field(default_factory=dict)  # of code without a file, as `linecache` has them
     # Of a named service:
     name: str | None = None
     summary: dict[str, str] = field(default_factory=dict)
@@ -61,6 +62,9 @@ class CoordinatorConfig:
             identity=identity_of(catalog),
             files=catalog.at_start.files,
             classes=catalog.classes.by_index,
+            class_places=list(zip(catalog.classes.names, catalog.classes.indices, strict=True)),
+            left_out=list(catalog.classes.left_out),
+            weights=catalog.at_start.weights_by_place,
             fields={each.name: (each.type_name, each.shape) for each in catalog.at_start.fields},
             processed=self.processed,
             warnings=catalog.warnings,

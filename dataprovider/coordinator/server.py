@@ -55,7 +55,7 @@ class Server:
         cache_policy = CachePolicy(catalog.placement.blocks.sizes, sizes) if sizes.cache.total else None
         self._scheduler = Scheduler(sizes, cache_policy, config.expects_company)
         self._channels = Channels(loop, drivers.resolve(options.comm_driver), home)
-        context = Context(catalog, self._segments, sizes.cache.most)
+        context = Context(catalog, self._segments, sizes.cache.most, config.folder)
         self._supervisor = Supervisor(context, self._scheduler, self._channels)
         self._writers = Writers(context, config.writers_batches)
         self._warned = False

@@ -37,6 +37,9 @@ class AtomicFile(io.RawIOBase):
         if not self._overwrite and os.path.lexists(self._path):
             raise ConfigError(f"{self._path} exists. To replace it, ask for that with overwrite=True or --overwrite.")
 
+    def writable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, whence == os.SEEK_END and os.fstat(self._fd).st_size)[whence]
         return self._position

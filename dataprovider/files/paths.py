@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from dataprovider.errors import ConfigError, combined, nearest
+from dataprovider.errors import ConfigError, combined, nearest, shown
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Sequence[PathLike]
@@ -15,14 +15,24 @@ Paths: TypeAlias = PathLike | Sequence[PathLike]
 
 def absolute(paths: Paths, option: str = "path") -> tuple[str, ...]:
     """Fix the meaning of relative paths now, since the working folder may change."""
-    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    given = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
+    for each in paths if isinstance(paths, list | tuple) else [paths]:
+        if type(each).__module__.startswith("h5py."):  # a file would pass for a list of its datasets' names
+            raise ConfigError(
+                f"{option} takes a file's name, and not an h5py {type(each).__name__}, since each worker opens the "
+                "file for itself. Give its .filename, and close it if it is open for writing."
+            )
     try:
         names = [os.fsdecode(path) for path in given]
     except TypeError:
         names = []
     if not names or not all(name and "\0" not in name for name in names):
-        raise ConfigError(f"{option} must be a file, a glob, a folder or a list of them, not {paths!r}.")
+        raise ConfigError(f"{option} must be a file, a glob, a folder or a list of them, not {shown(paths)}.")
     return tuple(str(Path(os.path.expanduser(name)).absolute()) for name in names)
+
+
+def as_given(names: Sequence[str]) -> str | list[str]:
+    return names[0] if len(names) == 1 else list(names)
 
 
 def natural(name: str) -> tuple[list[str | int], str]:

@@ -1,7 +1,7 @@
 """A batch: a named tuple of arrays that can also be indexed by any field's name."""
 
 from collections import namedtuple
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, ItemsView, Iterable, KeysView
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,10 @@ from dataprovider.errors import nearest
 
 
 class Batch(tuple[Any, ...]):
-    """The fields in order. `batch["train/data"]` works for any name, and `batch.jets` for plain ones."""
+    """The fields in order. `batch["train/data"]` works for any name, and `batch.jets` for plain ones.
+
+    It has a dict's `keys`, `items` and `in`, but iterating gives the arrays.
+    """
 
     __slots__ = ()
     _names: dict[str, int]
@@ -20,6 +23,15 @@ class Batch(tuple[Any, ...]):
                 raise KeyError(f"The batch has no field {key!r}. {nearest(key, self._names)}")
             key = self._names[key]
         return tuple.__getitem__(self, key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._names if isinstance(key, str) else tuple.__contains__(self, key)
+
+    def keys(self) -> KeysView[str]:
+        return self._names.keys()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._asdict().items()
 
     def _asdict(self) -> dict[str, Any]:
         return dict(zip(self._names, self, strict=True))
@@ -36,7 +48,9 @@ class Batch(tuple[Any, ...]):
 def batch_maker(names: tuple[str, ...]) -> Callable[[Iterable[Any]], Batch]:
     """One class for each list of fields, since JAX compares types to decide whether to compile again."""
     members = {"__slots__": (), "__module__": __name__, "_names": {name: index for index, name in enumerate(names)}}
-    return partial(tuple.__new__, type("Batch", (Batch, namedtuple("Batch", names, rename=True)), members))
+    named = namedtuple("Batch", names, rename=True)  # type: ignore[misc]
+    members |= {name: getattr(named, name) for name in ("keys", "items") if name in names}  # a field comes first
+    return partial(tuple.__new__, type("Batch", (Batch, named), members))
 
 
 def make_batch(names: tuple[str, ...], arrays: list[Any]) -> Batch:

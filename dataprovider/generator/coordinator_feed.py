@@ -6,7 +6,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from dataprovider.comm.messages import Advance, Ready, Refresh, Refreshed, Seek
+from dataprovider.comm.mixes import MixFile
 from dataprovider.comm.statistics import Statistics
 from dataprovider.errors import ServiceError
 from dataprovider.generator.batch import Batch
@@ -26,6 +29,7 @@ class CoordinatorFeed(Feed):
         self.info = self.connection.info
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._seek: Seek | None = None
+        self._mix_file = MixFile(folder)
         self._ready: Ready | None = None
         self._batches: Iterator[Batch] | None = None
         self._token = self._finished = self._epoch = self._batch = 0
@@ -41,7 +45,7 @@ class CoordinatorFeed(Feed):
             self._seek = Seek(
                 self._token, stream, epoch, batch, length, later_length, limit, self.connection.loans.open()
             )
-            self.connection.send(self._seek)
+            self.connection.send(replace(self._seek, stream=self._mix_file.shortened(stream)))
             self._finished, self._epoch, self._batch, self.limit = 0, epoch, batch, limit
             self.place = stream, epoch, batch
 
@@ -158,3 +162,4 @@ class CoordinatorFeed(Feed):
         with self._lock:
             self.place = self._ready = self._batches = None
             self.connection.close()
+            self._mix_file.remove()

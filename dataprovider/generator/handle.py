@@ -3,13 +3,15 @@
 import operator
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any, Self
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, Self
 
 import cloudpickle
 
 from dataprovider.comm.statistics import Statistics
 from dataprovider.config.options import NAMES, whole
 from dataprovider.errors import ConfigError
+from dataprovider.generator import class_mix, display
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.position import Position
 from dataprovider.generator.sampler import Sampler
@@ -24,7 +26,7 @@ class GeneratorHandle:
     A pickled handle, or one in a forked child, is an independent copy with the same position.
     """
 
-    batch_sampler = None  # Lightning expects this of whatever has a `sampler`
+    batch_sampler: Any = None  # Lightning expects this of whatever has a `sampler`
 
     def __init__(self, cursor: Position, delivery_function: Callable[..., Any] | None) -> None:
         self._own_position, self._delivery = cursor, delivery_function
@@ -65,17 +67,16 @@ class GeneratorHandle:
         """One epoch: the next, also after a `break`, or the rest of one that was loaded."""
         _refuse_in_loader_worker()
         position = self._position
-        if position.batch and not position.resumed and position.left != 0:
-            position.start_epoch(position.epoch + 1)
-        position.find_shard()
+        position.begin_loop()
         epoch = position.epoch
         position.loop = loop = [epoch]
         try:
-            while position.loop is loop and position.epoch == epoch and position.left != 0:
-                if not position.has_next():
-                    position.start_epoch(epoch + 1)
-                    return
-                yield self._take(position)
+            with _known_to_accelerate(self):
+                while position.loop is loop and position.epoch == epoch and position.left != 0:
+                    if not position.has_next():
+                        position.start_epoch(epoch + 1)
+                        return
+                    yield self._take(position)
         finally:
             if position.loop is loop:
                 position.loop = None
@@ -157,6 +158,24 @@ class GeneratorHandle:
         self._position.look()
         return self._position.rules.n_rows
 
+    @property
+    def class_counts(self) -> dict[str | int, int]:
+        """The rows of each class, after splits and filters, in index order."""
+        self._position.look()
+        return class_mix.counts(self._position.info, self._position.rules)
+
+    def set_class_weights(self, weights: Mapping[Any, float] | Literal["balanced"]) -> None:
+        """A new mix from the next batch on, for this handle alone. All ranks must call it at the same step."""
+        position = self._position
+        position.look()
+        position.reweigh(class_mix.by_place(position.info, position.rules, weights))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {display.place_of(self._position)}>"
+
+    def _repr_html_(self) -> str | None:
+        return display.as_html(repr(self), self._position)
+
     def statistics(self) -> Statistics:
         """Rates and waits of the whole provider, and a sentence that names the bottleneck."""
         return self._position.feed.statistics()
@@ -199,6 +218,14 @@ def _restore(saved: dict[str, Any], delivery: bytes) -> GeneratorHandle:
     position = Position.__new__(Position)
     position.__setstate__(saved)
     return GeneratorHandle(position, cloudpickle.loads(delivery))
+
+
+def _known_to_accelerate(handle: GeneratorHandle) -> AbstractContextManager[object]:
+    if not getattr(sys.modules.get("accelerate.state"), "is_initialized", bool)():
+        return nullcontext()
+    from dataprovider.integrations.accelerate import running_loop
+
+    return running_loop(handle)
 
 
 def _refuse_in_loader_worker() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import cloudpickle
 
+from dataprovider.catalog.contents import Contents
 from dataprovider.comm.messages import Span
 from dataprovider.comm.statistics import ConsumerStatistics, Statistics
 from dataprovider.config.recipe import Recipe
@@ -96,6 +97,9 @@ class LocalFeed(Feed):
         self.place = None
         contents = self._open_reader().refresh(versions, binding)
         return None if contents is None else Snapshot(contents.overlay.snapshot, contents.rules)
+
+    def contents_of(self, stream: Stream) -> Contents:
+        return self._open_reader().contents_at(stream.snapshot)
 
     def statistics(self) -> Statistics:
         reader, now = self._open_reader(), time.monotonic()

@@ -97,7 +97,7 @@ class LocalReader:
 
     def read(self, span: Span, *, fresh: bool, look_ahead: bool) -> tuple[Bytes, Done, DataProviderError | None]:
         """The bucket, which is good until the next call; what it holds; and the error of the batch after those."""
-        contents, started = self._contents_at(span.stream.snapshot), time.perf_counter()
+        contents, started = self.contents_at(span.stream.snapshot), time.perf_counter()
         request, ahead = plan_span(self.catalog, contents, span, fresh=fresh, look_ahead=look_ahead)
         self._read_ahead.fetch(*ahead)
         self.totals.planning_seconds += time.perf_counter() - started
@@ -111,7 +111,7 @@ class LocalReader:
         self.totals.buckets_filled += 1
         return self._buckets.map(0, done.size).array(), done, error
 
-    def _contents_at(self, snapshot: tuple[int, ...]) -> Contents:
+    def contents_at(self, snapshot: tuple[int, ...]) -> Contents:
         for contents in self._snapshots.values() if self.catalog.live else [self.catalog.at_start]:
             if contents.overlay.snapshot == snapshot:
                 return contents

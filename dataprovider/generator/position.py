@@ -12,8 +12,8 @@ from dataprovider.errors import ConfigError, ServiceError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.feed import Feed
 from dataprovider.plan import state
-from dataprovider.plan.schedule import schedule_of
-from dataprovider.plan.stream import Detour, Rules, Stream
+from dataprovider.plan.schedule import Weighted, schedule_of
+from dataprovider.plan.stream import Detour, Mix, Rules, Stream
 from dataprovider.text import warn
 
 
@@ -25,6 +25,8 @@ class Position:
 
     epochs_before_trainer = 0
     """See `Sampler`."""
+    _reweighed_at: int | None = None  # in batches yielded
+    _horizon: int | None = None  # the batches that the next seek asks for at most
     _lost = False  # the samples of the epoch under way were deleted while this position had no feed
 
     def __init__(
@@ -56,7 +58,7 @@ class Position:
 
     def find_shard(self) -> None:
         """Ask the launcher again between epochs. Lightning sets its first process up only when `fit` is called."""
-        if self.automatic and not self._under_way and (shard := launcher.detect()):
+        if self.automatic and not self.under_way and (shard := launcher.detect()):
             self.move_to_shard(shard)
 
     def move_to_shard(self, shard: launcher.Shard) -> None:
@@ -67,6 +69,18 @@ class Position:
         if stream != self.stream:
             self._follow(stream, self.rules)
             self._check_usable()
+
+    def reweigh(self, weights: tuple[float, ...]) -> None:
+        """Go on with other weights. Those in force change nothing, so a resumed loop may set them again."""
+        in_force = self.stream.mix.weights if self.stream.mix else self.info.weights
+        if weights == in_force:
+            return
+        assert isinstance(self.schedule, Weighted)
+        self._follow(self.schedule.reweighed(self.epoch, self.batch, weights), self.rules)
+        self.batch = 0
+        # Whatever was read ahead is lost at each change. So where changes come often, less is asked for.
+        lasted = None if self._reweighed_at is None else self.yielded - self._reweighed_at
+        self._horizon, self._reweighed_at = lasted or None, self.yielded
 
     def _follow(self, stream: Stream, rules: Rules) -> None:
         self.schedule = schedule_of(rules, stream)
@@ -108,7 +122,7 @@ class Position:
     def _hold_snapshot(self, feed: Feed) -> None:
         """A new feed knows nothing of the snapshot that an epoch under way has."""
         self._lost = False
-        if self.info.live and self._under_way:
+        if self.info.live and self.under_way:
             self._lost = feed.refresh(self.epoch, self.stream.snapshot) is None
 
     def close(self, why: str = "This generator has been closed.") -> None:
@@ -143,6 +157,19 @@ class Position:
             self._follow(self.schedule.at_start_of(epoch), self.rules)
         self._length = self.schedule.length(epoch)
 
+    def begin_loop(self) -> None:
+        """A `for` loop takes the rest of an epoch only if that was loaded."""
+        if self.under_way and not self.resumed and self.left != 0:
+            self.start_epoch(self.epoch + 1)
+        self.find_shard()
+
+    def skip(self, count: int) -> None:
+        """From the start of an epoch, as if a state from there had been loaded."""
+        if count >= self._length:
+            self.start_epoch(self.epoch + 1)
+        else:
+            self.batch, self.resumed = count, True
+
     def has_next(self) -> bool:
         """Whether this epoch has another batch. At an epoch's start, live sources are looked at anew."""
         if self.info.live:
@@ -150,13 +177,18 @@ class Position:
             if self._lost:
                 _warn_of_lost_samples(self.epoch)
                 return False
-            if not self._under_way:
+            if not self.under_way:
                 self._refresh(self.epoch, None)
         return self.batch < self._length
 
     @property
-    def _under_way(self) -> bool:
+    def under_way(self) -> bool:
         return bool(self.batch or (self.stream.detour.history and self.stream.detour.epoch == self.epoch))
+
+    @property
+    def step_in_epoch(self) -> tuple[int, int]:
+        """The epoch, and the batches that it has had, also before any change of sizes or weights."""
+        return self.epoch, self.stream.detour.steps_before(self.epoch) + self.batch
 
     def step(self) -> None:
         self.batch, self.yielded, self.resumed = self.batch + 1, self.yielded + 1, False
@@ -172,7 +204,7 @@ class Position:
     def look(self) -> None:
         """Bring the sizes up to date between epochs, without fixing the next one's rows."""
         self.find_shard()
-        if self.info.live and not self._under_way and not self.closed:
+        if self.info.live and not self.under_way and not self.closed:
             self._refresh(self.epoch, None, binding=False)
 
     # Fetching
@@ -185,7 +217,9 @@ class Position:
         feed = self.feed
         if feed.place != (self.stream, self.epoch, self.batch) or feed.limit == 0:
             later = 0 if self.info.live else self.schedule.usual.batches(self.stream.rank)
-            feed.seek(self.stream, self.epoch, self.batch, self._length, later, self.left)
+            limit = min((each for each in (self.left, self._horizon) if each is not None), default=None)
+            feed.seek(self.stream, self.epoch, self.batch, self._length, later, limit)
+            self._horizon = None
         return feed
 
     def fetch(self) -> Batch:
@@ -196,7 +230,7 @@ class Position:
 
     def fetch_if_ready(self) -> Batch | None:
         """Likewise, if that takes no waiting and no new snapshot."""
-        if self.left == 0 or self.batch >= self._length or (self.info.live and not self.batch):
+        if self.left == 0 or self.batch >= self._length or (self.info.live and not self.under_way):
             return None
         return self._aim().next(block=False)
 
@@ -213,7 +247,7 @@ class Position:
     # Saved states
 
     def save(self) -> dict[str, Any]:
-        stream = self.stream if self._under_way else replace(self.stream, snapshot=())
+        stream = self.stream if self.under_way else replace(self.stream, snapshot=())
         return state.save(self.info.identity, stream, self.epoch, self.batch)
 
     def load(self, saved: object) -> None:
@@ -221,7 +255,7 @@ class Position:
         self.find_shard()
         if self.info.live and found.snapshot and not self._refresh(found.epoch, found.snapshot):
             _warn_of_lost_samples(found.epoch)
-            self._follow(replace(self.stream, detour=Detour()), self.rules)
+            self._follow(replace(self.stream, detour=Detour(), mix=found.mix and Mix(found.mix.weights)), self.rules)
             self.start_epoch(found.epoch + 1)
             return
         stream, epoch, batch = state.resume(found, self.rules, self.stream)

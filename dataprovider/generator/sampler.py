@@ -20,7 +20,7 @@ class Sampler:
     def set_epoch(self, epoch: int) -> None:
         position = self._handle._position
         if "lightning" in sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]:
-            if epoch == 0 or (position.resumed and position.batch):
+            if epoch == 0 or (position.resumed and position.under_way):
                 position.epochs_before_trainer = max(0, position.epoch - epoch)
             epoch += position.epochs_before_trainer
         self._handle.set_epoch(epoch)

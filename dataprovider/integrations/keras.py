@@ -93,19 +93,19 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._ended = self._asked = False
         self._taken += 1
         for batch in self._handle.generate():
-            self._place = position.epoch, position.batch
+            self._place = position.step_in_epoch
             return batch
         raise ConfigError("Keras asked for a batch beyond max_batches. Leave that unset, and use steps_per_epoch.")
 
     def _begin_pass(self) -> None:
         handle, position = self._handle, self._handle._position
-        untouched = self._start is not None and self._place == (position.epoch, position.batch)
+        untouched = self._start is not None and self._place == position.step_in_epoch
         complete = untouched and self._taken >= len(self)
         was_peek = untouched and self._taken <= _PEEK and not (self._trained and position.left != 0)
         if self._start and was_peek and (not complete or position.left == 0):
             handle.load_state_dict(self._start[0])
             position.yielded = self._start[1]
-        elif position.batch and not position.resumed and not complete:
+        elif position.under_way and not position.resumed and not complete:
             handle.set_epoch(position.epoch + 1)
         self._start, self._taken, self._trained = (handle.state_dict(), position.yielded), 0, False
 

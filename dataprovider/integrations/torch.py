@@ -15,6 +15,7 @@ from dataprovider.errors import ConfigError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.generator.position import Position
+from dataprovider.integrations import loader_parts
 
 
 class TorchHandle(GeneratorHandle):
@@ -23,6 +24,8 @@ class TorchHandle(GeneratorHandle):
     For another device than the CPU, the next batch is moved while this one is in use. The position moves only when a
     batch is yielded, so a saved state never counts that one.
     """
+
+    prefetch_factor = None  # Accelerate copies it into a DataLoader without workers
 
     def __init__(self, handle: GeneratorHandle, device: Any) -> None:
         self._handle, self._device = handle, device
@@ -48,9 +51,17 @@ class TorchHandle(GeneratorHandle):
         return self._own_mover
 
     @property
-    def dataset(self) -> "_Rows":
+    def dataset(self) -> loader_parts.Dataset:
         """Its `len` is the rows."""
-        return _Rows(self)
+        return loader_parts.Dataset(self)
+
+    @property
+    def batch_sampler(self) -> loader_parts.Steps:
+        return loader_parts.Steps(self)
+
+    @staticmethod
+    def collate_fn(batch: Any) -> Any:
+        return batch
 
     @property
     def batch_size(self) -> int:
@@ -85,6 +96,12 @@ class TorchHandle(GeneratorHandle):
     def torch(self, device: Any = None) -> GeneratorHandle:
         return self._handle.torch(device)
 
+    def __repr__(self) -> str:
+        return f"{self._handle!r}.torch({'' if self._device is None else repr(self._device)})"
+
+    def _repr_html_(self) -> str | None:
+        return self._handle._repr_html_()
+
     def close(self) -> None:
         self._handle.close()
 
@@ -97,14 +114,6 @@ class TorchHandle(GeneratorHandle):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TorchHandle, (self._handle, self._device)
-
-
-class _Rows:
-    def __init__(self, handle: GeneratorHandle) -> None:
-        self._handle = handle
-
-    def __len__(self) -> int:
-        return self._handle.n_rows
 
 
 class _Mover:

@@ -60,6 +60,14 @@ class Runs:
     def __len__(self) -> int:
         return int(self._locate.edges[-1])
 
+    def searchsorted(self, numbers: Rows) -> Rows:
+        """How many of its numbers lie below each of these. The ranges must ascend."""
+        if not len(self.starts):
+            return np.zeros_like(numbers)
+        run = np.maximum(self.starts.searchsorted(numbers, "right") - 1, 0)
+        below: Rows = self._locate.edges[run] + (numbers - self.starts[run]).clip(0, self.lengths[run])
+        return below
+
     def take(self, positions: Rows) -> Rows:
         if len(self._shifts) == 1:
             return positions + int(self._shifts[0]) if self._shifts[0] else positions

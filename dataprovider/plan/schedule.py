@@ -16,7 +16,7 @@ from dataprovider.plan.chain import Chain, Series
 from dataprovider.plan.dealing import Deal
 from dataprovider.plan.mixing import Comb
 from dataprovider.plan.passes import Strand
-from dataprovider.plan.stream import Detour, Rules, Stream
+from dataprovider.plan.stream import Detour, Mix, Rules, Stream, drawn_classes
 
 
 class Schedule(ABC):
@@ -33,7 +33,8 @@ class Schedule(ABC):
 
     def _rows_left(self) -> int:
         """Rows that the detour's epoch has still to deliver."""
-        rows = self.epoch_rows
+        mix = self.stream.mix
+        rows = mix.epoch_rows if mix and mix.epoch_rows else self.epoch_rows
         for world_size, batch_size, steps in self.stream.detour.history:
             deal = self._deal(rows, world_size, batch_size)
             rows -= sum(deal.taken(rank, steps) for rank in range(world_size))
@@ -131,6 +132,11 @@ class Weighted(Schedule):
     """Each class is a pool of its own. In every step the ranks together take the next positions of each."""
 
     def __init__(self, rules: Rules, stream: Stream) -> None:
+        if stream.mix:
+            if not (drawn := drawn_classes(rules, stream.mix)):
+                raise ConfigError("None of the classes that set_class_weights has given a weight has any rows now.")
+            class_rows = tuple(rules.class_counts[place] for place in drawn)
+            rules = replace(rules, weights=tuple(drawn.values()), class_rows=class_rows)
         self.weights = [Fraction(weight) for weight in rules.weights]
         self._comb = cache(lambda size: Comb(self.weights, size))
         super().__init__(rules, stream)
@@ -160,7 +166,7 @@ class Weighted(Schedule):
         return low * world_size * batch_size
 
     def _rows_left(self) -> int:
-        if self.rules.wrap_examples:
+        if self.rules.wrap_examples or (self.stream.mix and self.stream.mix.epoch_rows):
             return super()._rows_left()
         # The epoch's length depends on the batch size here. Whole steps keep the rest within what the classes hold.
         step = self.stream.world_size * self.stream.batch_size
@@ -228,12 +234,22 @@ class Weighted(Schedule):
     def at_start_of(self, epoch: int) -> Stream:
         detour = self.stream.detour
         if epoch < detour.epoch or not self.rules.wrap_examples:
-            return replace(self.stream, detour=Detour())
+            return replace(self.stream, detour=Detour(), mix=self.stream.mix and Mix(self.stream.mix.weights))
         return replace(self.stream, detour=replace(detour, history=())) if epoch == detour.epoch else self.stream
 
     def changed(self, epoch: int, steps: int) -> Detour:
         history = self._history(epoch, steps)
+        if len(history) > 1 and history[-1][:2] == history[-2][:2]:  # so that new weights do not make it grow
+            history = (*history[:-2], (*history[-1][:2], history[-2][2] + history[-1][2]))
         return Detour(epoch, history, (), self.stream.detour.restarts + 1) if epoch or history else Detour()
+
+    def reweighed(self, epoch: int, steps: int, weights: tuple[float, ...]) -> Stream:
+        """The stream that goes on with other weights after `steps` of `epoch`. That epoch keeps its length."""
+        detour, epoch_rows = self.changed(epoch, steps), 0
+        if detour.history and not self.rules.wrap_examples:
+            earlier = sum(world_size * batch_size * n for world_size, batch_size, n in self._history(epoch, 0))
+            epoch_rows = (self.stream.mix and self.stream.mix.epoch_rows) or earlier + self.deal(epoch).rows
+        return replace(self.stream, detour=detour, mix=Mix(weights, epoch_rows))
 
 
 def schedule_of(rules: Rules, stream: Stream) -> Schedule:

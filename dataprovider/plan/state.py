@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from dataprovider.errors import ConfigError
 from dataprovider.plan.schedule import schedule_of
-from dataprovider.plan.stream import Count, Detour, Positive, Rules, Stream
+from dataprovider.plan.stream import Count, Detour, Mix, Positive, Rules, Stream
 
 VERSION = 2
 
@@ -28,7 +28,8 @@ class State(Struct, frozen=True):
     detour: Detour
     snapshot: tuple[int, ...]
     order: Identity
-    order_version: Positive = 1  # from version 2 on
+    order_version: Positive = 1  # this and the next are there from version 2 on
+    mix: Mix | None = None
 
 
 def save(identity: Identity, stream: Stream, epoch: int, batch: int) -> dict[str, Any]:
@@ -43,6 +44,7 @@ def save(identity: Identity, stream: Stream, epoch: int, batch: int) -> dict[str
         snapshot=stream.snapshot,
         order=order,
         order_version=stream.order_version,
+        mix=stream.mix,
     )
     saved: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
     return saved
@@ -72,7 +74,12 @@ def parse(saved: object, identity: Identity, seed: int) -> State:
 
 def resume(state: State, rules: Rules, own: Stream) -> tuple[Stream, int, int]:
     """The stream, epoch and batch at which the consumer of `own` goes on."""
-    saved = Stream(own.seed, state.batch_size, 0, state.world_size, state.detour, state.snapshot)
+    if state.mix and (len(state.mix.weights) != len(rules.class_counts) or state.mix.file):
+        raise ConfigError(
+            f"The state has weights for {len(state.mix.weights):,} classes, and the data has "
+            f"{len(rules.class_counts):,}. Restore the data that it was saved with."
+        )
+    saved = Stream(own.seed, state.batch_size, 0, state.world_size, state.detour, state.snapshot, mix=state.mix)
     before = schedule_of(rules, saved)
     if state.batch > before.length(state.epoch) or state.epoch < state.detour.epoch:
         raise ConfigError(f"The state is damaged: epoch {state.epoch} has no batch {state.batch:,}.")
@@ -84,5 +91,5 @@ def resume(state: State, rules: Rules, own: Stream) -> tuple[Stream, int, int]:
             f"limit. Resume with the sizes of the state, or call set_epoch({state.epoch + 1}) to leave the rest out."
         )
     order_version = state.order_version if state.version > 1 else 1
-    stream = replace(own, detour=detour, snapshot=state.snapshot, order_version=order_version)
+    stream = replace(own, detour=detour, snapshot=state.snapshot, order_version=order_version, mix=state.mix)
     return stream, state.epoch, state.batch if same else 0

@@ -67,7 +67,7 @@ class CachePolicy:
         cache (-1 where the reader must fetch the rows itself). `n_places` groups of consumers read on their own."""
         sizes, table = self._sizing.cache, self.table
         table.grow(min(sizes.most, n_places * sizes.usual))
-        windows = math.inf if table.capacity >= sizes.total else table.capacity / sizes.working
+        windows = math.inf if table.capacity >= sizes.total else table.capacity / max(1, sizes.working)
         self._roomy = windows >= _ROOM_TO_DECODE_AHEAD * n_places
         waiting = [bucket for bucket, need in self._needs.items() if need.pinned is None]
         busy = {bucket.owner for bucket in self._needs}

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from dataprovider.array_types import Array, Rows
-from dataprovider.errors import ConfigError, DataError
+from dataprovider.errors import ConfigError, DataError, shown
 from dataprovider.files import maps, paths
 from dataprovider.files.stamps import Stamp
 from dataprovider.fingerprint import fingerprint_of
@@ -51,10 +51,14 @@ class ArraySource(StoredSource):
     ) -> None:
         super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
         if not isinstance(arrays, Mapping) or not arrays or not all(isinstance(name, str) for name in arrays):
-            raise ConfigError(f"ArraySource takes {{name: array or '.npy' path}}, not {arrays!r:.80}.")
+            raise ConfigError(f"ArraySource takes {{name: array or '.npy' path}}, not {shown(arrays)}.")
         self._names = list(arrays)
         self._paths = {name: paths.absolute(path) for name, each in arrays.items() if (path := _path_of(each))}
         self._arrays = {name: _in_memory(name, each) for name, each in arrays.items() if name not in self._paths}
+
+    def _arguments(self) -> dict[str, Any]:
+        given = self._arrays | {name: paths.as_given(own) for name, own in self._paths.items()}
+        return {"arrays": {name: given[name] for name in self._names}}
 
     def recipe(self) -> str:
         return f"ArraySource({self._names}, {self._paths}, {fingerprint_of([self._arrays, self.label])})"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dataprovider.array_types import Rows
-from dataprovider.errors import ConfigError, DataError, some
+from dataprovider.errors import ConfigError, DataError, shown, some
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources import items
 from dataprovider.sources.field import Field
@@ -40,10 +40,13 @@ class DatasetSource(Source):
         label = f"field_{label}" if isinstance(label, int) else label
         super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, type):
-            raise ConfigError(f"DatasetSource needs an object with __len__ and __getitem__, not {dataset!r:.80}.")
+            raise ConfigError(f"DatasetSource needs an object with __len__ and __getitem__, not {shown(dataset)}.")
         if ragged not in (None, "pad", "list", "concat"):
-            raise ConfigError(f"ragged must be 'pad', 'concat' or 'list', not {ragged!r}.")
+            raise ConfigError(f"ragged must be 'pad', 'concat' or 'list', not {shown(ragged)}.")
         self.dataset, self.ragged = dataset, ragged
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"dataset": type(self.dataset), "ragged": self.ragged}
 
     def recipe(self) -> str:
         return f"DatasetSource({fingerprint_of(self.dataset)}, {self.ragged}, {fingerprint_of(self.label)})"

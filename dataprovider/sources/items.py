@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dataprovider.array_types import Array
+from dataprovider.errors import DataError
 from dataprovider.sources import values
 from dataprovider.sources.source import TEXT, FieldInfo
 
@@ -76,7 +77,10 @@ def flatten(columns: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Dicts within a dict of columns become columns called `outer/inner`."""
     found: dict[str, Any] = {}
     for name, column in columns.items():
-        found |= flatten(column, f"{prefix}{name}/") if isinstance(column, Mapping) else {f"{prefix}{name}": column}
+        own = flatten(column, f"{prefix}{name}/") if isinstance(column, Mapping) else {f"{prefix}{name}": column}
+        if twice := own.keys() & found.keys():
+            raise DataError(f"Two fields would be called {min(twice)!r}, since dicts within dicts are flattened.")
+        found |= own
     return found
 
 

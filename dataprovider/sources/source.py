@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Struct
 
 from dataprovider.array_types import Array, Mask, Rows
-from dataprovider.errors import ConfigError, DataError, nearest
+from dataprovider.errors import ConfigError, DataError, nearest, shown
 from dataprovider.files.resources import Resources
 from dataprovider.files.stamps import Stamp
 from dataprovider.fingerprint import fingerprint_of
@@ -26,6 +26,7 @@ from dataprovider.sources.meaning import Meaning
 from dataprovider.sources.split import Split, checked_split
 from dataprovider.sources.stored import Storage
 from dataprovider.sources.values import MASKED, as_array, has_masked_values
+from dataprovider.text import printable
 
 TEXT, BYTES = np.dtype(str), np.dtype(bytes)
 """Strings of any length."""
@@ -119,13 +120,23 @@ class Source(ABC):
         if isinstance(class_name, numbers.Integral):
             class_name = int(class_name)
         if not isinstance(class_name, str | int | None):
-            raise ConfigError(f"class_name must be a string or an integer, not {class_name!r}.")
+            raise ConfigError(f"class_name must be a string or an integer, not {shown(class_name)}.")
         if class_name is not None and label is not None:
             raise ConfigError("A source takes class_name (one class for all rows) or label (each row's), not both.")
         if not (isinstance(split_by, Field) or (isinstance(split_by, str) and split_by in ("row", "file", "range"))):
-            raise ConfigError(f"split_by must be 'row', 'file', 'range' or a Field, not {split_by!r}.")
+            raise ConfigError(f"split_by must be 'row', 'file', 'range' or a Field, not {shown(split_by)}.")
         self.class_name, self.label, self.split_by = class_name, label, split_by
         self.split = None if split is None else checked_split(split)
+
+    def _arguments(self) -> dict[str, Any]:
+        """Those of its own that `repr` shows."""
+        return {}
+
+    def __repr__(self) -> str:
+        common = {"class_name": self.class_name, "label": self.label, "split": self.split}
+        given = self._arguments() | common | {"split_by": None if self.split_by == "row" else self.split_by}
+        words = [f"{name}={shown(value)}" for name, value in given.items() if value is not None and value is not False]
+        return printable(f"{type(self).__name__}({', '.join(words)})")
 
     @cached_property
     def _resources(self) -> Resources:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from dataprovider.catalog.catalog import Catalog
@@ -31,7 +32,8 @@ class Segments:
 class Context:
     """Made in the coordinator, which uses none of what is loaded on demand. Each fork then loads its own."""
 
-    def __init__(self, catalog: Catalog, segments: Segments, cache_bytes: int) -> None:
+    def __init__(self, catalog: Catalog, segments: Segments, cache_bytes: int, folder: Path) -> None:
+        self.folder = folder
         self.catalog, self.segments, self.cache_bytes = catalog, segments, cache_bytes
         self.resources = Resources(segments.scratch, (os.getpid(), ""))
         self._in_slot: dict[int, Contents] = {}

@@ -3,7 +3,10 @@
 import gc
 import time
 
+from msgspec.structs import replace
+
 from dataprovider.catalog.scan import scan_snapshot, take_snapshot
+from dataprovider.comm import mixes
 from dataprovider.comm.messages import Done, Failure, Plan, Refreshed, Snap, Task
 from dataprovider.errors import blame
 from dataprovider.memory import buckets, overlays
@@ -35,7 +38,8 @@ class Filler:
     def _plan(self, task: Plan) -> Done:
         started, context = time.perf_counter(), self._context
         contents = context.contents_at(task.span.stream.snapshot, task.slot)
-        request, ahead = plan_span(context.catalog, contents, task.span, fresh=task.fresh, look_ahead=task.look_ahead)
+        span = replace(task.span, stream=mixes.restored(task.span.stream, context.folder))
+        request, ahead = plan_span(context.catalog, contents, span, fresh=task.fresh, look_ahead=task.look_ahead)
         self._read_ahead.fetch(*ahead)
         self._requests.write(task.bucket, request)
         if (size := len(request.rows) * self._row_bytes) > self._reserved.get(task.bucket, 0):

@@ -46,7 +46,7 @@ class Placement:
     plans: list[GroupPlan]
     blocks: CacheBlocks
     wanted: Rows  # the cache blocks that hold anything for a sample
-    total_bytes: int  # of those
+    total_bytes: int  # of those, and of any that other weights would add
     working_bytes: int  # that must be at hand for no block to be decoded twice in one shuffle window
     automatic_bytes: int  # that one consumer's cache gets by default
     needed_rows: int  # like `working_bytes`, but counting classes that are in step and lie apart
@@ -106,21 +106,31 @@ def place(
             GroupPlan(group=group, routes=own, extents=extents, fetches=fetches_of(group.layout, mapped, arrays))
         )
     sizes, rows = trial.blocks.sizes[trial.wanted], np.diff(trial.blocks.block_of.edges)[trial.wanted]
-    total, needed_rows = int(sizes.sum()), layout.rows_needed_at_once()
-    # Room for the next shuffle window too, so that it is decoded while this one is in use.
-    one_window = min(trial.working_bytes, _heaviest(sizes, rows, layout.shuffle_window_rows))
-    most = max(2 * shuffle_window_bytes, one_window, _MIN_BLOCKS * int(sizes.max(initial=0)))
-    automatic = min(total, most, max(trial.working_bytes, min(memory // 2, 2 * trial.working_bytes)))
+    needed_rows, reachable = layout.rows_needed_at_once(), trial.wanted
+    automatic = _automatic_bytes(trial, layout, row_bytes, memory)
+    if (widest := contents.widest_layout()) is not layout:  # the cache takes no memory until it is used
+        wide = _with_blocks(trial.routes, trial.blocks, widest, whole=not widest.windowed)
+        automatic = max(automatic, min(memory // 2, _automatic_bytes(wide, widest, row_bytes, memory)))
+        reachable = wide.wanted
     return Placement(
         plans=plans,
         blocks=trial.blocks,
         wanted=trial.wanted,
-        total_bytes=total,
+        total_bytes=int(trial.blocks.sizes[reachable].sum()),
         working_bytes=trial.working_bytes,
-        automatic_bytes=int(automatic),
+        automatic_bytes=automatic,
         needed_rows=needed_rows,
         needed_bytes=_heaviest(sizes, rows, needed_rows),
     )
+
+
+def _automatic_bytes(trial: _Trial, layout: Layout, row_bytes: int, memory: int) -> int:
+    """With room for the next shuffle window, so that it is decoded while this one is in use."""
+    sizes, rows = trial.blocks.sizes[trial.wanted], np.diff(trial.blocks.block_of.edges)[trial.wanted]
+    one_window = min(trial.working_bytes, _heaviest(sizes, rows, layout.shuffle_window_rows))
+    two_windows = 2 * layout.shuffle_window_rows * row_bytes if layout.windowed else math.inf
+    most = max(two_windows, one_window, _MIN_BLOCKS * int(sizes.max(initial=0)))
+    return int(min(int(sizes.sum()), most, max(trial.working_bytes, min(memory // 2, 2 * trial.working_bytes))))
 
 
 def _try(
@@ -136,10 +146,14 @@ def _try(
         views = {name: group.layout.views[name] for name, route in own.items() if route == "cache"}
         arrays.append(cached_arrays(group.layout, views, math.inf if way.whole else block_rows[group.numbers].min()))
     blocks = CacheBlocks(table, groups, arrays, block_rows, long=way.whole, aligned=way.aligned)
+    return _with_blocks(routes, blocks, layout, whole=way.whole)
+
+
+def _with_blocks(routes: list[dict[str, Route]], blocks: CacheBlocks, layout: Layout, *, whole: bool) -> _Trial:
     edges = layout.block_of.edges
     wanted = np.unique(blocks.holding(edges[layout.blocks], edges[layout.blocks + 1]))
     sizes, rows = blocks.sizes[wanted], np.diff(blocks.block_of.edges)[wanted]
-    working_bytes = int(sizes.sum()) if way.whole else _heaviest(sizes, rows, layout.working_rows)
+    working_bytes = int(sizes.sum()) if whole else _heaviest(sizes, rows, layout.working_rows)
     return _Trial(routes, blocks, wanted, working_bytes)
 
 

@@ -87,16 +87,24 @@ class H5Source(StoredSource):
         if self.groups:
             check_keys(self._every_field, self.groups)
 
-    def __repr__(self) -> str:
+    def _arguments(self) -> dict[str, Any]:
+        plain = all(field == Field(name) for name, field in self.fields.items())
+        return {
+            "path": paths.as_given(self.path),
+            "fields": list(self.fields) if plain else self.fields,
+            "groups": self.groups and paths.as_given(self.groups),
+            "stride": None if self.stride == 1 else self.stride,
+            "concatenate": self.concatenate,
+        }
+
+    def recipe(self) -> str:
         label = self.label if isinstance(self.label, Field | None) else fingerprint_of(self.label)
         options = {"groups": self.groups, "stride": self.stride, "concatenate": self.concatenate, "label": label}
         given = [
             f"{name}={value}" for name, value in options.items() if value not in (None, False) and str(value) != "1"
         ]
+        given += [f"split_by={self.split_by}"] if isinstance(self.split_by, Field) else []
         return f"H5Source({', '.join([str(list(self.path)), str(self.fields), *given])})"
-
-    def recipe(self) -> str:
-        return repr(self) + (f" by {self.split_by}" if isinstance(self.split_by, Field) else "")
 
     @property
     def scan_cached(self) -> bool:  # type: ignore[override]

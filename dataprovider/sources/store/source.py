@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from dataprovider.array_types import Rows
-from dataprovider.errors import ConfigError, DataError, nearest
+from dataprovider.errors import ConfigError, DataError, nearest, shown
 from dataprovider.sources.labels import Labels
 from dataprovider.sources.source import LiveSource, Part, Ragged
 from dataprovider.sources.store import encoding, reservoir
@@ -25,7 +25,7 @@ class StoreSource(LiveSource):
     ) -> None:
         super().__init__(**common)
         if ragged not in (None, "pad", "list"):
-            raise ConfigError(f"ragged must be 'pad' or 'list', not {ragged!r}.")
+            raise ConfigError(f"ragged must be 'pad' or 'list', not {shown(ragged)}.")
         if self.split_by == "range":
             raise ConfigError(
                 "A store's samples come and go, so a stretch of them would move. Split by row or a Field."
@@ -33,6 +33,9 @@ class StoreSource(LiveSource):
         self._database, self._name, self._ragged, self.longest_first = database, name, ragged, bool(longest_first)
         self._owner = owner  # keeps a store in memory alive
         self._token = os.urandom(8).hex()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"samples": self._title, "ragged": self._ragged, "longest_first": self.longest_first}
 
     def recipe(self) -> str:
         return f"SampleStore({self._title!r}, {self._ragged}, {self.longest_first}, {self.label})"

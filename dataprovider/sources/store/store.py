@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from dataprovider.errors import ConfigError, DataError
+from dataprovider.errors import ConfigError, DataError, shown
 from dataprovider.files import paths
 from dataprovider.sources import items, values
 from dataprovider.sources.field import Field
@@ -37,9 +37,9 @@ class SampleStore:
         capacities: list[Any] = list(capacity.values()) if isinstance(capacity, Mapping) else [capacity]
         for each in capacities:
             if each is not None and (isinstance(each, bool) or not isinstance(each, numbers.Integral) or each < 1):
-                raise ConfigError(f"capacity must be a positive integer or {{name: capacity}}, not {capacity!r}.")
+                raise ConfigError(f"capacity must be a positive integer or {{name: capacity}}, not {shown(capacity)}.")
         if not isinstance(seed, int | np.integer):
-            raise ConfigError(f"seed must be an integer, not {seed!r}.")
+            raise ConfigError(f"seed must be an integer, not {shown(seed)}.")
         self._capacity, self._seed = capacity, int(seed)
         self._volatile = VolatileFolder() if folder is None else None
         self._database = Database(
@@ -47,6 +47,9 @@ class SampleStore:
         )
         with self._database.transaction(create=True):
             pass
+
+    def __repr__(self) -> str:
+        return f"SampleStore({'' if self._volatile else repr(str(self._database.path.parent))})"
 
     def add(self, name: str, samples: Iterable[Any] | Mapping[str, Any]) -> None:
         """Store all of `samples` or none. Once this returns, they survive any process being killed.
@@ -119,7 +122,7 @@ class SampleStore:
 
 def _check_name(name: str) -> str:
     if not isinstance(name, str) or not name:
-        raise ConfigError(f"A set's name must be a string, not {name!r}.")
+        raise ConfigError(f"A set's name must be a string, not {shown(name)}.")
     return name
 
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dataprovider.array_types import Array, Rows
-from dataprovider.errors import ConfigError, DataError, nearest
+from dataprovider.errors import ConfigError, DataError, nearest, shown
 from dataprovider.files import maps, paths
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources import items
@@ -63,15 +63,20 @@ class TextSource(Source):
     ) -> None:
         super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
         if parse is not None and not callable(parse):
-            raise ConfigError(f"parse must be a function, not {parse!r}.")
+            raise ConfigError(f"parse must be a function, not {shown(parse)}.")
         if not isinstance(header, bool) or not isinstance(label, str | None):
-            raise ConfigError(f"header must be True or False, and label a field's name, not {header!r} and {label!r}.")
+            raise ConfigError(
+                f"header must be True or False, and label a field's name, not {shown(header)} and {shown(label)}."
+            )
         try:
             "".encode(encoding)
         except (LookupError, TypeError):
             raise ConfigError(f"There is no encoding {encoding!r}. Try 'utf-8', 'latin-1' or 'cp1252'.") from None
         self.path, self.parse, self.header = paths.absolute(path), parse, header
         self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"path": paths.as_given(self.path), "parse": self.parse, "header": self.header}
 
     def recipe(self) -> str:
         return f"TextSource{list(self.path), fingerprint_of(self.parse), self.header, self.encoding, self.label}"
@@ -126,7 +131,7 @@ class TextSource(Source):
             made if type(made) is list else [] if made is None else [made] if isinstance(made, Mapping) else list(made)
         )
         if rows and not isinstance(rows[0], dict | Mapping):
-            raise TypeError(f"parse must return a list of dicts, not {made!r:.80}")
+            raise TypeError(f"parse must return a list of dicts, not {shown(made)}")
         return rows
 
     def join(self, parts: list[Part]) -> list[Part]:

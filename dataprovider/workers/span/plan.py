@@ -23,14 +23,16 @@ def plan_span(catalog: Catalog, contents: Contents, span: Span, *, fresh: bool, 
     rows, sizes, ahead = contents.order_of(span.stream).batches(span.epoch, span.first, span.count, fresh)
     ahead, edges = ahead if look_ahead else ahead[:0], contents.layout.block_of.edges
     starts, stops = edges[ahead], edges[ahead + 1]
-    blocks = _cache_blocks(catalog, contents, rows)
+    blocks = _cache_blocks(catalog, contents, rows, reweighed=span.stream.mix is not None)
     blocks_ahead = catalog.placement.blocks.holding(starts, stops) if len(ahead) else ahead
     return Planned(ReadRequest(rows, np.array(sizes), blocks, np.full(len(blocks), -1), blocks_ahead), (starts, stops))
 
 
-def _cache_blocks(catalog: Catalog, contents: Contents, rows: Rows) -> Rows:
+def _cache_blocks(catalog: Catalog, contents: Contents, rows: Rows, *, reweighed: bool) -> Rows:
     wanted, layout, rules = catalog.placement.wanted, catalog.placement.blocks, contents.rules
-    if not len(wanted) or (rules.shuffle and not rules.windowed and len(rows) > _ROWS_THAT_MISS_NO_BLOCK * len(wanted)):
+    if not catalog.placement.total_bytes:
+        return wanted
+    if rules.shuffle and not (rules.windowed or reweighed) and len(rows) > _ROWS_THAT_MISS_NO_BLOCK * len(wanted):
         return wanted
     blocks = layout.block_of(rows[rows < catalog.fixed.n_rows] if catalog.live else rows)
     if len(layout.sizes) > 16 * len(blocks):

@@ -1,5 +1,6 @@
 """The user's `process_function`, and the seeds of all that is random in a batch."""
 
+import inspect
 import os
 import random
 import sys
@@ -11,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from dataprovider.array_types import Array
-from dataprovider.config.options import Function, takes_rng
-from dataprovider.errors import WorkerError, blame
+from dataprovider.config.options import Function
+from dataprovider.errors import WorkerError, blame, shown
 from dataprovider.plan.permutation import derive
 from dataprovider.plan.stream import Stream
 from dataprovider.sources import items, values
@@ -23,8 +24,7 @@ os.register_at_fork(after_in_child=_globals_lock._at_fork_reinit)  # type: ignor
 
 def batch_key(stream: Stream, epoch: int, batch: int) -> int:
     """The seed of everything random in one batch."""
-    earlier = sum(steps for _, _, steps in stream.detour.history) if epoch == stream.detour.epoch else 0
-    return derive(stream.seed, "batch", epoch, stream.rank, earlier + batch)
+    return derive(stream.seed, "batch", epoch, stream.rank, stream.detour.steps_before(epoch) + batch)
 
 
 def seed_globals(key: int) -> None:
@@ -69,19 +69,28 @@ class Process:
     """A user's `process_function`, whose results are turned into named arrays."""
 
     def __init__(self, function: Function) -> None:
-        self._function, self._takes_rng = function, takes_rng(function)
-
-    def __call__(self, batch: dict[str, Any], key: int, where: str) -> dict[str, Array]:
         try:
-            result = self._function(batch, rng=np.random.default_rng(key)) if self._takes_rng else self._function(batch)
+            parameters = dict(inspect.signature(function).parameters)
+        except (TypeError, ValueError):  # built-in functions may have no signature
+            parameters = {}
+        self._function, self._takes_rng = function, "rng" in parameters
+        self._takes_epoch = "epoch" in list(parameters)[1:] and parameters["epoch"].default is inspect.Parameter.empty
+
+    def __call__(self, batch: dict[str, Any], key: int, epoch: int, number: int) -> dict[str, Array]:
+        extras: dict[str, Any] = {"epoch": epoch} if self._takes_epoch else {}
+        extras |= {"rng": np.random.default_rng(key)} if self._takes_rng else {}
+        try:
+            result = self._function(batch, **extras)
         except (Exception, SystemExit) as error:
-            raise blame(f"process_function, on {where},", error) from error
+            if isinstance(error, AttributeError) and error.obj is batch and error.name in batch:
+                error.add_note(f"process_function gets a dict. Write batch[{error.name!r}].")
+            raise blame(f"process_function, on batch {number} of epoch {epoch},", error) from error
         fields = items.members(
             (result,) if isinstance(result, np.ndarray) else tuple(result) if isinstance(result, list) else result
         )
         if fields is None:
-            raise WorkerError(f"process_function must return a dict or a sequence of arrays, not {result!r:.100}.")
-        return {name: _as_array(name, value) for name, value in fields.items()}
+            raise WorkerError(f"process_function must return a dict or a sequence of arrays, not {shown(result)}.")
+        return {name: _as_array(name, value) for name, value in items.flatten(fields).items()}
 
 
 def _as_array(name: object, value: Any) -> Array:

@@ -139,7 +139,7 @@ def _batches(
         if not catalog.seeded:  # or else the reading was the user's code too
             started = time.perf_counter()
         if tools.process:
-            batch = tools.process(batch, key, f"batch {span.first + index} of epoch {span.epoch}")
+            batch = tools.process(batch, key, span.epoch, span.first + index)
         done.user_seconds += time.perf_counter() - started
         yield batch
 

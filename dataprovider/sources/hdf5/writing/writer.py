@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
-from dataprovider.errors import ConfigError, DataError
+from dataprovider.errors import ConfigError, shown
 from dataprovider.files import paths
 from dataprovider.files.atomic import AtomicFile
-from dataprovider.sources import items
+
+if TYPE_CHECKING:
+    from dataprovider.sources.hdf5.writing.draft import Draft
 
 COMPRESSIONS = ("gzip", "lzf", "zstd")
 
@@ -22,6 +24,8 @@ class H5Writer:
         overwrite: Whether a file that exists may be replaced.
     """
 
+    _draft: "Draft | None" = None
+
     def __init__(
         self,
         path: paths.PathLike,
@@ -31,35 +35,53 @@ class H5Writer:
         overwrite: bool = False,
     ) -> None:
         if not isinstance(path, str | os.PathLike):
-            raise ConfigError(f"path must name one file, not {path!r}.")
+            raise ConfigError(f"path must name one file, not {shown(path)}.")
         if pre_write_function is not None and not callable(pre_write_function):
-            raise ConfigError(f"pre_write_function must be a function, not {pre_write_function!r}.")
+            raise ConfigError(f"pre_write_function must be a function, not {shown(pre_write_function)}.")
         if compression is not None and compression not in COMPRESSIONS:
-            raise ConfigError(f"compression must be one of {COMPRESSIONS} or None, not {compression!r}.")
+            raise ConfigError(f"compression must be one of {COMPRESSIONS} or None, not {shown(compression)}.")
         if not isinstance(overwrite, bool):
-            raise ConfigError(f"overwrite must be True or False, not {overwrite!r}.")
+            raise ConfigError(f"overwrite must be True or False, not {shown(overwrite)}.")
         (self.path,) = paths.absolute(path)
         self.pre_write_function, self.compression, self.overwrite = pre_write_function, compression, overwrite
 
+    def __repr__(self) -> str:
+        return f"H5Writer({self.path!r})"
+
     def write(self, batches: Iterable[Any]) -> int:
         """Save arrays, or batches, dicts or tuples of them, each with rows along its first axis. Returns the rows."""
-        from dataprovider.sources.hdf5.writing.columns import Table
+        with self:
+            for batch in batches:
+                self.append(batch)
+            return self.close()
 
-        with AtomicFile(self.path, self.overwrite) as file, Table(file, self.compression) as table:
-            for number, given in enumerate(batches):
-                if (batch := self.pre_write_function(given) if self.pre_write_function else given) is None:
-                    continue
-                if isinstance(batch, list) and any(
-                    getattr(each, "ndim", 0) or isinstance(each, dict) for each in batch
-                ):
-                    batch = tuple(batch)  # as a DataLoader yields them
-                fields = batch._asdict() if hasattr(batch, "_asdict") else items.members(batch)
-                try:
-                    table.append({"data": batch} if fields is None else items.flatten(fields))
-                except ValueError as error:
-                    raise DataError(f"{self.path} was not written. In batch {number:,}, {error}.") from None
-                file.check()
-        return table.n_rows
+    def __enter__(self) -> Self:
+        from dataprovider.sources.hdf5.writing.draft import Draft
+
+        if self._draft is None or self._draft.ended:
+            self._draft = Draft(self.path, self.overwrite, self.compression)
+        return self
+
+    def append(self, batch: Any) -> None:
+        """Add one batch. The file appears at `close()`, or when the `with` block ends without an exception."""
+        if self._draft is None:
+            self.__enter__()
+        assert self._draft
+        self._draft.append(self.pre_write_function(batch) if self.pre_write_function else batch)
+
+    def close(self) -> int:
+        """Complete the file, and return its rows. If nothing was begun, no file is made."""
+        return self._draft.finish() if self._draft else 0
+
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        elif self._draft:
+            self._draft.discard()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no part in a file that is being written."""
+        return {name: value for name, value in vars(self).items() if name != "_draft"}
 
     def check(self, inputs: Iterable[str]) -> None:
         """Raise what would make `write` fail, given the files that are being read."""

@@ -1,0 +1,1 @@
+"""The picture that `dataprovider preview` draws."""
