@@ -88,3 +88,10 @@ def test_a_store_of_version_1(tmp_path):
     (batch,) = dp.DataProvider(store.source("games"), batch_size=99, shuffle=False)
     assert batch.n.tolist() == json.loads((STORED / "store-1/kept.json").read_text())
     assert np.array_equal(batch.moves_length, batch.n % 5) and batch.name.tolist() == list(map(str, batch.n))
+
+
+def test_a_state_of_version_2_with_a_mix():
+    saved = json.loads((STORED / "states-2.json").read_text())
+    with dp.DataProvider.from_config(STORED / "config-1.toml", **saved["options"]) as provider:
+        provider.load_state_dict(saved["state"])
+        assert joined(provider, "n").tolist() == saved["rest"]

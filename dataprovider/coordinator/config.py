@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.identity import identity_of
@@ -27,7 +27,6 @@ class CoordinatorConfig:
     life: Life = "owned"
     n_writers: int = 0
     writers_batches: Callable[[], Iterable[object]] = tuple  # connects to this coordinator, in a writer's process
-    source_lines: dict[str, Any] = field(default_factory=dict)  # of code without a file, as `linecache` has them
     # Of a named service:
     name: str | None = None
     summary: dict[str, str] = field(default_factory=dict)

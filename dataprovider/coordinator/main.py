@@ -2,7 +2,6 @@
 
 import importlib
 import io
-import linecache
 import logging
 import os
 import resource
@@ -60,7 +59,6 @@ def main(owner_fd: int, config_fd: int, sources_fd: int, filters_fd: int, functi
     failure: DataProviderError | None = None
     try:
         config: CoordinatorConfig = shared_pickle.unpack(config_fd)
-        linecache.cache.update(config.source_lines)  # so that a traceback shows the lines of a notebook's cells
         listener = Listener(loop)
         home = runtime.Home(config.folder)
         if not home.claim(listener.listen):

@@ -7,7 +7,6 @@ It is a fresh interpreter and never a fork, so it inherits no CUDA state, thread
 import dataclasses
 import errno
 import json
-import linecache
 import os
 import socket
 import subprocess
@@ -156,7 +155,6 @@ def _config_of(recipe: Recipe, folder: Path, name: str | None, life: Life) -> Co
         life=life,
         n_writers=len(functions.writers),
         writers_batches=partial(batches_to_write, folder, resolve(recipe.shard) if functions.writers else (0, 1)),
-        source_lines={file: entry for file, entry in linecache.cache.copy().items() if entry[1:2] == (None,)},
         name=name,
         summary=recipe.summary() if name else {},
         config_file=recipe.config,

@@ -5,8 +5,7 @@ import pickle
 import struct
 from typing import Any
 
-import cloudpickle
-
+from dataprovider import pickling
 from dataprovider.memory import segment
 from dataprovider.memory.mapping import PAGE, Mapping
 
@@ -30,7 +29,7 @@ def pack(fd: int, value: object) -> None:
         end = start + data.nbytes
         return False
 
-    body = cloudpickle.dumps(value, protocol=5, buffer_callback=share)
+    body = pickling.dumps(value, protocol=5, buffer_callback=share)
     segment.write(fd, end, memoryview(pickle.dumps((spans, body)) + _FOOTER.pack(end)))
 
 
