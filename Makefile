@@ -4,7 +4,9 @@ INSTALL := $(BIN)/pip install --quiet
 # The frameworks need only torch's CPU build. Where the default index has a CUDA one, choose another with, for example,
 # TORCH='torch --index-url https://download.pytorch.org/whl/cpu'.
 TORCH ?= torch==2.13.0
-BENCHMARKS := compare shapes overheads other_sources sharing scale endurance
+# Installs the S3 server for `make test-all`. mamba and conda will do too.
+CONDA ?= micromamba
+BENCHMARKS := compare shapes remote ray_actors overheads other_sources sharing scale endurance
 
 .PHONY: demo test test-all test-tensorflow test-oldest lint bench clean
 
@@ -14,7 +16,7 @@ demo: .venv/core
 test: .venv/test
 	$(BIN)/pytest -n 3 --dist worksteal
 
-test-all: .venv/test .venv/frameworks
+test-all: .venv/test .venv/frameworks .venv/s3/bin/weed
 	REQUIRE_FRAMEWORKS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 # These two have an environment of their own, since they need other versions of h5py.
@@ -58,5 +60,8 @@ clean:
 	touch $@
 
 .venv/frameworks: .venv/torch
-	$(INSTALL) --editable '.[accelerate,formats,lightning,keras,jax,ray]'
+	$(INSTALL) --editable '.[accelerate,formats,lightning,keras,jax,ray]' s3fs
 	touch $@
+
+.venv/s3/bin/weed: | .venv/core
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv/s3 --override-channels --channel conda-forge seaweedfs

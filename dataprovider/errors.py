@@ -10,10 +10,14 @@ from typing import Any
 
 _MAX_CAUSES, _MAX_EXAMPLES, _MAX_EXAMPLE_CHARACTERS = 16, 3, 2500
 _PARTICULARS = re.compile(r"(?<!\S)(/|\w+://)\S+|(?<=')[^' ]*/|\d[\d,.]*")  # paths, groups and numbers
+_SECRETS = re.compile(r"(?<=://)[^/?\s]*@|\?[^\s'\"]*=[^\s'\"]*")  # of a URL: its user and its query
 _QUOTED = re.compile(r"'[^']*'")
 
 
 class _Short(reprlib.Repr):
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(without_secrets(text), level)
+
     def repr_function(self, function: Callable[..., object], level: int) -> str:
         return function.__qualname__
 
@@ -71,7 +75,11 @@ def some(items: Sequence[object], most: int = 8) -> str:
 
 def shown(value: object) -> str:
     """An argument, which may be huge."""
-    return clipped(_SHORT.repr(value), 200)
+    return clipped(without_secrets(_SHORT.repr(value)), 200)
+
+
+def without_secrets(text: str) -> str:
+    return _SECRETS.sub("", text) if ":/" in text else text
 
 
 def clipped(text: str, most: int) -> str:

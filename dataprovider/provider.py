@@ -1,6 +1,7 @@
 """`DataProvider`: a coordinator of this job's own, and its handles."""
 
 import dataclasses
+import importlib.util
 import inspect
 import os
 import threading
@@ -11,6 +12,7 @@ from typing import Any, Literal, Self
 
 import cloudpickle
 
+from dataprovider import pickling
 from dataprovider.comm.driver import CommDriver
 from dataprovider.config import launcher, options, specifications, toml
 from dataprovider.config.recipe import Recipe
@@ -68,6 +70,8 @@ class DataProvider(GeneratorHandle):
         read_multiplier: int | Auto = "auto",
         n_buckets: int | Auto = "auto",
         cache_size: int | str = "auto",
+        disk_cache: PathLike | None = None,
+        disk_cache_size: int | str | None = None,
         comm_driver: Literal["queue", "zmq"] | CommDriver = "queue",
         n_generators: int = 1,
         worker_init_function: Function | None = None,
@@ -111,7 +115,9 @@ class DataProvider(GeneratorHandle):
                 for position in self._positions:
                     position.reopen(open_feed, self._coordinator)
                 while len(self._positions) < self._recipe.options.n_generators:
-                    self._positions.append(Position(open_feed, self._recipe.shard, keep_alive=self._coordinator))
+                    shard, is_for_ray = self._recipe.shard, self._recipe.functions.initialise_late
+                    position = Position(open_feed, shard, keep_alive=self._coordinator, prefetches=not is_for_ray)
+                    self._positions.append(position)
                     self._handles.append(GeneratorHandle(self._positions[-1], self._delivery))
                 for text in self._positions[0].info.warnings if is_first_start else ():
                     warn(text)
@@ -160,6 +166,35 @@ class DataProvider(GeneratorHandle):
         if len(self._handles) < self._recipe.options.n_generators:
             self.start()
         return list(self._handles)
+
+    def ray(self, n_actors: int, **actor_options: Any) -> GeneratorHandle:
+        """The same stream and position, with `process_function` and `worker_init_function` run in Ray actors.
+
+        Args:
+            actor_options: Ray's own, such as `num_cpus` or `resources`. By default each actor takes one CPU.
+        """
+        recipe, functions = self._recipe, self._recipe.functions
+        n_actors = options.whole("n_actors", n_actors)
+        if importlib.util.find_spec("ray") is None:
+            raise ConfigError("ray() needs Ray. Run `pip install ray`, or install the extra 'ray'.")
+        from dataprovider.integrations.ray.actors import Settings
+        from dataprovider.integrations.ray.handle import RayHandle
+
+        if functions.process_function is None:
+            return self  # the actors would have nothing to do
+        with sending("process_function or worker_init_function"):
+            pickled = pickling.dumps((functions.process_function, functions.worker_init_function))
+        self._recipe = dataclasses.replace(recipe, functions=dataclasses.replace(functions, initialise_late=True))
+        for position in self._positions[:1]:
+            position.prefetches = False
+        settings = Settings(
+            n_actors=n_actors,
+            actor_options=actor_options,
+            functions=pickled,
+            import_path=recipe.import_path,
+            timeout=recipe.options.worker_timeout,
+        )
+        return RayHandle(self, settings)
 
     @property
     def _position(self) -> Position:

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from dataprovider import DataProvider
 from dataprovider.cli import main
+from tests.web_server import WebServer
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -24,6 +25,7 @@ def isolated(monkeypatch):
     runtime = os.path.join(folder, "run")
     monkeypatch.setenv("DATAPROVIDER_RUNTIME_DIR", runtime)
     monkeypatch.setenv("XDG_CACHE_HOME", os.path.join(folder, "cache"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     yield runtime
     if left := started_with(runtime):
         gc.collect()
@@ -64,3 +66,9 @@ def suggested(tmp_path):
         return result.stdout, DataProvider.from_config(config, batch_size=1 << 16, shuffle=False, n_readers=0)[0]
 
     return run
+
+
+@pytest.fixture
+def web(tmp_path):
+    with WebServer(tmp_path) as server:
+        yield server

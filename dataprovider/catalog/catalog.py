@@ -10,6 +10,7 @@ from dataprovider.catalog.contents import Contents, Overlay
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.part_table import PartTable
 from dataprovider.catalog.placement.choice import place
+from dataprovider.comm.messages import Traffic
 from dataprovider.errors import ConfigError, DataError, combined, some
 from dataprovider.sources import disagreement
 from dataprovider.sources.labels import ClassName, NoClass
@@ -23,6 +24,7 @@ class Found:
     parts: list[Part]
     source_of: list[int]  # for each part
     filters: dict[int, Mask] = field(default_factory=dict)  # by part
+    traffic: Traffic = field(default_factory=Traffic)
 
 
 def classes_of(sources: Sequence[Source], found: Found, options: CatalogOptions) -> Classes:
@@ -53,6 +55,7 @@ class Catalog:
         self.options, self.classes = options, classes_of(sources, found, options)
         self.live = [number for number, source in enumerate(sources) if isinstance(source, LiveSource)]
         self.seeded = any(source.seeded for source in sources)
+        self.has_urls, self.scan_traffic = any(source._has_urls for source in sources), found.traffic
         self.longest_first = any(source.longest_first for source in sources)
         self.prefetches = any(type(source).prefetch is not Source.prefetch for source in sources)
         filled = [(sources[n], part) for n, part in zip(found.source_of, found.parts, strict=True) if part.n_rows]

@@ -17,6 +17,7 @@ from dataprovider.catalog.contents import Overlay
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.parallel import Progress, run_all
 from dataprovider.catalog.scan_cache import ScanCache
+from dataprovider.comm.messages import Traffic
 from dataprovider.errors import DataProviderError, WorkerError, blame, combined
 from dataprovider.files.resources import Resources
 from dataprovider.sources import disagreement
@@ -43,6 +44,7 @@ class Scan:
         self._sources, self._resources = sources, resources
         self._run_all = partial(run_all, cpus=cpus, progress=progress, before_fork=resources.close_files)
         self._errors: list[DataProviderError] = []
+        self._traffic = Traffic()
         for source in sources:
             source.use(resources)
 
@@ -73,11 +75,16 @@ class Scan:
                 found.filters = self._filter_masks(found, filters, options)
         finally:
             self._resources.close_files()
+        self._traffic.add(self._resources.network.end_task())
+        found.traffic = self._traffic
         return Catalog(self._sources, found, options, memory or machine.memory())
 
     def _run(self, work: Callable[..., Sequence[T]], jobs: Sequence[tuple[Any, ...]]) -> list[Sequence[T]]:
         """Each job starts with its source. One that fails gives nothing, and its error is kept for later."""
-        results = self._run_all(lambda index: _attempt(work, *jobs[index]), len(jobs))
+        end_task, results = self._resources.network.end_task, []
+        for result, traffic in self._run_all(lambda index: (_attempt(work, *jobs[index]), end_task()), len(jobs)):
+            results.append(result)
+            self._traffic.add(traffic)
         self._errors += [result for result in results if isinstance(result, DataProviderError)]
         return [[] if isinstance(result, DataProviderError) else result for result in results]
 
@@ -111,7 +118,7 @@ class Scan:
         return source_of, parts
 
     def _scan_items(self, items: list[tuple[int, Any]], cache: ScanCache) -> list[list[Part]]:
-        known = [cache.get(number, item) for number, item in items]
+        known = cache.get_all(items)
         todo = {at: (self._sources[number], item) for at, (number, item) in enumerate(items) if known[at] is None}
         divided = self._run(lambda source, item: source.divide(item), list(todo.values()))
         pieces = [(todo[at][0], piece) for at, own in zip(todo, divided, strict=True) for piece in own]

@@ -17,12 +17,11 @@ import msgspec
 from dataprovider import machine
 from dataprovider.errors import DataError
 from dataprovider.files import maps
-from dataprovider.files.stamps import Stamp
 from dataprovider.sources import records
 from dataprovider.sources.source import Part, Source
 from dataprovider.version import __version__
 
-_FORMAT = 3
+_FORMAT = 4
 _WORTH_SECONDS = 0.25  # a quicker scan leaves nothing behind
 _WORTH_PARTS = 100
 _MAX_FILES = 64
@@ -47,19 +46,36 @@ class ScanCache:
     def _name(self, number: int, item: Any) -> str:
         return f"{number}:{item!r}"
 
-    def get(self, number: int, item: Any) -> list[Part] | None:
-        if not self._sources[number].scan_cached or (raw := self._stored.get(name := self._name(number, item))) is None:
-            return None
+    def get_all(self, items: Sequence[tuple[int, Any]]) -> list[list[Part] | None]:
+        """For each source's number and item, the parts if they are still true."""
+        known = [self._decoded(number, item) for number, item in items]
+        remote: dict[int, list[str]] = {}
+        for (number, _), parts in zip(items, known, strict=True):
+            remote.setdefault(number, []).extend(s.path for part in parts or () for s in part.stamps if s.is_remote)
+        for number, names in remote.items():
+            self._sources[number]._access.look_at(names)
+        return [
+            parts if parts and self._confirm(*item, parts) else None for item, parts in zip(items, known, strict=True)
+        ]
+
+    def _decoded(self, number: int, item: Any) -> list[Part] | None:
+        if self._sources[number].scan_cached and (raw := self._stored.get(self._name(number, item))) is not None:
+            with suppress(msgspec.DecodeError):
+                parts: list[Part] = _decode(raw)
+                return parts
+        return None
+
+    def _confirm(self, number: int, item: Any, parts: list[Part]) -> bool:
+        access, stamps = self._sources[number]._access, {each for part in parts for each in part.stamps}
         try:
-            parts: list[Part] = _decode(raw)
-            if any(Stamp.of(stamp.path) != stamp for stamp in {each for part in parts for each in part.stamps}):
-                return None
-            if any(os.path.exists(path) for part in parts for path in part.absent):
-                return None
-        except (msgspec.DecodeError, DataError):
-            return None
-        self._current[name] = raw
-        return parts
+            if any(stamp.version == "" or access.stamp_of(stamp.path) != stamp for stamp in stamps):
+                return False
+            if any(access.exists(path) for part in parts for path in part.absent):
+                return False
+        except DataError:
+            return False
+        self._current[self._name(number, item)] = self._stored[self._name(number, item)]
+        return True
 
     def put(self, number: int, item: Any, parts: list[Part]) -> None:
         if self._sources[number].scan_cached and parts:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from dataprovider.cli.given import provider_for
-from dataprovider.errors import ConfigError
+from dataprovider.errors import ConfigError, without_secrets
 from dataprovider.files.atomic import AtomicFile
 from dataprovider.text import printable
 
@@ -27,5 +27,5 @@ def preview(file_or_config: str, out: str, fields: Sequence[str]) -> None:
 
     alone: dict[str, Any] = dict(n_readers=0, n_generators=1, writers=(), delivery_function=None, max_batches=None)
     with AtomicFile(out, overwrite=True) as file, provider_for(file_or_config, fields, **alone) as provider:
-        figure.draw(sample.take(provider), printable(file_or_config)).savefig(file, format="png")
+        figure.draw(sample.take(provider), printable(without_secrets(file_or_config))).savefig(file, format="png")
     click.echo(printable(f"Wrote {out}."))

@@ -77,6 +77,8 @@ def _one(s: Statistics, as_json: bool) -> str:
         f"Time: planning {s.planning_seconds:,.1f} s, reading {s.reading_seconds:,.1f} s, decoding "
         f"{s.decoding_seconds:,.1f} s, user functions {s.user_function_seconds:,.1f} s\n"
         f"Cache: {format_size(s.cache_bytes)}, {s.cache_hits:,} hits, {s.cache_misses:,} misses\n"
+        f"Network: {format_size(s.bytes_fetched)} in {s.requests:,} requests, {s.retries:,} retries, "
+        f"{s.network_seconds:,.1f} s of waiting\n"
         f"Buckets: {s.n_buckets} of {format_size(s.bucket_bytes)}. Restarts: {s.restarts}",
         s.bottleneck,
     ]

@@ -159,6 +159,21 @@ class Working(Message):
     what: str
 
 
+class Traffic(Struct, array_like=True, gc=False):
+    """With the servers of remote files."""
+
+    bytes_fetched: int = 0
+    requests: int = 0
+    retries: int = 0
+    seconds: float = 0  # of waiting for them
+
+    def add(self, other: "Traffic") -> None:
+        self.bytes_fetched += other.bytes_fetched
+        self.requests += other.requests
+        self.retries += other.retries
+        self.seconds += other.seconds
+
+
 class Done(Message):
     """The oldest task is over."""
 
@@ -171,6 +186,7 @@ class Done(Message):
     size: int = 0  # its bytes
     failure: Failure | None = None
     failed_blocks: list[int] = []
+    traffic: Traffic | None = None
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -47,3 +47,7 @@ class Statistics(Struct, frozen=True):
     n_buckets: int
     bucket_bytes: int
     cache_bytes: int
+    network_seconds: float = 0
+    bytes_fetched: int = 0
+    requests: int = 0
+    retries: int = 0

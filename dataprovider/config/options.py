@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -12,6 +13,8 @@ from dataprovider.catalog.options import CatalogOptions
 from dataprovider.comm import drivers
 from dataprovider.comm.driver import CommDriver
 from dataprovider.errors import ConfigError, nearest, shown
+from dataprovider.files import paths
+from dataprovider.files.remote.disk_cache import DiskCache
 from dataprovider.sizes import parse_size
 from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.labels import ClassName
@@ -36,6 +39,11 @@ class Options(CatalogOptions):
     comm_driver: str | CommDriver = "queue"
     n_generators: int = 1
     worker_timeout: float | None = 600
+    disk_cache: str | None = None
+    disk_cache_size: int | None = None
+
+    def open_disk_cache(self) -> DiskCache | None:
+        return DiskCache(self.disk_cache, self.disk_cache_size) if self.disk_cache else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +55,14 @@ class Functions:
     delivery_function: Function | None = None
     worker_init_function: Function | None = None
     writers: tuple[H5Writer, ...] = ()
+    initialise_late: bool = False  # only once a reader is to run `process_function`, which it may never be
 
 
 def check(given: Mapping[str, Any]) -> tuple[Options, Functions]:
     for name in given:
         if name not in _CHECKS:
-            raise ConfigError(f"There is no option {name!r}. {nearest(name, NAMES)}")
+            offer = "It is an argument of each source." if name == "storage_options" else nearest(name, NAMES)
+            raise ConfigError(f"There is no option {name!r}. {offer}")
     if given.get("batch_size") is None:
         raise ConfigError("batch_size is required: the rows in a batch, for each rank.")
     values = {name: _CHECKS[name](name, value) for name, value in given.items()}
@@ -61,6 +71,8 @@ def check(given: Mapping[str, Any]) -> tuple[Options, Functions]:
     if options.n_readers == 0 and (functions.writers or options.n_generators > 1):
         others = "writers" if functions.writers else "n_generators above 1"
         raise ConfigError(f"n_readers=0 starts no process, so it cannot serve {others}. Leave one of the two out.")
+    if options.disk_cache_size and not options.disk_cache:
+        raise ConfigError("disk_cache_size is the bound of disk_cache, so give that folder too.")
     return options, functions
 
 
@@ -163,6 +175,12 @@ def _seconds(name: str, value: Any) -> float | None:
     return None if value == math.inf else float(value)
 
 
+def _folder(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ConfigError(f"{name} must be a folder, not {shown(value)}.")
+    return paths.to_write(value, name)
+
+
 def _optional(inner: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
     return lambda name, value: None if value is None else inner(name, value)
 
@@ -190,6 +208,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "read_multiplier": _auto(1 << 20),
     "n_buckets": _auto(_MAX_BUCKETS),
     "cache_size": lambda name, value: None if _is(value, "auto") else _size("auto")(name, value),
+    "disk_cache": _optional(_folder),
+    "disk_cache_size": _optional(lambda name, value: None if _is(value, "auto") else _size("auto")(name, value)),
     "comm_driver": _driver,
     "n_generators": lambda name, value: whole(name, value, 1, _MAX_WORKERS),
     "worker_init_function": function,

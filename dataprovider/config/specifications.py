@@ -6,7 +6,7 @@ from typing import Any
 
 from dataprovider.config import options
 from dataprovider.errors import ConfigError, shown
-from dataprovider.sources.arrays import ArraySource
+from dataprovider.sources.arrays import ArraySource, is_npy
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import Source
@@ -43,12 +43,14 @@ def _source_for(path: Any, datasets: Any, class_name: Any) -> Source:
         return H5Source(path, datasets, class_name=class_name)
     if datasets is None or callable(datasets):
         return TextSource(path, datasets, class_name=class_name)
-    name = _one_name(datasets, f"{path} is read line by line, so it takes a parse function, or one name for the line")
+    name = _one_name(
+        datasets, f"{shown(path)} is read line by line, so it takes a parse function, or one name for the line"
+    )
     return TextSource(path, lambda line: [{name: line}], class_name=class_name)
 
 
 def one_array(path: Any, names: Any) -> dict[str, Any]:
-    return {_one_name(names, f"{path} holds one array, so it takes one name for that"): path}
+    return {_one_name(names, f"{shown(path)} holds one array, so it takes one name for that"): path}
 
 
 def _one_name(given: Any, rule: str) -> str:
@@ -61,7 +63,7 @@ def _one_name(given: Any, rule: str) -> str:
 def kind_of(path: Any) -> str:
     """The kind of source that a file's name suggests."""
     name = str(path[0] if isinstance(path, list | tuple) and path else path)
-    return "array" if name.endswith(".npy") else "text" if is_text(name) else "hdf5"
+    return "array" if is_npy(name) else "text" if is_text(name) else "hdf5"
 
 
 def add_weight(weights: dict[ClassName, float], class_name: ClassName | None, weight: Any) -> None:

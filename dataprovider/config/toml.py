@@ -18,6 +18,7 @@ from dataprovider.config import options, specifications
 from dataprovider.config.modules import import_beside
 from dataprovider.errors import ConfigError, nearest, shown
 from dataprovider.files.paths import PathLike
+from dataprovider.files.urls import is_url
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.dataset import DatasetSource
 from dataprovider.sources.field import Field
@@ -108,6 +109,8 @@ class _Reader:
                 table[key] = {name: self._named(key, each) for name, each in value.items()}
             elif key.endswith("_function"):
                 table[key] = self._named(key, value)
+            elif key == "disk_cache":
+                table[key] = self._path(value)
             elif key == "writers":
                 if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
                     raise ConfigError("it needs one [[writers]] table for each writer, with double brackets.")
@@ -169,7 +172,8 @@ class _Reader:
     def _path(self, value: Any) -> Any:
         if isinstance(value, list):
             return [self._path(each) for each in value]
-        return self._folder / os.path.expanduser(value) if isinstance(value, str) and value else value
+        is_local = isinstance(value, str) and value and not is_url(value)
+        return self._folder / os.path.expanduser(value) if is_local else value
 
     def _names_a_function(self, text: str) -> bool:
         """Where a dataset's name may stand as well, which can have a colon too."""

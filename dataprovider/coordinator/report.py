@@ -94,6 +94,11 @@ def _bottleneck(
     cpus = machine.cpus()
     more = f"raise n_readers (now {sizing.n_readers})" if sizing.n_readers < cpus else "give n_readers more CPUs"
     reading = totals.reading_seconds + totals.decoding_seconds + totals.user_function_seconds
+    if totals.network_seconds > reading:
+        return (
+            "The bottleneck is the network: set disk_cache, so that each byte is fetched once, or raise n_readers (now "
+            f"{sizing.n_readers}) for more requests at once."
+        )
     if totals.planning_seconds / sizing.n_fillers > reading / sizing.n_readers:
         return f"The bottleneck is planning: raise n_fillers (now {sizing.n_fillers}) or read_multiplier."
     if totals.user_function_seconds > max(totals.reading_seconds, totals.decoding_seconds):

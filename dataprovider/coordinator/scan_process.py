@@ -21,6 +21,7 @@ from dataprovider.memory import segment, shared_pickle
 from dataprovider.workers.context import load
 
 _PROGRESS_SECONDS = 0.1
+_REMOTE_PROCESSES = 32  # they mostly wait, and HDF5 lets only one thread of each do so
 
 
 def scan_in_child(
@@ -94,10 +95,12 @@ def _scan(
             line.sendall(control.frame(control.Scanning(done, total)))
 
     gc.set_threshold(100_000)  # with many parts, collecting would take as long as the scan
-    resources = Resources(scratch, (os.getppid(), ""))
+    resources = Resources(scratch, (os.getppid(), ""), config.options.open_disk_cache())
     found: Catalog | Failure
     try:
-        scan = Scan(load(sources, "the sources"), resources, cpus=machine.cpus(), progress=progress)
+        loaded = load(sources, "the sources")
+        cpus = max(machine.cpus(), _REMOTE_PROCESSES * any(source._has_urls for source in loaded))
+        scan = Scan(loaded, resources, cpus=cpus, progress=progress)
         found = scan.catalog(
             config.options,
             load(filters, "filter_function"),

@@ -54,8 +54,9 @@ class Server:
         )
         cache_policy = CachePolicy(catalog.placement.blocks.sizes, sizes) if sizes.cache.total else None
         self._scheduler = Scheduler(sizes, cache_policy, config.expects_company)
+        self._scheduler.totals.add_traffic(catalog.scan_traffic)
         self._channels = Channels(loop, drivers.resolve(options.comm_driver), home)
-        context = Context(catalog, self._segments, sizes.cache.most, config.folder)
+        context = Context(catalog, self._segments, sizes.cache.most, config.folder, options.open_disk_cache())
         self._supervisor = Supervisor(context, self._scheduler, self._channels)
         self._writers = Writers(context, config.writers_batches)
         self._warned = False

@@ -2,7 +2,7 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from dataprovider import machine
@@ -25,7 +25,7 @@ def budget() -> int:
 
 
 def can_map(file: Stamp) -> bool:
-    return file.size <= budget()
+    return not file.is_remote and file.size <= budget()
 
 
 class FileMaps:
@@ -72,12 +72,13 @@ def read_exactly(path: str, offset: int, out: Array) -> None:
             target, offset = target[count:], offset + count
 
 
-def read_ahead(path: str, offset: int, size: int) -> None:
-    """Have the system fetch these bytes from the disk, without waiting for them."""
+def read_ahead(path: str, ranges: Iterable[tuple[int, int]]) -> None:
+    """Have the system fetch the bytes from each start to its stop from the disk, without waiting for them."""
     if hasattr(os, "posix_fadvise"):
         with opened(path) as fd:
-            for start in range(offset, offset + size, _ADVICE_STEP):
-                os.posix_fadvise(fd, start, min(_ADVICE_STEP, offset + size - start), os.POSIX_FADV_WILLNEED)
+            for first, stop in ranges:
+                for start in range(first, stop, _ADVICE_STEP):
+                    os.posix_fadvise(fd, start, min(_ADVICE_STEP, stop - start), os.POSIX_FADV_WILLNEED)
 
 
 @contextmanager

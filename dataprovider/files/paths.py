@@ -1,4 +1,4 @@
-"""Files from what users write: a name, a glob, a folder, or a list of them."""
+"""Files from what users write: a name, a glob, a folder, a URL, or a list of them."""
 
 import glob
 import os
@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from dataprovider.errors import ConfigError, combined, nearest, shown
+from dataprovider.errors import ConfigError, nearest, shown
+from dataprovider.files.urls import Url, is_url
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Sequence[PathLike]
@@ -28,7 +29,20 @@ def absolute(paths: Paths, option: str = "path") -> tuple[str, ...]:
         names = []
     if not names or not all(name and "\0" not in name for name in names):
         raise ConfigError(f"{option} must be a file, a glob, a folder or a list of them, not {shown(paths)}.")
-    return tuple(str(Path(os.path.expanduser(name)).absolute()) for name in names)
+    return tuple(map(_absolute, names))
+
+
+def _absolute(name: str) -> str:
+    if is_url(name) and not name.startswith("file://"):
+        return name if isinstance(name, Url) else Url.of(name)
+    return str(Path(os.path.expanduser(name.removeprefix("file://"))).absolute())
+
+
+def to_write(path: PathLike, option: str) -> str:
+    (own,) = absolute(path, option)
+    if is_url(own):
+        raise ConfigError(f"{option} is written to, so it must be local, and not {own}.")
+    return own
 
 
 def as_given(names: Sequence[str]) -> str | list[str]:
@@ -44,19 +58,19 @@ def is_pattern(name: str) -> bool:
     return any(mark in name for mark in "*?[")
 
 
-def expand(paths: Sequence[str], belongs: Callable[[str], bool]) -> list[str]:
-    """Every file meant, once, whatever names lead to it. `belongs` picks among the files of a folder."""
-    return [file for (file,) in pair_up([list_names(paths, belongs)])]
+def distinct(names: list[str]) -> list[str]:
+    """Every file once, whatever names lead to it."""
+    return [file for (file,) in pair_up([names])]
 
 
 def pair_up(columns: Sequence[list[str]]) -> list[tuple[str, ...]]:
     """Files that go together in order, each such set once. Raises `ValueError` if their numbers differ."""
     if len(set(map(len, columns))) > 1:
-        columns = [expand(names, bool) for names in columns]
-    distinct: dict[tuple[object, ...], tuple[str, ...]] = {}
+        columns = [distinct(names) for names in columns]
+    sets: dict[tuple[object, ...], tuple[str, ...]] = {}
     for files in zip(*columns, strict=True):
-        distinct.setdefault(tuple(map(_identity, files)), files)
-    return list(distinct.values())
+        sets.setdefault(tuple(map(_identity, files)), files)
+    return list(sets.values())
 
 
 def _identity(path: str) -> object:
@@ -68,30 +82,25 @@ def _identity(path: str) -> object:
     return (found.st_dev, found.st_ino or os.path.realpath(path), found.st_size, found.st_mtime_ns)
 
 
-def list_names(paths: Sequence[str], belongs: Callable[[str], bool]) -> list[str]:
-    """Every name meant, once."""
-    files, errors = [], []
-    for path in paths:
-        if os.path.isdir(path):
-            found = [each for each in _matches(path, "*") if belongs(each)]
-            problem = f"The folder {path} holds no file of this kind. For its subfolders, use a glob with '**'."
-        elif os.path.exists(path):
-            found, problem = [path], ""
-        else:
-            # Folders that exist are taken literally, even with brackets in their names.
-            root = next(parent for parent in Path(path).parents if os.path.isdir(parent))
-            rest = Path(path).relative_to(root)
-            found = _matches(str(root), str(rest)) or _matches(str(root), str(rest).replace("[", "[[]"))
-            problem = "" if found else _missing(path, root, rest)
-        files += found
-        if not found:
-            errors.append(ConfigError(problem))
-    if errors:
-        raise combined(errors)
-    for file in files:
+def matches(path: str, belongs: Callable[[str], bool]) -> list[str]:
+    """The local files that one path means. `belongs` picks among the files of a folder."""
+    if os.path.isdir(path):
+        found = [each for each in _matches(path, "*") if belongs(each)]
+        problem = f"The folder {path} holds no file of this kind. For its subfolders, use a glob with '**'."
+    elif os.path.exists(path):
+        found, problem = [path], ""
+    else:
+        # Folders that exist are taken literally, even with brackets in their names.
+        root = next(parent for parent in Path(path).parents if os.path.isdir(parent))
+        rest = Path(path).relative_to(root)
+        found = _matches(str(root), str(rest)) or _matches(str(root), str(rest).replace("[", "[[]"))
+        problem = "" if found else _missing(path, root, rest)
+    if not found:
+        raise ConfigError(problem)
+    for file in found:
         if file != file.encode(errors="replace").decode():
             raise ConfigError(f"The path {file!r} is not valid UTF-8. Rename it.")
-    return list(dict.fromkeys(files))
+    return found
 
 
 def _matches(root: str, pattern: str) -> list[str]:

@@ -4,7 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from dataprovider.files.access import FileAccess
 from dataprovider.files.maps import FileMaps
+from dataprovider.files.remote.disk_cache import DiskCache
+from dataprovider.files.remote.network import Network
+from dataprovider.files.remote.options import StorageOptions
 
 
 class Pool(Protocol):
@@ -20,20 +24,29 @@ class Resources:
     Args:
         scratch: The descriptor of the provider's scratch file.
         owner: The process that lives as long as the provider does, and what tells the provider from others in it.
+        disk_cache: Where fetched bytes are kept.
     """
 
-    def __init__(self, scratch: int | None = None, owner: tuple[int, str] | None = None) -> None:
+    def __init__(
+        self, scratch: int | None = None, owner: tuple[int, str] | None = None, disk_cache: DiskCache | None = None
+    ) -> None:
         self.scratch, self.owner = scratch, owner or (os.getpid(), os.urandom(8).hex())
-        self.maps = FileMaps()
+        self.maps, self.network = FileMaps(), Network(disk_cache)
+        self._accesses: list[FileAccess] = []
         self.n_files = 1
         """How many files the scan has found, which share what it may keep of them."""
         self._pools: dict[Any, Any] = {}
 
-    def pool(self, kind: Callable[[FileMaps], P]) -> P:
+    def access(self, options: StorageOptions) -> FileAccess:
+        if (found := next((each for each in self._accesses if each.options == options), None)) is None:
+            self._accesses.append(found := FileAccess(self.maps, self.network, options))
+        return found
+
+    def pool(self, kind: Callable[[FileAccess], P], access: FileAccess) -> P:
         """This process's one pool of a format's open files."""
-        if kind not in self._pools:
-            self._pools[kind] = kind(self.maps)
-        found: P = self._pools[kind]
+        if (kind, access) not in self._pools:
+            self._pools[kind, access] = kind(access)
+        found: P = self._pools[kind, access]
         return found
 
     def close_files(self) -> None:

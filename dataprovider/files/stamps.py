@@ -14,6 +14,11 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
     modified: int
     inode: int
     changed: int  # also moved by chmod and ln, so it drops an index but does not stop a run
+    version: str | None = None  # of a remote file, in place of the last three; empty if its server tells of none
+
+    @property
+    def is_remote(self) -> bool:
+        return self.version is not None
 
     @classmethod
     def of(cls, path: str) -> "Stamp":
@@ -25,8 +30,13 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
 
 
 def check(stamps: Iterable[Stamp]) -> None:
-    """Call this after reading, so that rows from a file that has changed are never delivered."""
+    """Call this after reading, so that rows from a file that has changed are never delivered.
+
+    A remote file is checked with each answer of its server instead.
+    """
     for stamp in stamps:
+        if stamp.is_remote:
+            continue
         try:
             now = os.stat(stamp.path)
         except OSError as error:
@@ -38,4 +48,8 @@ def check(stamps: Iterable[Stamp]) -> None:
                 what = "was changed or truncated"
             else:
                 continue
-        raise DataError(f"{stamp.path} {what} while it was in use. Start the provider again to read it as it is now.")
+        raise changed(stamp.path, what)
+
+
+def changed(path: str, what: str = "was replaced") -> DataError:
+    return DataError(f"{path} {what} while it was in use. Start the provider again to read it as it is now.")

@@ -13,7 +13,7 @@ from dataprovider.config.options import NAMES, whole
 from dataprovider.errors import ConfigError
 from dataprovider.generator import class_mix, display
 from dataprovider.generator.batch import Batch
-from dataprovider.generator.position import Position
+from dataprovider.generator.position import Position, Relay
 from dataprovider.generator.sampler import Sampler
 
 UNKNOWN = object()
@@ -34,6 +34,10 @@ class GeneratorHandle:
     @property
     def _position(self) -> Position:
         return self._own_position
+
+    @property
+    def _relay(self) -> Relay:
+        return None
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Options are fixed, and an assignment that looks like a change would be ignored."""
@@ -59,7 +63,7 @@ class GeneratorHandle:
         return batch if self._delivery is None else self._delivery(batch)
 
     def _take(self, position: Position) -> Any:
-        batch = self._deliver(position.fetch())
+        batch = self._deliver(position.fetch(self._relay))
         position.step()
         return batch
 
@@ -110,7 +114,7 @@ class GeneratorHandle:
         index, length = operator.index(index), len(self)
         if not -length <= index < length:
             raise IndexError(f"There is no batch {index:,}: an epoch has {length:,}.")
-        return self._deliver(self._position.fetch_at(self.epoch, index % length))
+        return self._deliver(self._position.fetch_at(self.epoch, index % length, self._relay))
 
     @property
     def epoch(self) -> int:

@@ -79,7 +79,7 @@ class Coordinator:
             for what, value in pickles.items():
                 fds.append(segment.create("startup"))
                 stack.callback(os.close, fds[-1])
-                with _sending(what):
+                with sending(what):
                     shared_pickle.pack(fds[-1], value)
             path = list(dict.fromkeys([*recipe.import_path, *import_path(), str(Path(__file__).parents[2])]))
             process = subprocess.Popen(
@@ -145,7 +145,7 @@ class Coordinator:
 def _config_of(recipe: Recipe, folder: Path, name: str | None, life: Life) -> CoordinatorConfig:
     functions, delivery = recipe.functions, None
     if name and functions.delivery_function:
-        with _sending("delivery_function"):
+        with sending("delivery_function"):
             delivery = cloudpickle.dumps(functions.delivery_function)
     return CoordinatorConfig(
         options=recipe.options,
@@ -170,7 +170,7 @@ def batches_to_write(folder: Path, shard: Shard) -> Iterator[Any]:
 
 
 @contextmanager
-def _sending(what: str) -> Iterator[None]:
+def sending(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

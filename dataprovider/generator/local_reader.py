@@ -43,9 +43,11 @@ class LocalReader:
         with ExitStack() as stack, keeping_globals():
             if (scratch_fd := scratch.create()) is not None:
                 stack.callback(os.close, scratch_fd)
-            self._resources, self._sources = Resources(scratch_fd), list(map(copy.copy, recipe.sources))
+            self._resources = Resources(scratch_fd, disk_cache=recipe.options.open_disk_cache())
+            self._sources = list(map(copy.copy, recipe.sources))
             stack.callback(self._let_go)
             self.catalog = catalog = self._scan(recipe)
+            self.totals.add_traffic(catalog.scan_traffic)
             self.config.check(catalog)
             self.sizing = sizing.size(self.config, catalog)
 
@@ -55,7 +57,7 @@ class LocalReader:
             self.cache_table = CacheTable(catalog.placement.blocks.sizes, self.sizing.cache.usual)
             self._untouched = 0
             cache = BlockCache(cache_fd, self.sizing.cache.usual)
-            gatherer = Gatherer(catalog, self._sources, self._resources.maps, cache, check_first=True)
+            gatherer = Gatherer(catalog, self._sources, self._resources, cache, check_first=True)
             process = recipe.functions.process_function
             self._tools = Tools(catalog, gatherer, Process(process) if process else None)
             self._read_ahead = ReadAhead(catalog, list(map(copy.copy, recipe.sources)))
@@ -63,7 +65,7 @@ class LocalReader:
             self.close = stack.pop_all().close
 
     def _scan(self, recipe: Recipe) -> Catalog:
-        """Afterwards, `worker_init_function` has been called once."""
+        """`worker_init_function` is called once, and only during the scan if that needs it."""
         pending = [recipe.functions.worker_init_function]
 
         def initialise_once(number: int) -> None:
@@ -76,12 +78,15 @@ class LocalReader:
             memory=sizing.memory_share(self.config),
             worker_init=lambda: initialise_once if pending[0] else None,
         )
-        initialise_once(0)
+        self._initialise = initialise_once
+        if catalog.seeded or not recipe.functions.initialise_late:
+            initialise_once(0)
         return catalog
 
     def _let_go(self) -> None:
         self._resources.close_files()
         self._resources.maps.clear()
+        self._resources.network.close()
         for source in self._sources:
             if isinstance(source, LiveSource):
                 with suppress(DataError):  # the store may be gone
@@ -105,6 +110,8 @@ class LocalReader:
             stack.callback(self._resources.close_files)
             if self._tools.works_by_batch:
                 stack.enter_context(keeping_globals())
+            if not span.stream.raw:
+                self._initialise(0)
             self._fill_cache(request, stack)
             done, error = read_span(self._tools, contents, span, request, buckets.Packer(self._buckets, 0))
         self.totals.add(done)

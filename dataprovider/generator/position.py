@@ -16,6 +16,9 @@ from dataprovider.plan.schedule import Weighted, schedule_of
 from dataprovider.plan.stream import Detour, Mix, Rules, Stream
 from dataprovider.text import warn
 
+Relay = Callable[[Feed], Feed] | None
+"""Gives what stands between a feed and one of the handles on a position."""
+
 
 class Position:
     """The position is always that of the next batch, and the end of an epoch is the start of the next."""
@@ -36,9 +39,11 @@ class Position:
         own: Mapping[str, int] | None = None,
         check: Callable[[ServiceInfo], None] = lambda info: None,
         keep_alive: object = None,
+        prefetches: bool = True,
     ) -> None:
         """`own` has the seed and the batch size, where they are not the provider's. `check` may refuse the provider."""
-        self._open_feed, self._keep_alive = open_feed, keep_alive
+        self._open_feed, self._keep_alive, self.prefetches = open_feed, keep_alive, prefetches
+        self.on_close: list[Callable[[], object]] = []
         self.closed: str | None = None  # why
         self._feed: Feed | None = None
         self.info = info = self._connect().info
@@ -127,6 +132,8 @@ class Position:
 
     def close(self, why: str = "This generator has been closed.") -> None:
         self.closed = self.closed or why
+        while self.on_close:
+            self.on_close.pop()()
         if self._feed:
             self._finalizer()
         self._feed = self._keep_alive = None
@@ -138,10 +145,10 @@ class Position:
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("_open_feed", "info", "closed", "epoch", "batch", "yielded", "resumed", "stream", "rules")
-        return {name: getattr(self, name) for name in (*kept, "automatic", "shard_was_given")}
+        return {name: getattr(self, name) for name in (*kept, "automatic", "shard_was_given", "prefetches")}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        vars(self).update(saved, _feed=None, _keep_alive=None)
+        vars(self).update(saved, _feed=None, _keep_alive=None, on_close=[])
         self._follow(self.stream, self.rules)
 
     # Moving
@@ -210,11 +217,11 @@ class Position:
     # Fetching
 
     def prefetch(self) -> None:
-        if not self.info.live and self.batch < self._length and self.left != 0:
-            self._aim()
+        if self.prefetches and not self.info.live and self.batch < self._length and self.left != 0:
+            self._aim(None)
 
-    def _aim(self) -> Feed:
-        feed = self.feed
+    def _aim(self, relay: Relay) -> Feed:
+        feed = relay(self.feed) if relay else self.feed
         if feed.place != (self.stream, self.epoch, self.batch) or feed.limit == 0:
             later = 0 if self.info.live else self.schedule.usual.batches(self.stream.rank)
             limit = min((each for each in (self.left, self._horizon) if each is not None), default=None)
@@ -222,21 +229,21 @@ class Position:
             self._horizon = None
         return feed
 
-    def fetch(self) -> Batch:
+    def fetch(self, relay: Relay = None) -> Batch:
         """The batch at the position, which stays."""
-        found = self._aim().next()
+        found = self._aim(relay).next()
         assert found is not None
         return found
 
-    def fetch_if_ready(self) -> Batch | None:
+    def fetch_if_ready(self, relay: Relay) -> Batch | None:
         """Likewise, if that takes no waiting and no new snapshot."""
         if self.left == 0 or self.batch >= self._length or (self.info.live and not self.under_way):
             return None
-        return self._aim().next(block=False)
+        return self._aim(relay).next(block=False)
 
-    def fetch_at(self, epoch: int, batch: int) -> Batch:
+    def fetch_at(self, epoch: int, batch: int, relay: Relay) -> Batch:
         """Any batch of a whole epoch. The one after it is read ahead only once they are asked for in order."""
-        feed, stream = self.feed, self.schedule.at_start_of(epoch)
+        feed, stream = relay(self.feed) if relay else self.feed, self.schedule.at_start_of(epoch)
         length = self.schedule.usual.batches(stream.rank)
         if not (in_order := feed.place == (stream, epoch, batch)) or feed.limit == 0:
             feed.seek(stream, epoch, batch, length, 0, length - batch if in_order else 1)

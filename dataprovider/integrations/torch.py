@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +16,11 @@ from dataprovider.generator.batch import Batch
 from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.generator.position import Position
 from dataprovider.integrations import loader_parts
+from dataprovider.integrations.wrapper import Wrapper
 
 
-class TorchHandle(GeneratorHandle):
-    """Shares its position with the handle that made it.
+class TorchHandle(Wrapper):
+    """Yields tensors.
 
     For another device than the CPU, the next batch is moved while this one is in use. The position moves only when a
     batch is yielded, so a saved state never counts that one.
@@ -28,20 +29,14 @@ class TorchHandle(GeneratorHandle):
     prefetch_factor = None  # Accelerate copies it into a DataLoader without workers
 
     def __init__(self, handle: GeneratorHandle, device: Any) -> None:
-        self._handle, self._device = handle, device
+        super().__init__(handle)
+        self._device = device
         self._moves = device is not None and torch.device(device).type != "cpu"
         # Not is_available(), after which a forked child could not use CUDA.
         if self._moves and torch.device(device).type == "cuda" and not torch.cuda.device_count():
             raise ConfigError("device='cuda' needs a GPU, and torch finds none: torch.cuda.is_available() is False.")
         self._own_mover: _Mover | None = None
         self._ahead: tuple[object, Future[Any]] | None = None
-
-    @property
-    def _position(self) -> Position:
-        return self._handle._position
-
-    def _option_in_force(self, name: str) -> Any:
-        return self._handle._option_in_force(name)
 
     @property
     def _mover(self) -> "_Mover | None":
@@ -85,10 +80,10 @@ class TorchHandle(GeneratorHandle):
         if ahead and ahead[0] == (position.feed, position.stream, position.epoch, position.batch):
             batch = self._mover.finish(ahead[1])
         else:
-            batch = self._deliver(position.fetch())
+            batch = self._deliver(position.fetch(self._relay))
         position.step()
         with suppress(Exception):  # it is raised again when that batch's turn comes
-            if (following := position.fetch_if_ready()) is not None:
+            if (following := position.fetch_if_ready(self._relay)) is not None:
                 place = position.feed, position.stream, position.epoch, position.batch
                 self._ahead = place, self._mover.begin(self._on_host(following))
         return batch
@@ -98,19 +93,6 @@ class TorchHandle(GeneratorHandle):
 
     def __repr__(self) -> str:
         return f"{self._handle!r}.torch({'' if self._device is None else repr(self._device)})"
-
-    def _repr_html_(self) -> str | None:
-        return self._handle._repr_html_()
-
-    def close(self) -> None:
-        self._handle.close()
-
-    def __enter__(self) -> Self:
-        self._handle.__enter__()
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self._handle.__exit__(*details)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TorchHandle, (self._handle, self._device)

@@ -60,6 +60,7 @@ class Stream(Struct, frozen=True, array_like=True):
     snapshot: tuple[int, ...] = ()  # the version of each source that changes between epochs
     order_version: Positive = ORDER_VERSION  # a job that resumes an older state stays in the older order
     mix: Mix | None = None
+    raw: bool = False  # the consumer has `process_function` run elsewhere
 
 
 def drawn_classes(rules: Rules, mix: Mix) -> dict[int, float]:

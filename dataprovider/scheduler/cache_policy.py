@@ -122,7 +122,8 @@ class CachePolicy:
     def _task_length(self, blocks: Rows) -> int:
         sizes = self._block_bytes[blocks[:_TASK_BLOCKS]].cumsum()
         share = int(sizes[0]) * len(blocks) // (_TASKS_PER_READER * self._sizing.n_readers)
-        return max(1, int(sizes.searchsorted(min(_MAX_TASK_BYTES, max(_MIN_TASK_BYTES, share)), "right")))
+        nbytes = _MAX_TASK_BYTES if self._sizing.fetches else min(_MAX_TASK_BYTES, max(_MIN_TASK_BYTES, share))
+        return max(1, int(sizes.searchsorted(nbytes, "right")))
 
     def _task(self, blocks: Rows) -> Decode:
         addresses = self.table.address[blocks]

@@ -39,6 +39,7 @@ class Sizing:
     smallest_bucket: int = MIN_BUCKET_BYTES
     early_rows: int = 0  # that are read in smaller buckets, while the cache fills
     n_weights: int = 0
+    fetches: bool = False  # blocks come over a network, so a task should ask for many at once
 
     @property
     def early_bucket_bytes(self) -> float:

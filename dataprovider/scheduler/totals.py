@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dataprovider.comm.messages import Done
+from dataprovider.comm.messages import Done, Traffic
 
 
 @dataclass
@@ -15,11 +15,25 @@ class Totals:
     buckets_filled: int = 0
     rows_decoded: int = 0
     restarts: int = 0
+    network_seconds: float = 0
+    bytes_fetched: int = 0
+    requests: int = 0
+    retries: int = 0
+
+    def add_traffic(self, traffic: Traffic) -> None:
+        self.bytes_fetched += traffic.bytes_fetched
+        self.requests += traffic.requests
+        self.retries += traffic.retries
 
     def add(self, done: Done) -> None:
         """Count a reader's task."""
-        self.reading_seconds += done.seconds - done.user_seconds - done.decoding_seconds
-        self.decoding_seconds += done.decoding_seconds
+        waited = done.traffic.seconds if done.traffic else 0
+        decoding = max(0, done.decoding_seconds - waited)
+        self.reading_seconds += done.seconds - done.user_seconds - decoding - waited
+        self.decoding_seconds += decoding
+        self.network_seconds += waited
+        if done.traffic:
+            self.add_traffic(done.traffic)
         self.user_function_seconds += done.user_seconds
         self.rows_read += done.rows
         self.rows_decoded += done.rows_decoded

@@ -4,7 +4,7 @@ import math
 import numbers
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -13,8 +13,11 @@ from msgspec import Struct
 
 from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.errors import ConfigError, DataError, nearest, shown
+from dataprovider.files.access import FileAccess
+from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.resources import Resources
 from dataprovider.files.stamps import Stamp
+from dataprovider.files.urls import is_url
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sizes import MIB
 from dataprovider.sources import masks
@@ -32,7 +35,7 @@ TEXT, BYTES = np.dtype(str), np.dtype(bytes)
 """Strings of any length."""
 
 
-_NOT_OF_THE_RECIPE = ("_resources", "_decoded", "class_name", "split", "split_by")
+_NOT_OF_THE_RECIPE = ("_resources", "_own_access", "_decoded", "storage_options", "class_name", "split", "split_by")
 _LABEL_SLAB_BYTES = 4 * MIB  # of samples that are in memory together while their labels are read
 _OBJECT_BYTES = 256  # what Python adds to a sample
 
@@ -108,6 +111,8 @@ class Source(ABC):
     label: Any = None
     split: Split | None = None
     split_by: Any = "row"
+    storage_options = StorageOptions()
+    _own_access: FileAccess | None = None
 
     def __init__(
         self,
@@ -144,7 +149,21 @@ class Source(ABC):
         return Resources()
 
     def use(self, resources: Resources) -> None:
-        vars(self)["_resources"] = resources
+        vars(self).update(_resources=resources, _own_access=None)
+
+    def _given_paths(self) -> Iterable[str]:
+        return ()
+
+    @property
+    def _has_urls(self) -> bool:
+        return any(map(is_url, self._given_paths()))
+
+    @property
+    def _access(self) -> FileAccess:
+        if self._own_access is None:
+            self._own_access = self._resources.access(self.storage_options)
+            self._own_access.learn(self._given_paths())
+        return self._own_access
 
     def frozen(self) -> Self:
         """This source, safe from what its user does to its data later. Workers need no such thing: they get copies."""
@@ -241,11 +260,12 @@ class Source(ABC):
 
     def full_recipe(self) -> str:
         """`recipe`, and for a user's subclass that has none of its own, its code and its attributes too."""
+        place = self.storage_options.place and f" at {self.storage_options.place}"
         author = next(kind for kind in type(self).__mro__ if "recipe" in vars(kind))
         if _is_ours(type(self)) or not _is_ours(author):
-            return self.recipe()
+            return self.recipe() + place
         own = {name: value for name, value in sorted(vars(self).items()) if name not in _NOT_OF_THE_RECIPE}
-        return f"{self.recipe()}, {fingerprint_of((type(self), own))}"
+        return f"{self.recipe()}{place}, {fingerprint_of((type(self), own))}"
 
 
 class LiveSource(Source):

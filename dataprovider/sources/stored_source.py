@@ -47,6 +47,9 @@ class StoredSource(Source):
         """Rows of a varying array, as the cache keeps them."""
         raise NotImplementedError
 
+    def will_read(self, part: Part, wanted: Sequence[tuple[str, Box]]) -> None:
+        """Announce what is about to be read of these stored arrays, as far as it lies in remote files."""
+
     @property
     def reads_as_stored(self) -> bool:
         """False for a user's subclass that overrides a way of reading, which must then not be gone round."""

@@ -11,6 +11,7 @@ from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
 from dataprovider.config.options import Functions
 from dataprovider.errors import DataError, blame
+from dataprovider.files.remote.disk_cache import DiskCache
 from dataprovider.files.resources import Resources
 from dataprovider.memory import overlays, shared_pickle
 from dataprovider.sources.source import Source
@@ -32,10 +33,12 @@ class Segments:
 class Context:
     """Made in the coordinator, which uses none of what is loaded on demand. Each fork then loads its own."""
 
-    def __init__(self, catalog: Catalog, segments: Segments, cache_bytes: int, folder: Path) -> None:
+    def __init__(
+        self, catalog: Catalog, segments: Segments, cache_bytes: int, folder: Path, disk: DiskCache | None
+    ) -> None:
         self.folder = folder
         self.catalog, self.segments, self.cache_bytes = catalog, segments, cache_bytes
-        self.resources = Resources(segments.scratch, (os.getpid(), ""))
+        self.resources = Resources(segments.scratch, (os.getpid(), ""), disk)
         self._in_slot: dict[int, Contents] = {}
 
     @cached_property

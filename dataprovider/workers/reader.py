@@ -1,5 +1,7 @@
 """The reader decodes blocks into the cache, and fills buckets."""
 
+from functools import cache, partial
+
 from dataprovider.array_types import Rows
 from dataprovider.comm.messages import Decode, Done, Failure, Read, Task, Working
 from dataprovider.memory.buckets import Buckets, Packer
@@ -21,18 +23,22 @@ class Reader:
         self._context, self._send = context, send
         self._buckets = Buckets(context.segments.buckets)
         self._requests = Requests(context.segments.requests)
-        cache = BlockCache(context.segments.cache, context.cache_bytes)
-        gatherer = Gatherer(context.catalog, context.sources, context.resources.maps, cache)
+        blocks = BlockCache(context.segments.cache, context.cache_bytes)
+        gatherer = Gatherer(context.catalog, context.sources, context.resources, blocks)
         functions = context.functions
         process = Process(functions.process_function) if functions.process_function else None
         self._tools = Tools(context.catalog, gatherer, process)
-        initialise(functions.worker_init_function, number)
+        self._initialise = cache(partial(initialise, functions.worker_init_function, number))
+        if context.catalog.seeded or not functions.initialise_late:
+            self._initialise()
 
     def __call__(self, task: Task) -> None:
         assert isinstance(task, Decode | Read)
         self._send(decode_blocks(self._tools, task) if isinstance(task, Decode) else self._read(task))
 
     def _read(self, task: Read) -> Done:
+        if not task.span.stream.raw:
+            self._initialise()
         contents = self._context.contents_at(task.span.stream.snapshot, task.slot)
 
         def announce(batch: int, rows: Rows) -> None:

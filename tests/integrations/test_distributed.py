@@ -49,16 +49,6 @@ def seen(world_size):
     return [batch for shard in shards for batch in shard]
 
 
-@pytest.fixture
-def local_ray(monkeypatch, tmp_path):
-    # Without a cluster config, Ray asks the clouds' metadata addresses where it runs, even with usage stats off.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps the cluster on loopback
-    monkeypatch.setenv("RAY_worker_niceness", "0")  # or the tests that run beside this one starve its workers
-
-
 @pytest.fixture(params=[torchrun, pytest.param(ray, marks=pytest.mark.needs("ray"))])
 def launch(request, local_ray):
     return request.param

@@ -7,17 +7,20 @@ import os
 import posixpath
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from functools import lru_cache
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import h5py
 
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, nearest
-from dataprovider.files.maps import FileMaps
+from dataprovider.files.access import FileAccess
 from dataprovider.files.paths import is_pattern, natural
+from dataprovider.files.stamps import Stamp
+from dataprovider.files.urls import is_url
 from dataprovider.sources.hdf5.problems import explain, why_not_opened
+from dataprovider.sources.hdf5.remote_nodes import RemoteFile
 from dataprovider.sources.hdf5.stored import Origin, decode_origins
 
 _MAX_FILES = 24  # with their external links, these stay well within a limit of 256 descriptors
@@ -25,6 +28,7 @@ _MAX_DATASETS = 256
 _MAX_PARTS = 1024
 _MAX_SUGGESTIONS = 2000
 _CHUNK_CACHE = 4 << 20
+_HEAD_BYTES = 64
 _MAX_CONSTANT_BYTES, _ENTRY_BYTES = 256 << 20, 1024
 
 
@@ -42,17 +46,21 @@ def open_file(path: str, locking: bool | None = None) -> Any:
                 raise
             return h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE, locking=False)  # a file system without locks
     except OSError as error:
-        raise DataError(f"{path} {why_not_opened(path, error)}") from None
+        head = partial(FileAccess().read, Stamp(path, 0, 0, 0, 0), 0, _HEAD_BYTES)
+        raise DataError(f"{path} {why_not_opened(head, error)}") from None
     with suppress(OSError, NotImplementedError):
         fcntl.flock(file.id.get_vfd_handle(), fcntl.LOCK_UN)
     return file
 
 
 class OpenFiles:
-    """The files, datasets and parts that one process used last, and its maps."""
+    """The files, datasets and parts that one process used last, and its way to their bytes."""
 
-    def __init__(self, maps: FileMaps) -> None:
-        self.maps = maps
+    def __init__(self, access: FileAccess) -> None:
+        self.access, self.maps = access, access.maps
+        self.failure: DataError | None = None
+        """Of a remote read, which h5py or a user's function may have swallowed."""
+        self._scout: OpenFiles | None = None
         self.origins: Callable[[bytes], dict[str, Origin]] = lru_cache(_MAX_PARTS)(decode_origins)
         self._constants: OrderedDict[object, Array] = OrderedDict()
         self._constant_bytes = 0
@@ -63,19 +71,44 @@ class OpenFiles:
         if path not in self._files:
             if len(self._files) >= _MAX_FILES:
                 self.close(next(iter(self._files)))
-            self._files[path] = open_file(path)
+            self._files[path] = self._open_remote(path) if is_url(path) else open_file(path)
         self._files.move_to_end(path)
         return self._files[path]
+
+    def _open_remote(self, path: str) -> RemoteFile:
+        stamp = self.access.stamp_of(path)
+        try:
+            return RemoteFile(self, stamp, _CHUNK_CACHE)
+        except OSError as error:
+            raise DataError(f"{path} {why_not_opened(lambda: self.head(path), error)}") from None
+
+    def head(self, path: str) -> bytes:
+        return bytes(self.access.read(self.access.stamp_of(path), 0, _HEAD_BYTES))
+
+    @property
+    def scout(self) -> "OpenFiles":
+        """The same files opened again, for reads that are broken off. No row ever comes from these."""
+        if self._scout is None:
+            self._scout = OpenFiles(self.access)
+            self._scout._scout = self._scout
+        return self._scout
+
+    @contextmanager
+    def confirmed(self) -> Iterator[None]:
+        """Raise the failure of any remote read in here."""
+        self.failure = None
+        try:
+            yield
+        finally:
+            if self.failure:
+                raise self.failure from None
 
     def dataset(self, path: str, name: str, external_folder: str | None = None) -> Any:
         file = self.file(path)
         if (path, name) not in self._datasets:
             if len(self._datasets) >= _MAX_DATASETS:
                 self._datasets.popitem(last=False)
-            access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
-            if external_folder:
-                access.set_efile_prefix(os.fsencode(external_folder))
-            self._datasets[path, name] = h5py.Dataset(h5py.h5d.open(file.id, name.encode(), access), readonly=True)
+            self._datasets[path, name] = file[name] if is_url(path) else _open_dataset(file, name, external_folder)
         return self._datasets[path, name]
 
     def remembered(self, key: object, read: Callable[[], Array]) -> Array:
@@ -96,6 +129,15 @@ class OpenFiles:
     def clear(self) -> None:
         self._datasets.clear()
         self._files.clear()
+        if self._scout and self._scout is not self:
+            self._scout.clear()
+
+
+def _open_dataset(file: Any, name: str, external_folder: str | None) -> Any:
+    access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+    if external_folder:
+        access.set_efile_prefix(os.fsencode(external_folder))
+    return h5py.Dataset(h5py.h5d.open(file.id, name.encode(), access), readonly=True)
 
 
 def find(files: OpenFiles, path: str, name: str) -> Any:

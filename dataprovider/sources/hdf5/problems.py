@@ -2,8 +2,7 @@
 
 import errno
 import os
-
-from dataprovider.files.maps import opened
+from collections.abc import Callable
 
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
@@ -19,8 +18,8 @@ _OTHER_FORMATS = {
 _LIMITS = {errno.ENOMEM: "Is ulimit -v too low?", errno.EMFILE: "Raise ulimit -n."}
 
 
-def why_not_opened(path: str, error: OSError) -> str:
-    """The rest of a sentence about the file."""
+def why_not_opened(head: Callable[[], bytes | memoryview], error: OSError) -> str:
+    """The rest of a sentence about the file. `head` gives its first bytes."""
     text = str(error)
     if error.errno == errno.EAGAIN or "already open for write" in text:
         return (
@@ -30,8 +29,7 @@ def why_not_opened(path: str, error: OSError) -> str:
     if "truncated file" in text:
         return f"is truncated: it is shorter than its header says. Copy or download it again. ({text})"
     if "signature not found" in text:
-        with opened(path) as fd:
-            return not_hdf5(os.pread(fd, 64, 0))
+        return not_hdf5(bytes(head()))
     return f"cannot be opened: {explain(error)}"
 
 

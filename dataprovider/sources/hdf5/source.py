@@ -10,6 +10,8 @@ import numpy as np
 from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest, shown, some
 from dataprovider.files import paths
+from dataprovider.files.remote.options import StorageOptions
+from dataprovider.files.urls import is_url, plain_path
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources import masks, values
 from dataprovider.sources.field import Field
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 Fields = str | Field | Sequence[str | Field] | Mapping[str, str | Sequence[str] | Field]
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat", ".nxs")
-_GROUPS_AT_A_TIME = 256
+_GROUPS_AT_A_TIME, _REMOTE_GROUPS_AT_A_TIME = 256, 32
 
 
 class Piece(NamedTuple):
@@ -44,7 +46,7 @@ class H5Source(StoredSource):
     """Rows of HDF5 files.
 
     Args:
-        path: A file, glob or folder, or a list of them. Matches come in natural order.
+        path: A file, glob, folder or URL, or a list of them. Matches come in natural order.
         fields: A dataset name, a list of names, or `{output name: dataset name or Field}`.
         groups: A glob or a list of names. Each match counts as a file, and `fields` are relative to it.
         stride: Samples start only at multiples of this: a number, or one for each sample axis.
@@ -55,6 +57,7 @@ class H5Source(StoredSource):
         split: A share such as `(0, 0.9)`, or a list of shares. It is the same for every seed.
         split_by: `"row"` scatters the share over the data, `"file"` keeps files and groups whole, `"range"` takes a
             stretch of each, and a `Field` keeps rows with equal values together.
+        storage_options: Passed to fsspec, for URLs.
     """
 
     cacheable = True
@@ -71,9 +74,10 @@ class H5Source(StoredSource):
         label: Any = None,
         split: Sequence[Any] | None = None,
         split_by: str | Field = "row",
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(class_name=class_name, label=_checked_label(label), split=split, split_by=split_by)
-        self.path = paths.absolute(path)
+        self.path, self.storage_options = paths.absolute(path), StorageOptions.checked(storage_options)
         self.fields = _named(fields)
         self.groups = None if groups is None else checked_groups(groups)
         self.stride, self.concatenate = _checked_stride(stride), concatenate
@@ -127,11 +131,14 @@ class H5Source(StoredSource):
     def _parallel(self) -> list[Field]:
         return [field for field in dict.fromkeys(self._every_field) if field.file]
 
+    def _given_paths(self) -> list[str]:
+        return [*self.path, *(path for field in self._parallel() for path in field.file or ())]
+
     def locate(self) -> list[tuple[str, ...]]:
         """Each file, followed by its parallel files."""
-        own, columns = paths.list_names(self.path, is_hdf5), {}
+        own, columns = self._access.list_names(self.path, is_hdf5), {}
         for field in self._parallel():
-            names = paths.list_names(field.file or (), is_hdf5)
+            names = self._access.list_names(field.file or (), is_hdf5)
             is_for_all = len(names) == 1 and (field.sample_axis is None or field.attribute is not None)
             columns[field] = names * len(own) if is_for_all else names
         try:
@@ -163,7 +170,7 @@ class H5Source(StoredSource):
     def _files(self) -> "OpenFiles":
         from dataprovider.sources.hdf5.open_files import OpenFiles
 
-        return self._resources.pool(OpenFiles)
+        return self._resources.pool(OpenFiles, self._access)
 
     # The scan
 
@@ -172,9 +179,10 @@ class H5Source(StoredSource):
             return [Piece(item, [None], 1)]
         from dataprovider.sources.hdf5.open_files import match_groups
 
-        groups = match_groups(self._files, item[0], self.groups)
-        starts = range(0, len(groups), _GROUPS_AT_A_TIME)
-        return [Piece(item, groups[start : start + _GROUPS_AT_A_TIME], len(groups)) for start in starts]
+        with self._files.confirmed():
+            groups = match_groups(self._files, item[0], self.groups)
+        step = _REMOTE_GROUPS_AT_A_TIME if is_url(item[0]) else _GROUPS_AT_A_TIME
+        return [Piece(item, groups[start : start + step], len(groups)) for start in range(0, len(groups), step)]
 
     def scan(self, item: Piece) -> list[Part]:
         from dataprovider.sources.hdf5.problems import explain
@@ -183,13 +191,15 @@ class H5Source(StoredSource):
         path, *others = item.paths
         parallel, wanted = dict(zip(self._parallel(), others, strict=True)), self._wanted
         n_parts, keyed = self._resources.n_files * item.n_groups, any(map(has_key, self._every_field))
-        parts, errors = [], list[DataProviderError]()
+        files, parts, errors = self._files, [], list[DataProviderError]()
         for group in item.groups:
             for_group = with_keys_of(group, self.groups or ()) if keyed and group else None
             try:
-                parts.append(
-                    scan_part(self._files, path, group, wanted, parallel=parallel, for_group=for_group, n_parts=n_parts)
-                )
+                with files.confirmed():
+                    part = scan_part(
+                        files, path, group, wanted, parallel=parallel, for_group=for_group, n_parts=n_parts
+                    )
+                parts.append(part)
             except DataProviderError as error:
                 errors.append(error)
             except (OSError, RuntimeError, KeyError, ValueError) as error:
@@ -200,9 +210,10 @@ class H5Source(StoredSource):
 
     def labels(self, part: Part) -> Labels | None:
         """Those of a field come with the scan, and an array is cut up by `join`."""
-        return (
-            given_labels.from_function(self.label, self._node(part.name, part), part) if callable(self.label) else None
-        )
+        if not callable(self.label):
+            return None
+        with self._files.confirmed():
+            return given_labels.from_function(self.label, self._node(part.name, part), part)
 
     def join(self, parts: list[Part]) -> list[Part]:
         from dataprovider.sources.hdf5.series import concatenated
@@ -228,6 +239,7 @@ class H5Source(StoredSource):
         """The file or group of a part, or of one member of a series, ready for a user's function to read."""
         from dataprovider.sources.hdf5.reading.boxes import load_filters
 
+        self._access.expect(part.stamps if not part.members or name == part.members[0][0] else ())
         for origin in self._files.origins(part.key).values():
             load_filters(next(origin.datasets(), None))
         known = {stamp.path for stamp in part.stamps} if "::" in name else {name}
@@ -240,8 +252,9 @@ class H5Source(StoredSource):
 
     def _call_filter(self, name: str, part: Part, function: Callable[..., Any]) -> Any:
         names = [name for field in self.fields.values() if not field.file for name in field.datasets]
-        result = function(self._node(name, part), names)
-        return np.asarray(result) if hasattr(result, "id") else result
+        with self._files.confirmed():
+            result = function(self._node(name, part), names)
+            return np.asarray(result) if hasattr(result, "id") else result
 
     def filter_mask(self, part: Part, function: Callable[..., Any]) -> Mask:
         """Each file of a series is asked by itself."""
@@ -292,14 +305,22 @@ class H5Source(StoredSource):
         views, ends = self.layout_of(part).views, np.array([rows[0], rows[-1]])
         first, last = (part.grid.starts(ends) if part.grid else ends[:, None]).tolist()
         lengths = part.grid.shape if part.grid else (part.n_rows,)
-        for array, reaches, short in {
+        drawn_on = {
             (term.array, views[name].reaches, views[name].short) for name in fields for term in views[name].terms
-        }:
+        }
+        wanted = []
+        for array, reaches, short in drawn_on:
             box = tuple(
                 range(max(0, a + reach.offset), min(length - less, b + reach.last + 1))
                 for a, b, reach, length, less in zip(first, last, reaches, lengths, short, strict=False)
             )
-            read_ahead(self._origin(part, array), box)
+            wanted.append((self._origin(part, array), box))
+        read_ahead(self._files, wanted, remote=False)
+
+    def will_read(self, part: Part, wanted: Sequence[tuple[str, Box]]) -> None:
+        from dataprovider.sources.hdf5.reading.read_ahead import read_ahead
+
+        read_ahead(self._files, [(self._origin(part, array), box) for array, box in wanted], remote=True)
 
 
 def _checked_label(label: Any) -> Any:
@@ -329,7 +350,7 @@ def is_hdf5(path: str) -> bool:
     """By its name, so that a damaged file is reported and not passed over, or else by its first bytes."""
     import h5py
 
-    return path.lower().endswith(_SUFFIXES) or (os.access(path, os.R_OK) and bool(h5py.is_hdf5(path)))
+    return plain_path(path).lower().endswith(_SUFFIXES) or (os.access(path, os.R_OK) and bool(h5py.is_hdf5(path)))
 
 
 def _named(fields: Any) -> dict[str, Field]:

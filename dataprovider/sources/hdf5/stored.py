@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from dataprovider.array_types import Rows
+from dataprovider.files.contiguous import Contiguous
 from dataprovider.files.stamps import Stamp
 from dataprovider.sources import records
 from dataprovider.sources.stored import StoredLayout
@@ -53,6 +54,11 @@ class StoredDataset(Struct, array_like=True, gc=False):
 
     def row_shape(self, *sample_axes: int | None) -> tuple[int, ...]:
         return tuple(length for axis, length in enumerate(self.shape) if axis not in sample_axes)
+
+    @property
+    def contiguous(self) -> Contiguous:
+        """On the route "map"."""
+        return Contiguous(self.holder, self.offset, self.dtype, self.shape)
 
     def chunk_table(self) -> Rows:
         """On the grid of chunks, each one's offset, size, and mask of skipped filters. An absent one has no size."""

@@ -43,7 +43,7 @@ class SampleStore:
         self._capacity, self._seed = capacity, int(seed)
         self._volatile = VolatileFolder() if folder is None else None
         self._database = Database(
-            self._volatile.path if self._volatile else Path(paths.absolute(folder or "", "folder")[0])
+            self._volatile.path if self._volatile else Path(paths.to_write(folder or "", "folder"))
         )
         with self._database.transaction(create=True):
             pass

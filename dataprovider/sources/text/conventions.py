@@ -3,6 +3,7 @@
 import re
 import unicodedata
 
+from dataprovider.files.urls import plain_path
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources.meaning import Meaning
 
@@ -29,7 +30,7 @@ def header_meaning(line: str, parse: object) -> dict[str, Meaning]:
 
 def records_that_span_lines(path: str, data: bytes, first_line: int, has_header: bool) -> tuple[tuple[str, str], ...]:
     """A doubt about the first one. A lone quote is ordinary, so the value must also be seen to end."""
-    name = path.lower().removesuffix(".gz")
+    name = plain_path(path).lower().removesuffix(".gz")
     if b'"' not in data or not (has_header or name.endswith((".csv", ".tsv"))):
         return ()
     # Between tabs, quotes are often just text. Then every line has all its columns.

@@ -1,7 +1,7 @@
 """A text file as pieces of whole lines that can be read at any offset.
 
-A plain file is used where it lies. One that is compressed, or whose lines do not end in the byte LF, is first unpacked
-into the scratch file.
+A plain file is used where it lies. One that is remote or compressed, or whose lines do not end in the byte LF, is first
+unpacked into the scratch file.
 """
 
 import codecs
@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from dataprovider.errors import DataError
 from dataprovider.files import scratch
+from dataprovider.files.access import FileAccess
 from dataprovider.files.maps import opened
 from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import KIB, MIB, format_size
@@ -53,13 +54,14 @@ class Piece(Struct, frozen=True):
             return os.pread(fd, self.size, self.offset)
 
 
-def cut(path: str, encoding: str, scratch_fd: int | None) -> list[Piece]:
+def cut(access: FileAccess, path: str, encoding: str, scratch_fd: int | None) -> list[Piece]:
     """There is always a first piece, so that an empty file still counts as a file."""
-    stamp, line = Stamp.of(path), 1
+    stamp, line = access.stamp_of(path), 1
     pieces: list[Piece] = []
     try:
-        with open(path, "rb") as raw:
-            packed = raw.peek(2)[:2] == _GZIP
+        with access.open(stamp) as raw:
+            packed = raw.read(2) == _GZIP
+            raw.seek(0)
             file: Any = gzip.GzipFile(fileobj=raw) if packed else raw
             head = file.read(64 * KIB)
             encoding, offset = encoding_of(head, encoding), 0
@@ -67,7 +69,7 @@ def cut(path: str, encoding: str, scratch_fd: int | None) -> list[Piece]:
                 encoding, offset = "utf-8", len(codecs.BOM_UTF8)
             file.seek(offset)
             recoded = "\n".encode(encoding) != b"\n" or (b"\r" in head[:-1] and b"\n" not in head)
-            text = Text(stamp, "utf-8" if recoded else encoding, packed or recoded)
+            text = Text(stamp, "utf-8" if recoded else encoding, packed or recoded or stamp.is_remote)
             for data in _recoded(file, encoding) if recoded else _whole_lines(file):
                 start = scratch.append(scratch_fd, data, path) if text.unpacked else offset
                 pieces.append(Piece(text, start, len(data), line))
@@ -76,7 +78,7 @@ def cut(path: str, encoding: str, scratch_fd: int | None) -> list[Piece]:
                     raise too_long(path, line)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise DataError(f"{path} cannot be read beyond line {line:,}: {error}") from None
-    return pieces or [Piece(Text(stamp, encoding, False), 0, 0, 1)]
+    return pieces or [Piece(Text(stamp, encoding, stamp.is_remote), 0, 0, 1)]
 
 
 def too_long(path: str, line: int) -> DataError:

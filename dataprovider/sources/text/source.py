@@ -15,6 +15,8 @@ from msgspec.structs import replace
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError, nearest, shown
 from dataprovider.files import maps, paths
+from dataprovider.files.remote.options import StorageOptions
+from dataprovider.files.urls import plain_path
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources import items
 from dataprovider.sources.field import Field
@@ -41,12 +43,13 @@ class TextSource(Source):
     """Lines of text files, which may be gzipped. Blank lines are passed over.
 
     Args:
-        path: A file, glob or folder, or a list of them.
+        path: A file, glob, folder or URL, or a list of them.
         parse: Takes a line without its ending, and returns a list of none, one or several rows, each a dict. It must
             always give the same rows for the same line. Without it, a row has the one field `line`.
         header: Pass over the first line of each file.
         encoding: That of files without a byte order mark.
         label: The name of a field that `parse` gives.
+        storage_options: Passed to fsspec, for URLs.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class TextSource(Source):
         label: str | None = None,
         split: Sequence[Any] | None = None,
         split_by: str | Field = "row",
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
         if parse is not None and not callable(parse):
@@ -73,6 +77,7 @@ class TextSource(Source):
         except (LookupError, TypeError):
             raise ConfigError(f"There is no encoding {encoding!r}. Try 'utf-8', 'latin-1' or 'cp1252'.") from None
         self.path, self.parse, self.header = paths.absolute(path), parse, header
+        self.storage_options = StorageOptions.checked(storage_options)
         self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
 
     def _arguments(self) -> dict[str, Any]:
@@ -81,11 +86,14 @@ class TextSource(Source):
     def recipe(self) -> str:
         return f"TextSource{list(self.path), fingerprint_of(self.parse), self.header, self.encoding, self.label}"
 
+    def _given_paths(self) -> Sequence[str]:
+        return self.path
+
     def locate(self) -> list[str]:
-        return paths.expand(self.path, is_text)
+        return self._access.expand(self.path, is_text)
 
     def divide(self, item: str) -> list[Piece]:
-        return pieces.cut(item, self.encoding, self._resources.scratch)
+        return pieces.cut(self._access, item, self.encoding, self._resources.scratch)
 
     def scan(self, item: Piece) -> list[Part]:
         data, path = item.read(self._resources.scratch), item.text.stamp.path
@@ -193,11 +201,11 @@ class TextSource(Source):
         lines: _Lines = part.key
         if not lines.pieces[0].text.unpacked:
             start, stop = int(lines.starts[rows[0]]), int(lines.starts[rows[-1]] + lines.lengths[rows[-1]])
-            maps.read_ahead(part.name, start, stop - start)
+            maps.read_ahead(part.name, [(start, stop)])
 
 
 def is_text(path: str) -> bool:
-    return path.lower().removesuffix(".gz").endswith(SUFFIXES)
+    return plain_path(path).lower().removesuffix(".gz").endswith(SUFFIXES)
 
 
 def _kinds(path: str, rows: list[Any], numbers: list[int]) -> dict[str, FieldInfo | None]:

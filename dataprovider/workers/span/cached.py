@@ -1,6 +1,7 @@
 """The block cache as a reader uses it: it decodes blocks into it, and finds their rows there."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,12 @@ from dataprovider.array_types import Array, Bytes, Rows
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.placement.cached_arrays import BOUNDARY, CachedArray
 from dataprovider.errors import DataError, DataProviderError
+from dataprovider.files.remote.network import Network
 from dataprovider.memory.cache import BlockCache
 from dataprovider.plan.ranges import edges_of
 from dataprovider.sizes import MIB
 from dataprovider.sources.source import Part, Source
+from dataprovider.sources.stored import Box
 from dataprovider.sources.stored_source import StoredSource
 from dataprovider.workers.span.direct import checked_read
 from dataprovider.workers.span.finders import CachedRows
@@ -32,7 +35,8 @@ class _GroupBlocks(NamedTuple):
 class CacheReader:
     """The blocks that `use` names stay where they are until the read is over, since the coordinator has pinned them."""
 
-    def __init__(self, catalog: Catalog, sources: Sequence[Source], cache: BlockCache) -> None:
+    def __init__(self, catalog: Catalog, sources: Sequence[Source], cache: BlockCache, network: Network | None) -> None:
+        self._network = network
         self._catalog, self._sources, self._cache = catalog, sources, cache
         self._blocks = catalog.placement.blocks
         self._run_of_block = np.full(len(self._blocks.sizes), -1, np.int64)
@@ -99,42 +103,74 @@ class CacheReader:
         Args:
             untouched: The cache has never been used from this address on.
         """
-        failed = []
-        for group, places in self._blocks.by_group(blocks):
-            pieces = self._blocks.pieces(group, blocks[places])
-            starts = self._blocks.starts(group, addresses[places], pieces)
-            ranges = np.stack([pieces.firsts, pieces.firsts + pieces.counts, starts, starts + pieces.nbytes], axis=2)
-            for block, address, own in zip(
-                *(each.tolist() for each in (blocks[places], addresses[places], ranges)), strict=True
-            ):
-                try:
-                    if address >= untouched:
-                        self._cache.prefault(address, int(self._blocks.sizes[block]))
-                    self._decode_block(group, block, own)
-                except (DataProviderError, MemoryError, OSError):
-                    failed.append(block)
+        jobs, failed = list(self._jobs(blocks, addresses)), []
+        if self._network:
+            self._network.fetched.prepare([partial(self._announce, job) for job in jobs])
+        for job in jobs:
+            try:
+                if job.address >= untouched:
+                    self._cache.prefault(job.address, int(self._blocks.sizes[job.block]))
+                _decode(job)
+            except (DataProviderError, MemoryError, OSError):
+                failed.append(job.block)
         good, edges = np.setdiff1d(blocks, failed) if failed else blocks, self._blocks.block_of.edges
         return int((edges[good + 1] - edges[good]).sum()), failed
 
-    def _decode_block(self, group: int, block: int, ranges: list[list[int]]) -> None:
-        """For each cached array, `ranges` has the start and stop of its stored rows, and those of its bytes."""
-        table, number = self._catalog.fixed, int(self._blocks.part_of_block[block])
-        part, source = table.parts[number], self._sources[table.source_of[number]]
-        by_rows: dict[range, list[tuple[CachedArray, Bytes]]] = {}
-        for array, (first, last, start, stop) in zip(self._blocks.arrays[group], ranges, strict=True):
-            memory = self._cache.memory[start:stop]
-            if array.rows != "grid":
-                by_rows.setdefault(range(first, last), []).append((array, memory))
-                continue
-            assert isinstance(source, StoredSource)
-            corner, lengths = (each[0].tolist() for each in self._blocks.boxes(group, np.array([block]), array))
-            shape = source.layout_of(part).arrays[array.arrays[0]].box_shape(lengths, array.shape)
-            box = tuple(range(low, low + length) for low, length in zip(corner, lengths, strict=True))
-            with checked_read(part, box[0]):
-                source.read_box(part, box, array.arrays[0], np.ndarray(shape, array.dtype, memory))
-        for rows, targets in by_rows.items():
-            with checked_read(part, rows):
-                _fill(source, part, rows, targets)
+    def _jobs(self, blocks: Rows, addresses: Rows) -> Iterator["_Job"]:
+        table = self._catalog.fixed
+        for group, places in self._blocks.by_group(blocks):
+            own, arrays = blocks[places], self._blocks.arrays[group]
+            pieces = self._blocks.pieces(group, own)
+            starts = self._blocks.starts(group, addresses[places], pieces)
+            ranges = np.stack([pieces.firsts, pieces.firsts + pieces.counts, starts, starts + pieces.nbytes], axis=2)
+            for block, address, of_arrays in zip(
+                own.tolist(), addresses[places].tolist(), ranges.tolist(), strict=True
+            ):
+                targets = []
+                for array, (first, last, start, stop) in zip(arrays, of_arrays, strict=True):
+                    box = self._box(group, block, array) if array.rows == "grid" else (range(first, last),)
+                    targets.append((array, box, self._cache.memory[start:stop]))
+                number = int(self._blocks.part_of_block[block])
+                yield _Job(block, address, self._sources[table.source_of[number]], table.parts[number], targets)
+
+    def _box(self, group: int, block: int, array: CachedArray) -> Box:
+        corner, lengths = (each[0].tolist() for each in self._blocks.boxes(group, np.array([block]), array))
+        return tuple(range(low, low + length) for low, length in zip(corner, lengths, strict=True))
+
+    def _announce(self, job: "_Job") -> None:
+        if isinstance(job.source, StoredSource):
+            views = job.source.layout_of(job.part).views
+            for_each = [
+                dict.fromkeys(array.arrays or [term.array for term in views[array.fields[0]].terms], box)
+                for array, box, _ in job.targets
+            ]
+            job.source.will_read(job.part, [pair for own in for_each for pair in own.items()])
+
+
+class _Job(NamedTuple):
+    """One block to decode: for each cached array, its stored rows and its memory."""
+
+    block: int
+    address: int
+    source: Source
+    part: Part
+    targets: list[tuple[CachedArray, Box, Bytes]]
+
+
+def _decode(job: _Job) -> None:
+    source, part = job.source, job.part
+    by_rows: dict[range, list[tuple[CachedArray, Bytes]]] = {}
+    for array, box, memory in job.targets:
+        if array.rows != "grid":
+            by_rows.setdefault(box[0], []).append((array, memory))
+            continue
+        assert isinstance(source, StoredSource)
+        shape = source.layout_of(part).arrays[array.arrays[0]].box_shape(list(map(len, box)), array.shape)
+        with checked_read(part, box[0]):
+            source.read_box(part, box, array.arrays[0], np.ndarray(shape, array.dtype, memory))
+    for rows, targets in by_rows.items():
+        with checked_read(part, rows):
+            _fill(source, part, rows, targets)
 
 
 def _fill(source: Source, part: Part, rows: range, targets: list[tuple[CachedArray, Bytes]]) -> None:

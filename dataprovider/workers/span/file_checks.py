@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dataprovider.files import stamps
+from dataprovider.files.remote.network import Network
 from dataprovider.files.stamps import Stamp
 from dataprovider.sources.source import Part
 from dataprovider.workers.span.samples import Samples
@@ -15,7 +16,8 @@ _FEW = 8  # so many sets of files are checked sooner than it is found out which 
 class FileChecks:
     """Notes the files whose maps a read touches, and looks at each of them once when it is over."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], network: Network | None) -> None:
+        self._network = network
         numbers: dict[int, int] = {}
         self._set_of_part = np.array([numbers.setdefault(id(part.stamps), len(numbers)) for part in parts], np.int64)
         self._sets: list[tuple[Stamp, ...]] = list({id(part.stamps): part.stamps for part in parts}.values())
@@ -33,6 +35,8 @@ class FileChecks:
     def confirm(self) -> None:
         due, self._due = self._due, set()
         self._check(sorted(due))
+        if self._network:
+            self._network.watch()
 
     def check_now(self, samples: Samples) -> None:
         self._check(self._sets_of(samples))

@@ -10,7 +10,7 @@ from dataprovider.array_types import Array, Rows
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
 from dataprovider.catalog.placement.fetches import Fetch
-from dataprovider.files.maps import FileMaps
+from dataprovider.files.resources import Resources
 from dataprovider.memory.cache import BlockCache
 from dataprovider.plan.ranges import split_by
 from dataprovider.sources import boxes
@@ -40,18 +40,21 @@ class Gatherer:
         self,
         catalog: Catalog,
         sources: Sequence[Source],
-        maps: FileMaps,
+        resources: Resources,
         cache: BlockCache,
         *,
         check_first: bool = False,
     ) -> None:
-        self._sources, self._maps, self._check_first = sources, maps, check_first
+        self._sources, self._maps, self._check_first = sources, resources.maps, check_first
+        self.network = resources.network if catalog.has_urls else None
+        for part, source in zip(catalog.fixed.parts, catalog.fixed.source_of, strict=True) if self.network else ():
+            sources[source]._access.expect(part.stamps)
         self._plans, self._blocks = catalog.placement.plans, catalog.placement.blocks
-        self.cache = CacheReader(catalog, sources, cache)
-        self._checks = FileChecks(catalog.fixed.parts)
+        self.cache = CacheReader(catalog, sources, cache, self.network)
+        self._checks = FileChecks(catalog.fixed.parts, self.network)
         self.confirm = self._checks.confirm
         self._mapped: dict[tuple[int, str], MappedRows] = {}
-        self._generation = maps.generation
+        self._generation = self._maps.generation
         self.rows_decoded, self.decoding_seconds = 0, 0.0
         """Totals of the rows that were decoded straight into their place."""
 

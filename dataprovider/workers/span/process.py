@@ -35,13 +35,23 @@ def seed_globals(key: int) -> None:
         torch.default_generator.manual_seed(derive(key, "torch"))
 
 
+def globals_state() -> tuple[Any, ...]:
+    torch = sys.modules.get("torch")
+    return random.getstate(), np.random.get_state(legacy=False), torch and torch.default_generator.get_state()
+
+
+def set_globals(state: tuple[Any, ...]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    if state[2] is not None:
+        sys.modules["torch"].default_generator.set_state(state[2])
+
+
 @contextmanager
 def keeping_globals() -> Iterator[None]:
     """Afterwards, the generators that `seed_globals` sets are as they were before. Threads take turns in here."""
     with _globals_lock:
-        torch = sys.modules.get("torch")
-        python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
-        torch_state = torch.default_generator.get_state() if torch else None
+        state = globals_state()
         numpy: Any = np.random
         callers = numpy.get_bit_generator()
         if not isinstance(callers, np.random.MT19937):
@@ -49,11 +59,8 @@ def keeping_globals() -> Iterator[None]:
         try:
             yield
         finally:
-            random.setstate(python_state)
             numpy.set_bit_generator(callers)
-            np.random.set_state(numpy_state)
-            if torch:
-                torch.default_generator.set_state(torch_state)
+            set_globals(state)
 
 
 def initialise(function: Function | None, number: int) -> None:

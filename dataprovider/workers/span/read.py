@@ -12,11 +12,12 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
-from dataprovider.comm.messages import Decode, Done, Span
+from dataprovider.comm.messages import Decode, Done, Span, Traffic
 from dataprovider.errors import DataProviderError, blame
 from dataprovider.memory.buckets import Packer
 from dataprovider.memory.requests import ReadRequest
 from dataprovider.plan.tape import lane_bounds
+from dataprovider.workers.span import raw
 from dataprovider.workers.span.columns import Columns, in_private_memory, read_columns
 from dataprovider.workers.span.gather import Gatherer
 from dataprovider.workers.span.process import Process, batch_key, seed_globals
@@ -37,12 +38,16 @@ class Tools:
     def works_by_batch(self) -> bool:
         return bool(self.process or self.catalog.seeded or self.catalog.longest_first)
 
+    def end_task(self) -> Traffic | None:
+        return self.gatherer.network.end_task() if self.gatherer.network else None
+
 
 def decode_blocks(tools: Tools, task: Decode) -> Done:
     """A block that fails is only marked. The read that needs it tries again, and reports the error in its place."""
     started, done = time.perf_counter(), Done()
     blocks, addresses = np.array(task.blocks, np.int64), np.array(task.addresses, np.int64)
     done.rows_decoded, done.failed_blocks = tools.gatherer.cache.decode(blocks, addresses, task.untouched)
+    done.traffic = tools.end_task()
     done.seconds = done.decoding_seconds = time.perf_counter() - started
     return done
 
@@ -78,6 +83,7 @@ def read_span(
         error = blame("Filling a bucket", raised)
     done.size = packer.seal() if done.good else 0
     done.rows_decoded, done.decoding_seconds = gatherer.rows_decoded, gatherer.decoding_seconds
+    done.traffic = tools.end_task()
     done.seconds = time.perf_counter() - started
     return done, error
 
@@ -138,7 +144,9 @@ def _batches(
             batch = _longest_first(contents, batch)
         if not catalog.seeded:  # or else the reading was the user's code too
             started = time.perf_counter()
-        if tools.process:
+        if span.stream.raw:
+            batch = raw.pack(batch, seeded=catalog.seeded)
+        elif tools.process:
             batch = tools.process(batch, key, span.epoch, span.first + index)
         done.user_seconds += time.perf_counter() - started
         yield batch

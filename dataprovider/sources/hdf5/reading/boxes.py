@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from dataprovider.array_types import Array
-from dataprovider.files import maps
 from dataprovider.sizes import MIB
 from dataprovider.sources.hdf5.open_files import OpenFiles, open_file
 from dataprovider.sources.hdf5.reading import filters
+from dataprovider.sources.hdf5.reading.announce import announce
 from dataprovider.sources.hdf5.reading.raw_chunks import fetcher
 from dataprovider.sources.hdf5.stored import StoredDataset
 from dataprovider.sources.stored import Box
@@ -30,17 +30,16 @@ def read_box(files: OpenFiles, stored: StoredDataset, box: Box, out: Array) -> N
     if not out.size:
         return
     if stored.route == "chunks":
+        if stored.holder.is_remote:
+            announce(files, stored, box)
         Chunks(files, stored, out.nbytes).read(box, out)
     elif stored.route == "pieces":
         for source, rows, own in pieces_of(stored, box[0]):
             read_box(files, source, (rows, *box[1:]), out[own])
     elif stored.route == "h5py":
         _read_through_h5py(files, stored, box, out)
-    elif box and out.flags.c_contiguous and out.shape[1:] == stored.shape[1:]:
-        maps.read_exactly(stored.holder.path, stored.offset + box[0].start * (out.nbytes // len(out)), out)
     else:
-        memory = files.maps.bytes_of(stored.holder, out.nbytes)
-        out[...] = np.ndarray(stored.shape, stored.dtype, memory, stored.offset)[_slices(box)]
+        stored.contiguous.read_box(files.access, box, out)
 
 
 def pieces_of(virtual: StoredDataset, rows: range) -> Iterator[tuple[StoredDataset, range, slice]]:
@@ -77,6 +76,7 @@ def sources_held(files: OpenFiles, stored: StoredDataset, box: Box) -> Iterator[
         for low, high, own in stored.regions
         if all(a < axis.stop and axis.start <= b for a, b, axis in zip(low, high, box, strict=False))
         for path in own
+        if not stored.holder.is_remote
     }
     locking = bool(paths) and bool(files.file(stored.path).id.get_access_plist().get_file_locking()[0])
     held = [open_file(path, locking) for path in paths if path != stored.path]

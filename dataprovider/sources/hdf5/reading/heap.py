@@ -13,7 +13,7 @@ from dataprovider.array_types import Array, Bytes, Rows
 REFERENCE = np.dtype([("length", "<u4"), ("address", "<i8"), ("index", "<u4")])
 
 _SIGNATURE = b"GCOL\x01"
-_HEADER_BYTES = 16
+HEADER_BYTES, SMALLEST_COLLECTION = 16, 4096
 _COLLECTION, _OBJECT = struct.Struct("<5s3xQ"), struct.Struct("<H6xQ")
 _STEPS_BEFORE_A_LEAP = 32  # over objects that are not wanted; a leap takes as long as so many steps
 _SLICED_FROM = 200  # bytes in an average value, from which a slice for each is quicker than a mask of all bytes
@@ -25,7 +25,7 @@ def values_of(file: Bytes, references: Array, sizes: Rows) -> Bytes | None:
         references, sizes = references[sizes > 0], sizes[sizes > 0]
     if not len(sizes):
         return np.empty(0, np.uint8)
-    rooms = (sizes + _HEADER_BYTES + 7) & -8
+    rooms = (sizes + HEADER_BYTES + 7) & -8
     addresses, indices = references["address"], references["index"]
     # Values that were written together mostly follow each other, so only the first of each run is looked for.
     breaks = (addresses[1:] != addresses[:-1]) | (indices[1:] - indices[:-1] != 1)
@@ -36,6 +36,12 @@ def values_of(file: Bytes, references: Array, sizes: Rows) -> Bytes | None:
         return None
     objects = np.concatenate([file[at : at + size] for at, size in zip(starts, run_bytes.tolist(), strict=True)])
     return _without_headers(objects, indices, sizes, rooms)
+
+
+def size_of_collection(header: memoryview) -> int:
+    """0 if this is not the header of one."""
+    signature, size = _COLLECTION.unpack(header) if len(header) == HEADER_BYTES else (b"", 0)
+    return size if signature == _SIGNATURE else 0
 
 
 def _find_runs(file: memoryview, addresses: Rows, indices: Array, run_bytes: Rows) -> list[int] | None:
@@ -55,13 +61,13 @@ def _find_runs(file: memoryview, addresses: Rows, indices: Array, run_bytes: Row
 def _walk(file: memoryview, address: int, run_bytes: dict[int, int]) -> dict[int, int]:
     """Where the runs that start with these indices lie in one collection, as far as they do."""
     found: dict[int, int] = {}
-    if not 0 < address <= len(file) - _HEADER_BYTES:
+    if not 0 < address <= len(file) - HEADER_BYTES:
         return found
     signature, size = _COLLECTION.unpack_from(file, address)
-    at, end, n_passed = address + _HEADER_BYTES, min(len(file), address + size), 0
-    while signature == _SIGNATURE and len(found) < len(run_bytes) and at + _HEADER_BYTES <= end:
+    at, end, n_passed = address + HEADER_BYTES, min(len(file), address + size), 0
+    while signature == _SIGNATURE and len(found) < len(run_bytes) and at + HEADER_BYTES <= end:
         index, size = _OBJECT.unpack_from(file, at)
-        room = (size + _HEADER_BYTES + 7) & -8
+        room = (size + HEADER_BYTES + 7) & -8
         if index in run_bytes and at + run_bytes[index] <= end:
             found[index] = at
             at += run_bytes[index]
@@ -77,7 +83,7 @@ def _count_alike(objects: memoryview, room: int, wanted: set[int]) -> int:
     words = np.ndarray((2, len(objects) // room), "<i8", objects, 0, (8, room))
     indices = words[0].astype(np.uint16)
     first = int(indices[0])
-    alike = ((words[1] + _HEADER_BYTES + 7) & -8 == room) & (indices == np.arange(first, first + len(indices)))
+    alike = ((words[1] + HEADER_BYTES + 7) & -8 == room) & (indices == np.arange(first, first + len(indices)))
     count = len(alike) if alike.all() else int(alike.argmin())
     return max(1, min([count, *(index - first for index in wanted if index > first)]))
 
@@ -94,9 +100,9 @@ def _without_headers(objects: Bytes, indices: Array, sizes: Rows, rooms: Rows) -
     if (firsts.astype(np.uint16) != indices).any() or (seconds != sizes).any():
         return None
     if equal:
-        values = np.ndarray(len(sizes), f"V{size}", objects, _HEADER_BYTES, (int(rooms[0]),))
+        values = np.ndarray(len(sizes), f"V{size}", objects, HEADER_BYTES, (int(rooms[0]),))
         return values.copy().view(np.uint8)
-    starts += _HEADER_BYTES
+    starts += HEADER_BYTES
     if len(objects) >= _SLICED_FROM * len(sizes):
         return np.concatenate([objects[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)])
     edges = np.concatenate([[0], np.stack([starts, starts + sizes], axis=1).ravel(), [len(objects)]])

@@ -4,6 +4,7 @@ HDF5 takes 20 µs to find and read one. Those that the scan has listed come from
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -22,8 +23,16 @@ def fetcher(files: OpenFiles, stored: StoredDataset, chunk_bytes: int, wanted: i
     if stored.chunk_list is None:
         return _from_hdf5(files, stored, chunk_bytes)
     assert stored.chunks is not None
-    memory, table = files.maps.bytes_of(stored.holder, wanted).data, stored.chunk_table()
-    shape = stored.chunks[: stored.rank]
+    table, shape = stored.chunk_table(), stored.chunks[: stored.rank]
+    if stored.holder.is_remote:
+        read = partial(files.access.network.fetched.read, files.access.remote(stored.holder))
+
+        def from_network(corner: tuple[int, ...]) -> Raw:
+            offset, size, skipped = table[tuple(map(int.__floordiv__, corner, shape))].tolist()
+            return skipped, read(offset, offset + size) if size else None
+
+        return from_network
+    memory = files.maps.bytes_of(stored.holder, wanted).data
 
     def from_map(corner: tuple[int, ...]) -> Raw:
         offset, size, skipped = table[tuple(map(int.__floordiv__, corner, shape))].tolist()

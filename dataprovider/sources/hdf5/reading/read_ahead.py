@@ -1,69 +1,92 @@
-"""Have the disk fetch the bytes of rows that will soon be read one by one."""
+"""Which boxes of which datasets some stored rows lie in, so that they can be announced."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from dataprovider.files import maps
 from dataprovider.sizes import KIB
-from dataprovider.sources.hdf5.reading import boxes, origins
-from dataprovider.sources.hdf5.stored import Origin, StoredDataset
+from dataprovider.sources.hdf5.open_files import OpenFiles
+from dataprovider.sources.hdf5.reading import boxes, origins, varying
+from dataprovider.sources.hdf5.reading.announce import announce
+from dataprovider.sources.hdf5.reading.rows import WIDE_COLUMN
+from dataprovider.sources.hdf5.stored import Flat, Origin, StoredDataset
 from dataprovider.sources.stored import Box
 
-_WIDE_COLUMN = 64 * KIB  # columns of this size are fetched without the rest of their row
-_SMALL_GAP = 64 * KIB  # between chunks; the disk passes over it sooner than it takes a new request
+# Such as labels beside images. A request for each block's few bytes of them would double the requests.
+_MINOR_SHARE, _MINOR_BYTES = 1 / 16, 16 * KIB
 
 
-def read_ahead(origin: Origin, box: Box) -> None:
-    """`box` has the stored rows on each sample axis."""
-    stored, rows = origin.dataset, box[0]
-    for member, own in origins.members_of(origin, rows) if origin.series and rows else ():
-        read_ahead(member, (own, *box[1:]))
-    if stored and origin.axes and stored.route == "map" and all(box):
-        for offset, size in _ranges_of_box(stored, dict(zip(origin.axes, box, strict=True))):
-            maps.read_ahead(stored.holder.path, offset, size)
+class _Wanted(NamedTuple):
+    origin: Origin
+    rows: range  # on the first sample axis
+    stored: StoredDataset
+    box: Box
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(map(len, self.box)) * self.stored.dtype.itemsize
+
+
+def read_ahead(files: OpenFiles, arrays: Sequence[tuple[Origin, Box]], *, remote: bool) -> None:
+    """Each box has the stored rows on each sample axis. Either the `remote` files are asked, or the local ones."""
+    every = [each for origin, box in arrays for each in _wanted(origin, box)]
+    wanted, total = [each for each in every if each.stored.holder.is_remote == remote], sum(e.nbytes for e in every)
+
+    def one(own: _Wanted) -> None:
+        is_minor = own.nbytes <= min(_MINOR_BYTES, total * _MINOR_SHARE)
+        announce(files, own.stored, own.box, keep=remote and (is_minor or own.origin.repeated))
+        if remote and own.origin.references:
+            varying.announce_values(files.scout, own.origin, own.rows, keep=is_minor)
+
+    if remote:
+        files.access.network.fetched.prepare([partial(one, own) for own in wanted])
+    for own in () if remote else wanted:
+        one(own)
+
+
+def _wanted(origin: Origin, box: Box) -> Iterator[_Wanted]:
+    if not all(box):
         return
-    if stored is None or origin.axis or not (rows and stored.nbytes):
+    for member, own in origins.members_of(origin, box[0]) if origin.series else ():
+        yield from _wanted(member, (own, *box[1:]))
+    for values in _stretches(origin.flat, box[0]) if origin.flat else ():
+        assert origin.flat
+        yield from (each for inner in origin.flat.origins.values() for each in _wanted(inner, (values,)))
+    if (stored := origin.references or origin.dataset) and stored.nbytes:
+        for own_box in _boxes(origin, stored, box):
+            yield from (_Wanted(origin, box[0], *each) for each in _in_sources(stored, own_box))
+
+
+def _stretches(flat: Flat, rows: range) -> list[range]:
+    starts, stops = flat.ranges(slice(rows.start, rows.stop))
+    heads = np.flatnonzero(np.append(True, starts[1:] != stops[:-1]))
+    return list(map(range, starts[heads].tolist(), stops[np.append(heads[1:], len(stops)) - 1].tolist()))
+
+
+def _boxes(origin: Origin, stored: StoredDataset, box: Box) -> Iterator[Box]:
+    """One for each run of columns that is read by itself."""
+    axes, whole = origin.axes or (() if origin.axis is None else (origin.axis,)), list(map(range, stored.shape))
+    for axis, rows in zip(axes, box, strict=False):
+        whole[axis] = rows
+    others = [axis for axis in range(len(whole)) if axis not in axes]
+    if not origin.kept or isinstance(origin.kept[0], str):
+        yield tuple(whole)
         return
-    if origin.axis is None:
-        rows = range(stored.shape[0] if stored.shape else 1)
-    columns = origin.kept if origin.kept and origin.axis == 0 and isinstance(origin.kept[0], int) else None
-    for path, offset, size in _byte_ranges(stored, rows, columns):
-        maps.read_ahead(path, offset, size)
+    column_bytes = math.prod(stored.shape[axis] for axis in others[1:]) * stored.dtype.itemsize
+    if not (origin.axes or stored.route == "chunks" or column_bytes >= WIDE_COLUMN):
+        yield tuple(whole)
+        return
+    columns, span = np.array(origin.kept), stored.chunks[others[0]] if stored.chunks else 1
+    for own in np.split(columns, np.flatnonzero(np.diff(columns // span) > 1) + 1):
+        whole[others[0]] = range(own[0], own[-1] + 1)
+        yield tuple(whole)
 
 
-def _ranges_of_box(stored: StoredDataset, box: dict[int, range]) -> Iterator[tuple[int, int]]:
-    axes = [box.get(axis, range(length)) for axis, length in enumerate(stored.shape)]
-    strides = [math.prod(stored.shape[axis + 1 :]) * stored.dtype.itemsize for axis in range(len(axes))]
-    n_outer = sum(stride >= _SMALL_GAP for stride in strides[:-1])
-    inner = list(zip(axes[n_outer:], strides[n_outer:], strict=True))
-    start = stored.offset + sum(axis.start * stride for axis, stride in inner)
-    size = sum((len(axis) - 1) * stride for axis, stride in inner) + stored.dtype.itemsize
-    for corner in itertools.product(*axes[:n_outer]):
-        yield start + sum(map(int.__mul__, corner, strides)), size
-
-
-def _byte_ranges(
-    stored: StoredDataset, rows: range, columns: tuple[int | str, ...] | None
-) -> Iterator[tuple[str, int, int]]:
-    path = stored.holder.path
-    if stored.route == "pieces":
-        for source, there, _ in boxes.pieces_of(stored, rows):
-            yield from _byte_ranges(source, there, columns)
-    elif stored.route == "map":
-        width = stored.nbytes // (stored.shape[0] if stored.shape else 1)
-        if columns and (size := width // stored.shape[1]) >= _WIDE_COLUMN:
-            for row in rows:
-                yield from ((path, stored.offset + row * width + int(column) * size, size) for column in columns)
-        else:
-            yield path, stored.offset + rows.start * width, len(rows) * width
-    elif stored.chunks and stored.chunk_list is not None:
-        span = stored.chunks[0]
-        chunks = stored.chunk_table()[rows.start // span : (rows.stop - 1) // span + 1].reshape(-1, 3)
-        chunks = chunks[np.argsort(chunks[:, 0])]
-        starts, stops = chunks[:, 0], chunks[:, 0] + chunks[:, 1]
-        heads = np.flatnonzero(np.append(True, starts[1:] - stops[:-1] > _SMALL_GAP))
-        for start, stop in zip(starts[heads].tolist(), np.maximum.reduceat(stops, heads).tolist(), strict=True):
-            yield path, start, stop - start
+def _in_sources(stored: StoredDataset, box: Box) -> Iterator[tuple[StoredDataset, Box]]:
+    if stored.route != "pieces":
+        yield stored, box
+    for source, there, _ in boxes.pieces_of(stored, box[0]) if stored.route == "pieces" else ():
+        yield from _in_sources(source, (there, *box[1:]))

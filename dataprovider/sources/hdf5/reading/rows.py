@@ -4,21 +4,22 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import DataError, some
-from dataprovider.memory.copying import take_rows
 from dataprovider.sizes import KIB, MIB
 from dataprovider.sources import values
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.problems import explain
 from dataprovider.sources.hdf5.reading import boxes
+from dataprovider.sources.hdf5.reading.announce import announce
 from dataprovider.sources.hdf5.stored import Origin, StoredDataset
 from dataprovider.sources.stored import Box
 
-_WIDE_COLUMN = 4 * KIB  # columns of this size are fetched one by one, and narrower ones with their whole row
+WIDE_COLUMN = 4 * KIB  # columns of this size are fetched one by one, and narrower ones with their whole row
 _SLAB_BYTES = 4 * MIB  # of whole rows that are in memory together while some of their columns are picked
 
 
@@ -44,7 +45,7 @@ def read_kept(files: OpenFiles, origin: Origin, rows: Rows | range, out: Array) 
     with reading(stored, rows):
         if kept is None:
             _read_rows(files, stored, axis, rows, None, out)
-        elif isinstance(kept[0], int) and (stored.route == "chunks" or out[0, 0].nbytes >= _WIDE_COLUMN):
+        elif isinstance(kept[0], int) and (stored.route == "chunks" or out[0, 0].nbytes >= WIDE_COLUMN):
             _read_columns(files, stored, axis, rows, np.array(kept), out)
         else:
             _read_and_pick(files, stored, axis, rows, kept, out)
@@ -101,7 +102,7 @@ def _read_columns(
     shape = stored.row_shape(axis)
     if stored.route == "map" and not axis:
         first = np.asarray(rows)[:, None] * shape[0]
-        _take_from_map(files, stored, (first + columns).ravel(), out.reshape(-1, *shape[1:]))
+        stored.contiguous.take(files.access, (first + columns).ravel(), out.reshape(-1, *shape[1:]))
         return
     span = stored.chunks[int(axis == 0)] if stored.chunks else 1
     for _, group in itertools.groupby(range(len(columns)), lambda place: int(columns[place]) // span):
@@ -116,11 +117,14 @@ def _read_rows(
     files: OpenFiles, stored: StoredDataset, axis: int | None, rows: Rows | range, columns: range | None, out: Array
 ) -> None:
     if stored.route == "map" and not axis and not isinstance(rows, range):
-        _take_from_map(files, stored, rows, out)
+        stored.contiguous.take(files.access, rows, out)
         return
     box = [range(length) for length in stored.shape]
     if columns is not None:
         box[int(axis == 0)] = columns
+    if stored.holder.is_remote and stored.route != "pieces" and axis is not None and not isinstance(rows, range):
+        each_row = [(*box[:axis], range(row, row + 1), *box[axis + 1 :]) for row in rows.tolist()]
+        files.access.network.fetched.prepare([partial(announce, files, stored, own) for own in each_row])
     if axis is None:
         boxes.read_box(files, stored, tuple(box), out[0, ...])
         out[1:] = out[0]
@@ -152,8 +156,3 @@ def _read_chunk_by_chunk(
 
 def _chunk_span(stored: StoredDataset, axis: int | None) -> int:
     return stored.chunks[axis] if stored.chunks and axis is not None else 1
-
-
-def _take_from_map(files: OpenFiles, stored: StoredDataset, rows: Rows, out: Array) -> None:
-    memory = files.maps.bytes_of(stored.holder, out.nbytes)[stored.offset : stored.offset + stored.nbytes]
-    take_rows(memory.reshape(-1, out.nbytes // len(out)), rows, out)

@@ -9,7 +9,7 @@ import numpy as np
 from dataprovider.array_types import Array, Bytes, Rows
 from dataprovider.sources import values
 from dataprovider.sources.hdf5.open_files import OpenFiles
-from dataprovider.sources.hdf5.reading import boxes, heap
+from dataprovider.sources.hdf5.reading import boxes, heap, remote_heap
 from dataprovider.sources.hdf5.reading.rows import read_kept, reading
 from dataprovider.sources.hdf5.stored import Origin
 from dataprovider.sources.stored_source import FlatRows
@@ -35,8 +35,11 @@ def read_varying(files: OpenFiles, origin: Origin, rows: Rows | range) -> list[A
 def read_flat(files: OpenFiles, origin: Origin, rows: range) -> FlatRows:
     """Text as UTF-8, and numbers in native byte order."""
     shapes = _shapes(files, origin, slice(rows.start, rows.stop))
-    if found_in_heap := origin.references and _read_heap(files, origin, rows):
-        return FlatRows(*found_in_heap, shapes)
+    if in_heap := _read_heap(files, origin, rows):
+        data, element = in_heap[0], origin.element
+        if element is not None:
+            data = data.view(element).astype(values.delivered(element), copy=False).view(np.uint8)
+        return FlatRows(data, in_heap[1], shapes)
     found, base = _read_objects(files, origin, rows)
     pieces = found.ravel().tolist()
     if base is not None:
@@ -46,7 +49,7 @@ def read_flat(files: OpenFiles, origin: Origin, rows: range) -> FlatRows:
     return FlatRows(np.frombuffer(b"".join(pieces), np.uint8), sizes, shapes)
 
 
-def read_references(files: OpenFiles, origin: Origin, rows: range) -> tuple[Array, Rows]:
+def read_references(files: OpenFiles, origin: Origin, rows: Rows | range) -> tuple[Array, Rows]:
     """The references of some rows, flat, and the bytes of each one's value."""
     raw = origin.references
     assert raw is not None
@@ -59,24 +62,45 @@ def read_references(files: OpenFiles, origin: Origin, rows: range) -> tuple[Arra
     return references, sizes
 
 
-def _read_heap(files: OpenFiles, origin: Origin, rows: range) -> tuple[Bytes, Rows] | None:
-    raw = origin.references
-    assert raw is not None
+def announce_values(files: OpenFiles, origin: Origin, rows: range, keep: bool) -> None:
+    assert origin.references is not None
+    remote_heap.announce(files.access, origin.references, *read_references(files, origin, rows), keep)
+
+
+def _read_heap(files: OpenFiles, origin: Origin, rows: Rows | range) -> tuple[Bytes, Rows] | None:
+    """The values as they are stored, and the bytes of each."""
+    if (raw := origin.references) is None:
+        return None
     references, sizes = read_references(files, origin, rows)
     if (total := int(sizes.sum())) > raw.holder.size:
         return None
-    file = files.maps.bytes_of(raw.holder, total)[raw.heap_base :]
-    if (found := heap.values_of(file, references, sizes)) is None:
+    if raw.holder.is_remote:
+        file, references = remote_heap.excerpt(files.access, raw, references, sizes)
+    else:
+        file = files.maps.bytes_of(raw.holder, total)[raw.heap_base :]
+    found = heap.values_of(file, references, sizes)
+    if found is None or (origin.element is None and not found.min(initial=1)):  # h5py ends a string at its first zero
         return None
-    if (base := origin.element) is None:
-        return (found, sizes) if found.min(initial=1) else None  # h5py ends a string at its first zero
-    return found.view(base).astype(values.delivered(base), copy=False).view(np.uint8), sizes
+    return found, sizes
+
+
+def _objects_from_heap(files: OpenFiles, origin: Origin, rows: Rows | range) -> Array | None:
+    """As h5py gives them. In a remote file, it would fetch one after another."""
+    raw = origin.references
+    if raw is None or not raw.holder.is_remote or (in_heap := _read_heap(files, origin, rows)) is None:
+        return None
+    found = np.empty(len(in_heap[1]), object)
+    for place, piece in enumerate(np.split(in_heap[0], in_heap[1].cumsum()[:-1])):
+        found[place] = piece.tobytes() if origin.element is None else piece.view(origin.element)
+    return found.reshape(len(rows), *raw.row_shape(origin.axis))
 
 
 def _read_objects(files: OpenFiles, origin: Origin, rows: Rows | range) -> tuple[Array, np.dtype[Any] | None]:
     """Ascending rows as h5py gives them, and the type of their elements: None for strings."""
     stored, member, base = origin.dataset, origin.member, origin.element
     assert stored is not None
+    if (found := _objects_from_heap(files, origin, rows)) is not None:
+        return found, base
     reached = () if origin.axis is None else (range(rows[0], rows[-1] + 1),)
     with reading(stored, rows), boxes.sources_held(files, stored, reached):
         dataset = boxes.dataset_of(files, stored)

@@ -11,6 +11,7 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.files.maps import opened
 from dataprovider.files.stamps import Stamp
+from dataprovider.sources.hdf5 import remote_nodes
 from dataprovider.sources.hdf5.stored import StoredDataset, chunk_grid
 
 _USER_BLOCK_COUNTED_FROM = (1, 14, 4)  # earlier versions of HDF5 leave it out of a chunk's address
@@ -28,6 +29,8 @@ def list_chunks(stored: StoredDataset, dataset: Any) -> memoryview | None:
         return None  # this chunk index turns its axes, and some versions of HDF5 list it without turning them back
     if h5py.version.hdf5_version_tuple < _USER_BLOCK_COUNTED_FROM and dataset.file.userblock_size:
         return None
+    if stored.holder.is_remote:
+        remote_nodes.fetch_index(dataset)
     numbers = array.array("q")
     table = np.zeros((*chunk_grid(stored.shape[: stored.rank], stored.chunks), 3), np.int64)
     try:
@@ -36,14 +39,20 @@ def list_chunks(stored: StoredDataset, dataset: Any) -> memoryview | None:
         offsets, sizes = found[:, 0], found[:, 1]
         if offsets.min() < 0 or (sizes > stored.holder.size - offsets).any():
             return None
-        with opened(stored.holder.path) as fd:
-            for offset, size, _, *corner in found[sorted({0, len(found) // 2, len(found) - 1})].tolist():
-                if os.pread(fd, size, offset) != dataset.id.read_direct_chunk(tuple(corner))[1]:
-                    return None
+        for offset, size, _, *corner in found[sorted({0, len(found) // 2, len(found) - 1})].tolist():
+            if not _lies_at(stored.holder, dataset, tuple(corner), offset, size):
+                return None
         table[tuple((found[:, 3:] // stored.chunks[: stored.rank]).T)] = found[:, :3]
     except (RuntimeError, ValueError, OSError, IndexError, OverflowError):
         return None
     return memoryview(table.tobytes())
+
+
+def _lies_at(file: Stamp, dataset: Any, corner: tuple[int, ...], offset: int, size: int) -> bool:
+    if file.is_remote:
+        return bool(dataset.locate(corner) == (offset, offset + size))
+    with opened(file.path) as fd:
+        return bool(os.pread(fd, size, offset) == dataset.id.read_direct_chunk(corner)[1])
 
 
 def extents_of(stored: StoredDataset, files: dict[Stamp, int]) -> Rows | None:

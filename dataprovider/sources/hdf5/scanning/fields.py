@@ -1,6 +1,5 @@
 """What one field of one file or group will look like, and whether it can be read at all."""
 
-import os
 import posixpath
 from typing import Any
 
@@ -10,7 +9,6 @@ from msgspec.structs import replace
 
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, nearest
-from dataprovider.files.maps import opened
 from dataprovider.sources import values
 from dataprovider.sources.field import UNSET, Field
 from dataprovider.sources.hdf5.open_files import find
@@ -70,11 +68,11 @@ def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -
         return _cut_from_flat(examiner, field, path, group)
     found = [terms_of(examiner, field, path, name, node) for name, node in zip(paths, nodes, strict=True)]
     stacked = not isinstance(field.dataset, str) or found[0][1]
-    return _of_terms(field, [term for terms, _ in found for term in terms], stacked, path)
+    return _of_terms(examiner, field, [term for terms, _ in found for term in terms], stacked, path)
 
 
-def _of_terms(field: Field, terms: list[FoundTerm], stacked: bool, path: str) -> FoundField:
-    first, axes = terms[0], [_sample_axes(term) for term in terms]
+def _of_terms(examiner: Examiner, field: Field, terms: list[FoundTerm], stacked: bool, path: str) -> FoundField:
+    first, axes = terms[0], [_sample_axes(examiner, term) for term in terms]
     lengths = [tuple(term.stored.shape[axis] for axis in own) for term, own in zip(terms, axes, strict=True)]
     for term, own in zip(terms, lengths, strict=True):
         if own != lengths[0]:
@@ -108,7 +106,9 @@ def _of_terms(field: Field, terms: list[FoundTerm], stacked: bool, path: str) ->
         )
     if field.ragged == "concat" and not shape:
         raise ConfigError(f"{first.where} has a single value in each row, so ragged='concat' has no axis to join.")
-    blockwise = not varies and any(term.stored.route != "map" or found.axis for term in terms)
+    blockwise = not varies and any(
+        term.stored.route != "map" or found.axis or term.stored.holder.is_remote for term in terms
+    )
     found.info = FieldInfo(dtype, shape, field.ragged, blockwise)
     return found
 
@@ -204,9 +204,9 @@ def _written_shape(path: str, dataset: Any) -> tuple[int, ...] | None:
     return tuple(dataset.attrs[SHAPE_ATTRIBUTE].tolist())
 
 
-def _sample_axes(term: FoundTerm) -> tuple[int, ...]:
+def _sample_axes(examiner: Examiner, term: FoundTerm) -> tuple[int, ...]:
     given, stored = term.field.sample_axis, term.stored
-    if given == UNSET and stored.rank > 1 and is_matlab(stored.holder.path):
+    if given == UNSET and stored.rank > 1 and examiner.is_matlab(stored.holder.path):
         raise ConfigError(
             f"{term.where} is in a MATLAB file, which stores axes reversed: its shape here is {stored.shape}. Say "
             "which axis the rows run along with Field(sample_axis=...); -1 is MATLAB's first."
@@ -226,11 +226,6 @@ def _sample_axes(term: FoundTerm) -> tuple[int, ...]:
     if len({axis % rank for axis in axes}) < len(axes):
         raise ConfigError(f"{term.where}: sample_axis={given} names an axis twice.")
     return tuple(axis % rank for axis in axes)
-
-
-def is_matlab(path: str) -> bool:
-    with opened(path) as fd:
-        return os.pread(fd, 6, 0) == b"MATLAB"
 
 
 def _attribute(where: str, node: Any, field: Field) -> Array:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from dataprovider.sources.hdf5.reading import filters
 from dataprovider.sources.hdf5.reading.heap import REFERENCE
+from dataprovider.sources.hdf5.scanning import addresses
 from dataprovider.sources.hdf5.stored import StoredDataset
 
 
@@ -20,7 +21,9 @@ def raw_form(stored: StoredDataset, dataset: Any) -> StoredDataset | None:
     """`stored` with the type of those records, and a route to them. None if they cannot be had so."""
     file = h5py.h5i.get_file_id(dataset.id).get_create_plist()
     record = _record(dataset.id.get_type())
-    if record is None or dataset.is_virtual or file.get_sizes() != (8, 8) or not dataset.id.get_storage_size():
+    if record is None or dataset.is_virtual or file.get_sizes() != (8, 8):
+        return None
+    if not (addresses.first_chunk(dataset) if stored.chunks else dataset.id.get_storage_size()):
         return None
     if dataset.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
         return None  # a chunk that was never written would not be zeros

@@ -15,9 +15,10 @@ from msgspec import Struct
 
 from dataprovider.errors import DataError
 from dataprovider.files import maps
-from dataprovider.files.maps import opened
+from dataprovider.files.access import FileAccess
 from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import KIB, format_size
+from dataprovider.sources.hdf5 import remote_nodes
 from dataprovider.sources.hdf5.open_files import OpenFiles, find
 from dataprovider.sources.hdf5.reading import filters
 from dataprovider.sources.hdf5.scanning import addresses, raw_records, virtual
@@ -25,6 +26,7 @@ from dataprovider.sources.hdf5.stored import Filter, StoredDataset, chunk_grid
 
 _SAMPLE_BYTES = 4 * KIB  # at each end of a dataset, for its checksum
 _SMALL_CHUNK = 2 * KIB  # below this, HDF5's loop over plain chunks beats one in Python
+MAX_REMOTE_CHUNKS = 1 << 18  # that are listed; of a larger index, only the parts that are needed are fetched
 _SPARSE = 10_000  # ten times what deflate can achieve
 # HDF5 keeps a virtual dataset's source files open, and gives fill values when it cannot open one more.
 _VIRTUAL_FILES = 32
@@ -50,7 +52,13 @@ class Examiner:
     def __init__(self, files: OpenFiles, most_chunks: int = 0) -> None:
         self.files, self._chunks_left = files, most_chunks
         self._known: dict[tuple[str, str], Examined] = {}
-        self.stamp_of: Callable[[str], Stamp] = cache(Stamp.of)
+        self._heads: dict[str, bytes] = {}
+        self.stamp_of: Callable[[str], Stamp] = cache(files.access.stamp_of)
+
+    def is_matlab(self, path: str) -> bool:
+        if path not in self._heads:
+            self._heads[path] = bytes(self.files.access.read(self.stamp_of(path), 0, 6))
+        return self._heads[path] == b"MATLAB"
 
     def examine(self, path: str, name: str, dataset: Any = None) -> Examined:
         if (path, name) not in self._known:
@@ -65,8 +73,11 @@ class Examiner:
             dtype = dataset.dtype
         except (TypeError, ValueError) as error:
             raise DataError(f"{where} has a type that h5py cannot read: {error}") from None
-        real = os.fsdecode(h5py.h5f.get_name(dataset.id))
-        holder = stamp if real == path else self.stamp_of(str(Path(real).absolute()))
+        if stamp.is_remote:
+            holder = dataset.stream.stamp
+        else:
+            real = os.fsdecode(h5py.h5f.get_name(dataset.id))
+            holder = stamp if real == path else self.stamp_of(str(Path(real).absolute()))
         plist = dataset.id.get_create_plist()
         layout = plist.get_layout()
         mappings = virtual.mappings_of(self.files, where, dataset, holder.path) if layout == h5py.h5d.VIRTUAL else None
@@ -79,10 +90,13 @@ class Examiner:
         if mappings:
             sample = self._virtual(found, dataset, mappings)
         elif plist.get_external_count():
+            if holder.is_remote:
+                raise remote_nodes.refusal(path, name, "must be read from external raw files")
             found.reason = "its bytes are in external files"
             stored.external_folder, external = _external_files(where, plist, holder.path, stored.nbytes)
             found.stamps += external
-            sample = _ends(external[0].path, plist.get_external(0)[1], min(stored.nbytes, plist.get_external(0)[2]))
+            _, offset, size = plist.get_external(0)
+            sample = _ends(self.files.access, external[0], offset, min(stored.nbytes, size))
         elif layout == h5py.h5d.COMPACT:
             found.reason = "it is stored in its header"
             sample = b"" if dtype.hasobject or not stored.nbytes else np.asarray(dataset[()]).tobytes()
@@ -90,12 +104,12 @@ class Examiner:
             stored.chunks = (*plist.get_chunk(), *dtype.shape)
             sample = self._chunked(found, dataset)
         else:
-            sample = _contiguous(found, dataset, where)
+            sample = _contiguous(self.files.access, found, dataset, where)
         _check_readable(found, dataset, where)
 
         found.stamps, found.checksum = list(dict.fromkeys(found.stamps)), zlib.crc32(sample)
         found.sparse = stored.nbytes > _SPARSE * sum(each.size for each in found.stamps)
-        found.raw = raw_records.raw_form(stored, dataset) if dtype.hasobject and maps.can_map(holder) else None
+        found.raw = raw_records.raw_form(stored, dataset) if dtype.hasobject and _is_in_reach(holder) else None
         if found.raw and found.raw.chunks:
             self._list_chunks(found.raw, dataset)
         return found
@@ -116,6 +130,9 @@ class Examiner:
             stored.sources, stored.pieces = tuple(source.stored for source in sources), mappings.pieces
         else:
             found.reason = "it is virtual"
+            if stored.holder.is_remote and any(each.file_name != "." for each in dataset.virtual_sources()):
+                what = "is virtual, and not made of whole rows of fixed size. So HDF5 must open its sources"
+                raise remote_nodes.refusal(stored.path, stored.name, what)
             paths = [tuple(stamp.path for stamp in source.stamps) for source in sources]
             stored.regions = tuple((low, high, paths[number]) for low, high, number in mappings.bounds)
             if dataset.shape != mappings.shape:
@@ -133,7 +150,9 @@ class Examiner:
         assert stored.chunks is not None
         first = addresses.first_chunk(dataset) if stored.nbytes else None
         chunk_bytes = math.prod(stored.chunks) * stored.dtype.itemsize
-        found.reason = _needs_conversion(dataset) or _needs_library(stored.pipeline, chunk_bytes, first)
+        found.reason = _needs_conversion(dataset) or _needs_library(stored.pipeline, first)
+        if not (found.reason or stored.pipeline or stored.holder.is_remote) and chunk_bytes < _SMALL_CHUNK:
+            found.reason = "its chunks are small"
         if not found.reason:
             stored.route, found.reason = "chunks", "its chunks are decoded directly"
             self._list_chunks(stored, dataset)
@@ -147,12 +166,18 @@ class Examiner:
     def _list_chunks(self, stored: StoredDataset, dataset: Any) -> None:
         assert stored.chunks is not None
         count = math.prod(chunk_grid(stored.shape[: stored.rank], stored.chunks))
-        if count <= self._chunks_left and maps.can_map(stored.holder):
+        most = min(self._chunks_left, MAX_REMOTE_CHUNKS) if stored.holder.is_remote else self._chunks_left
+        if count <= most and _is_in_reach(stored.holder):
             self._chunks_left -= count
             stored.chunk_list = addresses.list_chunks(stored, dataset)
 
 
-def _contiguous(found: Examined, dataset: Any, where: str) -> bytes:
+def _is_in_reach(file: Stamp) -> bool:
+    """Whether its bytes can be had without HDF5."""
+    return file.is_remote or maps.can_map(file)
+
+
+def _contiguous(access: FileAccess, found: Examined, dataset: Any, where: str) -> bytes:
     stored, size = found.stored, dataset.id.get_storage_size()
     # Behind a user block, storage that was never allocated has an offset all the same.
     if not (stored.nbytes and size):
@@ -162,11 +187,11 @@ def _contiguous(found: Examined, dataset: Any, where: str) -> bytes:
     if not stored.dtype.hasobject and stored.offset + size > stored.holder.size:
         raise DataError(f"{where} reaches beyond the end of the file, which is truncated or damaged.")
     found.reason = _needs_conversion(dataset) or (
-        "" if maps.can_map(stored.holder) else "ulimit -v forbids a map of it"
+        "" if _is_in_reach(stored.holder) else "ulimit -v forbids a map of it"
     )
     if not found.reason:
         stored.route, found.reason = "map", "it is contiguous and uncompressed"
-    return _ends(stored.holder.path, stored.offset, size)
+    return _ends(access, stored.holder, stored.offset, size)
 
 
 def _check_readable(found: Examined, dataset: Any, where: str) -> None:
@@ -201,18 +226,20 @@ def _needs_conversion(dataset: Any) -> str:
     return ""
 
 
-def _needs_library(pipeline: tuple[Filter, ...], chunk_bytes: int, first: Any) -> str:
+def _needs_library(pipeline: tuple[Filter, ...], first: Any) -> str:
     if not filters.decodable(pipeline):
         return f"only HDF5 can undo its filters ({', '.join(filters.name_of(number) for number, _ in pipeline)})"
-    if first is None:
-        return "no chunk of it was found"
-    return "its chunks are small" if not pipeline and chunk_bytes < _SMALL_CHUNK else ""
+    return "no chunk of it was found" if first is None else ""
 
 
-def _ends(path: str, offset: int, size: int) -> bytes:
+def _ends(access: FileAccess, file: Stamp, offset: int, size: int) -> bytes:
     count = min(size, _SAMPLE_BYTES)
-    with opened(path) as fd:
-        return os.pread(fd, count, offset) + os.pread(fd, count, offset + size - count)
+    starts = (offset, offset + size - count)
+    if file.is_remote:
+        access.will_read(file, [(start, start + count) for start in starts])
+    elif count == size:
+        return 2 * bytes(access.read(file, offset, count))
+    return b"".join([access.read(file, start, count) for start in starts])
 
 
 def _external_files(where: str, plist: Any, path: str, nbytes: int) -> tuple[str, list[Stamp]]:

@@ -133,6 +133,8 @@ class StoredArrays:
         assert stored is not None
         if not stored.nbytes:
             return "direct"
+        if stored.holder.is_remote:
+            return "direct" if origin.repeated and stored.nbytes > SMALL_CONSTANT else "by block"
         by_rows = axis == 0 and not origin.axes
         extents = addresses.extents_of(stored, self._files) if origin.axes or not axis else None
         is_whole = extents is not None and (by_rows or len(extents) == 1)

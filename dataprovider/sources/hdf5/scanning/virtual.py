@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import h5py
 
 from dataprovider.errors import DataError
+from dataprovider.files import urls
 from dataprovider.sources.hdf5.open_files import OpenFiles, child, find
 
 SourceName = tuple[str, str]
@@ -93,6 +94,8 @@ class _Sources:
     def mappings(self) -> Mappings:
         stored = self._dataset.virtual_sources()
         slabs = [_unlimited(each.vspace) for each in stored]
+        if urls.is_url(self._own_path):
+            self._files.access.look_at(self._resolve(each.file_name, each.dset_name)[0] for each in stored)
         found: list[Mapping] = []
         ends: list[tuple[_Slab, int, SourceName]] = []  # the steps that each unlimited one has, and what it lacks next
         for (target, file_name, name, selection), slab in zip(stored, slabs, strict=True):
@@ -135,7 +138,7 @@ class _Sources:
             if not self._exists(source := self._resolve(file_name, name, number)):
                 break
             yield source
-        self._absent += [source[0]] if not os.path.exists(source[0]) else []
+        self._absent += [source[0]] if not self._files.access.exists(source[0]) else []
         later = range(number + 1, number + 1 + _LOOKED_BEYOND_A_GAP)
         if not number or any(self._exists(self._resolve(file_name, name, each)) for each in later):
             text = (
@@ -150,7 +153,7 @@ class _Sources:
         return _virtual_file(file_name, self._own_path), name
 
     def _exists(self, source: SourceName) -> bool:
-        return os.path.exists(source[0]) and child(self._files.file(source[0]), source[1]) is not None
+        return self._files.access.exists(source[0]) and child(self._files.file(source[0]), source[1]) is not None
 
     def _about(self, source: SourceName) -> str:
         return f"{self._where} is virtual, and its source {source[1]!r} in {source[0]}"
@@ -220,6 +223,8 @@ def _virtual_file(name: str, own: str) -> str:
     """The file that HDF5 will take for a source, by its own order of search. Only the system can follow a `..`."""
     if name == ".":
         return own
+    if urls.is_url(own):
+        return urls.beside(own, name)
     if os.path.isabs(name) and os.path.exists(name):
         return name
     origin, relative = os.path.dirname(own), os.path.basename(name) if os.path.isabs(name) else name

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from dataprovider.files.maps import FileMaps
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import boxes
 from dataprovider.sources.hdf5.source import H5Source
@@ -19,9 +18,12 @@ _FILES = 8  # of each source; they are opened beforehand, which favours h5py
 
 def rate(sources: Sequence[H5Source], seconds: float) -> tuple[int, int, float] | None:
     """Samples, stored bytes and seconds."""
-    files = OpenFiles(FileMaps())
     parts = [
-        (part.grid.shape if part.grid else (part.n_rows,), _reads_of(files, source, part))
+        (
+            part.grid.shape if part.grid else (part.n_rows,),
+            source._resources.network,
+            _reads_of(source._files, source, part),
+        )
         for source in sources[:_FILES]
         for item in source.locate()[:_FILES]
         for piece in source.divide(item)[:1]
@@ -33,11 +35,12 @@ def rate(sources: Sequence[H5Source], seconds: float) -> tuple[int, int, float] 
         for part, places in zip(
             rng.integers(len(parts), size=256).tolist(), rng.random((256, 8)).tolist(), strict=True
         ):
-            lengths, reads = parts[part]
+            lengths, network, reads = parts[part]
             for origin, reaches, datasets in reads:
                 index = _index(origin, reaches, lengths, places)
                 nbytes += sum(np.asarray(dataset[index]).nbytes for dataset in datasets)
             rows += 1
+            network.end_task()
             if (elapsed := time.perf_counter() - started) > seconds:
                 return rows, nbytes, elapsed
     return None

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from dataprovider.errors import DataProviderError
+from dataprovider.files.urls import is_url
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.scanning.parts import Wanted, scan_part
@@ -68,7 +69,9 @@ def surveys_of(files: OpenFiles, places: Sequence[Place], names: Iterable[str]) 
             continue
         for name, survey in list(found.items()):
             try:
-                dataset = h5py.h5d.open(file.id, posixpath.join(group or "", name).removesuffix("/.").encode())
+                own = posixpath.join(group or "", name).removesuffix("/.")
+                node = file[own] if is_url(path) else None  # only that follows a remote link
+                dataset = h5py.h5d.open(file.id, own.encode()) if node is None else h5py.h5d.open(node.id, b".")
                 shape, dtype = dataset.shape, dataset.dtype
             except (KeyError, OSError, RuntimeError, TypeError, ValueError):
                 shape = None

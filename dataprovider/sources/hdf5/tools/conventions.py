@@ -10,7 +10,7 @@ from dataprovider.errors import some
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles, child
 from dataprovider.sources.hdf5.scanning import flat_rows, frames, names
-from dataprovider.sources.hdf5.scanning.fields import is_matlab
+from dataprovider.sources.hdf5.scanning.storage import Examiner
 from dataprovider.sources.hdf5.tools import outline
 from dataprovider.sources.hdf5.tools.choices import Choice, Survey, named, surveys_of
 from dataprovider.sources.hdf5.tools.outline import Tree
@@ -21,7 +21,7 @@ _SPARSE = {"data", "indices", "indptr"}
 def format_of(files: OpenFiles, path: str, tree: Tree) -> str | None:
     file = files.file(path)
     signs = {
-        "MATLAB": is_matlab(path),
+        "MATLAB": Examiner(files).is_matlab(path),
         "AnnData": "X" in tree and ("obs" in tree or names.attribute(file, "encoding-type") == "anndata"),
         "loom": {"matrix", "col_attrs", "row_attrs"} <= tree.keys(),
         "10x": any(_SPARSE | {"barcodes"} <= branch.keys() for branch in tree.values()),

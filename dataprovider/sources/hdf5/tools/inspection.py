@@ -10,8 +10,10 @@ import h5py
 
 from dataprovider.errors import DataProviderError
 from dataprovider.files import paths
+from dataprovider.files.access import FileAccess
+from dataprovider.files.urls import is_url
 from dataprovider.sizes import GIB, KIB, MIB, format_size
-from dataprovider.sources.hdf5 import open_files
+from dataprovider.sources.hdf5 import open_files, remote_nodes
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import filters
 from dataprovider.sources.hdf5.scanning import names, storage
@@ -42,7 +44,17 @@ class Entry:
 
 
 def expand(given: Sequence[str]) -> list[str]:
-    return paths.expand(paths.absolute(given), is_hdf5)
+    """URLs among the names that this gives still have their keys."""
+    access = FileAccess()
+    return [access.urls[name] if is_url(name) else name for name in access.expand(paths.absolute(given), is_hdf5)]
+
+
+def open_files_for(given: Sequence[str]) -> tuple[OpenFiles, list[str]]:
+    """With the plain names of the files."""
+    files = OpenFiles(FileAccess())
+    files.access.learn(given)
+    files.access.look_at(names := list(map(str, given)))
+    return files, names
 
 
 def entries(files: OpenFiles, path: str, tree: outline.Tree) -> list[Entry]:
@@ -75,7 +87,7 @@ def _entry(examiner: storage.Examiner, path: str, name: str) -> Entry:
         dtype=dtype,
         chunks=str(dataset.chunks or "-"),
         filters="+".join(filters.name_of(number) for number, _ in stored.pipeline) or "-",
-        read_path=_ROUTES[stored.route],
+        read_path="ranged reads" if stored.route == "map" and stored.holder.is_remote else _ROUTES[stored.route],
         reason=examined.reason,
         warnings=[*_warnings(stored), *_notes(dataset, examined)],
     )
@@ -129,9 +141,12 @@ def _notes(dataset: Any, examined: storage.Examined) -> Iterator[str]:
 def _unwritten_share(dataset: Any, stored: StoredDataset) -> float:
     if not (stored.nbytes and stored.rank) or dataset.is_virtual or stored.external_folder:
         return 0
-    if not dataset.id.get_storage_size():
-        return 1
     if dataset.chunks is None:
-        return 0
+        return 0 if dataset.id.get_storage_size() else 1
+    n_chunks = math.prod(chunk_grid(stored.shape[: stored.rank], dataset.chunks))
+    if stored.holder.is_remote:
+        if n_chunks > storage.MAX_REMOTE_CHUNKS:
+            return 0
+        remote_nodes.fetch_index(dataset)
     n_written: int = dataset.id.get_num_chunks()
-    return max(0, 1 - n_written / math.prod(chunk_grid(stored.shape[: stored.rank], dataset.chunks)))
+    return max(0, 1 - n_written / n_chunks)

@@ -10,12 +10,12 @@ from typing import Any
 import tomli_w
 
 from dataprovider.errors import ConfigError, DataProviderError, some
-from dataprovider.files.maps import FileMaps
+from dataprovider.files.paths import as_given
+from dataprovider.files.urls import Url
 from dataprovider.sizes import MIB
 from dataprovider.sources.field import Field
-from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.source import H5Source
-from dataprovider.sources.hdf5.tools import conventions, outline, patterns
+from dataprovider.sources.hdf5.tools import conventions, inspection, outline, patterns
 from dataprovider.sources.hdf5.tools.choices import Choice
 from dataprovider.text import printable
 
@@ -38,25 +38,28 @@ class Suggestion:
 
     def as_toml(self) -> str:
         choice = self.choice
-        source: dict[str, Any] = {"path": self.paths[0] if len(self.paths) == 1 else self.paths}
+        source: dict[str, Any] = {"path": as_given(list(map(str, self.paths)))}
         source |= {"groups": choice.groups} if choice.groups else {}
         source |= {"stride": choice.stride} if choice.stride > 1 else {}
         source["fields"] = {name: _as_table(field) for name, field in choice.fields.items()}
         notes = [f"A sample is {choice.sample}.", *choice.notes]
+        if any(isinstance(path, Url) and path != path.secret for path in self.paths):
+            notes.append("URLs are shown without their query or password. Put those back.")
         if self.left_out:
             notes.append(f'Left out: {some(self.left_out, 12)}. sample_axis = "none" repeats a dataset in every row.')
         comments = "".join(f"# {line}\n" for note in notes for line in textwrap.wrap(printable(note), 110))
         return comments + tomli_w.dumps({"version": 1, "batch_size": self.batch_size, "sources": [source]})
 
 
-def suggest(paths: Sequence[str]) -> Suggestion:
-    files = OpenFiles(FileMaps())
-    paths = list(paths)
-    tree = outline.tree_of(files, paths[0])
+def suggest(given: Sequence[str]) -> Suggestion:
+    files, paths = inspection.open_files_for(given)
+    with files.confirmed():
+        tree = outline.tree_of(files, paths[0])
+        choices = conventions.choices_of(files, paths, tree) or patterns.choices_of(files, paths, tree)
     found, errors = [], []
-    for choice in (conventions.choices_of(files, paths, tree) or patterns.choices_of(files, paths, tree))[:16]:
+    for choice in choices[:16]:
         try:
-            found.append(Suggestion(choice, paths, _batch_size(choice, paths[0]), list(_left_out(choice, tree))))
+            found.append(Suggestion(choice, list(given), _batch_size(choice, given[0]), list(_left_out(choice, tree))))
         except DataProviderError as error:
             errors.append(error)
     if len(found) > 1:
@@ -78,7 +81,7 @@ def _source(choice: Choice, paths: Sequence[str]) -> H5Source:
 
 def _batch_size(choice: Choice, path: str) -> int:
     source = _source(choice, [path])
-    parts = [part for piece in source.divide((path,))[:1] for part in source.scan(piece)]
+    parts = [part for piece in source.divide((str(path),))[:1] for part in source.scan(piece)]
     padded = {f"{name}_length": name for part in parts for name, info in part.fields.items() if info.varies}
     for name in padded.keys() & {name for part in parts for name in part.fields}:
         choice.fields[f"{name}_stored"] = choice.fields.pop(name)

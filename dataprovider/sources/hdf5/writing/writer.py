@@ -42,7 +42,7 @@ class H5Writer:
             raise ConfigError(f"compression must be one of {COMPRESSIONS} or None, not {shown(compression)}.")
         if not isinstance(overwrite, bool):
             raise ConfigError(f"overwrite must be True or False, not {shown(overwrite)}.")
-        (self.path,) = paths.absolute(path)
+        self.path = paths.to_write(path, "path")
         self.pre_write_function, self.compression, self.overwrite = pre_write_function, compression, overwrite
 
     def __repr__(self) -> str:

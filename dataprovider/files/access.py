@@ -1,0 +1,166 @@
+"""A file is a stamp, ranged reads, and perhaps a map. Local and remote files differ only here."""
+
+import io
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import IO, Any
+from urllib.parse import unquote
+
+from dataprovider.array_types import Array
+from dataprovider.errors import DataProviderError, combined
+from dataprovider.files import maps, paths, stamps
+from dataprovider.files.maps import FileMaps
+from dataprovider.files.remote import listing
+from dataprovider.files.remote.failures import NoFile
+from dataprovider.files.remote.fetched import Range, RemoteFile
+from dataprovider.files.remote.network import Network
+from dataprovider.files.remote.options import StorageOptions
+from dataprovider.files.stamps import Stamp
+from dataprovider.files.urls import KnownUrls, Url, is_url
+from dataprovider.memory.copying import as_bytes
+from dataprovider.sizes import MIB
+
+_STREAM_AHEAD = 16 * MIB
+
+
+class FileAccess:
+    """Local files, and the remote ones of one set of `storage_options`. A remote file is read in one version only."""
+
+    def __init__(
+        self, file_maps: FileMaps | None = None, network: Network | None = None, options: StorageOptions | None = None
+    ) -> None:
+        self.maps, self.network = file_maps or FileMaps(), network or Network(None)
+        self.options, self.urls = options or StorageOptions(), KnownUrls()
+        self._stamps: dict[str, Stamp] = {}  # of remote files
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # it belongs to one process
+
+    def learn(self, given: Iterable[str]) -> None:
+        """Take note of the URLs among these, so that their names lead to them."""
+        for path in given:
+            if isinstance(path, Url):
+                self.urls.add(path)
+
+    # Names and stamps
+
+    def list_names(self, given: Sequence[str], belongs: Callable[[str], bool]) -> list[str]:
+        """Every name meant, once. `belongs` picks among the files of a folder."""
+        self.learn(given)
+        looks = self._look_at([str(each) for each in given if is_url(each) and not listing.is_glob(each)])
+        files, errors = [], []
+        for path in given:
+            try:
+                files += self._remote_names(str(path), looks, belongs) if is_url(path) else paths.matches(path, belongs)
+            except DataProviderError as error:
+                errors.append(error)
+        if errors:
+            raise combined(errors)
+        return list(dict.fromkeys(files))
+
+    def expand(self, given: Sequence[str], belongs: Callable[[str], bool]) -> list[str]:
+        """Likewise every file, whatever names lead to it."""
+        return paths.distinct(self.list_names(given, belongs))
+
+    def _remote_names(self, name: str, looks: dict[str, "Future[Stamp]"], belongs: Callable[[str], bool]) -> list[str]:
+        client, wait = self.network.client(self.urls, self.options), self.network.fetched.wait
+
+        def look(own: str) -> None:
+            self._stamps[own] = wait(looks[own]) if own in looks else self.stamp_of(own)
+
+        found = listing.matches(name, look, lambda folder: wait(client.entries(folder)), belongs)
+        return sorted(set(found), key=lambda each: paths.natural(unquote(each)))
+
+    def _look_at(self, names: Iterable[str]) -> dict[str, "Future[Stamp]"]:
+        unknown = dict.fromkeys(name for name in names if name not in self._stamps and not name.endswith("/"))
+        return {name: self.network.client(self.urls, self.options).look(name) for name in unknown}
+
+    def look_at(self, names: Iterable[str]) -> None:
+        """Get the stamps of many remote files at once. `stamp_of` tells of a failure."""
+        for name, look in self._look_at(filter(is_url, names)).items():
+            if not look.exception():
+                self._stamps[name] = look.result()
+
+    def stamp_of(self, path: str) -> Stamp:
+        if not is_url(path):
+            return Stamp.of(path)
+        if path not in self._stamps:
+            self._stamps[path] = self.network.fetched.wait(self.network.client(self.urls, self.options).look(path))
+        return self._stamps[path]
+
+    def exists(self, path: str) -> bool:
+        try:
+            return bool(self.stamp_of(path)) if is_url(path) else os.path.exists(path)
+        except NoFile:
+            return False
+
+    def expect(self, scanned: Iterable[Stamp]) -> None:
+        """Read remote files only as the scan has found them."""
+        for stamp in scanned:
+            if stamp.is_remote and self._stamps.setdefault(stamp.path, self.remote(stamp).stamp) != stamp:
+                raise stamps.changed(stamp.path)
+
+    # Bytes
+
+    def remote(self, file: Stamp) -> RemoteFile:
+        return self.network.file(self.urls, self.options, file)
+
+    def will_read(self, file: Stamp, ranges: Iterable[Range], *, keep: bool = False) -> None:
+        """Have these bytes fetched, without waiting for them. With `keep`, later tasks will want them too."""
+        if file.is_remote:
+            self.network.fetched.want(self.remote(file), ranges, keep=keep)
+        else:
+            maps.read_ahead(file.path, ranges)
+
+    def read(self, file: Stamp, offset: int, size: int) -> memoryview:
+        """Fewer bytes only at the end of the file."""
+        if file.is_remote:
+            return self.network.fetched.read(self.remote(file), offset, offset + size)
+        with maps.opened(file.path) as fd:
+            return memoryview(os.pread(fd, size, offset))
+
+    def read_into(self, file: Stamp, offset: int, out: Array) -> None:
+        """Fill a C-contiguous array."""
+        if not file.is_remote:
+            maps.read_exactly(file.path, offset, out)
+            return
+        self.will_read(file, [(offset, offset + out.nbytes)])
+        if self.copy(file, offset, as_bytes(out).reshape(-1).data) < out.nbytes:
+            raise OSError("the file ends too soon")
+
+    def copy(self, file: Stamp, offset: int, target: memoryview) -> int:
+        """From a remote file, as far as that goes."""
+        count = 0
+        for view in self.network.fetched.views(self.remote(file), offset, offset + len(target)):
+            target[count : count + len(view)] = view
+            count += len(view)
+        return count
+
+    def open(self, file: Stamp) -> IO[bytes]:
+        """For reading from start to end."""
+        return io.BufferedReader(Stream(self, file, _STREAM_AHEAD), MIB) if file.is_remote else open(file.path, "rb")
+
+
+class Stream(io.RawIOBase):
+    """A remote file as a file object, which has the next `ahead` bytes fetched."""
+
+    def __init__(self, access: FileAccess, stamp: Stamp, ahead: int = 0) -> None:
+        self.access, self.stamp, self._ahead, self.position = access, stamp, ahead, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.stamp.size)[whence]
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._ahead:
+            self.access.will_read(self.stamp, [(self.position, self.position + self._ahead)])
+        count = self.access.copy(self.stamp, self.position, memoryview(buffer).cast("B"))
+        self.position += count
+        return count

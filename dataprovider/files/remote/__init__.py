@@ -1,0 +1,1 @@
+"""Files behind URLs, through fsspec. Nothing imports that until a URL is read."""

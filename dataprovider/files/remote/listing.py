@@ -1,0 +1,65 @@
+"""The files that a URL means: itself, those in a folder, or the matches of a glob.
+
+fsspec's own `glob` passes over a folder that it fails to list, which would lose files without a word.
+"""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from urllib.parse import unquote
+
+from dataprovider.errors import ConfigError, DataError, DataProviderError
+from dataprovider.files import urls
+from dataprovider.files.remote.failures import NoFile
+
+Entries = Callable[[str], dict[str, bool]]
+"""Gives each name in a folder, and whether it is a folder too."""
+
+
+def is_glob(name: str) -> bool:
+    return re.search(r"[*?[]", urls.pieces_of(name).path) is not None
+
+
+def matches(name: str, look: Callable[[str], object], entries: Entries, belongs: Callable[[str], bool]) -> list[str]:
+    url = urls.pieces_of(name)
+    problem: DataProviderError = ConfigError(
+        f"No file matches {name}."
+        + (" A web server must list the folder for that; otherwise, give a list of URLs." if url.is_web else "")
+    )
+    if is_glob(name):
+        steps = url.path.split("/")
+        n_plain = next(at for at, step in enumerate(steps) if re.search(r"[*?[]", step))
+        if found := list(_walk(url._replace(path="/".join(steps[:n_plain])), steps[n_plain:], entries)):
+            return found
+    try:
+        if not url.path.endswith("/") and "*" not in url.path:
+            look(name)
+            return [name]
+    except NoFile as error:
+        problem = problem if is_glob(name) else DataError(str(error))
+    with suppress(DataError if isinstance(problem, DataError) else NoFile):
+        if not is_glob(name) and (found := list(_walk(url._replace(path=url.path.rstrip("/")), ["*"], entries))):
+            if own := list(filter(belongs, found)):
+                return own
+            raise ConfigError(f"The folder {name} holds no file with a suffix of this kind. Use a glob.")
+    raise problem
+
+
+def _walk(folder: urls.Pieces, steps: list[str], entries: Entries) -> Iterator[str]:
+    try:
+        listed = entries(str(folder))
+    except NoFile:
+        return
+    step, rest = steps[0], steps[1:]
+    if step == "**":
+        yield from _walk(folder, rest or ["*"], lambda name: listed if name == str(folder) else entries(name))
+    for name, is_folder in listed.items():
+        plain, pattern = (unquote(name), unquote(step)) if folder.is_web else (name, step)
+        if (plain.startswith(".") and not step.startswith(".")) or not fnmatch.fnmatchcase(plain, pattern):
+            continue
+        inner = folder._replace(path=f"{folder.path}/{name}" if folder.path else name)
+        if is_folder and (rest or step == "**"):
+            yield from _walk(inner, steps if step == "**" else rest, entries)
+        elif not is_folder and not rest and step != "**":
+            yield str(inner)

@@ -1,0 +1,1 @@
+"""`provider.ray()`: batches are read here, and `process_function` runs in Ray actors."""

@@ -1,0 +1,51 @@
+"""Have the bytes of a box of a dataset fetched, from the disk or the network, before they are read."""
+
+import itertools
+
+import numpy as np
+
+from dataprovider.files.remote.fetched import Range
+from dataprovider.sizes import KIB
+from dataprovider.sources.hdf5.open_files import OpenFiles
+from dataprovider.sources.hdf5.remote_nodes import announce_chunks
+from dataprovider.sources.hdf5.stored import StoredDataset
+from dataprovider.sources.stored import Box
+
+_SMALL_GAP = 64 * KIB  # between chunks; a disk passes over it sooner than it takes a new request
+_PAGE = 64 * KIB  # of a dataset that is kept
+
+
+def announce(files: OpenFiles, stored: StoredDataset, box: Box, keep: bool = False) -> None:
+    """`keep` says that the box is so small that its neighbours should come along, and stay for later."""
+    file = stored.holder
+    if not all(box):
+        return
+    if stored.chunks is None or stored.regions:
+        if stored.offset and not stored.dtype.hasobject:
+            ranges = stored.contiguous.ranges(box)
+            files.access.will_read(file, (_in_pages(stored, own) for own in ranges) if keep else ranges, keep=keep)
+        elif file.is_remote:
+            files.access.network.fetched.prepare([lambda: files.scout.dataset(stored.path, stored.name)])
+        return
+    places = [
+        range(a.start // n, (a.stop - 1) // n + 1) for a, n in zip(box[: stored.rank], stored.chunks, strict=False)
+    ]
+    keep |= 2 * len(box[0]) <= min(stored.chunks[0], stored.shape[0])
+    if stored.chunk_list is not None:
+        files.access.will_read(file, _ranges_of_chunks(stored, places), keep=keep)
+    elif file.is_remote:
+        starts = [range(own.start * n, own.stop * n, n) for own, n in zip(places, stored.chunks, strict=False)]
+        announce_chunks(files, stored.path, stored.name, itertools.product(*starts), keep=keep)
+
+
+def _in_pages(stored: StoredDataset, own: Range) -> Range:
+    start, stop = (edge - stored.offset for edge in own)
+    return stored.offset + start - start % _PAGE, stored.offset + min(stored.nbytes, stop + -stop % _PAGE)
+
+
+def _ranges_of_chunks(stored: StoredDataset, places: list[range]) -> list[Range]:
+    chunks = stored.chunk_table()[tuple(slice(own.start, own.stop) for own in places)].reshape(-1, 3)
+    chunks = chunks[np.argsort(chunks[:, 0])]
+    starts, stops = chunks[:, 0], chunks[:, 0] + chunks[:, 1]
+    heads = np.flatnonzero(np.append(True, starts[1:] - stops[:-1] > (0 if stored.holder.is_remote else _SMALL_GAP)))
+    return list(zip(starts[heads].tolist(), np.maximum.reduceat(stops, heads).tolist(), strict=True))

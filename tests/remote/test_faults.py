@@ -1,0 +1,155 @@
+"""What a server can do wrong, and what must never be shown."""
+
+import itertools
+import os
+import socket
+import sys
+import traceback
+
+import msgspec
+import pytest
+
+import dataprovider as dp
+from dataprovider.files.remote import client
+from dataprovider.files.urls import Url
+from tests.support import cli, everything, frozen, numbered, row_numbers
+
+SMALL_WINDOW = dict(batch_size=50, shuffle_window="256KiB", read_multiplier=1)
+
+
+@pytest.fixture
+def url(web, tmp_path):
+    numbered(tmp_path / "a.h5", 4000, 64, chunks=(20, 64), compression="lzf")
+    return f"{web.url}/a.h5"
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(client, "GIVE_UP_SECONDS", 0.5)
+    monkeypatch.setattr(client, "STALL_SECONDS", 0.1)
+
+
+@pytest.mark.parametrize(("faults", "n_readers"), [([500, 503, 429, "reset", "short"], 2), (["stall"], 0)])
+def test_passing_faults_leave_the_stream_unchanged(web, url, tmp_path, monkeypatch, faults, n_readers):
+    monkeypatch.setattr(client, "STALL_SECONDS", 0.2)
+    turns = itertools.cycle([each for fault in faults for each in (fault, *[None] * 6)])
+    web.fault = lambda request: next(turns)
+    with dp.DataProvider([[url, "x"]], n_readers=n_readers, **SMALL_WINDOW) as provider:
+        assert frozen(provider) == frozen(dp.DataProvider([[tmp_path / "a.h5", "x"]], n_readers=0, **SMALL_WINDOW))
+        assert provider.statistics().retries > 10
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(503, "503 Service Unavailable"), ("stall", "stalled"), ("short", "Payload"), ("reset", "")]
+)
+def test_a_lasting_fault_is_an_error_and_the_stream_can_go_on(web, url, impatient, fault, cause):
+    with dp.DataProvider([[url, "x"]], n_readers=0, **SMALL_WINDOW) as provider:
+        batches = [next(provider.generate())]
+        web.fault = lambda request: fault
+        with pytest.raises(dp.DataError, match=f"{url} cannot be fetched.*{cause}"):
+            for batch in provider.generate():
+                batches.append(batch)
+        web.fault = lambda request: None
+        batches += itertools.islice(provider.generate(), 80 - len(batches))
+    assert sorted(row_numbers(batches)) == list(range(4000))
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(403, "403 Forbidden"), (404, "404 Not Found"), ("whole", "Range")])
+def test_what_cannot_pass_is_not_tried_again(web, url, fault, cause):
+    web.fault = lambda request: fault
+    with pytest.raises(dp.DataError, match=f"{url} .*{cause}"):
+        everything([[url, "x"]], n_readers=1)
+    assert [each.name for each in web.asked].count("a.h5") == 1
+
+
+def test_a_failure_that_a_filter_swallows_is_still_an_error(web, url):
+    def forgiving(file, _):
+        web.fault = lambda request: 403
+        try:
+            return file["x"][:, 0] > 0
+        except Exception:
+            return [0]
+
+    with pytest.raises(dp.DataError, match="403"):
+        everything([[url, "x"]], filter_function=forgiving)
+
+
+def test_nobody_listens():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        with pytest.raises(dp.DataError, match=r"a\.h5 cannot be fetched, in \d attempts"):
+            everything([[f"http://127.0.0.1:{bound.getsockname()[1]}/a.h5", "x"]])
+
+
+@pytest.mark.parametrize("options", [SMALL_WINDOW, dict(batch_size=50)])
+@pytest.mark.parametrize("n_readers", [0, 2])
+def test_a_replaced_object_is_an_error_and_never_a_mix(url, tmp_path, options, n_readers):
+    numbered(tmp_path / "a.h5", 4000, 64)
+    with dp.DataProvider([[url, "x"]], n_readers=n_readers, **options) as provider:
+        next(stream := provider.generate())
+        os.replace(numbered(tmp_path / "new.h5", 4000, 64, start=4000), tmp_path / "a.h5")
+        with pytest.raises(dp.DataError, match=f"{url} was replaced"):
+            for batch in stream:
+                assert max(row_numbers([batch])) < 4000
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(dp.ConfigError, match="pip install gcsfs"):
+        everything([["gs://bucket/a.h5", "x"]])
+    monkeypatch.delitem(sys.modules, client.__name__)
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    monkeypatch.delitem(sys.modules, "fsspec.asyn")
+    with pytest.raises(dp.ConfigError, match=r"needs fsspec.*'remote'"):
+        everything([["gs://bucket/a.h5", "x"]])
+
+
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [
+        ("https://me:hunter2@host/a.h5?X-Amz-Expires=9&X-Amz-Signature=hunter2", "https://host/a.h5"),
+        ("https://host/a.h5?sv=1&se=2&sig=hunter2", "https://host/a.h5"),
+        ("ftp://me:hunter2@host/a?.h5", "ftp://me@host/a?.h5"),
+        ("zip://a.h5::https://host/all.zip?Signature=hunter2", "zip://a.h5::https://host/all.zip"),
+    ],
+)
+def test_the_name_of_a_url(given, name):
+    assert Url.of(given) == name
+
+
+def test_urls_that_differ_only_by_their_query_are_different_files(web, tmp_path):
+    one, two = (Url.of(f"https://host/get?id={n}&Signature=a") for n in (1, 2))
+    assert one != two and one == Url.of("https://host/get?id=1&Signature=b")
+
+
+@pytest.mark.parametrize("query", ["X-Amz-Credential=a%2Fhunter2&X-Amz-Signature=hunter2", "token=hunter2"])
+def test_no_secret_is_shown_or_stored(web, url, tmp_path, isolated, impatient, query):
+    (config := tmp_path / "a.toml").write_text(f"""
+        batch_size = 50
+        disk_cache = "kept"
+        [[sources]]
+        path = "{url}?{query}"
+        fields = {{ x = "x", again = {{ dataset = "x", file = "{url}?{query}" }} }}
+        storage_options = {{ headers = {{ Authorization = "Bearer hunter2" }} }}
+    """)
+    shown = [cli("serve", config, "--detach"), cli("status", "a"), cli("status", "a", "--json")]
+    with dp.connect("a", start=config) as handle:
+        shown += [list(handle)[:0], handle.files, handle.state_dict(), msgspec.to_builtins(handle.statistics())]
+    shown.append(cli("stop", "a"))
+    assert {(each.query, each.authorization) for each in web.asked} == {(query, "Bearer hunter2")}
+    shown = [getattr(each, "stdout", each) for each in [*shown, cli("inspect", "--config", f"{url}?{query}")]]
+    shown.append(provider := dp.DataProvider.from_config(config, n_readers=0, disk_cache=None))
+    for web.fault in (lambda _: 403, lambda _: 500, lambda _: "reset", lambda _: 302):
+        with pytest.raises(dp.DataError) as raised:
+            provider.start()
+        shown.append(traceback.format_exception(raised.value)[-1])
+    for wrong in ([[f"{url}?{query}"]], [[f"{url}.npy?{query}", ["a", "b"]]]):
+        with pytest.raises(dp.ConfigError) as raised:
+            dp.DataProvider(wrong, batch_size=1)
+        shown.append(raised.value)
+    assert "hunter2" not in repr(shown)
+    stored = [path for root in (tmp_path / "kept", tmp_path / isolated / "..") for path in root.rglob("*")]
+    assert len(stored) > 3
+    assert not [
+        path for path in stored if "hunter2" in path.name or (path.is_file() and b"hunter2" in path.read_bytes())
+    ]

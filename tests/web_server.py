@@ -1,0 +1,99 @@
+"""An HTTP server on loopback that serves a folder by ranges, and misbehaves on demand."""
+
+import os
+import socket
+import struct
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+
+class Request(NamedTuple):
+    name: str
+    query: str
+    start: int
+    stop: int
+    authorization: str | None
+
+
+class WebServer(ThreadingHTTPServer):
+    """`fault(request)` gives None, a status, "reset", "stall", "short" or "whole". `served` has the good answers."""
+
+    request_queue_size = 512
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Answer)
+        self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
+        self.fault, self.tells_version = lambda request: None, True
+        self.asked, self.served, self.closing = [], [], threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def url_of(self, path):
+        return f"{self.url}/{quote(str(Path(path).relative_to(self.folder)), safe='/*')}"
+
+    def data_bytes(self):
+        """Less the single bytes by which a version is looked up."""
+        return sum(each.stop - each.start for each in self.served if each.stop > 1)
+
+    def handle_error(self, *_):
+        """Clients hang up when they are killed."""
+
+    def __exit__(self, *_):
+        self.closing.set()
+        self.shutdown()
+        self.socket.close()
+
+
+class Answer(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def do_GET(self):
+        name, _, query = self.path[1:].partition("?")
+        first, last = self.headers.get("Range", "bytes=0--1").removeprefix("bytes=").split("-", 1)
+        request = Request(unquote(name), query, int(first), int(last) + 1, self.headers["Authorization"])
+        self.server.asked.append(request)
+        fault, path = self.server.fault(request), self.server.folder / request.name
+        if isinstance(fault, int):
+            self.reply(fault, b"")
+        elif fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+            os.close(self.connection.detach())
+        elif path.is_dir():
+            links = [f'<a href="{quote(each.name)}{"/" * each.is_dir()}">x</a>' for each in path.iterdir()]
+            self.reply(200, "".join(['<a href="?sort=1"></a>', *links]).encode(), {"Content-Type": "text/html"})
+        elif not path.exists():
+            self.reply(404, b"")
+        else:
+            self.send_range(request, path, fault)
+
+    def send_range(self, request, path, fault):
+        with open(path, "rb") as file:
+            found = os.fstat(file.fileno())
+            body = (
+                file.read()
+                if fault == "whole"
+                else os.pread(file.fileno(), request.stop - request.start, request.start)
+            )
+        headers = {"ETag": f'"{found.st_ino}-{found.st_mtime_ns}"'} if self.server.tells_version else {}
+        if fault == "whole" or not body:
+            self.reply(200 if body else 416, body, headers)
+            return
+        headers["Content-Range"] = f"bytes {request.start}-{request.start + len(body) - 1}/{found.st_size}"
+        self.server.served += [request] * (not fault)
+        self.reply(206, body, headers, len(body) // 2 if fault else None)
+        if fault == "stall":
+            self.server.closing.wait()
+        self.close_connection |= bool(fault)
+
+    def reply(self, status, body, headers=None, sent=None):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body[:sent])
+
+    def log_message(self, *_):
+        pass
