@@ -22,7 +22,7 @@ from dataprovider.generator import display
 from dataprovider.generator.coordinator_feed import CoordinatorFeed
 from dataprovider.generator.feed import Feed
 from dataprovider.generator.handle import UNKNOWN, GeneratorHandle
-from dataprovider.generator.launch import Coordinator
+from dataprovider.generator.launch import Coordinator, sending
 from dataprovider.generator.local_feed import LocalProvider
 from dataprovider.generator.position import Position
 from dataprovider.sources.hdf5.writing.writer import H5Writer

@@ -152,3 +152,33 @@ def test_a_writer_that_fails_or_is_forgotten_leaves_no_file(tmp_path):
         python("import sys, dataprovider as dp; w = dp.H5Writer(sys.argv[1]); w.append([1])", tmp_path / "out.h5")
     )
     assert not list(tmp_path.iterdir())
+
+
+def test_write_within_a_block_only_adds(tmp_path):
+    with dp.H5Writer(tmp_path / "a.h5", overwrite=True) as writer:
+        writer.append({"x": [0]})
+        assert writer.write([{"x": [1, 2]}]) == 2 and writer.write([{"x": [3]}]) == 1
+        assert not (tmp_path / "a.h5").exists()
+    assert everything([[tmp_path / "a.h5", "x"]]).x.tolist() == [0, 1, 2, 3]
+
+
+def test_a_value_is_on_one_side_in_a_store_and_in_a_file():
+    (store := dp.SampleStore()).add("new", patients := {"patient": np.arange(200) // 5})
+    sides = []
+    for share in [(0, 0.5), (0.5, 1)]:
+        split = dict(split=share, split_by=dp.Field("patient"))
+        sides.append(set(everything([dp.ArraySource(patients, **split), store.source("new", **split)]).patient))
+    assert sides[0] ^ sides[1] == set(range(40))
+
+
+def test_more_slips_are_named():
+    with open(__file__) as file, pytest.raises(dp.ConfigError, match="not an open file"):
+        dp.TextSource(file)
+    with pytest.raises(dp.ConfigError, match="needs a name"):
+        dp.H5Source("a.h5", dp.Field(["a", "b"]))
+    with pytest.raises(dp.WorkerError, match="only `rng` and `epoch`"):
+        everything(source(), process_function=lambda batch, step: batch)
+    with pytest.raises(dp.DataError, match="equal as text"):
+        everything(source(), process_function=lambda batch: {1: [1], "1": [2]})
+    with pytest.warns(UserWarning, match="leaves out 'Dog', which no row has"):
+        everything(dp.ArraySource({"x": [1, 2]}, label=["cat", "dog"]), class_index_map={"Dog": None})

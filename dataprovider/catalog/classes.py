@@ -20,6 +20,7 @@ class Classes:
     indices: list[int]
     by_index: list[ClassName | None]
     left_out: frozenset[ClassName] = frozenset()  # these are no classes, and their rows no samples
+    absent: frozenset[ClassName] = frozenset()  # those of them that the data does not mention
 
     def match(self, given: Mapping[ClassName, T], option: str) -> dict[int, T]:
         """`given`, keyed by place in `names`. Classes that only `class_index_map` knows are left out."""
@@ -80,7 +81,9 @@ def find_classes(
             "class_index_map, or deliver the labels as a field."
         )
     in_order = [by_index.get(index, None if is_mapped or index in left_out else index) for index in range(count)]
-    return Classes(names, indices, in_order, frozenset(left_out | ((index_map or {}).keys() - explicit.keys())))
+    without_index = (index_map or {}).keys() - explicit.keys()
+    absent = frozenset(name for name in without_index if str(name) not in map(str, left_out))
+    return Classes(names, indices, in_order, frozenset(left_out | without_index), absent)
 
 
 def _without_index(names: list[ClassName], index_map: Iterable[ClassName] | None) -> ConfigError:
@@ -113,8 +116,8 @@ def weigh(classes: Classes, given: Mapping[ClassName, float] | Literal["balanced
 
 def _no_rows(names: list[str]) -> ConfigError:
     return ConfigError(
-        f"The class {some(names)} has a weight but no rows. Check its files, split and filter_function, or give it a "
-        "weight of 0 in class_weights."
+        f"The class {some(names)} has a weight but no rows. Check its files, split, filter_function and "
+        "class_index_map, or give it a weight of 0 in class_weights."
     )
 
 

@@ -132,7 +132,9 @@ class Contents:
     def _weights(self) -> dict[int, float]:
         """By pool, for those that are drawn from."""
         if not sum(self._sample_counts):
-            raise ConfigError("No rows are left after split, filter_function and windows. Widen one of them.")
+            raise ConfigError(
+                "No rows are left after split, filter_function, class_index_map and windows. Widen one of them."
+            )
         if self._options.class_weights is None:
             return {0: 1.0}
         every = weigh(self._classes, self._options.class_weights, self._sample_counts)

@@ -43,6 +43,10 @@ def of_missing_labels(parts: Sequence[Part]) -> Iterator[str]:
 
 def of_classes(classes: Classes, options: CatalogOptions, *, delivered: bool) -> Iterator[str]:
     """`delivered` says that batches show the classes' indices."""
+    present = {_plain_form(name).casefold(): name for name in classes.names}
+    for name in options.class_index_map or ():
+        if name in classes.absent and (meant := present.get(_plain_form(name).casefold())) is not None:
+            yield f"class_index_map leaves out {name!r}, which no row has. The rows of {meant!r} are delivered."
     if any(index is not None for index in (options.class_index_map or {}).values()):
         return
     alike: dict[str, list[ClassName]] = {}

@@ -33,20 +33,24 @@ def splits_of(sources: Sequence[Source], parts: Sequence[Part], source_of: Seque
     values = [
         {str(name) for at in own if (keys := parts[at].split_keys) for name in keys.names} for own in by_source.values()
     ]
+    # Where values may still come, a share cannot count them. The other sources must then agree with that one.
+    counts_values = not any(isinstance(each, LiveSource) and isinstance(each.split_by, Field) for each in sources)
     found: list[InSplit] = [True] * len(parts)
     for (number, members), counted in zip(by_source.items(), _joined_if_they_meet(values), strict=True):
         own = [parts[index] for index in members]
-        for index, split in zip(members, split_masks(sources[number], own, counted), strict=True):
+        for index, split in zip(members, split_masks(sources[number], own, counted, counts_values), strict=True):
             found[index] = split
     return found
 
 
-def split_masks(source: Source, parts: Sequence[Part], values: frozenset[str] = frozenset()) -> Sequence[InSplit]:
+def split_masks(
+    source: Source, parts: Sequence[Part], values: frozenset[str] = frozenset(), counts_values: bool = True
+) -> Sequence[InSplit]:
     """For each part of one source. `values` are those that the share of a split by a field counts."""
     if not (shares := shares_of(source.split)):
         return [True] * len(parts)
     if isinstance(source.split_by, Field):
-        return list(_by_value(parts, shares, values, live=isinstance(source, LiveSource)))
+        return list(_by_value(parts, shares, values, counts_values))
     if source.split_by == "file":
         return list(_by_file(parts, shares))
     if source.split_by == "range":
@@ -112,10 +116,12 @@ def _within(part: Part, ranges: Sequence[Sequence[int]]) -> Stretches:
     return Stretches(every[np.argsort(every[:, 0], kind="stable")])
 
 
-def _by_value(parts: Sequence[Part], shares: Sequence[Share], values: frozenset[str], live: bool) -> Iterator[InSplit]:
-    """Values are ranked by a hash, so one more of them moves few others. In a live source, each decides for itself."""
+def _by_value(
+    parts: Sequence[Part], shares: Sequence[Share], values: frozenset[str], counted: bool
+) -> Iterator[InSplit]:
+    """Values are ranked by a hash, so one more of them moves few others. Unless `counted`, each decides for itself."""
     names = sorted(values, key=lambda name: derive("split", name))
-    if live:
+    if not counted:
         inside = _among(np.array([derive("split", name) / 2.0**64 for name in names]), shares)
     else:
         inside = _among(np.arange(len(names)), [(round(a * len(names)), round(b * len(names))) for a, b in shares])

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -134,7 +135,8 @@ def by_class(name: str, value: Any, each: Callable[[str, Any], Any]) -> dict[Cla
 
 
 def weight(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value  # such as a loss, as a tensor
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 0 or not value <= sys.float_info.max:
         raise ConfigError(f"{name} must be a weight, which is a finite number of 0 or more, not {shown(value)}.")
     return float(value)
 

@@ -1,6 +1,7 @@
 """Files from what users write: a name, a glob, a folder, a URL, or a list of them."""
 
 import glob
+import io
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -23,6 +24,8 @@ def absolute(paths: Paths, option: str = "path") -> tuple[str, ...]:
                 f"{option} takes a file's name, and not an h5py {type(each).__name__}, since each worker opens the "
                 "file for itself. Give its .filename, and close it if it is open for writing."
             )
+    if isinstance(paths, io.IOBase):  # it would pass for a list of its lines
+        raise ConfigError(f"{option} takes a file's name or a URL, and not an open file, since each worker opens it.")
     try:
         names = [os.fsdecode(path) for path in given]
     except TypeError:

@@ -21,14 +21,16 @@ _REMEMBERED = 8
 class Comb:
     """The rows of each class in every batch of one size. It remembers a few totals, only for speed."""
 
-    def __init__(self, weights: Sequence[Fraction], batch_size: int) -> None:
+    def __init__(self, weights: Sequence[Fraction], batch_size: int, turns: int = 0) -> None:
+        """Batch 0 finds the comb turned so often."""
+        self._phase = (_PHASE + turns * _TURN) % _CIRCLE
         total = sum(weights)
         self._marks = [0] + [round(batch_size * _CIRCLE * part / total) for part in accumulate(weights)]
         self._known: dict[int, Rows] = {0: np.zeros(len(weights), np.int64)}
 
     def counts(self, first: int, count: int = 1) -> Rows:
         """Rows of each class (columns) in each of `count` batches."""
-        phases = (_PHASE + (first % _CIRCLE + np.arange(count)) * _TURN) % _CIRCLE
+        phases = (self._phase + (first % _CIRCLE + np.arange(count)) * _TURN) % _CIRCLE
         counts: Rows = np.diff((phases[:, None] + np.array(self._marks)) // _CIRCLE)
         return counts
 
@@ -38,7 +40,7 @@ class Comb:
         if batches - known <= _WALK_UP_TO:
             used: Rows = self._known[known] + self.counts(known, batches - known).sum(axis=0)
         else:
-            sums = [_floor_sum(batches, _CIRCLE, _TURN, mark + _PHASE) for mark in self._marks]
+            sums = [_floor_sum(batches, _CIRCLE, _TURN, mark + self._phase) for mark in self._marks]
             used = np.array([high - low for low, high in pairwise(sums)])
         self._known.pop(batches, None)
         self._known[batches] = used

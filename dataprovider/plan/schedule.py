@@ -140,6 +140,10 @@ class Weighted(Schedule):
         self.weights = [Fraction(weight) for weight in rules.weights]
         self._comb = cache(lambda size: Comb(self.weights, size))
         super().__init__(rules, stream)
+        if stream.mix:  # the comb turns on, or weights that change often would round the same classes down every time
+            epoch = stream.detour.epoch
+            turns = stream.detour.steps_before(epoch) + (epoch * self.usual.batches(0) if rules.wrap_examples else 0)
+            self._comb = cache(lambda size: Comb(self.weights, size, turns))
         self._tail = lru_cache(2)(self._tail_sizes)
         self._origin = lru_cache(2)(self._start_of)
 

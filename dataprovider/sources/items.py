@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dataprovider.array_types import Array
-from dataprovider.errors import DataError
+from dataprovider.errors import DataError, shown
 from dataprovider.sources import values
 from dataprovider.sources.source import TEXT, FieldInfo
 
@@ -18,7 +18,10 @@ _UNCHANGING = (int, float, str, bytes, np.number, np.bool_)
 def members(item: Any) -> dict[str, Any] | None:
     """The named members of a dict or a tuple. None for anything else, which is one value."""
     if isinstance(item, Mapping):
-        return {str(name): value for name, value in item.items()}
+        named = {str(name): value for name, value in item.items()}
+        if len(named) < len(item):
+            raise DataError(f"The keys {shown(list(item))} become names of fields, and two of them are equal as text.")
+        return named
     if isinstance(item, tuple):
         return dict(zip(getattr(item, "_fields", None) or [f"field_{n}" for n in range(len(item))], item, strict=True))
     return None

@@ -194,3 +194,13 @@ def test_bad_weights_change_nothing(weights, words):
 def test_a_provider_without_weights_says_what_it_needs():
     with pytest.raises(dp.ConfigError, match="class_weights='balanced'"):
         provider(class_weights=None).set_class_weights("balanced")
+
+
+@pytest.mark.parametrize("every", [1, 10])
+def test_weights_that_change_often_starve_no_class(every):
+    handle, counts = provider(np.arange(400) % 4, batch_size=8), np.zeros(4)
+    for step, batch in enumerate(itertools.islice(handle.generate(), 500)):
+        counts += mix(batch, 4)
+        if step % every == 0:
+            handle.set_class_weights({0: 1, 1: 1, 2: 1, 3: np.array(0.05 + 1e-9 * step)})
+    assert np.abs(counts - 4000 * np.array([1, 1, 1, 0.05]) / 3.05).max() < 6

@@ -30,7 +30,7 @@ def from_function(function: Callable[[Any], Any], node: Any, part: Part) -> Labe
         return Labels(_read(given.reshape(1), part).names, None)
     if part.grid and given.shape == part.grid.counts != part.grid.shape[: given.ndim]:
         given = given[np.ix_(*map(_nearest_start, part.grid.starts_within(0, part.n_rows), part.grid.shape))]
-    if part.grid and given.ndim > 1 and given.shape == part.grid.shape[: given.ndim]:
+    if _covers_grid(given, part):
         return _read(given.ravel(), part)
     if not _n_needed(part) <= len(given) <= part.n_rows:
         raise DataError(
@@ -51,7 +51,9 @@ def from_array(given: Array, parts: list[Part]) -> list[Part]:
         )
     pieces = np.split(given, edges_of(sizes)[1:-1])
     return [
-        replace(part, labels=_read(_padded(own, part), part)) if len(own) else part
+        replace(part, labels=_read(own.ravel() if _covers_grid(own, part) else _padded(own, part), part))
+        if len(own)
+        else part
         for part, own in zip(parts, pieces, strict=True)
     ]
 
@@ -70,6 +72,10 @@ def for_samples(part: Part) -> Part:
     return replace(
         part, n_rows=grid.n_samples, samples=None, labels=at_starts(part.labels), split_keys=at_starts(part.split_keys)
     )
+
+
+def _covers_grid(given: Array, part: Part) -> bool:
+    return part.grid is not None and given.ndim > 1 and given.shape == part.grid.shape[: given.ndim]
 
 
 def _n_needed(part: Part) -> int:

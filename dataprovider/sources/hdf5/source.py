@@ -360,6 +360,8 @@ def _named(fields: Any) -> dict[str, Field]:
         given = list(fields) if isinstance(fields, list | tuple | KeysView) else [fields]
         listed = [os.fsdecode(each) if isinstance(each, bytes) else each for each in given]
         pairs = [(each.attribute or each.dataset if isinstance(each, Field) else each, each) for each in listed]
+    if stacks := [name for name, _ in pairs if isinstance(name, tuple)]:
+        raise ConfigError(f"A Field that stacks {shown(stacks[0])} needs a name: fields={{'x': Field(...)}}.")
     if not pairs or not all(isinstance(name, str) for name, _ in pairs):
         raise ConfigError(
             f"fields must be a dataset name, a list of names, or {{output: dataset name or Field}}, not "

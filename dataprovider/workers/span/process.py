@@ -91,6 +91,8 @@ class Process:
         except (Exception, SystemExit) as error:
             if isinstance(error, AttributeError) and error.obj is batch and error.name in batch:
                 error.add_note(f"process_function gets a dict. Write batch[{error.name!r}].")
+            if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
+                error.add_note("process_function gets the batch first, and then only `rng` and `epoch`, by name.")
             raise blame(f"process_function, on batch {number} of epoch {epoch},", error) from error
         fields = items.members(
             (result,) if isinstance(result, np.ndarray) else tuple(result) if isinstance(result, list) else result

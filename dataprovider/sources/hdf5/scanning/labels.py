@@ -36,10 +36,14 @@ def labels_of(examiner: Examiner, part: Part, found: FoundField, path: str, grou
     if label.dtype is not None and label.dtype.kind in "biu":
         uncast = find_field(examiner, label._with(dtype=np.dtype(np.float64)), path, group)
         read = _masking_losses(read, _reader(examiner.files, part, uncast), label.dtype)
-    return _for_every_row(part, found, read, read_labels)
+    labels = _for_every_row(part, found, read, read_labels)
+    missing = found.terms[0].missing_text if found.terms else None
+    return Labels([MISSING if name == missing else name for name in labels.names], labels.codes)
 
 
 def keys_of(files: OpenFiles, part: Part, found: FoundField) -> Labels:
+    if -1 in found.info.shape or found.bounds:
+        raise DataError(f"{part.name}: split_by needs one value for each row, and {found.field} has many.")
     if found.terms and found.terms[0].categories is not None and not found.stacked:
         keys = _of_categorical(files, part, found)
         return Labels(["" if name == MISSING else name for name in keys.names], keys.codes)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 import numpy as np
 
@@ -32,11 +33,19 @@ def meanings_of(subjects: Mapping[str, FoundField]) -> dict[str, Meaning]:
         for index, term in enumerate(terms := _plain_terms(found)):
             own = subject if len(terms) == 1 else f"{subject} (dataset {index})"
             meanings |= {own + detail: meaning for detail, meaning in _of_term(found, term)}
+            meanings |= {own + detail: meaning for detail, meaning in _of_netcdf(term.dataset)}
             told = term.stored.name in unpacked_by_user or _looks_unpacked(term) or term.packing
             if not told and (packing := names.packing_of(term.dataset)):
                 scale = Meaning.of("scales", {0: "times {:g} plus {:g}".format(*packing)}, renaming_is_safe=True)
                 meanings[f"{own}, which Field(unpack=True) would apply,"] = scale
     return meanings
+
+
+def _of_netcdf(dataset: Any) -> Iterator[tuple[str, Meaning]]:
+    if isinstance(units := names.attribute(dataset, "units"), str) and " since " in units:
+        yield " (times)", Meaning.of("units", {0: units}, renaming_is_safe=True)
+    if len(dimensions := names.dimensions_of(dataset)) > 1:  # only files that use the same names are compared
+        yield f" over {sorted(dimensions)}", Meaning.of("dimensions", dict(enumerate(dimensions)))
 
 
 def doubts_of(subjects: Mapping[str, FoundField]) -> Iterator[tuple[str, str]]:

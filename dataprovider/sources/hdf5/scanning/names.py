@@ -91,6 +91,17 @@ def _index_of(frame: Any) -> Any:
     return values_of(index)
 
 
+def dimensions_of(dataset: Any) -> list[str]:
+    """netCDF's name for each axis. Empty unless each has one of its own."""
+    if not h5py.h5a.exists(dataset.id, b"DIMENSION_LIST"):
+        return []
+    try:
+        found = [posixpath.basename(scales[0].name) for scales in dataset.dims]
+    except (RuntimeError, OSError, KeyError, IndexError, TypeError):
+        return []
+    return found if len(set(found)) == len(found) and not any("phony_dim" in name for name in found) else []
+
+
 def packing_of(dataset: Any) -> tuple[float, float] | None:
     """netCDF's scale and offset, unless they change nothing."""
     if not h5py.h5a.get_num_attrs(dataset.id):

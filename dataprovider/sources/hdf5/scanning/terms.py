@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, combined, nearest
 from dataprovider.sources import values
-from dataprovider.sources.field import Field
+from dataprovider.sources.field import UNSET, Field
 from dataprovider.sources.hdf5.open_files import child
 from dataprovider.sources.hdf5.scanning import frames, names
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
@@ -30,6 +30,7 @@ class FoundTerm(Struct):
     categories: Array | None = None
     by_name: bool = False  # its columns or codes were looked up in this file
     column: str | None = None  # its name, if it is a column of a frame
+    missing_text: str | None = None  # what a frame has in the place of missing text
 
     @property
     def where(self) -> str:
@@ -80,12 +81,21 @@ def _of_dataset(examiner: Examiner, field: Field, path: str, name: str, dataset:
         chunks = stored.chunks and (*stored.chunks, width)
         term.stored = _seen_as(replace(stored, shape=(*stored.shape, width), chunks=chunks), np.dtype(np.uint8))
     if has_names(field) and not stored.dtype.names and (named := names.columns_of(dataset)):
+        _need_rows_first(term.where, field)
         term.field, term.by_name = field._with(columns=places_of(term.where, field, named[1])), True
     if field.unpack:
         if stored.dtype.kind not in "iuf":
             raise ConfigError(f"{term.where} has the type {stored.dtype}, and only numbers can be unpacked.")
         term.packing = _packing(term.where, dataset, stored.dtype)
     return term
+
+
+def _need_rows_first(where: str, field: Field) -> None:
+    if field.sample_axis not in (UNSET, 0, (0,)):
+        raise ConfigError(
+            f"{where} has its columns on its second axis, so it can be read by their names only with rows along its "
+            "first. Leave sample_axis out, or save a frame with format='table'."
+        )
 
 
 def _seen_as(stored: StoredDataset, dtype: np.dtype[Any]) -> StoredDataset:
@@ -128,6 +138,8 @@ def _of_frame(examiner: Examiner, field: Field, path: str, name: str, frame: Any
                 f"{where} has the column {column.name!r} as a pickle, which is never run. pandas stores all text of "
                 "its fixed format so. Save the frame with format='table', or leave that column out."
             )
+        if isinstance(column.place, int):
+            _need_rows_first(where, field)
         dataset = frame[column.dataset]
         examined = examiner.examine(path, f"{name}/{column.dataset}", dataset)
         if column.dataset not in views:
@@ -137,6 +149,7 @@ def _of_frame(examiner: Examiner, field: Field, path: str, name: str, frame: Any
             )
         own = field._with(columns=column.place)
         terms.append(FoundTerm(own, examined, dataset, views[column.dataset], column=column.name))
+        terms[-1].missing_text = names.attribute(frame, "nan_rep")
         if column.categories is not None:
             terms[-1].categories = _category_names(column.categories)
     return terms

@@ -28,10 +28,11 @@ class Draft:
     def ended(self) -> bool:
         return not self._if_forgotten.alive
 
-    def append(self, batch: Any) -> None:
-        """None is passed over."""
+    def append(self, batch: Any) -> int:
+        """Returns its rows. None is passed over."""
         if self.ended:
             raise DataError(self._failure) if self._failure else ConfigError(f"The writer of {self._path} is closed.")
+        n_before = self._table.n_rows
         try:
             if batch is not None:
                 self._table.append(_fields_of(batch))
@@ -43,6 +44,7 @@ class Draft:
                 raise DataError(self._failure) from None
             raise
         self._n_batches += 1
+        return self._table.n_rows - n_before
 
     def finish(self) -> int:
         if self._failure:

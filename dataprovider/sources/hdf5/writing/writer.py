@@ -25,6 +25,7 @@ class H5Writer:
     """
 
     _draft: "Draft | None" = None
+    _in_block = False
 
     def __init__(
         self,
@@ -49,31 +50,44 @@ class H5Writer:
         return f"H5Writer({self.path!r})"
 
     def write(self, batches: Iterable[Any]) -> int:
-        """Save arrays, or batches, dicts or tuples of them, each with rows along its first axis. Returns the rows."""
+        """Save arrays, or batches, dicts or tuples of them, each with rows along its first axis. Returns the rows.
+
+        Within a `with` block, it only adds them.
+        """
+        if self._in_block:
+            return sum(map(self._append, batches))
         with self:
             for batch in batches:
                 self.append(batch)
             return self.close()
 
     def __enter__(self) -> Self:
+        self._begin()
+        self._in_block = True
+        return self
+
+    def _begin(self) -> "Draft":
         from dataprovider.sources.hdf5.writing.draft import Draft
 
         if self._draft is None or self._draft.ended:
             self._draft = Draft(self.path, self.overwrite, self.compression)
-        return self
+        return self._draft
 
     def append(self, batch: Any) -> None:
         """Add one batch. The file appears at `close()`, or when the `with` block ends without an exception."""
-        if self._draft is None:
-            self.__enter__()
-        assert self._draft
-        self._draft.append(self.pre_write_function(batch) if self.pre_write_function else batch)
+        self._append(batch)
+
+    def _append(self, batch: Any) -> int:
+        return (self._draft or self._begin()).append(
+            self.pre_write_function(batch) if self.pre_write_function else batch
+        )
 
     def close(self) -> int:
         """Complete the file, and return its rows. If nothing was begun, no file is made."""
         return self._draft.finish() if self._draft else 0
 
     def __exit__(self, kind: object = None, *_: object) -> None:
+        self._in_block = False
         if kind is None:
             self.close()
         elif self._draft:
@@ -81,7 +95,7 @@ class H5Writer:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no part in a file that is being written."""
-        return {name: value for name, value in vars(self).items() if name != "_draft"}
+        return {name: value for name, value in vars(self).items() if name not in ("_draft", "_in_block")}
 
     def check(self, inputs: Iterable[str]) -> None:
         """Raise what would make `write` fail, given the files that are being read."""
