@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from tests.support import everything
+from tests.support import everything, output_of, python
 
 anndata, pd, sparse, xarray, _ = map(pytest.importorskip, ["anndata", "pandas", "scipy.sparse", "xarray", "tables"])
 DENSE = np.random.default_rng(0).poisson(0.5, (40, 6)).astype("f4")
@@ -118,3 +118,52 @@ def test_the_config_for_each_format(tmp_path, suggested):
     xarray.Dataset(variables, {"time": range(6)}).to_netcdf(tmp_path / "c.nc", encoding=encoding)
     text, batch = suggested(tmp_path / "c.nc")
     assert np.array_equal(batch.t, DENSE.T) and "along time" in text and "Left out: height" in text
+
+
+@pytest.mark.parametrize("form", ["fixed", "table"])
+def test_rows_cut_from_a_frame(tmp_path, form):
+    frame = pd.DataFrame({"lon": np.arange(6.0), "lat": -np.arange(6.0)})
+    frame.to_hdf(path := tmp_path / "a.h5", key="df", format=form)
+    field = dp.Field("df", columns=["lat", "lon"], row_splits=lambda file: [0, 2, 6], ragged="concat")
+    assert np.array_equal(everything(dp.H5Source(path, {"x": field})).x, frame[["lat", "lon"]])
+    with pytest.raises(dp.DataError, match="split_by needs one value"):
+        everything(dp.H5Source(path, {"x": field}, split=(0, 0.5), split_by=field))
+
+
+@pytest.mark.parametrize("axis", [None, 1])
+def test_columns_by_name_need_rows_on_the_first_axis(tmp_path, axis):
+    pd.DataFrame(DENSE, columns=list("abcdef")).to_hdf(tmp_path / "a.h5", key="X")
+    for path in (tmp_path / "a.h5", cells(tmp_path / "a.h5ad", DENSE)):
+        with pytest.raises(dp.ConfigError, match="columns on its second axis"):
+            everything(dp.H5Source(path, dp.Field("X", columns=["b"], sample_axis=axis)))
+
+
+def test_missing_text_in_a_table_is_no_class(tmp_path):
+    pd.DataFrame({"n": range(3), "kind": ["a", None, "b"]}).to_hdf(path := tmp_path / "a.h5", key="df", format="table")
+    with pytest.warns(UserWarning, match="1 rows"):
+        batch = everything(dp.H5Source(path, dp.Field("df", columns="n"), label=dp.Field("df", columns="kind")))
+    assert batch.df.tolist() == [0, 2] and batch.class_index.tolist() == [0, 1]
+
+
+def test_netcdf_files_that_disagree(tmp_path):
+    for name, order, units in [("a", "xy", "days since 2000"), ("b", "yx", ""), ("c", "xy", "days since 2001")]:
+        variable = (("time", *order), np.zeros((2, 3, 3)), {"units": units})
+        xarray.Dataset({"v": variable}).to_netcdf(tmp_path / f"{name}.nc")
+    with pytest.raises(dp.DataError, match=r"b\.nc: the dimensions .*a\.nc"):
+        everything(dp.H5Source(tmp_path / "[ab].nc", "v"))
+    with pytest.warns(UserWarning, match="days since 2001"):
+        assert len(everything(dp.H5Source(tmp_path / "[ac].nc", "v")).v) == 4
+
+
+def test_an_array_of_labels_on_a_grid(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = x = np.arange(20).reshape(4, 5)
+    batch = everything(dp.H5Source(tmp_path / "a.h5", dp.Field("x", sample_axis=(0, 1)), label=x % 3))
+    assert len(batch.x) == 20 and np.array_equal(batch.class_index, batch.x % 3)
+
+
+def test_names_that_need_a_plugin_in_a_fresh_process(tmp_path):
+    pd.DataFrame(DENSE, columns=list("abcdef")).to_hdf(tmp_path / "a.h5", key="df", complib="blosc", complevel=3)
+    with dp.DataProvider(dp.H5Source(tmp_path / "a.h5", dp.Field("df", columns="c")), batch_size=40, shuffle=False) as made:
+        assert np.array_equal(made[0].df, DENSE[:, 2])
+    assert 'dataset = "df"' in output_of(python(f"from dataprovider.cli import main; main(['inspect', '--config', '{tmp_path}'])"))

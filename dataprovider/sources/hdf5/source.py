@@ -186,6 +186,7 @@ class H5Source(StoredSource):
 
     def scan(self, item: Piece) -> list[Part]:
         from dataprovider.sources.hdf5.problems import explain
+        from dataprovider.sources.hdf5.reading.filters import load_plugins
         from dataprovider.sources.hdf5.scanning.parts import scan_part
 
         path, *others = item.paths
@@ -204,6 +205,8 @@ class H5Source(StoredSource):
                 errors.append(error)
             except (OSError, RuntimeError, KeyError, ValueError) as error:
                 errors.append(DataError(f"{path} cannot be read: {explain(error)}"))
+        if errors and load_plugins():  # names and boundaries are read through h5py, and may be compressed too
+            return self.scan(item)
         if errors:
             raise combined(errors)
         return parts

@@ -1,5 +1,7 @@
 """HDF5's filters, undone without HDF5. libdeflate is two to three times as fast as the zlib that HDF5 uses."""
 
+import importlib
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -47,11 +49,17 @@ def decodable(filters: Sequence[Filter]) -> bool:
 
 
 def available(number: int) -> bool:
-    """Whether HDF5 itself has this filter. hdf5plugin is large, so it is loaded only when it is needed."""
+    """Whether HDF5 itself has this filter."""
     if not h5py.h5z.filter_avail(number):
-        with suppress(ImportError):
-            import hdf5plugin  # noqa: F401
+        load_plugins()
     return bool(h5py.h5z.filter_avail(number))
+
+
+def load_plugins() -> bool:
+    """Whether that gave HDF5 more filters. hdf5plugin is large, so it is loaded only when it is needed."""
+    with suppress(ImportError):
+        return "hdf5plugin" not in sys.modules and bool(importlib.import_module("hdf5plugin"))
+    return False
 
 
 def decode(raw: memoryview, filters: Sequence[Filter], skipped: int, out: Bytes) -> None:

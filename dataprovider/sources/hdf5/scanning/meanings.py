@@ -82,7 +82,7 @@ def _on_one_clock(units: str, calendar: object, times: Array) -> tuple[str, Arra
 def _plain_terms(found: FoundField) -> list[FoundTerm]:
     """Those that are delivered by their numbers alone."""
     terms = [*found.terms, *(term for inner in found.inner.values() for term in inner.terms)]
-    return [term for term in terms if not term.by_name and term.categories is None]
+    return [term for term in terms if not term.by_name and term.categories is None and term.column is None]
 
 
 def _with_their_scale(subjects: Mapping[str, FoundField]) -> set[str]:
@@ -100,8 +100,9 @@ def _looks_unpacked(term: FoundTerm) -> bool:
 
 def _all_columns(found: FoundField) -> tuple[str, list[str]] | None:
     """Of a frame or a sparse matrix: the name of each column that is delivered."""
-    if found.terms and found.terms[0].column is not None:
-        return "columns", [term.column or "" for term in found.terms]
+    terms = found.inner["values"].terms if found.bounds else found.terms
+    if terms and terms[0].column is not None:
+        return "columns", [term.column or "" for term in terms]
     if found.node is None or not (named := names.columns_of(found.node)) or len(named[1]) != found.n_columns:
         return None
     return named if found.sparse_columns is None else (named[0], [named[1][at] for at in found.sparse_columns])

@@ -51,6 +51,7 @@ def expand(given: Sequence[str]) -> list[str]:
 
 def open_files_for(given: Sequence[str]) -> tuple[OpenFiles, list[str]]:
     """With the plain names of the files."""
+    filters.load_plugins()
     files = OpenFiles(FileAccess())
     files.access.learn(given)
     files.access.look_at(names := list(map(str, given)))
