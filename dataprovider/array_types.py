@@ -10,3 +10,5 @@ Bytes = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
 Rows = NDArray[np.int64]
 """Numbers of rows, and other counts and offsets."""
+Kind = tuple[np.dtype[Any], tuple[int, ...]]
+"""The type and the shape of an array."""

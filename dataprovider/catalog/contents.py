@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dataprovider.array_types import Rows
+from dataprovider.array_types import Kind, Rows
 from dataprovider.catalog.classes import Classes, weigh
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.part_table import PartTable
@@ -57,6 +57,12 @@ class Contents:
         self.class_names, self._class_index = classes.names, np.array(classes.indices, np.int64)
 
     # For the readers
+
+    @cached_property
+    def fixed_kinds(self) -> Callable[[int], dict[str, Kind]]:
+        """For a number of rows, the array of each field that has one shape."""
+        fixed = [each for each in self.fields if each.fixed]
+        return lru_cache(4)(lambda n_rows: {each.name: (each.dtype, (n_rows, *each.shape)) for each in fixed})
 
     def class_index(self, rows: Rows) -> Rows:
         live = self.overlay.live

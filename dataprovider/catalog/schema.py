@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class BatchField:
         """Strings, whose type is as wide as each batch needs."""
         return self.dtype in (TEXT, BYTES)
 
-    @property
+    @cached_property
     def fixed(self) -> bool:
         return self.ragged is None and not self.has_any_width
 

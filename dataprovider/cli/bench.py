@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 
 import click
 
@@ -79,7 +80,7 @@ def _measure(provider: DataProvider, seconds: float, epochs: int | None) -> dict
     )
     position.start_epoch(epoch)
     while position.left != 0 and position.has_next() and position.epoch - epoch != epochs:
-        nbytes += sum(array.nbytes for array in position.fetch())
+        nbytes += sum(map(attrgetter("nbytes"), position.fetch()))
         position.step()
         if time.perf_counter() - started > seconds:
             break

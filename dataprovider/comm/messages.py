@@ -135,6 +135,7 @@ class Read(Message):
     shares: int = 1
     careful: bool = False  # announce each batch, since this work has killed a reader before
     slot: int | None = None
+    settled: bool = False  # all blocks are in the cache for good, so the request has no addresses of its own
 
 
 class Snap(Message):
@@ -187,6 +188,7 @@ class Done(Message):
     failure: Failure | None = None
     failed_blocks: list[int] = []
     traffic: Traffic | None = None
+    n_blocks: int = 0  # that a planned read needs of the cache
 
 
 encode = msgspec.msgpack.Encoder().encode

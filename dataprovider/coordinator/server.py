@@ -19,7 +19,7 @@ from dataprovider.coordinator.writers import Writers
 from dataprovider.errors import DataProviderError, ServiceError, combined
 from dataprovider.memory import buckets, segment
 from dataprovider.scheduler.cache_policy import CachePolicy
-from dataprovider.scheduler.scheduler import Command, Discard, Place, Scheduler, Send
+from dataprovider.scheduler.scheduler import Command, Discard, Place, Scheduler, Send, Settle
 from dataprovider.workers.context import Context, Segments
 
 LINGER_SECONDS = 60.0  # for which a service that was started on demand outlives its last consumer
@@ -52,7 +52,8 @@ class Server:
             cache=segment.create("cache", sizes.cache.most),
             scratch=scratch_fd,
         )
-        cache_policy = CachePolicy(catalog.placement.blocks.sizes, sizes) if sizes.cache.total else None
+        placement = catalog.placement
+        cache_policy = CachePolicy(placement.blocks.sizes, placement.reachable, sizes) if sizes.cache.total else None
         self._scheduler = Scheduler(sizes, cache_policy, config.expects_company)
         self._scheduler.totals.add_traffic(catalog.scan_traffic)
         self._channels = Channels(loop, drivers.resolve(options.comm_driver), home)
@@ -128,6 +129,8 @@ class Server:
                 self._supervisor.kill(command.peer)
         elif isinstance(command, Place):
             self._supervisor.requests.read(command.bucket).addresses[:] = command.addresses
+        elif isinstance(command, Settle):
+            self._supervisor.requests.settle(*command)
         elif isinstance(command, Discard):
             buckets.discard(self._segments.buckets, command.bucket)
         else:

@@ -80,7 +80,7 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
         plain=plain,
         cache=cache,
         worker_timeout=options.worker_timeout,
-        early_rows=min(cache.usual // max(1, row_bytes), contents.layout.stored),
+        early_rows=min(max(bool(decodes), cache.usual // max(1, row_bytes)), contents.layout.stored),
         fetches=catalog.has_urls,
         n_weights=len(contents.rules.weights),
     )

@@ -1,8 +1,10 @@
 """Where a position gets its batches: from a coordinator's buckets, or from a read in this process."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -67,23 +69,38 @@ def rows_in(batch: Batch, stream: Stream) -> int:
     return len(last) if batch and (last := batch[-1]).ndim else stream.batch_size
 
 
+class _ParsedSection(NamedTuple):
+    make_batch: Callable[[Iterable[Array]], Batch]
+    layout: buckets.ArrayLayout
+    batches: list[slice]  # in an array that has the rows of all
+    # For each field: its arrays among the section's, whether each is one batch, and whether those are small.
+    fields: list[tuple[int, int, bool, bool]]
+
+
+@lru_cache(buckets.REMEMBERED_LAYOUTS)
+def _parsed(description: bytes) -> list[_ParsedSection]:
+    found = []
+    for section in buckets.decode_sections(description):
+        layout, edges = buckets.ArrayLayout.of(section.arrays), list(accumulate(section.sizes or [0], initial=0))
+        batches, fields = list(map(slice, edges, edges[1:])), []
+        nbytes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(layout.shapes, layout.types, strict=True)]
+        for start, stop in pairwise(accumulate(section.counts, initial=0)):
+            is_small = sum(nbytes[start:stop]) // len(batches) <= _COPIED_UP_TO
+            fields.append((start, stop, stop - start == len(batches), is_small))
+        found.append(_ParsedSection(batch_maker(section.fields), layout, batches, fields))
+    return found
+
+
 def unpack(memory: Bytes, skip: int, lent: bool) -> Iterator[Batch]:
     """The batches of a bucket after the first `skip`. They are copies, unless the bucket is `lent`."""
-    for section in buckets.sections(memory):
-        sizes = section.sizes
-        if skip >= (count := len(sizes) if sizes else 1):
-            skip -= count
+    for make_batch, layout, batches, fields in _parsed(buckets.description_of(memory)):
+        if skip >= len(batches):
+            skip -= len(batches)
             continue
         # Built-in iterators do the work of each batch. After a training step, every line of Python is a cache miss.
-        edges, columns = list(accumulate(sizes or (), initial=0))[skip:], []
-        for stored in section.fields.values():
-            pieces: Iterable[Array]
-            if len(stored) == count:
-                pieces = arrays = [buckets.view(memory, each) for each in stored[skip:]]
-                nbytes = sum(array.nbytes for array in arrays) // len(arrays)
-            else:
-                array = buckets.view(memory, stored[0])
-                pieces, nbytes = map(array.__getitem__, map(slice, edges, edges[1:])), array.nbytes // count
-            columns.append(pieces if lent and nbytes > _COPIED_UP_TO else map(np.ndarray.copy, pieces))
-        yield from map(batch_maker(tuple(section.fields)), zip(*columns, strict=True) if columns else [()])
+        arrays, wanted, columns = layout.views(memory), batches[skip:], []
+        for start, stop, by_batch, is_small in fields:
+            pieces = arrays[start + skip : stop] if by_batch else map(arrays[start].__getitem__, wanted)
+            columns.append(pieces if lent and not is_small else map(np.ndarray.copy, pieces))
+        yield from map(make_batch, zip(*columns, strict=True) if columns else [()])
         skip = 0

@@ -8,20 +8,23 @@ import math
 import os
 import struct
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from itertools import chain, repeat
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
 from dataprovider import machine
-from dataprovider.array_types import Array, Bytes
+from dataprovider.array_types import Array, Bytes, Kind
 from dataprovider.errors import ConfigError
 from dataprovider.memory import dtypes, segment
 from dataprovider.memory.mapping import PAGE, Mapping
 from dataprovider.sizes import GIB, format_size
 
 BUCKET_LIMIT = 64 * GIB
+REMEMBERED_LAYOUTS = 8  # most buckets are laid out like one of the last few
 _MIN_PLACES, _MAX_PLACES = 64, 1 << 14
 _ALIGNMENT = 64  # a cache line, and what JAX needs to take an array without a copy
 _HEADER = struct.Struct("<QQ")
@@ -39,11 +42,13 @@ class Section(Struct, array_like=True, gc=False):
     A field has an array for each batch, or one array with the rows of all.
     """
 
-    fields: dict[str, list[BucketArray]]
+    fields: tuple[str, ...]
+    counts: list[int]  # of each field's arrays
+    arrays: list[BucketArray]
     sizes: list[int] | None
 
 
-_sections = msgspec.msgpack.Decoder(list[Section])
+decode_sections = msgspec.msgpack.Decoder(list[Section]).decode
 
 
 def create_segment(purpose: str) -> int:
@@ -119,33 +124,28 @@ class Packer:
 
     def clear(self) -> None:
         self._sections: list[Section] = []
-        self._placed: dict[int, tuple[Array, BucketArray]] = {}  # by `id`, which the array in here keeps unique
+        self._places: dict[int, BucketArray] = {}  # by the `id` of an array
+        self._arrays: list[Array] = []  # which keeps those unique
         self._end = _ALIGNMENT
 
-    def allocate(self, kinds: Sequence[tuple[np.dtype[Any], tuple[int, ...]]]) -> list[Array]:
+    def allocate(self, kinds: Sequence[Kind]) -> list[Array]:
         """Arrays of these types and shapes, to be filled and then added."""
-        places = []
-        for dtype, shape in kinds:
-            places.append(BucketArray(dtypes.to_text(dtype), shape, self._end))
-            self._end += math.prod(shape) * dtype.itemsize
-            self._end += -self._end % _ALIGNMENT
-        memory = self._buckets.map(self._bucket, self._end, write=True).array()
-        arrays = [view(memory, place) for place in places]
-        self._placed.update((id(array), (array, place)) for array, place in zip(arrays, places, strict=True))
+        places, layout, self._end = _laid_out(tuple(kinds), self._end)
+        arrays = layout.views(self._buckets.map(self._bucket, self._end, write=True).array())
+        self._places.update(zip(map(id, arrays), places, strict=True))
+        self._arrays += arrays
         return arrays
 
     def add(self, fields: dict[str, list[Array]], sizes: list[int] | None) -> None:
         """Add a section."""
-        foreign = [array for arrays in fields.values() for array in arrays if id(array) not in self._placed]
-        copies = self.allocate([(array.dtype.newbyteorder("="), array.shape) for array in foreign])
-        for copy, array in zip(copies, foreign, strict=True):
-            copy[...] = array
-        copied = iter(copies)
-        described = {
-            name: [self._placed[id(array if id(array) in self._placed else next(copied))][1] for array in arrays]
-            for name, arrays in fields.items()
-        }
-        self._sections.append(Section(described, sizes))
+        every = list(chain.from_iterable(fields.values()))
+        places = list(map(self._places.get, map(id, every)))
+        if foreign := [at for at, place in enumerate(places) if place is None]:
+            copies = self.allocate([(every[at].dtype.newbyteorder("="), every[at].shape) for at in foreign])
+            for at, copy in zip(foreign, copies, strict=True):
+                copy[...], places[at] = every[at], self._places[id(copy)]
+        counts = list(map(len, fields.values()))
+        self._sections.append(Section(tuple(fields), counts, cast(list[BucketArray], places), sizes))
 
     def seal(self) -> int:
         """Write the description, and return the bucket's size."""
@@ -157,10 +157,35 @@ class Packer:
         return size
 
 
-def sections(memory: Bytes) -> list[Section]:
+class ArrayLayout(NamedTuple):
+    """Arrays of a bucket, in the form that makes hundreds of views quickest."""
+
+    shapes: list[tuple[int, ...]]
+    types: list[np.dtype[Any]]
+    offsets: list[int]
+
+    @classmethod
+    def of(cls, arrays: Sequence[BucketArray]) -> "ArrayLayout":
+        types = [dtypes.from_text(each.dtype) for each in arrays]
+        return cls([each.shape for each in arrays], types, [each.offset for each in arrays])
+
+    def views(self, memory: Bytes) -> list[Array]:
+        make: Any = np.ndarray
+        return list(map(make, self.shapes, self.types, repeat(memory), self.offsets))
+
+
+@lru_cache(REMEMBERED_LAYOUTS)
+def _laid_out(kinds: tuple[Kind, ...], start: int) -> tuple[list[BucketArray], ArrayLayout, int]:
+    """With the end of the last array."""
+    places = []
+    for dtype, shape in kinds:
+        places.append(BucketArray(dtypes.to_text(dtype), shape, start))
+        start += math.prod(shape) * dtype.itemsize
+        start += -start % _ALIGNMENT
+    return places, ArrayLayout.of(places), start
+
+
+def description_of(memory: Bytes) -> bytes:
+    """What `decode_sections` takes."""
     start, length = _HEADER.unpack_from(memory.data)
-    return _sections.decode(memory[start : start + length].tobytes())
-
-
-def view(memory: Bytes, stored: BucketArray) -> Array:
-    return np.ndarray(stored.shape, dtypes.from_text(stored.dtype), memory, stored.offset)
+    return memory[start : start + length].tobytes()

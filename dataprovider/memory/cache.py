@@ -1,16 +1,22 @@
 """The memory of the block cache: bytes in a sparse segment, which every reader maps."""
 
+import threading
+
+from dataprovider.array_types import Bytes, Rows
 from dataprovider.memory import segment
 from dataprovider.memory.copying import address_of
 from dataprovider.memory.mapping import HUGE_PAGE, Mapping
 
 
 class BlockCache:
+    """One process's map of it. Who may use which bytes is the scheduler's business."""
+
     def __init__(self, fd: int, size: int) -> None:
         self._fd, self._mapping = fd, Mapping(fd, 0, size, writable=True)
         self.memory = self._mapping.array()
         self.address = address_of(self.memory)
         self._huge = range(0)  # what was made of huge pages last
+        self._lock = threading.Lock()
 
     def prefault(self, start: int, size: int) -> None:
         """Get pages that were never used in one go, which is several times as fast as faulting them in."""
@@ -23,3 +29,13 @@ class BlockCache:
         else:
             segment.reserve(self._fd, start, size)
             self._mapping.populate(start, size, write=True)
+
+    def put_rows(self, rows: Bytes, starts: Rows) -> None:
+        for row, start in zip(rows, starts.tolist(), strict=True):
+            self.memory[start : start + len(row)] = row
+
+    def keep_order(self) -> None:
+        """Other CPUs see what this one did to the memory before the call no later than what it does after it."""
+        for _ in range(2):  # a release and then an acquire make a full barrier, also on ARM
+            with self._lock:
+                pass

@@ -40,6 +40,18 @@ def scatter(values: Array, places: Rows, out: Array) -> None:
         _elements(as_bytes(out), width).put(places, _elements(as_bytes(values), width), mode="clip")
 
 
+def assign(out: Array, values: Array) -> None:
+    """`out[...] = values`, with short stretches that are contiguous in both moved as one element each."""
+    width, n_axes = out.itemsize, out.ndim
+    while n_axes and out.strides[n_axes - 1] == values.strides[n_axes - 1] == width:
+        width, n_axes = width * out.shape[n_axes - 1], n_axes - 1
+    if out.dtype != values.dtype or not out.itemsize < width < _JOINED_FROM or out.nbytes < _LOOPED_FROM:
+        out[...] = values
+        return
+    shape = (*out.shape[:n_axes], -1)
+    out.reshape(shape).view(f"V{width}")[...] = values.reshape(shape).view(f"V{width}")
+
+
 def copy_rows(addresses: Rows, width: int, out: Bytes, places: Rows | None = None) -> None:
     """Copy `width` bytes from each address to the start of a row of `out`: the next one, or that in `places`."""
     if not (width and len(addresses)):
@@ -101,26 +113,29 @@ class RowRuns:
     """
 
     def __init__(self, origins: Rows, width: int, low: int, high: int) -> None:
-        self._low = low + (int(origins[0]) - low) % width
-        self._high = high - (high - self._low) % width
-        self._shifts, off_grid = np.divmod(origins - self._low, width)
-        self._rows = None if off_grid.any() else memory_between(self._low, self._high).reshape(-1, width)
+        low += (int(origins[0]) - low) % width
+        shifts, off_grid = np.divmod(origins - low, width)
+        self._element = np.dtype(f"V{width}")
+        self._rows = None if off_grid.any() else memory_between(low, high - (high - low) % width).view(self._element)
+        self._shifts, self._first_shift = shifts, int(shifts[0])
+        self._from_first = None if self._rows is None else self._rows[max(0, self._first_shift) :]
 
     def can_take_into(self, out: Array) -> bool:
         """NumPy would copy `out` twice if it lay between the runs."""
-        return self._rows is not None and not self._low <= address_of(out) < self._high
+        return self._rows is not None and (out.nbytes <= STAGE_BYTES or not np.may_share_memory(out, self._rows))
 
     def take(self, runs: Rows | None, rows: Rows, out: Array) -> None:
-        """`runs` may be None if all origins are equal."""
-        assert self._rows is not None
+        """`runs` is as (rows, 1), or None if all origins are equal. `out` is C-contiguous."""
+        source = self._rows
         if runs is not None:
-            places = self._shifts.take(runs, mode="clip")
-            places += rows
-            take_rows(self._rows, places, out)
-        elif (shift := int(self._shifts[0])) >= 0:
-            take_rows(self._rows[shift:], rows, out)
+            places = self._shifts.take(runs[:, 0], mode="clip")
+            rows = np.add(places, rows, out=places)
+        elif self._first_shift >= 0:
+            source = self._from_first
         else:
-            take_rows(self._rows, rows + shift, out)
+            rows = rows + self._first_shift
+        assert source is not None
+        source.take(rows, 0, np.ndarray(len(rows), self._element, out), "clip")
 
 
 def _copy_one_by_one(addresses: Rows, widths: Rows, out: Bytes, places: Rows | None) -> None:

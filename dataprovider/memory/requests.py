@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dataprovider.array_types import Rows
-from dataprovider.memory.buckets import Buckets
+from dataprovider.memory.buckets import Buckets, geometry
 
 
 class ReadRequest(NamedTuple):
@@ -26,6 +26,17 @@ _WORD = np.dtype(np.int64).itemsize
 class Requests:
     def __init__(self, fd: int) -> None:
         self._places = Buckets(fd)
+        self._last_place = geometry(fd)[0] - 1  # no bucket gets it
+        self._settled: ReadRequest | None = None
+
+    def settle(self, blocks: Rows, addresses: Rows) -> None:
+        """Say where all blocks lie from now on."""
+        self.write(self._last_place, ReadRequest(blocks[:0], blocks[:0], blocks, addresses, blocks[:0]))
+
+    @property
+    def settled(self) -> tuple[Rows, Rows]:
+        self._settled = self._settled or self.read(self._last_place)
+        return self._settled.blocks, self._settled.addresses
 
     def write(self, bucket: int, request: ReadRequest) -> None:
         lengths = [len(array) for array in request]

@@ -8,7 +8,7 @@ import numpy as np
 
 from dataprovider.array_types import Rows
 from dataprovider.comm.messages import Decode
-from dataprovider.scheduler.cache_table import ABSENT, DECODING, CacheTable
+from dataprovider.scheduler.cache_table import ABSENT, DECODING, READY, CacheTable
 from dataprovider.scheduler.cache_turns import CacheTurns
 from dataprovider.scheduler.sizing import Sizing
 from dataprovider.scheduler.watcher import Bucket
@@ -35,7 +35,11 @@ class _Need:
 class CachePolicy:
     """Decides which blocks are decoded when. A read is let go only once all its blocks are pinned and decoded."""
 
-    def __init__(self, block_bytes: Rows, sizing: Sizing) -> None:
+    def __init__(self, block_bytes: Rows, wanted: Rows, sizing: Sizing) -> None:
+        """`wanted` has all the blocks that any read may need."""
+        self._wanted, self._decoded_bytes = wanted, 0
+        self.settled = False
+        """They are all there. None is claimed or evicted any more, so a read needs no pins."""
         self.table = CacheTable(block_bytes, sizing.cache.usual)
         self._block_bytes, self._sizing = block_bytes, sizing
         self._needs: dict[Bucket, _Need] = {}  # oldest first
@@ -58,6 +62,24 @@ class CachePolicy:
 
     def forget(self, owner: int) -> None:
         self._ahead.pop(owner, None)
+
+    @property
+    def has_waiting_reads(self) -> bool:
+        return bool(self._needs) or self._turns.deadline is not None
+
+    def settle(self) -> tuple[Rows, Rows] | None:
+        """Once, as soon as all are decoded: the blocks and their addresses."""
+        if (
+            self.settled
+            or self._decoding
+            or not self._sizing.cache.total <= min(self._decoded_bytes, self.table.capacity)
+        ):
+            return None
+        self.settled = bool((self.table.state[self._wanted] == READY).all())
+        if not self.settled:
+            return None
+        self._ahead.clear()
+        return self._wanted, self.table.address[self._wanted]
 
     def deadline(self) -> float | None:
         return self._turns.deadline
@@ -90,14 +112,15 @@ class CachePolicy:
         need = self._needs[bucket]
         # If nothing else holds the cache and there is still no room, waiting cannot help.
         alone = not self._decoding and all(other.pinned is None for other in self._needs.values())
-        if (result := self.table.pin(need.blocks, partly=alone)) is None:
+        blocks = need.blocks[self.table.state[need.blocks] == READY] if self.settled else need.blocks
+        if (result := self.table.pin(blocks, partly=alone)) is None:
             return False
         need.pinned, absent = result
         while len(absent):
             count = self._task_length(absent)
             self._urgent.append(self._task(absent[:count]))
             absent = absent[count:]
-        if len(need.ahead) and self._roomy:
+        if len(need.ahead) and self._roomy and not self.settled:
             ahead = np.array(list(dict.fromkeys(need.ahead.tolist())))
             self.table.touch(ahead)
             self._ahead[bucket.owner] = ahead, self.table.clock
@@ -134,4 +157,5 @@ class CachePolicy:
 
     def decoded(self, task: Decode, failed: list[int]) -> None:
         self._decoding -= 1
+        self._decoded_bytes += int(self._block_bytes[task.blocks].sum())
         self.table.decoded(np.array(task.blocks, np.int64), np.array(failed, np.int64))

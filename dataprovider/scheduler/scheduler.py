@@ -39,6 +39,13 @@ class Place(NamedTuple):
     addresses: Rows
 
 
+class Settle(NamedTuple):
+    """Tell the readers where all blocks lie from now on."""
+
+    blocks: Rows
+    addresses: Rows
+
+
 class Discard(NamedTuple):
     """Give a bucket's memory back."""
 
@@ -49,7 +56,7 @@ class Kill(NamedTuple):
     peer: int
 
 
-Command = Send | Place | Discard | Kill
+Command = Send | Place | Settle | Discard | Kill
 
 
 class Scheduler:
@@ -172,20 +179,24 @@ class Scheduler:
             else:
                 assert request_in
                 self.totals.planning_seconds += answer.seconds
-                self._planned(bucket, request_in(bucket.number) if self.cache_policy else None)
+                self._planned(bucket, answer, request_in)
             self.watcher.review(bucket)
 
-    def _planned(self, bucket: Bucket, request: BlocksWanted | None) -> None:
-        if self.cache_policy and request:
-            self.cache_policy.add(bucket, request.blocks.copy(), request.ahead.copy())
-        else:
+    def _planned(self, bucket: Bucket, done: Done, request_in: Callable[[int], BlocksWanted]) -> None:
+        if self.cache_policy is None:
             self._queue_reads(bucket)
+        elif self.cache_policy.settled:
+            self.cache_policy.table.hits += done.n_blocks
+            self._queue_reads(bucket, settled=True)
+        else:
+            request = request_in(bucket.number)
+            self.cache_policy.add(bucket, request.blocks.copy(), request.ahead.copy())
 
-    def _queue_reads(self, bucket: Bucket) -> None:
+    def _queue_reads(self, bucket: Bucket, settled: bool = False) -> None:
         span = bucket.span
         bucket.reads_left = shares = self.sizing.shares(span.stream.batch_size) if span.count == 1 else 1
         for share in range(shares):
-            task = Read(bucket.number, span, share, shares, slot=self._slot_of(bucket))
+            task = Read(bucket.number, span, share, shares, slot=self._slot_of(bucket), settled=settled)
             self._queues["reader"].append(Assignment(task, bucket))
 
     def _slot_of(self, bucket: Bucket) -> int | None:
@@ -224,7 +235,9 @@ class Scheduler:
             fresh = not position.finished and not position.queue
             task = Plan(bucket.number, bucket.span, fresh, position.sociable, self._slot_of(bucket))
             self._queues["filler"].append(Assignment(task, bucket))
-        if self.cache_policy:
+        if self.cache_policy and (everything := self.cache_policy.settle()):
+            commands.append(Settle(*everything))
+        if self.cache_policy and self.cache_policy.has_waiting_reads:
             for bucket, addresses in self.cache_policy.advance(self.now, self.positions.n_places()):
                 commands.append(Place(bucket.number, addresses))
                 self._queue_reads(bucket)
@@ -254,7 +267,7 @@ class Scheduler:
         while queue:
             if (assignment := queue.popleft()).bucket is None or assignment.bucket.state is not State.FREE:
                 return assignment
-        if worker.role == "reader" and self.cache_policy:
+        if worker.role == "reader" and self.cache_policy and not self.cache_policy.settled:
             task = self.cache_policy.next_urgent() or (None if worker.assignments else self.cache_policy.next_ahead())
             return Assignment(task) if task else None
         return None

@@ -1,11 +1,13 @@
 """From stored values to delivered ones: members, text, byte order and casts."""
 
 import sys
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from dataprovider.array_types import Array, Rows
+from dataprovider.memory.copying import as_bytes
 
 MASKED = "it has masked values, and a batch keeps no mask. Use its filled(), and give the mask as a field of its own"
 
@@ -35,12 +37,16 @@ def select(rows: Array, columns: int | str | tuple[int | str, ...] | None, out: 
         convert(rows[(*[slice(None)] * axis, columns if isinstance(columns, int) else np.asarray(columns))], out)
 
 
-def densify(records: Array, counts: Rows, out: Array) -> None:
-    """Rows that each have so many records of an index and a value, into a C-contiguous array."""
-    places = np.repeat(np.arange(len(out)) * (out.size // len(out)), counts)
+def densify(records: Array, counts: Rows, out: Array, step: int | None = None) -> None:
+    """Rows that each have so many records of an index and a value, into a C-contiguous array, `step` at a time."""
+    flat, width, step = out.reshape(-1), out.size // len(out), step or len(out)
+    places = np.repeat(np.arange(0, len(out) * width, width or 1), counts)
     places += records["index"]
-    out[...] = 0
-    out.reshape(-1)[places] = records["value"].copy()  # NumPy scatters aligned values five times as fast
+    found = records["value"].copy()  # NumPy scatters aligned values five times as fast
+    cuts = [0, *counts.cumsum()[step - 1 : -1 : step].tolist(), len(found)]
+    for start, (low, high) in zip(range(0, len(out), step), pairwise(cuts), strict=True):
+        as_bytes(out[start : start + step]).fill(0)
+        flat[places[low:high]] = found[low:high]
 
 
 def convert(values: Array, out: Array) -> None:

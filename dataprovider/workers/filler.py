@@ -45,7 +45,7 @@ class Filler:
         if (size := len(request.rows) * self._row_bytes) > self._reserved.get(task.bucket, 0):
             buckets.reserve(context.segments.buckets, task.bucket, size)
             self._reserved[task.bucket] = size
-        return Done(time.perf_counter() - started, rows=len(request.rows))
+        return Done(time.perf_counter() - started, rows=len(request.rows), n_blocks=len(request.blocks))
 
     def _snap(self, task: Snap) -> Refreshed:
         context = self._context

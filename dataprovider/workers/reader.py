@@ -51,6 +51,7 @@ class Reader:
             self._requests.read(task.bucket),
             Packer(self._buckets, task.bucket),
             share=(task.share, task.shares),
+            settled=self._requests.settled if task.settled else None,
             announce=announce if task.careful else None,
         )
         done.failure = Failure.of(error).clipped() if error else None

@@ -28,7 +28,7 @@ from dataprovider.memory.requests import ReadRequest
 from dataprovider.plan.stream import Stream
 from dataprovider.scheduler.cache_policy import CachePolicy
 from dataprovider.scheduler.positions import PATIENCE
-from dataprovider.scheduler.scheduler import Discard, Kill, Place, Scheduler
+from dataprovider.scheduler.scheduler import Discard, Kill, Place, Scheduler, Settle
 from dataprovider.scheduler.sizing import CacheSizes, Sizing
 
 LENGTH, BLOCK_ROWS = 7, np.array([3, 3, 1, 2, 3, 3, 2, 3])
@@ -61,7 +61,7 @@ class Simulation:
             cache=cache,
             worker_timeout=100,
         )
-        self.scheduler = Scheduler(sizing, CachePolicy(BLOCK_ROWS, sizing), False)
+        self.scheduler = Scheduler(sizing, CachePolicy(BLOCK_ROWS, np.arange(8), sizing), False)
         self.numbers, self.now, self.n_buckets = itertools.count(), 0.0, n_buckets
         self.tasks, self.generators, self.requests, self.memory = {}, {}, {}, {}
         self.cache = np.full(cache_rows, -1)
@@ -92,6 +92,8 @@ class Simulation:
         for command in self.scheduler.commands():
             if isinstance(command, Place):
                 self.requests[command.bucket].addresses[:] = command.addresses
+            elif isinstance(command, Settle):
+                self.settled = command
             elif isinstance(command, Discard):
                 self.memory[command.bucket] = {}
             elif isinstance(command, Kill):
@@ -149,7 +151,7 @@ class Simulation:
 
     def read(self, task, fail):
         self.check_snapshot(task)
-        request = self.requests[task.bucket]
+        request = self.settled if task.settled else self.requests[task.bucket]
         for block, address in zip(request.blocks, request.addresses, strict=True):
             assert address < 0 or (self.cache[address : address + BLOCK_ROWS[block]] == block).all()
         good = task.span.count // 2 if fail else task.span.count

@@ -164,6 +164,10 @@ def test_an_array_of_labels_on_a_grid(tmp_path):
 
 def test_names_that_need_a_plugin_in_a_fresh_process(tmp_path):
     pd.DataFrame(DENSE, columns=list("abcdef")).to_hdf(tmp_path / "a.h5", key="df", complib="blosc", complevel=3)
-    with dp.DataProvider(dp.H5Source(tmp_path / "a.h5", dp.Field("df", columns="c")), batch_size=40, shuffle=False) as made:
+    with dp.DataProvider(
+        dp.H5Source(tmp_path / "a.h5", dp.Field("df", columns="c")), batch_size=40, shuffle=False
+    ) as made:
         assert np.array_equal(made[0].df, DENSE[:, 2])
-    assert 'dataset = "df"' in output_of(python(f"from dataprovider.cli import main; main(['inspect', '--config', '{tmp_path}'])"))
+    assert 'dataset = "df"' in output_of(
+        python(f"from dataprovider.cli import main; main(['inspect', '--config', '{tmp_path}'])")
+    )

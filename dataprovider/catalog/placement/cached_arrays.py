@@ -36,6 +36,7 @@ class CachedArray:
     short: tuple[int, ...]
     fields: tuple[str, ...]  # that draw on it
     arrays: tuple[str, ...] = ()
+    on_demand: bool = False  # each row is decoded by the first read that wants it; see `MARKS`
 
     @property
     def has_row_for_each_sample(self) -> bool:
@@ -54,6 +55,12 @@ class CachedArray:
         return 0 if self.rows == "by part" else math.prod(self.shape) * self.dtype.itemsize
 
 
+MARKS = CachedArray(
+    dtype=np.dtype(np.uint8), shape=(), rows="fixed", constant=False, before=(0,), after=(0,), short=(0,), fields=()
+)
+"""The last array of a block that has any on demand: for each sample, 1 once its rows of those are there."""
+
+
 def cached_arrays(layout: StoredLayout, views: Mapping[str, View], most_gap: float) -> list[CachedArray]:
     """Fields share an array unless more than `most_gap` stored rows lie between those that they reach."""
     on_grid: dict[str, dict[str, View]] = {}
@@ -67,7 +74,7 @@ def cached_arrays(layout: StoredLayout, views: Mapping[str, View], most_gap: flo
             fixed = as_stored.rows == "fixed"
             small = sum(each.row_bytes for each in as_delivered) <= _WORTH_CONVERTING * as_stored.row_bytes
             found += as_delivered if fixed and small else [as_stored]
-    return found
+    return [*found, MARKS] if any(each.on_demand for each in found) else found
 
 
 def _sharing_arrays(views: Mapping[str, View]) -> list[dict[str, View]]:
@@ -134,4 +141,9 @@ def _reaching(
         short=stored.short,
         fields=tuple(views),
         arrays=arrays,
+        on_demand=stored.rows == "fixed" and all(_is_row_by_row(layout, view) for view in views.values()),
     )
+
+
+def _is_row_by_row(layout: StoredLayout, view: View) -> bool:
+    return not view.reach.moves and all(layout.arrays[term.array].access == "by row" for term in view.terms)

@@ -19,6 +19,7 @@ from dataprovider.catalog.placement.groups import PartGroup, group_parts
 from dataprovider.catalog.placement.routes import Caching, Route, Router
 from dataprovider.plan.layout import Layout, rows_in_block
 from dataprovider.sources.source import Source
+from dataprovider.sources.stored import View
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +30,23 @@ class GroupPlan:
     routes: dict[str, Route]
     extents: dict[str, Extents]  # of the stored arrays that are mapped
     fetches: list[Fetch]
+    on_demand: list[str]  # the cached fields whose rows are decoded as they are first read
 
     def fields_by(self, *routes: Route) -> list[str]:
         return [name for name, route in self.routes.items() if route in routes]
+
+    @cached_property
+    def from_source(self) -> list[str]:
+        return self.fields_by("source")
+
+    @cached_property
+    def gathered(self) -> dict[str, View]:
+        """The fields and masks of one shape that fetches make."""
+        return {
+            name: view
+            for name, view in self.group.layout.views.items()
+            if self.routes.get(name) != "source" and -1 not in view.shape and view.dtype.itemsize
+        }
 
     @cached_property
     def decodes_rows(self) -> bool:
@@ -46,7 +61,8 @@ class Placement:
     plans: list[GroupPlan]
     blocks: CacheBlocks
     wanted: Rows  # the cache blocks that hold anything for a sample
-    total_bytes: int  # of those, and of any that other weights would add
+    reachable: Rows  # those, and any that other weights would add
+    total_bytes: int  # of the reachable ones
     working_bytes: int  # that must be at hand for no block to be decoded twice in one shuffle window
     automatic_bytes: int  # that one consumer's cache gets by default
     needed_rows: int  # like `working_bytes`, but counting classes that are in step and lie apart
@@ -102,9 +118,9 @@ def place(
         mapped = [name for name, route in own.items() if route == "map"]
         names = {term.array for name in mapped for term in group.layout.views[name].terms}
         extents = {name: Extents(group, name, contents.part_of.edges) for name in names}
-        plans.append(
-            GroupPlan(group=group, routes=own, extents=extents, fetches=fetches_of(group.layout, mapped, arrays))
-        )
+        fetches = fetches_of(group.layout, mapped, arrays)
+        on_demand = [name for array in arrays if array.on_demand for name in array.fields]
+        plans.append(GroupPlan(group=group, routes=own, extents=extents, fetches=fetches, on_demand=on_demand))
     sizes, rows = trial.blocks.sizes[trial.wanted], np.diff(trial.blocks.block_of.edges)[trial.wanted]
     needed_rows, reachable = layout.rows_needed_at_once(), trial.wanted
     automatic = _automatic_bytes(trial, layout, row_bytes, memory)
@@ -116,6 +132,7 @@ def place(
         plans=plans,
         blocks=trial.blocks,
         wanted=trial.wanted,
+        reachable=reachable,
         total_bytes=int(trial.blocks.sizes[reachable].sum()),
         working_bytes=trial.working_bytes,
         automatic_bytes=automatic,

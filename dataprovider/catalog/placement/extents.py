@@ -5,7 +5,7 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.catalog.placement.groups import PartGroup
 from dataprovider.files.stamps import Stamp
-from dataprovider.plan.ranges import Locator
+from dataprovider.plan.ranges import Locator, expand
 
 
 class Extents:
@@ -32,3 +32,12 @@ class Extents:
         )
         self.file_of_run = np.array([numbers.setdefault(stamp, len(numbers)) for stamp in stamps], np.int64)
         self.files = list(numbers)
+
+    def byte_ranges(self, starts: Rows, stops: Rows) -> tuple[Rows, Rows, Rows]:
+        """For these stretches of rows, each within a part: the file, the start and the stop of each piece."""
+        first, last = self.run_of(starts), self.run_of(stops - 1)
+        runs, counts = expand(first, last - first + 1), last - first + 1
+        lows = np.maximum(starts.repeat(counts), self.run_of.edges[runs])
+        highs = np.minimum(stops.repeat(counts), self.stops[runs])
+        shifts, widths = self.shifts[runs], self.widths[runs]
+        return self.file_of_run[runs], shifts + lows * widths, shifts + highs * widths

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,12 @@ class Fetch:
     shape: tuple[int, ...]
     targets: list[Target]
     offsets: Rows | None = None  # of the equally wide pieces of a stored row that are fetched, if not all of it is
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it takes each sample's own stored row, whole, for one field."""
+        is_whole = self.offsets is None and self.targets == [Target(self.targets[0].field)]
+        return self.rows == "fixed" and is_whole and not self.view.reach.moves
 
     @property
     def row_bytes(self) -> int:

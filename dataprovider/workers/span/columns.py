@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dataprovider.array_types import Array, Rows
+from dataprovider.array_types import Array, Kind, Rows
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
 from dataprovider.catalog.schema import BatchField
@@ -14,7 +14,6 @@ from dataprovider.sources import items
 from dataprovider.workers.span.gather import Gatherer
 from dataprovider.workers.span.varying import VaryingRows, pad_into
 
-Kind = tuple[np.dtype[Any], tuple[int, ...]]
 Allocate = Callable[[Sequence[Kind]], list[Array]]
 """Gives an empty array of each type and shape."""
 
@@ -33,8 +32,7 @@ def fixed_kinds(catalog: Catalog, contents: Contents, n_rows: int) -> dict[str, 
         "one_hot": (np.dtype(np.float32), (n_rows, len(catalog.classes.by_index))),
         "file_index": (np.dtype(np.int64), (n_rows, 1 + contents.n_sample_axes)),
     }
-    kinds = {each.name: (each.dtype, (n_rows, *each.shape)) for each in contents.fields if each.fixed}
-    return kinds | {name: extras[name] for name in catalog.extras}
+    return contents.fixed_kinds(n_rows) | {name: extras[name] for name in catalog.extras}
 
 
 def read_columns(
@@ -49,7 +47,7 @@ def read_columns(
     """Batches of `sizes` rows. If all fields are fixed, a reader may fill only its `share` of the rows."""
     kinds = fixed_kinds(catalog, contents, len(rows))
     arrays = dict(zip(kinds, allocate(list(kinds.values())), strict=True))
-    own = {name: array[share] for name, array in arrays.items()}
+    own = arrays if len(rows[share]) == len(rows) else {name: array[share] for name, array in arrays.items()}
     varying = gatherer.gather(contents, rows[share], own) if len(rows[share]) else {}
     _fill_extras(catalog, contents, rows[share], own)
     columns: Columns = {}

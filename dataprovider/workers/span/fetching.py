@@ -75,7 +75,7 @@ class _StoredRows:
     def copy(self, own: slice, out: Array, places: Rows | None = None) -> None:
         """The samples `own` to the rows of `out`, which is C-contiguous."""
         if self._grid and places is None and self._grid.can_take_into(out):
-            self._grid.take(None if self._runs is None else self._runs[own, 0], self._firsts[own, 0], out)
+            self._grid.take(None if self._runs is None else self._runs[own], self._firsts[own, 0], out)
             return
         addresses = self._addresses[own]
         if places is not None and (count := addresses.shape[1]) > 1:

@@ -35,6 +35,10 @@ class RowFinder(ABC):
     def grid(self) -> RowRuns | None:
         """A quicker way to whole rows, if there may be one."""
 
+    def locate(self, samples: Samples) -> Rows:
+        """The address of each sample's own row."""
+        return self.addresses(self.runs(samples, samples.column), samples.column)[:, 0]
+
 
 class MappedRows(RowFinder):
     """It keeps the maps that it has used alive."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from dataprovider.sources import boxes
 from dataprovider.sources.source import Source
 from dataprovider.sources.stored import View
 from dataprovider.workers.span.cached import CacheReader
+from dataprovider.workers.span.decoding import Decoder
 from dataprovider.workers.span.direct import read_directly
 from dataprovider.workers.span.fetching import Destination, fetch_into
 from dataprovider.workers.span.file_checks import FileChecks
@@ -50,25 +52,28 @@ class Gatherer:
         for part, source in zip(catalog.fixed.parts, catalog.fixed.source_of, strict=True) if self.network else ():
             sources[source]._access.expect(part.stamps)
         self._plans, self._blocks = catalog.placement.plans, catalog.placement.blocks
-        self.cache = CacheReader(catalog, sources, cache, self.network)
+        self.cache, self.decoder = CacheReader(catalog, cache), Decoder(catalog, sources, cache, self.network)
         self._checks = FileChecks(catalog.fixed.parts, self.network)
         self.confirm = self._checks.confirm
         self._mapped: dict[tuple[int, str], MappedRows] = {}
-        self._generation = self._maps.generation
+        self._plain: dict[int, list[tuple[str, np.dtype[Any], RowFinder]]] = {}
+        self._generation, self._cache_generation = self._maps.generation, self.cache.generation
         self.rows_decoded, self.decoding_seconds = 0, 0.0
-        """Totals of the rows that were decoded straight into their place."""
+        """Totals of the rows that were decoded during reads."""
 
     def gather(self, contents: Contents, rows: Rows, arrays: Mapping[str, Array]) -> dict[str, list[Any] | VaryingRows]:
         """Fill `arrays`, which has the fixed fields, and return the others. Those are good until the next call."""
-        self._maps.count(sum(array.nbytes for array in arrays.values()))
+        self._maps.count(sum(map(attrgetter("nbytes"), arrays.values())))
         if self._generation != self._maps.generation:
-            self._mapped, self._generation = {}, self._maps.generation
-        out, everything = Outputs(arrays, len(rows)), [field.name for field in contents.fields]
+            self._mapped, self._plain, self._generation = {}, {}, self._maps.generation
+        if self._cache_generation != self.cache.generation:
+            self._plain, self._cache_generation = {}, self.cache.generation
+        out = Outputs(arrays, len(rows))
         for group, samples in self._by_group(contents, Samples(rows, None, contents.part_of)):
             if group < len(self._plans):
                 self._gather_group(contents, group, samples, out)
             else:
-                read_directly(contents, self._sources, samples, everything, out)
+                read_directly(contents, self._sources, samples, [field.name for field in contents.fields], out)
         return out.varying
 
     def _by_group(self, contents: Contents, samples: Samples) -> Iterator[tuple[int, Samples]]:
@@ -96,15 +101,21 @@ class Gatherer:
         if self._check_first and plan.routes:
             self._checks.check_now(samples)
 
+        if plan.on_demand:
+            started = time.perf_counter()
+            if count := self.decoder.decode_rows(group, samples, self.cache):
+                self.rows_decoded += count
+                self.decoding_seconds += time.perf_counter() - started
+
+        taken = self._take_plain(group, samples, out.arrays) if samples.places is None else set()
         targets: dict[str, Destination] = {}
-        for name, view in views.items():
-            if plan.routes.get(name) == "source" or -1 in view.shape or not view.dtype.itemsize:
-                continue
+        for name in plan.gathered.keys() - taken:
+            view = views[name]
             if name in out.arrays:
                 targets[name] = Destination(out.arrays[name], samples.places)
             else:  # rows of one shape here, in a field whose rows differ elsewhere
                 targets[name] = Destination(np.empty((len(samples), *view.sample_shape), view.dtype), None)
-        for fetch in plan.fetches:
+        for fetch in [each for each in plan.fetches if each.targets[0].field not in taken]:
             if fetch.rows == "fixed":
                 fetch_into(fetch, self._finder(group, fetch), samples, targets)
             elif fetch.rows == "grid":
@@ -122,12 +133,25 @@ class Gatherer:
                 self._mark_edges(group, views[name], samples, target)
             if name not in out.arrays:
                 out.put(name, target.array, samples.places)
-        if fields := plan.fields_by("source"):
+        if fields := plan.from_source:
             started = time.perf_counter()
             read_directly(contents, self._sources, samples, fields, out)
             if plan.decodes_rows:
                 self.rows_decoded += len(samples)
                 self.decoding_seconds += time.perf_counter() - started
+
+    def _take_plain(self, group: int, samples: Samples, arrays: Mapping[str, Array]) -> set[str]:
+        """Fill the fields that one `take` can, and name them. With hundreds, any more calls would outweigh the rows."""
+        if group not in self._plain:
+            fetches = [fetch for fetch in self._plans[group].fetches if fetch.is_plain]
+            self._plain[group] = [(each.targets[0].field, each.dtype, self._finder(group, each)) for each in fetches]
+        taken, rows, column = set(), samples.rows, samples.column
+        for name, dtype, finder in self._plain[group]:
+            array, grid = arrays.get(name), finder.grid
+            if grid and array is not None and array.dtype == dtype and grid.can_take_into(array):
+                grid.take(finder.runs(samples, column), rows, array)
+                taken.add(name)
+        return taken
 
     def _finder(self, group: int, fetch: Fetch) -> RowFinder:
         if isinstance(fetch.array, int):
@@ -139,12 +163,8 @@ class Gatherer:
     def _stored_name(self, group: int, fetch: Fetch) -> str:
         return fetch.array if isinstance(fetch.array, str) else self._blocks.arrays[group][fetch.array].arrays[0]
 
-    def _addresses(self, group: int, fetch: Fetch, samples: Samples) -> Rows:
-        finder, rows = self._finder(group, fetch), samples.rows[:, None]
-        return finder.addresses(finder.runs(samples, rows), rows)[:, 0]
-
     def _locate_varying(self, group: int, fetch: Fetch, samples: Samples, delivered: np.dtype[Any]) -> VaryingRows:
-        addresses = self._addresses(group, fetch, samples)
+        addresses = self._finder(group, fetch).locate(samples)
         if fetch.rows == "varying":
             assert isinstance(fetch.array, int)
             values_start = self.cache.values_start(group, fetch.array, samples)
@@ -166,7 +186,7 @@ class Gatherer:
         corners = np.zeros_like(lengths)
         if isinstance(fetch.array, int):
             corners, lengths = self.cache.boxes(group, fetch.array, samples)
-        return Boxes(self._addresses(group, fetch, samples), corners, lengths, starts)
+        return Boxes(self._finder(group, fetch).locate(samples), corners, lengths, starts)
 
     def _mark_edges(self, group: int, view: View, samples: Samples, target: Destination) -> None:
         if view.window_axes is not None:

@@ -46,7 +46,7 @@ def decode_blocks(tools: Tools, task: Decode) -> Done:
     """A block that fails is only marked. The read that needs it tries again, and reports the error in its place."""
     started, done = time.perf_counter(), Done()
     blocks, addresses = np.array(task.blocks, np.int64), np.array(task.addresses, np.int64)
-    done.rows_decoded, done.failed_blocks = tools.gatherer.cache.decode(blocks, addresses, task.untouched)
+    done.rows_decoded, done.failed_blocks = tools.gatherer.decoder.decode_blocks(blocks, addresses, task.untouched)
     done.traffic = tools.end_task()
     done.seconds = done.decoding_seconds = time.perf_counter() - started
     return done
@@ -60,12 +60,14 @@ def read_span(
     packer: Packer,
     *,
     share: tuple[int, int] = (0, 1),
+    settled: tuple[Rows, Rows] | None = None,
     announce: Announce | None = None,
 ) -> tuple[Done, DataProviderError | None]:
     """Fill a bucket up to the first batch that fails, and return that one's error too.
 
     Args:
         share: This reader's number among so many that fill one large batch together.
+        settled: All blocks and their addresses, in place of the request's own.
         announce: With it, each batch is read by itself.
     """
     started, done, error = time.perf_counter(), Done(), None
@@ -74,7 +76,7 @@ def read_span(
     sizes = request.sizes[: span.count].tolist()
     rows = request.rows[: sum(sizes)]
     try:
-        gatherer.cache.use(request.blocks, request.addresses)
+        gatherer.cache.use(*settled or (request.blocks, request.addresses), needed=request.blocks)
         if tools.works_by_batch or not _read_at_once(tools, contents, rows, sizes, packer, share, announce, done):
             for size, batch in zip(sizes, _batches(tools, contents, span, rows, sizes, announce, done), strict=True):
                 packer.add({name: [array] for name, array in batch.items()}, None)

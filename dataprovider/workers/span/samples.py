@@ -25,6 +25,11 @@ class Samples:
         return len(self.rows)
 
     @cached_property
+    def column(self) -> Rows:
+        """The rows, as (samples, 1)."""
+        return self.rows[:, None]
+
+    @cached_property
     def parts(self) -> Rows:
         return self._part_of(self.rows)
 

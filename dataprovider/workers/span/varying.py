@@ -12,6 +12,8 @@ from dataprovider.memory.copying import STAGE_BYTES, as_bytes, copy_rows, copy_u
 from dataprovider.sources import values
 from dataprovider.sources.source import BYTES, TEXT
 
+_MAX_STEPS = 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class VaryingRows:
@@ -77,13 +79,15 @@ class VaryingRows:
     def densify_into(self, out: Array, places: Rows | None) -> None:
         """A few rows at a time, so that they are still in the CPU's cache when their values follow the zeros."""
         step = max(1, STAGE_BYTES // out[:1].nbytes)
-        for start in range(0, len(self.sizes), step):
-            own = slice(start, start + step)
+        together = step * min(
+            _MAX_STEPS, max(1, STAGE_BYTES // max(1, int(self.sizes.mean()) * step))
+        )  # rows whose records are joined
+        for start in range(0, len(self.sizes), together):
+            own = slice(start, start + together)
             sizes = self.sizes[own]
             dense = out[own] if places is None else np.empty((len(sizes), *out.shape[1:]), out.dtype)
-            values.densify(
-                join_rows(self.addresses[own], sizes).view(self.stored), sizes // self.stored.itemsize, dense
-            )
+            records = join_rows(self.addresses[own], sizes).view(self.stored)
+            values.densify(records, sizes // self.stored.itemsize, dense, step)
             if places is not None:
                 out[places[own]] = dense
 
@@ -93,7 +97,7 @@ class VaryingRows:
             pad_into(self.as_list(own), out)
         elif out.size:
             padded = out if out.dtype == self.stored else np.empty(out.shape, self.stored)
-            as_bytes(padded)[...] = 0
+            as_bytes(padded)[:, self.sizes[own].min() :] = 0
             copy_uneven_rows(self.addresses[own], self.sizes[own], as_bytes(padded))
             if padded is not out:
                 values.convert(padded, out)

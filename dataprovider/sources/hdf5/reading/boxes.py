@@ -3,14 +3,15 @@
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from dataprovider.array_types import Array
+from dataprovider.array_types import Array, Bytes, Rows
+from dataprovider.memory.copying import assign
 from dataprovider.sizes import MIB
 from dataprovider.sources.hdf5.open_files import OpenFiles, open_file
 from dataprovider.sources.hdf5.reading import filters
@@ -20,6 +21,7 @@ from dataprovider.sources.hdf5.stored import StoredDataset
 from dataprovider.sources.stored import Box
 
 _MAX_CHUNKS_A_CALL = 1024  # HDF5 takes 6 kB for each chunk of a selection, and keeps it
+_FEW_CHUNKS = 4
 _THIN_BYTES = 256  # along a chunk's last axis
 _MAX_BAND_BYTES = 8 * MIB
 _MIN_TRANSPOSED = 8  # one transposed copy of 32 columns is four times as fast as 32 copies; of 3, it is slower
@@ -148,7 +150,7 @@ class Chunks:
                 part = out[(*target, slice(puts[0].start, puts[-1].stop))]
                 band = self._band([(*corner, start) for start in starts], part)
                 if band is not part:
-                    part[...] = band[(*source, slice(takes[0].start, takes[0].start + part.shape[-1]))]
+                    assign(part, band[(*source, slice(takes[0].start, takes[0].start + part.shape[-1]))])
 
     def read_row(self, row: int, out: Array) -> None:
         """Where each row has chunks of its own. `out` is C-contiguous, and has that one row."""
@@ -156,6 +158,27 @@ class Chunks:
             self._decode((row, *[0] * (len(self._shape) - 1)), out.reshape(-1).view(np.uint8))
         else:
             self.read((range(row, row + 1), *map(range, self._stored.shape[1:])), out)
+
+    def read_ordinary(self, numbers: Rows, out: Bytes) -> list[int]:
+        """Chunks of whole rows, by number, in one tight loop. Returns the places of those that need more care."""
+        stored = self._stored
+        if stored.chunk_list is None or stored.holder.is_remote or self._shape[1:] != stored.shape[1:]:
+            return list(range(len(numbers)))
+        memory, undo = self._files.maps.bytes_of(stored.holder).data, filters.decoder_for(stored.pipeline)
+        target, width, left = out.reshape(-1).data, self._nbytes, []
+        unclear = width if stored.pipeline else 0  # a size at which a chunk may have been left unfiltered
+        for place, (offset, size, skipped) in enumerate(stored.chunk_table().reshape(-1, 3)[numbers].tolist()):
+            try:
+                if (
+                    skipped
+                    or size in (0, unclear)
+                    or len(undo(memory[offset : offset + size], out=target[place * width : (place + 1) * width]))
+                    != width
+                ):
+                    left.append(place)
+            except (ValueError, RuntimeError):
+                left.append(place)
+        return left
 
     def _band(self, corners: list[tuple[int, ...]], out: Array) -> Array:
         """Chunks side by side on the last axis, in `out` if that has their shape.
@@ -184,7 +207,15 @@ class Chunks:
         """Chunks of whole rows are decoded straight into place."""
         length, zeros = self._shape[0], (0,) * (len(self._shape) - 1)
         flat, width = out.reshape(-1).view(np.uint8), self._nbytes // length
-        for start in range(rows.start - rows.start % length, rows.stop, length):
+        starts: Sequence[int] = range(rows.start - rows.start % length, rows.stop, length)
+        if len(whole := range(-(-rows.start // length), rows.stop // length)) > _FEW_CHUNKS:
+            inner = flat[(whole.start * length - rows.start) * width :][: len(whole) * self._nbytes]
+            left = self.read_ordinary(np.arange(whole.start, whole.stop), inner)
+            starts = sorted(
+                {starts[0], starts[-1]} - {whole[0] * length, whole[-1] * length}
+                | {whole[place] * length for place in left}
+            )
+        for start in starts:
             at = start - rows.start
             if at >= 0 and start + length <= rows.stop:
                 self._decode((start, *zeros), flat[at * width : (at + length) * width])

@@ -88,6 +88,18 @@ def decode(raw: memoryview, filters: Sequence[Filter], skipped: int, out: Bytes)
     out.data[:] = data
 
 
+def decoder_for(filters: Sequence[Filter]) -> Any:
+    """`f(raw, out=buffer)`, which returns what it has filled. For a lone compressor, that is the codec itself."""
+    if len(filters) == 1 and filters[0][0] in _CODECS:
+        return _decoder(filters[0][0])
+
+    def undo(raw: memoryview, out: memoryview) -> memoryview:
+        decode(raw, filters, 0, np.frombuffer(out, np.uint8))
+        return out
+
+    return undo
+
+
 @cache
 def _decoder(number: int) -> Any:
     return getattr(imagecodecs, _CODECS[number] + "_decode")

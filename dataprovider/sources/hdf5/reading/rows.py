@@ -10,6 +10,7 @@ import numpy as np
 
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import DataError, some
+from dataprovider.memory.copying import as_bytes
 from dataprovider.sizes import KIB, MIB
 from dataprovider.sources import values
 from dataprovider.sources.hdf5.open_files import OpenFiles
@@ -133,8 +134,8 @@ def _read_rows(
         boxes.read_box(files, stored, tuple(box), np.moveaxis(out, 0, axis) if axis else out)
     elif stored.route == "chunks" and axis == 0 and _chunk_span(stored, 0) == 1 and columns is None:
         chunks = boxes.Chunks(files, stored, out.nbytes)
-        for place, row in enumerate(rows.tolist()):
-            with reading(stored, range(row, row + 1)):
+        for place in chunks.read_ordinary(rows, as_bytes(out)):
+            with reading(stored, range(row := int(rows[place]), row + 1)):
                 chunks.read_row(row, out[place : place + 1])
     else:
         _read_chunk_by_chunk(files, stored, axis, rows, columns, out)
