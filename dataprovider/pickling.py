@@ -7,12 +7,15 @@ from types import CodeType
 from typing import Any
 
 import cloudpickle
+from msgspec import Struct
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle forgets where code came from, and a notebook's cell has no file to look its lines up in."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Struct):  # there may be very many, and nothing is special about them
+            return NotImplemented
         if not isinstance(value, CodeType):
             return super().reducer_override(value)
         make, arguments = self.dispatch_table[CodeType](value)

@@ -206,3 +206,34 @@ def test_a_tiny_cache_is_enough_for_data_that_needs_none(tmp_path, make):
     assert sorted(rows) == list(range(len(values)))
     assert delivered_rows(batches) == stored_rows(values, rows)
     assert statistics.cache_bytes <= 1024
+
+
+def a_chunk_for_each_row(tmp_path):
+    values = table(600, WIDE)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(1, WIDE), **GZIP)
+        file.create_dataset("y", data=np.arange(600), **GZIP)
+    return values
+
+
+@pytest.mark.parametrize("n_readers", [0, 3])
+@pytest.mark.parametrize("window", ["auto", "1MiB"])
+def test_a_first_batch_decodes_only_its_own_rows(tmp_path, n_readers, window):
+    values = a_chunk_for_each_row(tmp_path)
+    options = dict(batch_size=20, max_batches=1, n_readers=n_readers, shuffle_window=window)
+    (batch,), rows, statistics = read(dp.H5Source(tmp_path / "a.h5", "x"), **options)
+    assert np.array_equal(batch.x, values[rows]) and statistics.rows_decoded == 20
+    assert bool(statistics.cache_bytes) == (window == "auto")
+
+
+@pytest.mark.parametrize("n_readers", [0, 3])
+def test_rows_on_demand_are_kept_beside_whole_blocks(tmp_path, n_readers):
+    values = a_chunk_for_each_row(tmp_path)
+    source = dp.H5Source(tmp_path / "a.h5", {"x": dp.Field("x", dtype="f8"), "y": "y"}, label=np.arange(600) < 5)
+    options = dict(batch_size=50, n_readers=n_readers, class_weights="balanced", read_multiplier=1)
+    with dp.DataProvider(source, **options) as provider:  # readers meet at the rows of the rare class
+        batches = [batch for _ in range(4) for batch in provider]
+        before = provider.statistics().rows_decoded
+        batches += list(provider)
+        assert provider.statistics().rows_decoded == before
+    assert np.array_equal(joined(batches, "x"), values[joined(batches, "y")])

@@ -18,6 +18,7 @@ from dataprovider.plan.order import Order
 from dataprovider.plan.ranges import Locator, edges_of, split_by
 from dataprovider.plan.stream import Rules, Stream, drawn_classes
 from dataprovider.sources.grid import starts_of
+from dataprovider.sources.source import Part
 
 _STREAMS = 64  # whose orders are kept ready
 _MIXES = 4  # sets of classes whose layouts are
@@ -51,10 +52,13 @@ class Contents:
     ) -> None:
         self._fixed, self._classes, self._options, self._row_bytes = fixed, classes, options, row_bytes
         self.overlay, self.fields = overlay, overlay.fields
-        self.parts = fixed.parts + overlay.live.parts
         self.source_of = fixed.source_of + overlay.live.source_of
         self.part_of = Locator(edges_of(np.append(fixed.sizes, overlay.live.sizes)))
         self.class_names, self._class_index = classes.names, np.array(classes.indices, np.int64)
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        return self._fixed.parts + self.overlay.live.parts if self.overlay.live.parts else self._fixed.parts
 
     # For the readers
 

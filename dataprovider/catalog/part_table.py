@@ -1,8 +1,11 @@
 """Some parts in one series of rows: which rows are samples, and of which class."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
+from msgspec.structs import astuple
 
 from dataprovider import machine
 from dataprovider.array_types import Array, Mask, Rows
@@ -16,10 +19,25 @@ from dataprovider.sizes import format_size
 from dataprovider.sources.grid import Grid
 from dataprovider.sources.labels import ClassName, NoClass
 from dataprovider.sources.source import Part, Source
+from dataprovider.sources.stored import Storage
 
 _NO_CLASS, _LEFT_OUT = -1, -2  # as places: a row of a source without classes, and one that is no sample
 _COUNTED_AT_A_TIME = 1 << 18
 _INDEX_BYTES_PER_ROW = 24  # at its peak, while an index that lists every row is built
+
+
+class _Parts(list[Part]):
+    """They are pickled by column, which for very many takes a third of the time."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        names = [name for name in Part.__struct_fields__ if name != "storage"]
+        columns = {name: list(map(attrgetter(name), self)) for name in names}
+        return _restore_parts, (columns, [part.storage and astuple(part.storage) for part in self])
+
+
+def _restore_parts(columns: dict[str, list[Any]], storages: list[Any]) -> _Parts:
+    columns["storage"] = [each and Storage(*each) for each in storages]
+    return _Parts(map(Part, *map(columns.__getitem__, Part.__struct_fields__)))
 
 
 class PartTable:
@@ -43,7 +61,7 @@ class PartTable:
         filters: Mapping[int, Mask] | None = None,
         first_row: int = 0,
     ) -> None:
-        self.parts, self.source_of, self.first_row = parts, source_of, first_row
+        self.parts, self.source_of, self.first_row = _Parts(parts), source_of, first_row
         self.sizes = np.array([part.n_rows for part in parts], np.int64)
         self.chunk_rows = np.array([part.chunk_rows for part in parts], np.int64)
         self._part_of = Locator(edges_of(self.sizes))
@@ -87,6 +105,9 @@ class PartTable:
         of_row = np.empty(self.n_rows, dtype) if self.labelled_by_row else None
         for index, (number, part) in enumerate(zip(self.source_of, self.parts, strict=True)):
             class_name = sources[number].class_name
+            if of_row is None and not part.labels and (class_name is None or class_name in places):
+                of_part[index] = places.get(class_name, _NO_CLASS)
+                continue
             names = part.labels.names if part.labels else [] if class_name is None else [class_name]
             if new := [name for name in names if name not in places and _is_class(name, classes)]:
                 raise DataError(f"{part.name} has gained the class {new[0]!r}. Start the provider again to use it.")

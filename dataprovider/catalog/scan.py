@@ -108,13 +108,13 @@ class Scan:
             else:
                 source_of += [number] * len(joined)
                 parts += joined
+        _share_what_is_equal(parts)
         faults = _label_faults(parts, {}) if check_labels else []
         if errors := self._errors + faults + schema.conflicts(parts) + disagreement.conflicts(parts):
             raise combined(errors)
         cache.save(time.monotonic() - started)
         if barren := sorted(set(numbers) - set(source_of)):
             raise combined([sources[number].nothing_found() for number in barren])
-        _share_what_is_equal(parts)
         return source_of, parts
 
     def _scan_items(self, items: list[tuple[int, Any]], cache: ScanCache) -> list[list[Part]]:

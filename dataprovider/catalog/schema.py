@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,9 @@ class BatchField:
 def conflicts(parts: Sequence[Part]) -> list[DataProviderError]:
     """Every way in which a part with rows differs from the most usual kind."""
     kinds: dict[tuple[tuple[str, FieldInfo], ...], list[Part]] = {}
-    for part in parts:
-        if part.n_rows:
-            kinds.setdefault(tuple(part.fields.items()), []).append(part)
+    for _, run in groupby((part for part in parts if part.n_rows), lambda part: id(part.fields)):
+        alike = list(run)
+        kinds.setdefault(tuple(alike[0].fields.items()), []).extend(alike)
     errors: list[DataProviderError] = []
     usuals = max(kinds.values(), key=len, default=[])
     for members in kinds.values():

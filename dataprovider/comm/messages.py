@@ -188,6 +188,7 @@ class Done(Message):
     failure: Failure | None = None
     failed_blocks: list[int] = []
     traffic: Traffic | None = None
+    blocked_seconds: float = 0  # the part of `seconds` in which the reader neither ran nor waited for a CPU
     n_blocks: int = 0  # that a planned read needs of the cache
 
 

@@ -69,7 +69,10 @@ def scan_in_child(
             f"The process that scans the sources {processes.cause_of_death(status)}. Was it out of memory, or did "
             "filter_function crash?"
         )
+    gc.disable()
     found = shared_pickle.unpack(result)
+    gc.freeze()
+    gc.enable()
     os.close(result)
     if isinstance(found, Failure):
         raise found.error()
@@ -94,7 +97,7 @@ def _scan(
             told = time.monotonic()
             line.sendall(control.frame(control.Scanning(done, total)))
 
-    gc.set_threshold(100_000)  # with many parts, collecting would take as long as the scan
+    gc.set_threshold(500_000)  # with many parts, collecting would take as long as the scan
     resources = Resources(scratch, (os.getppid(), ""), config.options.open_disk_cache())
     found: Catalog | Failure
     try:

@@ -13,6 +13,7 @@ from dataprovider.coordinator.config import CoordinatorConfig
 from dataprovider.coordinator.consumers import Consumers
 from dataprovider.coordinator.listener import Listener
 from dataprovider.coordinator.loop import Line, Loop
+from dataprovider.coordinator.recent import History
 from dataprovider.coordinator.report import report
 from dataprovider.coordinator.supervisor import Supervisor
 from dataprovider.coordinator.writers import Writers
@@ -60,6 +61,7 @@ class Server:
         context = Context(catalog, self._segments, sizes.cache.most, config.folder, options.open_disk_cache())
         self._supervisor = Supervisor(context, self._scheduler, self._channels)
         self._writers = Writers(context, config.writers_batches)
+        self._catalog, self._history = catalog, History()
         self._warned = False
         self._stopping: list[Line] = []  # who waits for the writers to finish
         info = config.service_info(catalog, sizes.n_buckets)
@@ -117,6 +119,7 @@ class Server:
             callback()
         for command in scheduler.commands():
             self._carry_out(command)
+        self._history.note(time.monotonic(), scheduler.totals, self._consumers.all)
 
     def _carry_out(self, command: Command) -> None:
         if isinstance(command, Send):
@@ -142,8 +145,16 @@ class Server:
             return
         for peer in list(self._consumers.all):  # so that the report has what the asker has just said
             self._consumers.attend(peer)
+        lately = self._history.lately(time.monotonic(), self._started, self._scheduler.totals, self._consumers.all)
         statistics = report(
-            self._config, self._started, self._scheduler, self._supervisor, self._writers, self._consumers
+            self._config,
+            self._catalog,
+            self._started,
+            lately,
+            self._scheduler,
+            self._supervisor,
+            self._writers,
+            self._consumers,
         )
         line.send(control.Report(statistics))
 

@@ -129,7 +129,7 @@ class LocalFeed(Feed):
             n_buckets=1,
             bucket_bytes=self._bucket_bytes,
             cache_bytes=reader.cache_table.capacity,
-            **dataclasses.asdict(reader.totals),
+            **reader.totals.for_statistics(),
         )
 
     def _open_reader(self) -> LocalReader:

@@ -1,6 +1,7 @@
 """What the workers have done so far, under the names that `statistics()` gives it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from dataprovider.comm.messages import Done, Traffic
 
@@ -19,6 +20,13 @@ class Totals:
     bytes_fetched: int = 0
     requests: int = 0
     retries: int = 0
+    disk_seconds: float = 0  # the part of reading and decoding that was spent waiting
+
+    def for_statistics(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "disk_seconds"}
+
+    def since(self, earlier: "Totals") -> "Totals":
+        return Totals(**{name: value - getattr(earlier, name) for name, value in vars(self).items()})
 
     def add_traffic(self, traffic: Traffic) -> None:
         self.bytes_fetched += traffic.bytes_fetched
@@ -32,6 +40,7 @@ class Totals:
         self.reading_seconds += done.seconds - done.user_seconds - decoding - waited
         self.decoding_seconds += decoding
         self.network_seconds += waited
+        self.disk_seconds += max(0, done.blocked_seconds - waited - done.user_seconds)
         if done.traffic:
             self.add_traffic(done.traffic)
         self.user_function_seconds += done.user_seconds

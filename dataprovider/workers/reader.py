@@ -7,6 +7,7 @@ from dataprovider.comm.messages import Decode, Done, Failure, Read, Task, Workin
 from dataprovider.memory.buckets import Buckets, Packer
 from dataprovider.memory.cache import BlockCache
 from dataprovider.memory.requests import Requests
+from dataprovider.workers.clock import BlockedClock
 from dataprovider.workers.context import Context
 from dataprovider.workers.loop import Reply
 from dataprovider.workers.span.gather import Gatherer
@@ -20,7 +21,7 @@ class Reader:
     """Carries out `Decode` and `Read` tasks. It keeps nothing that its replacement would lack."""
 
     def __init__(self, context: Context, number: int, send: Reply) -> None:
-        self._context, self._send = context, send
+        self._context, self._send, self._clock = context, send, BlockedClock()
         self._buckets = Buckets(context.segments.buckets)
         self._requests = Requests(context.segments.requests)
         blocks = BlockCache(context.segments.cache, context.cache_bytes)
@@ -34,7 +35,10 @@ class Reader:
 
     def __call__(self, task: Task) -> None:
         assert isinstance(task, Decode | Read)
-        self._send(decode_blocks(self._tools, task) if isinstance(task, Decode) else self._read(task))
+        self._clock.start()
+        done = decode_blocks(self._tools, task) if isinstance(task, Decode) else self._read(task)
+        done.blocked_seconds = self._clock.elapsed()
+        self._send(done)
 
     def _read(self, task: Read) -> Done:
         if not task.span.stream.raw:

@@ -37,7 +37,12 @@ class PartGroup:
 
     layout: StoredLayout
     numbers: Rows  # of the parts, among all
-    parts: list[Part]
+    all_parts: list[Part]
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        is_all = len(self.numbers) == len(self.all_parts)
+        return self.all_parts if is_all else list(map(self.all_parts.__getitem__, self.numbers.tolist()))
 
     @cached_property
     def shapes(self) -> dict[str, Rows]:
@@ -98,10 +103,9 @@ def group_parts(sources: Sequence[Source], table: PartTable) -> list[PartGroup]:
             members.setdefault((id(part.fields), sources[source].seeded, sources[source].cacheable), []).append(number)
     groups = []
     for key, numbers in members.items():
-        parts = [table.parts[number] for number in numbers]
         owner = sources[table.source_of[numbers[0]]]
-        layout = decode_layout(key) if isinstance(key, bytes) else _plain_layout(owner, parts[0])
-        groups.append(PartGroup(layout, np.array(numbers), parts))
+        layout = decode_layout(key) if isinstance(key, bytes) else _plain_layout(owner, table.parts[numbers[0]])
+        groups.append(PartGroup(layout, np.array(numbers), table.parts))
     return groups
 
 

@@ -18,6 +18,7 @@ Route = Literal["map", "cache", "source"]
 _WIDE_BYTES = 2 * KIB  # copying so much takes far longer than finding it, wherever it lies
 # Narrow rows in more places than this come quicker from the cache, where they lie side by side.
 _MAX_RUNS, _MAX_STACKED = 32, 2
+_MIN_ROWS_OF_A_BLOCK = 128  # fewer take longer to put into the cache than they would gain there in many epochs
 _EXTENT_BYTES = 3 * 8
 
 
@@ -46,6 +47,12 @@ class Router:
         stamps = {id(part.stamps): part.stamps for group in groups for part in group.parts}
         sizes = {stamp.path: stamp.size for each in stamps.values() for stamp in each}
         self._all_stay_mapped = len(sizes) <= maps.MAX_MAPS and sum(sizes.values()) <= maps.budget()
+        parts = [part for group in groups for part in group.parts]
+        self._has_tiny_parts = (
+            self._all_stay_mapped
+            and len(sizes) <= _MAX_RUNS < len(parts)
+            and sum(part.n_rows for part in parts) < _MIN_ROWS_OF_A_BLOCK * len(parts)
+        )
 
     def routes(self, group: PartGroup, caching: Caching) -> dict[str, Route]:
         """For each field but the masks."""
@@ -68,9 +75,10 @@ class Router:
                 return Caching.LASTING if decoded_once else Caching.NEEDED
             if "direct" in access or name in wide or view.window_axes is not None:
                 return None
-            if len(view.terms) > _MAX_STACKED and access == {"in place"}:
+            if len(view.terms) > _MAX_STACKED and access == {"in place"} and not self._has_tiny_parts:
                 return Caching.QUICKER
-            scattered = self._runs[name] > _MAX_RUNS and not (beside_wide and access == {"in place"})
+            stays_mapped = access == {"in place"} and (beside_wide or self._has_tiny_parts)
+            scattered = self._runs[name] > _MAX_RUNS and not stays_mapped
             if not scattered:
                 return None
             return Caching.LASTING if access == {"in place"} and self._all_stay_mapped else Caching.QUICKER

@@ -190,10 +190,11 @@ def match_groups(files: OpenFiles, path: str, patterns: Sequence[str]) -> list[s
 def _without_aliases(file: Any, names: list[str]) -> list[str]:
     """A soft link to another match, such as `latest`, would count its rows twice."""
     targets: dict[str, str] = {}
+    links = file.id.links
     for name in names:
         with suppress(KeyError, OSError, RuntimeError, ValueError):
-            if file.id.links.get_info(name.encode()).type == h5py.h5l.TYPE_SOFT:
-                target = file.id.links.get_val(name.encode()).decode(errors="surrogateescape")
+            if links.get_info(name.encode()).type == h5py.h5l.TYPE_SOFT:
+                target = links.get_val(name.encode()).decode(errors="surrogateescape")
                 targets[name] = posixpath.normpath(posixpath.join("/", posixpath.dirname(name), target)).lstrip("/")
     matched = set(names) - targets.keys()
     return [name for name in names if targets.get(name) not in matched]

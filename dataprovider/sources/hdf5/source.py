@@ -32,6 +32,7 @@ Fields = str | Field | Sequence[str | Field] | Mapping[str, str | Sequence[str] 
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat", ".nxs")
 _GROUPS_AT_A_TIME, _REMOTE_GROUPS_AT_A_TIME = 256, 32
+_MAX_PIECES = 64  # of a local file
 
 
 class Piece(NamedTuple):
@@ -181,25 +182,24 @@ class H5Source(StoredSource):
 
         with self._files.confirmed():
             groups = match_groups(self._files, item[0], self.groups)
-        step = _REMOTE_GROUPS_AT_A_TIME if is_url(item[0]) else _GROUPS_AT_A_TIME
+        step = _REMOTE_GROUPS_AT_A_TIME if is_url(item[0]) else max(_GROUPS_AT_A_TIME, len(groups) // _MAX_PIECES)
         return [Piece(item, groups[start : start + step], len(groups)) for start in range(0, len(groups), step)]
 
     def scan(self, item: Piece) -> list[Part]:
         from dataprovider.sources.hdf5.problems import explain
         from dataprovider.sources.hdf5.reading.filters import load_plugins
-        from dataprovider.sources.hdf5.scanning.parts import scan_part
+        from dataprovider.sources.hdf5.scanning.lookalikes import Lookalikes
 
         path, *others = item.paths
         parallel, wanted = dict(zip(self._parallel(), others, strict=True)), self._wanted
         n_parts, keyed = self._resources.n_files * item.n_groups, any(map(has_key, self._every_field))
         files, parts, errors = self._files, [], list[DataProviderError]()
+        groups = Lookalikes(files, path, wanted, n_parts)
         for group in item.groups:
             for_group = with_keys_of(group, self.groups or ()) if keyed and group else None
             try:
                 with files.confirmed():
-                    part = scan_part(
-                        files, path, group, wanted, parallel=parallel, for_group=for_group, n_parts=n_parts
-                    )
+                    part = groups.scan(group, for_group, parallel)
                 parts.append(part)
             except DataProviderError as error:
                 errors.append(error)

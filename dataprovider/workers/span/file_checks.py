@@ -1,6 +1,7 @@
 """Makes sure that no row is delivered from a file that has changed."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 
@@ -18,9 +19,9 @@ class FileChecks:
 
     def __init__(self, parts: Sequence[Part], network: Network | None) -> None:
         self._network = network
-        numbers: dict[int, int] = {}
-        self._set_of_part = np.array([numbers.setdefault(id(part.stamps), len(numbers)) for part in parts], np.int64)
-        self._sets: list[tuple[Stamp, ...]] = list({id(part.stamps): part.stamps for part in parts}.values())
+        sets = list(map(attrgetter("stamps"), parts))  # equal ones are one object
+        _, firsts, self._set_of_part = np.unique(list(map(id, sets)), return_index=True, return_inverse=True)
+        self._sets: list[tuple[Stamp, ...]] = [sets[at] for at in firsts.tolist()]
         self._due: set[int] = set()
         self._turn = 0
 

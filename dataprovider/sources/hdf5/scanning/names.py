@@ -13,6 +13,14 @@ from dataprovider.sources.hdf5.open_files import child
 
 _PANDAS_BLOCK = re.compile(r"(block\d+)_values")
 PACKING = ("scale_factor", "add_offset")
+# All that the scan looks for on a dataset, or in its path, to learn what its numbers mean.
+_TELLING_ATTRIBUTES = (*PACKING, "units", "DIMENSION_LIST", "categories", "flag_meanings")
+_TELLING_PATH = re.compile(r"(^|/)(codes|table|X|block\d+_values|layers/[^/]+)$")
+
+
+def may_have_a_meaning(path: str, dataset_id: Any) -> bool:
+    wanted = _TELLING_ATTRIBUTES if h5py.h5a.get_num_attrs(dataset_id) else ()
+    return bool(_TELLING_PATH.search(path)) or any(h5py.h5a.exists(dataset_id, name.encode()) for name in wanted)
 
 
 def attribute(node: Any, name: str) -> Any:

@@ -49,6 +49,7 @@ def scan_part(
     parallel: Mapping[Field, str] | None = None,
     for_group: Callable[[Field], Field] | None = None,
     n_parts: int = _MAX_LISTED_CHUNKS,
+    examiner: storage.Examiner | None = None,
 ) -> Part:
     """On a grid, `n_rows` is still the length of the first sample axis.
 
@@ -56,9 +57,10 @@ def scan_part(
         parallel: The file of each field that is not in `path`.
         for_group: Puts this group's key into a field's names.
         n_parts: About how many parts the provider has.
+        examiner: One that has looked at some of this part's datasets already.
     """
     name, parallel = path if group is None else f"{path}::{group}", parallel or {}
-    examiner = storage.Examiner(files, max(_MIN_LISTED_CHUNKS, _MAX_LISTED_CHUNKS // n_parts))
+    examiner = examiner or storage.Examiner(files, chunks_to_list(n_parts))
     stamps = tuple(dict.fromkeys(map(examiner.stamp_of, (path, *parallel.values()))))
     if group is None and not any(len(files.file(stamp.path)) for stamp in stamps):
         return Part(name, 0, {}, records.encode({}), stamps=stamps)
@@ -81,14 +83,13 @@ def scan_part(
         _refuse_if_hollow(each, n_rows, _MAX_SPARSE_LABELS if field == wanted.label else _MAX_SPARSE_ROWS)
     outputs = {output: found[field] for output, field in wanted.fields.items()}
     examined = [one for each in found.values() for one in each.examined]
-    checksums = [one.checksum for output in sorted(outputs) for one in outputs[output].examined]
     part = Part(
         name,
         n_rows if all(all(each.lengths) for each in found.values()) else 0,
         _field_infos(outputs),
         key=records.encode({}),
         samples=(starts[0].start, starts[0].stop),
-        checksum=zlib.crc32(repr(checksums).encode()),
+        checksum=checksum_of([one for output in sorted(outputs) for one in outputs[output].examined]),
         stamps=tuple(dict.fromkeys([*stamps, *(stamp for one in examined for stamp in one.stamps)])),
         absent=tuple(path for one in examined for path in one.absent),
         reach=sampling.reach_of(wanted.fields.values()),
@@ -105,6 +106,14 @@ def scan_part(
     part.meanings, part.doubts = meanings.meanings_of(subjects), tuple(meanings.doubts_of(subjects))
     part.times = meanings.times_of(list(outputs.values())) if wanted.in_series else None
     return part
+
+
+def chunks_to_list(n_parts: int) -> int:
+    return max(_MIN_LISTED_CHUNKS, _MAX_LISTED_CHUNKS // n_parts)
+
+
+def checksum_of(datasets: list[storage.Examined]) -> int:
+    return zlib.crc32(repr([each.checksum for each in datasets]).encode())
 
 
 def _refuse_if_hollow(found: FoundField, n_rows: int, most_rows: int) -> None:

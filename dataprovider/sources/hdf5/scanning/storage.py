@@ -3,9 +3,7 @@
 import math
 import os
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +51,12 @@ class Examiner:
         self.files, self._chunks_left = files, most_chunks
         self._known: dict[tuple[str, str], Examined] = {}
         self._heads: dict[str, bytes] = {}
-        self.stamp_of: Callable[[str], Stamp] = cache(files.access.stamp_of)
+        self._stamps: dict[str, Stamp] = {}
+
+    def stamp_of(self, path: str) -> Stamp:
+        if path not in self._stamps:
+            self._stamps[path] = self.files.access.stamp_of(path)
+        return self._stamps[path]
 
     def is_matlab(self, path: str) -> bool:
         if path not in self._heads:
@@ -96,7 +99,7 @@ class Examiner:
             stored.external_folder, external = _external_files(where, plist, holder.path, stored.nbytes)
             found.stamps += external
             _, offset, size = plist.get_external(0)
-            sample = _ends(self.files.access, external[0], offset, min(stored.nbytes, size))
+            sample = ends_of(self.files.access, external[0], offset, min(stored.nbytes, size))
         elif layout == h5py.h5d.COMPACT:
             found.reason = "it is stored in its header"
             sample = b"" if dtype.hasobject or not stored.nbytes else np.asarray(dataset[()]).tobytes()
@@ -191,7 +194,7 @@ def _contiguous(access: FileAccess, found: Examined, dataset: Any, where: str) -
     )
     if not found.reason:
         stored.route, found.reason = "map", "it is contiguous and uncompressed"
-    return _ends(access, stored.holder, stored.offset, size)
+    return ends_of(access, stored.holder, stored.offset, size)
 
 
 def _check_readable(found: Examined, dataset: Any, where: str) -> None:
@@ -232,7 +235,7 @@ def _needs_library(pipeline: tuple[Filter, ...], first: Any) -> str:
     return "no chunk of it was found" if first is None else ""
 
 
-def _ends(access: FileAccess, file: Stamp, offset: int, size: int) -> bytes:
+def ends_of(access: FileAccess, file: Stamp, offset: int, size: int) -> bytes:
     count = min(size, _SAMPLE_BYTES)
     starts = (offset, offset + size - count)
     if file.is_remote:
