@@ -1,5 +1,6 @@
 """The code in the docs, the configs and the examples that need no framework."""
 
+import re
 import shutil
 import sys
 
@@ -30,3 +31,14 @@ def test_the_configs(tmp_path, monkeypatch):
 
 def test_self_play(tmp_path):
     assert example("self_play.py", cwd=tmp_path).splitlines()[-1] == "epoch 2: 500 games"
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
