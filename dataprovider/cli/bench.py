@@ -12,6 +12,7 @@ import click
 from dataprovider.cli.footprint import footprint
 from dataprovider.cli.given import provider_for
 from dataprovider.cli.output import table
+from dataprovider.files.remote import collector
 from dataprovider.provider import DataProvider
 from dataprovider.sizes import format_size
 from dataprovider.sources.hdf5.source import H5Source
@@ -45,7 +46,8 @@ def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, se
             peak.append(footprint())
             n_rows, bottleneck = provider.n_rows, provider.statistics().bottleneck
     sources = [each for each in provider._recipe.sources if isinstance(each, H5Source)]
-    plain = baseline.rate(sources, min(seconds, 2)) if sources else None
+    with collector.paused():
+        plain = baseline.rate(sources, min(seconds, 2)) if sources else None
     figures = {
         "rows": n_rows,
         "start_up_seconds": start_up,

@@ -16,7 +16,7 @@ from dataprovider.workers.span.columns import fixed_kinds
 # A bucket costs the coordinator, a filler and the consumer about half a millisecond together, whatever its size. But
 # its memory must be faulted in once, so the buckets together hold half an epoch at most.
 _USUAL_BUCKET_BYTES = 32 * MIB
-_BUCKET_BYTES_PER_READER = MIB  # more readers need larger buckets, or the coordinator would hold them back
+_BUCKET_BYTES_PER_READER = 2 * MIB  # more readers need larger buckets, or the coordinator would hold them back
 _MAX_GATHERERS = 16  # plain copying saturates memory with fewer
 _MAX_READERS = 64
 _PLANNING_BYTES = 96  # planning a row costs about as much as copying this many bytes

@@ -95,6 +95,9 @@ class KnownUrls:
         self._given: dict[str, str] = {}
         self._by_host: dict[tuple[Pieces, str], Pieces] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._given)
+
     def add(self, url: Url) -> None:
         self._given[str(url)] = url.secret
         self._by_host.setdefault(_place_of(url), pieces_of(url.secret))

@@ -12,7 +12,7 @@ import pytest
 import dataprovider as dp
 from dataprovider.files.remote import client
 from dataprovider.files.urls import Url
-from tests.support import cli, everything, frozen, numbered, row_numbers
+from tests.support import cli, everything, frozen, numbered, python, row_numbers
 
 SMALL_WINDOW = dict(batch_size=50, shuffle_window="256KiB", read_multiplier=1)
 
@@ -153,3 +153,25 @@ def test_no_secret_is_shown_or_stored(web, url, tmp_path, isolated, impatient, q
     assert not [
         path for path in stored if "hunter2" in path.name or (path.is_file() and b"hunter2" in path.read_bytes())
     ]
+
+
+def test_a_collection_on_another_thread_cannot_hang_a_read(web, tmp_path):
+    """Freeing an h5py object takes h5py's lock, which a read holds while it waits for the network."""
+    path = numbered(tmp_path / "a.h5", 400, chunks=(4, 4), scaleoffset=0)
+    code = """
+        import gc, sys, h5py, dataprovider as dp
+        from dataprovider.cli import main
+
+        gc.callbacks.append(lambda *_: h5py.h5p.create(h5py.h5p.FILE_ACCESS))
+        gc.set_threshold(50, 10**6)
+        source = dp.H5Source(sys.argv[1], "x")
+        provider = dp.DataProvider(source, batch_size=50, n_readers=0, filter_function=lambda f, _: f["x"][:, 0] > 0)
+        print(sum(len(x) for x, in provider), gc.isenabled())
+        for options in ([], ["--config"]):
+            main(["inspect", sys.argv[1], *options], standalone_mode=False)
+    """
+    with python(code, web.url_of(path)) as process:
+        try:
+            assert process.communicate(timeout=60)[0].startswith("399 True") and not process.returncode
+        finally:
+            process.kill()

@@ -11,7 +11,7 @@ import pytest
 
 import dataprovider as dp
 from dataprovider import machine
-from dataprovider.sources.hdf5.scanning import parts
+from dataprovider.sources.hdf5.scanning import lookalikes, parts
 from tests.support import catalog_of, joined, numbered, output_of, python, row_numbers, write
 
 
@@ -259,7 +259,9 @@ def test_the_index_spares_a_second_scan_until_a_file_changes(tmp_path, monkeypat
     first, scanned, real = read_all(source), [], parts.scan_part
     second = read_all(source)
     assert all(np.array_equal(first[name], second[name]) for name in first) and len(os.listdir(tmp_path)) == 110
-    monkeypatch.setattr(parts, "scan_part", lambda *given, **more: scanned.append(given[1]) or real(*given, **more))
+    monkeypatch.setattr(
+        lookalikes, "scan_part", lambda *given, **more: scanned.append(given[1]) or real(*given, **more)
+    )
     with h5py.File(tmp_path / "7.h5", "a") as file:
         file["y"][0] = b"c"
     assert catalog_of(source).classes.by_index == ["a", "b", "c"] and scanned == [str(tmp_path / "7.h5")]

@@ -93,8 +93,11 @@ def test_a_new_or_replaced_source_is_noticed(tmp_path, monkeypatch):
             provider[0]
 
 
-@pytest.mark.parametrize(("side_by_side", "printed"), [(False, "400 True"), (True, "ulimit -n")])
-def test_more_sources_than_descriptors(tmp_path, side_by_side, printed):
+@pytest.mark.parametrize(
+    ("side_by_side", "most", "printed"), [(False, 128, "400 True"), (True, 128, "ulimit -n"), (True, 129, "ulimit -n")]
+)
+def test_more_sources_than_descriptors(tmp_path, side_by_side, most, printed):
+    """A row takes two sources, so with one of the limits they use up the very last descriptor."""
     sources(tmp_path, *(f"{stem}{number}" for stem in "ab" for number in range(100)))
     code = """
         import sys, dataprovider as dp
@@ -106,7 +109,7 @@ def test_more_sources_than_descriptors(tmp_path, side_by_side, printed):
     """
 
     def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     assert printed in output_of(python(code, numbered_series(tmp_path, "ab", side_by_side), preexec_fn=limit))
 

@@ -7,7 +7,7 @@ import os
 import posixpath
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, nearest
 from dataprovider.files.access import FileAccess
 from dataprovider.files.paths import is_pattern, natural
+from dataprovider.files.remote import collector
 from dataprovider.files.stamps import Stamp
 from dataprovider.files.urls import is_url
 from dataprovider.sources.hdf5.problems import explain, why_not_opened
@@ -95,10 +96,11 @@ class OpenFiles:
 
     @contextmanager
     def confirmed(self) -> Iterator[None]:
-        """Raise the failure of any remote read in here."""
+        """For any use of h5py outside a reader's task. It raises the failure of a remote read in here."""
         self.failure = None
         try:
-            yield
+            with collector.paused() if self.access.urls else nullcontext():
+                yield
         finally:
             if self.failure:
                 raise self.failure from None

@@ -204,9 +204,9 @@ class H5Source(StoredSource):
             except DataProviderError as error:
                 errors.append(error)
             except (OSError, RuntimeError, KeyError, ValueError) as error:
+                if not errors and load_plugins():  # names and boundaries are read through h5py, and may need one
+                    return self.scan(item)
                 errors.append(DataError(f"{path} cannot be read: {explain(error)}"))
-        if errors and load_plugins():  # names and boundaries are read through h5py, and may be compressed too
-            return self.scan(item)
         if errors:
             raise combined(errors)
         return parts
@@ -235,7 +235,8 @@ class H5Source(StoredSource):
         from dataprovider.sources.hdf5.open_files import names_near
 
         path, pattern = self.locate()[0][0], (self.groups or ("",))[0]
-        offer = nearest(pattern, names_near(self._files.file(path), pattern))
+        with self._files.confirmed():
+            offer = nearest(pattern, names_near(self._files.file(path), pattern))
         return ConfigError(f"groups={pattern!r} matches nothing in {path}. {offer}")
 
     def _node(self, name: str, part: Part) -> Any:

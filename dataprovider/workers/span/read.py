@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,6 +14,7 @@ from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
 from dataprovider.comm.messages import Decode, Done, Span, Traffic
 from dataprovider.errors import DataProviderError, blame
+from dataprovider.files.remote import collector
 from dataprovider.memory.buckets import Packer
 from dataprovider.memory.requests import ReadRequest
 from dataprovider.plan.tape import lane_bounds
@@ -38,6 +39,9 @@ class Tools:
     def works_by_batch(self) -> bool:
         return bool(self.process or self.catalog.seeded or self.catalog.longest_first)
 
+    def task(self) -> AbstractContextManager[None]:
+        return collector.paused() if self.gatherer.network else nullcontext()
+
     def end_task(self) -> Traffic | None:
         return self.gatherer.network.end_task() if self.gatherer.network else None
 
@@ -46,7 +50,8 @@ def decode_blocks(tools: Tools, task: Decode) -> Done:
     """A block that fails is only marked. The read that needs it tries again, and reports the error in its place."""
     started, done = time.perf_counter(), Done()
     blocks, addresses = np.array(task.blocks, np.int64), np.array(task.addresses, np.int64)
-    done.rows_decoded, done.failed_blocks = tools.gatherer.decoder.decode_blocks(blocks, addresses, task.untouched)
+    with tools.task():
+        done.rows_decoded, done.failed_blocks = tools.gatherer.decoder.decode_blocks(blocks, addresses, task.untouched)
     done.traffic = tools.end_task()
     done.seconds = done.decoding_seconds = time.perf_counter() - started
     return done
@@ -77,10 +82,13 @@ def read_span(
     rows = request.rows[: sum(sizes)]
     try:
         gatherer.cache.use(*settled or (request.blocks, request.addresses), needed=request.blocks)
-        if tools.works_by_batch or not _read_at_once(tools, contents, rows, sizes, packer, share, announce, done):
-            for size, batch in zip(sizes, _batches(tools, contents, span, rows, sizes, announce, done), strict=True):
-                packer.add({name: [array] for name, array in batch.items()}, None)
-                done.good, done.rows = done.good + 1, done.rows + size
+        with tools.task():
+            if tools.works_by_batch or not _read_at_once(tools, contents, rows, sizes, packer, share, announce, done):
+                for size, batch in zip(
+                    sizes, _batches(tools, contents, span, rows, sizes, announce, done), strict=True
+                ):
+                    packer.add({name: [array] for name, array in batch.items()}, None)
+                    done.good, done.rows = done.good + 1, done.rows + size
     except Exception as raised:
         error = blame("Filling a bucket", raised)
     done.size = packer.seal() if done.good else 0

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -83,7 +84,8 @@ def sources_held(files: OpenFiles, stored: StoredDataset, box: Box) -> Iterator[
     locking = bool(paths) and bool(files.file(stored.path).id.get_access_plist().get_file_locking()[0])
     held = [open_file(path, locking) for path in paths if path != stored.path]
     yield
-    held.clear()
+    if held:  # HDF5 opens a file anew before it finds that it can share it, so that took one free descriptor
+        os.close(os.open(os.devnull, os.O_RDONLY))
 
 
 def _slices(box: Box) -> tuple[slice, ...]:

@@ -11,6 +11,7 @@ import tomli_w
 
 from dataprovider.errors import ConfigError, DataProviderError, some
 from dataprovider.files.paths import as_given
+from dataprovider.files.remote import collector
 from dataprovider.files.urls import Url
 from dataprovider.sizes import MIB
 from dataprovider.sources.field import Field
@@ -51,6 +52,7 @@ class Suggestion:
         return comments + tomli_w.dumps({"version": 1, "batch_size": self.batch_size, "sources": [source]})
 
 
+@collector.paused()
 def suggest(given: Sequence[str]) -> Suggestion:
     files, paths = inspection.open_files_for(given)
     with files.confirmed():
