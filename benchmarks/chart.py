@@ -9,7 +9,7 @@ from benchmarks.harness import RESULTS
 DOCS = Path(__file__).parents[1] / "docs"
 STYLES = {
     "dataprovider": ("#c2410c", "o"),
-    "dataprovider, zmq": ("#fdba74", "o"),
+    "all in memory": ("#111827", "*"),
     "DataLoader, by row": ("#6b7280", "x"),
     "DataLoader, memory map": ("#1d4ed8", "s"),
     "DataLoader, slabs": ("#60a5fa", "D"),

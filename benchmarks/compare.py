@@ -1,6 +1,7 @@
 """dataprovider beside its peers: `python -m benchmarks.compare [WORKLOAD ...]`."""
 
 import argparse
+import math
 import multiprocessing
 import os
 import signal
@@ -15,7 +16,7 @@ from benchmarks import chart, data, harness, peers, workloads
 from dataprovider import machine
 
 RUNS = 3
-EPOCH_SECONDS, TRIAL_SECONDS = 2.5, 1.2  # a longer epoch is cut short, and the rest of it is extrapolated
+EPOCH_SECONDS, TRIAL_SECONDS = 1.5, 0.7  # a longer epoch is cut short, and the rest of it is extrapolated
 STEADY_SECONDS = 0.7
 
 
@@ -41,7 +42,11 @@ def measure(workload, make, workers):
     total, started = workload.shape[0], time.perf_counter()
     batches = (epoch := make(workload, workers))(0)
     set_up = time.perf_counter() - started
-    first, finished = timed_epoch(batches, total, EPOCH_SECONDS)
+    # The first epoch of data that dataprovider keeps is unlike the later ones, so it cannot be cut short.
+    keeps = make is peers.provider and workload.storage and not workload.beyond
+    first, finished = timed_epoch(
+        batches, total, math.inf if keeps or (workload.cold and make is not peers.loader_by_row) else EPOCH_SECONDS
+    )
     later = []
     while finished and (not later or sum(later) < STEADY_SECONDS):
         seconds, finished = timed_epoch(epoch(1 + len(later)), total, EPOCH_SECONDS)

@@ -104,6 +104,7 @@ def cpu_by_role():
         "images": ("images", 256, "auto"),
         "gzip images, cached": ("images-gzip", 256, "auto"),
         "gzip images, beyond the cache": ("images-gzip", 256, "128MiB"),
+        "gzip table, beyond the cache": ("table-gzip", 2048, "64MiB"),
     }.items():
         few, _, few_rows, _ = _cpu(*workload, 2)
         cpu, buckets, rows, n_fillers = _cpu(*workload, 64)
@@ -118,6 +119,12 @@ def cpu_by_role():
     return figures
 
 
+def drivers():
+    """The table's rows a second with each comm driver."""
+    names = "queue", "zmq"
+    return dict(zip(names, _median_rates([("table", dict(comm_driver=n)) for n in names], 2048, 3, 1), strict=True))
+
+
 def automatic_options():
     """The rate with "auto" over that of the best hand-set value, changing one option at a time.
 
@@ -127,9 +134,9 @@ def automatic_options():
     for name, batch_size, multipliers in [("table", 2048, (4, 8, 32, 128)), ("images", 256, (1, 2, 8))]:
         sweep = dict(n_readers=(1, 3, 4), n_fillers=(2,), n_buckets=(4, 6, 16), read_multiplier=multipliers)
         settings = [{option: value} for option, values in sweep.items() for value in values]
-        rates = _median_rates([(name, options) for options in settings], batch_size, runs=5, seconds=0.5)
+        rates = _median_rates([(name, options) for options in settings], batch_size, runs=1, seconds=0.7)
         best = settings[rates.index(max(rates))]
-        automatic, by_hand = _median_rates([(name, {}), (name, best)], batch_size, runs=15, seconds=0.5)
+        automatic, by_hand = _median_rates([(name, {}), (name, best)], batch_size, runs=7, seconds=0.5)
         figures[name] = dict(share_of_best=automatic / by_hand, best=str(best))
     return figures
 
@@ -154,5 +161,13 @@ def training_step():
 
 if __name__ == "__main__":
     harness.main(
-        "overheads", ready_batch, first_batch, resume, ten_times_the_rows, cpu_by_role, automatic_options, training_step
+        "overheads",
+        ready_batch,
+        first_batch,
+        resume,
+        ten_times_the_rows,
+        cpu_by_role,
+        drivers,
+        automatic_options,
+        training_step,
     )

@@ -14,13 +14,15 @@ from benchmarks import data
 from benchmarks.workloads import mapped
 
 BUFFER_BYTES, SLAB_BYTES = 32 << 20, 1 << 20
+SMALL_WINDOW = "64MiB"  # for the workloads that stand for data beyond memory
 
 
-def provider(workload, workers, **options):
+def provider(workload, workers):
     weights = workload.weights
     spec = [[path, "x", n, weights[n]] for n, path in enumerate(workload.paths)] if weights else [[workload.paths, "x"]]
     process = data.process if workload.costly else None
-    made = dp.DataProvider(spec, batch_size=workload.batch_size, process_function=process, **options)
+    window = SMALL_WINDOW if workload.beyond else "auto"
+    made = dp.DataProvider(spec, batch_size=workload.batch_size, process_function=process, shuffle_window=window)
     return lambda epoch: (x for (x,) in made)
 
 
@@ -71,6 +73,16 @@ class MappedBatches(Files):
         return self.finish(
             np.concatenate([_mapped(path).take(rows[a:b] - first, 0) for path, first, a, b in pairs if a < b])
         )
+
+
+def in_memory(workload, workers):
+    """Load everything through h5py, and then gather each batch in the training process."""
+    batches, x = MappedBatches(workload), None
+    for path, start, stop in zip(batches.paths, batches.edges, batches.edges[1:], strict=False):
+        with h5py.File(path) as file:
+            x = np.empty(workload.shape, file["x"].dtype) if x is None else x
+            file["x"].read_direct(x[start:stop])
+    return lambda epoch: (batches.finish(x.take(rows, 0, mode="clip")) for rows in batches.tasks(epoch))
 
 
 class Slabs(Files):
@@ -190,16 +202,18 @@ def spdl_pipeline(workload, workers):
 
 def contenders(workload, cores):
     """{name: (function, the numbers of workers to try)}"""
-    some = sorted({0, cores, 2 * cores})
+    some = [0, cores]
     found = {
         "dataprovider": (provider, ["auto"]),
-        "dataprovider, zmq": (functools.partial(provider, comm_driver="zmq"), ["auto"]),
-        "DataLoader, by row": (loader_by_row, some[:2]),
-        "DataLoader, memory map": (loader_mapped, some[:2]),
+        "all in memory": (in_memory, [0]),
+        "DataLoader, by row": (loader_by_row, [cores]),
+        "DataLoader, memory map": (loader_mapped, some),
         "DataLoader, slabs": (loader_slabs, some),
         "Grain": (grain_pipeline, [0, -cores, cores]),
         "SPDL": (spdl_pipeline, [-cores, cores]),
     }
+    if workload.beyond:
+        del found["all in memory"]
     if workload.storage:
         del found["DataLoader, memory map"]
     if workload.weights:

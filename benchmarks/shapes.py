@@ -2,7 +2,6 @@
 
 import itertools
 import tempfile
-import time
 from pathlib import Path
 
 import h5py
@@ -10,38 +9,7 @@ import numpy as np
 
 import dataprovider as dp
 from benchmarks import harness
-
-SECONDS = 3  # an epoch is cut short after this
-
-
-def rate(batches):
-    samples, started = 0, time.perf_counter()
-    for batch in batches():
-        samples += len(batch)
-        if time.perf_counter() - started > SECONDS:
-            break
-    return samples / (time.perf_counter() - started)
-
-
-def side_by_side(source, options, peers):
-    """Medians of three turns. Each peer is a function that starts an epoch of arrays."""
-    rates = {}
-    for _ in range(3):
-        with dp.DataProvider(source, **options) as provider:
-            ours = {"dataprovider, first epoch": provider, "dataprovider, later": provider}
-            contenders = {name: lambda each=each: (batch[0] for batch in each) for name, each in ours.items()}
-            turn = {name: rate(batches) for name, batches in contenders.items()}
-        turn |= {name: rate(batches) for name, batches in peers.items()}
-        for name, each in turn.items():
-            rates.setdefault(name, []).append(each)
-    return {name: float(np.median(own)) for name, own in rates.items()}
-
-
-def in_loaders(name, dataset, **options):
-    """The same dataset with no workers and with two."""
-    from torch.utils.data import DataLoader
-
-    return {f"{name}, {n} workers": lambda n=n: DataLoader(dataset, num_workers=n, **options) for n in (0, 2)}
+from benchmarks.harness import in_loaders, side_by_side
 
 
 def cells():

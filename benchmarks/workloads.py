@@ -19,6 +19,7 @@ class Workload:
     weights: tuple[int, ...] = ()  # one for each file
     costly: bool = False
     cold: bool = False
+    beyond: bool = False  # it stands for data far larger than memory, so no contender may keep more than a part
 
     @property
     def paths(self):
@@ -34,16 +35,15 @@ class Workload:
 
 
 WORKLOADS = {
+    "gzip images, beyond memory": Workload("images-gzip", 256, beyond=True),
+    "gzip tiles, beyond memory": Workload("images-tiled", 256, beyond=True),
+    "gzip table, beyond memory": Workload("table-gzip", 2048, beyond=True),
+    "gzip images": Workload("images-gzip", 256),
     "table": Workload("table", 2048),
     "table, batches of 32": Workload("table", 32),
-    "table, 1000 files": Workload("table-1000-files", 2048),
     "table, weighted": Workload("table-3-files", 2048, weights=(1, 2, 10)),
-    "table, gzip columns": Workload("table-gzip", 2048),
     "images": Workload("images", 256),
     "images, cold": Workload("images", 256, cold=True),
-    "images, gzip rows": Workload("images-gzip", 256),
-    "images, gzip tiles": Workload("images-tiled", 256),
-    "images, LZF": Workload("images-lzf", 256),
     "images, costly function": Workload("images", 64, costly=True),
 }
 
