@@ -66,11 +66,12 @@ def drain(batches):
 
 
 def steady_rate(provider, seconds=1.0):
-    """Rows a second over whole epochs, after two to warm up: buckets may reach their full size in the second."""
-    drain(provider), drain(provider)
-    rows, started = 0, time.perf_counter()
-    while time.perf_counter() - started < seconds:
-        rows += drain(provider)
+    """Rows a second over whole epochs, after the first and half a second more, in which the buckets grow."""
+    drain(provider)
+    for least in (0.5, seconds):
+        rows, started = 0, time.perf_counter()
+        while time.perf_counter() - started < least:
+            rows += drain(provider)
     return rows / (time.perf_counter() - started)
 
 

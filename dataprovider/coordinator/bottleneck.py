@@ -64,7 +64,7 @@ def _about_decoding(recent: Totals, totals: Totals, sizing: Sizing, catalog: Cat
     past_the_cache = any(plan.decodes_rows for plan in catalog.placement.plans)
     if sizing.cache.total <= sizing.cache.usual and not past_the_cache:
         return f"decoding each row once, after which all come from the cache: to get there sooner, {more}"
-    if totals.rows_decoded > _WASTEFUL * (totals.rows_read + sizing.early_rows) and (
+    if totals.rows_decoded > _WASTEFUL * (totals.rows_read + sizing.cached_rows) and (
         recent.rows_decoded > _WASTEFUL * recent.rows_read
     ):
         return "decoding the same blocks again and again: raise cache_size or lower shuffle_window"

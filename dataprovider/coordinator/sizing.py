@@ -13,12 +13,14 @@ from dataprovider.scheduler.sizing import FIELD_BYTES, MIN_BUCKET_BYTES, CacheSi
 from dataprovider.sizes import MIB, format_size
 from dataprovider.workers.span.columns import fixed_kinds
 
-# A bucket costs the coordinator, a filler and the consumer about half a millisecond together, whatever its size. But
-# its memory must be faulted in once, so the buckets together hold half an epoch at most.
-_USUAL_BUCKET_BYTES = 32 * MIB
+# A bucket costs the coordinator, a filler and the consumer about a millisecond together, whatever its size, since each
+# wakes with cold caches. Small data is not worth that memory, so the buckets together hold half an epoch at most.
+_USUAL_BUCKET_BYTES = 64 * MIB
 _BUCKET_BYTES_PER_READER = 2 * MIB  # more readers need larger buckets, or the coordinator would hold them back
+_BUCKETS_IN_A_SHUFFLE_WINDOW = 8
 _MAX_GATHERERS = 16  # plain copying saturates memory with fewer
 _MAX_READERS = 64
+_MIN_REMOTE_READERS = 4  # each waits for a round trip as a task begins, and fewer would leave the link idle
 _PLANNING_BYTES = 96  # planning a row costs about as much as copying this many bytes
 _MIN_READERS_PER_FILLER, _MAX_READERS_PER_FILLER = 2, 16
 
@@ -57,7 +59,8 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
 
     decodes = cache.total or any(plan.decodes_rows for plan in catalog.placement.plans)
     most_readers = _MAX_GATHERERS if plain and not decodes else _MAX_READERS
-    n_readers = options.n_readers or min(most_readers, cpus if cpus <= 4 else cpus - 1)
+    least_readers = _MIN_REMOTE_READERS if catalog.has_urls else 1
+    n_readers = options.n_readers or max(least_readers, min(most_readers, cpus if cpus <= 4 else cpus - 1))
     fed = max(_MIN_READERS_PER_FILLER, row_bytes // _PLANNING_BYTES) if plain else _MAX_READERS_PER_FILLER
     n_fillers = options.n_fillers or -(-n_readers // min(fed, _MAX_READERS_PER_FILLER))
 
@@ -66,6 +69,8 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
     bucket = max(MIN_BUCKET_BYTES, min(n_rows, options.batch_size * (options.read_multiplier or 1)) * row_bytes)
     n_buckets = options.n_buckets or max(2, min(n_readers + min(n_readers, 8) + 4, 2 * budget // bucket))
     largest = max(_USUAL_BUCKET_BYTES, n_readers * _BUCKET_BYTES_PER_READER)
+    if cache.usual < cache.total:  # a read pins its blocks, and a long one would leave no room to decode ahead
+        largest = min(largest, cache.working // _BUCKETS_IN_A_SHUFFLE_WINDOW)
     together = min(budget, n_rows * row_bytes // 2)
     smallest = max(MIN_BUCKET_BYTES, min(len(contents.fields) * FIELD_BYTES, budget // n_buckets))
     room = largest_bucket() // 2
@@ -80,7 +85,7 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
         plain=plain,
         cache=cache,
         worker_timeout=options.worker_timeout,
-        early_rows=min(max(bool(decodes), cache.usual // max(1, row_bytes)), contents.layout.stored),
+        cached_rows=min(max(bool(decodes), cache.usual // max(1, row_bytes)), contents.layout.stored),
         fetches=catalog.has_urls,
         n_weights=len(contents.rules.weights),
     )

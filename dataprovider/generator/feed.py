@@ -66,7 +66,7 @@ class Feed(ABC):
 
 def rows_in(batch: Batch, stream: Stream) -> int:
     """A `process_function` may return any shapes, so this is only for statistics."""
-    return len(last) if batch and (last := batch[-1]).ndim else stream.batch_size
+    return len(last) if batch and (last := tuple.__getitem__(batch, -1)).ndim else stream.batch_size
 
 
 class _ParsedSection(NamedTuple):

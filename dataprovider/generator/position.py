@@ -231,7 +231,10 @@ class Position:
 
     def fetch(self, relay: Relay = None) -> Batch:
         """The batch at the position, which stays."""
-        found = self._aim(relay).next()
+        feed, place = self._feed, (self.stream, self.epoch, self.batch)
+        if relay or feed is None or feed.closed or feed.place != place or feed.limit == 0:  # most follow the last one
+            feed = self._aim(relay)
+        found = feed.next()
         assert found is not None
         return found
 

@@ -20,6 +20,7 @@ from dataprovider.plan.ranges import Runs
 from dataprovider.plan.tape import Tape, lane_bounds, spread, window_at
 
 _BLOCKS_AHEAD = 16  # how far a read in file order looks ahead
+_AT_A_TIME = 16_384  # positions, so that the arrays on the way stay in the CPU's cache
 
 
 class Strand(NamedTuple):
@@ -122,7 +123,7 @@ class Windowed(Passes):
         pieces = []
         while strand.length:
             visit = self._visit(strand.start)
-            count = min(visit.left, strand.length)
+            count = min(visit.left, strand.length, _AT_A_TIME)
             cycle, stretch = self._window(*self._stretch(visit))
             pieces.append(stretch.take(cycle.take(visit.used, count)))
             strand = strand.part(count, strand.length - count)

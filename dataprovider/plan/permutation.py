@@ -15,7 +15,7 @@ from dataprovider.array_types import Rows
 _SORTED_UP_TO = 4096
 # Four rounds are not enough: they fail the statistical tests of the order.
 _DOUBLE_ROUNDS = 3
-_AT_A_TIME = 8192  # positions, so that the rounds work within the CPU's cache
+_AT_A_TIME = 16_384  # positions, so that the rounds work within the CPU's cache
 
 
 def derive(*words: int | str) -> int:

@@ -27,12 +27,13 @@ class Locator:
 
     def __init__(self, edges: Rows) -> None:
         self.edges = edges
-        cells = min(16 * len(edges), _MAX_CELLS)
+        cells = min(64 * len(edges), _MAX_CELLS)
         self._shift = (int(edges[-1]) // cells).bit_length()
 
     @cached_property
     def _range_of_cell(self) -> Rows:
-        return self._search(np.arange(0, self.edges[-1], 1 << self._shift))
+        first_cells = -(-self.edges >> self._shift)
+        return np.repeat(np.arange(-1, len(self.edges) - 1), np.diff(first_cells, prepend=0))
 
     def _search(self, numbers: Rows) -> Rows:
         return np.searchsorted(self.edges, numbers, "right") - 1
@@ -42,6 +43,8 @@ class Locator:
             return self._search(numbers)
         found = self._range_of_cell.take(numbers >> self._shift, mode="clip")
         beyond = np.flatnonzero(numbers >= self.edges[1:].take(found, mode="clip"))
+        found[beyond] += 1
+        beyond = beyond[numbers[beyond] >= self.edges[1:].take(found[beyond], mode="clip")]
         found[beyond] = self._search(numbers[beyond])
         return found
 

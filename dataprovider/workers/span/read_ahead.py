@@ -31,10 +31,10 @@ class ReadAhead:
         self._catalog, self._sources = catalog, sources
         self._wanted = list(map(_wanted_of, catalog.placement.plans))
         layout, room = catalog.at_start.layout, machine.memory() // 2 // catalog.row_bytes
-        self._all_fits = layout.stored < room
         self._queue: queue.SimpleQueue[tuple[Rows, Rows] | None] = queue.SimpleQueue()
         self._latest = np.empty(0, np.int64)
-        self._fetched_at: dict[int, float] = {}
+        self._block_of = layout.block_of
+        self._fetched_at = np.full(len(layout.block_of.edges), -np.inf) if layout.stored < room else None
         self._thread: threading.Thread | None = None
         # A shuffle window that memory cannot hold would be evicted before its use.
         if any(map(any, self._wanted)) and catalog.prefetches and layout.working_rows < room:
@@ -42,10 +42,18 @@ class ReadAhead:
             self._thread.start()
 
     def fetch(self, starts: Rows, stops: Rows) -> None:
-        if self._thread and len(starts):
-            new = ~np.isin(starts, self._latest) & (starts < self._catalog.fixed.n_rows)
-            self._queue.put((starts[new], stops[new]))
+        if not (self._thread and len(starts)):
+            return
+        due = starts < self._catalog.fixed.n_rows
+        if self._fetched_at is None:
+            due &= ~np.isin(starts, self._latest)
             self._latest = starts
+        else:  # asking for pages that are in memory costs a quarter as much as copying them
+            blocks, now = self._block_of(starts), time.monotonic()
+            due &= self._fetched_at[blocks] < now - _STAYS_SECONDS
+            self._fetched_at[blocks[due]] = now
+        if due.any():
+            self._queue.put((starts[due], stops[due]))
 
     def close(self) -> None:
         thread, self._thread = self._thread, None
@@ -55,12 +63,10 @@ class ReadAhead:
 
     def _work(self) -> None:
         while (runs := self._queue.get()) is not None:
-            due = np.flatnonzero([not self._is_there(start) for start in runs[0].tolist()])
-            for first in range(0, len(due), _AT_A_TIME):
+            for first in range(0, len(runs[0]), _AT_A_TIME):
                 if self._thread is None:
                     return
-                own = due[first : first + _AT_A_TIME]
-                own = own[np.argsort(runs[0][own])]
+                own = first + np.unique(runs[0][first : first + _AT_A_TIME], return_index=True)[1]
                 self._ask_for(runs[0][own], runs[1][own])
 
     def _ask_for(self, starts: Rows, stops: Rows) -> None:
@@ -80,16 +86,6 @@ class ReadAhead:
                 with suppress(Exception):
                     rows = range(starts[at] - origins[at], stops[at] - origins[at])
                     self._sources[contents.source_of[parts[at]]].prefetch(contents.parts[parts[at]], rows, fields)
-
-    def _is_there(self, start: int) -> bool:
-        """Asking for pages that are in memory costs a quarter as much as copying them."""
-        if not self._all_fits:
-            return False
-        now = time.monotonic()
-        if now < self._fetched_at.get(start, -np.inf) + _STAYS_SECONDS:
-            return True
-        self._fetched_at[start] = now
-        return False
 
 
 def _wanted_of(plan: GroupPlan) -> tuple[list[tuple[Extents, Reach]], list[str]]:
