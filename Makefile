@@ -13,8 +13,9 @@ BENCHMARKS := compare layouts shapes remote ray_actors overheads other_sources s
 demo: .venv/core
 	$(BIN)/dataprovider demo
 
+# With a quarter of the property tests' examples. test-all draws them all.
 test: .venv/test
-	$(BIN)/pytest -n 3 --dist worksteal
+	DRAWS=25 $(BIN)/pytest -n 3 --dist worksteal
 
 test-all: .venv/test .venv/frameworks .venv/s3/bin/weed
 	REQUIRE_FRAMEWORKS=1 $(BIN)/pytest -n 3 --dist worksteal

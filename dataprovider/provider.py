@@ -175,6 +175,8 @@ class DataProvider(GeneratorHandle):
         """
         recipe, functions = self._recipe, self._recipe.functions
         n_actors = options.whole("n_actors", n_actors)
+        if refused := sorted({"name", "get_if_exists", "lifetime"} & actor_options.keys()):
+            raise ConfigError(f"ray() makes and ends actors of its own, so it does not take {', '.join(refused)}.")
         if importlib.util.find_spec("ray") is None:
             raise ConfigError("ray() needs Ray. Run `pip install ray`, or install the extra 'ray'.")
         from dataprovider.integrations.ray.actors import Settings

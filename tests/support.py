@@ -109,3 +109,8 @@ def example(name, *arguments, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def draws(count):
+    """A property test's number of examples. DRAWS in the environment is a percentage of it."""
+    return max(1, count * int(os.environ.get("DRAWS", 100)) // 100)

@@ -2,11 +2,10 @@
 
 To cover a new argument of `Field`, draw it in `draw_field` and apply it in tests/model.py. A new
 layout is an entry in `LAYOUTS`, and a new stored type an entry in `TYPES`.
-For a longer search, set DRAWS in the environment.
+For a longer search, set DRAWS=1000 in the environment.
 """
 
 import math
-import os
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
@@ -22,10 +21,11 @@ from hypothesis import strategies as st
 
 import dataprovider as dp
 from tests import model
+from tests.support import draws
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # drawn data is not ordinary
 
-DRAWS = int(os.environ.get("DRAWS", 100))
+DRAWS = draws(100)
 TEXT, SEQUENCE = h5py.string_dtype(), h5py.vlen_dtype(np.dtype("i2"))
 TYPES = {
     "number": ["f4", "u1", "i2", ">i4", "i8", ">f8", "f2", "?"],

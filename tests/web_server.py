@@ -33,6 +33,9 @@ class WebServer(ThreadingHTTPServer):
     def url_of(self, path):
         return f"{self.url}/{quote(str(Path(path).relative_to(self.folder)), safe='/*')}"
 
+    def links_in(self, folder):
+        return [quote(each.name) + "/" * each.is_dir() for each in folder.iterdir()]
+
     def data_bytes(self):
         """Less the single bytes by which a version is looked up."""
         return sum(each.stop - each.start for each in self.served if each.stop > 1)
@@ -62,7 +65,7 @@ class Answer(BaseHTTPRequestHandler):
             self.close_connection = True
             os.close(self.connection.detach())
         elif path.is_dir():
-            links = [f'<a href="{quote(each.name)}{"/" * each.is_dir()}">x</a>' for each in path.iterdir()]
+            links = [f'<a href="{link}">x</a>' for link in self.server.links_in(path)]
             self.reply(200, "".join(['<a href="?sort=1"></a>', *links]).encode(), {"Content-Type": "text/html"})
         elif not path.exists():
             self.reply(404, b"")

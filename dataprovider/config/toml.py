@@ -17,7 +17,7 @@ from dataprovider.comm import drivers
 from dataprovider.config import options, specifications
 from dataprovider.config.modules import import_beside
 from dataprovider.errors import ConfigError, nearest, shown
-from dataprovider.files.paths import PathLike
+from dataprovider.files.paths import PathLike, absolute
 from dataprovider.files.urls import is_url
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.dataset import DatasetSource
@@ -59,7 +59,9 @@ _TELLING_KEYS = {"arrays": "array", "dataset": "dataset", "folder": "store", "pa
 
 def load(path: PathLike) -> tuple[list[Source], dict[str, Any]]:
     """The sources and the options in a file."""
-    file = Path(path).expanduser().absolute()
+    if is_url(name := absolute(path, "A config")[0]):
+        raise ConfigError(f"A config must be a local TOML file, not {name}. `dataprovider inspect --config` makes one.")
+    file = Path(name)
     try:
         return _Reader(file.parent).provider(_parse(file))
     except ConfigError as error:

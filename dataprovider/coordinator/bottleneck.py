@@ -34,7 +34,7 @@ def _slow_stage(lately: Lately, totals: Totals, sizing: Sizing, catalog: Catalog
     own_work = recent.reading_seconds + recent.decoding_seconds
     busy = own_work + recent.user_function_seconds + recent.network_seconds
     planning, reading = recent.planning_seconds / sizing.n_fillers, busy / sizing.n_readers
-    more = f"raise n_readers {now}" if sizing.n_readers < machine.cpus() else "give n_readers more CPUs"
+    more = f"raise n_readers {now}" + ("" if sizing.n_readers < machine.cpus() else " and give the job more CPUs")
 
     if max(planning, reading) < _IDLE * lately.seconds and min(lately.waiting_shares) < _KEEPING_UP:
         return "a slower consumer of the same stream: to let one go ahead, give it a seed of its own"

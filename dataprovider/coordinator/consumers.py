@@ -23,6 +23,8 @@ log = logging.getLogger("dataprovider")
 
 @dataclass(eq=False)
 class Consumer:
+    """A connected generator, and the last that it said of its position."""
+
     caller: Caller
     pid: int
     seek: Seek | None = None

@@ -21,6 +21,8 @@ MALFORMED = (ValueError, RecursionError, msgspec.MsgspecError)
 
 @dataclass(eq=False)
 class Caller:
+    """A peer on the socket. What it wants is known once it has said hello."""
+
     line: Line = field(init=False)
     hello: control.Hello | None = None
     refused: bool = False
@@ -32,6 +34,8 @@ class Caller:
 
 
 class Host(Protocol):
+    """What the listener hands its callers to."""
+
     def admit(self, caller: Caller) -> None: ...
 
     def drop(self, caller: Caller, error: DataProviderError) -> None: ...

@@ -30,6 +30,8 @@ _FALSE_STARTS = 5  # in a row, after which the provider gives up; a hang counts 
 
 @dataclasses.dataclass
 class Child:
+    """A worker's process, as its parent knows it."""
+
     process: processes.Fork
     role: Role
     number: int

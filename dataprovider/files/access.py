@@ -2,17 +2,19 @@
 
 import io
 import os
+import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import IO, Any
 from urllib.parse import unquote
 
 from dataprovider.array_types import Array
 from dataprovider.errors import DataProviderError, combined
-from dataprovider.files import maps, paths, stamps
+from dataprovider.files import maps, paths, stamps, urls
 from dataprovider.files.maps import FileMaps
 from dataprovider.files.remote import listing
-from dataprovider.files.remote.failures import NoFile
+from dataprovider.files.remote.failures import NoFile, NotAllowed
 from dataprovider.files.remote.fetched import Range, RemoteFile
 from dataprovider.files.remote.network import Network
 from dataprovider.files.remote.options import StorageOptions
@@ -33,6 +35,7 @@ class FileAccess:
         self.maps, self.network = file_maps or FileMaps(), network or Network(None)
         self.options, self.urls = options or StorageOptions(), KnownUrls()
         self._stamps: dict[str, Stamp] = {}  # of remote files
+        self._ways: dict[tuple[str, str], str] = {}  # from a remote folder to an absolute one that its files link to
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # it belongs to one process
@@ -94,6 +97,30 @@ class FileAccess:
             return bool(self.stamp_of(path)) if is_url(path) else os.path.exists(path)
         except NoFile:
             return False
+
+    def linked(self, name: str, link: str) -> str:
+        """The file that a link in a remote file leads to. An absolute one is of another machine: its end counts."""
+        if not link.startswith("/") and not is_url(link):
+            return urls.beside(name, link)
+        folder, file = posixpath.split(urls.plain_path(link))
+        key = urls.beside(name, "."), folder
+        if key not in self._ways:
+            ways = {urls.beside(name, posixpath.join(way, file)): way for way in urls.ways_to(folder)}
+            found = self._first_of([each for each in ways if each != name])
+            if found is None:
+                return urls.beside(name, file)
+            self._ways[key] = ways[found]
+        return urls.beside(name, posixpath.join(self._ways[key], file))
+
+    def _first_of(self, names: list[str]) -> str | None:
+        """That exists. Storage that may not be listed answers 403 for what is not there."""
+        looks = self._look_at(names)
+        for name in names:
+            with suppress(NoFile, NotAllowed):
+                if name in looks:
+                    self._stamps[name] = self.network.fetched.wait(looks[name])
+                return name
+        return None
 
     def expect(self, scanned: Iterable[Stamp]) -> None:
         """Read remote files only as the scan has found them."""

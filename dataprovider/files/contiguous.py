@@ -19,6 +19,8 @@ _SLAB_BYTES = 4 * MIB
 
 
 class Contiguous(NamedTuple):
+    """An array in C order at an offset of a file, read without its format's library."""
+
     file: Stamp
     offset: int
     dtype: np.dtype[Any]

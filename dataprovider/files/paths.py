@@ -14,6 +14,10 @@ from dataprovider.files.urls import Url, is_url
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 
+# Slips after which a URL's secrets would be taken for its path, and shown.
+_SPLIT_PASSWORD = re.compile(r"(?:https?|s?ftp|ssh|smb)://[^/?@:\[]*:(?!\d*(?:[/?]|$))[^/?@]*[/?][^@]*@")
+_SPOILT_URL = re.compile(r"(\s*[a-z][a-z0-9]+:)/")
+
 
 def absolute(paths: Paths, option: str = "path") -> tuple[str, ...]:
     """Fix the meaning of relative paths now, since the working folder may change."""
@@ -36,6 +40,10 @@ def absolute(paths: Paths, option: str = "path") -> tuple[str, ...]:
 
 
 def _absolute(name: str) -> str:
+    if _SPLIT_PASSWORD.match(name):
+        raise ConfigError("The password in a URL holds a '/' or a '?'. Write those as %2F and %3F.")
+    if (spoilt := _SPOILT_URL.match(name)) and not is_url(name) and not os.path.exists(spoilt[1]):
+        raise ConfigError(f"{shown(name)} is no URL. Give one as a str with no space before it: a Path drops a slash.")
     if is_url(name) and not name.startswith("file://"):
         return name if isinstance(name, Url) else Url.of(name)
     return str(Path(os.path.expanduser(name.removeprefix("file://"))).absolute())

@@ -9,6 +9,8 @@ from dataprovider.errors import DataError
 
 
 class Stamp(Struct, frozen=True, array_like=True, gc=False):
+    """A file's path, and what it looked like when it was scanned."""
+
     path: str
     size: int
     modified: int

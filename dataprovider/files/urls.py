@@ -14,6 +14,7 @@ _OF_A_SIGNATURE = re.compile(
     r"sig|s[vteprsi]|spr|sip|srt|sk(oid|tid|[tesv])",
     re.I,
 )
+_MAX_FOLDERS_MATCHED = 4  # of an absolute link; the requests grow with the square of this
 
 
 class Pieces(NamedTuple):
@@ -80,12 +81,18 @@ def _name_of(url: str) -> str:
 
 
 def beside(name: str, link: str) -> str:
-    """The file that a link in `name` leads to. An absolute path is of another machine, so only its end counts."""
+    """The file that a relative link in `name` leads to."""
     own = pieces_of(name)
-    link = posixpath.basename(link) if link.startswith("/") or is_url(link) else link
     folder = posixpath.dirname("/" + own.path.removeprefix(own.host).lstrip("/"))
     path = posixpath.normpath(posixpath.join(folder, quote(link) if own.is_web else link))
     return str(own._replace(path=own.host + (path if own.host or own.path.startswith("/") else path[1:])))
+
+
+def ways_to(folder: str) -> list[str]:
+    """Where a folder of another machine may lie now, seen from a file that names it. Longer matches come first."""
+    steps = [step for step in folder.split("/") if step]
+    lengths = range(min(len(steps), _MAX_FOLDERS_MATCHED), 0, -1)
+    return [posixpath.join(*[".."] * up, *steps[-length:]) for length in lengths for up in range(length + 1)] + [""]
 
 
 class KnownUrls:

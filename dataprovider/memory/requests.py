@@ -24,6 +24,8 @@ _WORD = np.dtype(np.int64).itemsize
 
 
 class Requests:
+    """One process's view of the read requests of all buckets."""
+
     def __init__(self, fd: int) -> None:
         self._places = Buckets(fd)
         self._last_place = geometry(fd)[0] - 1  # no bucket gets it

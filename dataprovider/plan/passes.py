@@ -39,6 +39,8 @@ class Strand(NamedTuple):
 
 
 class Passes(ABC):
+    """Which of a pool's rows is at each position. A subclass is one way to shuffle."""
+
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
 
@@ -55,6 +57,8 @@ class Passes(ABC):
 
 
 class InOrder(Passes):
+    """No shuffle: every pass is in the order of the files."""
+
     def indices(self, strand: Strand) -> Rows:
         return (strand.start % len(self.pool) + np.arange(strand.length) * strand.step) % len(self.pool)
 

@@ -39,6 +39,8 @@ def window_at(index: int, length: int, n_windows: int) -> int:
 
 
 class Tape:
+    """A pool's blocks in the order of `places`, addressed by row."""
+
     def __init__(self, pool: Pool, places: Rows) -> None:
         self._pool = pool
         self._order = np.argsort(places, kind="stable")

@@ -39,6 +39,8 @@ class Assignment:
 
 @dataclass(eq=False)
 class Worker:
+    """A filler or a reader, and the tasks that it holds, oldest first."""
+
     peer: int
     role: Role
     since: float  # when it began to start up, or began its oldest task

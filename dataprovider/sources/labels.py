@@ -26,6 +26,8 @@ MISSING = NoClass("", "is missing")
 
 
 class Labels(Struct, array_like=True, gc=False):
+    """The classes of some rows, as names and a code for each row."""
+
     names: list[ClassName | NoClass]  # that occur, or for one-hot rows that could
     codes: np.ndarray | None  # each row's place in `names`; None if all rows have the first
 

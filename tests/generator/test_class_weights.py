@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import dataprovider as dp
 from dataprovider import service
-from tests.support import frozen, joined, write
+from tests.support import draws, frozen, joined, write
 
 LABELS = np.random.default_rng(0).choice(3, 600, p=[0.6, 0.3, 0.1])
 
@@ -47,7 +47,7 @@ def test_counts_are_those_after_splits_and_filters(tmp_path, weights):
 WEIGHTS = st.lists(st.integers(0, 3), min_size=3, max_size=3).filter(any)
 
 
-@settings(max_examples=30)
+@settings(max_examples=draws(30))
 @given(
     first=WEIGHTS,
     changes=st.dictionaries(st.integers(0, 70), WEIGHTS, max_size=6),

@@ -119,6 +119,8 @@ def test_deaths_errors_and_the_end_of_the_actors(local_ray):
             provider(fail, worker_timeout=3).ray(1, resources={"absent": 1})[0]
         with pytest.raises(dp.ConfigError, match="num_cpu"):
             provider(fail).ray(1, num_cpu=1)[0]
+        with pytest.raises(dp.ConfigError, match="does not take lifetime"):
+            provider(fail).ray(1, lifetime="detached")
     """)
 
 

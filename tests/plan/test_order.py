@@ -17,6 +17,7 @@ from dataprovider.plan.ranges import Locator, Runs, edges_of
 from dataprovider.plan.schedule import schedule_of
 from dataprovider.plan.stream import Stream
 from tests.plan.world import World, batches, flat
+from tests.support import draws
 
 files = st.lists(st.integers(0, 150), min_size=1, max_size=4).filter(sum)
 windows = st.sampled_from(["auto", 8, 40, 100])
@@ -47,7 +48,7 @@ def naive_sizes(rows, world_size, batch_size, drop_last, even):
 
 
 @given(st.integers(1, 60), st.integers(1, 7), st.integers(1, 9), st.booleans(), st.booleans())
-@settings(max_examples=400)
+@settings(max_examples=draws(400))
 def test_batch_sizes_match_the_model(rows, world_size, batch_size, drop_last, even):
     world = World([rows], drop_last=drop_last, even_batches=even)
     if (expected := naive_sizes(rows, world_size, batch_size, drop_last, even)) is None:
@@ -69,7 +70,7 @@ def test_batch_sizes_match_the_model(rows, world_size, batch_size, drop_last, ev
     st.none() | st.integers(1, 700),
     st.booleans(),
 )
-@settings(max_examples=300)
+@settings(max_examples=draws(300))
 def test_no_row_comes_again_until_all_have_come(files, window, chunk, shuffle, batch_size, world_size, size, thin):
     keep = np.arange(sum(files)) % 3 != 1 if thin else None
     world = World(files, window=window, chunk=chunk, shuffle=shuffle, epoch_size=size, keep=keep)
@@ -102,7 +103,7 @@ def weighted_world(weights, rows, sort, **options):
     st.booleans(),
     st.booleans(),
 )
-@settings(max_examples=300)
+@settings(max_examples=draws(300))
 @example([1, 2, 10], 60, "auto", True, 32, 2, None, False, False)  # one rank's last batch is full, the other's short
 def test_weighted_batches_hold_their_shares(
     weights, rows, window, shuffle, batch_size, world_size, size, in_step, drop
@@ -131,7 +132,7 @@ def test_weighted_batches_hold_their_shares(
     st.booleans(),
     st.none() | st.integers(1, 200),
 )
-@settings(max_examples=300)
+@settings(max_examples=draws(300))
 def test_without_wrapping_an_epoch_repeats_no_row(
     weights, rows, window, shuffle, batch_size, world_size, in_step, size
 ):
@@ -173,7 +174,7 @@ stages = st.lists(st.tuples(st.integers(1, 5), st.integers(2, 9), st.integers(0,
 
 
 @given(st.integers(30, 300), windows, shuffles, st.none() | st.integers(20, 500), stages)
-@settings(max_examples=400)
+@settings(max_examples=draws(400))
 def test_changing_the_world_loses_and_repeats_nothing(rows, window, shuffle, size, stages):
     world = World([rows], window=window, shuffle=shuffle, epoch_size=size, even_batches=False)
     saved, seen, delivered = None, np.zeros(rows, int), 0

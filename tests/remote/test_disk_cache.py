@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import dataprovider as dp
 from dataprovider.files.remote import disk_cache
 from dataprovider.sizes import MIB
-from tests.support import numbered, output_of, python, row_numbers
+from tests.support import draws, numbered, output_of, python, row_numbers
 
 ROWS = 6000  # of 2 KiB
 JOB = """
@@ -116,7 +116,7 @@ def test_a_folder_that_others_can_open_is_refused(epoch, tmp_path):
 RANGES = st.lists(st.tuples(st.integers(0, 299), st.integers(1, 120)), max_size=8)
 
 
-@settings(max_examples=60)
+@settings(max_examples=draws(60))
 @given(RANGES, RANGES)
 def test_any_ranges_come_back(tmp_path_factory, added, asked):
     data, known = np.random.default_rng(0).bytes(420), np.zeros(420, bool)

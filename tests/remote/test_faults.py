@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import traceback
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -175,3 +176,27 @@ def test_a_collection_on_another_thread_cannot_hang_a_read(web, tmp_path):
             assert process.communicate(timeout=60)[0].startswith("399 True") and not process.returncode
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize(
+    ("slip", "cause"),
+    [
+        (lambda: dp.H5Source(Path("https://host/a.h5?sig=hunter2"), "x"), "is no URL"),
+        (lambda: dp.H5Source(" https://me:hunter2@host/a.h5?sig=hunter2", "x"), "is no URL"),
+        (lambda: dp.H5Source("https://me:hunter2/x@host/a.h5", "x"), "%2F"),
+        (lambda: dp.DataProvider.from_config("https://host/a.h5?sig=hunter2"), "a local TOML file"),
+    ],
+)
+def test_a_slip_with_a_url_shows_no_secret(slip, cause):
+    with pytest.raises(dp.ConfigError, match=cause) as raised:
+        slip()
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_query_in_the_storage_options_tells_files_apart(web, tmp_path):
+    """Both files have the same size and version."""
+    path, options = numbered(tmp_path / "a.h5", 3), dict(disk_cache=tmp_path / "kept")
+    for start in (0, 10):
+        os.utime(numbered(path, 3, start=start), (1, 1))
+        source = dp.H5Source(web.url_of(path), "x", storage_options={"params": {"from": start}})
+        assert row_numbers([everything(source, **options)]) == list(range(start, start + 3))

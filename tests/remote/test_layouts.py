@@ -1,7 +1,6 @@
 """Through a URL, every layout gives the stream and the states of a local copy, or is refused by name."""
 
 import gzip
-import os
 import tempfile
 import zipfile
 from functools import partial
@@ -16,10 +15,10 @@ from hypothesis import assume, given, note, settings
 import dataprovider as dp
 from dataprovider.sources.hdf5.scanning import storage
 from tests import test_against_numpy as drawn
-from tests.support import cli, everything, frozen, joined, numbered, output_of, python, row_numbers, write
+from tests.support import cli, draws, everything, frozen, joined, numbered, output_of, python, row_numbers, write
 from tests.web_server import WebServer
 
-DRAWS = int(os.environ.get("DRAWS", 30))
+DRAWS = draws(30)
 
 
 def stream_and_state(source, **options):
@@ -209,3 +208,63 @@ def test_a_job_may_fork_and_end_with_a_remote_file_open(web, tmp_path):
         print(os.wait()[1], sum(len(x) for x, in provider))
     """
     assert output_of(python(code, f"{web.url}/a.h5")) == "0 300\n"
+
+
+def test_absolute_links_lead_to_the_longest_match(web, tmp_path):
+    for run in ("run0", "run1"):
+        (tmp_path / run).mkdir()
+        numbered(tmp_path / run / "data.h5", 5, start=5 * int(run[-1]))
+    layout = h5py.VirtualLayout((10, 4), "i8")
+    for n in range(2):
+        layout[5 * n : 5 * n + 5] = h5py.VirtualSource(f"/writer/of/run{n}/data.h5", "x", (5, 4))
+    for path in (tmp_path / "run0/all.h5", tmp_path / "all.h5"):
+        with h5py.File(path, "w") as file:
+            file.create_virtual_dataset("whole", layout)
+            file["linked"] = h5py.ExternalLink("/writer/of/run1/data.h5", "x")
+        web.fault = lambda request: None if (tmp_path / request.name).exists() else 403
+        assert row_numbers([everything(dp.H5Source(web.url_of(path), {"x": "whole"}))]) == list(range(10))
+        assert row_numbers([everything(dp.H5Source(web.url_of(path), {"x": "linked"}))]) == list(range(5, 10))
+    (tmp_path / "run1/data.h5").unlink()
+    with pytest.raises(dp.DataError, match="the same file would be read for both"):
+        everything(dp.H5Source(f"{web.url}/run0/all.h5", "whole"))
+    with pytest.warns(UserWarning, match="the same file would be read for both"):
+        everything(dp.H5Source(tmp_path / "run0/all.h5", "whole"))
+
+
+def test_every_spelling_of_a_link_on_an_index_page(web, tmp_path):
+    (tmp_path / "d").mkdir()
+    links = {
+        "a.h5": "./a.h5",
+        "b:1.h5": "/d/b:1.h5",
+        "c's.h5": "c's.h5",
+        "d&e.h5": "d&amp;e.h5",
+        "f.h5": f"{web.url}/d/f.h5",
+    }
+    for n, name in enumerate(links):
+        numbered(tmp_path / "d" / name, 1, start=n)
+    web.links_in = lambda _: [*links.values(), "a.h5", "../", "/other.h5", "#top", "mailto:a@b.h5"]
+    assert row_numbers([everything(dp.H5Source(f"{web.url}/d/*.h5", "x"))]) == list(range(5))
+
+
+def test_a_name_that_exists_is_no_glob(web, tmp_path):
+    for n, name in enumerate(["r[1]/a[1].h5", "r[1]/a1.h5", "r1/a1.h5"]):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        numbered(tmp_path / name, 1, start=n)
+    for pattern in ("r[1]/a[1].h5", "r[1]/a1*", "r[12]/a[12].h5"):
+        local, remote = (row_numbers([everything([[f"{root}/{pattern}", "x"]])]) for root in (tmp_path, web.url))
+        assert local == remote and len(local) == 1
+
+
+def test_a_file_that_no_url_can_name_is_not_passed_over(tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        for name in ("d/a.h5", "d/b::c.h5"):
+            archive.write(numbered(tmp_path / "a.h5", 1), name)
+    for path in ("d", "d/*.h5"):
+        with pytest.raises(dp.ConfigError, match=r"No URL can name d/b::c\.h5"):
+            everything([[f"zip://{path}::file://{tmp_path}/all.zip", "x"]])
+
+
+def test_a_filter_sees_the_urls_name(web, tmp_path):
+    url = web.url_of(numbered(tmp_path / "a.h5", 3))
+    batch = everything([[f"{url}?sig=hunter2", "x"]], filter_function=lambda file, _: [int(file.filename == url)])
+    assert row_numbers([batch]) == [1]

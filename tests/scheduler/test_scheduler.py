@@ -30,6 +30,7 @@ from dataprovider.scheduler.cache_policy import CachePolicy
 from dataprovider.scheduler.positions import PATIENCE
 from dataprovider.scheduler.scheduler import Discard, Kill, Place, Scheduler, Settle
 from dataprovider.scheduler.sizing import CacheSizes, Sizing
+from tests.support import draws
 
 LENGTH, BLOCK_ROWS = 7, np.array([3, 3, 1, 2, 3, 3, 2, 3])
 FAILURE = Failure("DataError", "bad")
@@ -347,7 +348,7 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=200, stateful_step_count=60)
+TestMachine.settings = settings(max_examples=draws(200), stateful_step_count=60)
 
 
 def test_a_slow_companion_costs_the_leader_a_bounded_time():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import dataprovider as dp
 from dataprovider.sources.hdf5.scanning import lookalikes
 from dataprovider.sources.hdf5.scanning.parts import scan_part
-from tests.support import everything
+from tests.support import draws, everything
 
 STORAGES = [{}, dict(chunks=(2, 3)), dict(chunks=(4, 3), compression="gzip"), dict(chunks=(4, 1), compression="lzf")]
 FIELDS = [
@@ -24,7 +24,7 @@ FIELDS = [
 dataset = st.tuples(st.sampled_from(["<f4", ">f4"]), st.sampled_from(STORAGES), st.booleans())
 
 
-@settings(max_examples=40)
+@settings(max_examples=draws(40))
 @given(
     st.lists(st.tuples(st.sampled_from([4, 5]), dataset), min_size=1, max_size=3),
     st.sampled_from(FIELDS),

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import dataprovider as dp
 from dataprovider.sources.hdf5.reading import boxes
 from dataprovider.sources.hdf5.stored import decode_origins
-from tests.support import catalog_of
+from tests.support import catalog_of, draws
 
 TYPES = [
     "u1",
@@ -50,7 +50,7 @@ def read(path, field, rows=None):
 
 
 @given(st.data())
-@settings(max_examples=500)
+@settings(max_examples=draws(500))
 def test_random_layouts_equal_h5py(tmp_path_factory, data):
     draw, path = data.draw, tmp_path_factory.mktemp("layout") / "data.h5"
     shape = tuple(draw(st.lists(st.integers(1, 11), min_size=1, max_size=4)))

@@ -58,6 +58,8 @@ class GroupPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
+    """The way that each group is read, and what that asks of the cache."""
+
     plans: list[GroupPlan]
     blocks: CacheBlocks
     wanted: Rows  # the cache blocks that hold anything for a sample

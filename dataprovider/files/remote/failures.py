@@ -11,12 +11,18 @@ from dataprovider.errors import DataError, clipped, without_secrets
 
 _PASSING = re.compile("Connection|Timeout|Incomplete|Payload|Streaming|Protocol|Disconnect|HTTPClientError|EOFError")
 _UNREACHABLE = re.compile("ClientConnectorError|EndpointConnectionError|ConnectionRefusedError|gaierror")
-_NOT_ALLOWED = "Check the keys in storage_options, and whether a signed URL has expired."
+_NOT_ALLOWED = (
+    "Check the keys in storage_options, and whether a signed URL has expired. A service keeps those of its start."
+)
 _CURES = {401: _NOT_ALLOWED, 403: _NOT_ALLOWED, 404: "Check the URL."}
 
 
 class NoFile(DataError):
     """The URL names nothing, or a folder."""
+
+
+class NotAllowed(DataError):
+    """The server refuses these keys."""
 
 
 def _chain(error: BaseException | None) -> Iterator[Any]:
@@ -70,7 +76,8 @@ def lasting(name: str, error: BaseException, attempts: int, secrets: list[str]) 
     if _is_kind(error, re.compile("NoCredentials")):
         cure = "Give keys in storage_options, or {'anon': True} for public data."
     tried = f", in {attempts} attempts" if attempts > 1 else ""
-    return (NoFile if status == 404 else DataError)(f"{name} cannot be fetched{tried}: {cause}. {cure}".strip())
+    kind = {401: NotAllowed, 403: NotAllowed, 404: NoFile}.get(status or 0, DataError)
+    return kind(f"{name} cannot be fetched{tried}: {cause}. {cure}".strip())
 
 
 def hidden(text: str, secrets: list[str]) -> str:

@@ -4,10 +4,11 @@ fsspec's own `glob` passes over a folder that it fails to list, which would lose
 """
 
 import fnmatch
+import glob
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from dataprovider.errors import ConfigError, DataError, DataProviderError
 from dataprovider.files import urls
@@ -31,7 +32,7 @@ def matches(name: str, look: Callable[[str], object], entries: Entries, belongs:
         steps = url.path.split("/")
         n_plain = next(at for at, step in enumerate(steps) if re.search(r"[*?[]", step))
         if found := list(_walk(url._replace(path="/".join(steps[:n_plain])), steps[n_plain:], entries)):
-            return found
+            return list(map(_name_of, found))
     try:
         if not url.path.endswith("/") and "*" not in url.path:
             look(name)
@@ -40,26 +41,35 @@ def matches(name: str, look: Callable[[str], object], entries: Entries, belongs:
         problem = problem if is_glob(name) else DataError(str(error))
     with suppress(DataError if isinstance(problem, DataError) else NoFile):
         if not is_glob(name) and (found := list(_walk(url._replace(path=url.path.rstrip("/")), ["*"], entries))):
-            if own := list(filter(belongs, found)):
-                return own
+            if own := [each for each in found if belongs(str(each._replace(path=quote(each.path))))]:
+                return list(map(_name_of, own))
             raise ConfigError(f"The folder {name} holds no file with a suffix of this kind. Use a glob.")
     raise problem
 
 
-def _walk(folder: urls.Pieces, steps: list[str], entries: Entries) -> Iterator[str]:
+def _name_of(found: urls.Pieces) -> str:
+    if urls.pieces_of(str(found)).path != found.path and found.path:
+        raise ConfigError(f"No URL can name {found.path}, since '::' and '?key=' have a meaning in one. Rename it.")
+    return str(found)
+
+
+def _walk(folder: urls.Pieces, steps: list[str], entries: Entries) -> Iterator[urls.Pieces]:
+    """As with local files, a name that exists is taken literally, even with brackets in it."""
     try:
-        listed = entries(str(folder))
+        listed = entries(_name_of(folder))
     except NoFile:
         return
     step, rest = steps[0], steps[1:]
     if step == "**":
         yield from _walk(folder, rest or ["*"], lambda name: listed if name == str(folder) else entries(name))
+    spelt: Callable[[str], str] = unquote if folder.is_web else str
+    pattern = glob.escape(spelt(step)) if "*" not in step and spelt(step) in map(spelt, listed) else spelt(step)
     for name, is_folder in listed.items():
-        plain, pattern = (unquote(name), unquote(step)) if folder.is_web else (name, step)
+        plain = spelt(name)
         if (plain.startswith(".") and not step.startswith(".")) or not fnmatch.fnmatchcase(plain, pattern):
             continue
         inner = folder._replace(path=f"{folder.path}/{name}" if folder.path else name)
         if is_folder and (rest or step == "**"):
             yield from _walk(inner, steps if step == "**" else rest, entries)
         elif not is_folder and not rest and step != "**":
-            yield str(inner)
+            yield inner

@@ -27,6 +27,7 @@ class StorageOptions(dict[str, Any]):
     def place(self) -> str:
         """A digest of the options that say where a URL leads. New keys leave it as it is."""
         found = sorted((key, str(value)) for key, value in _leaves("", self) if _OF_THE_PLACE.fullmatch(key))
+        found += [("params", repr(self["params"]))] if "params" in self else []  # the query of a web URL
         return hashlib.blake2b(repr(found).encode(), digest_size=6).hexdigest() if found else ""
 
     @property

@@ -7,7 +7,9 @@ their file systems' own sessions. With any other, a look at the object follows t
 import asyncio
 import re
 from collections.abc import Mapping
+from html.parser import HTMLParser
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 import fsspec
 
@@ -115,8 +117,29 @@ class _Web(Protocol):
             return await answer.read(), Version(size, tag)
 
     async def entries(self, path: str, patience: float) -> dict[str, bool]:
-        found = await super().entries(path.partition("?")[0].rstrip("/") + "/", patience / 4)
-        return {name: is_folder for name, is_folder in found.items() if not re.search("[?#:]", name)}
+        """The links of an index page that lead into its folder. fsspec's own listing misses some, such as `./a.h5`."""
+        url = self._system.encode_url(path.partition("?")[0].rstrip("/") + "/")
+        session = await self._system.set_session()
+        async with asyncio.timeout(_LISTING_PATIENCE * patience / 4), session.get(url, **self._system.kwargs) as answer:
+            if answer.status >= 300:
+                raise Status(answer.status, answer.headers.get("Retry-After", ""))
+            page = await answer.text(errors="replace") if answer.content_type == "text/html" else ""
+        folder, found = urlsplit(str(answer.url)), {}
+        for link in (urlsplit(urljoin(folder.geturl(), each)) for each in _Links(page).targets):
+            parent, _, name = link.path.removesuffix("/").rpartition("/")
+            if name and link.hostname == folder.hostname and unquote(parent) == unquote(folder.path).rstrip("/"):
+                found[quote(unquote_to_bytes(name))] = link.path.endswith("/")
+        return found
+
+
+class _Links(HTMLParser):
+    def __init__(self, page: str) -> None:
+        super().__init__()
+        self.targets: list[str] = []
+        self.feed(page)
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.targets += [value for key, value in attrs if (tag, key) == ("a", "href") and value]
 
 
 class _S3(Protocol):

@@ -19,7 +19,6 @@ import h5py
 import numpy as np
 
 from dataprovider.errors import DataError
-from dataprovider.files import urls
 from dataprovider.files.access import Stream
 from dataprovider.files.stamps import Stamp
 from dataprovider.memory.copying import address_of
@@ -86,6 +85,8 @@ class _Node:
 
 
 class _Container(_Node):
+    """A remote group or file, which follows external links itself."""
+
     def __getitem__(self, name: Any) -> Any:
         return self._find(name, _MAX_LINKS)
 
@@ -110,7 +111,8 @@ class _Container(_Node):
         while not isinstance(link := group.get(steps[0], getlink=True), h5py.SoftLink | h5py.ExternalLink):
             group = group[steps.pop(0)]
         if isinstance(link, h5py.ExternalLink):
-            files, path = self.stream.files, urls.beside(self.stream.stamp.path, link.filename)
+            files = self.stream.files
+            path = files.access.linked(self.stream.stamp.path, link.filename)
             if not files.access.exists(path):
                 raise KeyError(f"{path} does not exist")
             group = files.file(path)
@@ -127,6 +129,10 @@ class RemoteFile(_Container, h5py.File):  # type: ignore[misc]
         h5py.File.__init__(self, self.stream, "r", rdcc_nbytes=chunk_cache)
         self.stream.is_open = True
         _open[id(self)] = self
+
+    @property
+    def filename(self) -> str:
+        return self.stream.stamp.path
 
 
 class RemoteDataset(_Node, h5py.Dataset):  # type: ignore[misc]

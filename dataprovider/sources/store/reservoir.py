@@ -20,6 +20,8 @@ _STALE_SHARE = 8  # replaced samples are deleted once they are an eighth of the 
 
 
 class Set(NamedTuple):
+    """One set of a store's samples, as its row in the database describes it."""
+
     id: int
     name: str | None
     capacity: int | None

@@ -29,6 +29,8 @@ _GZIP = b"\x1f\x8b"
 
 
 class Text(Struct, frozen=True):
+    """A text file, and whether it is read in place or from the scratch file."""
+
     stamp: Stamp
     encoding: str
     unpacked: bool

@@ -33,6 +33,8 @@ class Mapping(NamedTuple):
 
 
 class Mappings(NamedTuple):
+    """Where each part of a virtual dataset comes from, and the shape that this gives it."""
+
     shape: tuple[int, ...]
     sources: list[SourceName]
     bounds: list[tuple[tuple[int, ...], tuple[int, ...], int]]  # of each mapping: its corners, and its source's number
@@ -89,6 +91,7 @@ class _Sources:
         self._files, self._where, self._dataset, self._own_path = files, where, dataset, own_path
         self._known: dict[SourceName, tuple[int, tuple[int, ...], bool]] = {}  # number, shape, whether of the same type
         self._absent: list[str] = []
+        self._moved: dict[str, str] = {}  # the absolute path that each file was taken for
         self._doubts: list[tuple[str, str]] = []
 
     def mappings(self) -> Mappings:
@@ -150,7 +153,24 @@ class _Sources:
         file_name, name = (
             "%".join(part.replace("%b", str(number)) for part in each.split("%%")) for each in (file_name, name)
         )
-        return _virtual_file(file_name, self._own_path), name
+        if urls.is_url(self._own_path) and file_name != ".":
+            path = self._files.access.linked(self._own_path, file_name)
+        else:
+            path = _virtual_file(file_name, self._own_path)
+        if os.path.isabs(file_name) and path != file_name:
+            self._note_moved(os.path.normpath(file_name), path)
+        return path, name
+
+    def _note_moved(self, stored: str, path: str) -> None:
+        """A source that is not where it was is looked for by its name, which two of them may share."""
+        if (other := self._moved.setdefault(path, stored)) == stored:
+            return
+        text = f"its sources {other} and {stored} are not there, and the same file would be read for both: {path}."
+        cure = "Put them back in their folders, or write the virtual dataset with relative paths."
+        if urls.is_url(path):
+            raise DataError(f"{self._where} is virtual, but {text} {cure}")
+        if not any(where == self._where for where, _ in self._doubts):
+            self._doubts.append((self._where, f"{text} {cure}"))
 
     def _exists(self, source: SourceName) -> bool:
         return self._files.access.exists(source[0]) and child(self._files.file(source[0]), source[1]) is not None
@@ -223,8 +243,6 @@ def _virtual_file(name: str, own: str) -> str:
     """The file that HDF5 will take for a source, by its own order of search. Only the system can follow a `..`."""
     if name == ".":
         return own
-    if urls.is_url(own):
-        return urls.beside(own, name)
     if os.path.isabs(name) and os.path.exists(name):
         return name
     origin, relative = os.path.dirname(own), os.path.basename(name) if os.path.isabs(name) else name
