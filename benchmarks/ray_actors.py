@@ -49,19 +49,21 @@ def _measure(name, batch_size, n_actors, seconds):
 
 
 def scaling():
-    """A function that waits, on batches of 64 images."""
-    with _cluster():
-        runs = {count: _measure("images", 64, count, WAIT) for count in (1, 2, 4, 8)}
-    return {n: run | dict(share_of_linear=run["batches_per_second"] * WAIT / n) for n, run in runs.items()}
+    """A function that waits. With the images, passing batches on can use up the cores of a small machine."""
+    figures = {}
+    for (name, size), count in itertools.product([("table", 256), ("images", 64)], (1, 2, 4, 8)):
+        run = _measure(name, size, count, WAIT)
+        figures[f"{name}, {size}, {count} actors"] = run["batches_per_second"] * WAIT / count
+    return dict(share_of_linear=figures)
 
 
 def trainer():
     """With a function that costs nothing. One core of the trainer's is used up at `limit` batches a second."""
     sizes = [("table", 256), ("images", 64), ("images", 256)]
-    with _cluster():
-        runs = {f"{name}, {size}": _measure(name, size, 2, 0) for name, size in sizes}
+    runs = {f"{name}, {size}": _measure(name, size, 2, 0) for name, size in sizes}
     return {name: run | dict(limit=1e3 / run["trainer_ms_per_batch"]) for name, run in runs.items()}
 
 
 if __name__ == "__main__":
-    harness.main("ray_actors", scaling, trainer)
+    with _cluster():
+        harness.main("ray_actors", scaling, trainer)

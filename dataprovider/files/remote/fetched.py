@@ -96,11 +96,11 @@ class Fetched:
             self._wanted.setdefault((file, keep), []).extend(ranges)
             return
         inside = ((start, min(stop, file.stamp.size)) for start, stop in ranges if 0 <= start < file.stamp.size)
-        runs = [run for run in _joined(sorted(inside), lambda _: 0) if not self._has(file, *run)]
+        runs = [run for run in joined(sorted(inside), lambda _: 0) if not self._has(file, *run)]
         on_disk = file.client.on_disk(file.stamp, runs) if len(runs) > 1 else [False] * len(runs)
         distant = [run for run, is_near in zip(runs, on_disk, strict=True) if not is_near]
         near = [run for run, is_near in zip(runs, on_disk, strict=True) if is_near]
-        for start, stop in sorted([*near, *_joined(distant, lambda size: max(_FREE_GAP, size * _GAP_SHARE))]):
+        for start, stop in sorted([*near, *joined(distant, lambda size: max(_FREE_GAP, size * _GAP_SHARE))]):
             self._plan(file, start, stop, keep)
         self._go_on()
 
@@ -253,7 +253,7 @@ class Fetched:
             del pieces[index - 1]
 
 
-def _joined(ranges: Iterable[Range], widest_gap: Callable[[int], float]) -> list[Range]:
+def joined(ranges: Iterable[Range], widest_gap: Callable[[int], float]) -> list[Range]:
     """The ranges must ascend. `widest_gap` takes the size of the range after the gap."""
     runs: list[Range] = []
     for start, stop in ranges:

@@ -7,6 +7,7 @@ import math
 import os
 import pickle
 import sys
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,6 +87,7 @@ class Actors:
         except (TypeError, ValueError, AssertionError) as error:
             raise ConfigError(f"ray() takes the options of a Ray actor. {error}") from None
         self._actors = [self._spawn(number) for number in range(settings.n_actors)]
+        self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
         self._waited = 0.0  # in vain, since the last batch
 
     def _spawn(self, number: int) -> _Actor:
@@ -106,7 +108,8 @@ class Actors:
 
     def submit(self, *arguments: Any) -> Job:
         self._n_jobs += 1
-        self._call(job := Job(arguments))
+        self._jobs.add(job := Job(arguments))
+        self._call(job)
         return job
 
     def _call(self, job: Job) -> None:
@@ -168,5 +171,10 @@ class Actors:
 
     def stop(self) -> None:
         actors, self._actors = self._actors, []
-        for actor in actors if os.getpid() == self._pid and ray.is_initialized() else ():
+        if not actors or os.getpid() != self._pid or not ray.is_initialized():
+            return
+        for job in self._jobs:
+            for call in job.calls:
+                ray.cancel(call)  # or Ray would tell the user that it has failed, and will be tried again
+        for actor in actors:
             ray.kill(actor.handle)

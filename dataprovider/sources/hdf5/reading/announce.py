@@ -2,9 +2,7 @@
 
 import itertools
 
-import numpy as np
-
-from dataprovider.files.remote.fetched import Range
+from dataprovider.files.remote.fetched import Range, joined
 from dataprovider.sizes import KIB
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.remote_nodes import announce_chunks
@@ -45,7 +43,5 @@ def _in_pages(stored: StoredDataset, own: Range) -> Range:
 
 def _ranges_of_chunks(stored: StoredDataset, places: list[range]) -> list[Range]:
     chunks = stored.chunk_table()[tuple(slice(own.start, own.stop) for own in places)].reshape(-1, 3)
-    chunks = chunks[np.argsort(chunks[:, 0])]
-    starts, stops = chunks[:, 0], chunks[:, 0] + chunks[:, 1]
-    heads = np.flatnonzero(np.append(True, starts[1:] - stops[:-1] > (0 if stored.holder.is_remote else _SMALL_GAP)))
-    return list(zip(starts[heads].tolist(), np.maximum.reduceat(stops, heads).tolist(), strict=True))
+    gap = 0 if stored.holder.is_remote else _SMALL_GAP
+    return joined(sorted((offset, offset + size) for offset, size, _ in chunks.tolist() if size), lambda _: gap)
