@@ -24,8 +24,12 @@ def _url(root, path):
 
 
 def link():
-    """Gzip images beyond the shuffle window, so that every epoch fetches them all."""
-    (path,), figures = data.paths("images-gzip"), {}
+    """Images beyond the shuffle window, so that every epoch fetches them all. With gzip, the CPU may be the limit."""
+    return {name: _link(name) for name in ("images", "images-gzip")}
+
+
+def _link(name):
+    (path,), figures = data.paths(name), {}
     data.warm([path])
     options = dict(batch_size=256, shuffle_window=SMALL_WINDOW)
     limit = data.IMAGES[0] * distant.LINK_RATE / path.stat().st_size
@@ -35,14 +39,14 @@ def link():
             figures["share_of_link"], figures["megabytes"] = rate / limit, harness.megabytes(provider)
             figures["bytes_over_needed"] = sent.value / (provider.epoch * path.stat().st_size)
         with tempfile.TemporaryDirectory() as folder:
-            for name in ("filling the disk cache", "from the disk cache"):
+            for run in ("filling the disk cache", "from the disk cache"):
                 before, started = sent.value, time.perf_counter()
                 with dp.DataProvider(dp.H5Source(_url(root, path), "x"), disk_cache=folder, **options) as provider:
                     rate = harness.drain(provider) / (time.perf_counter() - started)
-                figures[name] = dict(rows_per_second=rate, megabytes_fetched=(sent.value - before) / harness.MB)
+                figures[run] = dict(rows_per_second=rate, megabytes_fetched=(sent.value - before) / harness.MB)
     with dp.DataProvider(dp.H5Source(path, "x"), **options) as provider:
-        harness.drain(provider)
-        return figures | dict(megabytes_for_a_local_file=harness.megabytes(provider))
+        rate = harness.steady_rate(provider)
+        return figures | {"a local file": dict(rows_per_second=rate, megabytes=harness.megabytes(provider))}
 
 
 @functools.cache
