@@ -1,6 +1,7 @@
 """dataprovider beside its peers: `python -m benchmarks.compare [WORKLOAD ...]`."""
 
 import argparse
+import itertools
 import math
 import multiprocessing
 import os
@@ -21,7 +22,7 @@ STEADY_SECONDS = 0.7
 
 
 def timed_epoch(batches, total, seconds, keep=None):
-    """The seconds that a whole epoch takes or would take, and whether it was finished."""
+    """The seconds that a whole epoch takes or would take."""
     started, first, rows = time.perf_counter(), None, 0
     for x in batches:
         rows += len(x)
@@ -32,9 +33,9 @@ def timed_epoch(batches, total, seconds, keep=None):
         first = first or now
         if now - first > seconds or now - started > 2 * seconds:
             waited = first - started if now > first else 0
-            return waited + (now - started - waited) * total / rows, False
+            return waited + (now - started - waited) * total / rows
     assert rows == total, f"an epoch had {rows} rows"
-    return time.perf_counter() - started, True
+    return time.perf_counter() - started
 
 
 def measure(workload, make, workers):
@@ -42,17 +43,21 @@ def measure(workload, make, workers):
     total, started = workload.shape[0], time.perf_counter()
     batches = (epoch := make(workload, workers))(0)
     set_up = time.perf_counter() - started
-    # The first epoch of data that dataprovider keeps is unlike the later ones, so it cannot be cut short.
-    keeps = make is peers.provider and workload.storage and not workload.beyond
-    first, finished = timed_epoch(
-        batches, total, math.inf if keeps or (workload.cold and make is not peers.loader_by_row) else EPOCH_SECONDS
-    )
-    later = []
-    while finished and (not later or sum(later) < STEADY_SECONDS):
-        seconds, finished = timed_epoch(epoch(1 + len(later)), total, EPOCH_SECONDS)
-        later.append(seconds)
-    # A contender that cannot finish an epoch keeps nothing for the next, so that one is like the first.
-    return total / (set_up + first), total / statistics.mean(later or [first])
+    # dataprovider's first epoch is unlike its later ones, and so is a cold one, so those are not cut short.
+    whole = make is peers.provider or (workload.cold and make is not peers.loader_by_row)
+    most = math.inf if make is peers.provider else EPOCH_SECONDS
+    first, numbers = timed_epoch(batches, total, math.inf if whole else most), itertools.count(1)
+
+    def mean_epoch():
+        times = []
+        while sum(times) < STEADY_SECONDS:
+            times.append(timed_epoch(epoch(next(numbers)), total, most))
+        return statistics.mean(times)
+
+    later = mean_epoch()
+    if later < STEADY_SECONDS:  # such short epochs would still show the buffers growing
+        later = mean_epoch()
+    return total / (set_up + first), total / later
 
 
 def trial(workload, make, workers):
@@ -64,7 +69,7 @@ def trial(workload, make, workers):
         if len(numbers).bit_count() == 1:
             samples.append(x[-1].copy())
 
-    seconds, _ = timed_epoch(make(workload, workers)(0), workload.shape[0], TRIAL_SECONDS, keep)
+    seconds = timed_epoch(make(workload, workers)(0), workload.shape[0], TRIAL_SECONDS, keep)
     seen, files = np.concatenate(numbers), peers.Files(workload)
     assert workload.weights or len(np.unique(seen)) == len(seen), "a row came twice"
     if workload.weights:
