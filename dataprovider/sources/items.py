@@ -13,6 +13,7 @@ from dataprovider.sources import values
 from dataprovider.sources.source import TEXT, FieldInfo
 
 _UNCHANGING = (int, float, str, bytes, np.number, np.bool_)
+_BUFFERS = (np.ndarray, bytearray)
 
 
 def members(item: Any) -> dict[str, Any] | None:
@@ -29,11 +30,13 @@ def members(item: Any) -> dict[str, Any] | None:
 
 def copied(item: Any) -> Any:
     """An item that stays as it is when its maker refills the original, and that may be written to."""
+    if isinstance(item, _BUFFERS):
+        return item.copy()
+    if type(item) is tuple:  # the usual item, ahead of the slower checks
+        return tuple(map(copied, item))
     if isinstance(item, _UNCHANGING):
         return item
-    if isinstance(item, np.ndarray | bytearray):
-        return item.copy()
-    if isinstance(item, Mapping):
+    if isinstance(item, (dict, Mapping)):
         return {name: copied(value) for name, value in item.items()}
     if isinstance(item, list):
         return item.copy() if item and isinstance(item[0], _UNCHANGING) else list(map(copied, item))
