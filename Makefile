@@ -7,6 +7,7 @@ TORCH ?= torch==2.13.0
 # Installs the S3 server for `make test-all`. mamba and conda will do too.
 CONDA ?= micromamba
 BENCHMARKS := compare layouts shapes remote ray_actors overheads other_sources sharing scale endurance
+SOAK_SECONDS ?= 240
 
 .PHONY: demo test test-all test-tensorflow test-oldest lint bench clean
 
@@ -41,7 +42,7 @@ lint: .venv/lint
 	$(BIN)/lint-imports --no-cache
 
 bench: .venv/torch .venv/bench
-	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in $(BENCHMARKS); do SOAK_SECONDS=$(SOAK_SECONDS) $(BIN)/python -m benchmarks.$$name || exit; done
 
 clean:
 	rm -rf .venv build dist
