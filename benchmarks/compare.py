@@ -57,7 +57,7 @@ def measure(workload, make, workers):
     later = mean_epoch()
     if later < STEADY_SECONDS:  # such short epochs would still show the buffers growing
         later = mean_epoch()
-    if make is not peers.provider:  # what is left of an epoch that was cut short can slow the next down
+    if workload.storage and make is not peers.provider:  # slabs left over from a cut epoch can slow the next down
         later = min(later, first)
     return total / (set_up + first), total / later
 
