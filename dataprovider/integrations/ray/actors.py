@@ -7,7 +7,6 @@ import math
 import os
 import pickle
 import sys
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,13 +80,13 @@ class Actors:
     """Only those that have started get work, so a cluster that has room for some of them, or that grows, will do."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._pid, self._n_jobs = settings, os.getpid(), 0
+        self._settings, self._pid = settings, os.getpid()
         try:
             self._class = ray.remote(**_USUAL_OPTIONS | settings.actor_options)(Processor)
         except (TypeError, ValueError, AssertionError) as error:
             raise ConfigError(f"ray() takes the options of a Ray actor. {error}") from None
         self._actors = [self._spawn(number) for number in range(settings.n_actors)]
-        self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
+        self._jobs: set[Job] = set()  # submitted, and not collected yet
         self._waited = 0.0  # in vain, since the last batch
 
     def _spawn(self, number: int) -> _Actor:
@@ -104,10 +103,9 @@ class Actors:
         for actor in self._actors:
             if actor.starting and ray.wait([actor.starting], timeout=0)[0]:
                 actor.starting = None
-        return self._n_jobs < _DEPTH * sum(not actor.starting for actor in self._actors)
+        return len(self._jobs) < _DEPTH * sum(not actor.starting for actor in self._actors)
 
     def submit(self, *arguments: Any) -> Job:
-        self._n_jobs += 1
         self._jobs.add(job := Job(arguments))
         self._call(job)
         return job
@@ -156,7 +154,8 @@ class Actors:
             self._call(job)
 
     def collect(self, job: Job) -> dict[str, Array]:
-        self._n_jobs, self._waited = self._n_jobs - 1, 0
+        self._jobs.remove(job)
+        self._waited = 0
         for actor in job.calls.values():
             actor.n_jobs -= 1
         if isinstance(job.result, Failure):
@@ -165,7 +164,8 @@ class Actors:
         return job.result
 
     def forget_jobs(self) -> None:
-        self._n_jobs, self._waited = 0, 0
+        self._jobs.clear()
+        self._waited = 0
         for actor in self._actors:
             actor.n_jobs = 0
 
