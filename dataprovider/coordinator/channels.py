@@ -21,12 +21,12 @@ class Channels:
         self._numbers = itertools.count()
         self._written: set[int] = set()
 
-    def open(self, on_message: Callable[[int], None]) -> int:
+    def open(self, on_message: Callable[[int], None], *, can_wait: bool) -> int:
         peer = next(self._numbers)
         name = runtime.channel(self._home.path(), peer)
         channel, self._names[peer] = self.driver.create(name), name
         self._open[peer] = channel, lambda: on_message(peer)
-        self._loop.watch(channel.fileno(), self._open[peer][1])
+        self._loop.watch(channel.fileno(), self._open[peer][1], can_wait=can_wait)
         channel.try_read()  # arms the descriptor
         return peer
 

@@ -56,7 +56,7 @@ class Consumers:
             if (len(self.all) + 2) * self._info.n_buckets > (most := geometry(self._segments.buckets)[0]):
                 raise OSError(f"they may have {most:,} buckets in all; lower n_buckets")
             side_line = self._listener.side_line(caller.hello.pid)
-            peer = self._peer_of[caller] = self._channels.open(self.attend)
+            peer = self._peer_of[caller] = self._channels.open(self.attend, can_wait=True)
         except Exception as error:
             caller.refuse(ServiceError(f"The coordinator cannot take another consumer: {error}."))
             return

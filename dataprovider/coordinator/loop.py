@@ -17,6 +17,7 @@ _LONGEST_WAIT = 2_000_000  # seconds; epoll takes milliseconds as an int
 # A wait for a deadline takes this share of what is left at a time, which is all that a suspension can use up of it.
 _STEP_SHARE, _SHORTEST_STEP = 1 / 8, 0.1
 _LATENESS = 0.1  # seconds beyond a wait's end that still count
+_MAX_DELAY = 0.02  # seconds for which a descriptor that can wait is left alone
 
 
 class Stopped(Exception):
@@ -31,6 +32,7 @@ class Loop:
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
+        self._urgent = selectors.DefaultSelector()  # without those that can wait
         self.on_child: Callable[[], None] = lambda: None
         self.on_request_to_end: Callable[[], None] = lambda: None
         self.now = self._woke_at = time.monotonic()
@@ -42,19 +44,28 @@ class Loop:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self.watch(self._signals, self._on_signal)
 
-    def watch(self, fd: int, callback: Callable[[], None], *, write: bool = False) -> None:
+    def watch(self, fd: int, callback: Callable[[], None], *, write: bool = False, can_wait: bool = False) -> None:
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if write else 0)
-        (self._selector.modify if fd in self._selector.get_map() else self._selector.register)(fd, events, callback)
+        for selector in [self._selector] if can_wait else [self._selector, self._urgent]:
+            (selector.modify if fd in selector.get_map() else selector.register)(fd, events, callback)
 
     def unwatch(self, fd: int) -> None:
-        with suppress(KeyError):
-            self._selector.unregister(fd)
+        for selector in (self._selector, self._urgent):
+            with suppress(KeyError):
+                selector.unregister(fd)
 
-    def wait(self, timeout: float | None) -> list[Callable[[], None]]:
-        """The callbacks that are due. One may be stale by its turn, and must then do nothing."""
+    def wait(self, timeout: float | None, *, lazily: bool = False) -> list[Callable[[], None]]:
+        """The callbacks that are due. One may be stale by its turn, and must then do nothing.
+
+        Args:
+            lazily: For a moment, the descriptors that can wait do not end the sleep. They come along with the others.
+        """
         if timeout is not None:
             timeout = max(0, min(timeout, max(_SHORTEST_STEP, timeout * _STEP_SHARE), _LONGEST_WAIT))
-        ready = self._selector.select(timeout)
+        left = timeout
+        if lazily and (left is None or left > _MAX_DELAY):
+            left = 0 if self._urgent.select(_MAX_DELAY) else left and left - _MAX_DELAY
+        ready = self._selector.select(left)
         before, self._woke_at = self._woke_at, time.monotonic()
         self.now += min(self._woke_at - before, math.inf if timeout is None else timeout + _LATENESS)
         return [key.data for key, _ in ready]

@@ -54,7 +54,7 @@ class Supervisor:
             self._spawn("reader", number)
 
     def _spawn(self, role: Role, number: int, false_starts: int = 0) -> None:
-        peer = self._channels.open(self._on_message)
+        peer = self._channels.open(self._on_message, can_wait=role == "filler")
         start = partial(Filler, self._context) if role == "filler" else partial(Reader, self._context, number)
         ours, theirs = socket.socketpair()
         with theirs:

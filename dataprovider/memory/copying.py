@@ -145,7 +145,7 @@ def _copy_one_by_one(addresses: Rows, widths: Rows, out: Bytes, places: Rows | N
     source, target = memory_between(low, low + int(stops.max())).data, out.reshape(-1).data
     begins = (np.arange(len(starts)) if places is None else places) * out.shape[1]
     ends = begins + widths
-    for begin, end, start, stop in zip(begins.tolist(), ends.tolist(), starts.tolist(), stops.tolist(), strict=True):
+    for begin, end, start, stop in zip(begins.data, ends.data, starts.data, stops.data, strict=True):
         target[begin:end] = source[start:stop]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from dataprovider.array_types import Rows
 
 _MAX_CELLS = 1 << 18  # keeps a look-up table within 2 MiB
+_AT_A_TIME = 32_768  # numbers, so that the arrays on the way stay in the CPU's cache
 
 
 def edges_of(lengths: Rows | list[int]) -> Rows:
@@ -41,12 +42,17 @@ class Locator:
     def __call__(self, numbers: Rows) -> Rows:
         if len(numbers) < 1024:
             return self._search(numbers)
-        found = self._range_of_cell.take(numbers >> self._shift, mode="clip")
+        found = np.empty(len(numbers), np.int64)
+        for start in range(0, len(numbers), _AT_A_TIME):
+            self._look_up(numbers[start : start + _AT_A_TIME], found[start : start + _AT_A_TIME])
+        return found
+
+    def _look_up(self, numbers: Rows, found: Rows) -> None:
+        self._range_of_cell.take(numbers >> self._shift, out=found, mode="clip")
         beyond = np.flatnonzero(numbers >= self.edges[1:].take(found, mode="clip"))
         found[beyond] += 1
         beyond = beyond[numbers[beyond] >= self.edges[1:].take(found[beyond], mode="clip")]
         found[beyond] = self._search(numbers[beyond])
-        return found
 
 
 class Runs:

@@ -16,6 +16,8 @@ from dataprovider.scheduler.tasks import Assignment, Role, Tasks, Worker
 from dataprovider.scheduler.totals import Totals
 from dataprovider.scheduler.watcher import Bucket, State, Watcher
 
+_MANY_READERS = 8  # with so many at work, one is always about to answer
+
 
 class BlocksWanted(Protocol):
     """What the scheduler needs of a read request."""
@@ -87,6 +89,11 @@ class Scheduler:
             self.cache_policy.deadline() if self.cache_policy else None,
         )
         return min((time for time in times if time is not None), default=None)
+
+    @property
+    def readers_have_work(self) -> bool:
+        """Then what generators and fillers say can wait for a reader's answer, and one wake-up serves all three."""
+        return self.sizing.n_readers - self.tasks.n_idle("reader") >= min(self.sizing.n_readers, _MANY_READERS)
 
     # Events from generators; the others go straight to `positions` and `snapshots`.
 

@@ -92,6 +92,9 @@ class Tasks:
         """The worker that fell idle last, whose caches are warm; or else the one that should be done first."""
         return next(reversed(self._idle[role]), None) or next(iter(self._able[role]), None)
 
+    def n_idle(self, role: Role) -> int:
+        return len(self._idle[role])
+
     def give(self, worker: Worker, assignment: Assignment, now: float) -> None:
         worker.assignments.append(assignment)
         self._file(worker, now if len(worker.assignments) == 1 else None)

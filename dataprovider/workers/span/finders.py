@@ -47,6 +47,7 @@ class MappedRows(RowFinder):
         self._extents, self._maps = extents, maps
         self._bases = np.zeros(len(extents.files), np.int64)  # 0 until a file is mapped
         self._held: list[object] = []
+        self._one_width = bool((extents.widths == extents.widths[0]).all())
 
     def runs(self, samples: Samples, rows: Rows) -> Rows | None:
         if len(self._extents.shifts) == 1:
@@ -55,12 +56,20 @@ class MappedRows(RowFinder):
 
     def addresses(self, runs: Rows | None, rows: Rows) -> Rows:
         extents, own = self._extents, np.zeros(1, np.int64) if runs is None else runs
-        files = extents.file_of_run.take(own)
         if len(self._held) < len(self._bases):
-            self._map(files)
-        origins = self._bases.take(files) + extents.shifts.take(own)
-        found: Rows = origins + rows * extents.widths.take(own)
+            self._map(extents.file_of_run.take(own))
+            origins = self._bases.take(extents.file_of_run.take(own)) + extents.shifts.take(own)
+        else:
+            origins = self._origins.take(own, mode="clip")
+        found: Rows = rows * (extents.widths[0] if self._one_width else extents.widths.take(own))
+        found += origins
         return found
+
+    @cached_property
+    def _origins(self) -> Rows:
+        """Once all files are mapped: for each run, the address that row 0 of the provider would have."""
+        origins: Rows = self._bases.take(self._extents.file_of_run) + self._extents.shifts
+        return origins
 
     def unbroken(self, firsts: Rows, length: int) -> Mask | bool:
         return len(self._extents.shifts) == 1 or firsts + length <= self._extents.stops.take(
@@ -74,8 +83,7 @@ class MappedRows(RowFinder):
             return None
         self._map(np.arange(len(extents.files)))
         ends = self._bases + [stamp.size for stamp in extents.files]
-        origins = self._bases.take(extents.file_of_run) + extents.shifts
-        return RowRuns(origins, int(extents.widths[0]), int(self._bases.min()), int(ends.max()))
+        return RowRuns(self._origins, int(extents.widths[0]), int(self._bases.min()), int(ends.max()))
 
     def _map(self, files: Rows) -> None:
         for file in np.unique(files[self._bases.take(files) == 0]).tolist():
