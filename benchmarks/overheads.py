@@ -1,10 +1,13 @@
 """What the pipeline itself costs: latency, the coordinator's and fillers' CPU, and the choices of "auto"."""
 
 import itertools
+import os
 import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
+from contextlib import contextmanager
 
 import dataprovider as dp
 from benchmarks import data, harness, peers
@@ -79,43 +82,66 @@ def ten_times_the_rows():
     return {data.SETS[name][0][0]: rate for name, rate in zip(names, rates, strict=True)}
 
 
-def _cpu(name, batch_size, window, n_readers):
-    """CPU seconds by role, and the buckets and rows that they went into. The long epoch gives full-sized buckets."""
-    with provider(name, batch_size, shuffle_window=window, n_readers=n_readers, epoch_size=10**10) as made:
-        marks = []
-        for seconds in (n_readers / 4 + 3, 4):
-            ends_at = time.perf_counter() + seconds
-            harness.drain(itertools.takewhile(lambda _, at=ends_at: time.perf_counter() < at, made.generate()))
-            marks.append(made.statistics())
-    (before, after), cpu = marks, dict.fromkeys(("coordinator", "filler", "reader"), 0)
+@contextmanager
+def _core_of_its_own(workers):
+    """For the coordinator, as on a machine that has a core for each of 64 readers."""
+    cpus = os.sched_getaffinity(0)
+    own = {min(cpus)}
+    for worker in workers:
+        os.sched_setaffinity(worker.pid, own if worker.role == "coordinator" else cpus - own)
+    os.sched_setaffinity(0, cpus - own)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cpus)
+
+
+def _drain_for(made, seconds):
+    ends_at = time.perf_counter() + seconds
+    harness.drain(itertools.takewhile(lambda _: time.perf_counter() < ends_at, made.generate()))
+
+
+def _cpu(made, seconds):
+    """By role: CPU nanoseconds for a row, and microseconds for a bucket."""
+    before, cpu = made.statistics(), Counter()
+    _drain_for(made, seconds)
+    after = made.statistics()
     for old, new in zip(before.workers, after.workers, strict=True):
         cpu[new.role] += new.cpu_seconds - old.cpu_seconds
-    return cpu, after.buckets_filled - before.buckets_filled, after.rows_read - before.rows_read, after.n_fillers
+    rows, buckets = after.rows_read - before.rows_read, after.buckets_filled - before.buckets_filled
+    return {role: dict(ns_per_row=1e9 * own / rows, us_per_bucket=1e6 * own / buckets) for role, own in cpu.items()}
 
 
 def cpu_by_role():
     """The coordinator's and fillers' CPU with 64 readers, and how many readers at full speed that could feed.
 
     A reader's cost is taken from a run with two, since 64 on few cores are slower than they would be with a core each.
+    The long epoch gives full-sized buckets.
     """
     figures = {}
-    for name, workload in {
+    for name, (files, batch_size, window) in {
         "table": ("table", 2048, "auto"),
         "images": ("images", 256, "auto"),
         "gzip images, cached": ("images-gzip", 256, "auto"),
         "gzip images, beyond the cache": ("images-gzip", 256, "128MiB"),
         "gzip table, beyond the cache": ("table-gzip", 2048, "64MiB"),
     }.items():
-        few, _, few_rows, _ = _cpu(*workload, 2)
-        cpu, buckets, rows, n_fillers = _cpu(*workload, 64)
-        figures[name] = dict(reader_ns_per_row=1e9 * few["reader"] / few_rows)
-        for role, count in [("coordinator", 1), ("filler", n_fillers)]:
-            figures[name][role] = dict(
-                processes=count,
-                us_per_bucket=1e6 * cpu[role] / buckets,
-                ns_per_row=1e9 * cpu[role] / rows,
-                readers_fed=count * few["reader"] / few_rows / (cpu[role] / rows),
-            )
+        options = dict(shuffle_window=window, epoch_size=10**10)
+        with provider(files, batch_size, n_readers=2, **options) as made:
+            _drain_for(made, 4)
+            reader = _cpu(made, 4)["reader"]["ns_per_row"]
+        with provider(files, batch_size, n_readers=64, **options) as made:
+            _drain_for(made, 15)
+            shared, report = _cpu(made, 4), made.statistics()
+            with _core_of_its_own(report.workers):
+                apart = _cpu(made, 8)
+        figures[name] = dict(reader_ns_per_row=reader, bucket_bytes=report.bucket_bytes)
+        for role, count, cost in [
+            ("coordinator", 1, shared["coordinator"]),
+            ("coordinator, on its own core", 1, apart["coordinator"]),
+            ("filler", report.n_fillers, shared["filler"]),
+        ]:
+            figures[name][role] = dict(processes=count, **cost, readers_fed=count * reader / cost["ns_per_row"])
     return figures
 
 

@@ -17,16 +17,25 @@ HEADER_BYTES, SMALLEST_COLLECTION = 16, 4096
 _COLLECTION, _OBJECT = struct.Struct("<5s3xQ"), struct.Struct("<H6xQ")
 _STEPS_BEFORE_A_LEAP = 32  # over objects that are not wanted; a leap takes as long as so many steps
 _SLICED_FROM = 200  # bytes in an average value, from which a slice for each is quicker than a mask of all bytes
+_AT_A_TIME = 32_768  # values, so that the arrays on the way stay in the CPU's cache
 
 
 def values_of(file: Bytes, references: Array, sizes: Rows) -> Bytes | None:
     """The values end to end, or None if the heap is not as the references say. `file` starts at the superblock."""
     if not sizes.all():
         references, sizes = references[sizes > 0], sizes[sizes > 0]
-    if not len(sizes):
-        return np.empty(0, np.uint8)
-    rooms = (sizes + HEADER_BYTES + 7) & -8
-    addresses, indices = references["address"], references["index"]
+    pieces = [np.empty(0, np.uint8)]
+    for start in range(0, len(sizes), _AT_A_TIME):
+        own = slice(start, start + _AT_A_TIME)
+        if (found := _some_values(file, references[own], sizes[own])) is None:
+            return None
+        pieces.append(found)
+    return pieces[-1] if len(sizes) <= _AT_A_TIME else np.concatenate(pieces)
+
+
+def _some_values(file: Bytes, references: Array, sizes: Rows) -> Bytes | None:
+    rooms = (sizes + (HEADER_BYTES + 7)) & -8
+    addresses, indices = references["address"].copy(), references["index"].copy()  # contiguous ones compare faster
     # Values that were written together mostly follow each other, so only the first of each run is looked for.
     breaks = (addresses[1:] != addresses[:-1]) | (indices[1:] - indices[:-1] != 1)
     heads = np.concatenate([[True], breaks]).nonzero()[0]
