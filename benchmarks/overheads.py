@@ -1,13 +1,11 @@
 """What the pipeline itself costs: latency, the coordinator's and fillers' CPU, and the choices of "auto"."""
 
 import itertools
-import os
 import statistics
 import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import contextmanager
 
 import dataprovider as dp
 from benchmarks import data, harness, peers
@@ -82,23 +80,18 @@ def ten_times_the_rows():
     return {data.SETS[name][0][0]: rate for name, rate in zip(names, rates, strict=True)}
 
 
-@contextmanager
-def _core_of_its_own(workers):
-    """For the coordinator, as on a machine that has a core for each of 64 readers."""
-    cpus = os.sched_getaffinity(0)
-    own = {min(cpus)}
-    for worker in workers:
-        os.sched_setaffinity(worker.pid, own if worker.role == "coordinator" else cpus - own)
-    os.sched_setaffinity(0, cpus - own)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cpus)
-
-
 def _drain_for(made, seconds):
     ends_at = time.perf_counter() + seconds
     harness.drain(itertools.takewhile(lambda _: time.perf_counter() < ends_at, made.generate()))
+
+
+def _drain_until_grown(made):
+    """Buckets double in size each time that the rows read have doubled."""
+    size, rows_then = 0, 0
+    while (report := made.statistics()).rows_read <= 2.5 * rows_then or report.bucket_bytes > 1.2 * size:
+        if report.bucket_bytes > 1.2 * size:
+            size, rows_then = report.bucket_bytes, report.rows_read
+        _drain_for(made, 2)
 
 
 def _cpu(made, seconds):
@@ -116,7 +109,7 @@ def cpu_by_role():
     """The coordinator's and fillers' CPU with 64 readers, and how many readers at full speed that could feed.
 
     A reader's cost is taken from a run with two, since 64 on few cores are slower than they would be with a core each.
-    The long epoch gives full-sized buckets.
+    The long epoch gives full-sized buckets. With fewer of them, a small machine gives them a large one's size.
     """
     figures = {}
     for name, (files, batch_size, window) in {
@@ -130,18 +123,15 @@ def cpu_by_role():
         with provider(files, batch_size, n_readers=2, **options) as made:
             _drain_for(made, 4)
             reader = _cpu(made, 4)["reader"]["ns_per_row"]
-        with provider(files, batch_size, n_readers=64, **options) as made:
-            _drain_for(made, 15)
-            shared, report = _cpu(made, 4), made.statistics()
-            with _core_of_its_own(report.workers):
-                apart = _cpu(made, 8)
-        figures[name] = dict(reader_ns_per_row=reader, bucket_bytes=report.bucket_bytes)
-        for role, count, cost in [
-            ("coordinator", 1, shared["coordinator"]),
-            ("coordinator, on its own core", 1, apart["coordinator"]),
-            ("filler", report.n_fillers, shared["filler"]),
-        ]:
-            figures[name][role] = dict(processes=count, **cost, readers_fed=count * reader / cost["ns_per_row"])
+        figures[name] = dict(reader_ns_per_row=reader)
+        for case, n_buckets in [("default", "auto"), ("large buckets", 20)]:
+            with provider(files, batch_size, n_readers=64, n_buckets=n_buckets, **options) as made:
+                _drain_until_grown(made)
+                costs, report = _cpu(made, 4), made.statistics()
+            figures[name][case] = dict(bucket_bytes=report.bucket_bytes)
+            for role, count in [("coordinator", 1), ("filler", report.n_fillers)]:
+                fed = count * reader / costs[role]["ns_per_row"]
+                figures[name][case][role] = dict(processes=count, **costs[role], readers_fed=fed)
     return figures
 
 

@@ -29,7 +29,6 @@ class _Need:
     blocks: Rows
     ahead: Rows
     pinned: Rows | None = None
-    supplied: bool = False
 
 
 class CachePolicy:
@@ -42,7 +41,10 @@ class CachePolicy:
         """They are all there. None is claimed or evicted any more, so a read needs no pins."""
         self.table = CacheTable(block_bytes, sizing.cache.usual)
         self._block_bytes, self._sizing = block_bytes, sizing
-        self._needs: dict[Bucket, _Need] = {}  # oldest first
+        self._needs: dict[Bucket, _Need] = {}  # oldest first, like the next two
+        self._unpinned: dict[Bucket, None] = {}
+        self._incomplete: dict[Bucket, None] = {}  # pinned, with blocks that are being decoded
+        self._has_decoded = False  # since those were last looked at
         self._ahead: dict[int, tuple[Rows, int]] = {}  # by owner: the blocks, and the cache's clock at the time
         self._ahead_stuck = False
         self._urgent: deque[Decode] = deque()
@@ -53,9 +55,12 @@ class CachePolicy:
 
     def add(self, bucket: Bucket, blocks: Rows, ahead: Rows) -> None:
         self._needs[bucket] = _Need(blocks, ahead)
+        self._unpinned[bucket] = None
 
     def remove(self, bucket: Bucket) -> None:
         need = self._needs.pop(bucket, None)
+        self._unpinned.pop(bucket, None)
+        self._incomplete.pop(bucket, None)
         if need and need.pinned is not None:
             self.table.unpin(need.pinned)
             self._ahead_stuck = False
@@ -91,31 +96,42 @@ class CachePolicy:
         table.grow(min(sizes.most, n_places * sizes.usual))
         windows = math.inf if table.capacity >= sizes.total else table.capacity / max(1, sizes.working)
         self._roomy = windows >= _ROOM_TO_DECODE_AHEAD * n_places
-        waiting = [bucket for bucket, need in self._needs.items() if need.pinned is None]
-        busy = {bucket.owner for bucket in self._needs}
-        admitted = self._turns.admit(
-            [each.owner for each in waiting], busy, int(windows) if windows < n_places else None, now
-        )
-        for bucket in waiting:
-            if bucket.owner in admitted and not self._pin(bucket):
+        to_check = list(self._incomplete) if self._has_decoded else []
+        self._has_decoded = False
+        for bucket in self._admitted(int(windows) if windows < n_places else None, now):
+            if not self._pin(bucket):
                 break
+            to_check.append(bucket)
 
         supplied = []
-        for bucket, need in self._needs.items():
-            if need.pinned is not None and not need.supplied and not (table.state[need.pinned] == DECODING).any():
-                need.supplied = True
+        for bucket in to_check:
+            need = self._needs[bucket]
+            assert need.pinned is not None
+            if not (table.state[need.pinned] == DECODING).any():
+                del self._incomplete[bucket]
                 self._turns.served(bucket.owner, now)
                 supplied.append((bucket, table.usable_addresses(need.blocks, need.pinned)))
         return supplied
 
+    def _admitted(self, n_seats: int | None, now: float) -> list[Bucket]:
+        """The waiting reads whose turn it is. No `n_seats` means room for all."""
+        if n_seats is None:
+            self._turns.end()
+            return list(self._unpinned)
+        waiting, busy = [bucket.owner for bucket in self._unpinned], {bucket.owner for bucket in self._needs}
+        owners = self._turns.admit(waiting, busy, n_seats, now)
+        return [bucket for bucket in self._unpinned if bucket.owner in owners]
+
     def _pin(self, bucket: Bucket) -> bool:
         need = self._needs[bucket]
         # If nothing else holds the cache and there is still no room, waiting cannot help.
-        alone = not self._decoding and all(other.pinned is None for other in self._needs.values())
+        alone = not self._decoding and len(self._unpinned) == len(self._needs)
         blocks = need.blocks[self.table.state[need.blocks] == READY] if self.settled else need.blocks
         if (result := self.table.pin(blocks, partly=alone)) is None:
             return False
         need.pinned, absent = result
+        del self._unpinned[bucket]
+        self._incomplete[bucket] = None
         while len(absent):
             count = self._task_length(absent)
             self._urgent.append(self._task(absent[:count]))
@@ -157,5 +173,6 @@ class CachePolicy:
 
     def decoded(self, task: Decode, failed: list[int]) -> None:
         self._decoding -= 1
+        self._has_decoded = True
         self._decoded_bytes += int(self._block_bytes[task.blocks].sum())
         self.table.decoded(np.array(task.blocks, np.int64), np.array(failed, np.int64))

@@ -21,12 +21,14 @@ class CacheTurns:
         self._seats: dict[int, _Seat] = {}
         self.deadline: float | None = None
 
-    def admit(self, waiting: list[int], busy: set[int], n_seats: int | None, now: float) -> set[int]:
-        """Those of `waiting` that may use the cache. `busy` have a read under way; no `n_seats` means room for all."""
+    def end(self) -> None:
+        """There is room for all."""
+        self._seats.clear()
         self.deadline = None
-        if n_seats is None:
-            self._seats.clear()
-            return set(waiting)
+
+    def admit(self, waiting: list[int], busy: set[int], n_seats: int, now: float) -> set[int]:
+        """Those of `waiting` that may use the cache. `busy` have a read under way."""
+        self.deadline = None
         for owner in busy & self._seats.keys():
             self._seats[owner].active_at = now
 
