@@ -85,15 +85,6 @@ def _drain_for(made, seconds):
     harness.drain(itertools.takewhile(lambda _: time.perf_counter() < ends_at, made.generate()))
 
 
-def _drain_until_grown(made):
-    """Buckets double in size each time that the rows read have doubled."""
-    size, rows_then = 0, 0
-    while (report := made.statistics()).rows_read <= 2.5 * rows_then or report.bucket_bytes > 1.2 * size:
-        if report.bucket_bytes > 1.2 * size:
-            size, rows_then = report.bucket_bytes, report.rows_read
-        _drain_for(made, 2)
-
-
 def _cpu(made, seconds):
     """By role: CPU nanoseconds for a row, and microseconds for a bucket."""
     before, cpu = made.statistics(), Counter()
@@ -109,29 +100,33 @@ def cpu_by_role():
     """The coordinator's and fillers' CPU with 64 readers, and how many readers at full speed that could feed.
 
     A reader's cost is taken from a run with two, since 64 on few cores are slower than they would be with a core each.
-    The long epoch gives full-sized buckets. With fewer of them, a small machine gives them a large one's size.
+    Buckets have the sizes, in MiB, that they grow to with 24 GiB of memory and with 80 GiB or more.
     """
     figures = {}
-    for name, (files, batch_size, window) in {
-        "table": ("table", 2048, "auto"),
-        "images": ("images", 256, "auto"),
-        "gzip images, cached": ("images-gzip", 256, "auto"),
-        "gzip images, beyond the cache": ("images-gzip", 256, "128MiB"),
-        "gzip table, beyond the cache": ("table-gzip", 2048, "64MiB"),
+    for name, (files, batch_size, window, sizes) in {
+        "table": ("table", 2048, "auto", (40, 128)),
+        "images": ("images", 256, "auto", (40, 128)),
+        "gzip images, cached": ("images-gzip", 256, "auto", (40, 128)),
+        "gzip images, beyond the cache": ("images-gzip", 256, "128MiB", (40, 128)),
+        "gzip table, beyond the cache": ("table-gzip", 2048, "64MiB", (8,)),
     }.items():
         options = dict(shuffle_window=window, epoch_size=10**10)
         with provider(files, batch_size, n_readers=2, **options) as made:
+            batch_bytes = made[0].x.nbytes
             _drain_for(made, 4)
             reader = _cpu(made, 4)["reader"]["ns_per_row"]
         figures[name] = dict(reader_ns_per_row=reader)
-        for case, n_buckets in [("default", "auto"), ("large buckets", 20)]:
-            with provider(files, batch_size, n_readers=64, n_buckets=n_buckets, **options) as made:
-                _drain_until_grown(made)
-                costs, report = _cpu(made, 4), made.statistics()
-            figures[name][case] = dict(bucket_bytes=report.bucket_bytes)
-            for role, count in [("coordinator", 1), ("filler", report.n_fillers)]:
-                fed = count * reader / costs[role]["ns_per_row"]
-                figures[name][case][role] = dict(processes=count, **costs[role], readers_fed=fed)
+        for size in sizes:
+            buckets = dict(read_multiplier=(size << 20) // batch_bytes, n_buckets=min(76, 3072 // size))
+            with provider(files, batch_size, n_readers=64, **buckets, **options) as made:
+                while made.statistics().buckets_filled < 2 * buckets["n_buckets"]:  # until each has its memory
+                    _drain_for(made, 2)
+                _drain_for(made, 2)
+                costs, n_fillers = _cpu(made, 4), made.statistics().n_fillers
+            figures[name][f"{size} MiB"] = {
+                role: dict(processes=count, **costs[role], readers_fed=count * reader / costs[role]["ns_per_row"])
+                for role, count in [("coordinator", 1), ("filler", n_fillers)]
+            }
     return figures
 
 
