@@ -1,5 +1,6 @@
 """The coordinator process, from its start to its exit."""
 
+import gc
 import importlib
 import io
 import logging
@@ -104,6 +105,8 @@ def _prepare_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
     for module in ("dataprovider.sources.hdf5.scanning.parts", "numpy.random"):
         importlib.import_module(module)  # once, for every child
+    gc.freeze()
+    gc.enable()
 
 
 class _Printable(logging.Formatter):

@@ -113,7 +113,7 @@ class Server:
         if (deadline := scheduler.deadline()) is not None:
             timeout = min(deadline - self._loop.now, math.inf if timeout is None else timeout)
         callbacks = self._channels.rearm()
-        callbacks += self._loop.wait(0 if callbacks else timeout, lazily=scheduler.readers_have_work)
+        callbacks += self._loop.wait(0 if callbacks else timeout, lazily=scheduler.is_waiting_for_readers)
         scheduler.pass_time(self._loop.now)
         for callback in callbacks:
             callback()

@@ -35,7 +35,8 @@ from dataprovider.memory import segment, shared_pickle
 _BOOT = """
 import signal
 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # until it has its handlers
-import json, os, sys
+import gc, json, os, sys
+gc.disable()  # until the imports are over, which make no garbage
 path, detach, fds = json.loads(sys.argv[2])
 if detach and os.fork():
     os._exit(0)

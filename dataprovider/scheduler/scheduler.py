@@ -91,9 +91,14 @@ class Scheduler:
         return min((time for time in times if time is not None), default=None)
 
     @property
-    def readers_have_work(self) -> bool:
-        """Then what generators and fillers say can wait for a reader's answer, and one wake-up serves all three."""
-        return self.sizing.n_readers - self.tasks.n_idle("reader") >= min(self.sizing.n_readers, _MANY_READERS)
+    def is_waiting_for_readers(self) -> bool:
+        """Then what generators and fillers say can wait for a reader's answer, and one wake-up serves all three.
+
+        A newcomer's first seek cannot wait, or the buckets that it would share might be gone.
+        """
+        n_readers = self.sizing.n_readers
+        have_work = n_readers - self.tasks.n_idle("reader") >= min(n_readers, _MANY_READERS)
+        return have_work and all(position.seek for position in self.positions.all.values())
 
     # Events from generators; the others go straight to `positions` and `snapshots`.
 

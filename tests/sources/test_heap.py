@@ -62,6 +62,15 @@ def test_text_equals_h5py(tmp_path, without_h5py, values, store, options):
         assert joined(list(provider), "t").tolist() == expected
 
 
+@pytest.mark.parametrize("longest", [1, 20])
+def test_a_block_of_very_many_strings_equals_h5py(tmp_path, without_h5py, longest):
+    values = sentences(100_000, longest)
+    source = dp.H5Source(write(tmp_path / "a.h5", t=values), "t")
+    with dp.DataProvider(source, batch_size=len(values), shuffle=False, n_readers=0) as provider:
+        without_h5py()
+        assert provider[0].t.tolist() == values.tolist()
+
+
 def test_a_fill_value_is_not_taken_for_empty_text(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("t", (6,), TEXT, chunks=(2,), fillvalue="none")[2:4] = ["a", "b"]
