@@ -14,9 +14,9 @@ SOAK_SECONDS ?= 240
 demo: .venv/core
 	$(BIN)/dataprovider demo
 
-# With a quarter of the property tests' examples. test-all draws them all.
+# Without the slow tests, and with a fifth of the property tests' examples. test-all runs everything.
 test: .venv/test
-	DRAWS=25 $(BIN)/pytest -n 3 --dist worksteal
+	DRAWS=20 $(BIN)/pytest -n 3 --dist worksteal -m "not slow"
 
 test-all: .venv/test .venv/frameworks .venv/s3/bin/weed
 	REQUIRE_FRAMEWORKS=1 $(BIN)/pytest -n 3 --dist worksteal

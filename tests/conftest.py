@@ -49,7 +49,7 @@ def started_with(runtime):
     return found
 
 
-@pytest.fixture(params=["queue", "zmq"])
+@pytest.fixture(params=["queue", pytest.param("zmq", marks=pytest.mark.slow)])
 def driver(request):
     return request.param
 

@@ -89,6 +89,7 @@ def test_serving_and_watching_in_the_foreground_end_on_ctrl_c(config):
     assert not service.running()
 
 
+@pytest.mark.slow
 def test_eight_racing_jobs_get_one_service(config):
     code = """
         import sys, dataprovider as dp
@@ -115,6 +116,7 @@ def test_a_killed_service_does_not_block_the_next(config):
     assert len(list(dp.connect("jets", start=config(seed=1)))) == 100
 
 
+@pytest.mark.slow
 def test_a_service_started_on_demand_ends_after_its_last_consumer(config, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("from dataprovider.coordinator import server\nserver.LINGER_SECONDS = 2")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -141,6 +143,7 @@ def test_consumers_at_one_place_share_each_read(config, tmp_path, driver):
     assert len((tmp_path / "calls").read_text().split()) == 100
 
 
+@pytest.mark.slow
 def test_consumers_may_stall_seek_and_die(config, driver):
     path = config(comm_driver=driver, read_multiplier=2)
     expected = frozen(itertools.islice(dp.DataProvider.from_config(path).generate(), 200))

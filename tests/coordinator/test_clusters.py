@@ -40,6 +40,7 @@ def send(processes, number):
             each.send_signal(number)
 
 
+@pytest.mark.slow
 def test_ulimit_v_with_a_file_that_is_larger():
     with h5py.File("large.h5", "w") as file:
         file.create_dataset("x", (1 << 23, 1 << 10), "u1")[-1] = 7  # 8 GiB, nearly all of it a hole
@@ -53,6 +54,7 @@ def test_ulimit_v_with_a_file_that_is_larger():
     assert limited(code, resource.RLIMIT_AS, 4 << 30) == f"{7 << 10}\n"
 
 
+@pytest.mark.slow
 def test_ulimit_f_shrinks_what_is_automatic_and_is_named_otherwise():
     numbered("wide.h5", 8000, width=512, chunks=(16, 512), compression="lzf")
     code = """

@@ -330,6 +330,7 @@ def test_a_thousand_abandoned_iterators_leave_nothing(tmp_path, driver):
         assert len(provider.statistics().consumers) == 1
 
 
+@pytest.mark.slow
 def test_starts_and_stops_leave_nothing(tmp_path, driver):
     """benchmarks/endurance.py does a hundred of these, and measures the memory."""
     source, footprints = dp.H5Source(numbered(tmp_path / "a.h5", 100), "x"), []

@@ -101,6 +101,7 @@ def test_classes_start_a_new_pass_that_the_ranks_share():
 
 
 @pytest.mark.parametrize("wrap", [True, False])
+@pytest.mark.slow
 def test_a_thousand_changes_keep_the_epochs_length_and_the_states_size(wrap):
     labels = np.arange(2400) % 2
     with provider(labels, batch_size=2, n_readers=1, wrap_examples=wrap) as handle:

@@ -58,6 +58,7 @@ def test_an_object_without_a_version_is_not_kept(epoch, web, tmp_path):
     assert epoch()[0] == list(range(ROWS)) and not files_in(tmp_path / "kept")
 
 
+@pytest.mark.slow
 def test_it_stays_within_its_size_and_removes_only_its_own_files(epoch, tmp_path):
     epoch()
     (own,) = (tmp_path / "kept").iterdir()
@@ -71,6 +72,7 @@ def test_it_stays_within_its_size_and_removes_only_its_own_files(epoch, tmp_path
 
 
 @pytest.mark.parametrize("size", ["100MiB", "6MiB"])
+@pytest.mark.slow
 def test_many_jobs_at_once(epoch, web, tmp_path, size):
     for job in [python(JOB, f"{web.url}/a.h5", tmp_path / "kept", seed, size) for seed in range(3)]:
         output_of(job)
@@ -78,6 +80,7 @@ def test_many_jobs_at_once(epoch, web, tmp_path, size):
     assert size != "100MiB" or epoch() == (list(range(ROWS)), 0)
 
 
+@pytest.mark.slow
 def test_torn_and_damaged_files_are_fetched_again(epoch, tmp_path):
     epoch()
     torn, damaged, zeroed, *_ = sorted((tmp_path / "kept").rglob("*.ranges"))
@@ -89,6 +92,7 @@ def test_torn_and_damaged_files_are_fetched_again(epoch, tmp_path):
     assert epoch()[1] == 0
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_only_speed(epoch, web, tmp_path):
     limited = """
         import os

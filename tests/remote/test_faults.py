@@ -124,6 +124,7 @@ def test_urls_that_differ_only_by_their_query_are_different_files(web, tmp_path)
 
 
 @pytest.mark.parametrize("query", ["X-Amz-Credential=a%2Fhunter2&X-Amz-Signature=hunter2", "token=hunter2"])
+@pytest.mark.slow
 def test_no_secret_is_shown_or_stored(web, url, tmp_path, isolated, impatient, query):
     (config := tmp_path / "a.toml").write_text(f"""
         batch_size = 50

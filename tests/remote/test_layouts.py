@@ -182,6 +182,7 @@ def test_a_second_start_only_looks_at_the_versions(web, tmp_path):
     assert everything(source).x.tolist() == [7]
 
 
+@pytest.mark.slow
 def test_the_commands(web, tmp_path):
     numbered(tmp_path / "a.h5", 300, compression="gzip")
     assert "direct decoding" in cli("inspect", f"{web.url}/a.h5").stdout

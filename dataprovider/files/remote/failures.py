@@ -2,7 +2,6 @@
 
 import errno
 import re
-import ssl
 from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
@@ -52,6 +51,8 @@ def status_of(error: BaseException) -> int | None:
 def may_pass(error: BaseException) -> bool:
     if (status := status_of(error)) is not None:
         return status in (408, 429) or (status >= 500 and status != 501)
+    import ssl  # slow to import, and local files never need it
+
     if any(isinstance(each, ssl.SSLCertVerificationError) for each in _chain(error)):
         return False
     return _is_kind(error, _PASSING) or getattr(error, "errno", None) in (errno.EIO, errno.EBUSY, errno.EAGAIN)
