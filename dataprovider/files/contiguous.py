@@ -9,12 +9,12 @@ import numpy as np
 
 from dataprovider.array_types import Array, Rows
 from dataprovider.files.access import FileAccess
+from dataprovider.files.maps import SMALL_GAP
 from dataprovider.files.remote.fetched import Range
 from dataprovider.files.stamps import Stamp
 from dataprovider.memory.copying import as_bytes, take_rows
-from dataprovider.sizes import KIB, MIB
+from dataprovider.sizes import MIB
 
-_SMALL_GAP = 64 * KIB  # passing over this takes less time than a new request does
 _SLAB_BYTES = 4 * MIB
 
 
@@ -38,7 +38,7 @@ class Contiguous(NamedTuple):
         strides, itemsize = self._strides, self.dtype.itemsize
         spans = [itemsize]  # of the box's last axes, ever more of them
         for axis, stride in zip(box[::-1], strides[::-1], strict=True):
-            if len(axis) > 1 and stride - spans[-1] >= _SMALL_GAP:
+            if len(axis) > 1 and stride - spans[-1] >= SMALL_GAP:
                 break
             spans.append(spans[-1] + (len(axis) - 1) * stride)
         n_outer = len(box) + 1 - len(spans)

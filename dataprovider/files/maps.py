@@ -12,6 +12,7 @@ from dataprovider.memory.copying import as_bytes
 from dataprovider.memory.mapping import Mapping
 from dataprovider.sizes import GIB, KIB
 
+SMALL_GAP = 64 * KIB  # a disk passes over it sooner than it takes a new request
 MAX_MAPS = 16_384  # Linux allows a process 65,530
 # Page tables take a 500th of what has been touched, and stay when the pages are evicted. So once the maps are large,
 # they are dropped after this much has been gathered.

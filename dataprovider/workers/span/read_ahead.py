@@ -15,13 +15,11 @@ from dataprovider.catalog.placement.choice import GroupPlan
 from dataprovider.catalog.placement.extents import Extents
 from dataprovider.files import maps
 from dataprovider.plan.ranges import split_by
-from dataprovider.sizes import KIB
 from dataprovider.sources.source import Source
 from dataprovider.sources.stored import Reach
 
 _STAYS_SECONDS = 30.0  # for which rows that were fetched are trusted to be in memory, if all of the data fits there
 _AT_A_TIME = 256  # runs of rows
-_SMALL_GAP = 64 * KIB  # a disk passes over it sooner than it takes a new request
 
 
 class ReadAhead:
@@ -106,7 +104,7 @@ def _ask_files(extents: Extents, starts: Rows, stops: Rows) -> None:
     for file, own in split_by(files, len(extents.files)):
         own = own[np.argsort(lows[own])]
         reached = np.maximum.accumulate(highs[own])
-        heads = np.flatnonzero(np.append(True, lows[own[1:]] - reached[:-1] > _SMALL_GAP))
+        heads = np.flatnonzero(np.append(True, lows[own[1:]] - reached[:-1] > maps.SMALL_GAP))
         ranges = zip(lows[own[heads]].tolist(), np.maximum.reduceat(reached, heads).tolist(), strict=True)
         with suppress(OSError):
             maps.read_ahead(extents.files[file].path, ranges)

@@ -2,6 +2,7 @@
 
 import itertools
 
+from dataprovider.files.maps import SMALL_GAP
 from dataprovider.files.remote.fetched import Range, joined
 from dataprovider.sizes import KIB
 from dataprovider.sources.hdf5.open_files import OpenFiles
@@ -9,7 +10,6 @@ from dataprovider.sources.hdf5.remote_nodes import announce_chunks
 from dataprovider.sources.hdf5.stored import StoredDataset
 from dataprovider.sources.stored import Box
 
-_SMALL_GAP = 64 * KIB  # between chunks; a disk passes over it sooner than it takes a new request
 _PAGE = 64 * KIB  # of a dataset that is kept
 
 
@@ -43,5 +43,5 @@ def _in_pages(stored: StoredDataset, own: Range) -> Range:
 
 def _ranges_of_chunks(stored: StoredDataset, places: list[range]) -> list[Range]:
     chunks = stored.chunk_table()[tuple(slice(own.start, own.stop) for own in places)].reshape(-1, 3)
-    gap = 0 if stored.holder.is_remote else _SMALL_GAP
+    gap = 0 if stored.holder.is_remote else SMALL_GAP
     return joined(sorted((offset, offset + size) for offset, size, _ in chunks.tolist() if size), lambda _: gap)
