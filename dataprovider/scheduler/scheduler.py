@@ -16,8 +16,6 @@ from dataprovider.scheduler.tasks import Assignment, Role, Tasks, Worker
 from dataprovider.scheduler.totals import Totals
 from dataprovider.scheduler.watcher import Bucket, State, Watcher
 
-_MANY_READERS = 8  # with so many at work, one is always about to answer
-
 
 class BlocksWanted(Protocol):
     """What the scheduler needs of a read request."""
@@ -94,11 +92,10 @@ class Scheduler:
     def is_waiting_for_readers(self) -> bool:
         """Then what generators and fillers say can wait for a reader's answer, and one wake-up serves all three.
 
-        A newcomer's first seek cannot wait, or the buckets that it would share might be gone.
+        Not while a generator has nothing read ahead: it is a newcomer, or asks for one batch at a time.
         """
-        n_readers = self.sizing.n_readers
-        have_work = n_readers - self.tasks.n_idle("reader") >= min(n_readers, _MANY_READERS)
-        return have_work and all(position.seek for position in self.positions.all.values())
+        reading_ahead = all(len(position.queue) > 1 for position in self.positions.all.values())
+        return reading_ahead and not self.tasks.has_idle("reader")
 
     # Events from generators; the others go straight to `positions` and `snapshots`.
 

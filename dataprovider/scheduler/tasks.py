@@ -92,8 +92,8 @@ class Tasks:
         """The worker that fell idle last, whose caches are warm; or else the one that should be done first."""
         return next(reversed(self._idle[role]), None) or next(iter(self._able[role]), None)
 
-    def n_idle(self, role: Role) -> int:
-        return len(self._idle[role])
+    def has_idle(self, role: Role) -> bool:
+        return bool(self._idle[role])
 
     def give(self, worker: Worker, assignment: Assignment, now: float) -> None:
         worker.assignments.append(assignment)

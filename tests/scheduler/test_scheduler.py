@@ -374,3 +374,21 @@ def test_a_late_joiner_catches_up_and_then_shares():
         sim.take(first)
         sim.take(second)
     assert sim.reads < 50 * LENGTH + 30
+
+
+def test_messages_may_wait_only_while_that_keeps_nobody_idle():
+    sim = Simulation(n_buckets=8)
+    scheduler, first = sim.scheduler, sim.join()
+    assert not scheduler.is_waiting_for_readers  # the readers wait for the plans
+    filler = next(iter(sim.tasks))
+    while sim.tasks[filler]:
+        sim.work(filler)
+    assert scheduler.is_waiting_for_readers
+
+    scheduler.positions.join(100)
+    assert not scheduler.is_waiting_for_readers  # the newcomer's seek is on its way
+    scheduler.seek(100, Seek(1, sim.generators[first].stream, 9, 0, LENGTH, LENGTH, 1, []))
+    sim.step()
+    assert not scheduler.is_waiting_for_readers  # it asks for one batch at a time
+    scheduler.leave(100)
+    assert scheduler.is_waiting_for_readers
