@@ -64,7 +64,10 @@ class Loop:
             timeout = max(0, min(timeout, max(_SHORTEST_STEP, timeout * _STEP_SHARE), _LONGEST_WAIT))
         left = timeout
         if lazily and (left is None or left > _MAX_DELAY):
-            left = 0 if self._urgent.select(_MAX_DELAY) else left and left - _MAX_DELAY
+            if self._urgent.select(_MAX_DELAY):
+                left = 0
+            elif left is not None:
+                left -= _MAX_DELAY
         ready = self._selector.select(left)
         before, self._woke_at = self._woke_at, time.monotonic()
         self.now += min(self._woke_at - before, math.inf if timeout is None else timeout + _LATENESS)
