@@ -14,9 +14,9 @@ SOAK_SECONDS ?= 240
 demo: .venv/core
 	$(BIN)/dataprovider demo
 
-# Without the slow tests, and with a fifth of the property tests' examples. test-all runs everything.
+# Without the slow tests and the frameworks, and with a fifth of the property tests' examples.
 test: .venv/test
-	DRAWS=20 $(BIN)/pytest -n 3 --dist worksteal -m "not slow"
+	DRAWS=20 $(BIN)/pytest -n 3 --dist worksteal -m "not slow and not needs"
 
 test-all: .venv/test .venv/frameworks .venv/s3/bin/weed
 	REQUIRE_FRAMEWORKS=1 $(BIN)/pytest -n 3 --dist worksteal

@@ -51,6 +51,7 @@ def s3(tmp_path, monkeypatch):
             server.kill()
 
 
+@pytest.mark.slow
 def test_s3(s3, tmp_path, monkeypatch):
     """In one test, since the server takes seconds to start."""
     options, system = s3
