@@ -17,6 +17,7 @@ class Meaning(Struct, frozen=True, array_like=True):
     names: tuple[tuple[int, str], ...]
     checksum: int  # of the names that are not kept
     renaming_is_safe: bool = False  # another name for a number is only doubtful
+    cure: str = ""  # what to do about a disagreement, if not the usual
 
     @classmethod
     def of(cls, kind: str, names: Mapping[int, str], *, of_codes: bool = False, renaming_is_safe: bool = False) -> Self:

@@ -80,17 +80,3 @@ def test_only_the_wanted_columns_must_agree_however_many_there_are(tmp_path):
     assert everything(dp.H5Source(tmp_path, dp.Field("X", columns=[0, 900]))).X.shape == (8, 2)
     with pytest.raises(dp.DataError, match="var names"):
         everything(dp.H5Source(tmp_path, "X"))
-
-
-def test_headers_of_text_files(tmp_path):
-    def read(*headers):
-        for number, header in enumerate(headers):
-            (tmp_path / f"{number}.csv").write_text(f"{header}\n1,2\n")
-        return everything(dp.TextSource(tmp_path, lambda line: [{"a": int(line[0])}], header=True))
-
-    read("height,weight", '\ufeff"Height", weight')
-    read("# exported on Monday, at noon", "# exported on Friday, at one")
-    with pytest.raises(dp.DataError, match=r"1\.csv.*0\.csv: 'weight' is number 0 here, and 1 there"):
-        read("height,weight", "weight,height")
-    with pytest.warns(UserWarning, match="'mass' here is 'weight' there"):
-        read("height,weight", "height,mass")

@@ -1,6 +1,5 @@
 """A warning comes once, in the training job, with its cure. Every other test fails on any warning."""
 
-import csv
 import re
 
 import h5py
@@ -65,20 +64,6 @@ def test_packed_values_that_are_only_cast(tmp_path):
     assert "scales of 't'" in warning_of(dp.H5Source(tmp_path, "t"))
     everything(dp.H5Source(tmp_path, [dp.Field("t", dtype="f4"), dp.Field("t", attribute="add_offset")]))
     assert "scale_factor" in cli("inspect", tmp_path / "0.nc").stdout
-
-
-@pytest.mark.parametrize(
-    ("text", "spans"),
-    [
-        ('1,"two\nlines"\n2,x\n', True),
-        ('"a\r\n\r\n""b""",1\r\n', True),
-        ('1,"a ""b"""\n2,5" disk\n3,"open\n4,x\n', False),
-    ],
-)
-def test_a_csv_record_that_spans_lines(tmp_path, text, spans):
-    (tmp_path / "a.csv").write_bytes(text.encode())
-    source = dp.TextSource(tmp_path / "a.csv", lambda line: [{"first": next(csv.reader([line]))[0]}])
-    assert "a.csv, line 1: a quoted value" in warning_of(source) if spans else len(everything(source).first) == 4
 
 
 def test_inspect_tells_of_rows_that_were_never_written(tmp_path):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import dataprovider as dp
-from dataprovider.sources.text.pieces import LINE_LIMIT
+from dataprovider.sources.text.tables import RECORD_LIMIT
 from tests.support import joined
 
 LINES = ["one", "  twö ", "a\tb\x0cc", "\tlast"]
@@ -72,8 +72,8 @@ def test_types_and_labels_hold_across_pieces_and_files(tmp_path, opener):
         (b'{"n": "text"}', "does not fit"),
         (b'{"m": 1}', "does not fit"),
         (b'{"n": null}', "does not fit"),
-        (b" " * 9 + b"1" * LINE_LIMIT, "longer than the limit of 4.0 MiB"),
-        (b"1" * 3 * LINE_LIMIT, "longer than the limit"),
+        (b" " * 9 + b"1" * RECORD_LIMIT, "longer than the limit of 4.0 MiB"),
+        (b"1" * 3 * RECORD_LIMIT, "longer than the limit"),
     ],
     ids=lambda value: str(value[:12]),
 )

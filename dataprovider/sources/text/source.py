@@ -5,6 +5,7 @@ import os
 import traceback
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -22,12 +23,13 @@ from dataprovider.sources import items
 from dataprovider.sources.field import Field
 from dataprovider.sources.labels import ClassName, join_labels, read_labels
 from dataprovider.sources.source import TEXT, FieldInfo, Part, Source
-from dataprovider.sources.text import conventions, pieces
-from dataprovider.sources.text.pieces import LINE_LIMIT, Piece
+from dataprovider.sources.text import headers, pieces
+from dataprovider.sources.text.pieces import Piece, Text
+from dataprovider.sources.text.tables import RECORD_LIMIT
 
 SUFFIXES = (".txt", ".tsv", ".csv", ".jsonl", ".ndjson", ".json", ".log")
 
-Parse = Callable[[str], Any]
+Parse = Callable[..., Any]
 
 
 class _Lines(Struct):
@@ -42,11 +44,14 @@ class _Lines(Struct):
 class TextSource(Source):
     """Lines of text files, which may be gzipped. Blank lines are passed over.
 
+    In a CSV or TSV file, a record whose quoted values span several lines counts as one line.
+
     Args:
         path: A file, glob, folder or URL, or a list of them.
         parse: Takes a line without its ending, and returns a list of none, one or several rows, each a dict. It must
-            always give the same rows for the same line. Without it, a row has the one field `line`.
-        header: Pass over the first line of each file.
+            always give the same rows for the same line. Without it, a row has the one field `line`. A parameter
+            named `header` gets the header line of the line's own file, and the files' columns may then differ.
+        header: The first line of each file is a header, and no row. A `parse` that needs `header` implies this.
         encoding: That of files without a byte order mark.
         label: The name of a field that `parse` gives.
         storage_options: Passed to fsspec, for URLs.
@@ -76,7 +81,10 @@ class TextSource(Source):
             "".encode(encoding)
         except (LookupError, TypeError):
             raise ConfigError(f"There is no encoding {encoding!r}. Try 'utf-8', 'latin-1' or 'cp1252'.") from None
-        self.path, self.parse, self.header = paths.absolute(path), parse, header
+        self.path = paths.absolute(path)
+        self.parse = parse
+        self.header = header or headers.is_required(parse)
+        self._passes_header = self.header and headers.takes_header(parse)
         self.storage_options = StorageOptions.checked(storage_options)
         self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
 
@@ -93,34 +101,39 @@ class TextSource(Source):
         return self._access.expand(self.path, is_text)
 
     def divide(self, item: str) -> list[Piece]:
-        return pieces.cut(self._access, item, self.encoding, self._resources.scratch)
+        return pieces.cut(self._access, item, self.encoding, self.header, self._resources.scratch)
 
     def scan(self, item: Piece) -> list[Part]:
-        data, path = item.read(self._resources.scratch), item.text.stamp.path
-        starts, lengths, rows, numbers, offset = [], [], list[Any](), [], item.offset
-        header, meanings = self.header and item.first_line == 1, {}
-        doubts = conventions.records_that_span_lines(path, data, item.first_line, self.header)
-        for number, raw in enumerate(data.split(b"\n"), item.first_line):
-            line = raw.removesuffix(b"\r")
-            if len(line) > LINE_LIMIT:
+        text, path = item.text, item.text.stamp.path
+        data = item.read(self._resources.scratch)
+        parse = self._parser_for(text)
+        starts, lengths, rows, numbers = [], [], list[Any](), []
+        offset, number = item.offset, item.first_line
+        awaits_header = item.has_header
+        for record in text.records(data):
+            line = record.removesuffix(b"\r")
+            if len(line) > RECORD_LIMIT:
                 raise pieces.too_long(path, number)
-            if header and line.strip():
-                header = False
-                meanings = conventions.header_meaning(line.decode(item.text.encoding, "replace"), self.parse)
+            if awaits_header and line.strip():
+                awaits_header = False
             elif line.strip():
                 try:
-                    made = self._rows(line, item.text.encoding)
+                    made = _rows(parse, line.decode(text.encoding))
                 except Exception as error:
-                    raise _bad_line(path, number, error, doubts) from None
+                    raise _bad_line(path, number, error) from None
                 rows += map(items.copied, made) if self.label else made
                 starts += [offset] * len(made)
                 lengths += [len(line)] * len(made)
                 numbers += [number] * len(made)
-            offset += len(raw) + 1
+            offset += len(record) + 1
+            number += record.count(b"\n") + 1
 
         lines = _Lines([item], np.array(starts, np.int64), np.array(lengths, np.uint32), {})
         part = Part(path, len(rows), {}, lines, checksum=zlib.crc32(data), stamps=(item.text.stamp,))
-        part.meanings, part.doubts = meanings, doubts
+        if numbers and text.header is not None and not self._passes_header:
+            first_record = data[starts[0] - item.offset :][: lengths[0]]
+            header, example = (record.decode(text.encoding, "replace") for record in (text.header, first_record))
+            part.meanings = headers.meaning_of(path, header, example, self.parse)
         if rows:
             lines.kinds = _kinds(path, rows, numbers) if self.parse else {"line": FieldInfo(TEXT)}
         if rows and self.label is not None:
@@ -131,16 +144,14 @@ class TextSource(Source):
             part.labels = read_labels(lambda own: column[own.start : own.stop], len(rows), where)
         return [part]
 
-    def _rows(self, line: bytes, encoding: str) -> list[Any]:
-        if self.parse is None:
-            return [{"line": line.decode(encoding)}]
-        made = self.parse(line.decode(encoding))
-        rows = (
-            made if type(made) is list else [] if made is None else [made] if isinstance(made, Mapping) else list(made)
-        )
-        if rows and not isinstance(rows[0], dict | Mapping):
-            raise TypeError(f"parse must return a list of dicts, not {shown(made)}")
-        return rows
+    def _parser_for(self, text: Text) -> Parse | None:
+        """Return `parse` as a function of a line alone."""
+        if self.parse is None or not self._passes_header or text.header is None:
+            return self.parse
+        try:
+            return partial(self.parse, header=text.header.decode(text.encoding))
+        except UnicodeDecodeError as error:
+            raise _bad_line(text.stamp.path, 1, error) from None
 
     def join(self, parts: list[Part]) -> list[Part]:
         """One part for each file, and for each field one type that suits every line of every file."""
@@ -166,13 +177,14 @@ class TextSource(Source):
             starts, lengths = (
                 np.concatenate([getattr(part.key, name) for part in own]) for name in ("starts", "lengths")
             )
-            lines = _Lines([part.key.pieces[0] for part in own], starts, lengths, {})
+            text = own[-1].key.pieces[0].text  # all pieces share it, since its header may be long
+            lines = _Lines([replace(part.key.pieces[0], text=text) for part in own], starts, lengths, {})
             row_bytes = sum(piece.size for piece in lines.pieces) // max(1, len(starts))
             checksum = zlib.crc32(repr([part.checksum for part in own]).encode())
             labels = join_labels([(part.labels, part.n_rows) for part in own if part.labels])
-            doubts = tuple(doubt for part in own for doubt in part.doubts)[:1]
-            whole = replace(own[0], n_rows=len(starts), fields=fields, key=lines, row_bytes=row_bytes, doubts=doubts)
-            files.append(replace(whole, checksum=checksum, labels=labels))
+            meanings = next((part.meanings for part in own if part.n_rows), {})
+            whole = replace(own[0], n_rows=len(starts), fields=fields, key=lines, row_bytes=row_bytes)
+            files.append(replace(whole, checksum=checksum, labels=labels, meanings=meanings))
         return files
 
     def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
@@ -182,12 +194,13 @@ class TextSource(Source):
             raw = [os.pread(fd, n, at) for n, at in zip(lines.lengths[rows].tolist(), starts.tolist(), strict=True)]
         if self.parse is None:
             return {"line": [line.decode(text.encoding) for line in raw]}
+        parse = self._parser_for(text)
         found = []
         for line, start, nth in zip(
             raw, starts.tolist(), (rows - lines.starts.searchsorted(starts)).tolist(), strict=True
         ):
             try:
-                if nth >= len(made := self._rows(line, text.encoding)):
+                if nth >= len(made := _rows(parse, line.decode(text.encoding))):
                     raise ValueError("parse gave fewer rows than when the file was indexed; it must not be random")
             except Exception as error:
                 piece = next(each for each in lines.pieces if each.offset <= start < each.offset + each.size)
@@ -206,6 +219,24 @@ class TextSource(Source):
 
 def is_text(path: str) -> bool:
     return plain_path(path).lower().removesuffix(".gz").endswith(SUFFIXES)
+
+
+def _rows(parse: Parse | None, line: str) -> list[Any]:
+    """Return the rows that one line makes."""
+    if parse is None:
+        return [{"line": line}]
+    made = parse(line)
+    if type(made) is list:  # the usual result, ahead of the slower checks
+        rows = made
+    elif made is None:
+        rows = []
+    elif isinstance(made, Mapping):
+        rows = [made]
+    else:
+        rows = list(made)
+    if rows and not isinstance(rows[0], dict | Mapping):
+        raise TypeError(f"parse must return a list of dicts, not {shown(made)}")
+    return rows
 
 
 def _kinds(path: str, rows: list[Any], numbers: list[int]) -> dict[str, FieldInfo | None]:
@@ -230,11 +261,10 @@ def _kinds(path: str, rows: list[Any], numbers: list[int]) -> dict[str, FieldInf
     return kinds
 
 
-def _bad_line(path: str, number: int, error: Exception, doubts: Sequence[tuple[str, str]] = ()) -> DataError:
+def _bad_line(path: str, number: int, error: Exception) -> DataError:
     if isinstance(error, UnicodeDecodeError):
         return DataError(f"{path}, line {number:,}, cannot be decoded: {error}. Give the file's encoding=, or mend it.")
     cure = " If it is a header, set header=True." if number == 1 else ""
-    cure += "".join(f" {where}: {text}" for where, text in doubts)
     return DataError(
         f"{path}, line {number:,}, cannot be parsed.{cure}\n{''.join(traceback.format_exception(error)).rstrip()}"
     )
