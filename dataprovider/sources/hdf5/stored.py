@@ -80,6 +80,19 @@ class Packing(Struct, frozen=True, array_like=True):
     unsigned: bool  # signed integers in the file are meant as unsigned ones
 
 
+class TextCoding(Struct, frozen=True, array_like=True):
+    """pandas' way to store text in strings of a fixed width."""
+
+    encoding: str  # as `codecs.lookup` names it
+    errors: str  # as for `bytes.decode`
+    missing: bytes  # the string that stands for missing text
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether the strings are decoded like any others in a file."""
+        return (self.encoding, self.errors) == ("utf-8", "surrogateescape")
+
+
 class Flat(Struct, array_like=True, gc=False):
     """Rows that are cut from flat arrays: the view "values", and for a sparse matrix also "indices"."""
 
@@ -113,8 +126,10 @@ class Origin(Struct, array_like=True, gc=False):
     axes: tuple[int, ...] = ()  # all sample axes, on a grid
     repeated: bool = False  # the whole dataset stands for every row
     packing: Packing | None = None
-    categories: np.ndarray | None = None  # the name of each code; the last is for a missing one
-    member: str | None = None  # of a compound type, if the array is that member alone: one that varies, or codes
+    categories: np.ndarray | None = None  # the value of each code; the last is for a missing one
+    text: TextCoding | None = None
+    mask: StoredDataset | None = None  # of the dataset's shape, and true where its value is missing
+    member: str | None = None  # of a compound type, if the array is that member alone: one that varies or is converted
     constant: np.ndarray | None = None
     row_shape: tuple[int, ...] | None = None  # of rows that `H5Writer` stored flat
     element: np.dtype | None = None  # of a varying array's sequences, as stored; None for strings

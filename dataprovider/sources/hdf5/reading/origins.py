@@ -13,11 +13,12 @@ from dataprovider.errors import DataError
 from dataprovider.files import stamps
 from dataprovider.plan.ranges import edges_of, expand, split_by
 from dataprovider.sources.hdf5.open_files import OpenFiles
-from dataprovider.sources.hdf5.reading import flat, varying
+from dataprovider.sources.hdf5.reading import flat, missing_values, varying
 from dataprovider.sources.hdf5.reading.rows import read_kept, read_kept_box
 from dataprovider.sources.hdf5.stored import Flat, Member, Origin, Packing
 from dataprovider.sources.stored import Box, StoredLayout
 from dataprovider.sources.stored_source import FlatRows, fill_views
+from dataprovider.sources.values import decoded
 
 _UNPACKED_AT_A_TIME = 1 << 15  # values, which as doubles stay in the CPU's cache
 
@@ -31,9 +32,11 @@ def read_rows(files: OpenFiles, origin: Origin, rows: Rows | range, out: Array) 
             with _checked(member):
                 read_rows(files, member.origin, own, target)
             if not direct:
-                out[places] = target
+                out[places] = decoded(target) if target.dtype.kind + out.dtype.kind == "SU" else target
     elif origin.dataset is None:
         out[...] = origin.constant
+    elif origin.mask is not None:
+        missing_values.read_masked(origin, out, lambda plain, target: read_rows(files, plain, rows, target))
     elif origin.repeated:
         key = origin.dataset.holder, origin.dataset.name, origin.kept, origin.packing, out.dtype, out.shape[1:]
         out[...] = files.remembered(key, lambda: _read_whole(files, origin, np.empty_like(out[:1])))
@@ -47,6 +50,9 @@ def _read_whole(files: OpenFiles, origin: Origin, out: Array) -> Array:
 
 
 def read_box(files: OpenFiles, origin: Origin, box: Box, out: Array) -> None:
+    if origin.mask is not None:
+        missing_values.read_masked(origin, out, lambda plain, target: read_box(files, plain, box, target))
+        return
     if not origin.series:
         _converted(origin, out, lambda plain: read_kept_box(files, origin, box, plain))
         return
@@ -81,7 +87,7 @@ def read_flat(files: OpenFiles, origin: Origin, rows: Rows | range) -> FlatRows:
         return flat.read_rows(own, rows, lambda name, part: read_view(files, own.layout, own.origins, name, part))
     if not origin.series:
         assert isinstance(rows, range)
-        return varying.read_flat(files, origin, rows)
+        return missing_values.without_masked_bytes(files, origin, rows, varying.read_flat(files, origin, rows))
     pieces, order = [], []
     for member, own_rows, places in _by_member(origin, rows):
         with _checked(member):
@@ -104,7 +110,8 @@ def read_varying(files: OpenFiles, origin: Origin, rows: Rows | range) -> list[A
         every = found.values.view(element).reshape(int((stops - starts).sum()), *shape)
         return [row.copy() for row in np.split(every, (stops - starts).cumsum()[:-1])]
     if not origin.series:
-        return varying.read_varying(files, origin, np.zeros(len(rows), np.int64) if origin.repeated else rows)
+        rows = np.zeros(len(rows), np.int64) if origin.repeated else rows
+        return missing_values.without_masked_text(files, origin, rows, varying.read_varying(files, origin, rows))
     listed: list[Any] = [None] * len(rows)
     for member, own, places in _by_member(origin, rows):
         with _checked(member):
@@ -142,7 +149,7 @@ def _checked(member: Member) -> Iterator[None]:
 
 def _converted(origin: Origin, out: Array, read: Callable[[Array], None]) -> None:
     """Have `read` fill an array with values as they lie in the file, and unpack them or look their names up."""
-    if origin.packing is None and origin.categories is None:
+    if origin.packing is None and origin.categories is None and origin.text is None:
         read(out)
         return
     assert origin.dataset is not None
@@ -151,6 +158,8 @@ def _converted(origin: Origin, out: Array, read: Callable[[Array], None]) -> Non
     read(plain)
     if origin.packing:
         _unpack(plain.reshape(-1), origin.packing, out.reshape(-1))
+    elif origin.text:
+        out[...] = missing_values.as_pandas_text(plain if origin.member is None else plain[origin.member], origin.text)
     elif origin.categories is not None:
         codes = plain if origin.member is None else plain[origin.member]
         if codes.size and not -1 <= codes.min() <= codes.max() < len(origin.categories) - 1:

@@ -11,10 +11,9 @@ from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, nearest
 from dataprovider.sources import values
 from dataprovider.sources.field import UNSET, Field
-from dataprovider.sources.hdf5.open_files import find
-from dataprovider.sources.hdf5.scanning import flat_rows, names
+from dataprovider.sources.hdf5.scanning import dimensions, flat_rows, names
 from dataprovider.sources.hdf5.scanning.flat_rows import Bounds
-from dataprovider.sources.hdf5.scanning.row_types import columns_of, row_type, stacked_type
+from dataprovider.sources.hdf5.scanning.row_types import columns_of, refuse_references, row_type, stacked_type
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
 from dataprovider.sources.hdf5.scanning.terms import FoundTerm, has_names, places_of, terms_of
 from dataprovider.sources.hdf5.stored import FORMAT, FORMAT_ATTRIBUTE, SHAPE_ATTRIBUTE
@@ -55,8 +54,8 @@ class FoundField(Struct):
 
 
 def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -> FoundField:
-    paths = [posixpath.normpath(posixpath.join(group or "", name)) for name in field.datasets]
-    nodes = [find(examiner.files, path, name) for name in paths]
+    given_paths = [posixpath.normpath(posixpath.join(group or "", name)) for name in field.datasets]
+    paths, nodes = zip(*(dimensions.find_variable(examiner.files, path, name) for name in given_paths), strict=True)
     if field.attribute is not None:
         constant = _attribute(f"{path}: {paths[0]!r}", nodes[0], field)
         return FoundField(
@@ -232,6 +231,7 @@ def _attribute(where: str, node: Any, field: Field) -> Array:
     if field.attribute not in node.attrs:
         raise ConfigError(f"{where} has no attribute {field.attribute!r}. {nearest(field.attribute, node.attrs)}")
     where = f"{where}, attribute {field.attribute!r},"
+    refuse_references(where, node.attrs.get_id(field.attribute).dtype)
     value = np.asarray(node.attrs[field.attribute])
     if value.dtype == object and all(isinstance(each, str | bytes) for each in value.ravel().tolist()):
         value = values.text(value)

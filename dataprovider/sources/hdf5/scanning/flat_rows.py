@@ -11,7 +11,7 @@ from dataprovider.errors import ConfigError, DataError, blame
 from dataprovider.plan.ranges import edges_of
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import child, find
-from dataprovider.sources.hdf5.scanning import names
+from dataprovider.sources.hdf5.scanning import dimensions, names
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
 
 
@@ -54,10 +54,11 @@ def bounds_of(examiner: Examiner, field: Field, path: str, group: str | None, n_
             raise blame(f"row_splits, on {path}{f'::{group}' if group else ''},", error) from None
     else:
         name = posixpath.normpath(posixpath.join(group or "", str(given)))
-        if not isinstance(dataset := find(examiner.files, path, name), h5py.Dataset):
+        name, dataset = dimensions.find_variable(examiner.files, path, name)
+        if not isinstance(dataset, h5py.Dataset):
             raise ConfigError(f"{path}: {name!r} is not a dataset.")
         examined = [examiner.examine(path, name, dataset)]
-        numbers = np.asarray(dataset[()])
+        numbers = np.asarray(dataset[()]) if examined[0].stored.nbytes else np.zeros(0, np.int64)
     where = f"{path}: {name!r}"
     numbers = _whole_numbers(where, numbers, may_be_pairs=field.row_splits is not None)
     if field.row_lengths is not None:

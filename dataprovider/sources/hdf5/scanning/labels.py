@@ -37,7 +37,7 @@ def labels_of(examiner: Examiner, part: Part, found: FoundField, path: str, grou
         uncast = find_field(examiner, label._with(dtype=np.dtype(np.float64)), path, group)
         read = _masking_losses(read, _reader(examiner.files, part, uncast), label.dtype)
     labels = _for_every_row(part, found, read, read_labels)
-    missing = found.terms[0].missing_text if found.terms else None
+    missing = "" if found.terms and (found.terms[0].text or found.terms[0].mask) else None
     return Labels([MISSING if name == missing else name for name in labels.names], labels.codes)
 
 
@@ -70,7 +70,7 @@ def _of_categorical(files: OpenFiles, part: Part, found: FoundField) -> Labels:
     term = found.terms[0]
     assert term.categories is not None
     dtype = values.delivered(term.stored.dtype if term.member is None else term.stored.dtype[term.member])
-    plain = replace(term, categories=None, field=term.field._with(dtype=None))
+    plain = replace(term, categories=None, category_numbers=None, field=term.field._with(dtype=None))
     codes = replace(found, terms=[plain], info=FieldInfo(dtype, found.info.shape))
     labels = _for_every_row(part, codes, _reader(files, part, codes), read_labels)
     names: list[str | int | NoClass] = []

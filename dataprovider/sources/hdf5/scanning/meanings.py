@@ -117,9 +117,24 @@ def _of_term(found: FoundField, term: FoundTerm) -> Iterator[tuple[str, Meaning]
         detail = "" if len(members) == 1 else f" (member {index})"
         if codes := names.codes_of(term.dataset, member):
             yield detail, Meaning.of(*codes, of_codes=True)
-        elif found.axes == (0,) and not found.field.ragged:
-            with suppress(ValueError):  # names that only a pickle could tell
-                kind, every = names.columns_of(term.dataset, member) or ("", [])
-                indices = [each for each in picked if isinstance(each, int) and each < len(every)]
-                if every:
-                    yield detail, Meaning.of(kind, dict(enumerate([every[at] for at in indices] or every)))
+        elif delivered := _delivered_columns(found, term, member, picked):
+            yield detail, delivered
+
+
+def _delivered_columns(
+    found: FoundField, term: FoundTerm, member: str | None, picked: Sequence[int | str]
+) -> Meaning | None:
+    """Return the names of the columns in each row of a field, if the dataset's format has any."""
+    try:
+        kind, column_names = names.columns_of(term.dataset, member) or ("", [])
+    except ValueError:  # names that only a pickle could tell
+        return None
+    axis = names.named_axis(kind)
+    if not column_names or axis in found.axes:
+        return None
+    if found.axes and found.field.ragged:  # The user has said that the columns differ from file to file.
+        return None
+    if found.axes or axis == 0:  # Otherwise `columns` picks along the other axis.
+        indices = [index for index in picked if isinstance(index, int) and index < len(column_names)]
+        column_names = [column_names[index] for index in indices] or column_names
+    return Meaning.of(kind, dict(enumerate(column_names)))

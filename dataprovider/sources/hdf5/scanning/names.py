@@ -1,6 +1,6 @@
 """What the conventions of common formats say a dataset's numbers and columns stand for."""
 
-import pickletools
+import html
 import posixpath
 import re
 from typing import Any
@@ -10,12 +10,15 @@ import numpy as np
 
 from dataprovider.sources import values
 from dataprovider.sources.hdf5.open_files import child
+from dataprovider.sources.hdf5.scanning import cells, pickles
 
 _PANDAS_BLOCK = re.compile(r"(block\d+)_values")
 PACKING = ("scale_factor", "add_offset")
 # All that the scan looks for on a dataset, or in its path, to learn what its numbers mean.
-_TELLING_ATTRIBUTES = (*PACKING, "units", "DIMENSION_LIST", "categories", "flag_meanings")
-_TELLING_PATH = re.compile(r"(^|/)(codes|table|X|block\d+_values|layers/[^/]+)$")
+_TELLING_ATTRIBUTES: tuple[str, ...] = (*PACKING, "units", "DIMENSION_LIST", "categories", "flag_meanings")
+_TELLING_ATTRIBUTES += ("MATLAB_empty", "value_type", "NAME")  # of datasets that only stand in for something
+_TELLING_PATH = re.compile(r"(^|/)(codes|table|X|raw\.X|obs|var|matrix|block\d+_values|layers/[^/]+)$")
+LOOM_GENES = "genes"
 
 
 def may_have_a_meaning(path: str, dataset_id: Any) -> bool:
@@ -34,18 +37,15 @@ def as_names(stored: Any) -> list[str]:
     return [str(values.text(each)) for each in np.ravel(stored[()]).tolist()]
 
 
-def pickled_names(data: bytes) -> list[str]:
-    """The strings and integers in a pickled list. The pickle is only parsed, and never run."""
-    literals = ("UNICODE", "STRING", "INT", "INT1", "INT2", "LONG", "LONG1", "UNICODE8", "FLOAT")
-    steps = [(code.name, value) for code, value, _ in pickletools.genops(data)]
-    if any(name.endswith(("GLOBAL", "GET")) for name, _ in steps):
-        raise ValueError("they are pickled objects")
-    return [str(value) for name, value in steps if name.endswith(literals)]
-
-
-def values_of(node: Any) -> Any:
-    """The dataset of one of AnnData's arrays, which may be a group with a mask beside it."""
-    return child(node, "values") if isinstance(node, h5py.Group) else node
+def column_names(pickled: Any) -> list[str]:
+    """Spell out the names of pandas' columns, from `pickles`. A name on several levels is a tuple."""
+    if not isinstance(pickled, list):
+        raise ValueError("they are not a list")
+    for name in pickled:
+        levels = name if isinstance(name, tuple) else (name,)
+        if not all(isinstance(level, str | int | float | None) for level in levels):
+            raise ValueError("they are pickled objects")
+    return [str(name) for name in pickled]
 
 
 def codes_of(dataset: Any, member: str | None) -> tuple[str, dict[int, str]] | None:
@@ -58,16 +58,13 @@ def codes_of(dataset: Any, member: str | None) -> tuple[str, dict[int, str]] | N
     name = posixpath.basename(str(dataset.name))
     categories = None
     if name == "codes":
-        categories = values_of(child(dataset.parent, "categories"))
+        categories = cells.values_of(child(dataset.parent, "categories"))
     elif name == "table" and member and (frame := child(dataset.parent, f"meta/{member}/meta/table")) is not None:
         categories = frame.fields("values")
-    elif h5py.h5a.get_num_attrs(dataset.id):
-        if isinstance(reference := attribute(dataset, "categories"), h5py.Reference):  # AnnData before 0.8
-            categories = dataset.file[reference]
-        elif isinstance(words := attribute(dataset, "flag_meanings"), str) and "flag_values" in dataset.attrs:
-            return "flag_meanings", dict(
-                zip(np.ravel(dataset.attrs["flag_values"]).tolist(), words.split(), strict=False)
-            )
+    elif isinstance(words := attribute(dataset, "flag_meanings"), str) and "flag_values" in dataset.attrs:
+        return "flag_meanings", dict(zip(np.ravel(dataset.attrs["flag_values"]).tolist(), words.split(), strict=False))
+    else:
+        categories = cells.older_categories_of(dataset, member)
     return (
         None
         if categories is None or isinstance(categories, h5py.Group)
@@ -76,27 +73,30 @@ def codes_of(dataset: Any, member: str | None) -> tuple[str, dict[int, str]] | N
 
 
 def columns_of(node: Any, member: str | None = None) -> tuple[str, list[str]] | None:
-    """A word for them, and the name of each column of a matrix, or of one member of a pandas table."""
-    folder, name = posixpath.split(str(node.name))
+    """A word for them, and the name of each column of a matrix, or of one member of a pandas table.
+
+    The names run along the axis that `named_axis` gives for that word.
+    """
+    name = posixpath.basename(str(node.name))
     if member is not None:
-        pickled = node.attrs.get(f"{member}_kind") if name == "table" and member.startswith("values_block") else None
-        return None if pickled is None else ("columns", pickled_names(bytes(pickled)))
+        if name != "table" or not member.startswith("values_block") or f"{member}_kind" not in node.attrs:
+            return None
+        return "columns", column_names(pickles.attribute(node, f"{member}_kind"))
     if (block := _PANDAS_BLOCK.fullmatch(name)) and (items := child(node.parent, f"{block[1]}_items")) is not None:
         return "columns", as_names(items)
-    if name == "X" or posixpath.basename(folder) == "layers":
-        var = child(node.parent if name == "X" else node.parent.parent, "var")
-        return None if (found := _index_of(var)) is None else ("var names", as_names(found))
+    if (genes := cells.var_names_of(node)) is not None:
+        return "var names", as_names(genes)
+    if (genes := cells.loom_genes_of(node)) is not None:
+        # Before version 3, loom spells what is not ASCII as XML does.
+        return LOOM_GENES, [html.unescape(gene) for gene in as_names(genes)]
     if isinstance(node, h5py.Group) and (genes := child(node, "features/name") or child(node, "gene_names")):
         return "feature names", as_names(genes)
     return None
 
 
-def _index_of(frame: Any) -> Any:
-    """Of one of AnnData's data frames."""
-    if isinstance(frame, h5py.Dataset):  # before 0.7
-        return frame.fields("index") if "index" in (frame.dtype.names or ()) else None
-    index = None if frame is None else child(frame, str(attribute(frame, "_index") or "_index"))
-    return values_of(index)
+def named_axis(kind: str) -> int:
+    """Return the axis of a matrix that has names of this kind. loom has a gene in each row."""
+    return 0 if kind == LOOM_GENES else 1
 
 
 def dimensions_of(dataset: Any) -> list[str]:

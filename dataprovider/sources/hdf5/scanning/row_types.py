@@ -62,7 +62,8 @@ def row_type(
 def _element(
     where: str, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]
 ) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    cast = None if field.dtype == TEXT and dtype.kind in "SO" else field.dtype
+    refuse_references(where, dtype)
+    cast = None if field.dtype == TEXT and dtype.kind in "SUO" else field.dtype
     if cast is not None and cast == BYTES and (dtype.kind == "S" or h5py.check_string_dtype(dtype)):
         return np.dtype(dtype.str) if dtype.kind == "S" else BYTES, shape
     if dtype.hasobject:
@@ -84,6 +85,23 @@ def _element(
         }
         raise ConfigError(f"{where} has the type {dtype}, which cannot be cast to {cast}.{cures.get(dtype.kind, '')}")
     return cast, shape
+
+
+def references_in(dtype: np.dtype[Any]) -> str | None:
+    """Return "object references" or "region references" if that is what values of this type are."""
+    element = h5py.check_vlen_dtype(dtype.base)
+    kind = h5py.check_ref_dtype(element if isinstance(element, np.dtype) else dtype.base)
+    if kind is None:
+        return None
+    return "region references" if kind is h5py.RegionReference else "object references"
+
+
+def refuse_references(where: str, dtype: np.dtype[Any]) -> None:
+    if references := references_in(dtype):
+        raise DataError(
+            f"{where} holds {references}, which point to other data in the file, as MATLAB's cell arrays do. They "
+            "make no array. Name the datasets that they point to, with groups= if each is a sample."
+        )
 
 
 def stacked_type(

@@ -19,7 +19,7 @@ from dataprovider.sizes import KIB, format_size
 from dataprovider.sources.hdf5 import remote_nodes
 from dataprovider.sources.hdf5.open_files import OpenFiles, find
 from dataprovider.sources.hdf5.reading import filters
-from dataprovider.sources.hdf5.scanning import addresses, raw_records, virtual
+from dataprovider.sources.hdf5.scanning import addresses, placeholders, raw_records, virtual
 from dataprovider.sources.hdf5.stored import Filter, StoredDataset, chunk_grid
 
 _SAMPLE_BYTES = 4 * KIB  # at each end of a dataset, for its checksum
@@ -81,6 +81,9 @@ class Examiner:
         else:
             real = os.fsdecode(h5py.h5f.get_name(dataset.id))
             holder = stamp if real == path else self.stamp_of(str(Path(real).absolute()))
+        if empty := placeholders.empty_array_of(dataset):
+            nothing = StoredDataset(path, name, empty.dtype, empty.shape, len(empty.shape), "h5py", holder)
+            return Examined(nothing, [stamp, holder], "it only stands in for an empty array")
         plist = dataset.id.get_create_plist()
         layout = plist.get_layout()
         mappings = virtual.mappings_of(self.files, where, dataset, holder.path) if layout == h5py.h5d.VIRTUAL else None

@@ -71,15 +71,14 @@ class StoredArrays:
             return (Term(name),)
         if found.bounds or found.info.varies:
             origin = replace(varying_origin(found), repeated=self._extent.repeats(found))
-            name = (
-                self._name(output) if found.bounds else self._name(id(origin.dataset), origin.axis, origin.member, "")
-            )
+            key = id(origin.dataset), origin.axis, origin.member, origin.mask is not None
+            name = self._name(output) if found.bounds else self._name(*key)
             self.origins[name], self.layout.arrays[name] = origin, self._varying_array(found, origin)
             return (Term(name),)
         terms = []
         for term in found.terms:
             stored, axes = term.stored, _axes_in(term, found)
-            conversion = term.packing, term.categories is not None, term.member
+            conversion = term.packing, term.categories is not None, term.text, term.mask is not None, term.member
             name = self._name(id(term.examined), stored.dtype, axes, term.dtype, *conversion)
             columns = columns_of(term.plain_field, term.dtype, stored.row_shape(*axes))
             self._uses.setdefault(name, []).append(_Use(found, term, columns))
@@ -103,7 +102,10 @@ class StoredArrays:
     def _add_fixed(self, name: str, uses: list[_Use]) -> None:
         found, term, _ = uses[0]
         axes, kept = _axes_in(term, found), _union([use.columns for use in uses])
-        stored, kept = _readable(term, kept)
+        if term.member:
+            stored, _ = _readable(term, (term.member,))
+        else:
+            stored, kept = _readable(term, kept)
         shape = stored.row_shape(*axes)
         if kept is not None and len(kept) == (shape[0] if isinstance(kept[0], int) else len(stored.dtype.names or ())):
             kept = None
@@ -115,10 +117,12 @@ class StoredArrays:
             axes=axes if boxes else (),
             repeated=repeated,
             packing=term.packing,
-            categories=term.categories,
+            categories=term.values_by_code,
+            text=term.text,
+            mask=term.mask,
             member=term.member,
         )
-        is_converted = term.packing is not None or term.categories is not None
+        is_converted = term.is_converted
         array = StoredArray(term.dtype if is_converted else stored.dtype, shape, "fixed", "direct", kept, repeated)
         array = replace(array, access=self._access(name, origin, is_converted), short=self._extent.short(found))
         if boxes:
@@ -188,7 +192,8 @@ def varying_origin(found: FoundField) -> Origin:
     dtype = term.stored.dtype if member is None else term.stored.dtype[member].base
     element = None if h5py.check_string_dtype(dtype) else h5py.check_vlen_dtype(dtype)
     raw = term.examined.raw
-    return Origin(term.stored, found.axis, member=member, row_shape=found.row_shape, element=element, references=raw)
+    origin = Origin(term.stored, found.axis, member=member, row_shape=found.row_shape, element=element, references=raw)
+    return replace(origin, mask=term.mask)
 
 
 def _axes_in(term: FoundTerm, found: FoundField) -> tuple[int, ...]:

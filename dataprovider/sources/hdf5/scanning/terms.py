@@ -1,6 +1,7 @@
 """The datasets behind one name of a field. Most names are a dataset; some are a group, by a format's convention."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +11,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dataprovider.array_types import Array
-from dataprovider.errors import ConfigError, DataError, combined, nearest
-from dataprovider.sources import values
+from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest, some
 from dataprovider.sources.field import UNSET, Field
 from dataprovider.sources.hdf5.open_files import child
-from dataprovider.sources.hdf5.scanning import frames, names
+from dataprovider.sources.hdf5.scanning import categories, cells, frames, names
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
-from dataprovider.sources.hdf5.stored import Packing, StoredDataset
+from dataprovider.sources.hdf5.stored import Packing, StoredDataset, TextCoding
 
 
 class FoundTerm(Struct):
@@ -27,10 +27,12 @@ class FoundTerm(Struct):
     dataset: Any  # h5py's
     stored: StoredDataset  # as the field sees it
     packing: Packing | None = None
-    categories: Array | None = None
+    categories: Array | None = None  # the name of each code, and last the empty name of a missing one
+    category_numbers: Array | None = None  # likewise, if the categories are delivered as numbers
+    text: TextCoding | None = None  # of a frame's strings
+    mask: StoredDataset | None = None  # of a nullable array in which some values are missing
     by_name: bool = False  # its columns or codes were looked up in this file
     column: str | None = None  # its name, if it is a column of a frame
-    missing_text: str | None = None  # what a frame has in the place of missing text
 
     @property
     def where(self) -> str:
@@ -38,39 +40,102 @@ class FoundTerm(Struct):
 
     @property
     def plain_field(self) -> Field:
-        """The field, as it applies to the stored array. That has picked a table's column of codes already."""
+        """The field, as it applies to the stored array. That has picked a converted member already."""
         return self.field._with(columns=None) if self.member else self.field
 
     @property
     def member(self) -> str | None:
-        return self.field.columns if self.categories is not None and isinstance(self.field.columns, str) else None
+        is_read_alone = self.categories is not None or self.text is not None
+        return self.field.columns if is_read_alone and isinstance(self.field.columns, str) else None
+
+    @property
+    def values_by_code(self) -> Array | None:
+        return self.categories if self.category_numbers is None else self.category_numbers
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether the stored array has other values than the dataset."""
+        return any(step is not None for step in (self.packing, self.categories, self.text, self.mask))
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """Of the stored array, which has its values unpacked and its codes named."""
         if self.packing:
             return np.dtype(np.float32) if self.field.dtype is None else self.field.dtype
-        return self.stored.dtype if self.categories is None else self.categories.dtype
+        if self.values_by_code is not None:
+            return self.values_by_code.dtype
+        dtype = self.stored.dtype if self.member is None else self.stored.dtype[self.member]
+        if self.text and not self.text.is_usual:
+            return np.dtype(f"U{dtype.itemsize}")
+        if self.mask and dtype.kind in "biu":
+            return np.dtype(np.float64)
+        return dtype
 
 
 def terms_of(examiner: Examiner, field: Field, path: str, name: str, node: Any) -> tuple[list[FoundTerm], bool]:
     """The terms, and whether they are to be stacked."""
     where = f"{path}: {name!r}"
     if isinstance(node, h5py.Dataset):
-        return [_of_dataset(examiner, field, path, name, node)], False
+        if has_names(field) and cells.is_old_frame(node):
+            return _of_old_anndata_frame(examiner, field, path, name, node)
+        term = _of_dataset(examiner, field, path, name, node)
+        if (older_categories := cells.older_categories_of(node, None)) is not None:
+            term = _with_categories(term, np.ravel(older_categories[()]))
+        return [term], False
     if not isinstance(node, h5py.Group):
         raise ConfigError(f"{where} is not a dataset.")
     if frames.is_frame(node):
-        return _of_frame(examiner, field, path, name, node), not isinstance(field.columns, str | int)
-    if isinstance(child(node, "codes"), h5py.Dataset) and (categories := names.values_of(child(node, "categories"))):
+        is_one_column = isinstance(field.columns, str | int) or (field.columns is None and frames.is_series(node))
+        return _of_frame(examiner, field, path, name, node), not is_one_column
+    stored_categories = cells.values_of(child(node, "categories"))
+    if isinstance(child(node, "codes"), h5py.Dataset) and stored_categories is not None:
         term = _of_dataset(examiner, field, path, f"{name}/codes", node["codes"])
-        return [replace(term, categories=_category_names(categories), by_name=True)], False
+        return [_with_categories(term, np.ravel(stored_categories[()]))], False
     if str(names.attribute(node, "encoding-type")).startswith("nullable-"):
-        if not h5py.check_string_dtype(node["values"].dtype) and node["mask"][()].any():
-            raise DataError(f"{where} has missing values. Read '{name}/values' and '{name}/mask' as two fields.")
-        return [_of_dataset(examiner, field, path, f"{name}/values", node["values"])], False
+        return [_of_nullable(examiner, field, path, name, node)], False
     inside = [f"{name}/{key}" for key, _ in zip(node, range(100), strict=False)]
     raise ConfigError(f"{where} is not a dataset. {nearest(name, inside)}")
+
+
+def _with_categories(term: FoundTerm, stored_categories: Array, member: str | None = None) -> FoundTerm:
+    """Make a term of codes deliver their categories. `member` has the codes in a dataset of records."""
+    numbers = categories.numbers_by_code(
+        term.where, term.field, stored_categories, lambda: categories.has_missing_codes(term.dataset, member)
+    )
+    category_names = categories.names_by_code(stored_categories)
+    return replace(term, categories=category_names, category_numbers=numbers, by_name=True)
+
+
+def _of_nullable(examiner: Examiner, field: Field, path: str, name: str, group: Any) -> FoundTerm:
+    """AnnData's nullable arrays have any value at all where their mask is true."""
+    term = _of_dataset(examiner, field, path, f"{name}/values", group["values"])
+    mask = examiner.examine(path, f"{name}/mask", group["mask"])
+    if mask.stored.shape != term.stored.shape:
+        raise DataError(f"{term.where} has the shape {term.stored.shape}, but its mask has {mask.stored.shape}.")
+    if not any(slab.any() for slab in categories.slabs_of(group["mask"])):
+        return term
+    if term.stored.dtype.kind in "iu" and term.stored.dtype.itemsize == 8:
+        for slab in categories.slabs_of(term.dataset):
+            categories.refuse_rounding(term.where, field, slab)
+    return replace(term, mask=mask.stored)
+
+
+def _of_old_anndata_frame(
+    examiner: Examiner, field: Field, path: str, name: str, records: Any
+) -> tuple[list[FoundTerm], bool]:
+    """Members of records, of which some may be codes. See `cells`."""
+    terms = []
+    for member in map(str, field.columns if isinstance(field.columns, tuple) else [field.columns]):
+        term = _of_dataset(examiner, field._with(columns=member), path, name, records)
+        if (stored_categories := cells.older_categories_of(records, member)) is not None:
+            entries = np.ravel(stored_categories[()])
+            # `obs` and `var` may have a member of one name. Like AnnData, go by whether the codes fit.
+            if all((codes < len(entries)).all() for codes in categories.slabs_of(records, member)):
+                term = _with_categories(term, entries, member)
+        terms.append(term)
+    if all(term.categories is None for term in terms):
+        return [_of_dataset(examiner, field, path, name, records)], False
+    return terms, isinstance(field.columns, tuple)
 
 
 def _of_dataset(examiner: Examiner, field: Field, path: str, name: str, dataset: Any) -> FoundTerm:
@@ -81,7 +146,7 @@ def _of_dataset(examiner: Examiner, field: Field, path: str, name: str, dataset:
         chunks = stored.chunks and (*stored.chunks, width)
         term.stored = _seen_as(replace(stored, shape=(*stored.shape, width), chunks=chunks), np.dtype(np.uint8))
     if has_names(field) and not stored.dtype.names and (named := names.columns_of(dataset)):
-        _need_rows_first(term.where, field)
+        _need_rows_across(term.where, field, names.named_axis(named[0]))
         term.field, term.by_name = field._with(columns=places_of(term.where, field, named[1])), True
     if field.unpack:
         if stored.dtype.kind not in "iuf":
@@ -90,8 +155,11 @@ def _of_dataset(examiner: Examiner, field: Field, path: str, name: str, dataset:
     return term
 
 
-def _need_rows_first(where: str, field: Field) -> None:
-    if field.sample_axis not in (UNSET, 0, (0,)):
+def _need_rows_across(where: str, field: Field, named_axis: int) -> None:
+    """Names can pick columns of a matrix only if its rows run along the other axis."""
+    if named_axis == 0 and field.sample_axis not in (1, -1, (1,), None):
+        raise ConfigError(f"{where} has a gene in each row. To pick genes by name, add sample_axis=1.")
+    if named_axis == 1 and field.sample_axis not in (UNSET, 0, (0,)):
         raise ConfigError(
             f"{where} has its columns on its second axis, so it can be read by their names only with rows along its "
             "first. Leave sample_axis out, or save a frame with format='table'."
@@ -121,43 +189,76 @@ def places_of(where: str, field: Field, every: Sequence[str]) -> int | tuple[int
     return found if isinstance(field.columns, tuple) else found[0]
 
 
-def _of_frame(examiner: Examiner, field: Field, path: str, name: str, frame: Any) -> list[FoundTerm]:
+def _of_frame(examiner: Examiner, field: Field, path: str, name: str, group: Any) -> list[FoundTerm]:
     where = f"{path}: {name!r}"
-    order, columns = frames.columns_of(where, frame)
-    given: list[Any] = order if field.columns is None else np.atleast_1d(field.columns).tolist()
-    if not has_names(field) and not all(str(each) in columns for each in given):
-        if not all(-len(order) <= each < len(order) for each in given):
-            raise ConfigError(f"{where} has {len(order):,} columns, which lack {field.columns}. {nearest('', order)}")
-        given = [order[each] for each in given]
-    places_of(where, field._with(columns=tuple(given)), list(columns))
+    frame = frames.frame_of(where, group)
+    try:
+        wanted = _wanted_columns(where, field, frame)
+    except DataProviderError:
+        if frame.empty_index is None:
+            raise
+        # A frame without rows is passed over, whatever its columns are.
+        wanted = [("index", frames.Column(frame.empty_index, None))]
 
-    terms, views = [], dict[str, StoredDataset]()
-    for column in map(columns.__getitem__, map(str, given)):
-        if column.is_pickled:
-            raise DataError(
-                f"{where} has the column {column.name!r} as a pickle, which is never run. pandas stores all text of "
-                "its fixed format so. Save the frame with format='table', or leave that column out."
-            )
+    terms = []
+    views: dict[str, StoredDataset] = {}
+    for column_name, column in wanted:
         if isinstance(column.place, int):
-            _need_rows_first(where, field)
-        dataset = frame[column.dataset]
+            _need_rows_across(where, field, 1)
+        dataset = group[column.dataset]
         examined = examiner.examine(path, f"{name}/{column.dataset}", dataset)
         if column.dataset not in views:
             dtype = frames.type_of(dataset)
             views[column.dataset] = (
                 examined.stored if dtype == examined.stored.dtype else _seen_as(examined.stored, dtype)
             )
-        own = field._with(columns=column.place)
-        terms.append(FoundTerm(own, examined, dataset, views[column.dataset], column=column.name))
-        terms[-1].missing_text = names.attribute(frame, "nan_rep")
+        stored = views[column.dataset]
+        term = FoundTerm(field._with(columns=column.place), examined, dataset, stored, column=column_name)
+        value_type = stored.dtype[column.place] if isinstance(column.place, str) else stored.dtype
         if column.categories is not None:
-            terms[-1].categories = _category_names(column.categories)
+            term = _with_categories(term, frames.values_in(where, group, column.categories), column.member)
+        elif value_type.kind == "S":
+            term.text = frames.text_coding_of(where, group, column)
+            if field.dtype is not None and field.dtype.kind == "S":  # The strings stay undecoded.
+                term.text = TextCoding("utf-8", "surrogateescape", term.text.missing)
+        terms.append(term)
     return terms
 
 
-def _category_names(categories: Any) -> Array:
-    """The code -1 stands for a missing value, and so finds the last."""
-    return np.array([*map(values.encoded, names.as_names(categories)), b""], bytes)
+def _wanted_columns(where: str, field: Field, frame: frames.Frame) -> list[tuple[str, frames.Column]]:
+    """Return the name and the place of each column that a field delivers.
+
+    Integers are names if the frame has columns of those names, and otherwise they are positions.
+    """
+    order = frame.order
+    given: list[Any] = order if field.columns is None else np.atleast_1d(field.columns).tolist()
+    if not given:
+        raise DataError(f"{where} is a frame without columns.")
+    if not all(str(name) in frame.columns for name in given):
+        if not has_names(field):
+            if not all(-len(order) <= position < len(order) for position in given):
+                raise ConfigError(
+                    f"{where} has {len(order):,} columns, which lack {field.columns}. {nearest('', order)}"
+                )
+            given = [order[position] for position in given]
+        elif frame.n_levels > 1:
+            raise DataError(
+                f"{where} has its column names on {frame.n_levels} levels, and columns= takes names on one level. "
+                f"Give the positions of the columns, among {some(order, 8)}."
+            )
+    places_of(where, field._with(columns=tuple(given)), list(frame.columns))
+
+    counts = Counter(order)
+    wanted = [(str(name), frame.columns[str(name)]) for name in given]
+    for name, column in wanted:
+        if counts[name] > 1:
+            raise DataError(f"{where} has several columns named {name!r}. Rename them, and save it again.")
+        if column.is_pickled:
+            raise DataError(
+                f"{where} has the column {name!r} as a pickle, which is never run. pandas stores all text of "
+                "its fixed format so. Save the frame with format='table', or leave that column out."
+            )
+    return wanted
 
 
 def _packing(where: str, dataset: Any, dtype: np.dtype[Any]) -> Packing:

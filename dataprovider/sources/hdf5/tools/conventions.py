@@ -73,7 +73,7 @@ def _frames(file: Any, tree: Tree) -> list[str]:
 
 
 def _of_frame(name: str, frame: Any) -> Choice:
-    order, columns = frames.columns_of(name, frame)
+    order, columns, *_ = frames.frame_of(name, frame)
 
     def is_number(column: frames.Column) -> bool:
         dtype = frames.type_of(frame[column.dataset])

@@ -1,0 +1,68 @@
+"""The values that a field delivers for codes of categories, and for numbers that may be missing.
+
+A missing number is NaN, as in the NumPy array that pandas makes of such a column. Integers and
+booleans have no NaN, so they come as float64 if any is missing, and otherwise keep their type.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dataprovider.array_types import Array
+from dataprovider.errors import DataError
+from dataprovider.sizes import MIB
+from dataprovider.sources import values
+from dataprovider.sources.field import Field
+
+_SLAB_BYTES = 16 * MIB
+_MAX_EXACT_INTEGER = 2**53  # in float64
+
+
+def names_by_code(categories: Array) -> Array:
+    """Return each category as UTF-8 text, and a last, empty one, which the missing code -1 finds."""
+    entries = list(categories) if categories.dtype.kind in "mM" else categories.tolist()
+    encoded = [values.encoded(str(values.text(entry))) for entry in entries]
+    return np.array([*encoded, b""], bytes)
+
+
+def numbers_by_code(where: str, field: Field, categories: Array, any_is_missing: Callable[[], bool]) -> Array | None:
+    """Likewise for numbers and times. None if the categories are text, or if text is asked for."""
+    cast_kind = "" if field.dtype is None else field.dtype.kind
+    if categories.dtype.kind not in "biufcmM" or cast_kind in ("U", "S"):
+        return None
+    categories = categories.astype(values.delivered(categories.dtype))
+    if categories.dtype.kind in "mM":
+        return np.append(categories, np.array("NaT", categories.dtype))
+    if categories.dtype.kind in "biu":
+        if cast_kind != "f" and not any_is_missing():
+            return np.append(categories, np.zeros(1, categories.dtype))
+        refuse_rounding(where, field, categories)
+        categories = categories.astype(np.float64)
+    return np.append(categories, np.array(np.nan, categories.dtype))
+
+
+def refuse_rounding(where: str, field: Field, integers: Array) -> None:
+    """Raise if the float64 that missing values call for would round some of these integers."""
+    if field.dtype is not None or not integers.size:
+        return
+    if max(-int(integers.min()), int(integers.max())) > _MAX_EXACT_INTEGER:
+        raise DataError(
+            f"{where} has missing values, which come as NaN, and integers that a float would round. "
+            "Fill the missing ones in, or accept the rounding with Field(dtype='float64')."
+        )
+
+
+def slabs_of(dataset: Any, member: str | None = None) -> Iterator[Array]:
+    """Read all of a dataset, or of one member of its records, a bounded number of rows at a time."""
+    reader = dataset if member is None else dataset.fields(member)
+    if not dataset.shape:
+        yield np.asarray(reader[()])
+        return
+    rows_in_a_slab = max(1, _SLAB_BYTES * len(dataset) // max(1, dataset.nbytes))
+    for start in range(0, len(dataset), rows_in_a_slab):
+        yield reader[start : start + rows_in_a_slab]
+
+
+def has_missing_codes(dataset: Any, member: str | None = None) -> bool:
+    return any((codes < 0).any() for codes in slabs_of(dataset, member))
