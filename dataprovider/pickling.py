@@ -1,7 +1,10 @@
 """Pickles of a user's code, whose tracebacks show its file and its lines wherever it runs."""
 
+import importlib
 import io
 import linecache
+import operator
+import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -26,6 +29,28 @@ def _restore(make: Callable[..., CodeType], arguments: tuple[Any, ...], file: st
     if lines:
         linecache.cache[file] = (0, None, lines, file)
     return make(*arguments).replace(co_filename=file)
+
+
+class _Call:
+    """Is unpickled as the result of a call."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduced = (function, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def with_hdf5_plugins(code: object) -> object:
+    """Return what to pickle in place of a user's code, so that it can read the same datasets where it arrives.
+
+    Importing hdf5plugin gives HDF5 more filters. Code that relies on that never mentions the module, so its own pickle
+    would not import it.
+    """
+    if "hdf5plugin" not in sys.modules:
+        return code
+    in_order = [_Call(importlib.import_module, "hdf5plugin"), code]
+    return _Call(operator.getitem, in_order, 1)
 
 
 def dumps(value: object, **options: Any) -> bytes:

@@ -185,7 +185,8 @@ class DataProvider(GeneratorHandle):
         if functions.process_function is None:
             return self  # the actors would have nothing to do
         with sending("process_function or worker_init_function"):
-            pickled = pickling.dumps((functions.process_function, functions.worker_init_function))
+            code = (functions.process_function, functions.worker_init_function)
+            pickled = pickling.dumps(pickling.with_hdf5_plugins(code))
         self._recipe = dataclasses.replace(recipe, functions=dataclasses.replace(functions, initialise_late=True))
         for position in self._positions[:1]:
             position.prefetches = False

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,12 @@ class Recipe:
     shard: ShardOption
     config: str | None = None  # the file that it came from
     import_path: list[str] = field(default_factory=import_path)
+
+    @property
+    def has_users_code(self) -> bool:
+        """Whether the workers may run any. A source whose scan can be kept has none."""
+        in_workers = replace(self.functions, delivery_function=None)
+        return in_workers != Functions() or not all(source.scan_cached for source in self.sources)
 
     def summary(self) -> dict[str, str]:
         """What decides the rows, as text that two jobs can compare. Each consumer has its own shard."""

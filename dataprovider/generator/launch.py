@@ -31,6 +31,7 @@ from dataprovider.generator.coordinator_feed import CoordinatorFeed
 from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.generator.position import Position
 from dataprovider.memory import segment, shared_pickle
+from dataprovider.pickling import with_hdf5_plugins
 
 _BOOT = """
 import signal
@@ -81,7 +82,8 @@ class Coordinator:
                 fds.append(segment.create("startup"))
                 stack.callback(os.close, fds[-1])
                 with sending(what):
-                    shared_pickle.pack(fds[-1], value)
+                    is_code = value is not config and recipe.has_users_code
+                    shared_pickle.pack(fds[-1], with_hdf5_plugins(value) if is_code else value)
             path = list(dict.fromkeys([*recipe.import_path, *import_path(), str(Path(__file__).parents[2])]))
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, "dataprovider", json.dumps([path, life != "owned", fds])],

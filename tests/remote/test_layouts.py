@@ -228,7 +228,7 @@ def test_absolute_links_lead_to_the_longest_match(web, tmp_path):
     (tmp_path / "run1/data.h5").unlink()
     with pytest.raises(dp.DataError, match="the same file would be read for both"):
         everything(dp.H5Source(f"{web.url}/run0/all.h5", "whole"))
-    with pytest.warns(UserWarning, match="the same file would be read for both"):
+    with pytest.raises(dp.DataError, match="the same file would be read for both"):
         everything(dp.H5Source(tmp_path / "run0/all.h5", "whole"))
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 import dataprovider as dp
 from dataprovider.sources.hdf5.scanning import lookalikes
@@ -41,7 +42,8 @@ def test_a_copy_equals_a_full_scan(tmp_path_factory, kinds, fields, user_block):
     (piece,) = source.divide(source.locate()[0])
     options = dict(n_parts=piece.n_groups)
     assert source.scan(piece) == [
-        scan_part(source._files, str(path), each, source._wanted, **options) for each in piece.groups
+        replace(scan_part(source._files, str(path), name, source._wanted, **options), group_address=address)
+        for name, address in piece.groups
     ]
 
 

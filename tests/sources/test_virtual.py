@@ -66,10 +66,38 @@ def test_a_numbered_series_needs_all_its_files(tmp_path, side_by_side):
     assert_equal_to_h5py(path)
 
 
-def test_a_series_that_ends_at_a_gap_warns(tmp_path):
-    sources(tmp_path, "a0", "a2")
-    with pytest.warns(UserWarning, match=r"a1\.h5.*missing from a numbered series"):
-        assert_equal_to_h5py(numbered_series(tmp_path, "a"))
+@pytest.mark.parametrize(("numbers", "missing"), [((0, 2), 1), ((0, 1, 500), 2), ((1, 2), 0), ((), 0)])
+@pytest.mark.parametrize(("file_name", "name"), [("s_%b.h5", "x"), ("run%b/s.h5", "x"), ("s.h5", "frames/x%b")])
+def test_a_gap_in_a_numbered_series_is_refused(tmp_path, file_name, name, numbers, missing):
+    def add(number):
+        path = tmp_path / file_name.replace("%b", str(number))
+        path.parent.mkdir(exist_ok=True)
+        with h5py.File(path, "a") as file:
+            file[name.replace("%b", str(number))] = np.full((2, 3), number + 1)
+
+    plist, target = h5py.h5p.create(h5py.h5p.DATASET_CREATE), endless_space(3)
+    target.select_hyperslab((0, 0), (ENDLESS, 1), (2, 1), (2, 3))
+    plist.set_virtual(target, file_name.encode(), name.encode(), h5py.h5s.create_simple((2, 3)))
+    path = create(tmp_path / "all.vds", plist, 3)
+    for number in numbers:
+        add(number)
+    words = f"'{name}' in .*{file_name} is missing from a numbered series".replace("%b", str(missing))
+    with pytest.raises(dp.DataError, match=words):
+        everything(dp.H5Source(path, "x"))
+    if 500 not in numbers:
+        add(missing)
+        assert_equal_to_h5py(path)
+
+
+def test_a_missing_source_is_not_taken_for_its_namesake(tmp_path):
+    sources(tmp_path, "data")
+    layout = h5py.VirtualLayout((4, 3), "i8")
+    layout[:2] = h5py.VirtualSource(tmp_path / "data.h5", "x", (2, 3))
+    layout[2:] = h5py.VirtualSource(tmp_path / "gone/data.h5", "x", (2, 3))
+    with h5py.File(tmp_path / "all.vds", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    with pytest.raises(dp.DataError, match="the same file would be read for both"):
+        everything(dp.H5Source(tmp_path / "all.vds", "x"))
 
 
 def test_unlimited_sources_must_be_equally_long(tmp_path):

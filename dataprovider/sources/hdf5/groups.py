@@ -1,12 +1,19 @@
-"""The argument `groups`, and the keys that its `*` match."""
+"""The argument `groups`, the keys that its `*` match, and groups that several files lead to."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from dataprovider.errors import ConfigError, shown
+from dataprovider.files.urls import is_url
 from dataprovider.sources.field import Field
+from dataprovider.sources.source import Part
 
+GroupAddress = tuple[str, int]
+"""Where a group is stored: the real path of a file or else `THIS_FILE`, and the offset of its header there."""
+
+THIS_FILE = ""
 KEY = "{}"
 _WILDCARDS = re.compile(r"(\*\*|\*|\?|\[!?\]?[^\]]*\])")
 
@@ -18,6 +25,29 @@ def checked_groups(groups: Any) -> tuple[str, ...]:
     if not names or not all(isinstance(name, str) and name for name in names):
         raise ConfigError(f"groups must be a glob or a list of names, not {shown(groups)}.")
     return tuple(map(str, names))
+
+
+def without_linked_repeats(parts: list[Part]) -> list[Part]:
+    """Leave out each group behind an external link that is also a part by another name.
+
+    Such a group stays a part of the file that holds it, if that is listed, or else of the first that links to it.
+    """
+    if not any(part.group_address and part.group_address[0] != THIS_FILE for part in parts):
+        return parts
+    paths = {part.stamps[0].path for part in parts}
+    real_paths = {path: path if is_url(path) else os.path.realpath(path) for path in paths}
+    counted = set()
+    for part in parts:
+        if part.group_address and part.group_address[0] == THIS_FILE:
+            counted.add((real_paths[part.stamps[0].path], part.group_address[1]))
+    kept = []
+    for part in parts:
+        if part.group_address and part.group_address[0] != THIS_FILE:
+            if part.group_address in counted:
+                continue
+            counted.add(part.group_address)
+        kept.append(part)
+    return kept
 
 
 def _names_in(field: Field) -> list[str]:

@@ -2,11 +2,9 @@
 
 import errno
 import fcntl
-import fnmatch
 import os
-import posixpath
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -16,11 +14,10 @@ import h5py
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, nearest
 from dataprovider.files.access import FileAccess
-from dataprovider.files.paths import is_pattern, natural
 from dataprovider.files.remote import collector
 from dataprovider.files.stamps import Stamp
 from dataprovider.files.urls import is_url
-from dataprovider.sources.hdf5.problems import explain, why_not_opened
+from dataprovider.sources.hdf5.problems import BEING_WRITTEN, explain, why_not_opened
 from dataprovider.sources.hdf5.remote_nodes import RemoteFile
 from dataprovider.sources.hdf5.stored import Origin, decode_origins
 
@@ -45,13 +42,25 @@ def open_file(path: str, locking: bool | None = None) -> Any:
         except OSError as error:
             if locking or "lock" not in str(error) or error.errno in (errno.EAGAIN, errno.EACCES, errno.ENOENT):
                 raise
-            return h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE, locking=False)  # a file system without locks
+            file = h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE, locking=False)  # a file system without locks
     except OSError as error:
         head = partial(FileAccess().read, Stamp(path, 0, 0, 0, 0), 0, _HEAD_BYTES)
         raise DataError(f"{path} {why_not_opened(head, error)}") from None
-    with suppress(OSError, NotImplementedError):
-        fcntl.flock(file.id.get_vfd_handle(), fcntl.LOCK_UN)
+    try:
+        refuse_if_being_written(path, file)
+    except DataError:
+        file.close()  # the error's traceback would keep the writer's file open
+        raise
+    if h5py.h5f.get_obj_count(file.id) == 1:  # or else it is the lock of another opening in this process
+        with suppress(OSError, NotImplementedError):
+            fcntl.flock(file.id.get_vfd_handle(), fcntl.LOCK_UN)
     return file
+
+
+def refuse_if_being_written(path: str, node: Any) -> None:
+    """Raise if this process has opened the file of a group or dataset for writing. HDF5 then shares that opening."""
+    if h5py.h5i.get_file_id(node.id).get_intent() & h5py.h5f.ACC_RDWR:
+        raise DataError(f"{path} {BEING_WRITTEN}")
 
 
 class OpenFiles:
@@ -175,52 +184,10 @@ def names_near(file: Any, name: str) -> list[str]:
     return names
 
 
-def match_groups(files: OpenFiles, path: str, patterns: Sequence[str]) -> list[str]:
-    """The groups and datasets that `patterns` name. A plain name must exist; a glob may match nothing."""
-    file, found = files.file(path), []
-    for pattern in patterns:
-        if is_pattern(pattern) and child(file, pattern) is None:
-            found += sorted(set(_walk(file, "", pattern.strip("/").split("/"), ())), key=natural)
-        else:
-            found.append(pattern.strip("/") or "/")
-    for name in found:
-        if not name.isascii() and name != name.encode(errors="replace").decode():
-            raise DataError(f"{path}: the name {name!a} is not valid UTF-8. Rename it, or leave it out of groups.")
-    return _without_aliases(file, list(dict.fromkeys(found)))
-
-
-def _without_aliases(file: Any, names: list[str]) -> list[str]:
-    """A soft link to another match, such as `latest`, would count its rows twice."""
-    targets: dict[str, str] = {}
-    links = file.id.links
-    for name in names:
-        with suppress(KeyError, OSError, RuntimeError, ValueError):
-            if links.get_info(name.encode()).type == h5py.h5l.TYPE_SOFT:
-                target = links.get_val(name.encode()).decode(errors="surrogateescape")
-                targets[name] = posixpath.normpath(posixpath.join("/", posixpath.dirname(name), target)).lstrip("/")
-    matched = set(names) - targets.keys()
-    return [name for name in names if targets.get(name) not in matched]
-
-
-def names_in(group: Any) -> list[str]:
-    """h5py would give a name that is not UTF-8 as bytes."""
-    names: list[bytes] = []
-    group.id.links.iterate(names.append)
-    return [name.decode(errors="surrogateescape") for name in names]
-
-
-def _walk(group: Any, prefix: str, steps: list[str], above: tuple[Any, ...]) -> Iterator[str]:
-    step, rest = steps[0], steps[1:]
-    if step == "**":
-        yield from _walk(group, prefix, rest or ["*"], above)
-        names, rest = names_in(group), steps
-    else:
-        names = [step] if step in group else [name for name in names_in(group) if fnmatch.fnmatchcase(name, step)]
-    for name in names:
-        if not rest:
-            yield prefix + name
-        elif isinstance(inner := child(group, name), h5py.Group) and inner not in above:  # links can form a cycle
-            yield from _walk(inner, f"{prefix}{name}/", rest, (*above, group))
+def address_of(node: Any) -> int:
+    """Return where the header of a group or dataset lies in the file that holds it. All its names share that."""
+    address: int = h5py.h5g.get_objinfo(node.id).objno[0]  # h5o.get_info would read a dataset's whole index
+    return address
 
 
 def child(group: Any, name: str) -> Any:

@@ -17,15 +17,17 @@ _OTHER_FORMATS = {
 }
 _LIMITS = {errno.ENOMEM: "Is ulimit -v too low?", errno.EMFILE: "Raise ulimit -n."}
 
+BEING_WRITTEN = (
+    "is still open for writing, perhaps in SWMR mode. Rows that change cannot be shuffled, so close it there first, or "
+    "read a copy."
+)
+
 
 def why_not_opened(head: Callable[[], bytes | memoryview], error: OSError) -> str:
     """The rest of a sentence about the file. `head` gives its first bytes."""
     text = str(error)
-    if error.errno == errno.EAGAIN or "already open for write" in text:
-        return (
-            "is still open for writing, perhaps in SWMR mode. Rows that change cannot be shuffled, so close it there "
-            "first, or read a copy. If its writer crashed, `h5clear -s` resets the mark, but data may be missing."
-        )
+    if error.errno == errno.EAGAIN or "already open for write" in text or "SWMR write access" in text:
+        return f"{BEING_WRITTEN} If its writer crashed, `h5clear -s` resets the mark, but data may be missing."
     if "truncated file" in text:
         return f"is truncated: it is shorter than its header says. Copy or download it again. ({text})"
     if "signature not found" in text:

@@ -16,7 +16,14 @@ from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sources import masks, values
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5 import given_labels
-from dataprovider.sources.hdf5.groups import check_keys, checked_groups, has_key, with_keys_of
+from dataprovider.sources.hdf5.groups import (
+    GroupAddress,
+    check_keys,
+    checked_groups,
+    has_key,
+    with_keys_of,
+    without_linked_repeats,
+)
 from dataprovider.sources.labels import ClassName, Labels
 from dataprovider.sources.source import Part
 from dataprovider.sources.split import shares_of
@@ -39,7 +46,7 @@ class Piece(NamedTuple):
     """What one process scans at a time."""
 
     paths: tuple[str, ...]  # a file, followed by its parallel files
-    groups: Sequence[str | None]
+    groups: Sequence[tuple[str | None, GroupAddress | None]]
     n_groups: int  # in the whole file
 
 
@@ -177,11 +184,13 @@ class H5Source(StoredSource):
 
     def divide(self, item: tuple[str, ...]) -> list[Piece]:
         if self.groups is None:
-            return [Piece(item, [None], 1)]
-        from dataprovider.sources.hdf5.open_files import match_groups
+            return [Piece(item, [(None, None)], 1)]
+        from dataprovider.sources.hdf5.group_matches import match_groups, refuse_if_it_has_data
 
         with self._files.confirmed():
-            groups = match_groups(self._files, item[0], self.groups)
+            groups = list(match_groups(self._files, item[0], self.groups).items())
+            if not groups:
+                refuse_if_it_has_data(self._files, item[0], self.groups)
         step = _REMOTE_GROUPS_AT_A_TIME if is_url(item[0]) else max(_GROUPS_AT_A_TIME, len(groups) // _MAX_PIECES)
         return [Piece(item, groups[start : start + step], len(groups)) for start in range(0, len(groups), step)]
 
@@ -190,16 +199,19 @@ class H5Source(StoredSource):
         from dataprovider.sources.hdf5.reading.filters import load_plugins
         from dataprovider.sources.hdf5.scanning.lookalikes import Lookalikes
 
+        if not self.scan_cached:
+            load_plugins()  # a user's function may read any dataset
         path, *others = item.paths
         parallel, wanted = dict(zip(self._parallel(), others, strict=True)), self._wanted
         n_parts, keyed = self._resources.n_files * item.n_groups, any(map(has_key, self._every_field))
         files, parts, errors = self._files, [], list[DataProviderError]()
         groups = Lookalikes(files, path, wanted, n_parts)
-        for group in item.groups:
+        for group, address in item.groups:
             for_group = with_keys_of(group, self.groups or ()) if keyed and group else None
             try:
                 with files.confirmed():
                     part = groups.scan(group, for_group, parallel)
+                part.group_address = address
                 parts.append(part)
             except DataProviderError as error:
                 errors.append(error)
@@ -221,6 +233,7 @@ class H5Source(StoredSource):
     def join(self, parts: list[Part]) -> list[Part]:
         from dataprovider.sources.hdf5.series import concatenated
 
+        parts = without_linked_repeats(parts)
         if isinstance(self.label, np.ndarray):
             parts = given_labels.from_array(self.label, parts)
         if self.concatenate and len(parts) > 1 and any(part.n_rows for part in parts):
@@ -241,11 +254,10 @@ class H5Source(StoredSource):
 
     def _node(self, name: str, part: Part) -> Any:
         """The file or group of a part, or of one member of a series, ready for a user's function to read."""
-        from dataprovider.sources.hdf5.reading.boxes import load_filters
+        from dataprovider.sources.hdf5.reading.filters import load_plugins
 
         self._access.expect(part.stamps if not part.members or name == part.members[0][0] else ())
-        for origin in self._files.origins(part.key).values():
-            load_filters(next(origin.datasets(), None))
+        load_plugins()
         known = {stamp.path for stamp in part.stamps} if "::" in name else {name}
         path = next(each for each in itertools.accumulate(name.split("::"), "{}::{}".format) if each in known)
         file, group = self._files.file(path), name[len(path) + 2 :]

@@ -47,6 +47,7 @@ class StoredDataset(Struct, array_like=True, gc=False):
     raw: bool = False  # `dtype` stands for bytes that HDF5 would convert, so it cannot be asked for them
     alias: bool = False  # `dtype` and `shape` are another view of the bytes that h5py gives
     heap_base: int = 0  # of a raw one: the offset from which its references count
+    linked_address: int = 0  # of one behind an external link: its header in `holder`, where `name` means nothing
 
     @property
     def nbytes(self) -> int:

@@ -7,11 +7,13 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import DataError
 from dataprovider.files import stamps
 from dataprovider.plan.ranges import edges_of, expand, split_by
+from dataprovider.sources import records
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import flat, missing_values, varying
 from dataprovider.sources.hdf5.reading.rows import read_kept, read_kept_box
@@ -38,10 +40,18 @@ def read_rows(files: OpenFiles, origin: Origin, rows: Rows | range, out: Array) 
     elif origin.mask is not None:
         missing_values.read_masked(origin, out, lambda plain, target: read_rows(files, plain, rows, target))
     elif origin.repeated:
-        key = origin.dataset.holder, origin.dataset.name, origin.kept, origin.packing, out.dtype, out.shape[1:]
+        key = _key_of_constant(origin, out)
         out[...] = files.remembered(key, lambda: _read_whole(files, origin, np.empty_like(out[:1])))
     else:
         _converted(origin, out, lambda plain: read_kept(files, origin, rows, plain))
+
+
+def _key_of_constant(origin: Origin, out: Array) -> object:
+    """Return all that decides a constant's values. Files that link to one dataset share its key."""
+    stored = origin.dataset
+    assert stored is not None
+    conversion = records.encode(replace(origin, dataset=None))
+    return stored.holder, stored.linked_address or stored.name, conversion, out.dtype, out.shape[1:]
 
 
 def _read_whole(files: OpenFiles, origin: Origin, out: Array) -> Array:

@@ -51,7 +51,6 @@ def _of_netcdf(dataset: Any) -> Iterator[tuple[str, Meaning]]:
 def doubts_of(subjects: Mapping[str, FoundField]) -> Iterator[tuple[str, str]]:
     unpacked_by_user = _with_their_scale(subjects)
     for found in subjects.values():
-        yield from (doubt for each in found.examined for doubt in each.doubts)
         for term in _plain_terms(found):
             if _looks_unpacked(term) and term.stored.name not in unpacked_by_user and names.packing_of(term.dataset):
                 yield term.where, _PACKED

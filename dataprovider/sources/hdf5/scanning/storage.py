@@ -17,7 +17,7 @@ from dataprovider.files.access import FileAccess
 from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import KIB, format_size
 from dataprovider.sources.hdf5 import remote_nodes
-from dataprovider.sources.hdf5.open_files import OpenFiles, find
+from dataprovider.sources.hdf5.open_files import OpenFiles, address_of, find, refuse_if_being_written
 from dataprovider.sources.hdf5.reading import filters
 from dataprovider.sources.hdf5.scanning import addresses, placeholders, raw_records, virtual
 from dataprovider.sources.hdf5.stored import Filter, StoredDataset, chunk_grid
@@ -41,7 +41,6 @@ class Examined(Struct):
     sparse: bool = False  # far more is declared than the files hold
     raw: StoredDataset | None = None  # of a type that varies in length; see `raw_records`
     absent: list[str] = []  # as in `Part`
-    doubts: list[tuple[str, str]] = []
 
 
 class Examiner:
@@ -91,6 +90,9 @@ class Examiner:
         space = (0,) if space is None else space
         stored = StoredDataset(path, name, dtype.base, (*space, *dtype.shape), len(space), "h5py", holder)
         stored.pipeline = _pipeline(plist)
+        if holder != stamp:
+            refuse_if_being_written(holder.path, dataset)
+            stored.linked_address = address_of(dataset)
 
         found = Examined(stored, [stamp, holder])
         if mappings:
@@ -126,7 +128,6 @@ class Examiner:
         stored, sources = found.stored, [self.examine(*each) for each in mappings.sources]
         found.stamps += [each for source in sources for each in source.stamps]
         found.absent = [*mappings.absent, *(each for source in sources for each in source.absent)]
-        found.doubts = [*mappings.doubts, *(each for source in sources for each in source.doubts)]
         stored.pipeline = tuple({each: None for source in sources for each in source.stored.pipeline})
         numbered = mappings.numbered  # the order of such a dataset is cut without regard to its sources' chunks
         alike = (each.stored.chunks for each in sources if len(each.stored.shape) == len(stored.shape) and not numbered)

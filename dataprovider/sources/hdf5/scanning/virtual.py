@@ -4,9 +4,11 @@ A mapping may be *unlimited*: it goes on as far as its source does, or over sour
 then takes the dataset's length from the sources that it happens to be able to open, so that is worked out here too.
 """
 
+import glob
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +23,7 @@ from dataprovider.sources.hdf5.open_files import OpenFiles, child, find
 SourceName = tuple[str, str]
 """A file, and a dataset in it."""
 
-_LOOKED_BEYOND_A_GAP = 16  # numbers
+_LOOKED_BEYOND_A_GAP = 16  # numbers that are tried one by one, where the files cannot be listed
 
 
 class Mapping(NamedTuple):
@@ -41,7 +43,6 @@ class Mappings(NamedTuple):
     pieces: tuple[tuple[int, int, int], ...]  # as in `StoredDataset`; none unless the sources' rows make up all of it
     numbered: bool
     absent: list[str]  # the files that would make a numbered series longer
-    doubts: list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,7 @@ class _Sources:
         self._files, self._where, self._dataset, self._own_path = files, where, dataset, own_path
         self._known: dict[SourceName, tuple[int, tuple[int, ...], bool]] = {}  # number, shape, whether of the same type
         self._absent: list[str] = []
-        self._moved: dict[str, str] = {}  # the absolute path that each file was taken for
-        self._doubts: list[tuple[str, str]] = []
+        self._taken_for: dict[str, str] = {}  # the absolute path that each file was taken for
 
     def mappings(self) -> Mappings:
         stored = self._dataset.virtual_sources()
@@ -120,7 +120,7 @@ class _Sources:
         runs = [self._check(mapping, shape) for mapping in found]
         bounds = [(*_bounds(each.target), self._known[each.source][0]) for each in found]
         numbered = any(slab and not _unlimited(each.src_space) for each, slab in zip(stored, slabs, strict=True))
-        return Mappings(shape, list(self._known), bounds, _pieces(runs, shape), numbered, self._absent, self._doubts)
+        return Mappings(shape, list(self._known), bounds, _pieces(runs, shape), numbered, self._absent)
 
     def _shape(
         self, declared: tuple[int, ...], found: list[Mapping], ends: list[tuple[_Slab, int, SourceName]]
@@ -136,18 +136,42 @@ class _Sources:
         return tuple(shape)
 
     def _numbered(self, file_name: str, name: str) -> Iterator[SourceName]:
-        """A series ends at its first gap."""
+        """Yield the sources of a series. HDF5 ends it at the first missing one, and would drop all that follow."""
         for number in itertools.count():
             if not self._exists(source := self._resolve(file_name, name, number)):
                 break
             yield source
-        self._absent += [source[0]] if not self._files.access.exists(source[0]) else []
-        later = range(number + 1, number + 1 + _LOOKED_BEYOND_A_GAP)
-        if not number or any(self._exists(self._resolve(file_name, name, each)) for each in later):
-            text = (
-                "it is missing from a numbered series, so the virtual dataset ends there. Put it back to get the rest."
+        later_numbers = set(range(number + 1, number + 1 + _LOOKED_BEYOND_A_GAP))
+        later_numbers.update(listed for listed in self._listed_numbers(file_name, name, number) if listed > number)
+        later = [self._resolve(file_name, name, later_number) for later_number in sorted(later_numbers)]
+        if number == 0 or any(map(self._exists, later)):
+            raise DataError(
+                f"{self._about(source)} is missing from a numbered series. HDF5 would end the dataset there. Put the "
+                "source back, or read the other sources themselves."
             )
-            self._doubts.append((f"{source[0]}: {source[1]!r}", text))
+        watched = [source] if urls.is_url(source[0]) else [source, *later]  # each look at a URL is a request
+        self._absent += [path for path, _ in watched if not self._files.access.exists(path)]
+
+    def _listed_numbers(self, file_name: str, name: str, n_found: int) -> set[int]:
+        """Return the numbers in the names of the files or datasets that lie beside the last source of a series."""
+        if not n_found:
+            return set()
+        path, _ = self._resolve(file_name, name, n_found - 1)
+        if "%b" not in file_name:
+            group = child(self._files.file(path), name.partition("%b")[0].rpartition("/")[0] or "/")
+            names = [str(key) for key in group or ()]
+            pattern = name
+        elif urls.is_url(path):
+            return set()
+        else:
+            steps = file_name.split("/")
+            depth = next(depth for depth, step in enumerate(steps) if "%b" in step)
+            folder = Path(path, *[".."] * (len(steps) - depth))  # the one that has the numbered names
+            names = glob.glob("*", root_dir=os.path.normpath(folder))
+            pattern = file_name
+        start = pattern.partition("%b")[0].rpartition("/")[2].replace("%%", "%")
+        matches = [re.match(re.escape(start) + "([0-9]+)", listed) for listed in names]
+        return {int(match[1]) for match in matches if match}
 
     def _resolve(self, file_name: str, name: str, number: int = 0) -> SourceName:
         file_name, name = (
@@ -157,20 +181,19 @@ class _Sources:
             path = self._files.access.linked(self._own_path, file_name)
         else:
             path = _virtual_file(file_name, self._own_path)
-        if os.path.isabs(file_name) and path != file_name:
-            self._note_moved(os.path.normpath(file_name), path)
+        if os.path.isabs(file_name):
+            self._refuse_namesakes(os.path.normpath(file_name), path)
         return path, name
 
-    def _note_moved(self, stored: str, path: str) -> None:
+    def _refuse_namesakes(self, stored: str, path: str) -> None:
         """A source that is not where it was is looked for by its name, which two of them may share."""
-        if (other := self._moved.setdefault(path, stored)) == stored:
-            return
-        text = f"its sources {other} and {stored} are not there, and the same file would be read for both: {path}."
-        cure = "Put them back in their folders, or write the virtual dataset with relative paths."
-        if urls.is_url(path):
-            raise DataError(f"{self._where} is virtual, but {text} {cure}")
-        if not any(where == self._where for where, _ in self._doubts):
-            self._doubts.append((self._where, f"{text} {cure}"))
+        other = self._taken_for.setdefault(path, stored)
+        if other != stored and os.path.realpath(other) != os.path.realpath(stored):
+            raise DataError(
+                f"{self._where} is virtual, but its sources {other} and {stored} are not both there, and the same file "
+                f"would be read for both: {path}. Put them back in their folders, or write the virtual dataset with "
+                "relative paths."
+            )
 
     def _exists(self, source: SourceName) -> bool:
         return self._files.access.exists(source[0]) and child(self._files.file(source[0]), source[1]) is not None

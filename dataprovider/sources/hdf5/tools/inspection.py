@@ -131,7 +131,6 @@ def _warnings(stored: StoredDataset) -> list[str]:
 
 
 def _notes(dataset: Any, examined: storage.Examined) -> Iterator[str]:
-    yield from (text for _, text in examined.doubts)
     if names.packing_of(dataset):
         yield "It is packed with scale_factor or add_offset. Field(unpack=True) applies them."
     if unwritten := _unwritten_share(dataset, examined.stored):

@@ -11,7 +11,8 @@ import numpy as np
 
 from dataprovider.array_types import Array
 from dataprovider.sources.field import Field
-from dataprovider.sources.hdf5.open_files import OpenFiles, match_groups
+from dataprovider.sources.hdf5.group_matches import match_groups
+from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.tools import outline
 from dataprovider.sources.hdf5.tools.choices import Choice, Place, Survey, named, surveys_of
 from dataprovider.sources.hdf5.tools.outline import Tree
