@@ -72,10 +72,11 @@ def read_values(node, field):
         np.add.at(dense, (rows, node["indices"][...]), node["data"][...])
         return dense
     values = node[...]
-    if not field.get("unpack"):
+    if field.get("unpack") is False or "scale_factor" not in node.attrs:
         return values
     exact = values.astype("f8") * node.attrs["scale_factor"] + node.attrs["add_offset"]
-    return np.where(values == node.attrs["_FillValue"], np.nan, exact).astype(field.get("dtype", "f4"))
+    smallest = "f4" if values.itemsize <= 2 else "f8"
+    return np.where(values == node.attrs["_FillValue"], np.nan, exact).astype(field.get("dtype", smallest))
 
 
 def cut_rows(group, field):

@@ -162,11 +162,13 @@ def draw_field(random, names, dataset, beside):
     castable = element.kind in "biuf" or isinstance(h5py.check_vlen_dtype(element), np.dtype)
     castable |= dataset.kind == "flat compound" and field["columns"] is None
     if dataset.kind == "packed" and not one_in(random, 4):
-        field |= dict(unpack=True, dtype=pick(random, None, "f8"))
+        field |= dict(unpack=pick(random, None, True), dtype=pick(random, None, "f8"))
     elif dataset.kind in ("fixed string", "text", "categorical"):
         field["dtype"] = bytes if one_in(random, 3) and not beside else None
     elif castable and one_in(random, 3):
         field["dtype"] = pick(random, "f8", "f4", "i8", "i2")
+    if dataset.kind == "packed":
+        field.setdefault("unpack", False)
     varies = element.hasobject or dataset.kind == "flat"
     if dataset.kind == "flat":
         field |= pick(random, *({key: f"{names[0]}_{name}"} for key, name in BOUNDS))

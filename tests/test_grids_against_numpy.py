@@ -31,7 +31,7 @@ def draw_field(random, name, axes, row_shape):
         field["pad"] = pick(random, "edge", "zero")
     if row_shape and one_in(random, 3):
         field["columns"] = pick(random, 1, [1, 0], [-1])
-    return field | pick(random, {}, {}, dict(dtype="f8"), dict(unpack=True))
+    return field | pick(random, *[dict(unpack=False)] * 2, dict(unpack=False, dtype="f8"), {})
 
 
 def draw_case(random):
@@ -72,14 +72,15 @@ def write_file(case, path, lengths, rng):
             values = random_values(rng, np.dtype(dtype), (*lengths[: len(axes)], *row_shape))
             stored = np.ascontiguousarray(np.moveaxis(values, range(len(axes)), axes))
             LAYOUTS[rng.choice(case["layouts"])](file, name, stored, axes[0], rng)
-            file[name].attrs["add_offset"] = rng.random()
+            file[name].attrs.update(add_offset=rng.random(), _FillValue=7)
         file["label"], file["keep"] = rng.integers(3, size=lengths[: case["label_rank"]]), rng.random(lengths) < 0.7
         file["constant"] = rng.random(2)
     with h5py.File(path) as file:
         found = {name: file[name][...] for name in ("label", "keep", "constant")}
         for name, (axes, *_) in case["datasets"].items():
             found[name] = np.moveaxis(file[name][...], axes, range(len(axes)))
-            found[f"unpacked {name}"] = (found[name].astype("f8") + file[name].attrs["add_offset"]).astype("f4")
+            exact = np.where(found[name] == 7, np.nan, found[name].astype("f8") + file[name].attrs["add_offset"])
+            found[f"unpacked {name}"] = exact.astype("f4" if found[name].itemsize <= 2 else "f8")
     return found
 
 
@@ -98,7 +99,10 @@ def reached(field, start):
 
 def sample_of(field, data, start):
     """The sample and its mask."""
-    values, per_axis = data[("unpacked " if field.get("unpack") else "") + field["dataset"]], reached(field, start)
+    values, per_axis = (
+        data[("unpacked " if field.get("unpack", True) else "") + field["dataset"]],
+        reached(field, start),
+    )
     rank, dtype = len(per_axis), field.get("dtype", values.dtype.newbyteorder("="))
     box = values[np.ix_(*(rows.clip(0, n - 1) for (rows, _), n in zip(per_axis, values.shape, strict=False)))]
     insides = [(rows >= 0) & (rows < n) for (rows, _), n in zip(per_axis, values.shape, strict=False)]

@@ -10,6 +10,7 @@ from msgspec.structs import astuple
 from dataprovider import machine
 from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.catalog.classes import Classes
+from dataprovider.catalog.gaps import without_crossings
 from dataprovider.catalog.selection import Stretches, splits_of
 from dataprovider.errors import ConfigError, DataError
 from dataprovider.plan.layout import cut_blocks
@@ -136,7 +137,8 @@ class PartTable:
         table = table[table[:, 1] < table[:, 2]]
         if self._class_of_row is None:
             table = table[self._class_of_part[table[:, 0]] != _LEFT_OUT]
-        indices, starts, stops = table[np.argsort(table[:, 0], kind="stable")].T
+        table = table[np.argsort(table[:, 0], kind="stable")]
+        indices, starts, stops = without_crossings(table, self.parts).T
         origins = self.first_row + self._part_of.edges[indices]
 
         by_row = self._class_of_row is not None and (n_classes is not None or (self._class_of_row == _LEFT_OUT).any())

@@ -14,13 +14,14 @@ from dataprovider.catalog import schema
 from dataprovider.catalog.catalog import Catalog, Found
 from dataprovider.catalog.classes import match_names
 from dataprovider.catalog.contents import Overlay
+from dataprovider.catalog.open_types import with_types_settled
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.parallel import Progress, run_all
 from dataprovider.catalog.scan_cache import ScanCache
 from dataprovider.comm.messages import Traffic
 from dataprovider.errors import DataProviderError, WorkerError, blame, combined
 from dataprovider.files.resources import Resources
-from dataprovider.sources import disagreement
+from dataprovider.sources import disagreement, times
 from dataprovider.sources.field import Field
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import LiveSource, Part, Source
@@ -97,7 +98,10 @@ class Scan:
         self._resources.n_files = len(items)
         started = time.monotonic()
         by_source: dict[int, list[Part]] = {number: [] for number in numbers}
-        for (number, _), own in zip(items, self._scan_items(items, cache), strict=True):
+        scanned = self._scan_items(items, cache)
+        if not self._errors:
+            scanned = with_types_settled(scanned)
+        for (number, _), own in zip(items, scanned, strict=True):
             by_source[number] += own
 
         source_of, parts = list[int](), list[Part]()
@@ -110,6 +114,7 @@ class Scan:
                 parts += joined
         _share_what_is_equal(parts)
         faults = _label_faults(parts, {}) if check_labels else []
+        faults += times.conflicts((part.name, part.time_units) for part in parts)
         if errors := self._errors + faults + schema.conflicts(parts) + disagreement.conflicts(parts):
             raise combined(errors)
         cache.save(time.monotonic() - started)

@@ -16,7 +16,7 @@ from dataprovider.sources.stored import Reach
 
 Ragged = Literal["pad", "list", "concat"]
 UNSET: Any = "unset"  # MATLAB files must say which axis they mean, so the default must differ from 0
-_DEFAULTS = {"sample_axis": UNSET, "offset": 0, "step": 1, "unpack": False}
+_DEFAULTS = {"sample_axis": UNSET, "offset": 0, "step": 1}
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -42,7 +42,9 @@ class Field:
         row_splits: Cut rows from a flat array: a dataset of N + 1 boundaries, or `f(h5py file or group)` that gives
             those, or (N, 2) starts and stops.
         row_lengths: The same, from a dataset of N lengths.
-        unpack: Apply netCDF's `scale_factor` and `add_offset`, and turn missing values into NaN.
+        unpack: By default, a variable with netCDF's `scale_factor` or `add_offset`, and a float variable that can
+            have missing values, comes as the netCDF4 library gives it, with NaN where a value is missing. True does
+            that for plain integers too. False gives the stored numbers.
     """
 
     dataset: str | tuple[str, ...]
@@ -58,7 +60,7 @@ class Field:
     ragged: Ragged | None
     row_splits: str | Callable[[Any], Any] | None
     row_lengths: str | None
-    unpack: bool
+    unpack: bool | None
 
     def __init__(
         self,
@@ -76,7 +78,7 @@ class Field:
         ragged: Ragged | None = None,
         row_splits: str | Callable[[Any], Any] | None = None,
         row_lengths: str | None = None,
-        unpack: bool = False,
+        unpack: bool | None = None,
     ) -> None:
         names = _one_or_more(dataset, str)
         chosen = None if columns is None else _one_or_more(columns, str) or _one_or_more(columns, numbers.Integral)
@@ -129,7 +131,7 @@ class Field:
                 "a name or a function",
             ),
             "row_lengths": (isinstance(self.row_lengths, str | None), "a name"),
-            "unpack": (isinstance(self.unpack, bool), "True or False"),
+            "unpack": (isinstance(self.unpack, bool | None), "True or False"),
         }
         bad = ((name, wanted) for name, (holds, wanted) in rules.items() if not holds)
         return next((f"{name} must be {wanted}, not {shown((vars(self) | given)[name])}" for name, wanted in bad), None)

@@ -27,7 +27,8 @@ from dataprovider.sources.grid import Grid
 from dataprovider.sources.labels import ClassName, Labels, read_keys, read_labels
 from dataprovider.sources.meaning import Meaning
 from dataprovider.sources.split import Split, checked_split
-from dataprovider.sources.stored import Storage
+from dataprovider.sources.stored import Openness, Storage
+from dataprovider.sources.times import Times, TimeUnits
 from dataprovider.sources.values import MASKED, as_array, has_masked_values
 from dataprovider.text import printable
 
@@ -86,10 +87,11 @@ class Part(Struct, array_like=True, gc=False):
     stride: int = 1  # only its multiples are samples
     grid: Grid | None = None  # if there is one, `n_rows` counts its samples
     members: tuple[tuple[str, int], ...] = ()  # of a series of files: the name and the first stored row of each
-    times: tuple[str, float, float, float] | None = (
-        None  # of its rows: the units, the first, the last, the longest step
-    )
+    times: Times | None = None  # of its stored rows, for a series to compare with those of its neighbours
     split_keys: Labels | None = None  # each row's value of the field that `split_by` names
+    time_units: tuple[TimeUnits, ...] = ()  # of its fields that hold times
+    gaps: tuple[int, ...] = ()  # the stored rows that come right after a gap in time, which no sample may cross
+    open_types: dict[str, Openness] = {}  # the fields whose type may still be made to agree with other parts
 
 
 class Source(ABC):

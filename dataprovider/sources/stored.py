@@ -33,6 +33,15 @@ Access = Literal["in place", "by row", "by block", "by part", "direct"]
 """
 
 
+Openness = Literal["unpacked", "partly absent", "absent"]
+"""Why one part cannot tell the type of a field by itself.
+
+- unpacked: other parts may be packed so that they need wider floats.
+- partly absent: it lacks some of the datasets or columns whose common type the field has.
+- absent: it lacks them all, and so does not know the field's shape either.
+"""
+
+
 class StoredArray(Struct, frozen=True, array_like=True):
     """What the rows of one stored array are like, and what it takes to get them. Like parts share one."""
 
@@ -44,6 +53,7 @@ class StoredArray(Struct, frozen=True, array_like=True):
     constant: bool = False  # one row stands for all of its part's
     axes: tuple[int, ...] = ()  # on a grid: where the sample axes lie among those of a row
     short: tuple[int, ...] = (0,)  # on each sample axis, how much shorter it is than its part
+    computed: bool = False  # its values are worked out as they are read, in whichever type is asked for
 
     @property
     def nbytes(self) -> int:

@@ -56,16 +56,6 @@ def test_integer_class_names_out_of_order():
     everything(sources(1, 2), make_class_index=True)
 
 
-def test_packed_values_that_are_only_cast(tmp_path):
-    for number in range(5):
-        with h5py.File(write(tmp_path / f"{number}.nc", t=np.ones(4, "i2")), "a") as file:
-            file["t"].attrs.update(scale_factor=[0.1], add_offset=[270.0 + number])
-    assert re.search("and 2 more: .*unpack=True", warning_of(dp.H5Source(tmp_path, dp.Field("t", dtype="f4"))))
-    assert "scales of 't'" in warning_of(dp.H5Source(tmp_path, "t"))
-    everything(dp.H5Source(tmp_path, [dp.Field("t", dtype="f4"), dp.Field("t", attribute="add_offset")]))
-    assert "scale_factor" in cli("inspect", tmp_path / "0.nc").stdout
-
-
 def test_inspect_tells_of_rows_that_were_never_written(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", (1000, 8), "f4", chunks=(10, 8))[:400] = 1

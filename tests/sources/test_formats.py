@@ -96,12 +96,12 @@ def test_pandas_text(tmp_path):
         everything(dp.H5Source(tmp_path / "fixed.h5", "df"))
 
 
-def test_a_missing_day_is_told(tmp_path):
+def test_no_window_crosses_a_missing_day(tmp_path):
     for day in (1, 2, 4):
         times = pd.date_range(f"2020-01-0{day}", periods=4, freq="6h")
-        xarray.Dataset({"t": ("time", np.zeros(4))}, {"time": times}).to_netcdf(tmp_path / f"{day}.nc")
-    with pytest.warns(UserWarning, match=r"4\.nc.*gap"):
-        everything(dp.H5Source(tmp_path, dp.Field("t", window=2), concatenate=True))
+        xarray.Dataset({"t": ("time", np.full(4, day))}, {"time": times}).to_netcdf(tmp_path / f"{day}.nc")
+    windows = everything(dp.H5Source(tmp_path, dp.Field("t", window=2), concatenate=True)).t.tolist()
+    assert windows == [[1, 1]] * 3 + [[1, 2]] + [[2, 2]] * 3 + [[4, 4]] * 3
 
 
 def test_the_config_for_each_format(tmp_path, suggested):
@@ -151,7 +151,7 @@ def test_netcdf_files_that_disagree(tmp_path):
         xarray.Dataset({"v": variable}).to_netcdf(tmp_path / f"{name}.nc")
     with pytest.raises(dp.DataError, match=r"b\.nc: the dimensions .*a\.nc"):
         everything(dp.H5Source(tmp_path / "[ab].nc", "v"))
-    with pytest.warns(UserWarning, match="days since 2001"):
+    with pytest.raises(dp.DataError, match="days since 2001"):
         assert len(everything(dp.H5Source(tmp_path / "[ac].nc", "v")).v) == 4
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.errors import DataError, combined
-from dataprovider.sources import disagreement, records
+from dataprovider.sources import disagreement, records, times
 from dataprovider.sources.hdf5.scanning import sampling, tiles
 from dataprovider.sources.hdf5.scanning.parts import Wanted
 from dataprovider.sources.hdf5.stored import Member, Origin, decode_origins
@@ -18,11 +18,6 @@ from dataprovider.sources.source import FieldInfo, Part
 from dataprovider.sources.stored import Access, Storage, StoredArray, StoredLayout, decode_layout
 
 _TINY_CONSTANT = 64  # bytes; a file's constant of this size is cached for each of its rows
-_GAP = 1.5  # times the longest step within the files; months differ by less
-_NOT_IN_STEP = (
-    "its times do not go on from those of the file before it, so windows cross a gap or an overlap. Files come in "
-    "natural order; list them in the right one, or give each unbroken series a source of its own."
-)
 
 
 def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
@@ -34,6 +29,7 @@ def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
     problems = [
         DataError(problem) for pair in zip(own, layouts, strict=True) for problem in _misfits(*pair, first, layouts[0])
     ]
+    problems += times.conflicts((part.name, part.time_units) for part in own)
     if errors := [*problems, *disagreement.conflicts(own)]:
         raise combined(errors)
 
@@ -50,7 +46,8 @@ def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
             [(keys, _n_entries(part, wanted.split_by)) for part in own if (keys := part.split_keys)]
         ),
         meanings=first.meanings,
-        doubts=(*(doubt for part in own for doubt in part.doubts), *_breaks_in_time(own)),
+        time_units=tuple({units: None for part in own for units in part.time_units}),
+        gaps=_gaps_in_time(filled),
         reach=first.reach,
         stride=first.stride,
         members=tuple((part.name, start) for part, start in zip(parts, edges, strict=False)),
@@ -105,17 +102,12 @@ def _widest(infos: Sequence[FieldInfo]) -> FieldInfo:
     return max(infos, key=lambda info: info.dtype.itemsize)
 
 
-def _breaks_in_time(parts: Sequence[Part]) -> Iterator[tuple[str, str]]:
-    pairs = [
-        (a.times, b.times, b.name)
-        for a, b in itertools.pairwise(parts)
-        if a.times and b.times and a.times[0] == b.times[0]
-    ]
-    steps = [after[1] - before[2] for before, after, _ in pairs]
-    usual = max((part.times[3] for part in parts if part.times), default=0) or (float(np.median(steps)) if steps else 0)
-    yield from (
-        (name, _NOT_IN_STEP) for (_, _, name), step in zip(pairs, steps, strict=True) if not 0 < step <= _GAP * usual
-    )
+def _gaps_in_time(filled: list[tuple[Part, int]]) -> tuple[int, ...]:
+    """Return the rows of the series that come right after a gap, within a file or between two."""
+    gaps = [start + row for part, start in filled for row in part.gaps]
+    for place in times.gaps_between([(part.name, part.times) for part, _ in filled]):
+        gaps.append(filled[place][1])
+    return tuple(sorted(gaps))
 
 
 def _add_storage(

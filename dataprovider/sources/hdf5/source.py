@@ -132,9 +132,7 @@ class H5Source(StoredSource):
         from dataprovider.sources.hdf5.scanning.parts import Wanted
 
         label, split_by = (each if isinstance(each, Field) else None for each in (self.label, self.split_by))
-        return Wanted(
-            fields=self.fields, label=label, split_by=split_by, stride=self.stride, in_series=self.concatenate
-        )
+        return Wanted(fields=self.fields, label=label, split_by=split_by, stride=self.stride)
 
     def _parallel(self) -> list[Field]:
         return [field for field in dict.fromkeys(self._every_field) if field.file]

@@ -11,6 +11,7 @@ from dataprovider.array_types import Rows
 from dataprovider.files.contiguous import Contiguous
 from dataprovider.files.stamps import Stamp
 from dataprovider.sources import records
+from dataprovider.sources.packing import Packing
 from dataprovider.sources.stored import StoredLayout
 
 FORMAT = 1
@@ -70,15 +71,6 @@ class StoredDataset(Struct, array_like=True, gc=False):
 def chunk_grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> list[int]:
     """How many chunks lie along each axis of `shape`."""
     return [-(-length // span) for length, span in zip(shape, chunks, strict=False)]
-
-
-class Packing(Struct, frozen=True, array_like=True):
-    """netCDF's way to store floats as small integers."""
-
-    scale: float
-    offset: float
-    missing: tuple[float, ...]  # stored values that stand for NaN
-    unsigned: bool  # signed integers in the file are meant as unsigned ones
 
 
 class TextCoding(Struct, frozen=True, array_like=True):

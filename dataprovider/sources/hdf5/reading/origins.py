@@ -17,12 +17,10 @@ from dataprovider.sources import records
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import flat, missing_values, varying
 from dataprovider.sources.hdf5.reading.rows import read_kept, read_kept_box
-from dataprovider.sources.hdf5.stored import Flat, Member, Origin, Packing
+from dataprovider.sources.hdf5.stored import Flat, Member, Origin
 from dataprovider.sources.stored import Box, StoredLayout
 from dataprovider.sources.stored_source import FlatRows, fill_views
 from dataprovider.sources.values import decoded
-
-_UNPACKED_AT_A_TIME = 1 << 15  # values, which as doubles stay in the CPU's cache
 
 
 def read_rows(files: OpenFiles, origin: Origin, rows: Rows | range, out: Array) -> None:
@@ -167,7 +165,7 @@ def _converted(origin: Origin, out: Array, read: Callable[[Array], None]) -> Non
     plain = np.empty(out.shape, dtype if origin.member is None else [(origin.member, dtype[origin.member])])
     read(plain)
     if origin.packing:
-        _unpack(plain.reshape(-1), origin.packing, out.reshape(-1))
+        origin.packing.unpack(plain.reshape(-1), out.reshape(-1))
     elif origin.text:
         out[...] = missing_values.as_pandas_text(plain if origin.member is None else plain[origin.member], origin.text)
     elif origin.categories is not None:
@@ -178,16 +176,3 @@ def _converted(origin: Origin, out: Array, read: Callable[[Array], None]) -> Non
                 f"{len(origin.categories) - 1:,} categories. Write the file again."
             )
         out[...] = origin.categories[codes]
-
-
-def _unpack(stored: Array, packing: Packing, out: Array) -> None:
-    numbers = stored.view(stored.dtype.str.replace("i", "u")) if packing.unsigned else stored
-    with np.errstate(over="ignore"):  # a fill value may be beyond the range of `out`
-        for start in range(0, len(out), _UNPACKED_AT_A_TIME):
-            own = slice(start, start + _UNPACKED_AT_A_TIME)
-            exact = numbers[own].astype(np.float64)
-            exact *= packing.scale
-            exact += packing.offset
-            for missing in packing.missing:
-                exact[stored[own] == missing] = np.nan
-            out[own] = exact

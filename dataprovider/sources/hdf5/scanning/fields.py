@@ -18,7 +18,7 @@ from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
 from dataprovider.sources.hdf5.scanning.terms import FoundTerm, has_names, places_of, terms_of
 from dataprovider.sources.hdf5.stored import FORMAT, FORMAT_ATTRIBUTE, SHAPE_ATTRIBUTE
 from dataprovider.sources.source import BYTES, TEXT, FieldInfo
-from dataprovider.sources.stored import View
+from dataprovider.sources.stored import Openness, View
 
 
 class FoundField(Struct):
@@ -45,6 +45,18 @@ class FoundField(Struct):
     @property
     def axis(self) -> int | None:
         return self.axes[0] if self.axes else None
+
+    @property
+    def packed_terms(self) -> list[FoundTerm]:
+        """Those of its terms, and of its flat arrays, that are unpacked."""
+        inner_terms = [term for inner in self.inner.values() for term in inner.terms]
+        return [term for term in self.terms + inner_terms if term.packing]
+
+    @property
+    def openness(self) -> Openness | None:
+        if self.field.dtype is None and self.packed_terms:
+            return "unpacked"
+        return None
 
     @property
     def examined(self) -> list[Examined]:
@@ -164,12 +176,13 @@ def _typed_although_empty(found: FoundField) -> FoundField:
 
 def _sparse(examiner: Examiner, field: Field, path: str, name: str, node: Any, shape: tuple[int, int]) -> FoundField:
     where, (n_rows, n_columns) = f"{path}: {name!r}", shape
-    plain = Field(field.dataset, columns=field.columns, dtype=field.dtype)._with(file=field.file)
+    plain = Field(field.dataset, columns=field.columns, dtype=field.dtype)
+    plain = plain._with(file=field.file, unpack=field.unpack)
     if not isinstance(field.dataset, str) or field not in (plain, plain._with(sample_axis=0)):
         raise ConfigError(f"{where} is a sparse matrix, whose rows are its samples. It takes only columns and dtype.")
     inner = {
-        own: find_field(examiner, Field(stored), path, name)
-        for own, stored in (("values", "data"), ("indices", "indices"))
+        "values": find_field(examiner, Field("data", unpack=field.unpack), path, name),
+        "indices": find_field(examiner, Field("indices", unpack=False), path, name),
     }
     inner = {own: found if found.lengths[0] else _typed_although_empty(found) for own, found in inner.items()}
     n_values = min(found.lengths[0] for found in inner.values())

@@ -115,6 +115,4 @@ def _copy(model: _Model, name: str, seen: list[_Seen]) -> Part:
         key=records.encode(origins),
         checksum=checksum_of([each.examined for each in seen]),
         storage=Storage(model.part.storage.layout, extents, {}),
-        doubts=(),
-        times=None,
     )

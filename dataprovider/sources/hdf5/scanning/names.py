@@ -8,14 +8,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dataprovider.sources import values
+from dataprovider.sources import packing, values
 from dataprovider.sources.hdf5.open_files import child
 from dataprovider.sources.hdf5.scanning import cells, pickles
 
 _PANDAS_BLOCK = re.compile(r"(block\d+)_values")
-PACKING = ("scale_factor", "add_offset")
 # All that the scan looks for on a dataset, or in its path, to learn what its numbers mean.
-_TELLING_ATTRIBUTES: tuple[str, ...] = (*PACKING, "units", "DIMENSION_LIST", "categories", "flag_meanings")
+_TELLING_ATTRIBUTES: tuple[str, ...] = (*packing.ATTRIBUTES, "units", "DIMENSION_LIST", "categories", "flag_meanings")
 _TELLING_ATTRIBUTES += ("MATLAB_empty", "value_type", "NAME")  # of datasets that only stand in for something
 _TELLING_PATH = re.compile(r"(^|/)(codes|table|X|raw\.X|obs|var|matrix|block\d+_values|layers/[^/]+)$")
 LOOM_GENES = "genes"
@@ -108,17 +107,3 @@ def dimensions_of(dataset: Any) -> list[str]:
     except (RuntimeError, OSError, KeyError, IndexError, TypeError):
         return []
     return found if len(set(found)) == len(found) and not any("phony_dim" in name for name in found) else []
-
-
-def packing_of(dataset: Any) -> tuple[float, float] | None:
-    """netCDF's scale and offset, unless they change nothing."""
-    if not h5py.h5a.get_num_attrs(dataset.id):
-        return None
-    given = [
-        np.ravel(default if (value := attribute(dataset, name)) is None else value)
-        for name, default in zip(PACKING, (1, 0), strict=True)
-    ]
-    if not all(each.size == 1 and each.dtype.kind in "iuf" for each in given):
-        return None
-    scale, offset = (float(each[0]) for each in given)
-    return None if (scale, offset) == (1, 0) else (scale, offset)

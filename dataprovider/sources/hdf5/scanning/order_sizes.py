@@ -1,5 +1,6 @@
 """The sizes by which the order cuts a part into blocks. Saved states depend on them, so they must never change."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import varying
 from dataprovider.sources.hdf5.scanning.fields import FoundField
+from dataprovider.sources.hdf5.scanning.row_types import row_type
 from dataprovider.sources.hdf5.scanning.stored_arrays import varying_origin
 
 _BOUNDARY_BYTES = 4
@@ -17,16 +19,31 @@ _SIZE_SAMPLE = 16  # rows that give the size of a field whose rows vary
 def row_bytes(files: OpenFiles, found: FoundField, n_rows: int) -> int:
     """Of a sample as it is delivered, and so with its window. Text counts its characters."""
     if found.bounds and n_rows:  # as it is stored, which for a sparse matrix is far less
-        value_bytes = sum(each.info.nbytes for each in found.inner.values())
+        value_bytes = sum(_counted_bytes(each) for each in found.inner.values())
         return int(found.bounds.lengths.mean() * value_bytes) + _BOUNDARY_BYTES
     if not found.info.varies or not n_rows:
-        return found.info.nbytes
+        return _counted_bytes(found)
     sample = np.unique(np.linspace(0, n_rows - 1, _SIZE_SAMPLE).astype(np.int64))
     rows = varying.read_varying(files, varying_origin(found), sample)
     sizes = [
         len(row) if isinstance(row, str) else row.size * (found.info.dtype.itemsize or row.itemsize) for row in rows
     ]
     return sum(sizes) // len(rows)
+
+
+def _counted_bytes(found: FoundField) -> int:
+    """Return the bytes of a sample of one shape. An unpacked value counts as its `Packing` says."""
+    if found.field.dtype is not None or not any(term.packing for term in found.terms):
+        return found.info.nbytes
+    types = []
+    for term in found.terms:
+        if not term.packing:
+            types.append(row_type(term.where, term.plain_field, term.dtype, term.stored.row_shape(*found.axes))[0])
+        elif found.field.unpack:
+            types.append(np.dtype(f"f{term.packing.order_itemsize}"))
+        else:
+            types.append(term.stored.dtype)
+    return math.prod(found.info.shape) * np.result_type(*types).itemsize
 
 
 def least_block_rows(fields: Sequence[FoundField], stride: int) -> int:

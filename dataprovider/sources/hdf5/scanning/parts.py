@@ -1,22 +1,26 @@
 """One file or group as a part: its fields, its stored arrays, its samples and its labels."""
 
+import itertools
+import posixpath
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from dataprovider import machine
-from dataprovider.errors import DataError, DataProviderError, combined
+from dataprovider.errors import ConfigError, DataError, DataProviderError, combined
 from dataprovider.sizes import MIB, TIB, format_size
 from dataprovider.sources import records
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
-from dataprovider.sources.hdf5.scanning import labels, meanings, order_sizes, sampling, storage, tiles, value_sizes
+from dataprovider.sources.hdf5.scanning import cf, labels, meanings, order_sizes, sampling, storage, tiles, value_sizes
 from dataprovider.sources.hdf5.scanning.fields import FoundField, find_field
 from dataprovider.sources.hdf5.scanning.stored_arrays import SMALL_CONSTANT, Extent, StoredArrays, mask_of
+from dataprovider.sources.packing import SCALING_ATTRIBUTES
 from dataprovider.sources.source import FieldInfo, Part
 from dataprovider.sources.stored import Storage, View
+from dataprovider.sources.times import TimeUnits
 
 # A file that holds next to nothing is believed up to here.
 _MAX_SPARSE_ROWS, _MAX_SPARSE_BYTES, _MAX_SPARSE_LABELS = 1 << 32, 4 * TIB, 1 << 27
@@ -33,7 +37,6 @@ class Wanted:
     label: Field | None = None
     split_by: Field | None = None
     stride: int | tuple[int, ...] = 1
-    in_series: bool = False
 
     @property
     def every_field(self) -> list[Field]:
@@ -76,6 +79,7 @@ def scan_part(
             errors.append(error)
     if errors:
         raise combined(errors)
+    _refuse_unpacking_twice(found.values())
 
     extent, starts = sampling.extent_of(name, list(found.values()))
     n_rows = extent.lengths[0] if all(extent.lengths) else 0
@@ -103,9 +107,48 @@ def scan_part(
         part.labels = labels.labels_of(examiner, part, found[label], parallel.get(label, path), group)
     if wanted.split_by:
         part.split_keys = labels.keys_of(files, part, found[wanted.split_by])
-    part.meanings, part.doubts = meanings.meanings_of(subjects), tuple(meanings.doubts_of(subjects))
-    part.times = meanings.times_of(list(outputs.values())) if wanted.in_series else None
+    part.meanings = meanings.meanings_of(subjects)
+    part.open_types = {output: each.openness for output, each in outputs.items() if each.openness}
+    part.time_units = _time_units(subjects)
+    if part.reach != (0, 0):
+        _add_times(part, list(outputs.values()))
     return part
+
+
+def _time_units(subjects: Mapping[str, FoundField]) -> tuple[TimeUnits, ...]:
+    """Whoever asks for the stored numbers of times takes care of their units."""
+    all_units = []
+    for subject, found in subjects.items():
+        if found.field.unpack is False:
+            continue
+        terms = found.inner["values"].terms if found.inner else found.terms
+        for dataset_name, term in zip(found.field.datasets, terms, strict=False):
+            name = subject if len(terms) == 1 else f"{subject} ({posixpath.basename(dataset_name)})"
+            if units := cf.time_units_of(name, term.dataset):
+                all_units.append(units)
+    return tuple(all_units)
+
+
+def _add_times(part: Part, fields: list[FoundField]) -> None:
+    """Note the times along the first sample axis, from the first dataset that has a time coordinate there."""
+    for found in fields:
+        for term in found.terms if found.axes else ():
+            if times := cf.times_along(term.dataset, found.axes[0]):
+                part.times, part.gaps = times
+                return
+
+
+def _refuse_unpacking_twice(fields: Iterable[FoundField]) -> None:
+    """A program that asks for a dataset's scale is likely to apply it, which the default has done already."""
+    fields = list(fields)
+    scales = [found.field for found in fields if found.field.attribute in SCALING_ATTRIBUTES]
+    for scale, found in itertools.product(scales, fields):
+        is_same_dataset = scale.dataset in found.field.datasets and scale.file == found.field.file
+        if is_same_dataset and found.field.unpack is None and found.packed_terms:
+            raise ConfigError(
+                f"{found.packed_terms[0].where} comes unpacked, and another field has its {scale.attribute}. To apply "
+                "that yourself, give the dataset Field(unpack=False). Otherwise give it Field(unpack=True)."
+            )
 
 
 def chunks_to_list(n_parts: int) -> int:

@@ -125,6 +125,7 @@ class StoredArrays:
         is_converted = term.is_converted
         array = StoredArray(term.dtype if is_converted else stored.dtype, shape, "fixed", "direct", kept, repeated)
         array = replace(array, access=self._access(name, origin, is_converted), short=self._extent.short(found))
+        array = replace(array, computed=term.packing is not None)
         if boxes:
             array = replace(array, rows="grid", axes=axes)
         elif shape and all(_is_only_ragged(use) for use in uses):  # then parts of any shape are alike

@@ -1,6 +1,5 @@
 """The datasets behind one name of a field. Most names are a dataset; some are a group, by a format's convention."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +13,10 @@ from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest, some
 from dataprovider.sources.field import UNSET, Field
 from dataprovider.sources.hdf5.open_files import child
-from dataprovider.sources.hdf5.scanning import categories, cells, frames, names
+from dataprovider.sources.hdf5.scanning import categories, cells, cf, frames, names
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
-from dataprovider.sources.hdf5.stored import Packing, StoredDataset, TextCoding
+from dataprovider.sources.hdf5.stored import StoredDataset, TextCoding
+from dataprovider.sources.packing import Packing, as_unsigned, is_unsigned
 
 
 class FoundTerm(Struct):
@@ -61,7 +61,7 @@ class FoundTerm(Struct):
     def dtype(self) -> np.dtype[Any]:
         """Of the stored array, which has its values unpacked and its codes named."""
         if self.packing:
-            return np.dtype(np.float32) if self.field.dtype is None else self.field.dtype
+            return self.packing.dtype
         if self.values_by_code is not None:
             return self.values_by_code.dtype
         dtype = self.stored.dtype if self.member is None else self.stored.dtype[self.member]
@@ -148,10 +148,10 @@ def _of_dataset(examiner: Examiner, field: Field, path: str, name: str, dataset:
     if has_names(field) and not stored.dtype.names and (named := names.columns_of(dataset)):
         _need_rows_across(term.where, field, names.named_axis(named[0]))
         term.field, term.by_name = field._with(columns=places_of(term.where, field, named[1])), True
-    if field.unpack:
-        if stored.dtype.kind not in "iuf":
-            raise ConfigError(f"{term.where} has the type {stored.dtype}, and only numbers can be unpacked.")
-        term.packing = _packing(term.where, dataset, stored.dtype)
+    attributes = cf.packing_attributes(dataset)
+    term.packing = cf.packing_of(term.where, field, dataset, attributes)
+    if not term.packing and field.unpack is None and is_unsigned(stored.dtype, attributes):
+        term.stored = _seen_as(stored, as_unsigned(stored.dtype))
     return term
 
 
@@ -259,23 +259,3 @@ def _wanted_columns(where: str, field: Field, frame: frames.Frame) -> list[tuple
                 "its fixed format so. Save the frame with format='table', or leave that column out."
             )
     return wanted
-
-
-def _packing(where: str, dataset: Any, dtype: np.dtype[Any]) -> Packing:
-    def numbers(name: str) -> Array:
-        found = np.ravel(() if (value := names.attribute(dataset, name)) is None else value)
-        if found.dtype.kind not in "iuf" or (found.size > 1 and name != "missing_value"):
-            raise DataError(f"{where} has {name}={found.tolist()}, which is not a number, so it cannot be unpacked.")
-        return found
-
-    scale, offset = (
-        float(next(iter(numbers(name)), usual)) for name, usual in (("scale_factor", 1), ("add_offset", 0))
-    )
-    missing = [each for name in ("_FillValue", "missing_value") for each in numbers(name).tolist()]
-    unsigned = dtype.kind == "i" and str(names.attribute(dataset, "_Unsigned")).lower() == "true"
-    with np.errstate(over="ignore"):
-        if dtype.kind == "f":
-            missing = np.array(missing, dtype).tolist()
-        elif unsigned:
-            missing = [each - (each > np.iinfo(dtype).max) * 256**dtype.itemsize for each in missing]
-    return Packing(scale, offset, tuple(float(each) for each in set(missing) if not math.isnan(each)), unsigned)

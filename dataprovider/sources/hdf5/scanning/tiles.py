@@ -7,7 +7,7 @@ best, so they are only as large as it takes to keep that waste down.
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,9 +47,18 @@ def grid_of(
                 for axis, *reaches in zip(array.axes, *(view.reaches for view in views), strict=True)
             )
             dtype, row = array.kept_row
-            arrays.append(_Array(dtype.itemsize * math.prod(row), axes))
+            arrays.append(_Array(_counted_itemsize(origins[name], dtype) * math.prod(row), axes))
     tile, row_bytes = _choose(tuple(arrays), shape, on_stride) if all(on_stride) else ((1,) * len(shape), 1)
     return Grid(shape, tuple(each.start for each in on_stride), strides, tuple(map(len, on_stride)), tile), row_bytes
+
+
+def _counted_itemsize(origin: Origin, dtype: np.dtype[Any]) -> int:
+    """Return the bytes of one value of a stored array. An unpacked value counts as its `Packing` says."""
+    if origin.packing:
+        return origin.packing.order_itemsize
+    if any(member.origin.packing for member in origin.series):
+        return max(_counted_itemsize(member.origin, member.dtype) for member in origin.series)
+    return dtype.itemsize
 
 
 @lru_cache(1024)

@@ -14,6 +14,7 @@ from dataprovider.sources.hdf5.scanning.storage import Examiner
 from dataprovider.sources.hdf5.tools import outline
 from dataprovider.sources.hdf5.tools.choices import Choice, Survey, named, surveys_of
 from dataprovider.sources.hdf5.tools.outline import Tree
+from dataprovider.sources.packing import SCALING_ATTRIBUTES
 
 _SPARSE = {"data", "indices", "indptr"}
 
@@ -99,7 +100,7 @@ def _of_netcdf(file: Any, surveys: list[Survey]) -> list[Choice]:
         if "DIMENSION_LIST" not in dataset.attrs or survey.name.endswith(("_bnds", "_bounds")):
             continue
         has_gaps = dataset.dtype.kind == "f" and any(key in dataset.attrs for key in ("_FillValue", "missing_value"))
-        is_packed = any(key in dataset.attrs for key in names.PACKING)
+        is_packed = any(key in dataset.attrs for key in SCALING_ATTRIBUTES)
         options: dict[str, Any] = {"unpack": True} if is_packed or has_gaps else {}
         options |= {"dtype": "float64"} if has_gaps and dataset.dtype.itemsize == 8 else {}
         for axis, scales in enumerate(dataset.dims):

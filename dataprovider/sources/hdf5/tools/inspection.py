@@ -16,10 +16,11 @@ from dataprovider.sizes import GIB, KIB, MIB, format_size
 from dataprovider.sources.hdf5 import open_files, remote_nodes
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import filters
-from dataprovider.sources.hdf5.scanning import names, storage
+from dataprovider.sources.hdf5.scanning import storage
 from dataprovider.sources.hdf5.source import is_hdf5
 from dataprovider.sources.hdf5.stored import StoredDataset, chunk_grid
 from dataprovider.sources.hdf5.tools import outline
+from dataprovider.sources.packing import SCALING_ATTRIBUTES
 
 _ROUTES = {"map": "memory map", "chunks": "direct decoding", "pieces": "its sources", "h5py": "h5py"}
 _REPACK = "`dataprovider pack` rewrites it with chunks that suit shuffling."
@@ -131,8 +132,8 @@ def _warnings(stored: StoredDataset) -> list[str]:
 
 
 def _notes(dataset: Any, examined: storage.Examined) -> Iterator[str]:
-    if names.packing_of(dataset):
-        yield "It is packed with scale_factor or add_offset. Field(unpack=True) applies them."
+    if any(name in dataset.attrs for name in SCALING_ATTRIBUTES):
+        yield "It is packed with scale_factor or add_offset, and comes unpacked unless a Field has unpack=False."
     if unwritten := _unwritten_share(dataset, examined.stored):
         rows = f"about {round(unwritten * examined.stored.shape[0]):,} of its {examined.stored.shape[0]:,} rows"
         yield f"{unwritten:.1%} of it, {rows}, was never written, and comes as fill values. Filter such rows out."

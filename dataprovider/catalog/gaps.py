@@ -1,0 +1,62 @@
+"""Leave out the samples that would reach across a gap in time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dataprovider.array_types import Rows
+from dataprovider.errors import DataError
+from dataprovider.plan.ranges import expand
+from dataprovider.sources.source import Part
+
+
+def without_crossings(runs: Rows, parts: Sequence[Part]) -> Rows:
+    """Cut the samples that cross a gap out of some runs of samples.
+
+    Args:
+        runs: As (runs, 3): a part's number, and a start and a stop among its samples. They are sorted by all three.
+
+    Returns:
+        The runs that are left, in the same form.
+    """
+    pieces = []
+    n_done = 0
+    for number, part in enumerate(parts):
+        if not part.gaps:
+            continue
+        first, last = runs[:, 0].searchsorted([number, number + 1])
+        left = _intersection(runs[first:last, 1:], _unbroken_runs(part))
+        pieces += [runs[n_done:first], np.insert(left, 0, number, axis=1)]
+        n_done = last
+    if not pieces:
+        return runs
+    runs_left = np.concatenate([*pieces, runs[n_done:]])
+    if len(runs) and not len(runs_left):
+        name = next(part.name for part in parts if part.gaps)
+        raise DataError(
+            f"Every sample of {name} would cross a gap in its times. Use a shorter window or offset, or check that no "
+            "file is missing, and that the files are listed in the order of their times."
+        )
+    return runs_left
+
+
+def _unbroken_runs(part: Part) -> Rows:
+    """Return the samples whose stored rows all lie between two gaps, as sorted (runs, 2) starts and stops."""
+    gaps = np.array(part.gaps, np.int64)
+    length = part.grid.shape[0] if part.grid else part.n_rows
+    starts = np.append(0, gaps - min(0, part.reach[0]))
+    stops = np.append(gaps - max(0, part.reach[1]), length)
+    runs = np.stack([starts, stops], axis=1)
+    if part.grid:
+        runs = np.concatenate([part.grid.runs(start, stop) for start, stop in runs.tolist()])
+    runs = runs[runs[:, 0] < runs[:, 1]]
+    return runs[np.argsort(runs[:, 0])]
+
+
+def _intersection(runs: Rows, others: Rows) -> Rows:
+    """All three are (runs, 2) starts and stops, which are sorted and do not overlap."""
+    firsts = others[:, 1].searchsorted(runs[:, 0], "right")
+    counts = others[:, 0].searchsorted(runs[:, 1]) - firsts
+    met = others[expand(firsts, counts)]
+    meeting = runs.repeat(counts, axis=0)
+    return np.stack([np.maximum(meeting[:, 0], met[:, 0]), np.minimum(meeting[:, 1], met[:, 1])], axis=1)

@@ -1,0 +1,85 @@
+"""Where an HDF5 file keeps what the CF conventions need: a variable's attributes, and its time coordinate."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dataprovider.sources import clocks, packing, times
+from dataprovider.sources.field import Field
+from dataprovider.sources.hdf5.scanning import names
+
+
+def packing_attributes(dataset: Any) -> dict[str, Any]:
+    """Return those of a dataset's attributes that tell how to unpack it."""
+    if not h5py.h5a.get_num_attrs(dataset.id):
+        return {}
+    attributes = {name: names.attribute(dataset, name) for name in packing.ATTRIBUTES}
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def packing_of(where: str, field: Field, dataset: Any, attributes: dict[str, Any]) -> packing.Packing | None:
+    """Return how `field` unpacks a dataset that has these `packing_attributes`."""
+    dtype = dataset.dtype.base
+    fill_value = None
+    # Older netCDF files can be told only by their fill value. Each of their variables has its dimensions.
+    if dataset.dtype.kind == "f" and h5py.h5a.exists(dataset.id, b"DIMENSION_LIST"):
+        fill_value = dataset.fillvalue
+    return packing.packing_of(where, field, dtype, attributes, fill_value)
+
+
+def time_units_of(subject: str, dataset: Any) -> times.TimeUnits | None:
+    """Return what the numbers of a dataset count, if they are times or durations."""
+    if not h5py.h5a.get_num_attrs(dataset.id):
+        return None
+    variable = _bounded_by(dataset) or dataset
+    return times.units_of(subject, _text(variable, "units"), _text(variable, "calendar"))
+
+
+def times_along(dataset: Any, axis: int) -> tuple[times.Times, tuple[int, ...]] | None:
+    """Look at the time coordinate of one axis of a dataset, if it has one. The result is that of `times.look_at`."""
+    for coordinate in _coordinates(dataset, axis):
+        clock = clocks.clock_of(_text(coordinate, "units"), _text(coordinate, "calendar"))
+        if clock is None or coordinate.dtype.kind not in "iuf" or coordinate.ndim != 1 or not coordinate.size:
+            continue
+        numbers = coordinate[: dataset.shape[axis]]
+        where = f"{coordinate.file.filename}: {coordinate.name!r}"
+        if how := packing_of(where, Field(coordinate.name), coordinate, packing_attributes(coordinate)):
+            unpacked = np.empty(len(numbers))
+            how.unpack(numbers, unpacked)
+            numbers = unpacked
+        return times.look_at(clock, numbers)
+    return None
+
+
+def _text(dataset: Any, name: str) -> str | None:
+    """netCDF stores a text attribute as one string, or as an array of one."""
+    value = names.attribute(dataset, name)
+    if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "SO":
+        return names.as_names(value)[0]
+    return value if isinstance(value, str) else None
+
+
+def _coordinates(dataset: Any, axis: int) -> Iterator[Any]:
+    if axis >= dataset.ndim or not h5py.h5a.get_num_attrs(dataset.id):
+        return
+    if dataset.is_scale and axis == 0:
+        yield dataset
+    elif h5py.h5a.exists(dataset.id, b"DIMENSION_LIST"):
+        try:
+            scales = dataset.dims[axis].values()
+        except (RuntimeError, OSError, KeyError, ValueError):
+            return  # a dataset that was copied without its coordinates still refers to them
+        yield from scales
+
+
+def _bounded_by(dataset: Any) -> Any:
+    """A variable of bounds, such as `time_bnds`, counts in the units of the coordinate that names it."""
+    if dataset.ndim != 2 or dataset.shape[1] != 2 or h5py.h5a.exists(dataset.id, b"units"):
+        return None
+    own_name = dataset.name.rpartition("/")[2]
+    for coordinate in _coordinates(dataset, 0):
+        if _text(coordinate, "bounds") == own_name:
+            return coordinate
+    return None
