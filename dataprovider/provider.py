@@ -18,7 +18,7 @@ from dataprovider.config import launcher, options, specifications, toml
 from dataprovider.config.recipe import Recipe
 from dataprovider.errors import ConfigError, shown, some
 from dataprovider.files.paths import PathLike
-from dataprovider.generator import display
+from dataprovider.generator import display, running_providers
 from dataprovider.generator.coordinator_feed import CoordinatorFeed
 from dataprovider.generator.feed import Feed
 from dataprovider.generator.handle import UNKNOWN, GeneratorHandle
@@ -52,7 +52,7 @@ class DataProvider(GeneratorHandle):
         shuffle_window: int | str = "auto",
         drop_last: bool = False,
         class_weights: Mapping[Any, float] | Literal["balanced"] | None = None,
-        class_index_map: Mapping[Any, int | None] | None = None,
+        class_index_map: Mapping[Any, int | None] | Sequence[Any] | None = None,
         epoch_size: int | None = None,
         wrap_examples: bool = True,
         max_batches: int | None = None,
@@ -119,6 +119,7 @@ class DataProvider(GeneratorHandle):
                     position = Position(open_feed, shard, keep_alive=self._coordinator, prefetches=not is_for_ray)
                     self._positions.append(position)
                     self._handles.append(GeneratorHandle(self._positions[-1], self._delivery))
+                running_providers.add(self, self._positions[0].info, self._recipe)
                 for text in self._positions[0].info.warnings if is_first_start else ():
                     warn(text)
             except BaseException:
@@ -146,6 +147,7 @@ class DataProvider(GeneratorHandle):
 
     def _stop(self, wait_for_writers: bool) -> None:
         coordinator, self._coordinator, self._running = self._coordinator, None, False
+        running_providers.remove(self)
         try:
             for position in self._positions:
                 position.close("The provider has been stopped. Use it inside its `with` block, or call start() again.")

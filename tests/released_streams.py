@@ -101,7 +101,7 @@ def windows_casts_and_columns(folder):
         file_with(folder, f"{number}.h5", x=dict(data=TABLE[number::3], chunks=(16, 5), compression="gzip"))
     fields = {"past": dp.Field("x", window=4, offset=-3, pad="edge"), "next": dp.Field("x", offset=2, columns=[3, 1])}
     fields["wide"] = dp.Field("x", columns=0, dtype="f8")
-    return dict(sources=dp.H5Source(folder / "*.h5", fields, split=(0.1, 0.9)), **SMALL)
+    return dict(sources=dp.H5Source(folder / "*.h5", fields, split=(0.1, 0.9), split_by="row"), **SMALL)
 
 
 def a_store_beside_files(folder):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from dataprovider.catalog.selection import split_masks
+from dataprovider.catalog.selection import splits_of
 from dataprovider.plan.stream import Detour, Stream
 from tests import released_streams
 from tests.plan.world import World, batches
@@ -44,7 +44,7 @@ def digests():
         order = World(**world).follow(stream)
         found[name] = digest(batch for epoch in (0, 1, 1000) for batch in batches(order, epoch))
     source = dp.ArraySource({"x": [0]}, split=(0.2, 0.7))
-    found["split"] = digest(split_masks(source, [dp.Part("", rows, {}) for rows in (3000, 5000)]))
+    found["split"] = digest(splits_of([source], [dp.Part("", rows, {}) for rows in (3000, 5000)], [0, 0]))
     process = lambda batch, rng: {"seed": np.uint64(rng.bit_generator.seed_seq.entropy)}  # noqa: E731
     found["seeds"] = digest(
         seed for (seed,) in dp.DataProvider(dp.ArraySource({"x": [0, 1]}), batch_size=1, process_function=process)
@@ -56,7 +56,6 @@ def test_the_order_is_pinned():
     assert digests() == json.loads((STORED / "order.json").read_text())
 
 
-@pytest.mark.filterwarnings("ignore:The samples of .* overlap", "ignore:The class 1 has")
 @pytest.mark.parametrize("name", released_streams.CASES)
 def test_whole_streams_are_pinned(name, tmp_path):
     """A case whose order was corrected has a second digest, and keeps the first after an older state."""

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 from dataprovider.array_types import Mask
 from dataprovider.catalog import doubts, schema
-from dataprovider.catalog.classes import Classes, find_classes
+from dataprovider.catalog.class_indices import number_classes
 from dataprovider.catalog.contents import Contents, Overlay
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.part_table import PartTable
 from dataprovider.catalog.placement.choice import place
+from dataprovider.catalog.shared_rows import refuse_rows_in_two_classes
 from dataprovider.comm.messages import Traffic
 from dataprovider.errors import ConfigError, DataError, combined, some
 from dataprovider.sources import disagreement
-from dataprovider.sources.labels import ClassName, NoClass
 from dataprovider.sources.source import LiveSource, Part, Source
 
 
@@ -27,21 +27,6 @@ class Found:
     traffic: Traffic = field(default_factory=Traffic)
 
 
-def classes_of(sources: Sequence[Source], found: Found, options: CatalogOptions) -> Classes:
-    labelled = [(part.labels, found.filters.get(number)) for number, part in enumerate(found.parts) if part.labels]
-    labels = {name for own, _ in labelled for name in own.names if not isinstance(name, NoClass)}
-    kept = {name for own, mask in labelled for name in own.among(mask)} if found.filters else labels
-    filtered_out = labels - kept - {source.class_name for source in sources}
-    mentions: list[tuple[Sequence[ClassName], bool]] = []
-    for source in sources:
-        if source.class_name is not None:
-            mentions.append(([source.class_name], False))
-        elif source.label is not None and labels:
-            mentions.append((list(labels), True))
-            labels = set()
-    return find_classes(mentions, options.class_index_map, filtered_out)
-
-
 class Catalog:
     """The parts that never change, the classes, the fields that a batch adds, and the way to each field's bytes.
 
@@ -52,7 +37,8 @@ class Catalog:
     """
 
     def __init__(self, sources: Sequence[Source], found: Found, options: CatalogOptions, memory: int) -> None:
-        self.options, self.classes = options, classes_of(sources, found, options)
+        self.options = options
+        self.classes = number_classes(sources, found.parts, found.filters, options)
         self.live = [number for number, source in enumerate(sources) if isinstance(source, LiveSource)]
         self.seeded = any(source.seeded for source in sources)
         self.has_urls, self.scan_traffic = any(source._has_urls for source in sources), found.traffic
@@ -70,6 +56,9 @@ class Catalog:
         about_labels = list(doubts.of_missing_labels(found.parts))  # before the table takes the labels over
         self._weighted = options.class_weights is not None
         self.fixed = PartTable(sources, parts, source_of, self.classes, weighted=self._weighted, filters=found.filters)
+        refuse_rows_in_two_classes(sources, self.fixed, self.classes)
+        if about_labels and not self.live and not any(map(len, self.fixed.samples)):
+            raise DataError(f"No rows are left. {about_labels[0]}")
         self._one_of_each_kind = list({id(part.fields): part for part in parts if part.n_rows}.values())
         self.at_start = self.contents(self.overlay(sources, (), found.parts[n_fixed:]))
         self.n_rows = self.at_start.rules.n_rows
@@ -77,9 +66,7 @@ class Catalog:
         self.warnings = [
             *about_labels,
             *doubts.of_parts(found.parts),
-            *dict.fromkeys(text for source in sources for text in source.doubts()),
             *disagreement.doubts(found.parts),
-            *doubts.of_classes(self.classes, options, delivered=bool({"class_index", "one_hot"} & set(self.extras))),
             *doubts.of_order(self.at_start, self.placement, options, self.row_bytes),
         ]
 

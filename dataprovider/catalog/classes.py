@@ -1,26 +1,27 @@
-"""The classes of a provider: their indices and their weights."""
+"""The classes of a provider, and their weights."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from dataprovider.errors import ConfigError, nearest, some
-from dataprovider.sources.labels import ClassName
+from dataprovider.sources.class_names import ClassName
 
 T = TypeVar("T")
-
-_MAX_CLASSES = 1 << 24
 
 
 @dataclass(frozen=True)
 class Classes:
-    """A class has a *place* in `names`, and an index that batches show. Several places may share an index."""
+    """A class has a *place* in `names`, and an index that batches show. Several places may share an index.
 
-    names: list[ClassName]  # that the data or the sources mention
+    The order of a weighted stream depends on the places, and never on the indices.
+    """
+
+    names: list[ClassName]  # that the rows or the sources mention
     indices: list[int]
     by_index: list[ClassName | None]
     left_out: frozenset[ClassName] = frozenset()  # these are no classes, and their rows no samples
-    absent: frozenset[ClassName] = frozenset()  # those of them that the data does not mention
+    counts_by_place: bool = True  # whether the indices of all but integer labels just count the places
 
     def match(self, given: Mapping[ClassName, T], option: str) -> dict[int, T]:
         """`given`, keyed by place in `names`. Classes that only `class_index_map` knows are left out."""
@@ -31,7 +32,7 @@ class Classes:
 def match_names(
     given: Mapping[ClassName, T], names: Sequence[ClassName], option: str, also_known: Iterable[ClassName]
 ) -> dict[int, T]:
-    places, known = _lookup((name, place) for place, name in enumerate(names)), set(map(str, also_known))
+    places, known = lookup((name, place) for place, name in enumerate(names)), set(map(str, also_known))
     matched = {}
     for name, value in given.items():
         if (place := places.get(name, places.get(str(name)))) is not None:
@@ -39,63 +40,6 @@ def match_names(
         elif str(name) not in known:
             raise ConfigError(f"{option} names {name!r}, which is not a class. {nearest(name, names)}")
     return matched
-
-
-def find_classes(
-    mentions: Sequence[tuple[Sequence[ClassName], bool]],
-    index_map: Mapping[ClassName, int | None] | None,
-    filtered_out: Collection[ClassName] = (),
-) -> Classes:
-    """Number the classes. `mentions` has each source's classes, and whether they come from labels.
-
-    A label that is `filtered_out` of all rows is still a class, unless it could have no index.
-    """
-    labelled = {name for names, is_label in mentions if is_label for name in names}
-    numbers = sorted(name for name in labelled if isinstance(name, int))
-    strings = sorted(name for name in labelled if isinstance(name, str))
-    mentioned = (name for names, is_label in mentions for name in (strings if is_label else names))
-    names = list(dict.fromkeys([*numbers, *mentioned]))
-
-    known = _lookup((index_map or {}).items())
-    given = {name: known[key] for name in names if (key := name if name in known else str(name)) in known}
-    explicit = {name: index for name, index in (index_map or {}).items() if index is not None}
-    is_mapped = bool(explicit) or index_map == {}
-    unfit = [name for name in names if name not in given] if is_mapped else [name for name in numbers if name < 0]
-    too_large = [] if is_mapped else [name for name in numbers if name >= _MAX_CLASSES]
-    left_out = {name for name, index in given.items() if index is None} | ({*unfit, *too_large} & set(filtered_out))
-    names, numbers = [each for each in names if each not in left_out], [n for n in numbers if n not in left_out]
-    if unfit := [name for name in unfit if name not in left_out]:
-        raise _without_index(unfit, index_map if is_mapped else None)
-
-    if is_mapped:
-        indices = [given[name] or 0 for name in names]
-    else:
-        after = numbers[-1] + 1 if numbers else 0
-        indices = [*numbers, *range(after, after + len(names) - len(numbers))]
-    by_index = {index: name for name, index in reversed(list(explicit.items()))}
-    by_index |= dict(reversed(list(zip(indices, names, strict=True))))
-    count = max(by_index, default=-1) + 1
-    if count > _MAX_CLASSES:
-        raise ConfigError(
-            f"The class index {count - 1:,} is beyond the limit of {_MAX_CLASSES:,} classes. Number the classes with "
-            "class_index_map, or deliver the labels as a field."
-        )
-    in_order = [by_index.get(index, None if is_mapped or index in left_out else index) for index in range(count)]
-    without_index = (index_map or {}).keys() - explicit.keys()
-    absent = frozenset(name for name in without_index if str(name) not in map(str, left_out))
-    return Classes(names, indices, in_order, frozenset(left_out | without_index), absent)
-
-
-def _without_index(names: list[ClassName], index_map: Iterable[ClassName] | None) -> ConfigError:
-    if index_map is not None:
-        return ConfigError(
-            f"class_index_map has no index for {some([repr(name) for name in names])}. An index of None leaves a "
-            f"class out. {nearest(names[0], index_map)}"
-        )
-    return ConfigError(
-        f"The label {names[0]} is negative, so it is no index. To leave its rows out, give class_index_map="
-        f"{{{names[0]}: None}}. To keep them, give every class an index there."
-    )
 
 
 def weigh(classes: Classes, given: Mapping[ClassName, float] | Literal["balanced"], rows: Sequence[int]) -> list[float]:
@@ -121,7 +65,7 @@ def _no_rows(names: list[str]) -> ConfigError:
     )
 
 
-def _lookup(pairs: Iterable[tuple[ClassName, T]]) -> dict[ClassName, T]:
+def lookup(pairs: Iterable[tuple[ClassName, T]]) -> dict[ClassName, T]:
     """Also by the name as text, since the keys of a TOML table are always strings."""
     exact = dict(pairs)
     return {str(name): value for name, value in exact.items()} | exact

@@ -1,12 +1,10 @@
 """Warnings: what will be delivered as documented, and is probably not what was meant. None fires on ordinary data."""
 
-import unicodedata
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from dataprovider.array_types import Rows
-from dataprovider.catalog.classes import Classes
 from dataprovider.catalog.contents import Contents
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.placement.choice import Placement
@@ -15,10 +13,8 @@ from dataprovider.plan import layout
 from dataprovider.plan.permutation import hashes
 from dataprovider.plan.ranges import Runs
 from dataprovider.sizes import MIB, format_size
-from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import Part
 
-_SHORT_NAME = 2  # characters; 'a' and 'A', or 'Co' and 'CO', are ordinary pairs of classes
 _SAMPLED_ROWS = 1 << 16
 _CLUMPED = 0.5  # of the rows, whose class a shuffle window lacks although a full shuffle would have it there
 _PACK = "`dataprovider pack` with shuffle_window='all'"
@@ -37,42 +33,8 @@ def of_missing_labels(parts: Sequence[Part]) -> Iterator[str]:
     if counts:
         yield (
             f"{sum(counts.values()):,} rows of {some(list(counts), 3)} have a missing value for their label. They have "
-            "no class, and are left out. To keep them, give them a category."
+            "no class, and are left out. To keep them as a class, give '' an index in class_index_map."
         )
-
-
-def of_classes(classes: Classes, options: CatalogOptions, *, delivered: bool) -> Iterator[str]:
-    """`delivered` says that batches show the classes' indices."""
-    present = {_plain_form(name).casefold(): name for name in classes.names}
-    for name in options.class_index_map or ():
-        if name in classes.absent and (meant := present.get(_plain_form(name).casefold())) is not None:
-            yield f"class_index_map leaves out {name!r}, which no row has. The rows of {meant!r} are delivered."
-    if any(index is not None for index in (options.class_index_map or {}).values()):
-        return
-    alike: dict[str, list[ClassName]] = {}
-    for name in classes.names:
-        alike.setdefault(_plain_form(name), []).append(name)
-    if twins := [" and ".join(map(ascii, names)) for names in alike.values() if len(names) > 1]:
-        yield (
-            f"The classes {some(twins, 3)} differ only by space, case or spelling, and count as different classes. "
-            "Mend the labels, or say what is meant with class_index_map, in which classes may share an index."
-        )
-    numbers = [
-        (name, index) for name, index in zip(classes.names, classes.indices, strict=True) if isinstance(name, int)
-    ]
-    if delivered and numbers != sorted(numbers):
-        name, index = next(pair for pair in numbers if pair[0] != pair[1])
-        yield (
-            f"The class {name} has the index {index}, since a class_name is numbered in order of first mention, even "
-            "if it is an integer. List the sources in order, or give class_index_map."
-        )
-
-
-def _plain_form(name: ClassName) -> str:
-    text = " ".join(unicodedata.normalize("NFC", str(name)).split())
-    if not text.isascii():
-        text = "".join(each for each in text if unicodedata.category(each) != "Cf")  # these are invisible
-    return text.casefold() if len(text) > _SHORT_NAME else text
 
 
 def of_order(contents: Contents, placement: Placement, options: CatalogOptions, row_bytes: int) -> Iterator[str]:

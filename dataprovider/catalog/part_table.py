@@ -76,7 +76,7 @@ class PartTable:
         self.class_counts = self._count_classes(len(classes.names), weighted)
         """The samples of each class."""
         for part in parts:
-            part.labels = part.split_keys = None
+            part.labels = part.split_keys = part.overlapping_cuts = None
 
     def _count_classes(self, n_classes: int, weighted: bool) -> Rows:
         if weighted or not n_classes:

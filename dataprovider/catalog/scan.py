@@ -12,6 +12,7 @@ from dataprovider import machine
 from dataprovider.array_types import Mask
 from dataprovider.catalog import schema
 from dataprovider.catalog.catalog import Catalog, Found
+from dataprovider.catalog.class_indices import settle_spellings
 from dataprovider.catalog.classes import match_names
 from dataprovider.catalog.contents import Overlay
 from dataprovider.catalog.open_types import with_types_settled
@@ -71,6 +72,7 @@ class Scan:
     def _catalog(self, options: CatalogOptions, filters: Filter | None, memory: int | None) -> Catalog:
         try:
             source_of, parts = self._parts(check_labels=filters is None)
+            settle_spellings(parts, options)
             found = Found(parts, source_of)
             if filters is not None:
                 found.filters = self._filter_masks(found, filters, options)
@@ -139,7 +141,9 @@ class Scan:
             mentioned = dict.fromkeys([*labels, *(source.class_name for source in self._sources)])
             names = [name for name in mentioned if isinstance(name, str | int)]
             gaps = range(min(_MAX_GAPS, max((name for name in labels if isinstance(name, int)), default=0)))
-            matched = match_names(filters, names, "filter_function", options.class_index_map or gaps)
+            categories = [name for part in found.parts if part.labels for name in part.labels.categories]
+            without_rows = options.class_index_map or [*gaps, *categories]
+            matched = match_names(filters, names, "filter_function", without_rows)
             filters = {names[place]: function for place, function in matched.items()}
         owners = [self._sources[number] for number in found.source_of]
         masks = self._run(_filter, [(owner, part, filters) for owner, part in zip(owners, found.parts, strict=True)])
@@ -218,6 +222,7 @@ def scan_snapshot(sources: Sequence[Source], catalog: Catalog, snapshot: tuple[i
         for number, version in versions
         for part in _joined(sources[number], list(scan_piece(sources[number], version)))
     ]
+    settle_spellings(parts, catalog.options)
     return catalog.overlay(sources, snapshot, parts)
 
 

@@ -21,7 +21,7 @@ from dataprovider.sources import records
 from dataprovider.sources.source import Part, Source
 from dataprovider.version import __version__
 
-_FORMAT = 4
+_FORMAT = 5
 _WORTH_SECONDS = 0.25  # a quicker scan leaves nothing behind
 _WORTH_PARTS = 100
 _MAX_FILES = 64

@@ -1,19 +1,27 @@
-"""Which rows are in a source's split."""
+"""Which rows are in a source's split.
+
+A row that changed sides between two releases would leak from training into validation. So the keys
+and the arithmetic here must stay as they are, and tests pin their results.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from dataprovider.array_types import Mask, Rows
+from dataprovider.array_types import Array, Mask, Rows
+from dataprovider.catalog.split_values import sides_of_values
+from dataprovider.files.paths import natural
+from dataprovider.plan.overlaps import meets_any
 from dataprovider.plan.permutation import Cycle, derive, hashes
 from dataprovider.sources.field import Field
 from dataprovider.sources.source import LiveSource, Part, Source
-from dataprovider.sources.split import Share, shares_of
+from dataprovider.sources.split import Share, among, counted_shares, shares_of
 
 _SPLIT_KEY = derive("split")  # fixed, so that no seed ever moves a row from validation to training
-_SLAB = 1 << 16
+_SLAB = 1 << 16  # rows that are worked on at a time
 
 
 class Stretches(NamedTuple):
@@ -26,122 +34,255 @@ InSplit = Mask | Stretches | bool
 """Of one part: some of its rows, or all or none."""
 
 
+class _File(NamedTuple):
+    """A file or group, as the stored rows that it has in a part. Only a series has several in a part."""
+
+    name: str
+    part: int
+    start: int
+    stop: int
+
+
 def splits_of(sources: Sequence[Source], parts: Sequence[Part], source_of: Sequence[int]) -> list[InSplit]:
-    by_source: dict[int, list[int]] = {}
-    for index, number in enumerate(source_of):
-        by_source.setdefault(number, []).append(index)
-    values = [
-        {str(name) for at in own if (keys := parts[at].split_keys) for name in keys.names} for own in by_source.values()
-    ]
-    # Where values may still come, a share cannot count them. The other sources must then agree with that one.
-    counts_values = not any(isinstance(each, LiveSource) and isinstance(each.split_by, Field) for each in sources)
-    found: list[InSplit] = [True] * len(parts)
-    for (number, members), counted in zip(by_source.items(), _joined_if_they_meet(values), strict=True):
-        own = [parts[index] for index in members]
-        for index, split in zip(members, split_masks(sources[number], own, counted, counts_values), strict=True):
-            found[index] = split
-    return found
+    """Return the rows of each part that are in the split of its source."""
+    part_numbers: dict[int, list[int]] = {}
+    for part_number, source_number in enumerate(source_of):
+        part_numbers.setdefault(source_number, []).append(part_number)
+    sides = sides_of_values(sources, parts, source_of)
+
+    splits: list[InSplit] = [True] * len(parts)
+    for source_number, numbers in part_numbers.items():
+        source_parts = [parts[number] for number in numbers]
+        source_splits = _split_source(sources[source_number], source_parts, sides.get(source_number, {}))
+        for number, split in zip(numbers, source_splits, strict=True):
+            splits[number] = split
+    return splits
 
 
-def split_masks(
-    source: Source, parts: Sequence[Part], values: frozenset[str] = frozenset(), counts_values: bool = True
-) -> Sequence[InSplit]:
-    """For each part of one source. `values` are those that the share of a split by a field counts."""
-    if not (shares := shares_of(source.split)):
+def _split_source(source: Source, parts: Sequence[Part], is_value_inside: dict[str, bool]) -> Sequence[InSplit]:
+    shares = shares_of(source.split)
+    if not shares:
         return [True] * len(parts)
     if isinstance(source.split_by, Field):
-        return list(_by_value(parts, shares, values, counts_values))
-    if source.split_by == "file":
-        return list(_by_file(parts, shares))
+        return [_without_shared_cuts(part, _by_value(part, is_value_inside)) for part in parts]
     if source.split_by == "range":
-        return [
-            _within(part, [(round(a * _length(part)), round(b * _length(part))) for a, b in shares]) for part in parts
-        ]
-    sizes = [-(-part.n_rows // part.stride) for part in parts]
+        return [_without_shared_cuts(part, _by_range(part, shares)) for part in parts]
+    if source.split_by == "file":
+        return _by_file(parts, _files_of(source, parts), shares)
     if isinstance(source, LiveSource):
-        # Each row decides for itself, since a share of a growing total would move rows from side to side.
-        mask = _among((hashes(_SPLIT_KEY, 0, sum(sizes)) >> np.uint64(11)) / 2.0**53, shares)
-    else:
-        mask = _share(sum(sizes), shares)
-    masks = np.split(mask, np.cumsum(sizes)[:-1]) if parts else []
-    return [
-        own if part.stride == 1 else own.repeat(part.stride)[: part.n_rows]
-        for part, own in zip(parts, masks, strict=True)
-    ]
-
-
-def _among(places: np.ndarray, shares: Sequence[tuple[float, float]]) -> Mask:
-    inside: Mask = np.logical_or.reduce([(low <= places) & (places < high) for low, high in shares])
-    return inside
-
-
-def _share(size: int, shares: Sequence[Share]) -> Mask:
-    bounds = [(round(low * size), round(high * size)) for low, high in shares]
-    mask, order = np.empty(size, bool), Cycle(size, _SPLIT_KEY)
-    for start in range(0, size, _SLAB):
-        mask[start : start + _SLAB] = _among(order.take(start, min(_SLAB, size - start)), bounds)
-    return mask
+        return [_by_hash_of_row(part, shares) for part in parts]
+    return _by_row(parts, _files_of(source, parts), shares)
 
 
 def _length(part: Part) -> int:
-    """Stored rows, along the first sample axis."""
-    return part.grid.shape[0] if part.grid else part.n_rows
+    """Return the part's stored rows, along the first sample axis."""
+    if part.grid:
+        return part.grid.shape[0]
+    return part.n_rows
 
 
-def _by_file(parts: Sequence[Part], shares: Sequence[Share]) -> Iterator[InSplit]:
-    files = []  # of each part, the stored rows of those that have any
-    for part in parts:
-        edges = [*([first for _, first in part.members] or [0]), _length(part)]
-        files.append([(start, stop) for start, stop in itertools.pairwise(edges) if start < stop])
-    chosen = iter(_share(sum(map(len, files)), shares).tolist())
-    for part, own in zip(parts, files, strict=True):
-        kept = [rows for rows in own if next(chosen)]
-        yield _within(part, kept) if part.members else bool(kept)
+def _files_of(source: Source, parts: Sequence[Part]) -> list[_File]:
+    """Return the files and groups that have rows, in an order that no listing of them changes."""
+    files = []
+    for number, part in enumerate(parts):
+        members = part.members or [(part.name, 0)]
+        stops = [first_row for _, first_row in members[1:]] + [_length(part)]
+        for (name, start), stop in zip(members, stops, strict=True):
+            if start < stop:
+                files.append(_File(name, number, start, stop))
+    if source._has_files:
+        natural_key = cache(natural)  # Many groups share a path, and many paths a group's name.
+        files.sort(key=lambda file: [natural_key(piece) for piece in file.name.split("::")])
+    return files
+
+
+class _Lottery:
+    """Gives each of `size` things a ticket from 0 to `size`. Each share owns a range of tickets."""
+
+    def __init__(self, size: int, shares: Sequence[Share]) -> None:
+        self._tickets = Cycle(size, _SPLIT_KEY)
+        self._winning = counted_shares(shares, size)
+
+    def is_inside(self, things: Rows) -> Mask:
+        return among(self._tickets.first_at(things), self._winning)
+
+    def mask(self, size: int) -> Mask:
+        """Return the result for all things."""
+        mask = np.empty(size, bool)
+        for things in _slabs(range(size)):
+            mask[things] = self.is_inside(things)
+        return mask
+
+
+def _slabs(numbers: range) -> Iterator[Rows]:
+    for first in range(0, len(numbers), _SLAB):
+        slab = numbers[first : first + _SLAB]
+        yield np.arange(slab.start, slab.stop, slab.step)
+
+
+def _by_row(parts: Sequence[Part], files: Sequence[_File], shares: Sequence[Share]) -> list[Mask]:
+    """Scatter the share over the samples that there would be without a stride.
+
+    Training with one stride and validating with another then keeps every start on its side.
+    """
+    files_by_part: dict[int, list[_File]] = {}
+    first_tickets: dict[_File, int] = {}
+    n_tickets = 0
+    for file in files:
+        files_by_part.setdefault(file.part, []).append(file)
+        first_tickets[file] = n_tickets
+        if not parts[file.part].grid:
+            n_tickets += file.stop - file.start
+        elif len(files_by_part[file.part]) == 1:  # A series on a grid is numbered as a whole.
+            n_tickets += _n_unstrided_samples(parts[file.part])
+    lottery = _Lottery(n_tickets, shares)
+
+    masks = [np.zeros(part.n_rows, bool) for part in parts]
+    if not any(part.grid or part.stride > 1 for part in parts):
+        is_inside = lottery.mask(n_tickets)  # One draw for all is quicker than one for each file.
+        for file, first in first_tickets.items():
+            masks[file.part][file.start : file.stop] = is_inside[first : first + file.stop - file.start]
+        return masks
+
+    for number, part_files in files_by_part.items():
+        part = parts[number]
+        if part.grid:
+            for samples in _slabs(range(part.n_rows)):
+                tickets = first_tickets[part_files[0]] + _unstrided_numbers(part, part_files, samples)
+                masks[number][samples] = lottery.is_inside(tickets)
+            continue
+        for file in part_files:
+            first_start = file.start + -file.start % part.stride
+            for rows in _slabs(range(first_start, file.stop, part.stride)):
+                masks[number][rows] = lottery.is_inside(first_tickets[file] + rows - file.start)
+    return masks
+
+
+def _n_unstrided_samples(part: Part) -> int:
+    assert part.grid
+    return part.grid.without_stride.n_samples
+
+
+def _unstrided_numbers(part: Part, files: Sequence[_File], samples: Rows) -> Rows:
+    """Return the numbers that samples of a grid would have without a stride, and with `files` in order."""
+    assert part.grid
+    unstrided = part.grid.without_stride
+    stored_starts = np.array([file.start for file in files])
+    is_in_order = bool((np.diff(stored_starts) > 0).all())
+    if is_in_order and unstrided is part.grid:
+        return samples
+
+    starts = part.grid.starts(samples)
+    if not is_in_order:
+        lengths = np.array([file.stop - file.start for file in files])
+        shifts = np.cumsum(lengths) - lengths - stored_starts
+        as_stored = np.argsort(stored_starts)
+        file_of_sample = as_stored[stored_starts[as_stored].searchsorted(starts[:, 0], "right") - 1]
+        last_start = unstrided.firsts[0] + unstrided.counts[0] - 1
+        starts[:, 0] = (starts[:, 0] + shifts[file_of_sample]).clip(unstrided.firsts[0], last_start)
+    return unstrided.samples_at(starts)
+
+
+def _by_hash_of_row(part: Part, shares: Sequence[Share]) -> Mask:
+    """Let each row decide for itself, since a share of a growing total would move rows from side to side."""
+    fractions = (hashes(_SPLIT_KEY, 0, part.n_rows) >> np.uint64(11)) / 2.0**53
+    return among(fractions, shares)
+
+
+def _by_file(parts: Sequence[Part], files: Sequence[_File], shares: Sequence[Share]) -> list[InSplit]:
+    is_inside = _Lottery(len(files), shares).mask(len(files))
+    kept_rows: dict[int, list[tuple[int, int]]] = {}
+    for file in itertools.compress(files, is_inside):
+        kept_rows.setdefault(file.part, []).append((file.start, file.stop))
+
+    splits: list[InSplit] = []
+    for number, part in enumerate(parts):
+        if part.members:
+            splits.append(_within(part, sorted(kept_rows.get(number, []))))
+        else:
+            splits.append(number in kept_rows)
+    return splits
+
+
+def _by_range(part: Part, shares: Sequence[Share]) -> Stretches:
+    return _within(part, counted_shares(shares, _length(part)))
 
 
 def _within(part: Part, ranges: Sequence[Sequence[int]]) -> Stretches:
-    """The samples that have no stored row outside these. Padding at the part's own ends counts as inside."""
+    """Return the samples that have no stored row outside these ascending ranges.
+
+    Padding at the part's own ends counts as inside.
+    """
     joined: list[list[int]] = []
     for start, stop in ranges:
         if joined and joined[-1][1] == start:
             joined[-1][1] = stop
         else:
             joined.append([start, stop])
+
     runs = [np.empty((0, 2), np.int64)]
     for start, stop in joined:
-        low = start and start - min(0, part.reach[0])
-        high = stop if stop == _length(part) else stop - max(0, part.reach[1])
-        runs.append(part.grid.runs(low, high) if part.grid else np.array([[low, high]]))
-    every = np.concatenate(runs)
-    return Stretches(every[np.argsort(every[:, 0], kind="stable")])
-
-
-def _by_value(
-    parts: Sequence[Part], shares: Sequence[Share], values: frozenset[str], counted: bool
-) -> Iterator[InSplit]:
-    """Values are ranked by a hash, so one more of them moves few others. Unless `counted`, each decides for itself."""
-    names = sorted(values, key=lambda name: derive("split", name))
-    if not counted:
-        inside = _among(np.array([derive("split", name) / 2.0**64 for name in names]), shares)
-    else:
-        inside = _among(np.arange(len(names)), [(round(a * len(names)), round(b * len(names))) for a, b in shares])
-    chosen = dict(zip(names, inside.tolist(), strict=True))
-    for part in parts:
-        keys = part.split_keys
-        own = np.array([chosen[str(name)] for name in keys.names] if keys else [False])
-        if keys is None or keys.codes is None:
-            yield bool(own[0])
-        elif part.grid or part.reach == (0, 0):
-            yield own[keys.codes]
+        if start > 0:
+            start -= min(0, part.reach[0])
+        if stop < _length(part):
+            stop -= max(0, part.reach[1])
+        if part.grid:
+            runs.append(part.grid.runs(start, stop))
         else:
-            edges = np.flatnonzero(np.diff(own[keys.codes], prepend=False, append=False))
-            yield _within(part, edges.reshape(-1, 2).tolist())
+            runs.append(np.array([[start, stop]]))
+    every_run = np.concatenate(runs)
+    return Stretches(every_run[np.argsort(every_run[:, 0], kind="stable")])
 
 
-def _joined_if_they_meet(sets: list[set[str]]) -> list[frozenset[str]]:
-    """Sources that share a value count their values together, so that it is on one side in all of them."""
-    unions: list[frozenset[str]] = []
-    for own in filter(None, sets):
-        met = [each for each in unions if not each.isdisjoint(own)]
-        unions = [*(each for each in unions if each.isdisjoint(own)), frozenset(own).union(*met)]
-    return [next((each for each in unions if not each.isdisjoint(own)), frozenset()) for own in sets]
+def _by_value(part: Part, is_value_inside: dict[str, bool]) -> InSplit:
+    keys = part.split_keys
+    if keys is None:
+        return False
+    is_name_inside = np.array([is_value_inside[str(name)] for name in keys.names])
+    if keys.codes is None:
+        return bool(is_name_inside[0])
+
+    is_inside: Mask = is_name_inside[keys.codes]
+    if part.grid:
+        positions = part.grid.as_positions(is_inside)
+        for axis in range(positions.ndim):
+            positions = _all_in_reach(positions, axis, part.grid.reaches[axis])
+        return part.grid.for_samples(positions, by_start=False)
+    if part.reach == (0, 0):
+        return is_inside
+    edges = np.flatnonzero(np.diff(is_inside, prepend=False, append=False))
+    return _within(part, edges.reshape(-1, 2).tolist())
+
+
+def _all_in_reach(is_inside: Array, axis: int, reach: tuple[int, int]) -> Array:
+    """Return, for each position, whether all that a sample reaches from there along `axis` is inside."""
+    if reach == (0, 0):
+        return is_inside
+    length = is_inside.shape[axis]
+    n_outside = np.cumsum(~is_inside, axis, np.min_scalar_type(length))
+    n_outside_before = np.insert(n_outside, 0, 0, axis)
+    positions = np.arange(length)
+    firsts = (positions + min(0, reach[0])).clip(0, length)
+    stops = (positions + max(0, reach[1]) + 1).clip(0, length)
+    result: Array = n_outside_before.take(firsts, axis) == n_outside_before.take(stops, axis)
+    return result
+
+
+def _without_shared_cuts(part: Part, split: InSplit) -> InSplit:
+    """Leave out the rows that share values of a flat array with a row outside the split."""
+    if part.overlapping_cuts is None or isinstance(split, bool):
+        return split
+    if isinstance(split, Stretches):
+        is_kept = np.zeros(part.n_rows, bool)
+        for start, stop in split.runs.clip(0).tolist():
+            is_kept[start:stop] = True
+    else:
+        is_kept = split.copy()
+
+    starts, stops, rows = part.overlapping_cuts.T
+    is_outside = ~is_kept[rows]
+    is_shared = meets_any(starts, stops, starts[is_outside], stops[is_outside]) & ~is_outside
+    if not is_shared.any():
+        return split
+    is_kept[rows[is_shared]] = False
+    return is_kept

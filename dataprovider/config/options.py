@@ -17,8 +17,8 @@ from dataprovider.errors import ConfigError, nearest, shown
 from dataprovider.files import paths
 from dataprovider.files.remote.disk_cache import DiskCache
 from dataprovider.sizes import parse_size
+from dataprovider.sources.class_names import ClassName, tidied
 from dataprovider.sources.hdf5.writing.writer import H5Writer
-from dataprovider.sources.labels import ClassName
 
 Function = Callable[..., Any]
 
@@ -131,7 +131,33 @@ def by_class(name: str, value: Any, each: Callable[[str, Any], Any]) -> dict[Cla
         raise ConfigError(
             f"{name} must be a dict whose keys are classes, which are strings or integers: {shown(value)}."
         )
-    return {str(k) if isinstance(k, str) else int(k): each(f"{name}[{k!r}]", item) for k, item in value.items()}
+    checked: dict[ClassName, Any] = {}
+    for key, item in value.items():
+        class_name = tidied(str(key)) if isinstance(key, str) else int(key)
+        item = each(f"{name}[{key!r}]", item)
+        if checked.setdefault(class_name, item) != item:
+            raise ConfigError(
+                f"{name} has different entries for {key!a} and another spelling of it. Names that differ only by outer "
+                "space or Unicode normal form are one class, so give one entry."
+            )
+    return checked
+
+
+def _class_index_map(name: str, value: Any) -> dict[ClassName, int | None]:
+    """A list has the classes in the order of their indices, as `provider.classes` does."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, range):
+        value = list(value)
+    if isinstance(value, list | tuple) and all(isinstance(entry, str | numbers.Integral | None) for entry in value):
+        listed = [(entry, index) for index, entry in enumerate(value) if entry is not None]
+        value = dict(listed)
+        if len(value) < len(listed):
+            twice = next(entry for entry, index in listed if value[entry] != index)
+            raise ConfigError(f"{name} lists the class {twice!r} twice. A class has one index.")
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{name} must be a list of classes, or a dict of each class's index, not {shown(value)}.")
+    return by_class(name, value, _optional(_index))
 
 
 def weight(name: str, value: Any) -> float:
@@ -194,7 +220,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "shuffle_window": _size("auto", "all"),
     "drop_last": _flag,
     "class_weights": class_weights,
-    "class_index_map": _optional(lambda name, value: by_class(name, value, _optional(_index))),
+    "class_index_map": _optional(_class_index_map),
     "epoch_size": _optional(whole),
     "wrap_examples": _flag,
     "max_batches": _optional(lambda name, value: whole(name, value, 0)),

@@ -7,8 +7,8 @@ from typing import Any
 from dataprovider.config import options
 from dataprovider.errors import ConfigError, shown
 from dataprovider.sources.arrays import ArraySource, is_npy
+from dataprovider.sources.class_names import ClassName, tidied
 from dataprovider.sources.hdf5.source import H5Source
-from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import Source
 from dataprovider.sources.text.source import TextSource, is_text
 
@@ -87,5 +87,5 @@ def merge_weights(weights: dict[ClassName, float], class_weights: Any) -> Any:
             f"The sources have weights, and class_weights is {shown(class_weights)}. Give one or the other."
         )
     for name, weight in class_weights.items():
-        add_weight(weights, name, weight)
+        add_weight(weights, tidied(name) if isinstance(name, str) else name, weight)
     return weights

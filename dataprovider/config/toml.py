@@ -41,7 +41,7 @@ def _stored(
     class_name: Any = None,
     label: Any = None,
     split: Any = None,
-    split_by: str = "row",
+    split_by: str | None = None,
 ) -> Source:
     common = dict(class_name=class_name, label=label, split=split, split_by=split_by)
     return SampleStore(folder).source(name, ragged=ragged, longest_first=longest_first, **common)

@@ -80,11 +80,11 @@ def pair_up(columns: Sequence[list[str]]) -> list[tuple[str, ...]]:
         columns = [distinct(names) for names in columns]
     sets: dict[tuple[object, ...], tuple[str, ...]] = {}
     for files in zip(*columns, strict=True):
-        sets.setdefault(tuple(map(_identity, files)), files)
+        sets.setdefault(tuple(map(identity_of_file, files)), files)
     return list(sets.values())
 
 
-def _identity(path: str) -> object:
+def identity_of_file(path: str) -> object:
     """Some file systems make their inode numbers up, so those alone are not trusted."""
     try:
         found = os.stat(path)

@@ -101,6 +101,12 @@ class Cycle:
             start, count = start + len(positions) * step, count - len(positions)
         return join(pieces)
 
+    def first_at(self, positions: Rows) -> Rows:
+        """The values of the first permutation at any of its positions."""
+        if self._size <= _SORTED_UP_TO:
+            return shuffles(self._key, self._size).take(positions)
+        return self._permutation(0)(positions)
+
     def _permutation(self, number: int) -> Feistel:
         if self._latest is None or self._latest[0] != number:
             self._latest = number, Feistel(self._size, derive(self._key, number))

@@ -15,6 +15,7 @@ from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError, shown
 from dataprovider.files import paths
 from dataprovider.files.access import FileAccess
+from dataprovider.files.pairs import check_pairs
 from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.urls import plain_path
 from dataprovider.fingerprint import fingerprint_of
@@ -48,7 +49,7 @@ class ArraySource(StoredSource):
         class_name: ClassName | None = None,
         label: Any = None,
         split: Sequence[Any] | None = None,
-        split_by: str | Field = "row",
+        split_by: str | Field | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
@@ -65,17 +66,26 @@ class ArraySource(StoredSource):
     def recipe(self) -> str:
         return f"ArraySource({self._names}, {self._paths}, {fingerprint_of([self._arrays, self.label])})"
 
+    def _what_is_read(self) -> str | None:
+        if len(self._names) == 1:
+            return "the array"
+        return None  # A part is named by its first file alone, and the others may differ.
+
     def _given_paths(self) -> list[str]:
         return [path for own in self._paths.values() for path in own]
 
     def locate(self) -> list[dict[str, str]]:
         files = {name: self._access.list_names(own, is_npy) for name, own in self._paths.items()}
+        paired = None
         with suppress(ValueError):
             paired = paths.pair_up(list(files.values()))
-            if len(paired) <= 1 or not self._arrays:
-                return [dict(zip(files, each, strict=True)) for each in paired] or [{}]
-        counts = {name: len(files.get(name, [name])) for name in self._names}
-        raise ConfigError(f"The arrays of an ArraySource pair up in order, but their numbers differ: {counts}.")
+        if paired is None or (len(paired) > 1 and self._arrays):
+            counts = {name: len(files.get(name, [name])) for name in self._names}
+            raise ConfigError(f"The arrays of an ArraySource pair up in order, but their numbers differ: {counts}.")
+        are_listed = all(len(self._paths[name]) == len(files[name]) for name in files)
+        for number in range(1, len(files)):
+            check_pairs([(names[0], names[number]) for names in paired], are_listed=are_listed)
+        return [dict(zip(files, names, strict=True)) for names in paired] or [{}]
 
     def scan(self, item: dict[str, str]) -> list[Part]:
         key = {name: npy.examine(self._access, path) for name, path in item.items()}

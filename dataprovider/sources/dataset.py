@@ -35,7 +35,7 @@ class DatasetSource(Source):
         class_name: ClassName | None = None,
         label: Any = None,
         split: Sequence[Any] | None = None,
-        split_by: str | Field = "row",
+        split_by: str | Field | None = None,
     ) -> None:
         label = f"field_{label}" if isinstance(label, int) else label
         super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)

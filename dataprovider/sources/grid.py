@@ -29,6 +29,12 @@ class Grid(Struct, frozen=True, array_like=True):
     strides: tuple[int, ...]
     counts: tuple[int, ...]  # of starts
     tile: tuple[int, ...]  # starts in a tile; the last one on an axis may have fewer
+    reaches: tuple[tuple[int, int], ...] = ()  # the first and last stored row of a sample, from its start
+    unstrided: "Grid | None" = None  # the grid that there would be without a stride, if there is a stride
+
+    @property
+    def without_stride(self) -> "Grid":
+        return self.unstrided or self
 
     @property
     def n_samples(self) -> int:
@@ -41,6 +47,28 @@ class Grid(Struct, frozen=True, array_like=True):
 
     def starts(self, samples: Rows) -> Rows:
         return starts_of(self.numbers[None], samples)
+
+    def samples_at(self, starts: Rows) -> Rows:
+        """Return the numbers of the samples that have these starts, which are (samples, axes)."""
+        indices = (starts - self.firsts) // self.strides
+        tile_first = np.zeros(len(starts), np.int64)  # the number of the first sample in the tile
+        within_tile = np.zeros(len(starts), np.int64)
+        section = np.ones(len(starts), np.int64)  # samples in the tile, along the axes so far
+        for axis, (count, tile) in enumerate(zip(self.counts, self.tile, strict=True)):
+            index_in_tile = indices[:, axis] % tile
+            tile_start = indices[:, axis] - index_in_tile
+            tile_length = np.minimum(tile, count - tile_start)
+            tile_first += section * tile_start * math.prod(self.counts[axis + 1 :])
+            within_tile = within_tile * tile_length + index_in_tile
+            section *= tile_length
+        return tile_first + within_tile
+
+    def as_positions(self, entries: Array) -> Array:
+        """Reshape entries for the stored positions on the first axes, which come in C order."""
+        for n_axes in range(1, len(self.shape) + 1):
+            if math.prod(self.shape[:n_axes]) == len(entries):
+                return entries.reshape(self.shape[:n_axes])
+        raise AssertionError(f"{len(entries)} entries do not fit the grid {self.shape}.")
 
     def starts_within(self, low: int, high: int) -> list[range]:
         """The starts on each axis. On the first, only those from `low` to before `high`, and counted from `low`."""

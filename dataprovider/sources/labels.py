@@ -1,16 +1,18 @@
 """Each row's class, from labels as people store them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dataprovider.array_types import Array, Mask
 from dataprovider.errors import DataError
+from dataprovider.sources.class_names import ClassName as ClassName
+from dataprovider.sources.class_names import tidied
 from dataprovider.sources.values import has_masked_values, text
 
-ClassName = str | int
 _SLAB_BYTES = 1 << 24
 
 
@@ -22,7 +24,7 @@ class NoClass(Struct, frozen=True, array_like=True):
 
 
 MISSING = NoClass("", "is missing")
-"""Of a categorical. Such rows are left out, and are never an error."""
+"""The label is empty, None, masked or a fill value. Such rows are left out, and are never an error."""
 
 
 class Labels(Struct, array_like=True, gc=False):
@@ -30,6 +32,7 @@ class Labels(Struct, array_like=True, gc=False):
 
     names: list[ClassName | NoClass]  # that occur, or for one-hot rows that could
     codes: np.ndarray | None  # each row's place in `names`; None if all rows have the first
+    categories: list[ClassName] = []  # of a categorical: all that it stores, with or without rows
 
     def among(self, kept: Mask | None) -> list[ClassName | NoClass]:
         """The names of the rows that are kept."""
@@ -41,7 +44,14 @@ class Labels(Struct, array_like=True, gc=False):
     def count_missing(self, n_rows: int) -> int:
         if MISSING not in self.names:
             return 0
-        return n_rows if self.codes is None else int(np.count_nonzero(self.codes == self.names.index(MISSING)))
+        is_missing = np.array([name == MISSING for name in self.names])
+        if self.codes is None:
+            return n_rows * int(is_missing[0])
+        return int(np.count_nonzero(is_missing[self.codes]))
+
+    def with_categories(self, categories: Sequence[str]) -> "Labels":
+        names = map(as_label, categories)
+        return replace(self, categories=[name for name in names if not isinstance(name, NoClass)])
 
     def faults(self, kept: Mask | None = None) -> list[DataError]:
         """An error for each way in which a row that is kept has no class."""
@@ -64,7 +74,7 @@ class Labels(Struct, array_like=True, gc=False):
 def read_labels(read: Callable[[range], Any], n_rows: int, where: str, chunk_rows: int = 1) -> Labels:
     """Read labels a slab at a time, so that wide one-hot rows are never in memory together.
 
-    `read` masks the values that were lost in a cast.
+    `read` masks the labels that are missing.
     """
     return _read(read, n_rows, chunk_rows, lambda values: _classify(values, where))
 
@@ -81,7 +91,7 @@ def read_keys(read: Callable[[range], Any], n_rows: int, where: str, chunk_rows:
         plain = (
             int(each) if isinstance(each, float) and each.is_integer() else text(each) for each in distinct.tolist()
         )
-        return [_as_name(str(each)) for each in plain], codes
+        return [_storable(str(each)) for each in plain], codes
 
     return _read(read, n_rows, chunk_rows, classify)
 
@@ -114,10 +124,11 @@ def _classify(given: Array, where: str) -> tuple[list[ClassName | NoClass], Arra
             f"{where}: rows of type {values.dtype} and shape {shape} cannot be labels. Pick one member or column with "
             "Field(columns=...)."
         )
-    problems: dict[str, Any] = _problems(values)
+    problems = {NoClass(where, problem): bad for problem, bad in _problems(values).items()}
     if has_masked_values(given):
-        lost = np.ma.getmaskarray(given).reshape(len(given), -1).any(axis=1)
-        problems["is NaN, or does not fit the type that it is cast to"] = lost
+        is_missing: Any = np.ma.getmaskarray(given).reshape(len(given), -1).any(axis=1)
+        problems = {problem: bad & ~is_missing for problem, bad in problems.items()}
+        problems[MISSING] = is_missing
     problems = {problem: bad for problem, bad in problems.items() if bad.any()}
     good: Any = ~np.logical_or.reduce(list(problems.values())) if problems else slice(None)
     names: list[ClassName | NoClass]
@@ -127,10 +138,10 @@ def _classify(given: Array, where: str) -> tuple[list[ClassName | NoClass], Arra
     else:
         sound = values[good].astype(np.int64) if values.dtype.kind in "bf" else values[good]
         distinct = np.unique(sound)
-        names, codes[good] = [_as_name(each) for each in distinct.tolist()], distinct.searchsorted(sound)
+        names, codes[good] = list(map(as_label, distinct.tolist())), distinct.searchsorted(sound)
     for problem, bad in problems.items():
         codes[bad] = len(names)
-        names.append(NoClass(where, problem))
+        names.append(problem)
     return names, codes
 
 
@@ -148,16 +159,24 @@ def _problems(values: Array) -> dict[str, Array]:
     }
 
 
-def _as_name(value: ClassName) -> ClassName:
-    """Bytes that are not UTF-8 are spelt out, so that the name can be sent and stored."""
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+def as_label(value: ClassName) -> ClassName | NoClass:
+    """Return the class that a stored number or string names."""
+    if isinstance(value, int):
+        return value
+    return tidied(_storable(value)) or MISSING
+
+
+def _storable(text: str) -> str:
+    """Spell out bytes that are not UTF-8, so that the text can be sent and stored."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def join_labels(pieces: list[tuple[Labels, int]]) -> Labels | None:
     """The labels of consecutive runs of rows, given with their lengths."""
     places = {name: None for labels, _ in pieces for name in labels.names}
+    categories = list({name: None for labels, _ in pieces for name in labels.categories})
     if len(places) < 2:
-        return Labels(list(places), None) if places else None
+        return Labels(list(places), None, categories) if places else None
     index, dtype = {name: place for place, name in enumerate(places)}, np.min_scalar_type(len(places))
     codes = [
         np.array([index[name] for name in labels.names], dtype)[
@@ -165,4 +184,4 @@ def join_labels(pieces: list[tuple[Labels, int]]) -> Labels | None:
         ]
         for labels, n in pieces
     ]
-    return Labels(list(places), np.concatenate(codes))
+    return Labels(list(places), np.concatenate(codes), categories)

@@ -21,22 +21,25 @@ from dataprovider.files.urls import is_url
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sizes import MIB
 from dataprovider.sources import masks
+from dataprovider.sources.class_names import tidied
 from dataprovider.sources.field import Field
 from dataprovider.sources.field import Ragged as Ragged
 from dataprovider.sources.grid import Grid
+from dataprovider.sources.label_arrays import categories_of, label_array
 from dataprovider.sources.labels import ClassName, Labels, read_keys, read_labels
 from dataprovider.sources.meaning import Meaning
 from dataprovider.sources.split import Split, checked_split
 from dataprovider.sources.stored import Openness, Storage
 from dataprovider.sources.times import Times, TimeUnits
-from dataprovider.sources.values import MASKED, as_array, has_masked_values
+from dataprovider.sources.values import MASKED, has_masked_values
 from dataprovider.text import printable
 
 TEXT, BYTES = np.dtype(str), np.dtype(bytes)
 """Strings of any length."""
 
 
-_NOT_OF_THE_RECIPE = ("_resources", "_own_access", "_decoded", "storage_options", "class_name", "split", "split_by")
+_NOT_OF_THE_RECIPE = {"_resources", "_own_access", "_decoded", "storage_options"}
+_NOT_OF_THE_RECIPE |= {"class_name", "split", "split_by", "_split_by_was_given"}
 _LABEL_SLAB_BYTES = 4 * MIB  # of samples that are in memory together while their labels are read
 _OBJECT_BYTES = 256  # what Python adds to a sample
 
@@ -92,6 +95,8 @@ class Part(Struct, array_like=True, gc=False):
     time_units: tuple[TimeUnits, ...] = ()  # of its fields that hold times
     gaps: tuple[int, ...] = ()  # the stored rows that come right after a gap in time, which no sample may cross
     open_types: dict[str, Openness] = {}  # the fields whose type may still be made to agree with other parts
+    # Only if rows that are cut from flat arrays overlap: (cuts, 3), each a start, a stop and its row.
+    overlapping_cuts: np.ndarray | None = None
 
 
 class Source(ABC):
@@ -114,6 +119,7 @@ class Source(ABC):
     label: Any = None
     split: Split | None = None
     split_by: Any = "row"
+    _split_by_was_given = False
     storage_options = StorageOptions()
     _own_access: FileAccess | None = None
 
@@ -123,14 +129,20 @@ class Source(ABC):
         class_name: ClassName | None = None,
         label: Any = None,
         split: Sequence[Any] | None = None,
-        split_by: Any = "row",
+        split_by: Any = None,
     ) -> None:
         if isinstance(class_name, numbers.Integral):
             class_name = int(class_name)
+        if isinstance(class_name, str):
+            class_name = tidied(str(class_name))
         if not isinstance(class_name, str | int | None):
             raise ConfigError(f"class_name must be a string or an integer, not {shown(class_name)}.")
         if class_name is not None and label is not None:
             raise ConfigError("A source takes class_name (one class for all rows) or label (each row's), not both.")
+        if split_by is None:
+            split_by = "row"
+        else:
+            self._split_by_was_given = True
         if not (isinstance(split_by, Field) or (isinstance(split_by, str) and split_by in ("row", "file", "range"))):
             raise ConfigError(f"split_by must be 'row', 'file', 'range' or a Field, not {shown(split_by)}.")
         self.class_name, self.label, self.split_by = class_name, label, split_by
@@ -142,7 +154,7 @@ class Source(ABC):
 
     def __repr__(self) -> str:
         common = {"class_name": self.class_name, "label": self.label, "split": self.split}
-        given = self._arguments() | common | {"split_by": None if self.split_by == "row" else self.split_by}
+        given = self._arguments() | common | {"split_by": self._split_by_was_given and self.split_by}
         words = [f"{name}={shown(value)}" for name, value in given.items() if value is not None and value is not False]
         return printable(f"{type(self).__name__}({', '.join(words)})")
 
@@ -156,6 +168,11 @@ class Source(ABC):
 
     def _given_paths(self) -> Iterable[str]:
         return ()
+
+    @property
+    def _has_files(self) -> bool:
+        """Whether its parts are named by the paths of files."""
+        return any(self._given_paths())
 
     @property
     def _has_urls(self) -> bool:
@@ -205,12 +222,13 @@ class Source(ABC):
         """Each row's class. By default `label` names a field."""
         if not isinstance(self.label, str):
             try:
-                values = as_array(self.label)
+                values = label_array(self.label)
             except ValueError as error:
                 raise DataError(f"{part.name}: the label makes no array: {error}.") from None
             if values.shape[:1] != (part.n_rows,):
                 raise ConfigError(f"{part.name} has {part.n_rows:,} rows, but its label has the shape {values.shape}.")
-            return read_labels(lambda rows: values[rows.start : rows.stop], part.n_rows, f"{part.name}: label")
+            labels = read_labels(lambda rows: values[rows.start : rows.stop], part.n_rows, f"{part.name}: label")
+            return labels.with_categories(categories_of(self.label))
         if self.label not in part.fields:
             raise ConfigError(f"{part.name} has no field {self.label!r} for label. {nearest(self.label, part.fields)}")
         return read_labels(self._field_reader(part, self.label), part.n_rows, f"{part.name}: {self.label!r}")
@@ -253,9 +271,9 @@ class Source(ABC):
         """The error for a scan that gave no part."""
         return ConfigError(f"{self.recipe()} has no parts.")
 
-    def doubts(self) -> list[str]:
-        """Warnings about the source's own arguments."""
-        return []
+    def _what_is_read(self) -> str | None:
+        """Text that is equal for two sources if they make the same samples of one file. None if that is unknown."""
+        return None
 
     def recipe(self) -> str:
         """Text that is equal for two sources only if they have the same parts, class and split aside."""

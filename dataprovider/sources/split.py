@@ -1,7 +1,11 @@
 """The argument `split`: one share of a source, or several."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from dataprovider.array_types import Array, Mask
 from dataprovider.errors import ConfigError, shown
 
 Share = tuple[float, float]
@@ -35,3 +39,16 @@ def shares_of(split: Any) -> tuple[Share, ...]:
     if split is None or split == (0, 1):
         return ()
     return split if isinstance(split[0], tuple) else (split,)
+
+
+def counted_shares(shares: Sequence[Share], count: int) -> list[tuple[int, int]]:
+    """Return the shares of `count` things, as starts and stops."""
+    return [(round(start * count), round(stop * count)) for start, stop in shares]
+
+
+def among(numbers: Array, ranges: Sequence[tuple[float, float]]) -> Mask:
+    """Return, for each number, whether it lies in one of the ranges."""
+    is_inside = np.zeros(len(numbers), bool)
+    for start, stop in ranges:
+        is_inside |= (start <= numbers) & (numbers < stop)
+    return is_inside

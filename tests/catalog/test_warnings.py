@@ -20,40 +20,13 @@ def warning_of(sources, **options):
 
 
 def test_a_warning_points_at_the_job_and_is_not_repeated(tmp_path):
-    source = dp.H5Source(write(tmp_path / "a.h5", x=np.arange(99)), dp.Field("x", window=3), split=(0, 0.5))
-    with pytest.warns(UserWarning, match="overlap.*split_by='range'") as told:
+    source = dp.H5Source(write(tmp_path / "a.h5", x=np.arange(99)), "x", label=["a", "b", None] * 33)
+    with pytest.warns(UserWarning, match="33 rows .* missing value") as told:
         provider = dp.DataProvider(source, batch_size=9, n_generators=2)
         for _ in range(2):
             with provider:
                 list(provider)
     assert [each.filename for each in told] == [__file__]
-
-
-def test_only_samples_that_share_stored_rows_leak(tmp_path):
-    path = write(tmp_path / "a.h5", x=np.arange(99), y=np.arange(99))
-    assert "overlap" in warning_of(dp.H5Source(path, {"a": "x", "b": dp.Field("x", offset=1)}, split=(0, 0.5)))
-    everything(dp.H5Source(path, ["x", dp.Field("y", offset=1)], split=(0, 0.5)))
-
-
-@pytest.mark.parametrize("twin", ["fruit ", "Fruit", "\ufefffruit"])
-def test_classes_that_differ_only_in_form(twin):
-    source = dp.ArraySource({"x": range(3)}, label=["fruit", twin, "nut"])
-    assert "differ only by" in warning_of(source)
-    assert everything(source, class_index_map={"fruit": 0, twin: 0, "nut": 1}).class_index.tolist() == [0, 0, 1]
-
-
-def test_normal_forms_differ_but_letters_of_two_cases_are_ordinary():
-    assert "differ only by" in warning_of(dp.ArraySource({"x": range(2)}, label=["caf\xe9", "cafe\u0301"]))
-    everything(dp.ArraySource({"x": range(2)}, label=["a", "A"]))
-
-
-def test_integer_class_names_out_of_order():
-    def sources(*names):
-        return [dp.ArraySource({"x": [name]}, class_name=name) for name in names]
-
-    assert "The class 1 has the index 0" in warning_of(sources(1, 0), make_class_index=True)
-    everything(sources(1, 0))
-    everything(sources(1, 2), make_class_index=True)
 
 
 def test_inspect_tells_of_rows_that_were_never_written(tmp_path):
@@ -84,8 +57,10 @@ def test_many_sorted_classes_and_a_small_shuffle_window(sorted_classes, weights,
 
 
 def test_the_cache_stays_within_two_shuffle_windows_for_many_classes(tmp_path):
-    path = write(tmp_path / "a.h5", GZIP | dict(chunks=(64, 16)), x=np.zeros((640, 16), "f4"))
-    sources = [dp.H5Source(path, "x", class_name=number) for number in range(40)]
+    sources = []
+    for number in range(40):
+        path = write(tmp_path / f"{number}.h5", GZIP | dict(chunks=(64, 16)), x=np.zeros((640, 16), "f4"))
+        sources.append(dp.H5Source(path, "x", class_name=number))
     options = dict(batch_size=80, shuffle_window="64KiB", class_weights="balanced", n_readers=1)
     with pytest.warns(UserWarning, match="40 weighted classes"), dp.DataProvider(sources, **options) as provider:
         assert len(provider[0].x) == 80 and provider.statistics().cache_bytes == 128 << 10

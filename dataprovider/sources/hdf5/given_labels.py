@@ -1,6 +1,5 @@
 """Labels that a user gives as an array or a function, and the labels of a grid's samples."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, blame
 from dataprovider.plan.ranges import edges_of
-from dataprovider.sources import values
+from dataprovider.sources.label_arrays import categories_of, label_array
 from dataprovider.sources.labels import Labels, read_labels
 from dataprovider.sources.source import Part
 from dataprovider.sources.stored import decode_layout
@@ -22,10 +21,13 @@ def from_function(function: Callable[[Any], Any], node: Any, part: Part) -> Labe
     except Exception as error:
         raise blame(f"label, on {part.name},", error) from None
     try:
-        given = np.asarray(result)
-        given = values.text(given) if given.dtype.kind == "S" or _holds_bytes(given) else values.as_array(result)
+        given = label_array(result)
     except ValueError as error:
         raise DataError(f"{part.name}: label gave what makes no array: {error}.") from None
+    return _of_result(given, part).with_categories(categories_of(result))
+
+
+def _of_result(given: Array, part: Part) -> Labels:
     if not given.ndim or (len(given) == 1 and given.size == 1):
         return Labels(_read(given.reshape(1), part).names, None)
     if part.grid and given.shape == part.grid.counts != part.grid.shape[: given.ndim]:
@@ -40,7 +42,7 @@ def from_function(function: Callable[[Any], Any], node: Any, part: Part) -> Labe
     return _read(_padded(given, part), part)
 
 
-def from_array(given: Array, parts: list[Part]) -> list[Part]:
+def from_array(given: Array, categories: list[str], parts: list[Part]) -> list[Part]:
     """One entry for each stored row. Where a part's datasets differ in length, those of the shortest will do."""
     stored = [part.n_rows for part in parts]
     sizes = stored if len(given) == sum(stored) else [_n_needed(part) for part in parts]
@@ -49,29 +51,24 @@ def from_array(given: Array, parts: list[Part]) -> list[Part]:
             f"label has {len(given):,} entries, but the source of {parts[0].name} has {sum(stored):,} stored rows. It "
             "needs one for each, in the order of the files."
         )
-    pieces = np.split(given, edges_of(sizes)[1:-1])
-    return [
-        replace(part, labels=_read(own.ravel() if _covers_grid(own, part) else _padded(own, part), part))
-        if len(own)
-        else part
-        for part, own in zip(parts, pieces, strict=True)
-    ]
+    labelled = []
+    for part, piece in zip(parts, np.split(given, edges_of(sizes)[1:-1]), strict=True):
+        if len(piece):
+            entries = piece.ravel() if _covers_grid(piece, part) else _padded(piece, part)
+            part = replace(part, labels=_read(entries, part).with_categories(categories))
+            categories = []  # Once is enough, and there may be very many parts.
+        labelled.append(part)
+    return labelled
 
 
 def for_samples(part: Part) -> Part:
-    """A part on a grid, with its samples for rows."""
+    """Return a part on a grid with its samples for rows. A sample has the label at its start."""
     grid = part.grid
     assert grid
-
-    def at_starts(labels: Labels | None) -> Labels | None:
-        if labels is None or labels.codes is None:
-            return labels
-        rank = next(rank for rank in range(1, len(grid.shape) + 1) if math.prod(grid.shape[:rank]) == len(labels.codes))
-        return Labels(labels.names, grid.for_samples(labels.codes.reshape(grid.shape[:rank]), by_start=False))
-
-    return replace(
-        part, n_rows=grid.n_samples, samples=None, labels=at_starts(part.labels), split_keys=at_starts(part.split_keys)
-    )
+    labels = part.labels
+    if labels is not None and labels.codes is not None:
+        labels = replace(labels, codes=grid.for_samples(grid.as_positions(labels.codes), by_start=False))
+    return replace(part, n_rows=grid.n_samples, samples=None, labels=labels)
 
 
 def _covers_grid(given: Array, part: Part) -> bool:
@@ -85,10 +82,6 @@ def _n_needed(part: Part) -> int:
         else 0
     )
     return part.n_rows - int(short)
-
-
-def _holds_bytes(array: Array) -> bool:
-    return array.dtype.kind == "O" and bool(array.size) and isinstance(array.flat[0], bytes)
 
 
 def _nearest_start(starts: range, length: int) -> Array:

@@ -59,7 +59,7 @@ def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
     )
     series.samples = starts.start, starts.stop
     if grid := first.grid:
-        others, shape = grid.starts_within(0, 0), (series.n_rows, *grid.shape[1:])
+        others, shape = grid.without_stride.starts_within(0, 0), (series.n_rows, *grid.shape[1:])
         series.grid, series.row_bytes = tiles.grid_of(layout, origins, shape, [starts, *others[1:]], grid.strides)
     return series
 

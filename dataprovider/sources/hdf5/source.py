@@ -10,10 +10,11 @@ import numpy as np
 from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest, shown, some
 from dataprovider.files import paths
+from dataprovider.files.pairs import check_pairs
 from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.urls import is_url, plain_path
 from dataprovider.fingerprint import fingerprint_of
-from dataprovider.sources import masks, values
+from dataprovider.sources import masks, overlaps
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5 import given_labels
 from dataprovider.sources.hdf5.groups import (
@@ -24,6 +25,7 @@ from dataprovider.sources.hdf5.groups import (
     with_keys_of,
     without_linked_repeats,
 )
+from dataprovider.sources.label_arrays import categories_of, label_array
 from dataprovider.sources.labels import ClassName, Labels
 from dataprovider.sources.source import Part
 from dataprovider.sources.split import shares_of
@@ -64,7 +66,8 @@ class H5Source(StoredSource):
             `f(h5py file or group)` that gives one class, or one for each row.
         split: A share such as `(0, 0.9)`, or a list of shares. It is the same for every seed.
         split_by: `"row"` scatters the share over the data, `"file"` keeps files and groups whole, `"range"` takes a
-            stretch of each, and a `Field` keeps rows with equal values together.
+            stretch of each, and a `Field` keeps rows with equal values together. Left out, it is `"row"`, and
+            samples that overlap are refused.
         storage_options: Passed to fsspec, for URLs.
     """
 
@@ -81,11 +84,12 @@ class H5Source(StoredSource):
         class_name: ClassName | None = None,
         label: Any = None,
         split: Sequence[Any] | None = None,
-        split_by: str | Field = "row",
+        split_by: str | Field | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(class_name=class_name, label=_checked_label(label), split=split, split_by=split_by)
         self.path, self.storage_options = paths.absolute(path), StorageOptions.checked(storage_options)
+        self._label_categories = categories_of(label)
         self.fields = _named(fields)
         self.groups = None if groups is None else checked_groups(groups)
         self.stride, self.concatenate = _checked_stride(stride), concatenate
@@ -109,12 +113,16 @@ class H5Source(StoredSource):
             "concatenate": self.concatenate,
         }
 
+    def _what_is_read(self) -> str:
+        return repr(sorted(self.fields.items()))
+
     def recipe(self) -> str:
         label = self.label if isinstance(self.label, Field | None) else fingerprint_of(self.label)
         options = {"groups": self.groups, "stride": self.stride, "concatenate": self.concatenate, "label": label}
         given = [
             f"{name}={value}" for name, value in options.items() if value not in (None, False) and str(value) != "1"
         ]
+        given += [f"categories={self._label_categories}"] if self._label_categories else []
         given += [f"split_by={self.split_by}"] if isinstance(self.split_by, Field) else []
         return f"H5Source({', '.join([str(list(self.path)), str(self.fields), *given])})"
 
@@ -148,29 +156,17 @@ class H5Source(StoredSource):
             is_for_all = len(names) == 1 and (field.sample_axis is None or field.attribute is not None)
             columns[field] = names * len(own) if is_for_all else names
         try:
-            return paths.pair_up([own, *columns.values()])
+            paired = paths.pair_up([own, *columns.values()])
         except ValueError:
             field = next(field for field, names in columns.items() if len(names) != len(own))
             raise ConfigError(
                 f"{field} has {len(columns[field]):,} parallel files, but its source has {len(own):,} files. They pair "
                 "up in order, so there must be equally many. One file for all needs sample_axis=None."
             ) from None
-
-    def doubts(self) -> list[str]:
-        reached: dict[tuple[object, str, int], set[int]] = {}  # on each axis, the first and last rows of a sample
-        for field in self.fields.values():
-            for name, (axis, reach) in itertools.product(field.datasets, enumerate(field.reaches)):
-                reached.setdefault((field.file, name, axis), set()).update(
-                    [] if field.attribute else [reach.offset, reach.last]
-                )
-        strides = self.stride if isinstance(self.stride, tuple) else (self.stride,) * len(reached)
-        overlaps = any(ends and max(ends) - min(ends) >= strides[axis] for (_, _, axis), ends in reached.items())
-        if not overlaps or not shares_of(self.split) or self.split_by != "row":
-            return []
-        return [
-            f"The samples of {some(self.path, 1)} overlap through a window or an offset, and the split is by row. "
-            "So the same stored rows are on both of its sides. Use split_by='range' or split_by='file'."
-        ]
+        for number, field in enumerate(columns, 1):
+            pairs = [(files[0], files[number]) for files in paired]
+            check_pairs(pairs, are_listed=len(self.path) == len(field.file or ()) == len(own))
+        return paired
 
     @property
     def _files(self) -> "OpenFiles":
@@ -233,14 +229,29 @@ class H5Source(StoredSource):
 
         parts = without_linked_repeats(parts)
         if isinstance(self.label, np.ndarray):
-            parts = given_labels.from_array(self.label, parts)
+            parts = given_labels.from_array(self.label, self._label_categories, parts)
         if self.concatenate and len(parts) > 1 and any(part.n_rows for part in parts):
-            parts = [concatenated(parts, self._wanted)]
+            series = concatenated(parts, self._wanted)
+            cuts = [(part.overlapping_cuts, row) for part, (_, row) in zip(parts, series.members, strict=True)]
+            series.overlapping_cuts = overlaps.join_cuts(cuts)
+            parts = [series]
         on_grid = [given_labels.for_samples(part) if part.grid else part for part in parts]
         if any(part.n_rows for part in parts) and not any(part.n_rows for part in on_grid):
             shapes = some(list({part.grid.shape: None for part in parts if part.grid}), 3)
             raise ConfigError(f"No sample of {self!r} fits a grid of the shape {shapes}. Use a smaller window, or pad.")
+        if shares_of(self.split) and not self._split_by_was_given:
+            self._refuse_overlap(on_grid)
         return on_grid
+
+    def _refuse_overlap(self, parts: list[Part]) -> None:
+        fields = self._every_field
+        for part in parts:
+            if overlaps.samples_overlap(part, fields):
+                raise ConfigError(
+                    f"The samples of {part.name} overlap through a window, an offset or row_splits, so a split by row "
+                    "would put the same stored values on both of its sides. Add split_by='range' for a stretch of "
+                    "each file, or split_by='file' for whole files or groups. split_by='row' accepts the overlap."
+                )
 
     def nothing_found(self) -> ConfigError:
         from dataprovider.sources.hdf5.open_files import names_near
@@ -343,11 +354,9 @@ def _checked_label(label: Any) -> Any:
     if label is None or isinstance(label, Field) or callable(label):
         return label
     try:
-        array = values.as_array(label)
+        array = label_array(label)
     except ValueError as error:
-        raise ConfigError(
-            f"label makes no array: {error}. Give rows without a class a name, and map it to None."
-        ) from None
+        raise ConfigError(f"label makes no array: {error}.") from None
     if not array.ndim:
         raise ConfigError(f"label must be a dataset name, a Field, an array or a function, not {shown(label)}.")
     return array

@@ -107,7 +107,7 @@ class SampleStore:
         class_name: ClassName | None = None,
         label: str | None = None,
         split: Sequence[Any] | None = None,
-        split_by: str | Field = "row",
+        split_by: str | Field | None = None,
     ) -> Source:
         """A set as of each epoch's start.
 

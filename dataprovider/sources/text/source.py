@@ -67,7 +67,7 @@ class TextSource(Source):
         class_name: ClassName | None = None,
         label: str | None = None,
         split: Sequence[Any] | None = None,
-        split_by: str | Field = "row",
+        split_by: str | Field | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
@@ -93,6 +93,9 @@ class TextSource(Source):
 
     def recipe(self) -> str:
         return f"TextSource{list(self.path), fingerprint_of(self.parse), self.header, self.encoding, self.label}"
+
+    def _what_is_read(self) -> str:
+        return f"lines, {fingerprint_of(self.parse)}, {self.header}"
 
     def _given_paths(self) -> Sequence[str]:
         return self.path

@@ -16,11 +16,11 @@ from dataprovider.sizes import MIB
 from dataprovider.sources import values
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import origins
-from dataprovider.sources.hdf5.scanning import order_sizes
+from dataprovider.sources.hdf5.scanning import names, order_sizes
 from dataprovider.sources.hdf5.scanning.fields import FoundField, find_field
 from dataprovider.sources.hdf5.scanning.storage import Examiner
 from dataprovider.sources.hdf5.scanning.stored_arrays import Extent, StoredArrays
-from dataprovider.sources.labels import MISSING, Labels, NoClass, read_keys, read_labels
+from dataprovider.sources.labels import MISSING, Labels, NoClass, as_label, read_keys, read_labels
 from dataprovider.sources.source import FieldInfo, Part
 
 Read = Callable[[range], Any]
@@ -31,22 +31,86 @@ def labels_of(examiner: Examiner, part: Part, found: FoundField, path: str, grou
     if -1 in info.shape or info.nbytes > MIB or found.bounds:
         raise DataError(f"{part.name}: {label.dataset!r} has rows of shape {info.shape}, which cannot be labels.")
     if found.terms and found.terms[0].categories is not None and not found.stacked:
-        return _of_categorical(examiner.files, part, found)
+        labels = _of_categorical(examiner.files, part, found)
+        labels.names = [as_label(name) for name in labels.names if not isinstance(name, NoClass)]
+        categories = [name.decode(errors="backslashreplace") for name in found.terms[0].categories]
+        return labels.with_categories(categories)
+
     read = _reader(examiner.files, part, found)
-    if label.dtype is not None and label.dtype.kind in "biu":
+    markers = _missing_markers(found)
+    is_cast = label.dtype is not None and label.dtype.kind in "biu"
+    if is_cast:
         uncast = find_field(examiner, label._with(dtype=np.dtype(np.float64)), path, group)
-        read = _masking_losses(read, _reader(examiner.files, part, uncast), label.dtype)
+        read = _checking_cast(read, _reader(examiner.files, part, uncast), _missing_markers(uncast))
+    elif markers.size and info.dtype.kind in "iuf":
+        read = _masking(read, markers)
     labels = _for_every_row(part, found, read, read_labels)
-    missing = "" if found.terms and (found.terms[0].text or found.terms[0].mask) else None
-    return Labels([MISSING if name == missing else name for name in labels.names], labels.codes)
+
+    marking_texts = set(map(as_label, markers.tolist())) if markers.dtype.kind == "U" else set()
+    for code, name in enumerate(labels.names):
+        if name in marking_texts:
+            labels.names[code] = MISSING
+        elif is_cast and isinstance(name, NoClass) and name.problem == "is NaN":
+            labels.names[code] = NoClass(name.where, "is NaN, or does not fit the type that it is cast to")
+    return labels
+
+
+def _missing_markers(found: FoundField) -> Array:
+    """Return the values that, as the field delivers them, stand for a missing label."""
+    if len(found.terms) != 1:
+        return np.empty(0)
+    term = found.terms[0]
+    if term.packing or term.mask:
+        return np.array([np.nan])
+    markers: list[Any] = []
+    for attribute in ("_FillValue", "missing_value"):
+        value = names.attribute(term.dataset, attribute)
+        if value is not None:
+            markers += map(values.text, np.ravel(value).tolist())
+    return np.array(markers)
+
+
+def _is_marked(labels: Array, markers: Array) -> Array:
+    if markers.dtype.kind not in "iuf":
+        return np.zeros(labels.shape, bool)
+    is_marked: Array = np.isin(labels, markers)
+    if np.isnan(markers).any():
+        is_marked |= np.isnan(labels)
+    return is_marked
+
+
+def _masking(read: Read, markers: Array) -> Read:
+    def read_masked(rows: range) -> Array:
+        labels = read(rows)
+        return np.ma.masked_array(labels, _is_marked(labels, markers))
+
+    return read_masked
+
+
+def _checking_cast(read: Read, read_uncast: Read, markers: Array) -> Read:
+    """A cast to integers would turn NaN, and numbers that do not fit, into some class or other."""
+
+    def read_checked(rows: range) -> Array:
+        labels = read(rows)
+        uncast = read_uncast(rows)
+        if labels.dtype.kind == "b":
+            is_lost = np.isnan(uncast)
+        else:
+            limits = np.iinfo(labels.dtype)
+            whole = np.trunc(uncast)
+            is_lost = ~((limits.min <= whole) & (whole <= limits.max))
+        if is_lost.any():
+            labels = np.where(is_lost, np.nan, labels)
+        return np.ma.masked_array(labels, _is_marked(uncast, markers))
+
+    return read_checked
 
 
 def keys_of(files: OpenFiles, part: Part, found: FoundField) -> Labels:
     if -1 in found.info.shape or found.bounds:
         raise DataError(f"{part.name}: split_by needs one value for each row, and {found.field} has many.")
     if found.terms and found.terms[0].categories is not None and not found.stacked:
-        keys = _of_categorical(files, part, found)
-        return Labels(["" if name == MISSING else name for name in keys.names], keys.codes)
+        return _of_categorical(files, part, found)
     return _for_every_row(part, found, _reader(files, part, found), read_keys)
 
 
@@ -73,16 +137,17 @@ def _of_categorical(files: OpenFiles, part: Part, found: FoundField) -> Labels:
     plain = replace(term, categories=None, category_numbers=None, field=term.field._with(dtype=None))
     codes = replace(found, terms=[plain], info=FieldInfo(dtype, found.info.shape))
     labels = _for_every_row(part, codes, _reader(files, part, codes), read_labels)
-    names: list[str | int | NoClass] = []
+    categories: list[str | int | NoClass] = []
     for code in labels.names:
         if not (isinstance(code, int) and -1 <= code < len(term.categories) - 1):
             raise DataError(f"{term.where} has the code {code}, but {len(term.categories) - 1:,} categories.")
-        names.append(MISSING if code < 0 else term.categories[code].decode(errors="backslashreplace"))
-    return Labels(names, labels.codes)
+        categories.append(term.categories[code].decode(errors="backslashreplace"))  # The code -1 finds "".
+    return Labels(categories, labels.codes)
 
 
 def _reader(files: OpenFiles, part: Part, found: FoundField) -> Read:
     """A function that gives some entries of a field, while the part is being scanned."""
+    found = replace(found, field=found.field._with(ragged=None))  # Within one part, its rows have one shape.
     arrays = StoredArrays({"": found}, part.stamps, Extent(on_grid=len(found.axes) > 1))
     layout, section = arrays.layout, math.prod(found.lengths[1:])
     term = layout.views[""].terms[0]
@@ -103,14 +168,3 @@ def _reader(files: OpenFiles, part: Part, found: FoundField) -> Read:
         return out
 
     return read
-
-
-def _masking_losses(read: Read, read_uncast: Read, dtype: np.dtype[Any]) -> Read:
-    """A cast turns NaN, and numbers that do not fit, into some class or other."""
-
-    def read_masked(own: range) -> Array:
-        whole = np.trunc(read_uncast(own))
-        low, high = (-np.inf, np.inf) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return np.ma.masked_array(read(own), ~((low <= whole) & (whole <= high)))
-
-    return read_masked

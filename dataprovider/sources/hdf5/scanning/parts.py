@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from dataprovider import machine
+from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined
 from dataprovider.sizes import MIB, TIB, format_size
-from dataprovider.sources import records
+from dataprovider.sources import overlaps, records
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.scanning import cf, labels, meanings, order_sizes, sampling, storage, tiles, value_sizes
@@ -107,6 +108,7 @@ def scan_part(
         part.labels = labels.labels_of(examiner, part, found[label], parallel.get(label, path), group)
     if wanted.split_by:
         part.split_keys = labels.keys_of(files, part, found[wanted.split_by])
+    part.overlapping_cuts = _overlapping_cuts(outputs.values())
     part.meanings = meanings.meanings_of(subjects)
     part.open_types = {output: each.openness for output, each in outputs.items() if each.openness}
     part.time_units = _time_units(subjects)
@@ -149,6 +151,15 @@ def _refuse_unpacking_twice(fields: Iterable[FoundField]) -> None:
                 f"{found.packed_terms[0].where} comes unpacked, and another field has its {scale.attribute}. To apply "
                 "that yourself, give the dataset Field(unpack=False). Otherwise give it Field(unpack=True)."
             )
+
+
+def _overlapping_cuts(fields: Iterable[FoundField]) -> Rows | None:
+    bounds_by_array: dict[object, list[Rows]] = {}
+    for found in fields:
+        if found.bounds and found.field.is_flat:
+            array = (found.field.file, found.field.datasets)
+            bounds_by_array.setdefault(array, []).append(found.bounds.numbers)
+    return overlaps.overlapping_cuts(bounds_by_array)
 
 
 def chunks_to_list(n_parts: int) -> int:

@@ -49,7 +49,21 @@ def grid_of(
             dtype, row = array.kept_row
             arrays.append(_Array(_counted_itemsize(origins[name], dtype) * math.prod(row), axes))
     tile, row_bytes = _choose(tuple(arrays), shape, on_stride) if all(on_stride) else ((1,) * len(shape), 1)
-    return Grid(shape, tuple(each.start for each in on_stride), strides, tuple(map(len, on_stride)), tile), row_bytes
+    unstrided = None
+    if max(strides) > 1:
+        unstrided, _ = grid_of(layout, origins, shape, starts, (1,) * len(shape))
+    firsts = tuple(axis_starts.start for axis_starts in on_stride)
+    counts = tuple(map(len, on_stride))
+    return Grid(shape, firsts, strides, counts, tile, _reaches(layout, len(shape)), unstrided), row_bytes
+
+
+def _reaches(layout: StoredLayout, n_axes: int) -> tuple[tuple[int, int], ...]:
+    """Return `Grid.reaches`."""
+    reached = [[0] for _ in range(n_axes)]
+    for view in layout.views.values():
+        for axis, reach in enumerate(view.reaches):
+            reached[axis] += [reach.offset, reach.last]
+    return tuple((min(rows), max(rows)) for rows in reached)
 
 
 def _counted_itemsize(origin: Origin, dtype: np.dtype[Any]) -> int:
