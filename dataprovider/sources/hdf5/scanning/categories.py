@@ -4,7 +4,7 @@ A missing number is NaN, as in the NumPy array that pandas makes of such a colum
 booleans have no NaN, so they come as float64 if any is missing, and otherwise keep their type.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -26,18 +26,14 @@ def names_by_code(categories: Array) -> Array:
     return np.array([*encoded, b""], bytes)
 
 
-def numbers_by_code(where: str, field: Field, categories: Array, any_is_missing: Callable[[], bool]) -> Array | None:
-    """Likewise for numbers and times. None if the categories are text, or if text is asked for."""
-    cast_kind = "" if field.dtype is None else field.dtype.kind
-    if categories.dtype.kind not in "biufcmM" or cast_kind in ("U", "S"):
-        return None
+def numbers_by_code(categories: Array, may_be_missing: bool) -> Array:
+    """Likewise for numbers and times, with NaN or NaT last. Integers have 0 there if no code is missing."""
     categories = categories.astype(values.delivered(categories.dtype))
     if categories.dtype.kind in "mM":
         return np.append(categories, np.array("NaT", categories.dtype))
     if categories.dtype.kind in "biu":
-        if cast_kind != "f" and not any_is_missing():
+        if not may_be_missing:
             return np.append(categories, np.zeros(1, categories.dtype))
-        refuse_rounding(where, field, categories)
         categories = categories.astype(np.float64)
     return np.append(categories, np.array(np.nan, categories.dtype))
 
@@ -50,6 +46,15 @@ def refuse_rounding(where: str, field: Field, integers: Array) -> None:
         raise DataError(
             f"{where} has missing values, which come as NaN, and integers that a float would round. "
             "Fill the missing ones in, or accept the rounding with Field(dtype='float64')."
+        )
+
+
+def refuse_cast_of_missing(where: str, cast: np.dtype[Any] | None) -> None:
+    """Raise if a field with missing numbers is cast to a type that has no NaN."""
+    if cast is not None and cast.kind in "biu":
+        raise DataError(
+            f"{where} has missing values, which come as NaN, and {cast} has no NaN. Give a float for "
+            "dtype, or fill the missing values in."
         )
 
 

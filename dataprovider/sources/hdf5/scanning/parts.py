@@ -15,7 +15,7 @@ from dataprovider.sizes import MIB, TIB, format_size
 from dataprovider.sources import overlaps, records
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
-from dataprovider.sources.hdf5.scanning import cf, labels, meanings, order_sizes, sampling, storage, tiles, value_sizes
+from dataprovider.sources.hdf5.scanning import categories, cf, labels, meanings, order_sizes, sampling, storage, tiles, value_sizes
 from dataprovider.sources.hdf5.scanning.fields import FoundField, find_field
 from dataprovider.sources.hdf5.scanning.stored_arrays import SMALL_CONSTANT, Extent, StoredArrays, mask_of
 from dataprovider.sources.packing import SCALING_ATTRIBUTES
@@ -180,6 +180,9 @@ def _field_infos(outputs: Mapping[str, FoundField]) -> dict[str, FieldInfo]:
     infos = {}
     for output, found in outputs.items():
         infos[output], field = found.info, found.field
+        for term in found.inner["values"].terms if found.inner else found.terms:
+            if term.has_missing_numbers:
+                categories.refuse_cast_of_missing(term.where, field.dtype)
         if found.info.nbytes > 256 * MIB and found.info.nbytes > machine.memory():
             raise DataError(
                 f"{storage.declared(found.examined[0].stored)}. One row of {output!r} would take "

@@ -27,7 +27,7 @@ def empty_array_of(dataset: Any) -> EmptyArray | None:
     """Return the empty array that a dataset stands in for, or None for an ordinary dataset."""
     if h5py.h5a.exists(dataset.id, b"MATLAB_empty"):
         return _of_matlab(dataset)
-    if h5py.h5a.exists(dataset.id, b"value_type") and h5py.h5a.exists(dataset.id, b"shape"):
+    if h5py.h5a.exists(dataset.id, b"value_type"):
         return _of_pandas(dataset)
     return None
 
@@ -45,7 +45,11 @@ def _of_matlab(dataset: Any) -> EmptyArray | None:
 
 def _of_pandas(dataset: Any) -> EmptyArray | None:
     """pandas stores one uninitialised value, and the true shape in an attribute."""
-    if dataset.size != 1:
+    if (
+        dataset.size == 0 and "transposed" in dataset.attrs
+    ):  # Empty times are stored as they are, but not transposed like other blocks.
+        return EmptyArray(dataset.dtype, tuple(reversed(dataset.shape)))
+    if dataset.size != 1 or "shape" not in dataset.attrs:
         return None
     try:
         shape = pickles.attribute(dataset, "shape")

@@ -226,7 +226,8 @@ def _pipeline(plist: Any) -> tuple[Filter, ...]:
 
 def _needs_conversion(dataset: Any) -> str:
     if dataset.dtype.hasobject:
-        return "its rows vary in length"
+        holds_references = dataset.id.get_type().detect_class(h5py.h5t.REFERENCE)
+        return "it has members that are references" if holds_references else "its rows vary in length"
     # h5py reports bfloat16, for one, as float32.
     if not dataset.id.get_type().equal(h5py.h5t.py_create(dataset.dtype, logical=True)):
         return _CONVERTED

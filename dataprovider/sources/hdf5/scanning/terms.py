@@ -30,6 +30,7 @@ class FoundTerm(Struct):
     categories: Array | None = None  # the name of each code, and last the empty name of a missing one
     category_numbers: Array | None = None  # likewise, if the categories are delivered as numbers
     text: TextCoding | None = None  # of a frame's strings
+    has_missing_numbers: bool = False  # as far as the scan had to find out; see `categories`
     mask: StoredDataset | None = None  # of a nullable array in which some values are missing
     by_name: bool = False  # its columns or codes were looked up in this file
     column: str | None = None  # its name, if it is a column of a frame
@@ -99,11 +100,19 @@ def terms_of(examiner: Examiner, field: Field, path: str, name: str, node: Any) 
 
 def _with_categories(term: FoundTerm, stored_categories: Array, member: str | None = None) -> FoundTerm:
     """Make a term of codes deliver their categories. `member` has the codes in a dataset of records."""
-    numbers = categories.numbers_by_code(
-        term.where, term.field, stored_categories, lambda: categories.has_missing_codes(term.dataset, member)
+    term = replace(term, categories=categories.names_by_code(stored_categories), by_name=True)
+    cast_kind = "" if term.field.dtype is None else term.field.dtype.kind
+    if stored_categories.dtype.kind not in "biufcmM" or cast_kind in ("U", "S"):
+        return term
+    # The codes are only read here if they decide the type, or whether the cast is possible.
+    if (cast_kind or stored_categories.dtype.kind) in "biu":
+        term.has_missing_numbers = categories.has_missing_codes(term.dataset, member)
+    if term.has_missing_numbers:
+        categories.refuse_rounding(term.where, term.field, stored_categories)
+    term.category_numbers = categories.numbers_by_code(
+        stored_categories, term.has_missing_numbers or cast_kind in ("f", "c")
     )
-    category_names = categories.names_by_code(stored_categories)
-    return replace(term, categories=category_names, category_numbers=numbers, by_name=True)
+    return term
 
 
 def _of_nullable(examiner: Examiner, field: Field, path: str, name: str, group: Any) -> FoundTerm:
@@ -117,7 +126,7 @@ def _of_nullable(examiner: Examiner, field: Field, path: str, name: str, group: 
     if term.stored.dtype.kind in "iu" and term.stored.dtype.itemsize == 8:
         for slab in categories.slabs_of(term.dataset):
             categories.refuse_rounding(term.where, field, slab)
-    return replace(term, mask=mask.stored)
+    return replace(term, mask=mask.stored, has_missing_numbers=term.stored.dtype.kind in "biuf")
 
 
 def _of_old_anndata_frame(

@@ -13,6 +13,7 @@ from dataprovider.errors import DataProviderError
 from dataprovider.files.urls import is_url
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
+from dataprovider.sources.hdf5.scanning import placeholders
 from dataprovider.sources.hdf5.scanning.parts import Wanted, scan_part
 
 Place = tuple[str, str | None]  # a file, and perhaps a group of it
@@ -73,6 +74,8 @@ def surveys_of(files: OpenFiles, places: Sequence[Place], names: Iterable[str]) 
                 node = file[own] if is_url(path) else None  # only that follows a remote link
                 dataset = h5py.h5d.open(file.id, own.encode()) if node is None else h5py.h5d.open(node.id, b".")
                 shape, dtype = dataset.shape, dataset.dtype
+                if h5py.h5a.get_num_attrs(dataset) and (empty := placeholders.empty_array_of(h5py.Dataset(dataset))):
+                    dtype, shape = empty
             except (KeyError, OSError, RuntimeError, TypeError, ValueError):
                 shape = None
             if shape is None or (

@@ -38,7 +38,7 @@ def choices_of(files: OpenFiles, paths: Sequence[str], tree: Tree) -> list[Choic
     file, places = files.file(paths[0]), [(path, None) for path in paths]
     match format_of(files, paths[0], tree):
         case "AnnData":
-            return [Choice("a cell: a row of X", {"X": Field("X")}, notes=_labels("obs", tree))]
+            return [Choice("a cell: a row of X", {"X": Field("X")}, notes=_labels_of_cells(file, tree))]
         case "loom":
             fields = {"matrix": Field("matrix", sample_axis=1)}
             return [Choice("a cell: a column of matrix", fields, notes=_labels("col_attrs", tree))]
@@ -68,24 +68,51 @@ def _labels(group: str, tree: Tree) -> list[str]:
     return [f"For classes, set label to one of {some(columns, 12)}."] if columns else []
 
 
+def _labels_of_cells(file: Any, tree: Tree) -> list[str]:
+    obs = child(file, "obs")
+    if not isinstance(obs, h5py.Dataset) or not obs.dtype.names:
+        return _labels("obs", tree)
+    members = list(obs.dtype.names[1:])  # Before AnnData 0.7, obs is records, and starts with the index.
+    if not members:
+        return []
+    return [f'For classes, set label = {{ dataset = "obs", columns = "NAME" }} with one of {some(members, 12)}.']
+
+
 def _frames(file: Any, tree: Tree) -> list[str]:
-    found = [name for member in ("axis0", "table") for name in _groups_with({member}, tree)]
-    return [name for name in found if frames.is_frame(file[name])]
+    found = [name for member in ("axis0", "axis0_level0", "table", "values") for name in _groups_with({member}, tree)]
+    found = [name for name in dict.fromkeys(found) if frames.is_frame(file[name])]
+    # The categories of a table are series within its group.
+    return [name for name in found if name.rpartition("/meta/")[0] not in found]
 
 
-def _of_frame(name: str, frame: Any) -> Choice:
-    order, columns, *_ = frames.frame_of(name, frame)
+def _of_frame(name: str, group: Any) -> Choice:
+    """The columns of numbers as one field, or if there are none, a field for each other column."""
+    frame = frames.frame_of(name, group)
+    if frames.is_series(group):
+        return Choice(f"an entry of the series {name}", {name: Field(name)})
 
-    def is_number(column: frames.Column) -> bool:
-        dtype = frames.type_of(frame[column.dataset])
-        return column.categories is None and (dtype[str(column.place)] if dtype.names else dtype).kind in "biuf"
+    numbers = []
+    others = []
+    for column_name in frame.order:
+        column = frame.columns[column_name]
+        dtype = frames.type_of(group[column.dataset])
+        if dtype.names:
+            dtype = dtype[str(column.place)]
+        if column.categories is None and dtype.kind in "biuf":
+            numbers.append(column_name)
+        else:
+            others.append(column_name)
 
-    numbers = [each for each in order if is_number(columns[each])]
-    others = [each for each in order if each not in numbers]
-    fields = {name: Field(name, columns=numbers)} if numbers else {}
-    fields = fields or {each: Field(name, columns=each) for each in others if not columns[each].is_pickled}
-    note = f"Left out, since they are no numbers: the columns {some(others, 12)}. Each can be a field or the label."
-    return Choice(f"a row of the frame {name}", fields, notes=[note] if numbers and others else [])
+    sample = f"a row of the frame {name}"
+    if not numbers:
+        readable = [column_name for column_name in others if not frame.columns[column_name].is_pickled]
+        return Choice(sample, {column_name: Field(name, columns=column_name) for column_name in readable})
+    choice = Choice(sample, {name: Field(name, columns=numbers)})
+    if others:
+        choice.notes.append(
+            f"Left out, since they are no numbers: the columns {some(others, 12)}. Each can be a field or the label."
+        )
+    return choice
 
 
 def _is_netcdf_dimension(node: Any) -> bool:

@@ -16,7 +16,8 @@ from dataprovider.sizes import GIB, KIB, MIB, format_size
 from dataprovider.sources.hdf5 import open_files, remote_nodes
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import filters
-from dataprovider.sources.hdf5.scanning import storage
+from dataprovider.sources.hdf5.scanning import dimensions, storage
+from dataprovider.sources.hdf5.scanning.row_types import references_in
 from dataprovider.sources.hdf5.source import is_hdf5
 from dataprovider.sources.hdf5.stored import StoredDataset, chunk_grid
 from dataprovider.sources.hdf5.tools import outline
@@ -83,6 +84,12 @@ def _entry(examiner: storage.Examiner, path: str, name: str) -> Entry:
     except (DataProviderError, OSError, RuntimeError) as error:
         return Entry(name, reason=str(error).removeprefix(f"{path}: "))
     stored = examined.stored
+    if references := references_in(dataset.dtype):
+        return Entry(name, str(stored.shape), references, reason="references point to other data, and make no array")
+    if dimensions.is_stub(dataset):
+        return Entry(name, str(stored.shape), reason="it stands for a netCDF dimension, and has no values")
+    if not stored.nbytes and stored.dtype != dataset.dtype.base:  # a placeholder of an empty array
+        dtype = str(stored.dtype)
     return Entry(
         name,
         shape=str(stored.shape[: stored.rank]),
