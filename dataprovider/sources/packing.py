@@ -23,7 +23,7 @@ ATTRIBUTES = (*SCALING_ATTRIBUTES, *_MISSING_ATTRIBUTES, *_RANGE_ATTRIBUTES, *_N
 """All the attributes that this module looks at."""
 
 # What netCDF writes for a missing value of a variable that has no `_FillValue`. Bytes have no such number.
-_DEFAULT_FILL_VALUES = {
+DEFAULT_FILL_VALUES = {
     "i2": -32767,
     "u2": 65535,
     "i4": -2147483647,
@@ -139,7 +139,7 @@ def _asks_for_unpacking(field: Field, dtype: np.dtype[Any], attributes: Mapping[
         return False
     # netCDF marks missing floats with its default number, and no attribute tells of that.
     is_netcdf = any(name in attributes for name in _NETCDF_ATTRIBUTES)
-    return is_netcdf or (fill_value is not None and float(fill_value) == _DEFAULT_FILL_VALUES["f8"])
+    return is_netcdf or (fill_value is not None and float(fill_value) == DEFAULT_FILL_VALUES["f8"])
 
 
 def _numbers(attributes: Mapping[str, Any], name: str) -> Array:
@@ -176,8 +176,8 @@ def _as_stored(number: int | float, dtype: np.dtype[Any], unsigned: bool) -> int
 
 def _missing_numbers(dtype: np.dtype[Any], attributes: Mapping[str, Any], unsigned: bool) -> tuple[int | float, ...]:
     fill_values = _numbers(attributes, "_FillValue").tolist()
-    if not fill_values and dtype.str[1:] in _DEFAULT_FILL_VALUES:
-        fill_values = [_DEFAULT_FILL_VALUES[dtype.str[1:]]]
+    if not fill_values and dtype.str[1:] in DEFAULT_FILL_VALUES:
+        fill_values = [DEFAULT_FILL_VALUES[dtype.str[1:]]]
     given = fill_values + _numbers(attributes, "missing_value").tolist()
     stored = {_as_stored(number, dtype, unsigned) for number in given}
     return tuple(sorted(number for number in stored if number is not None))

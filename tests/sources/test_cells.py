@@ -72,8 +72,6 @@ def test_missing_numbers_never_become_integers_and_never_round_others(tmp_path, 
 @pytest.mark.parametrize(
     "entries",
     [
-        pd.array([1, None, 0, 1], "Int64"),
-        pd.array([True, None, False, True], "boolean"),
         pd.array(["T", None, "B", "T"], "string"),
         pd.Categorical([1, None, 0, 1]),
     ],

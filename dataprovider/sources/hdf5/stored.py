@@ -49,6 +49,9 @@ class StoredDataset(Struct, array_like=True, gc=False):
     alias: bool = False  # `dtype` and `shape` are another view of the bytes that h5py gives
     heap_base: int = 0  # of a raw one: the offset from which its references count
     linked_address: int = 0  # of one behind an external link: its header in `holder`, where `name` means nothing
+    # Of a netCDF variable that is shorter than its dimensions: the shape in the file, and one value to fill the rest.
+    written_shape: tuple[int, ...] | None = None
+    filling: bytes = b""
 
     @property
     def nbytes(self) -> int:

@@ -93,6 +93,12 @@ def _slices(box: Box) -> tuple[slice, ...]:
 
 
 def _read_through_h5py(files: OpenFiles, stored: StoredDataset, box: Box, out: Array) -> None:
+    if stored.written_shape is not None:
+        out[...] = np.frombuffer(stored.filling, out.dtype)[0]
+        box = tuple(axis[: max(0, stop - axis.start)] for axis, stop in zip(box, stored.written_shape, strict=True))
+        out = out[tuple(slice(len(axis)) for axis in box)]
+        if not out.size:
+            return
     if (most := stored.most_at_once) is None:
         with sources_held(files, stored, box):
             _read_few_chunks_a_call(files, stored, box, out)

@@ -2,16 +2,23 @@
 
 Each dimension is a dataset. If no variable holds its coordinates, that dataset is a stub without
 values, and a variable that happens to have the dimension's name is stored under another one.
+
+An unlimited dimension is as long as its longest variable. The dataset of any other variable ends
+with its last written value, and netCDF reads fill values from there on.
 """
 
 import posixpath
+from contextlib import suppress
 from typing import Any
 
 import h5py
+import numpy as np
 
-from dataprovider.errors import ConfigError
+from dataprovider.errors import ConfigError, DataError
 from dataprovider.sources.hdf5.open_files import OpenFiles, child, find
 from dataprovider.sources.hdf5.scanning import names
+from dataprovider.sources.hdf5.stored import StoredDataset
+from dataprovider.sources.packing import DEFAULT_FILL_VALUES
 
 RENAMED_PREFIX = "_nc4_non_coord_"
 _STUB_NAME = "This is a netCDF dimension but not a netCDF variable"
@@ -36,3 +43,74 @@ def find_variable(files: OpenFiles, path: str, name: str) -> tuple[str, Any]:
             "out. make_file_index=True gives the position of each sample."
         )
     return stored_name, variable
+
+
+class UnlimitedDimensions:
+    """Finds the lengths of unlimited dimensions, each once, since that opens all of its variables."""
+
+    def __init__(self) -> None:
+        self._lengths: dict[tuple[str, str], int] = {}
+
+    def shape_of(self, path: str, dataset: Any) -> tuple[int, ...]:
+        """Return the shape that netCDF gives a chunked dataset in the file at `path`."""
+        shape = list(dataset.shape)
+        if not h5py.h5a.get_num_attrs(dataset.id):
+            return tuple(shape)
+        for axis, most in enumerate(dataset.maxshape):
+            dimension = _dimension_of(dataset, axis) if most is None else None
+            if dimension is None:
+                continue
+            key = (path, dimension.name)
+            if key not in self._lengths:
+                self._lengths[key] = _length_of(dimension)
+            shape[axis] = max(shape[axis], self._lengths[key])
+        return tuple(shape)
+
+
+def _dimension_of(dataset: Any, axis: int) -> Any:
+    """Return None unless netCDF wrote it. Other programs' dimension scales bind no lengths."""
+    if axis == 0 and dataset.is_scale and not is_stub(dataset):
+        dimension = dataset
+    elif "DIMENSION_LIST" in dataset.attrs:
+        try:
+            dimension = dataset.dims[axis][0]
+        except (IndexError, KeyError, OSError, RuntimeError, ValueError):
+            return None  # A dataset that was copied without its dimensions still refers to them.
+    else:
+        return None
+    file_attributes = dataset.file.attrs
+    is_netcdf = "_NCProperties" in file_attributes or "_nc3_strict" in file_attributes
+    if is_netcdf or "_Netcdf4Dimid" in dimension.attrs or is_stub(dimension):
+        return dimension
+    return None
+
+
+def _length_of(dimension: Any) -> int:
+    lengths = [0 if is_stub(dimension) else dimension.shape[0]]
+    for reference, axis in dimension.attrs.get("REFERENCE_LIST", ()):
+        with suppress(IndexError, KeyError, OSError, RuntimeError, ValueError):  # It may have been deleted.
+            lengths.append(dimension.file[reference].shape[axis])
+    return int(max(lengths))
+
+
+def fill_up(where: str, stored: StoredDataset, dataset: Any, shape: tuple[int, ...]) -> None:
+    """Give a variable the shape of its dimensions, if it is shorter than those."""
+    if shape == dataset.shape:
+        return
+    if dataset.dtype.hasobject or dataset.dtype.shape:
+        raise DataError(
+            f"{where} was written only up to the shape {dataset.shape}, and its netCDF dimensions have "
+            f"{shape}. Values of its type cannot be filled in. Write the rest, or copy the file with `nccopy`."
+        )
+    stored.written_shape = stored.shape
+    stored.shape = shape
+    stored.filling = np.array(_fill_value_of(dataset), dataset.dtype).tobytes()
+    stored.route = "h5py"
+    stored.chunk_list = None
+
+
+def _fill_value_of(dataset: Any) -> Any:
+    """netCDF reads its default past the end even of a variable that was told to use no fill value."""
+    if "_FillValue" in dataset.attrs:
+        return np.ravel(dataset.attrs["_FillValue"])[0]
+    return DEFAULT_FILL_VALUES.get(dataset.dtype.str[1:], dataset.fillvalue)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dataprovider.sources import values
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import varying
 from dataprovider.sources.hdf5.scanning.fields import FoundField
@@ -32,12 +33,20 @@ def row_bytes(files: OpenFiles, found: FoundField, n_rows: int) -> int:
 
 
 def _counted_bytes(found: FoundField) -> int:
-    """Return the bytes of a sample of one shape. An unpacked value counts as its `Packing` says."""
-    if found.field.dtype is not None or not any(term.packing for term in found.terms):
+    """Return the bytes of a sample of one shape. An unpacked value counts as its `Packing` says.
+
+    A category counts as its name, also where it is delivered as a number.
+    """
+    is_converted = any(term.packing or term.categories is not None for term in found.terms)
+    if found.field.dtype is not None or not is_converted:
         return found.info.nbytes
     types = []
     for term in found.terms:
-        if not term.packing:
+        if term.counts_as_codes:
+            types.append(term.stored.dtype if term.member is None else term.stored.dtype[term.member])
+        elif term.categories is not None:
+            types.append(values.delivered(term.categories.dtype))
+        elif not term.packing:
             types.append(row_type(term.where, term.plain_field, term.dtype, term.stored.row_shape(*found.axes))[0])
         elif found.field.unpack:
             types.append(np.dtype(f"f{term.packing.order_itemsize}"))

@@ -15,7 +15,17 @@ from dataprovider.sizes import MIB, TIB, format_size
 from dataprovider.sources import overlaps, records
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
-from dataprovider.sources.hdf5.scanning import categories, cf, labels, meanings, order_sizes, sampling, storage, tiles, value_sizes
+from dataprovider.sources.hdf5.scanning import (
+    categories,
+    cf,
+    labels,
+    meanings,
+    order_sizes,
+    sampling,
+    storage,
+    tiles,
+    value_sizes,
+)
 from dataprovider.sources.hdf5.scanning.fields import FoundField, find_field
 from dataprovider.sources.hdf5.scanning.stored_arrays import SMALL_CONSTANT, Extent, StoredArrays, mask_of
 from dataprovider.sources.packing import SCALING_ATTRIBUTES

@@ -19,7 +19,7 @@ from dataprovider.sizes import KIB, format_size
 from dataprovider.sources.hdf5 import remote_nodes
 from dataprovider.sources.hdf5.open_files import OpenFiles, address_of, find, refuse_if_being_written
 from dataprovider.sources.hdf5.reading import filters
-from dataprovider.sources.hdf5.scanning import addresses, placeholders, raw_records, virtual
+from dataprovider.sources.hdf5.scanning import addresses, dimensions, placeholders, raw_records, virtual
 from dataprovider.sources.hdf5.stored import Filter, StoredDataset, chunk_grid
 
 _SAMPLE_BYTES = 4 * KIB  # at each end of a dataset, for its checksum
@@ -49,6 +49,7 @@ class Examiner:
     def __init__(self, files: OpenFiles, most_chunks: int = 0) -> None:
         self.files, self._chunks_left = files, most_chunks
         self._known: dict[tuple[str, str], Examined] = {}
+        self._dimensions = dimensions.UnlimitedDimensions()
         self._heads: dict[str, bytes] = {}
         self._stamps: dict[str, Stamp] = {}
 
@@ -113,6 +114,10 @@ class Examiner:
             sample = self._chunked(found, dataset)
         else:
             sample = _contiguous(self.files.access, found, dataset, where)
+        if layout == h5py.h5d.CHUNKED:
+            dimensions.fill_up(where, stored, dataset, self._dimensions.shape_of(holder.path, dataset))
+            if stored.written_shape:
+                found.reason = "it ends before its netCDF dimension does"
         _check_readable(found, dataset, where)
 
         found.stamps, found.checksum = list(dict.fromkeys(found.stamps)), zlib.crc32(sample)

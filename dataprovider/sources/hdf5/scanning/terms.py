@@ -29,6 +29,8 @@ class FoundTerm(Struct):
     packing: Packing | None = None
     categories: Array | None = None  # the name of each code, and last the empty name of a missing one
     category_numbers: Array | None = None  # likewise, if the categories are delivered as numbers
+    # Of AnnData before 0.8: the order and the splits go by the codes, since saved states depend on them.
+    counts_as_codes: bool = False
     text: TextCoding | None = None  # of a frame's strings
     has_missing_numbers: bool = False  # as far as the scan had to find out; see `categories`
     mask: StoredDataset | None = None  # of a nullable array in which some values are missing
@@ -82,6 +84,7 @@ def terms_of(examiner: Examiner, field: Field, path: str, name: str, node: Any) 
         term = _of_dataset(examiner, field, path, name, node)
         if (older_categories := cells.older_categories_of(node, None)) is not None:
             term = _with_categories(term, np.ravel(older_categories[()]))
+            term.counts_as_codes = True
         return [term], False
     if not isinstance(node, h5py.Group):
         raise ConfigError(f"{where} is not a dataset.")
@@ -141,6 +144,7 @@ def _of_old_anndata_frame(
             # `obs` and `var` may have a member of one name. Like AnnData, go by whether the codes fit.
             if all((codes < len(entries)).all() for codes in categories.slabs_of(records, member)):
                 term = _with_categories(term, entries, member)
+                term.counts_as_codes = True
         terms.append(term)
     if all(term.categories is None for term in terms):
         return [_of_dataset(examiner, field, path, name, records)], False

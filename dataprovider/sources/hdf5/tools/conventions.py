@@ -9,7 +9,7 @@ import h5py
 from dataprovider.errors import some
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles, child
-from dataprovider.sources.hdf5.scanning import flat_rows, frames, names
+from dataprovider.sources.hdf5.scanning import dimensions, flat_rows, frames, names
 from dataprovider.sources.hdf5.scanning.storage import Examiner
 from dataprovider.sources.hdf5.tools import outline
 from dataprovider.sources.hdf5.tools.choices import Choice, Survey, named, surveys_of
@@ -115,6 +115,16 @@ def _of_frame(name: str, group: Any) -> Choice:
     return choice
 
 
+def bare_dimensions(files: OpenFiles, path: str, tree: Tree) -> set[str]:
+    """Return the names in a netCDF file that stand for a dimension, and for no variable."""
+    if format_of(files, path, tree) != "netCDF":
+        return set()
+    stored_names = list(outline.leaves(tree))
+    stubs = {name for name in stored_names if dimensions.is_stub(child(files.file(path), name))}
+    renamed = [name for name in stored_names if dimensions.RENAMED_PREFIX in name]
+    return stubs - {name.replace(dimensions.RENAMED_PREFIX, "") for name in renamed}
+
+
 def _is_netcdf_dimension(node: Any) -> bool:
     return isinstance(node, h5py.Dataset) and "_Netcdf4Dimid" in node.attrs
 
@@ -126,15 +136,19 @@ def _of_netcdf(file: Any, surveys: list[Survey]) -> list[Choice]:
         dataset = file[survey.name]
         if "DIMENSION_LIST" not in dataset.attrs or survey.name.endswith(("_bnds", "_bounds")):
             continue
-        has_gaps = dataset.dtype.kind == "f" and any(key in dataset.attrs for key in ("_FillValue", "missing_value"))
-        is_packed = any(key in dataset.attrs for key in SCALING_ATTRIBUTES)
-        options: dict[str, Any] = {"unpack": True} if is_packed or has_gaps else {}
-        options |= {"dtype": "float64"} if has_gaps and dataset.dtype.itemsize == 8 else {}
+        # Unpacking gives the files one type by itself, and a cast to their stored type would prevent it.
+        options: dict[str, Any] = {}
+        if len(survey.dtypes) > 1 and any(key in dataset.attrs for key in SCALING_ATTRIBUTES):
+            options["unpack"] = True
+        variable = survey._replace(name=survey.name.replace(dimensions.RENAMED_PREFIX, ""))
         for axis, scales in enumerate(dataset.dims):
             if len(scales):
-                along[scales[0].name.lstrip("/")].append(survey.as_field(axis, **options))
+                along[scales[0].name.lstrip("/")].append(variable.as_field(axis, **options))
     times = [name for name in along if _is_time(name, file[name])]
-    note = "For several steps in a sample, give the fields a window. With concatenate = true, it crosses files."
+    note = (
+        "For several steps in a sample, give the fields a window. With concatenate = true, it crosses files. "
+        'Windows overlap, so a split then needs split_by = "range" or "file".'
+    )
     return [Choice(f"a step along {name}", named(along[name]), notes=[note]) for name in times or along]
 
 

@@ -156,7 +156,8 @@ def _transitions(by_length: dict[tuple[int, ...], list[Survey]], best: tuple[int
         if longer and shorter and all(re.search("obs|state", each.name, re.I) for each in longer):
             fields = named(each.as_field() for each in [*longer, *shorter])
             fields |= {f"next_{each.name}": each.as_field(offset=1) for each in longer}
-            return Choice("a transition: one step, and the observation after it", fields)
+            note = 'Transitions share observations, so a split needs split_by = "file" or "range".'
+            return Choice("a transition: one step, and the observation after it", fields, notes=[note])
     return None
 
 

@@ -15,6 +15,7 @@ from dataprovider.files.remote import collector
 from dataprovider.files.urls import Url
 from dataprovider.sizes import MIB
 from dataprovider.sources.field import Field
+from dataprovider.sources.hdf5.scanning.dimensions import RENAMED_PREFIX
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.hdf5.tools import conventions, inspection, outline, patterns
 from dataprovider.sources.hdf5.tools.choices import Choice
@@ -58,10 +59,12 @@ def suggest(given: Sequence[str]) -> Suggestion:
     with files.confirmed():
         tree = outline.tree_of(files, paths[0])
         choices = conventions.choices_of(files, paths, tree) or patterns.choices_of(files, paths, tree)
+        bare_dimensions = conventions.bare_dimensions(files, paths[0], tree)
     found, errors = [], []
     for choice in choices[:16]:
+        left_out = [name for name in _left_out(choice, tree) if name not in bare_dimensions]
         try:
-            found.append(Suggestion(choice, list(given), _batch_size(choice, given[0]), list(_left_out(choice, tree))))
+            found.append(Suggestion(choice, list(given), _batch_size(choice, given[0]), left_out))
         except DataProviderError as error:
             errors.append(error)
     if len(found) > 1:
@@ -100,9 +103,10 @@ def _left_out(choice: Choice, tree: outline.Tree) -> Iterator[str]:
     }
     globs = [each for each in used if "*" in each]
     for form, (name, *_) in outline.summary(tree).items():
+        name = name.replace(RENAMED_PREFIX, "")
         above = {"/" + name.rsplit("/", depth)[0] for depth in range(name.count("/") + 1)}
         if not above & used and not any(fnmatch.fnmatchcase(f"/{name}", each) for each in globs):
-            yield form
+            yield form.replace(RENAMED_PREFIX, "")
 
 
 def _as_table(field: Field) -> str | dict[str, Any]:
