@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from tests.support import everything, joined
+from tests.support import catalog_of, everything, joined
 
 anndata, pd = map(pytest.importorskip, ["anndata", "pandas"])
 X = np.arange(12, dtype="f4").reshape(4, 3)
@@ -72,6 +72,8 @@ def test_missing_numbers_never_become_integers_and_never_round_others(tmp_path, 
 @pytest.mark.parametrize(
     "entries",
     [
+        pd.array([1, None, 0, 1], "Int64"),
+        pd.array([True, None, False, True], "boolean"),
         pd.array(["T", None, "B", "T"], "string"),
         pd.Categorical([1, None, 0, 1]),
     ],
@@ -133,6 +135,33 @@ def test_older_categoricals_are_looked_up_in_each_file(tmp_path, write):
     with pytest.warns(UserWarning, match="1 rows"):
         provider = dp.DataProvider(dp.H5Source(tmp_path, "X", label=kind), batch_size=8, shuffle=False, n_readers=0)
         assert [provider.classes[index] for index in provider[0].class_index] == expected.dropna().tolist()
+
+
+@older_formats
+def test_a_split_by_older_categoricals_goes_by_codes_on_which_the_files_must_agree(tmp_path, write):
+    def side(path, key):
+        return everything(dp.H5Source(path, "X", split=(0, 0.5), split_by=key)).X.tolist()
+
+    with h5py.File(tmp_path / "plain.h5", "w") as file:
+        file["X"], file["codes"] = X, [0, 1, 2, 3]
+    for number, categories in enumerate(["abcd", "dcba", "badc"]):
+        kind = write(path := tmp_path / f"{number}.h5ad", [0, 1, 2, 3], list(categories))
+        assert side(path, kind) == side(tmp_path / "plain.h5", dp.Field("codes"))
+    with pytest.raises(dp.DataError, match="categories of split_by differ"):
+        side(tmp_path / "*.h5ad", kind)
+
+
+@older_formats
+@pytest.mark.parametrize("categories", [["a long name", "another"], [1000000, 2]])
+def test_the_order_counts_older_categoricals_as_their_codes(tmp_path, write, categories):
+    kind = write(tmp_path / "a.h5ad", [0, 1, 1, 0], categories)
+    assert catalog_of(dp.H5Source(tmp_path, kind)).fixed.parts[0].row_bytes == 1
+
+
+def test_the_order_counts_numeric_categories_as_their_text(tmp_path):
+    path = saved(tmp_path / "a.h5ad", c=pd.Categorical([1000000, 2, 2, 2]))
+    sources = [dp.H5Source(path, dp.Field("obs/c", dtype=dtype)) for dtype in (None, "U7")]
+    assert [catalog_of(source).fixed.parts[0].row_bytes for source in sources] == [28, 28]
 
 
 def test_members_of_records_from_before_0_7(tmp_path):

@@ -175,6 +175,26 @@ def test_categories_that_are_numbers_or_times(tmp_path, entries, data_columns):
     np.testing.assert_array_equal(column(tmp_path / "a.h5", "c"), expected, strict=True)
 
 
+def test_a_split_by_text_takes_missing_text_as_it_is_stored(tmp_path):
+    def side(key, share):
+        source = dp.H5Source(tmp_path / "a.h5", dp.Field("df", columns="n"), split=share, split_by=key)
+        return everything(source).df.tolist()
+
+    saved(tmp_path / "a.h5", pd.DataFrame({"n": range(5), "who": ["a", None, "", "b", "é"]}), data_columns=True)
+    for share in [(0, 0.2), (0.2, 0.4), (0.4, 0.6), (0.6, 0.8)]:
+        assert side(dp.Field("df", columns="who"), share) == side(dp.Field("df/table", columns="who"), share)
+
+
+def test_a_file_that_is_saved_again_while_an_earlier_provider_has_it_open(tmp_path):
+    saved(path := tmp_path / "a.h5", pd.DataFrame({"a": [1.0, 2]}), "fixed")
+    with dp.DataProvider(dp.H5Source(path, "df"), batch_size=1, shuffle=False, n_readers=0) as earlier:
+        assert earlier[0].df.tolist() == [[1]]
+        read = saved(path, pd.DataFrame({"a": [3.0, 4, 5], "b": 6.0}), "fixed")
+        assert np.array_equal(column(path), read)
+        with pytest.raises(dp.DataError, match="was changed"):
+            earlier[1]
+
+
 def test_a_categorical_without_categories_is_all_missing(tmp_path):
     read = saved(tmp_path / "a.h5", pd.DataFrame({"c": pd.Categorical([None, None]), "x": 1.0}))
     assert read.c.isna().all() and column(tmp_path / "a.h5", "c").tolist() == ["", ""]

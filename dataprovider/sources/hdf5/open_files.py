@@ -17,6 +17,7 @@ from dataprovider.files.access import FileAccess
 from dataprovider.files.remote import collector
 from dataprovider.files.stamps import Stamp
 from dataprovider.files.urls import is_url
+from dataprovider.sources.hdf5 import stale_openings
 from dataprovider.sources.hdf5.problems import BEING_WRITTEN, explain, why_not_opened
 from dataprovider.sources.hdf5.remote_nodes import RemoteFile
 from dataprovider.sources.hdf5.stored import Origin, decode_origins
@@ -30,7 +31,7 @@ _HEAD_BYTES = 64
 _MAX_CONSTANT_BYTES, _ENTRY_BYTES = 256 << 20, 1024
 
 
-def open_file(path: str, locking: bool | None = None) -> Any:
+def open_file(path: str, locking: bool | None = None, *, is_retry: bool = False) -> Any:
     """Open with HDF5's lock, which tells whether someone is writing, and then give the lock up.
 
     Keeping it would make a user's own writes fail for no visible reason. `locking=False` would clash with any other
@@ -51,6 +52,11 @@ def open_file(path: str, locking: bool | None = None) -> Any:
     except DataError:
         file.close()  # the error's traceback would keep the writer's file open
         raise
+    if stale_openings.is_stale(path, file):
+        stale_openings.close_all_openings(file)
+        if is_retry:  # HDF5 itself holds it, as the source of a virtual dataset
+            raise DataError(f"{path} was changed while this process had it open. Stop the provider that has it.")
+        return open_file(path, locking, is_retry=True)
     if h5py.h5f.get_obj_count(file.id) == 1:  # or else it is the lock of another opening in this process
         with suppress(OSError, NotImplementedError):
             fcntl.flock(file.id.get_vfd_handle(), fcntl.LOCK_UN)

@@ -110,7 +110,9 @@ def keys_of(files: OpenFiles, part: Part, found: FoundField) -> Labels:
     if -1 in found.info.shape or found.bounds:
         raise DataError(f"{part.name}: split_by needs one value for each row, and {found.field} has many.")
     if found.terms and found.terms[0].categories is not None and not found.stacked:
-        return _of_categorical(files, part, found)
+        return _of_categorical(files, part, found, as_codes=found.terms[0].counts_as_codes)
+    # A key decides a row's side, and so must never change. pandas' text counts as it is stored.
+    found = replace(found, terms=[replace(term, text=None) for term in found.terms])
     return _for_every_row(part, found, _reader(files, part, found), read_keys)
 
 
@@ -129,7 +131,7 @@ def _for_every_row(part: Part, found: FoundField, read: Read, classify: Callable
     return Labels(labels.names, np.pad(labels.codes.reshape(found.lengths), missing, "edge").ravel())
 
 
-def _of_categorical(files: OpenFiles, part: Part, found: FoundField) -> Labels:
+def _of_categorical(files: OpenFiles, part: Part, found: FoundField, as_codes: bool = False) -> Labels:
     """By its codes, since only their few names need be decoded."""
     term = found.terms[0]
     assert term.categories is not None
@@ -137,6 +139,8 @@ def _of_categorical(files: OpenFiles, part: Part, found: FoundField) -> Labels:
     plain = replace(term, categories=None, category_numbers=None, field=term.field._with(dtype=None))
     codes = replace(found, terms=[plain], info=FieldInfo(dtype, found.info.shape))
     labels = _for_every_row(part, codes, _reader(files, part, codes), read_labels)
+    if as_codes:
+        return Labels([str(code) for code in labels.names], labels.codes)
     categories: list[str | int | NoClass] = []
     for code in labels.names:
         if not (isinstance(code, int) and -1 <= code < len(term.categories) - 1):

@@ -29,6 +29,16 @@ def _of_netcdf(dataset: Any) -> Iterator[tuple[str, Meaning]]:
         yield f" over {sorted(dimensions)}", Meaning.of("dimensions", dict(enumerate(dimensions)))
 
 
+def of_split_keys(found: FoundField) -> dict[str, Meaning]:
+    """A split that goes by codes keeps equal values together only if all files code them alike."""
+    for term in found.terms:
+        is_by_codes = term.counts_as_codes or term.categories is None
+        member = term.field.columns if isinstance(term.field.columns, str) else None
+        if is_by_codes and term.column is None and (codes := names.codes_of(term.dataset, member)):
+            return {"split_by": Meaning.of(*codes, of_codes=True)}
+    return {}
+
+
 def _plain_terms(found: FoundField) -> list[FoundTerm]:
     """Those that are delivered by their numbers alone."""
     terms = [*found.terms, *(term for inner in found.inner.values() for term in inner.terms)]

@@ -120,6 +120,8 @@ def scan_part(
         part.split_keys = labels.keys_of(files, part, found[wanted.split_by])
     part.overlapping_cuts = _overlapping_cuts(outputs.values())
     part.meanings = meanings.meanings_of(subjects)
+    if wanted.split_by:
+        part.meanings |= meanings.of_split_keys(found[wanted.split_by])
     part.open_types = {output: each.openness for output, each in outputs.items() if each.openness}
     part.time_units = _time_units(subjects)
     if part.reach != (0, 0):
