@@ -186,13 +186,13 @@ def test_a_split_by_text_takes_missing_text_as_it_is_stored(tmp_path):
 
 
 def test_a_file_that_is_saved_again_while_an_earlier_provider_has_it_open(tmp_path):
-    saved(path := tmp_path / "a.h5", pd.DataFrame({"a": [1.0, 2]}), "fixed")
+    saved(path := tmp_path / "a.h5", pd.DataFrame({"a": 1 + np.arange(100_000.0)}), "fixed")
     with dp.DataProvider(dp.H5Source(path, "df"), batch_size=1, shuffle=False, n_readers=0) as earlier:
         assert earlier[0].df.tolist() == [[1]]
         read = saved(path, pd.DataFrame({"a": [3.0, 4, 5], "b": 6.0}), "fixed")
         assert np.array_equal(column(path), read)
         with pytest.raises(dp.DataError, match="was changed"):
-            earlier[1]
+            earlier[99_999]  # The first batches have been read ahead.
 
 
 def test_a_categorical_without_categories_is_all_missing(tmp_path):
