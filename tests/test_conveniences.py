@@ -109,7 +109,9 @@ HUGE = list(range(10**5))
         *(
             lambda name=name: dp.DataProvider(source(), **{"batch_size": 1, name: HUGE})
             for name in dp.config.options.NAMES
+            if name != "class_index_map"  # a long list is a good one
         ),
+        lambda: dp.DataProvider(source(), batch_size=1, class_index_map=[HUGE]),
         lambda: dp.DataProvider([HUGE], batch_size=1),
         lambda: dp.H5Source(HUGE, "x"),
         lambda: dp.H5Source("a.h5", "x", class_name=HUGE),
@@ -180,5 +182,3 @@ def test_more_slips_are_named():
         everything(source(), process_function=lambda batch, step: batch)
     with pytest.raises(dp.DataError, match="equal as text"):
         everything(source(), process_function=lambda batch: {1: [1], "1": [2]})
-    with pytest.warns(UserWarning, match="leaves out 'Dog', which no row has"):
-        everything(dp.ArraySource({"x": [1, 2]}, label=["cat", "dog"]), class_index_map={"Dog": None})

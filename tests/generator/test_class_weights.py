@@ -32,7 +32,13 @@ def test_counts_are_those_after_splits_and_filters(tmp_path, weights):
     labelled = write(tmp_path / "a.h5", x=np.arange(600), y=LABELS * 2)
     sources = [
         dp.H5Source(labelled, "x", label="y", split=(0, 0.5)),
-        dp.H5Source(labelled, "x", class_name="whole", split=[(0, 0.1), (0.5, 0.6)], split_by="range"),
+        dp.H5Source(
+            write(tmp_path / "b.h5", x=np.arange(600)),
+            "x",
+            class_name="whole",
+            split=[(0, 0.1), (0.5, 0.6)],
+            split_by="range",
+        ),
     ]
     options = dict(batch_size=1000, n_readers=0, filter_function={0: lambda file, _: file["x"][:] < 100})
     plain = dp.DataProvider(sources, **options)

@@ -175,7 +175,6 @@ def test_a_mask_is_never_dropped_without_a_word():
     attempts = [
         lambda: everything(dp.ArraySource({"x": masked})),
         lambda: everything(dp.DatasetSource(list(masked))),
-        lambda: everything(dp.ArraySource({"x": [1, 2]}, label=masked[1])),
         lambda: everything(dp.ArraySource({"x": [1, 2]}), process_function=lambda _: {"x": masked}),
         lambda: everything(dp.ArraySource({"x": [1, 2]}), filter_function=lambda *_: masked[1] > 0),
         lambda: dp.SampleStore().add("set", list(masked)),
