@@ -48,7 +48,9 @@ class FileMaps:
                 self._mapped -= len(self._maps.popitem(last=False)[1])
             check([file])  # touching a map beyond the end of a truncated file kills the process
             with opened(file.path) as fd:
-                found = self._maps[file] = Mapping(fd, 0, file.size).array()
+                # Some FUSE and 9p mounts refuse shared maps. A private map that is never
+                # written to uses the very same pages.
+                found = self._maps[file] = Mapping(fd, 0, file.size, shared=False).array()
             self._mapped += file.size
         return found
 

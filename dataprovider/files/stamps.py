@@ -1,6 +1,7 @@
 """How a change to a file is noticed."""
 
 import os
+import stat
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -15,7 +16,7 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
     size: int
     modified: int
     inode: int
-    changed: int  # also moved by chmod and ln, so it drops an index but does not stop a run
+    changed: int  # also moved by chmod and ln, so by itself it drops an index but stops no run
     version: str | None = None  # of a remote file, in place of the last three; empty if its server tells of none
 
     @property
@@ -25,10 +26,13 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
     @classmethod
     def of(cls, path: str) -> "Stamp":
         try:
-            found = os.stat(path)
+            entry = os.lstat(path)
+            file = os.stat(path) if stat.S_ISLNK(entry.st_mode) else entry
         except OSError as error:
             raise DataError(f"{path}: {error.strerror}.") from None
-        return cls(path, found.st_size, found.st_mtime_ns, found.st_ino, found.st_ctime_ns)
+        # A link that now leads elsewhere has changed, even if both files were written at once.
+        changed_at = max(entry.st_ctime_ns, file.st_ctime_ns)
+        return cls(path, file.st_size, file.st_mtime_ns, file.st_ino, changed_at)
 
 
 def check(stamps: Iterable[Stamp]) -> None:
@@ -44,7 +48,9 @@ def check(stamps: Iterable[Stamp]) -> None:
         except OSError as error:
             what = f"can no longer be read ({error.strerror})"
         else:
-            if now.st_ino != stamp.inode:
+            # FUSE and SMB mounts give a file a new inode number once the kernel has forgotten
+            # it. Another file has another time of change as well, which no program can set.
+            if now.st_ino != stamp.inode and Stamp.of(stamp.path).changed != stamp.changed:
                 what = "was replaced"
             elif (now.st_size, now.st_mtime_ns) != (stamp.size, stamp.modified):
                 what = "was changed or truncated"

@@ -2,7 +2,7 @@
 
 import errno
 import math
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError
 from dataprovider.files.access import FileAccess, Stream
 from dataprovider.files.contiguous import Contiguous
+from dataprovider.files.maps import FileMaps
 from dataprovider.files.stamps import Stamp
 
 
@@ -53,7 +54,10 @@ class Npy(NamedTuple):
 def examine(access: FileAccess, path: str) -> Npy:
     stamp = access.stamp_of(path)
     try:
-        found = _from_header(access, stamp) if stamp.is_remote else _from_map(stamp)
+        with Stream(access, stamp) if stamp.is_remote else open(path, "rb") as file:
+            found = _from_header(file, stamp)
+        if not stamp.is_remote:
+            FileMaps().bytes_of(stamp)  # a map that does not fit is refused now
     except (OSError, ValueError, EOFError) as error:
         if getattr(error, "errno", None) == errno.ENOMEM:
             raise ConfigError(f"{path} is read through a map, and is larger than ulimit -v allows.") from None
@@ -64,15 +68,18 @@ def examine(access: FileAccess, path: str) -> Npy:
 
 
 def _from_map(stamp: Stamp) -> Npy:
-    array = np.lib.format.open_memmap(stamp.path, "r")
+    """NumPy has no other public reader for version 3. The map is private, as all of ours are."""
+    array = np.lib.format.open_memmap(stamp.path, "c")
     return Npy(stamp, array.offset, array.dtype, array.shape, not array.flags.c_contiguous)
 
 
-def _from_header(access: FileAccess, stamp: Stamp) -> Npy:
+def _from_header(file: Stream | IO[bytes], stamp: Stamp) -> Npy:
     headers = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
-    if (read := headers.get(np.lib.format.read_magic(stream := Stream(access, stamp)))) is None:
-        raise ValueError("names beyond Latin-1 can be read only from a local file")
-    shape, fortran, dtype = read(stream)
-    if dtype.hasobject or stream.position + math.prod(shape) * dtype.itemsize > stamp.size:
+    if (read := headers.get(np.lib.format.read_magic(file))) is None:
+        if stamp.is_remote:
+            raise ValueError("names beyond Latin-1 can be read only from a local file")
+        return _from_map(stamp)
+    shape, fortran, dtype = read(file)
+    if dtype.hasobject or file.tell() + math.prod(shape) * dtype.itemsize > stamp.size:
         raise ValueError("it holds Python objects" if dtype.hasobject else "it is truncated")
-    return Npy(stamp, stream.position, dtype, shape, fortran and sum(length > 1 for length in shape) > 1)
+    return Npy(stamp, file.tell(), dtype, shape, fortran and sum(length > 1 for length in shape) > 1)
