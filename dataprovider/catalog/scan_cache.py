@@ -68,7 +68,7 @@ class ScanCache:
     def _confirm(self, number: int, item: Any, parts: list[Part]) -> bool:
         access, stamps = self._sources[number]._access, {each for part in parts for each in part.stamps}
         try:
-            if any(stamp.version == "" or access.stamp_of(stamp.path) != stamp for stamp in stamps):
+            if any(stamp.is_weak or access.stamp_of(stamp.path) != stamp for stamp in stamps):
                 return False
             if any(access.exists(path) for part in parts for path in part.absent):
                 return False

@@ -13,7 +13,7 @@ from dataprovider.array_types import Array
 from dataprovider.errors import DataProviderError, combined
 from dataprovider.files import maps, paths, stamps, urls
 from dataprovider.files.maps import FileMaps
-from dataprovider.files.remote import listing
+from dataprovider.files.remote import listing, versions
 from dataprovider.files.remote.failures import NoFile, NotAllowed
 from dataprovider.files.remote.fetched import Range, RemoteFile
 from dataprovider.files.remote.network import Network
@@ -76,7 +76,7 @@ class FileAccess:
         return sorted(set(found), key=lambda each: paths.natural(unquote(each)))
 
     def _look_at(self, names: Iterable[str]) -> dict[str, "Future[Stamp]"]:
-        unknown = dict.fromkeys(name for name in names if name not in self._stamps and not name.endswith("/"))
+        unknown = dict.fromkeys(name for name in names if name not in self._stamps and not listing.may_be_folder(name))
         return {name: self.network.client(self.urls, self.options).look(name) for name in unknown}
 
     def look_at(self, names: Iterable[str]) -> None:
@@ -113,7 +113,7 @@ class FileAccess:
         return urls.beside(name, posixpath.join(self._ways[key], file))
 
     def _first_of(self, names: list[str]) -> str | None:
-        """That exists. Storage that may not be listed answers 403 for what is not there."""
+        """Return the first URL that exists. Storage that may not be listed says 403 for a missing one."""
         looks = self._look_at(names)
         for name in names:
             with suppress(NoFile, NotAllowed):
@@ -125,7 +125,10 @@ class FileAccess:
     def expect(self, scanned: Iterable[Stamp]) -> None:
         """Read remote files only as the scan has found them."""
         for stamp in scanned:
-            if stamp.is_remote and self._stamps.setdefault(stamp.path, self.remote(stamp).stamp) != stamp:
+            if not stamp.is_remote:
+                continue
+            seen = self._stamps.setdefault(stamp.path, self.remote(stamp).stamp)
+            if not versions.agree(seen, stamp):
                 raise stamps.changed(stamp.path)
 
     # Bytes

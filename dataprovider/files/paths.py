@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from dataprovider.errors import ConfigError, nearest, shown
-from dataprovider.files.urls import Url, is_url
+from dataprovider.files.urls import Url, is_url, told_apart
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Sequence[PathLike]
@@ -36,7 +36,7 @@ def absolute(paths: Paths, option: str = "path") -> tuple[str, ...]:
         names = []
     if not names or not all(name and "\0" not in name for name in names):
         raise ConfigError(f"{option} must be a file, a glob, a folder or a list of them, not {shown(paths)}.")
-    return tuple(map(_absolute, names))
+    return told_apart(list(map(_absolute, names)))
 
 
 def _absolute(name: str) -> str:
@@ -45,8 +45,18 @@ def _absolute(name: str) -> str:
     if (spoilt := _SPOILT_URL.match(name)) and not is_url(name) and not os.path.exists(spoilt[1]):
         raise ConfigError(f"{shown(name)} is no URL. Give one as a str with no space before it: a Path drops a slash.")
     if is_url(name) and not name.startswith("file://"):
-        return name if isinstance(name, Url) else Url.of(name)
+        if isinstance(name, Url):
+            return name
+        chain, mark, last_link = name.rpartition("::")
+        if mark and not name.startswith("http") and "://" in chain and _is_local(last_link):
+            name = f"{chain}::{_absolute(last_link)}"  # the archive of `zip://a.h5::all.zip`
+        return Url.of(name)
     return str(Path(os.path.expanduser(name.removeprefix("file://"))).absolute())
+
+
+def _is_local(link: str) -> bool:
+    """Return whether the last link of one of fsspec's chains is a path without a protocol."""
+    return not is_url(link) and os.path.isfile(os.path.expanduser(link))
 
 
 def to_write(path: PathLike, option: str) -> str:

@@ -1,7 +1,7 @@
 """What one process keeps open for the sources of one provider."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from dataprovider.files.access import FileAccess
@@ -9,6 +9,7 @@ from dataprovider.files.maps import FileMaps
 from dataprovider.files.remote.disk_cache import DiskCache
 from dataprovider.files.remote.network import Network
 from dataprovider.files.remote.options import StorageOptions
+from dataprovider.files.urls import Url, credentials_in
 
 
 class Pool(Protocol):
@@ -31,16 +32,28 @@ class Resources:
         self, scratch: int | None = None, owner: tuple[int, str] | None = None, disk_cache: DiskCache | None = None
     ) -> None:
         self.scratch, self.owner = scratch, owner or (os.getpid(), os.urandom(8).hex())
-        self.maps, self.network = FileMaps(), Network(disk_cache)
-        self._accesses: list[FileAccess] = []
+        self.maps, self.network = FileMaps(), Network(disk_cache, scratch)
+        self._accesses: list[tuple[set[str], FileAccess]] = []
         self.n_files = 1
         """How many files the scan has found, which share what it may keep of them."""
         self._pools: dict[Any, Any] = {}
 
-    def access(self, options: StorageOptions) -> FileAccess:
-        if (found := next((each for each in self._accesses if each.options == options), None)) is None:
-            self._accesses.append(found := FileAccess(self.maps, self.network, options))
-        return found
+    def access(self, options: StorageOptions, paths: Iterable[str]) -> FileAccess:
+        """Return the way to a source's files.
+
+        Sources share one only if they have the same options and credentials, since one name may
+        lead to another object for another user.
+        """
+        given_urls = [path for path in paths if isinstance(path, Url)]
+        credentials = {credentials_in(url.secret) for url in given_urls} - {""}
+        for other_credentials, access in self._accesses:
+            if access.options == options and other_credentials == credentials:
+                break
+        else:
+            access = FileAccess(self.maps, self.network, options)
+            self._accesses.append((credentials, access))
+        access.learn(given_urls)
+        return access
 
     def pool(self, kind: Callable[[FileAccess], P], access: FileAccess) -> P:
         """This process's one pool of a format's open files."""

@@ -17,7 +17,10 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
     modified: int
     inode: int
     changed: int  # also moved by chmod and ln, so by itself it drops an index but stops no run
-    version: str | None = None  # of a remote file, in place of the last three; empty if its server tells of none
+    # These are of a remote file, which has no inode. `remote.versions.Version` explains them.
+    version: str | None = None
+    is_weak: bool = False
+    scope: str = ""
 
     @property
     def is_remote(self) -> bool:

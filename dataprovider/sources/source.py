@@ -181,8 +181,7 @@ class Source(ABC):
     @property
     def _access(self) -> FileAccess:
         if self._own_access is None:
-            self._own_access = self._resources.access(self.storage_options)
-            self._own_access.learn(self._given_paths())
+            self._own_access = self._resources.access(self.storage_options, self._given_paths())
         return self._own_access
 
     def frozen(self) -> Self:
@@ -281,7 +280,8 @@ class Source(ABC):
 
     def full_recipe(self) -> str:
         """`recipe`, and for a user's subclass that has none of its own, its code and its attributes too."""
-        place = self.storage_options.place and f" at {self.storage_options.place}"
+        scope = self.storage_options.scope_of_all(self._given_paths())
+        place = scope and f" at {scope}"
         author = next(kind for kind in type(self).__mro__ if "recipe" in vars(kind))
         if _is_ours(type(self)) or not _is_ours(author):
             return self.recipe() + place

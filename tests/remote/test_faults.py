@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 import dataprovider as dp
-from dataprovider.files.remote import client
+from dataprovider.files.remote import client, retries
 from dataprovider.files.urls import Url
 from tests.support import cli, everything, frozen, numbered, python, row_numbers
 
@@ -26,13 +26,13 @@ def url(web, tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(client, "GIVE_UP_SECONDS", 0.5)
-    monkeypatch.setattr(client, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(retries, "GIVE_UP_SECONDS", 0.5)
+    monkeypatch.setattr(retries, "STALL_SECONDS", 0.1)
 
 
 @pytest.mark.parametrize(("faults", "n_readers"), [([500, 503, 429, "reset", "short"], 2), (["stall"], 0)])
 def test_passing_faults_leave_the_stream_unchanged(web, url, tmp_path, monkeypatch, faults, n_readers):
-    monkeypatch.setattr(client, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(retries, "STALL_SECONDS", 0.2)
     turns = itertools.cycle([each for fault in faults for each in (fault, *[None] * 6)])
     web.fault = lambda request: next(turns)
     with dp.DataProvider([[url, "x"]], n_readers=n_readers, **SMALL_WINDOW) as provider:

@@ -23,7 +23,7 @@ from typing import NamedTuple
 from dataprovider.errors import ConfigError
 from dataprovider.sizes import KIB, MIB
 
-VERSION = 1
+VERSION = 2
 _SECTION = 4 * MIB
 _HEADER = struct.Struct("<QII")  # of a range: its offset in the object, its length, its checksum
 _TOTAL = struct.Struct("<Q")

@@ -22,6 +22,11 @@ def is_glob(name: str) -> bool:
     return re.search(r"[*?[]", urls.pieces_of(name).path) is not None
 
 
+def may_be_folder(name: str) -> bool:
+    """Return whether a URL ends in a slash. On the web, a file's download address can as well."""
+    return urls.pieces_of(name).path.endswith("/")
+
+
 def matches(name: str, look: Callable[[str], object], entries: Entries, belongs: Callable[[str], bool]) -> list[str]:
     url = urls.pieces_of(name)
     problem: DataProviderError = ConfigError(
@@ -34,7 +39,7 @@ def matches(name: str, look: Callable[[str], object], entries: Entries, belongs:
         if found := list(_walk(url._replace(path="/".join(steps[:n_plain])), steps[n_plain:], entries)):
             return list(map(_name_of, found))
     try:
-        if not url.path.endswith("/") and "*" not in url.path:
+        if not may_be_folder(name) and "*" not in url.path:
             look(name)
             return [name]
     except NoFile as error:
@@ -44,6 +49,10 @@ def matches(name: str, look: Callable[[str], object], entries: Entries, belongs:
             if own := [each for each in found if belongs(str(each._replace(path=quote(each.path))))]:
                 return list(map(_name_of, own))
             raise ConfigError(f"The folder {name} holds no file with a suffix of this kind. Use a glob.")
+    if url.is_web and may_be_folder(name) and not is_glob(name):
+        with suppress(NoFile):
+            look(name)
+            return [name]
     raise problem
 
 

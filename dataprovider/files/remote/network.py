@@ -11,6 +11,7 @@ import msgspec
 from dataprovider.comm.messages import Traffic
 from dataprovider.errors import ConfigError
 from dataprovider.files import stamps
+from dataprovider.files.remote import versions
 from dataprovider.files.remote.disk_cache import DiskCache
 from dataprovider.files.remote.failures import NoFile
 from dataprovider.files.remote.fetched import Fetched, RemoteFile
@@ -28,8 +29,10 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
 class Network:
     """Clients, fetched bytes and counts. A forked child starts with none of them."""
 
-    def __init__(self, disk: DiskCache | None) -> None:
-        self._disk, self._pid = disk, 0
+    def __init__(self, disk: DiskCache | None, scratch: int | None = None) -> None:
+        self._disk = disk
+        self._scratch = scratch
+        self._pid = 0
 
     def _begin(self) -> None:
         if self._pid != os.getpid():
@@ -57,7 +60,7 @@ class Network:
                 ) from None
             if self._disk:
                 self._disk.prepare()
-            self._clients[id(known)] = Client(known, options, self._disk, self._traffic)
+            self._clients[id(known)] = Client(known, options, self._disk, self._traffic, self._scratch)
         return self._clients[id(known)]
 
     def file(self, known: KnownUrls, options: StorageOptions, stamp: Stamp) -> RemoteFile:
@@ -74,7 +77,7 @@ class Network:
             stamp, look = self._look
             if isinstance(look.exception(), NoFile):
                 raise stamps.changed(stamp.path, "was removed")
-            if not look.exception() and look.result() != stamp:
+            if not look.exception() and not versions.agree(look.result(), stamp):
                 raise stamps.changed(stamp.path)
             self._look = None
         now = time.monotonic()
@@ -96,5 +99,7 @@ class Network:
             self._fetched.release()
             if self._look:
                 self._look[1].cancel()
+            for client in self._clients.values():
+                client.close()
         self._pid, self._clients, self._files, self._watched = 0, {}, {}, deque()
         self._fetched = Fetched(Traffic())

@@ -1,0 +1,107 @@
+"""Remote objects: what a URL leads to. All their methods run on fsspec's thread."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import partial
+
+from dataprovider.comm.messages import Traffic
+from dataprovider.files import stamps
+from dataprovider.files.remote import failures
+from dataprovider.files.remote.disk_cache import DiskCache
+from dataprovider.files.remote.protocols.base import Protocol
+from dataprovider.files.remote.retries import Retrier
+from dataprovider.files.remote.versions import Version
+
+
+class RemoteObject(ABC):
+    """A file or a folder. Every error is a `DataError` that holds no secret."""
+
+    name: str
+
+    @abstractmethod
+    async def look(self) -> Version:
+        """Return the version that the file has now."""
+
+    @abstractmethod
+    async def read(self, version: Version, wanted: range) -> bytes:
+        """Return bytes of this very version of the file, or raise."""
+
+    @abstractmethod
+    async def entries(self) -> dict[str, bool]:
+        """Return each name in the folder, and whether it is a folder too."""
+
+    def on_disk(self, version: Version, ranges: list[tuple[int, int]]) -> list[bool]:
+        """Return which of the ranges the disk cache is known to have. Any thread may ask."""
+        return [False] * len(ranges)
+
+
+@dataclass
+class ServedObject(RemoteObject):
+    """An object that a server sends by ranges, which the disk cache may keep."""
+
+    name: str
+    path: str  # as the protocol takes it
+    scope: str
+    secrets: list[str]
+    protocol: Protocol
+    retrier: Retrier
+    disk: DiskCache | None
+    traffic: Traffic
+
+    async def look(self) -> Version:
+        request = partial(self.protocol.look, self.path)
+        version = await self.retrier.run(request, self.name, self.secrets)
+        return version._replace(scope=self.scope + version.scope)
+
+    async def entries(self) -> dict[str, bool]:
+        request = partial(self.protocol.entries, self.path)
+        return await self.retrier.run(request, self.name, self.secrets)
+
+    def on_disk(self, version: Version, ranges: list[tuple[int, int]]) -> list[bool]:
+        if self.disk is None or version.is_weak:
+            return super().on_disk(version, ranges)
+        return self.disk.has(self._key(version), ranges)
+
+    def _key(self, version: Version) -> str:
+        return repr((self.name, *version))
+
+    async def read(self, version: Version, wanted: range) -> bytes:
+        if self.disk is None or version.is_weak:
+            return await self._fetch(version, wanted)
+        key = self._key(version)
+        pieces = []
+        for piece in await asyncio.to_thread(self.disk.read, key, wanted.start, wanted.stop):
+            if isinstance(piece, range):
+                data = await self._fetch(version, piece)
+                await asyncio.to_thread(self.disk.add, key, piece.start, data)
+                pieces.append(data)
+            else:
+                pieces.append(piece)
+        return b"".join(pieces)
+
+    async def _fetch(self, version: Version, wanted: range) -> bytes:
+        """A server may send only the start of a range (RFC 9110, 15.3.7), so ask until it is whole."""
+        pieces = []
+        while wanted:
+            request = partial(self._fetch_once, version, wanted)
+            data = await self.retrier.run(request, self.name, self.secrets)
+            pieces.append(data)
+            wanted = wanted[len(data) :]
+        return b"".join(pieces)
+
+    async def _fetch_once(self, version: Version, wanted: range, patience: float) -> bytes:
+        try:
+            data, sent_version = await self.protocol.read(self.path, wanted, patience)
+        except Exception as error:
+            if failures.status_of(error) in (412, 416):
+                raise stamps.changed(self.name) from None
+            raise
+        self.traffic.bytes_fetched += len(data)
+        if not sent_version.agrees_with(version):
+            raise stamps.changed(self.name)
+        if len(data) > len(wanted):
+            raise failures.IgnoresRange
+        if not data:
+            raise EOFError("the answer was cut short")
+        return data

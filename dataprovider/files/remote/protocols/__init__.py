@@ -1,0 +1,1 @@
+"""Single requests to a server, with one module for each kind of server. Nothing here retries."""
