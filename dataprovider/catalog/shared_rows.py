@@ -63,8 +63,8 @@ def _readings(sources: Sequence[Source], table: PartTable) -> Iterator[tuple[obj
             path, _, group = name.partition("::")
             if path not in file_identities:
                 file_identities[path] = identity_of_file(path)
-            place = sources[number].storage_options.place
-            key = (what_is_read[number], place, file_identities[path], group, part.grid, stop - start)
+            scope = part.stamps[0].scope  # One URL may lead to another file for another user.
+            key = (what_is_read[number], scope, file_identities[path], group, part.grid, stop - start)
             yield key, _Reading(name, number, first_row + start, stop - start)
 
 
