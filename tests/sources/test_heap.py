@@ -114,3 +114,16 @@ def test_text_in_many_files_is_decoded_once(tmp_path, without_h5py):
         batches = [*provider, *provider]
         assert provider.statistics().rows_decoded == 60 * 20
     assert joined(batches, "t").tolist() == [f"{file}/{row}" for file, row in joined(batches, "file_index")]
+
+
+def test_values_that_look_like_headers_are_not_taken_for_them(tmp_path):
+    """Each row holds the index and the size of its neighbours in the heap."""
+    rows = [np.array([number, 32, number + 2, 32], "i8") for number in range(200)]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("t", (200,), h5py.vlen_dtype("i8"))
+        for number, row in enumerate(rows):
+            dataset[number] = row
+    source = dp.H5Source(tmp_path / "a.h5", "t")
+    (part,) = source.scan(source.divide(source.locate()[0])[0])
+    for number, row in enumerate(rows):
+        assert np.array_equal(source.read(part, np.array([number]), ["t"])["t"][0], row)

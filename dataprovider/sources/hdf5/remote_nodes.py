@@ -23,6 +23,7 @@ from dataprovider.files.access import Stream
 from dataprovider.files.stamps import Stamp
 from dataprovider.memory.copying import address_of
 from dataprovider.sizes import KIB
+from dataprovider.sources.hdf5.heap_guard import check_collection, starts_a_collection
 
 if TYPE_CHECKING:
     from dataprovider.sources.hdf5.open_files import OpenFiles
@@ -41,6 +42,7 @@ class _Stream(Stream):
     def __init__(self, files: "OpenFiles", stamp: Stamp) -> None:
         super().__init__(files.access, stamp)
         self.files = files
+        self.length_bytes = 8
         self.is_open = self.has_strayed = False
         self.marker, self.marked_offset = 0, 0
         """A read into the buffer at this address is not carried out. Only its offset is noted."""
@@ -56,6 +58,8 @@ class _Stream(Stream):
         else:
             try:
                 count = super().readinto(target)
+                if starts_a_collection(target[:count]):
+                    check_collection(partial(self.access.read, self.stamp), offset, self.length_bytes)
             except DataError as error:
                 self.files.failure = error
                 raise
@@ -128,6 +132,7 @@ class RemoteFile(_Container, h5py.File):  # type: ignore[misc]
         self.stream = _Stream(files, stamp)
         h5py.File.__init__(self, self.stream, "r", rdcc_nbytes=chunk_cache)
         self.stream.is_open = True
+        self.stream.length_bytes = self.id.get_create_plist().get_sizes()[1]
         _open[id(self)] = self
 
     @property

@@ -14,6 +14,7 @@ import numpy as np
 from dataprovider.array_types import Array, Bytes, Rows
 from dataprovider.memory.copying import assign
 from dataprovider.sizes import MIB
+from dataprovider.sources.hdf5.heap_guard import guarded
 from dataprovider.sources.hdf5.open_files import OpenFiles, open_file
 from dataprovider.sources.hdf5.reading import filters
 from dataprovider.sources.hdf5.reading.announce import announce
@@ -116,6 +117,8 @@ def _read_few_chunks_a_call(files: OpenFiles, stored: StoredDataset, box: Box, o
     counts = [-(-len(axis) // length) for axis, length in zip(box, stored.chunks or (), strict=False)]
     if stored.chunks is None or math.prod(counts) <= _MAX_CHUNKS_A_CALL:
         dataset = dataset_of(files, stored)
+        if stored.dtype.hasobject:
+            dataset = guarded(dataset)
         outer = box[: stored.rank]
         inner: Any = (..., *_slices(box[stored.rank :]))
         if stored.alias:

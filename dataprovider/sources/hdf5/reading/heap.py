@@ -12,10 +12,12 @@ from dataprovider.array_types import Array, Bytes, Rows
 
 REFERENCE = np.dtype([("length", "<u4"), ("address", "<i8"), ("index", "<u4")])
 
-_SIGNATURE = b"GCOL\x01"
+SIGNATURE = b"GCOL\x01"
 HEADER_BYTES, SMALLEST_COLLECTION = 16, 4096
 _COLLECTION, _OBJECT = struct.Struct("<5s3xQ"), struct.Struct("<H6xQ")
 _STEPS_BEFORE_A_LEAP = 32  # over objects that are not wanted; a leap takes as long as so many steps
+_MOST_SEARCHES = 32  # in one collection; one walk finds more runs sooner
+_SEARCHED_BYTES = 65_536  # HDF5 lets only a collection of one large value grow beyond this
 _SLICED_FROM = 200  # bytes in an average value, from which a slice for each is quicker than a mask of all bytes
 _AT_A_TIME = 32_768  # values, so that the arrays on the way stay in the CPU's cache
 
@@ -50,7 +52,7 @@ def _some_values(file: Bytes, references: Array, sizes: Rows) -> Bytes | None:
 def size_of_collection(header: memoryview) -> int:
     """0 if this is not the header of one."""
     signature, size = _COLLECTION.unpack(header) if len(header) == HEADER_BYTES else (b"", 0)
-    return size if signature == _SIGNATURE else 0
+    return size if signature == SIGNATURE else 0
 
 
 def _find_runs(file: memoryview, addresses: Rows, indices: Array, run_bytes: Rows) -> list[int] | None:
@@ -74,7 +76,12 @@ def _walk(file: memoryview, address: int, run_bytes: dict[int, int]) -> dict[int
         return found
     signature, size = _COLLECTION.unpack_from(file, address)
     at, end, n_passed = address + HEADER_BYTES, min(len(file), address + size), 0
-    while signature == _SIGNATURE and len(found) < len(run_bytes) and at + HEADER_BYTES <= end:
+    if signature == SIGNATURE and len(run_bytes) <= _MOST_SEARCHES and 0 < end - at <= _SEARCHED_BYTES:
+        for index, n_bytes in run_bytes.items():
+            offset = _search(file[at:end], index)
+            if offset is not None and at + offset + n_bytes <= end:
+                found[index] = at + offset
+    while signature == SIGNATURE and len(found) < len(run_bytes) and at + HEADER_BYTES <= end:
         index, size = _OBJECT.unpack_from(file, at)
         room = (size + HEADER_BYTES + 7) & -8
         if index in run_bytes and at + run_bytes[index] <= end:
@@ -85,6 +92,14 @@ def _walk(file: memoryview, address: int, run_bytes: dict[int, int]) -> dict[int
         else:
             at += room * _count_alike(file[at:end], room, run_bytes.keys() - found.keys())
     return found
+
+
+def _search(objects: memoryview, index: int) -> int | None:
+    """Return the offset of an object without walking up to it, unless some value looks like its header too."""
+    words = np.frombuffer(objects, "<u8", len(objects) // 8)
+    places = np.flatnonzero(words[:-1] == index)
+    places = places[words[places + 1] < len(objects)]
+    return 8 * int(places[0]) if len(places) == 1 else None
 
 
 def _count_alike(objects: memoryview, room: int, wanted: set[int]) -> int:

@@ -1,13 +1,16 @@
-"""Read rows of a variable-length type. Whole blocks come straight from the heap, and the rest through h5py."""
+"""Read rows of a variable-length type. They come straight from the heap where possible, and else through h5py."""
 
 import json
+from itertools import pairwise
 from typing import Any
 
 import h5py
 import numpy as np
 
 from dataprovider.array_types import Array, Bytes, Rows
+from dataprovider.plan.ranges import edges_of
 from dataprovider.sources import values
+from dataprovider.sources.hdf5.heap_guard import guarded
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import boxes, heap, remote_heap
 from dataprovider.sources.hdf5.reading.rows import read_kept, reading
@@ -85,13 +88,18 @@ def _read_heap(files: OpenFiles, origin: Origin, rows: Rows | range) -> tuple[By
 
 
 def _objects_from_heap(files: OpenFiles, origin: Origin, rows: Rows | range) -> Array | None:
-    """As h5py gives them. In a remote file, it would fetch one after another."""
+    """As h5py gives them. It would fetch a remote file's one after another, and need `guarded` for any."""
     raw = origin.references
-    if raw is None or not raw.holder.is_remote or (in_heap := _read_heap(files, origin, rows)) is None:
+    if raw is None or (in_heap := _read_heap(files, origin, rows)) is None:
         return None
     found = np.empty(len(in_heap[1]), object)
-    for place, piece in enumerate(np.split(in_heap[0], in_heap[1].cumsum()[:-1])):
-        found[place] = piece.tobytes() if origin.element is None else piece.view(origin.element)
+    data, edges = in_heap[0], pairwise(edges_of(in_heap[1]).tolist())
+    if origin.element is None:
+        text = data.tobytes()
+        found[:] = [text[start:stop] for start, stop in edges]
+    else:
+        for place, (start, stop) in enumerate(edges):
+            found[place] = data[start:stop].view(origin.element)
     return found.reshape(len(rows), *raw.row_shape(origin.axis))
 
 
@@ -103,7 +111,7 @@ def _read_objects(files: OpenFiles, origin: Origin, rows: Rows | range) -> tuple
         return found, base
     reached = () if origin.axis is None else (range(rows[0], rows[-1] + 1),)
     with reading(stored, rows), boxes.sources_held(files, stored, reached):
-        dataset = boxes.dataset_of(files, stored)
+        dataset = guarded(boxes.dataset_of(files, stored))
         element = dataset.dtype.base if member is None else dataset.dtype.base[member]
         own = dataset if member is None else dataset.fields(member)
         if origin.axis is None and base is None:

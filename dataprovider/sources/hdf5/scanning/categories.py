@@ -14,6 +14,7 @@ from dataprovider.errors import DataError
 from dataprovider.sizes import MIB
 from dataprovider.sources import values
 from dataprovider.sources.field import Field
+from dataprovider.sources.hdf5.heap_guard import guarded
 
 _SLAB_BYTES = 16 * MIB
 _MAX_EXACT_INTEGER = 2**53  # in float64
@@ -60,6 +61,7 @@ def refuse_cast_of_missing(where: str, cast: np.dtype[Any] | None) -> None:
 
 def slabs_of(dataset: Any, member: str | None = None) -> Iterator[Array]:
     """Read all of a dataset, or of one member of its records, a bounded number of rows at a time."""
+    dataset = guarded(dataset)
     reader = dataset if member is None else dataset.fields(member)
     if not dataset.shape:
         yield np.asarray(reader[()])

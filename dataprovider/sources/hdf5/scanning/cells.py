@@ -13,6 +13,7 @@ from typing import Any
 
 import h5py
 
+from dataprovider.sources.hdf5.heap_guard import guarded, read_attribute
 from dataprovider.sources.hdf5.open_files import child
 
 _OLD_FRAMES = ("obs", "var")
@@ -67,10 +68,10 @@ def var_names_of(matrix: Any) -> Any:
         return None
 
     if isinstance(var, h5py.Dataset) and var.dtype.names:
-        return var.fields(var.dtype.names[0])
+        return guarded(var).fields(var.dtype.names[0])
     if not isinstance(var, h5py.Group):
         return None
-    index_name = var.attrs.get("_index", "_index")
+    index_name = read_attribute(var, "_index") if "_index" in var.attrs else "_index"
     if isinstance(index_name, bytes):
         index_name = index_name.decode(errors="surrogateescape")
     return values_of(child(var, str(index_name)))

@@ -8,6 +8,7 @@ import numpy as np
 
 from dataprovider.sources import clocks, packing, times
 from dataprovider.sources.field import Field
+from dataprovider.sources.hdf5.heap_guard import dimension_scales
 from dataprovider.sources.hdf5.scanning import names
 
 
@@ -68,7 +69,7 @@ def _coordinates(dataset: Any, axis: int) -> Iterator[Any]:
         yield dataset
     elif h5py.h5a.exists(dataset.id, b"DIMENSION_LIST"):
         try:
-            scales = dataset.dims[axis].values()
+            scales = dimension_scales(dataset)[axis].values()
         except (RuntimeError, OSError, KeyError, ValueError):
             return  # a dataset that was copied without its coordinates still refers to them
         yield from scales

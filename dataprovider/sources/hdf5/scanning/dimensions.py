@@ -15,6 +15,7 @@ import h5py
 import numpy as np
 
 from dataprovider.errors import ConfigError, DataError
+from dataprovider.sources.hdf5.heap_guard import dimension_scales
 from dataprovider.sources.hdf5.open_files import OpenFiles, child, find
 from dataprovider.sources.hdf5.scanning import names
 from dataprovider.sources.hdf5.stored import StoredDataset
@@ -73,7 +74,7 @@ def _dimension_of(dataset: Any, axis: int) -> Any:
         dimension = dataset
     elif "DIMENSION_LIST" in dataset.attrs:
         try:
-            dimension = dataset.dims[axis][0]
+            dimension = dimension_scales(dataset)[axis][0]
         except (IndexError, KeyError, OSError, RuntimeError, ValueError):
             return None  # A dataset that was copied without its dimensions still refers to them.
     else:

@@ -11,6 +11,7 @@ from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, nearest
 from dataprovider.sources import values
 from dataprovider.sources.field import UNSET, Field
+from dataprovider.sources.hdf5.heap_guard import read_attribute
 from dataprovider.sources.hdf5.scanning import dimensions, flat_rows, names
 from dataprovider.sources.hdf5.scanning.flat_rows import Bounds
 from dataprovider.sources.hdf5.scanning.row_types import columns_of, refuse_references, row_type, stacked_type
@@ -245,7 +246,7 @@ def _attribute(where: str, node: Any, field: Field) -> Array:
         raise ConfigError(f"{where} has no attribute {field.attribute!r}. {nearest(field.attribute, node.attrs)}")
     where = f"{where}, attribute {field.attribute!r},"
     refuse_references(where, node.attrs.get_id(field.attribute).dtype)
-    value = np.asarray(node.attrs[field.attribute])
+    value = np.asarray(read_attribute(node, str(field.attribute)))
     if value.dtype == object and all(isinstance(each, str | bytes) for each in value.ravel().tolist()):
         value = values.text(value)
     if value.dtype.kind == "U" and field.dtype is not None and field.dtype == BYTES:

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from dataprovider.sources import packing, values
+from dataprovider.sources.hdf5.heap_guard import dimension_scales, guarded, read_attribute
 from dataprovider.sources.hdf5.open_files import child
 from dataprovider.sources.hdf5.scanning import cells, pickles
 
@@ -27,13 +28,13 @@ def may_have_a_meaning(path: str, dataset_id: Any) -> bool:
 
 def attribute(node: Any, name: str) -> Any:
     """None if there is none. Bytes come as text."""
-    value = node.attrs[name] if h5py.h5a.exists(node.id, name.encode()) else None
+    value = read_attribute(node, name) if h5py.h5a.exists(node.id, name.encode()) else None
     return values.text(value) if isinstance(value, bytes) else value
 
 
 def as_names(stored: Any) -> list[str]:
     """The entries of a dataset or an array."""
-    return [str(values.text(each)) for each in np.ravel(stored[()]).tolist()]
+    return [str(values.text(each)) for each in np.ravel(guarded(stored)[()]).tolist()]
 
 
 def column_names(pickled: Any) -> list[str]:
@@ -59,7 +60,7 @@ def codes_of(dataset: Any, member: str | None) -> tuple[str, dict[int, str]] | N
     if name == "codes":
         categories = cells.values_of(child(dataset.parent, "categories"))
     elif name == "table" and member and (frame := child(dataset.parent, f"meta/{member}/meta/table")) is not None:
-        categories = frame.fields("values")
+        categories = guarded(frame).fields("values")
     elif isinstance(words := attribute(dataset, "flag_meanings"), str) and "flag_values" in dataset.attrs:
         return "flag_meanings", dict(zip(np.ravel(dataset.attrs["flag_values"]).tolist(), words.split(), strict=False))
     else:
@@ -102,8 +103,9 @@ def dimensions_of(dataset: Any) -> list[str]:
     """netCDF's name for each axis. Empty unless each has one of its own."""
     if not h5py.h5a.exists(dataset.id, b"DIMENSION_LIST"):
         return []
+    dimensions = dimension_scales(dataset)
     try:
-        found = [posixpath.basename(scales[0].name) for scales in dataset.dims]
+        found = [posixpath.basename(scales[0].name) for scales in dimensions]
     except (RuntimeError, OSError, KeyError, IndexError, TypeError):
         return []
     return found if len(set(found)) == len(found) and not any("phony_dim" in name for name in found) else []

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest, some
 from dataprovider.sources.field import UNSET, Field
+from dataprovider.sources.hdf5.heap_guard import guarded
 from dataprovider.sources.hdf5.open_files import child
 from dataprovider.sources.hdf5.scanning import categories, cells, cf, frames, names
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
@@ -83,7 +84,7 @@ def terms_of(examiner: Examiner, field: Field, path: str, name: str, node: Any) 
             return _of_old_anndata_frame(examiner, field, path, name, node)
         term = _of_dataset(examiner, field, path, name, node)
         if (older_categories := cells.older_categories_of(node, None)) is not None:
-            term = _with_categories(term, np.ravel(older_categories[()]))
+            term = _with_categories(term, np.ravel(guarded(older_categories)[()]))
             term.counts_as_codes = True
         return [term], False
     if not isinstance(node, h5py.Group):
@@ -94,7 +95,7 @@ def terms_of(examiner: Examiner, field: Field, path: str, name: str, node: Any) 
     stored_categories = cells.values_of(child(node, "categories"))
     if isinstance(child(node, "codes"), h5py.Dataset) and stored_categories is not None:
         term = _of_dataset(examiner, field, path, f"{name}/codes", node["codes"])
-        return [_with_categories(term, np.ravel(stored_categories[()]))], False
+        return [_with_categories(term, np.ravel(guarded(stored_categories)[()]))], False
     if str(names.attribute(node, "encoding-type")).startswith("nullable-"):
         return [_of_nullable(examiner, field, path, name, node)], False
     inside = [f"{name}/{key}" for key, _ in zip(node, range(100), strict=False)]
@@ -140,7 +141,7 @@ def _of_old_anndata_frame(
     for member in map(str, field.columns if isinstance(field.columns, tuple) else [field.columns]):
         term = _of_dataset(examiner, field._with(columns=member), path, name, records)
         if (stored_categories := cells.older_categories_of(records, member)) is not None:
-            entries = np.ravel(stored_categories[()])
+            entries = np.ravel(guarded(stored_categories)[()])
             # `obs` and `var` may have a member of one name. Like AnnData, go by whether the codes fit.
             if all((codes < len(entries)).all() for codes in categories.slabs_of(records, member)):
                 term = _with_categories(term, entries, member)

@@ -18,6 +18,7 @@ import h5py
 
 from dataprovider.errors import DataError
 from dataprovider.files import urls
+from dataprovider.sources.hdf5.heap_guard import check_every_value
 from dataprovider.sources.hdf5.open_files import OpenFiles, child, find
 
 SourceName = tuple[str, str]
@@ -206,6 +207,7 @@ class _Sources:
             if not self._exists(source):
                 raise DataError(f"{self._about(source)} is missing. HDF5 would give fill values. Put the source there.")
             found = find(self._files, *source)
+            check_every_value(found)
             same_type = found.id.get_type().equal(self._dataset.id.get_type())
             self._known[source] = len(self._known), (0,) if found.shape is None else found.shape, same_type
         return self._known[source]

@@ -8,6 +8,7 @@ import h5py
 
 from dataprovider.errors import some
 from dataprovider.sources.field import Field
+from dataprovider.sources.hdf5.heap_guard import dimension_scales
 from dataprovider.sources.hdf5.open_files import OpenFiles, child
 from dataprovider.sources.hdf5.scanning import dimensions, flat_rows, frames, names
 from dataprovider.sources.hdf5.scanning.storage import Examiner
@@ -141,7 +142,7 @@ def _of_netcdf(file: Any, surveys: list[Survey]) -> list[Choice]:
         if len(survey.dtypes) > 1 and any(key in dataset.attrs for key in SCALING_ATTRIBUTES):
             options["unpack"] = True
         variable = survey._replace(name=survey.name.replace(dimensions.RENAMED_PREFIX, ""))
-        for axis, scales in enumerate(dataset.dims):
+        for axis, scales in enumerate(dimension_scales(dataset)):
             if len(scales):
                 along[scales[0].name.lstrip("/")].append(variable.as_field(axis, **options))
     times = [name for name in along if _is_time(name, file[name])]
