@@ -140,7 +140,14 @@ CASES = {
 
 
 def as_version_1(state):
-    return {name: value for name, value in state.items() if name not in ("order_version", "mix")} | {"version": 1}
+    """The state that the first release would have saved, for a stream without weights that have changed."""
+    details = json.loads(state["detour"])
+    order = state["order"] | details["order"]
+    snapshot = json.loads(state["snapshot"])
+    if order["n_rows"] is None:  # beside a sample store
+        order = {name: order[name] for name in list(order)[:12]}
+    kept = {name: state[name] for name in ("epoch", "batch", "world_size", "batch_size")}
+    return {"version": 1, **kept, "detour": details["changes"][:4], "snapshot": snapshot, "order": order}
 
 
 def record(name, folder, resumed=False, **speed_options):

@@ -11,7 +11,7 @@ import pytest
 import dataprovider as dp
 from dataprovider.catalog.selection import splits_of
 from dataprovider.plan.stream import Detour, Stream
-from tests import released_streams
+from tests import released_states, released_streams
 from tests.plan.world import World, batches
 from tests.support import joined
 
@@ -94,3 +94,19 @@ def test_a_state_of_version_2_with_a_mix():
     with dp.DataProvider.from_config(STORED / "config-1.toml", **saved["options"]) as provider:
         provider.load_state_dict(saved["state"])
         assert joined(provider, "n").tolist() == saved["rest"]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("name", released_states.CASES)
+def test_a_state_goes_on_in_its_own_order_also_once_it_is_saved_again(name, version, tmp_path):
+    saved = json.loads((STORED / f"resumes-{version}.json").read_text())[name]
+    options = released_states.CASES[name](tmp_path)
+    with released_states.provider_of(options) as provider, released_states.provider_of(options) as again:
+        provider.load_state_dict(saved["state"])
+        again.load_state_dict(provider.state_dict())
+        assert released_states.rest_of(provider) == released_states.rest_of(again) == saved["rest"]
+
+
+@pytest.mark.parametrize("name", released_states.CASES)
+def test_a_new_job_saves_the_pinned_state_of_version_3(name, tmp_path):
+    assert released_states.record(name, tmp_path) == json.loads((STORED / "resumes-3.json").read_text())[name]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dataprovider.array_types import Mask
-from dataprovider.catalog import doubts, schema
+from dataprovider.catalog import clumping, doubts, schema
 from dataprovider.catalog.class_indices import number_classes
 from dataprovider.catalog.contents import Contents, Overlay
 from dataprovider.catalog.options import CatalogOptions
@@ -60,9 +60,11 @@ class Catalog:
         if about_labels and not self.live and not any(map(len, self.fixed.samples)):
             raise DataError(f"No rows are left. {about_labels[0]}")
         self._one_of_each_kind = list({id(part.fields): part for part in parts if part.n_rows}.values())
+        self._mixing_sizes = clumping.choose_sizes(self.fixed, self.classes, options, self.row_bytes)
         self.at_start = self.contents(self.overlay(sources, (), found.parts[n_fixed:]))
         self.n_rows = self.at_start.rules.n_rows
         self.placement = place(sources, self.fixed, self.at_start, self.row_bytes, options.cache_size, memory)
+        clumping.refuse_beyond_memory(self._mixing_sizes, self.placement.working_bytes, options.cache_size, memory)
         self.warnings = [
             *about_labels,
             *doubts.of_parts(found.parts),
@@ -83,7 +85,7 @@ class Catalog:
         return Overlay(snapshot, live, fields)
 
     def contents(self, overlay: Overlay) -> Contents:
-        return Contents(self.fixed, overlay, self.classes, self.options, self.row_bytes)
+        return Contents(self.fixed, overlay, self.classes, self.options, self.row_bytes, self._mixing_sizes)
 
 
 def _row_bytes(part: Part) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from dataprovider.array_types import Kind, Rows
 from dataprovider.catalog.classes import Classes, weigh
+from dataprovider.catalog.clumping import MixingSizes
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.part_table import PartTable
 from dataprovider.catalog.schema import BatchField
@@ -16,7 +17,7 @@ from dataprovider.errors import ConfigError, some
 from dataprovider.plan.layout import Layout, Pool, block_bytes, rows_in_block
 from dataprovider.plan.order import Order
 from dataprovider.plan.ranges import Locator, edges_of, split_by
-from dataprovider.plan.stream import Rules, Stream, drawn_classes
+from dataprovider.plan.stream import ClassMode, Rules, Stream, drawn_classes
 from dataprovider.sources.grid import starts_of
 from dataprovider.sources.source import Part
 
@@ -48,8 +49,15 @@ class Contents:
     """
 
     def __init__(
-        self, fixed: PartTable, overlay: Overlay, classes: Classes, options: CatalogOptions, row_bytes: int
+        self,
+        fixed: PartTable,
+        overlay: Overlay,
+        classes: Classes,
+        options: CatalogOptions,
+        row_bytes: int,
+        mixing_sizes: MixingSizes | None,
     ) -> None:
+        self._mixing_sizes = mixing_sizes
         self._fixed, self._classes, self._options, self._row_bytes = fixed, classes, options, row_bytes
         self.overlay, self.fields = overlay, overlay.fields
         self.source_of = fixed.source_of + overlay.live.source_of
@@ -162,6 +170,8 @@ class Contents:
 
     @cached_property
     def target_block_rows(self) -> int:
+        if self._mixing_sizes:
+            return self._mixing_sizes.block_rows
         n_cursors = 1 if self._in_step else len(self._weights)
         nbytes = block_bytes(self._options.shuffle_window, self._fixed.n_rows * self._row_bytes, n_cursors)
         return nbytes // self._row_bytes
@@ -183,6 +193,8 @@ class Contents:
             pool = Pool.of(fixed.samples[index], block_of)
             pools.append(pool.followed_by(Pool.of(live.samples[index], block_of)) if live.n_rows else pool)
         window, sweep_rows = self._options.shuffle_window, self._options.epoch_size if self._on_grid else None
+        if self._mixing_sizes:
+            window = self._mixing_sizes.window_bytes
         return Layout(block_of, pools, window, self._row_bytes, in_step=self._in_step, sweep_rows=sweep_rows)
 
     @cached_property
@@ -190,10 +202,35 @@ class Contents:
         """Under the provider's own weights."""
         return self._layout_of(tuple(self._weights))
 
+    @cached_property
     def widest_layout(self) -> Layout:
         """With the classes of weight 0 too, which a handle may turn on."""
         filled = tuple(pool for pool, count in enumerate(self._sample_counts) if count)
         return self.layout if filled == tuple(self._weights) else self._layout_of(filled)
+
+    @cached_property
+    def _before_order_3(self) -> "Contents":
+        return Contents(self._fixed, self.overlay, self._classes, self._options, self._row_bytes, None)
+
+    def layout_in(self, order_version: int) -> Layout:
+        """Return `layout` as it is in this version of the order."""
+        if self._mixing_sizes and order_version < 3:
+            return self._before_order_3.layout
+        return self.layout
+
+    def _class_modes(self) -> tuple[ClassMode, ...]:
+        """A class goes by the provider's own layout, or by the widest if its weight there is 0."""
+        if self._options.class_weights is None or not self._options.shuffle or not self.widest_layout.windowed:
+            return ()
+        modes: list[ClassMode] = ["whole"] * len(self._sample_counts)
+        filled = [place for place, count in enumerate(self._sample_counts) if count]
+        for layout, places in [(self.widest_layout, filled), (self.layout, list(self._weights))]:
+            for place, pool in zip(places, layout.pools, strict=True):
+                if layout.in_step:
+                    modes[place] = "paced"
+                else:
+                    modes[place] = "tape" if layout.windows(pool.stored, 1) else "whole"
+        return tuple(modes)
 
     @cached_property
     def rules(self) -> Rules:
@@ -210,6 +247,10 @@ class Contents:
             class_rows=tuple(self._sample_counts[pool] for pool in weights),
             windowed=self.layout.windowed,
             class_counts=tuple((self._fixed.class_counts + self.overlay.live.class_counts).tolist()),
+            class_places=tuple(weights),
+            class_modes=self._class_modes(),
+            sweep_rows=self.layout.sweep_rows,
+            windowed_before_order_3=self._mixing_sizes is not None,
         )
 
     @cached_property
@@ -217,7 +258,10 @@ class Contents:
         layout_of = lru_cache(_MIXES)(self._layout_of)
 
         def order(stream: Stream) -> Order:
-            own = layout_of(tuple(drawn_classes(self.rules, stream.mix))) if stream.mix else self.layout
-            return Order(own, self.rules, stream)
+            if stream.detour.progress is not None:
+                return Order(self.layout, self.rules, stream, self.widest_layout)
+            if stream.mix:  # from a state of version 2, whose mix has a layout of its own
+                return Order(layout_of(tuple(drawn_classes(self.rules, stream.mix))), self.rules, stream)
+            return Order(self.layout_in(stream.order_version), self.rules, stream)
 
         return lru_cache(_STREAMS)(order)

@@ -9,12 +9,12 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.plan.ranges import Joined, Runs
-from dataprovider.plan.state import Identity
+from dataprovider.plan.state import CHOICE_OF_ROWS, Identity
 
 
-def identity_of(catalog: Catalog) -> Identity:
+def identity_of(catalog: Catalog, order_version: int) -> Identity:
     contents, fixed = catalog.at_start, catalog.fixed.parts
-    rules, layout = contents.rules, contents.layout
+    rules, layout = contents.rules, contents.layout_in(order_version)
     found: Identity = {
         "shuffle": rules.shuffle,
         "drop_last": rules.drop_last,
@@ -36,10 +36,10 @@ def identity_of(catalog: Catalog) -> Identity:
     for pool in layout.pools:
         assert not isinstance(pool.rows, Joined)
         samples += [pool.rows.starts, pool.rows.lengths] if isinstance(pool.rows, Runs) else [pool.rows]
-    shuffled_in_blocks = bool(rules.windowed and rules.shuffle)
+    shuffled_in_blocks = bool(layout.windowed and rules.shuffle)
     return found | {
         "n_rows": rules.n_rows,
-        "choice of rows (split, label, filter_function)": _crc(*samples),
+        CHOICE_OF_ROWS: _crc(*samples),
         "shuffle_window in rows": layout.shuffle_window_rows if shuffled_in_blocks else None,
         "chunk layout": _crc(layout.block_of.edges) if shuffled_in_blocks else None,
     }

@@ -19,7 +19,7 @@ from dataprovider.catalog.open_types import with_types_settled
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.parallel import Progress, run_all
 from dataprovider.catalog.scan_cache import ScanCache
-from dataprovider.comm.messages import Traffic
+from dataprovider.comm.messages import Seat, Traffic
 from dataprovider.errors import DataProviderError, WorkerError, blame, combined
 from dataprovider.files.resources import Resources
 from dataprovider.sources import disagreement, times
@@ -226,13 +226,18 @@ def scan_snapshot(sources: Sequence[Source], catalog: Catalog, snapshot: tuple[i
     return catalog.overlay(sources, snapshot, parts)
 
 
+def _seat_at(index: int, seat: Seat | None) -> Seat | None:
+    """Two sources of a provider may read one set, and then must not be taken for a rank that comes twice."""
+    return seat and replace(seat, job=f"{seat.job}, source {index}")
+
+
 def take_snapshot(
-    sources: Sequence[Source], wanted: tuple[int, ...] | None, keep: Sequence[tuple[int, ...]]
+    sources: Sequence[Source], wanted: tuple[int, ...] | None, keep: Sequence[tuple[int, ...]], seat: Seat | None
 ) -> tuple[int, ...] | None:
     """Hold the live sources' rows as they are now, or as of `wanted`, and those of `keep`. None if they are gone."""
     live = [source for source in sources if isinstance(source, LiveSource)]
     versions = [
-        source.snapshot(wanted[index] if wanted else None, [each[index] for each in keep])
+        source.snapshot(wanted[index] if wanted else None, [each[index] for each in keep], _seat_at(index, seat))
         for index, source in enumerate(live)
     ]
     held = tuple(version for version in versions if version is not None)

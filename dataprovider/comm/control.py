@@ -22,7 +22,7 @@ from dataprovider.plan.stream import Rules
 from dataprovider.version import __version__
 
 REQUEST_LIMIT = 1 << 16  # bytes in a message to the coordinator
-N_DESCRIPTORS = 3  # that come with a `Welcome`: the buckets, the overlays, and a socket for asking
+N_DESCRIPTORS = 4  # that come with a `Welcome`: the buckets, the overlays, the streams, and a socket for asking
 _LENGTH = struct.Struct("<I")
 
 
@@ -47,6 +47,7 @@ class ServiceInfo(Struct, kw_only=True):
 
     rules: Rules
     identity: Identity
+    identity_before_order_3: Identity
     files: list[str]
     classes: list[str | int | None]  # by index
     class_places: list[tuple[str | int, int]]  # each class that the data mentions, and its index
@@ -62,15 +63,20 @@ class ServiceInfo(Struct, kw_only=True):
     n_buckets: int
     live: bool  # whether the data changes between epochs
     shared: bool  # whether other generators are expected
+    named: bool  # whether it is a service, which jobs connect to
     recipe: dict[str, str]  # the sources and options as text, to compare with another job's
     config: str | None  # the file that they came from
     delivery: bytes | None  # a service's own delivery_function, pickled
+
+    def identity_in(self, order_version: int) -> Identity:
+        return self.identity if order_version >= 3 else self.identity_before_order_3
 
 
 class Welcome(Control):
     info: ServiceInfo
     channel: str
     driver: bytes  # pickled, since it may be a user's own
+    stream_slot: int  # see `memory/streams.py`
 
 
 class Scanning(Control):

@@ -45,6 +45,17 @@ class Span(Struct, array_like=True, frozen=True):
     count: int
 
 
+class Seat(Struct, array_like=True, frozen=True):
+    """One rank at the start of an epoch, for which it must get the same snapshot as its job's other ranks."""
+
+    job: str  # equal for the ranks of a job, and as different as can be for other jobs
+    epoch: Count
+    rank: Count
+    world_size: Count
+    pid: int  # of the consumer
+    binding: bool  # as in `Refresh`
+
+
 # From a generator
 
 
@@ -85,6 +96,7 @@ class Refresh(Message):
     epoch: Count
     snapshot: tuple[int, ...] | None
     binding: bool  # the epoch is starting; otherwise the generator only wants the sizes
+    seat: Seat | None = None
 
 
 # To a generator
@@ -145,6 +157,7 @@ class Snap(Message):
     snapshot: tuple[int, ...] | None
     keep: list[tuple[int, ...]]  # snapshots that are in use, and must stay readable
     slot: int
+    seat: Seat | None = None
 
 
 Task = Plan | Decode | Read | Snap

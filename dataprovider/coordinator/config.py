@@ -11,6 +11,7 @@ from dataprovider.comm.control import ServiceInfo
 from dataprovider.config.launcher import ShardOption
 from dataprovider.config.options import Options
 from dataprovider.errors import ConfigError
+from dataprovider.plan.stream import ORDER_VERSION
 
 Life = Literal["owned", "detached", "on demand"]
 """A coordinator ends with the process that started it, or when told to, or once it has had no consumer for a while."""
@@ -56,9 +57,12 @@ class CoordinatorConfig:
             )
 
     def service_info(self, catalog: Catalog, n_buckets: int) -> ServiceInfo:
+        identity = identity_of(catalog, ORDER_VERSION)
+        has_other_sizes = catalog.at_start.rules.windowed_before_order_3
         return ServiceInfo(
             rules=catalog.at_start.rules,
-            identity=identity_of(catalog),
+            identity=identity,
+            identity_before_order_3=identity_of(catalog, 2) if has_other_sizes else identity,
             files=catalog.at_start.files,
             classes=catalog.classes.by_index,
             class_places=list(zip(catalog.classes.names, catalog.classes.indices, strict=True)),
@@ -74,6 +78,7 @@ class CoordinatorConfig:
             n_buckets=n_buckets,
             live=bool(catalog.live),
             shared=self.expects_company,
+            named=self.name is not None,
             recipe=self.summary,
             config=self.config_file,
             delivery=self.delivery,

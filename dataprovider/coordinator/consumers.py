@@ -27,6 +27,7 @@ class Consumer:
 
     caller: Caller
     pid: int
+    stream_slot: int
     seek: Seek | None = None
     progress: Advance | None = None
     place: tuple[int, int] = (0, 0)
@@ -60,11 +61,14 @@ class Consumers:
         except Exception as error:
             caller.refuse(ServiceError(f"The coordinator cannot take another consumer: {error}."))
             return
-        self.all[peer] = Consumer(caller, caller.hello.pid)
+        slots_in_use = {consumer.stream_slot for consumer in self.all.values()}
+        stream_slot = min(set(range(len(slots_in_use) + 1)) - slots_in_use)
+        self.all[peer] = Consumer(caller, caller.hello.pid, stream_slot)
         self._scheduler.positions.join(peer)
-        welcome = control.Welcome(self._info, self._channels.name(peer), self._driver)
+        welcome = control.Welcome(self._info, self._channels.name(peer), self._driver, stream_slot)
+        segments = self._segments
         with side_line:
-            caller.line.send(welcome, [self._segments.buckets, self._segments.overlays, side_line.fileno()])
+            caller.line.send(welcome, [segments.buckets, segments.overlays, segments.streams, side_line.fileno()])
         log.info("Process %d has connected.", caller.hello.pid)
 
     def attend(self, peer: int) -> None:

@@ -50,6 +50,7 @@ class Server:
             buckets=buckets.create_segment("buckets"),
             requests=buckets.create_segment("requests"),
             overlays=buckets.create_segment("overlays"),
+            streams=buckets.create_segment("streams"),
             cache=segment.create("cache", sizes.cache.most),
             scratch=scratch_fd,
         )
@@ -58,7 +59,7 @@ class Server:
         self._scheduler = Scheduler(sizes, cache_policy, config.expects_company)
         self._scheduler.totals.add_traffic(catalog.scan_traffic)
         self._channels = Channels(loop, drivers.resolve(options.comm_driver), home)
-        context = Context(catalog, self._segments, sizes.cache.most, config.folder, options.open_disk_cache())
+        context = Context(catalog, self._segments, sizes.cache.most, options.open_disk_cache())
         self._supervisor = Supervisor(context, self._scheduler, self._channels)
         self._writers = Writers(context, config.writers_batches)
         self._catalog, self._history = catalog, History()

@@ -18,6 +18,7 @@ from dataprovider.comm.statistics import Statistics
 from dataprovider.errors import DataProviderError, ServiceError
 from dataprovider.generator.loans import Loans
 from dataprovider.memory.buckets import Buckets
+from dataprovider.memory.streams import StreamSlot
 
 _WRITE_SECONDS = 0.2  # between looks at the lifeline, while a channel is full
 
@@ -46,7 +47,8 @@ class Connection:
             self.info = welcome.info
             self._side_line = Lifeline(socket.socket(fileno=self._lifeline.fds.pop()))
             self._side_line.socket.settimeout(None)
-            buckets_fd, self.overlays_fd = self._lifeline.fds
+            buckets_fd, self.overlays_fd, streams_fd = self._lifeline.fds
+            self.stream_slot = StreamSlot(streams_fd, welcome.stream_slot)
             self.buckets = Buckets(buckets_fd)
             self.loans = Loans(self.buckets)
             try:

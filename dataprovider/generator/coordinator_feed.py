@@ -8,8 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from dataprovider.comm.messages import Advance, Ready, Refresh, Refreshed, Seek
-from dataprovider.comm.mixes import MixFile
+from dataprovider.comm.messages import Advance, Ready, Refresh, Refreshed, Seat, Seek
 from dataprovider.comm.statistics import Statistics
 from dataprovider.errors import ServiceError
 from dataprovider.generator.batch import Batch
@@ -29,7 +28,6 @@ class CoordinatorFeed(Feed):
         self.info = self.connection.info
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._seek: Seek | None = None
-        self._mix_file = MixFile(folder)
         self._ready: Ready | None = None
         self._batches: Iterator[Batch] | None = None
         self._token = self._finished = self._epoch = self._batch = 0
@@ -45,7 +43,7 @@ class CoordinatorFeed(Feed):
             self._seek = Seek(
                 self._token, stream, epoch, batch, length, later_length, limit, self.connection.loans.open()
             )
-            self.connection.send(replace(self._seek, stream=self._mix_file.shortened(stream)))
+            self.connection.send(replace(self._seek, stream=self.connection.stream_slot.shortened(stream)))
             self._finished, self._epoch, self._batch, self.limit = 0, epoch, batch, limit
             self.place = stream, epoch, batch
 
@@ -120,12 +118,14 @@ class CoordinatorFeed(Feed):
                 held, place = self.connection.loans.open(), (self._epoch, self._batch)
                 self.connection.send(Advance(self._finished, held, *place, self.rows, seconds, self._waited, waiting))
 
-    def refresh(self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True) -> Snapshot | None:
+    def refresh(
+        self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True, seat: Seat | None = None
+    ) -> Snapshot | None:
         with self._lock:
             self._check_open()
             self.place = None  # buckets that are announced meanwhile are passed over
             self._token += 1
-            self.connection.send(Refresh(self._token, epoch, versions, binding))
+            self.connection.send(Refresh(self._token, epoch, versions, binding, seat))
             while not (
                 isinstance(answer := self.connection.receive(block=True), Refreshed) and answer.token == self._token
             ):
@@ -162,4 +162,3 @@ class CoordinatorFeed(Feed):
         with self._lock:
             self.place = self._ready = self._batches = None
             self.connection.close()
-            self._mix_file.remove()

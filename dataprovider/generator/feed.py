@@ -11,6 +11,7 @@ import numpy as np
 
 from dataprovider.array_types import Array, Bytes
 from dataprovider.comm.control import ServiceInfo
+from dataprovider.comm.messages import Seat
 from dataprovider.comm.statistics import Statistics
 from dataprovider.generator.batch import Batch, batch_maker
 from dataprovider.memory import buckets
@@ -46,10 +47,13 @@ class Feed(ABC):
         """The batch at `place`. After an exception, even Ctrl-C, a seek must come first."""
 
     @abstractmethod
-    def refresh(self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True) -> Snapshot | None:
+    def refresh(
+        self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True, seat: Seat | None = None
+    ) -> Snapshot | None:
         """The live sources as they are now, or as of `versions`; None if those are gone.
 
-        With `binding` the epoch is starting. Otherwise only the sizes are wanted.
+        With `binding` the epoch is starting. Otherwise only the sizes are wanted. With a `seat`, "now" is when
+        the job's first rank started the epoch.
         """
 
     @abstractmethod

@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 
 from dataprovider.catalog.contents import Contents
-from dataprovider.comm.messages import Span
+from dataprovider.comm.messages import Seat, Span
 from dataprovider.comm.statistics import ConsumerStatistics, Statistics
 from dataprovider.config.recipe import Recipe
 from dataprovider.errors import DataProviderError, ServiceError
@@ -93,9 +93,11 @@ class LocalFeed(Feed):
         self._batches = unpack(memory, 0, lent=False) if done.good else iter(())
         self._fresh, self._bucket_bytes = False, max(self._bucket_bytes, done.size)
 
-    def refresh(self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True) -> Snapshot | None:
+    def refresh(
+        self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True, seat: Seat | None = None
+    ) -> Snapshot | None:
         self.place = None
-        contents = self._open_reader().refresh(versions, binding)
+        contents = self._open_reader().refresh(versions, binding, seat)
         return None if contents is None else Snapshot(contents.overlay.snapshot, contents.rules)
 
     def contents_of(self, stream: Stream) -> Contents:

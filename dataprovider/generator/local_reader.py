@@ -11,7 +11,7 @@ from dataprovider.array_types import Bytes
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
 from dataprovider.catalog.scan import Scan, scan_snapshot, take_snapshot
-from dataprovider.comm.messages import Decode, Done, Span
+from dataprovider.comm.messages import Decode, Done, Seat, Span
 from dataprovider.config.recipe import Recipe
 from dataprovider.coordinator import sizing
 from dataprovider.coordinator.config import CoordinatorConfig
@@ -92,9 +92,9 @@ class LocalReader:
                 with suppress(DataError):  # the store may be gone
                     source.release()
 
-    def refresh(self, versions: tuple[int, ...] | None, binding: bool) -> Contents | None:
+    def refresh(self, versions: tuple[int, ...] | None, binding: bool, seat: Seat | None) -> Contents | None:
         known = {each.overlay.snapshot: each for each in self._snapshots.values()}
-        if (snapshot := take_snapshot(self._sources, versions, list(known))) is None:
+        if (snapshot := take_snapshot(self._sources, versions, list(known), seat)) is None:
             return None
         contents = known.get(snapshot) or self.catalog.contents(scan_snapshot(self._sources, self.catalog, snapshot))
         self._snapshots[binding] = contents

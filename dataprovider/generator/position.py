@@ -1,5 +1,6 @@
 """A generator's position in its stream, and the fetching of the batch there."""
 
+import os
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from dataprovider.comm.control import ServiceInfo
+from dataprovider.comm.messages import Seat
 from dataprovider.config import launcher
 from dataprovider.errors import ConfigError, ServiceError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.feed import Feed
 from dataprovider.plan import state
-from dataprovider.plan.schedule import Weighted, schedule_of
-from dataprovider.plan.stream import Detour, Mix, Rules, Stream
+from dataprovider.plan.stream import Detour, Progress, Rules, Stream
+from dataprovider.plan.weighted import Weighted, schedule_of
 from dataprovider.text import warn
 
 Relay = Callable[[Feed], Feed] | None
@@ -70,7 +72,7 @@ class Position:
         """With another world size, the rest of the epoch is dealt out again."""
         stream = replace(self.stream, rank=shard[0], world_size=shard[1])
         if stream.world_size != self.stream.world_size:
-            stream, self.batch = replace(stream, detour=self.schedule.changed(self.epoch, self.batch)), 0
+            stream, self.batch = replace(stream, detour=self.schedule.changed(self.epoch, self.batch, shard[1])), 0
         if stream != self.stream:
             self._follow(stream, self.rules)
             self._check_usable()
@@ -203,10 +205,21 @@ class Position:
             self.start_epoch(self.epoch + 1)
 
     def _refresh(self, epoch: int, snapshot: tuple[int, ...] | None, binding: bool = True) -> bool:
-        found = self.feed.refresh(epoch, snapshot, binding)
+        found = self.feed.refresh(epoch, snapshot, binding, self._seat(epoch, binding))
         if found is not None:
             self._follow(replace(self.stream, snapshot=found.versions), found.rules)
         return found is not None
+
+    def _seat(self, epoch: int, binding: bool) -> Seat | None:
+        """Ranks with providers of their own agree on a snapshot through the store. A service sees to that itself."""
+        stream = self.stream
+        if stream.world_size == 1 or self.info.named:
+            return None
+        rules = self.rules
+        options = (stream.seed, stream.batch_size, rules.shuffle, rules.epoch_size, bool(rules.weights))
+        return Seat(
+            f"{stream.world_size} ranks with {options}", epoch, stream.rank, stream.world_size, os.getpid(), binding
+        )
 
     def look(self) -> None:
         """Bring the sizes up to date between epochs, without fixing the next one's rows."""
@@ -258,14 +271,15 @@ class Position:
 
     def save(self) -> dict[str, Any]:
         stream = self.stream if self.under_way else replace(self.stream, snapshot=())
-        return state.save(self.info.identity, stream, self.epoch, self.batch)
+        return state.save(self.info.identity_in(stream.order_version), stream, self.epoch, self.batch)
 
     def load(self, saved: object) -> None:
-        found = state.parse(saved, self.info.identity, self.stream.seed)
+        found = state.parse(saved)
+        state.check(found, self.info.identity_in(found.order_version), self.stream.seed)
         self.find_shard()
         if self.info.live and found.snapshot and not self._refresh(found.epoch, found.snapshot):
             _warn_of_lost_samples(found.epoch)
-            self._follow(replace(self.stream, detour=Detour(), mix=found.mix and Mix(found.mix.weights)), self.rules)
+            self._follow(replace(self.stream, detour=Detour(progress=Progress()), mix=found.mix).afresh(), self.rules)
             self.start_epoch(found.epoch + 1)
             return
         stream, epoch, batch = state.resume(found, self.rules, self.stream)

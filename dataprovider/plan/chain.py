@@ -34,6 +34,13 @@ class Chain:
         self._series = series
         self._edges = list(accumulate((each.strand.length * each.times for each in series), initial=0))
 
+    def strand_with(self, position: int) -> tuple[Strand, int]:
+        """Return the strand that has this position of the chain, and the positions before it there."""
+        index = bisect_right(self._edges, position) - 1
+        series = self._series[index]
+        repeat, skipped = divmod(position - self._edges[index], series.strand.length)
+        return series.strand_at(repeat), skipped
+
     def cut(self, skip: int, length: int) -> list[Series]:
         """`length` of the positions, after the first `skip`."""
         found, edges, stop = [], self._edges, skip + length

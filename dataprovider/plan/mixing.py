@@ -4,18 +4,34 @@ Lay the class shares of a batch along a line, and count the teeth of a unit comb
 within one row of every share, the totals stay on course, and no state is carried from batch to batch.
 """
 
+import copy
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import accumulate, pairwise
+from typing import Protocol
 
 import numpy as np
 
 from dataprovider.array_types import Rows
+from dataprovider.plan.permutation import derive, shuffles
 
 _TURN, _CIRCLE = 1_134_903_170, 1_836_311_903  # consecutive Fibonacci numbers
 _PHASE = _CIRCLE // 2
 _WALK_UP_TO = 512  # batches; further than this, the closed form is quicker than counting
 _REMEMBERED = 8
+_LONG_ROUND = 1024  # batches; a round is only longer if it must be to hold every class
+_MAX_ROUND_ROWS = 1 << 30  # so that a comb's marks fit in 64 bits
+
+
+class ClassCounts(Protocol):
+    """The rows of each class in every batch of one size."""
+
+    def counts(self, first: int, count: int = 1) -> Rows:
+        """Return the rows of each class (columns) in each of `count` batches."""
+
+    def used(self, batches: int) -> Rows:
+        """Return the rows of each class in the first `batches` batches."""
 
 
 class Comb:
@@ -47,6 +63,80 @@ class Comb:
         if len(self._known) > _REMEMBERED:
             del self._known[next(known for known in self._known if known)]
         return used
+
+
+class ShuffledComb:
+    """For more classes than a batch has rows, where a plain comb would make the same few sets of them.
+
+    Batches come in *rounds*, which are long enough for most classes to come up. A plain comb gives
+    each class its rows in a round. The classes are then lined up in a random order, and their rows
+    dealt to the round's batches in turn, like cards. So each batch is still within one row of every
+    share, and the rows that were used before any batch still have a closed form.
+    """
+
+    def __init__(self, weights: Sequence[Fraction], batch_size: int, key: int, turns: int = 0) -> None:
+        """Batch 0 is the one that would otherwise have the number `turns`."""
+        self._key = key
+        self._turns = turns
+        self._n_classes = len(weights)
+        median_share = batch_size * sorted(weights)[len(weights) // 2] / sum(weights)
+        for_median_class = min(math.ceil(1 / median_share), _LONG_ROUND, _MAX_ROUND_ROWS // batch_size)
+        self._length = max(math.ceil(len(weights) / batch_size), for_median_class)
+
+        line = shuffles(derive(key, "line"), self._n_classes)[0]
+        self._places_on_line = np.argsort(line)
+        self._rounds = Comb([weights[index] for index in line.tolist()], self._length * batch_size)
+        self._varied_rounds = range(0)
+        self._varied_key = key
+
+    def varied(self, variant: int, batches: int) -> "ShuffledComb":
+        """Return a comb whose first `batches` batches differ from these, and have the same totals."""
+        comb = copy.copy(self)
+        first_whole_round = -(-self._turns // self._length)
+        comb._varied_rounds = range(first_whole_round, (self._turns + batches) // self._length)
+        comb._varied_key = derive(self._key, "variant", variant)
+        return comb
+
+    def _deal(self, number: int) -> tuple[Rows, Rows, Rows]:
+        """Return where each class's rows start and stop in a round, and each batch's first row."""
+        key = self._varied_key if number in self._varied_rounds else self._key
+        totals = self._rounds.counts(number)[0][self._places_on_line]
+        line = shuffles(derive(key, "classes"), self._n_classes, number)[0]
+        stops = np.empty_like(totals)
+        stops[line] = totals[line].cumsum()
+        return stops - totals, stops, shuffles(derive(key, "batches"), self._length, number)[0]
+
+    def counts(self, first: int, count: int = 1) -> Rows:
+        """Rows of each class (columns) in each of `count` batches."""
+        pieces = []
+        while count:
+            number, skipped = divmod(self._turns + first, self._length)
+            starts, stops, first_rows = self._deal(number)
+            shifts = self._length - 1 - first_rows[skipped : skipped + count, None]
+            pieces.append((stops + shifts) // self._length - (starts + shifts) // self._length)
+            first += len(shifts)
+            count -= len(shifts)
+        return np.concatenate(pieces)
+
+    def used(self, batches: int) -> Rows:
+        """Rows of each class in the first `batches` batches."""
+        used: Rows = self._used_before(self._turns + batches) - self._used_before(self._turns)
+        return used
+
+    def _used_before(self, batch: int) -> Rows:
+        number, n_batches = divmod(batch, self._length)
+        used: Rows = self._rounds.used(number)[self._places_on_line]
+        if not n_batches:
+            return used
+        starts, stops, first_rows = self._deal(number)
+        # How many of the first rows that are dealt in a turn go to those batches.
+        in_a_turn = np.bincount(first_rows[:n_batches] + 1, minlength=self._length + 1).cumsum()
+
+        def dealt_before(rows: Rows) -> Rows:
+            dealt: Rows = rows // self._length * n_batches + in_a_turn[rows % self._length]
+            return dealt
+
+        return used + dealt_before(stops) - dealt_before(starts)
 
 
 def _floor_sum(count: int, divisor: int, slope: int, intercept: int) -> int:

@@ -1,21 +1,19 @@
 """The rows of each batch of one stream."""
 
-from collections.abc import Callable, Iterator
-from fractions import Fraction
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from dataprovider.array_types import Rows
-from dataprovider.plan.layout import Layout, Pool
-from dataprovider.plan.passes import InOrder, InStep, Passes, Strand, Swept, Whole, Windowed
+from dataprovider.plan.class_passes import passes_alone, passes_of_classes
+from dataprovider.plan.layout import Layout
+from dataprovider.plan.passes import Passes, Strand
 from dataprovider.plan.permutation import derive, hashes, join
 from dataprovider.plan.ranges import edges_of, expand
-from dataprovider.plan.rare import RareClasses, find_rare
-from dataprovider.plan.schedule import Plain, Weighted
+from dataprovider.plan.schedule import Plain
 from dataprovider.plan.stream import Rules, Stream
-from dataprovider.plan.tape import spread
+from dataprovider.plan.weighted import Weighted
 
 _PAGE = 512  # rows of a class worked out at a time; with many classes, a call for each would cost more than its rows
 
@@ -29,11 +27,14 @@ class Batches(NamedTuple):
 class Order:
     """Which rows make each batch of one stream. It remembers recent passes for speed, and has no other state."""
 
-    def __init__(self, layout: Layout, rules: Rules, stream: Stream) -> None:
+    def __init__(self, layout: Layout, rules: Rules, stream: Stream, widest: Layout | None = None) -> None:
+        """`widest` also has the classes of weight 0, if there are any."""
         self._layout, self._rules, self._stream = layout, rules, stream
+        self._widest = widest or layout
+        self.block_edges = layout.block_of.edges
         self._once = rules.shuffle == "once"
         self.schedule = Weighted(rules, stream) if rules.weights else Plain(rules, stream)
-        self._all = lru_cache(2)(partial(self._passes, layout.pools[0], derive(stream.seed, "all")))
+        self._all = lru_cache(2)(partial(passes_alone, layout, rules, layout.pools[0], derive(stream.seed, "all")))
         self._classes = lru_cache(2)(self._class_passes)
 
     def batches(self, epoch: int, first: int, count: int, fresh: bool = False) -> Batches:
@@ -64,62 +65,17 @@ class Order:
             rows = self._mix(join(pieces), sizes, epoch, first) if self._rules.shuffle else join(pieces)
         return Batches(rows, sizes, join([blocks[when] for when in (0, 1) for blocks in ahead if len(blocks) > when]))
 
-    def _passes(self, pool: Pool, key: int, lanes: int) -> Passes:
-        if not self._rules.shuffle:
-            return InOrder(pool)
-        if not (n_windows := self._layout.windows(pool.stored, lanes)):
-            return Whole(pool, key, self._once)
-        if (sweep_rows := self._layout.sweep_rows) and sweep_rows < self._rules.n_rows:
-            per_visit = max(1, sweep_rows // (len(self._layout.pools) * lanes * n_windows))
-            return Swept(pool, key, self._once, lanes, n_windows, per_visit)
-        return Windowed(pool, key, self._once, lanes, n_windows)
-
     def _class_passes(self, epoch: int) -> list["_Pages"]:
-        layout, lanes, schedule = self._layout, self._stream.world_size, self.schedule
-        assert isinstance(schedule, Weighted)
+        assert isinstance(self.schedule, Weighted)
         key = derive(self._stream.seed, "classes", self._stream.detour.restarts, epoch)
-        keys = [derive(key, index) for index in range(len(layout.pools))]
-        if not (layout.in_step and self._rules.shuffle):
-            return [_Pages(self._passes(pool, own, lanes)) for pool, own in zip(layout.pools, keys, strict=True)]
-
-        return [_Pages(passes) for passes in self._in_step(schedule, key, keys)]
-
-    def _in_step(self, schedule: Weighted, key: int, keys: list[int]) -> Iterator[Passes]:
-        """The passes of classes that share blocks."""
-        layout, lanes, wrap = self._layout, self._stream.world_size, self._rules.wrap_examples
-        if wrap:
-            sweep_rows = min(self._rules.n_rows, layout.sweep_rows or self._rules.n_rows)
-            per_weight = sweep_rows / (lanes * sum(schedule.weights, Fraction()))
-            per_sweep = [weight * per_weight for weight in schedule.weights]
-        else:
-            # One sweep must last for the epoch, and take no more from a lane than it holds.
-            per_sweep = [Fraction(-(-int(total) // lanes)) for total in schedule.total()]
-        rare = RareClasses(0, {}, layout.shuffle_window_rows)
-        if wrap and self._stream.order_version > 1:
-            rare = find_rare(layout, [rows * lanes for rows in per_sweep])
-        n_windows = layout.windows(layout.stored, lanes, rare.rest)
-        shared = lru_cache(4)(lambda sweep: spread(len(layout.blocks), lanes * n_windows, derive(key, "tape", sweep)))
-
-        def places_of(pool: Pool) -> Callable[[int], Rows]:
-            own = layout.blocks.searchsorted(pool.blocks)
-            return lambda sweep: shared(sweep)[own]
-
-        for index, (pool, own, rows) in enumerate(zip(layout.pools, keys, per_sweep, strict=True)):
-            if index in rare.sweeps:
-                own_windows = layout.windows(pool.stored, lanes, rare.share)
-                if own_windows and len(pool) >= lanes:
-                    yield InStep(pool, own, self._once, lanes, own_windows, None, rows / rare.sweeps[index])
-                else:
-                    yield Whole(pool, own, self._once)
-            elif rows and len(pool) // lanes >= (1 if wrap else rows):
-                yield InStep(pool, own, self._once, lanes, n_windows, places_of(pool), rows)
-            else:
-                yield Windowed(pool, own, self._once, lanes, n_windows)
+        return [_Pages(passes) for passes in passes_of_classes(self._layout, self._widest, self.schedule, key)]
 
     def _mix(self, rows: Rows, sizes: list[int], epoch: int, first: int) -> Rows:
         """Shuffle each batch, so that no slice of it is sorted by class."""
         stream = self._stream
         key = derive(stream.seed, "mix", stream.detour.restarts, 0 if self._once else epoch, stream.rank)
+        if stream.detour.progress is not None:
+            first += stream.detour.steps_before(epoch)
         # Sorting (noise, position) as one integer is several times as fast as an argsort of the noise.
         low, full = np.uint64((1 << stream.batch_size.bit_length()) - 1), sizes.count(stream.batch_size)
         shapes = [(full, stream.batch_size)] * bool(full) + [(1, size) for size in sizes[full:]]

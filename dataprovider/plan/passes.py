@@ -94,18 +94,26 @@ class Visit(NamedTuple):
 
 
 class Windowed(Passes):
-    """Every pass has a new tape, and shuffles each of its windows. A strand's step must be `lanes`."""
+    """Every pass has a new tape, and shuffles each of its windows. A strand's step must be `lanes`.
 
-    def __init__(self, pool: Pool, key: int, once: bool, lanes: int, n_windows: int) -> None:
+    Classes that share a tape are given `places`, which has the place of each of their blocks in a pass.
+    """
+
+    def __init__(
+        self, pool: Pool, key: int, once: bool, lanes: int, n_windows: int, places: Callable[[int], Rows] | None = None
+    ) -> None:
         super().__init__(pool)
+        self._shared_places = places
         self._key, self._once, self._lanes, self._n_windows = key, once, lanes, n_windows
         self._tape = lru_cache(2)(lambda sweep: Tape(pool, self._places(sweep)))
         self._window = lru_cache(2)(self._shuffled)
 
     def _places(self, sweep: int) -> Rows:
+        if self._shared_places:
+            return self._shared_places(sweep)
         return spread(len(self.pool.blocks), self._lanes * self._n_windows, derive(self._key, "tape", sweep))
 
-    def _visit(self, position: int) -> Visit:
+    def visit(self, position: int) -> Visit:
         sweep, offset = divmod(position, len(self.pool))
         index, lane = divmod(offset, self._lanes)
         origin, length = lane_bounds(len(self.pool), self._lanes, lane)
@@ -126,7 +134,7 @@ class Windowed(Passes):
     def indices(self, strand: Strand) -> Rows:
         pieces = []
         while strand.length:
-            visit = self._visit(strand.start)
+            visit = self.visit(strand.start)
             count = min(visit.left, strand.length, _AT_A_TIME)
             cycle, stretch = self._window(*self._stretch(visit))
             pieces.append(stretch.take(cycle.take(visit.used, count)))
@@ -134,13 +142,18 @@ class Windowed(Passes):
         return join(pieces)
 
     def ahead(self, strand: Strand, fresh: bool, next_pass: bool) -> list[Rows]:
-        visits = [now := self._visit(strand.last)]
+        visits = [now := self.visit(strand.last)]
         before = strand.start - strand.step
-        if not fresh and before >= 0 and self._visit(before)[:3] == now[:3]:
+        if not fresh and before >= 0 and self.visit(before)[:3] == now[:3]:
             return []
         if next_pass or not now.last:
-            visits.append(self._visit(strand.last + now.left * self._lanes))
+            visits.append(self.visit(strand.last + now.left * self._lanes))
         return [self._tape(sweep).blocks(start, stop) for sweep, start, stop in map(self._stretch, visits)]
+
+    def blocks_at(self, position: int) -> Rows:
+        """Return the blocks of the shuffle window that has this position."""
+        sweep, start, stop = self._stretch(self.visit(position))
+        return self._tape(sweep).blocks(start, stop)
 
 
 class Swept(Windowed):
@@ -153,7 +166,7 @@ class Swept(Windowed):
         super().__init__(pool, key, once, lanes, n_windows)
         self._per_visit = per_visit
 
-    def _visit(self, position: int) -> Visit:
+    def visit(self, position: int) -> Visit:
         sweep, offset = divmod(position, len(self.pool))
         index, lane = divmod(offset, self._lanes)
         origin, length = lane_bounds(len(self.pool), self._lanes, lane)
@@ -190,13 +203,10 @@ class InStep(Windowed):
         places: Callable[[int], Rows] | None,
         per_sweep: Fraction,
     ) -> None:
-        super().__init__(pool, key, once, lanes, n_windows)
-        self._shared_places, self._per_sweep = places, per_sweep
+        super().__init__(pool, key, once, lanes, n_windows, places)
+        self._per_sweep = per_sweep
 
-    def _places(self, sweep: int) -> Rows:
-        return self._shared_places(sweep) if self._shared_places else super()._places(sweep)
-
-    def _visit(self, position: int) -> Visit:
+    def visit(self, position: int) -> Visit:
         taken, lane = divmod(position, self._lanes)
         origin, length = lane_bounds(len(self.pool), self._lanes, lane)
         # An exact fraction: rounding here would let the classes drift apart over many epochs.

@@ -1,25 +1,53 @@
-"""A saved position: what `state_dict()` returns, and the checks that `load_state_dict()` makes."""
+"""A saved position: what `state_dict()` returns, and the checks that `load_state_dict()` makes.
+
+Checkpoint libraries load into the structure of a fresh state. So every state has the same keys, and
+whatever varies in shape is JSON text. The keys are those of version 2, which lets
+`torch.distributed.checkpoint` load a state of that version too. New things go into `_Details`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dataprovider.errors import ConfigError
-from dataprovider.plan.schedule import schedule_of
-from dataprovider.plan.stream import Count, Detour, Mix, Positive, Rules, Stream
+from dataprovider.plan.stream import ORDER_VERSION, Count, Detour, Mix, Positive, Rules, Stream
+from dataprovider.plan.weighted import schedule_of
 
-VERSION = 2
+VERSION = 3
+
+CHOICE_OF_ROWS = "choice of rows (split, label, filter_function)"
 
 _MAX_DETOUR_BYTES = 3600  # so that a stream fits in a message
+_ORDER_KEYS = (
+    "seed",
+    "shuffle",
+    "drop_last",
+    "even_batches",
+    "wrap_examples",
+    "epoch_size",
+    "class_weights",
+    "class_index_map",
+    "fields",
+    "files",
+    "rows in the files",
+    "content of the data",
+    "n_rows",
+    CHOICE_OF_ROWS,
+    "shuffle_window in rows",
+    "chunk layout",
+)
 
 Identity = dict[str, str | int | bool | None]
 """Everything that must be equal for a position to mean the same rows, under the names that an error should use."""
 
 
 class State(Struct, frozen=True):
+    """A state of any version, as it has been read. Versions 1 and 2 are stored in just this form."""
+
     version: int
     epoch: Count
     batch: Count
@@ -32,64 +60,125 @@ class State(Struct, frozen=True):
     mix: Mix | None = None
 
 
+class _Details(Struct):
+    """The text under the key `detour`. A later version may add members that have defaults."""
+
+    changes: Detour
+    order: Identity  # the entries of the identity that have no key of their own
+
+
 def save(identity: Identity, stream: Stream, epoch: int, batch: int) -> dict[str, Any]:
-    order = {"seed": stream.seed, **identity}
-    state = State(
-        version=VERSION,
-        epoch=epoch,
-        batch=batch,
-        world_size=stream.world_size,
-        batch_size=stream.batch_size,
-        detour=stream.detour,
-        snapshot=stream.snapshot,
-        order=order,
-        order_version=stream.order_version,
-        mix=stream.mix,
-    )
-    saved: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
-    return saved
+    entries: Identity = {"seed": stream.seed, **identity}
+    order = {key: entries.pop(key, None) for key in _ORDER_KEYS}
+    return {
+        "version": VERSION,
+        "epoch": epoch,
+        "batch": batch,
+        "world_size": stream.world_size,
+        "batch_size": stream.batch_size,
+        "detour": _as_text(_Details(stream.detour, entries)),
+        "snapshot": _as_text(stream.snapshot),
+        "order": order,
+        "order_version": stream.order_version,
+        "mix": _as_text(stream.mix),
+    }
 
 
-def parse(saved: object, identity: Identity, seed: int) -> State:
-    """Check that `saved` is a state, and of this data in this order."""
-    version = saved.get("version") if isinstance(saved, Mapping) else None
+def _as_text(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def parse(saved: object) -> State:
+    """Return the state that `saved` holds, or raise if it is none that this release can read."""
+    saved = _with_plain_values(saved)
+    version = saved.get("version") if isinstance(saved, dict) else None
     if isinstance(version, int) and version > VERSION:
         raise ConfigError(f"The state has format version {version}, and this release reads {VERSION}. Upgrade it.")
     try:
+        if version == VERSION:
+            saved = _with_texts_decoded(saved)
         state = msgspec.convert(saved, State)
-    except msgspec.ValidationError as error:
+    except msgspec.MsgspecError as error:
         raise ConfigError(f"This is not what state_dict() returns: {error}.") from None
-    differences = [
-        f"{name} was {state.order.get(name)!r} and is now {value!r}"
-        for name, value in {"seed": seed, **identity}.items()
-        if state.order.get(name) != value
-    ]
-    if differences:
-        raise ConfigError(
-            f"The state was saved with other data or another order: {'; '.join(differences)}. Restore those to resume, "
-            f"or call set_epoch({state.epoch}) to start that epoch afresh."
-        )
+    if state.order_version > ORDER_VERSION:
+        raise ConfigError(f"The state is in order {state.order_version}, which this release lacks. Upgrade it.")
+    if state.version == 1:
+        return replace(state, order_version=1)
     return state
 
 
-def resume(state: State, rules: Rules, own: Stream) -> tuple[Stream, int, int]:
-    """The stream, epoch and batch at which the consumer of `own` goes on."""
-    if state.mix and (len(state.mix.weights) != len(rules.class_counts) or state.mix.file):
+def _with_plain_values(saved: Any) -> Any:
+    """Checkpoint libraries may give a number back as an array without axes."""
+    if isinstance(saved, Mapping):
+        return {key: _with_plain_values(value) for key, value in saved.items()}
+    if getattr(saved, "shape", None) == ():
+        return np.asarray(saved).item()
+    return saved
+
+
+def _with_texts_decoded(saved: Any) -> dict[str, Any]:
+    texts = msgspec.convert(saved, _Texts)
+    details = msgspec.json.decode(texts.detour, type=_Details)
+    return {
+        **saved,
+        "detour": details.changes,
+        "snapshot": msgspec.json.decode(texts.snapshot),
+        "order": texts.order | details.order,
+        "mix": msgspec.json.decode(texts.mix),
+    }
+
+
+class _Texts(Struct):
+    """The keys of version 3 that `State` has in another form."""
+
+    detour: str
+    snapshot: str
+    mix: str
+    order: Identity
+
+
+def check(state: State, identity: Identity, seed: int) -> None:
+    """Raise unless the state is of this data in this order."""
+    entries: Identity = {"seed": seed, **identity}
+    if state.version < 3 and "grids" not in state.order:
+        entries.pop("grids", None)  # a checkpoint library has loaded only the keys that a state has today
+    changed = [name for name, value in entries.items() if state.order.get(name) != value]
+    if not changed:
+        return
+    differences = "; ".join(f"{name} was {state.order.get(name)!r} and is now {entries[name]!r}" for name in changed)
+    message = f"The state was saved with other data or another order: {differences}."
+    if state.version < 3 and CHOICE_OF_ROWS in changed:
+        message += (
+            " If you have changed nothing, an earlier release chose these rows wrongly (in a split, by their labels, "
+            "or over a gap in time), and the state cannot go on."
+        )
+    raise ConfigError(
+        f"{message} Restore those to resume, or call set_epoch({state.epoch}) to start that epoch afresh."
+    )
+
+
+def resume(state: State, rules: Rules, consumer: Stream) -> tuple[Stream, int, int]:
+    """Return the stream, epoch and batch at which the consumer of a stream goes on."""
+    if state.mix and len(state.mix.weights) != len(rules.class_counts):
         raise ConfigError(
             f"The state has weights for {len(state.mix.weights):,} classes, and the data has "
-            f"{len(rules.class_counts):,}. Restore the data that it was saved with."
+            f"{len(rules.class_counts):,}. Restore the data that it was saved with, or call "
+            f"set_epoch({state.epoch}) to start that epoch afresh."
         )
-    saved = Stream(own.seed, state.batch_size, 0, state.world_size, state.detour, state.snapshot, mix=state.mix)
-    before = schedule_of(rules, saved)
+    stream = replace(
+        consumer, detour=state.detour, snapshot=state.snapshot, order_version=state.order_version, mix=state.mix
+    )
+    before = schedule_of(rules, replace(stream, batch_size=state.batch_size, rank=0, world_size=state.world_size))
     if state.batch > before.length(state.epoch) or state.epoch < state.detour.epoch:
         raise ConfigError(f"The state is damaged: epoch {state.epoch} has no batch {state.batch:,}.")
-    same = (state.world_size, state.batch_size) == (own.world_size, own.batch_size)
-    detour = state.detour if same else before.changed(state.epoch, state.batch)
-    if len(msgspec.msgpack.encode(detour)) > _MAX_DETOUR_BYTES:
+    batch = state.batch
+    if (state.world_size, state.batch_size) != (consumer.world_size, consumer.batch_size):
+        stream = replace(stream, detour=before.changed(state.epoch, state.batch, consumer.world_size))
+        batch = 0
+    if len(msgspec.msgpack.encode(replace(stream.detour, progress=None))) > _MAX_DETOUR_BYTES:
         raise ConfigError(
-            f"world_size or batch_size has changed {len(detour.history):,} times in epoch {state.epoch}, which is the "
-            f"limit. Resume with the sizes of the state, or call set_epoch({state.epoch + 1}) to leave the rest out."
+            f"world_size or batch_size has changed {len(stream.detour.history):,} times in epoch {state.epoch}, which "
+            f"is the limit. Resume with the sizes of the state, or call set_epoch({state.epoch + 1}) to leave the rest "
+            "out."
         )
-    order_version = state.order_version if state.version > 1 else 1
-    stream = replace(own, detour=detour, snapshot=state.snapshot, order_version=order_version, mix=state.mix)
-    return stream, state.epoch, state.batch if same else 0
+    return stream, state.epoch, batch

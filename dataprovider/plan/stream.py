@@ -3,12 +3,21 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 
-ORDER_VERSION = 2
-"""Version 1 gives rare classes no share of the shuffle window. Nothing else differs."""
+ORDER_VERSION = 3
+"""A job that resumes a state stays in that state's order. The orders differ only in these points:
+
+- Order 2 gives rare classes a share of the shuffle window.
+- Order 3 varies which classes meet, where there are more of them than a batch has rows.
+- Order 3 has smaller blocks or a larger shuffle window, where sorted classes would come clumped.
+"""
+
+ClassMode = Literal["whole", "tape", "paced"]
+"""How a weighted class is shuffled. `progress.py` describes the three ways."""
 
 
 class Rules(Struct, frozen=True):
@@ -24,6 +33,47 @@ class Rules(Struct, frozen=True):
     class_rows: tuple[int, ...]  # of the same classes
     windowed: bool
     class_counts: tuple[int, ...] = ()  # of every class, by its place among the names
+    class_places: tuple[int, ...] = ()  # of the classes with a weight above zero
+    class_modes: tuple[ClassMode, ...] = ()  # of every class; empty if all are "whole"
+    sweep_rows: int | None = None  # as in `Layout`
+    windowed_before_order_3: bool = False  # though a larger shuffle window now holds all of the data
+
+    def mode_of(self, place: int) -> ClassMode:
+        return self.class_modes[place] if self.class_modes else "whole"
+
+    def is_windowed(self, order_version: int) -> bool:
+        return self.windowed or (self.windowed_before_order_3 and order_version < 3)
+
+
+class Leg(Struct, frozen=True, array_like=True):
+    """The part of a class's pass that a job went through with one world size."""
+
+    lanes: Positive
+    passed: Count  # rows of the pass, over all lanes
+    lag: int = 0  # of a paced class: how many more rows each lane had passed than it had given
+    left_at: Count | None = None  # the position of a class that was `InStep` during the leg
+
+
+class Track(Struct, frozen=True, array_like=True):
+    """Where one weighted class stands. `progress.py` has the arithmetic."""
+
+    taken: Count = 0  # rows that it has given, over all ranks
+    clock: Annotated[float, Meta(ge=0)] | None = None  # of a paced class: rows of a lane passed in this leg
+    origin: Count = 0  # what `taken` was when this leg began
+    number: Count = 0  # of the pass that was under way then
+    legs: tuple[Leg, ...] = ()  # the earlier ones of that pass
+
+    @property
+    def position(self) -> int:
+        """The rows that the class has given in this leg."""
+        return self.taken - self.origin
+
+
+class Progress(Struct, frozen=True, array_like=True):
+    """Where the weighted classes stood at the latest change. Without tracks, all are at their start."""
+
+    tracks: tuple[Track, ...] = ()  # of every class, by its place among the names
+    counts_checksum: int = 0  # of the classes' sizes, which a sample store may change
 
 
 class Detour(Struct, frozen=True, array_like=True):
@@ -34,7 +84,8 @@ class Detour(Struct, frozen=True, array_like=True):
     history: tuple[tuple[Positive, Positive, Count], ...] = ()
     # (pass, lanes): unweighted passes up to this one were begun with so many lanes, and must end with them
     lanes: tuple[tuple[Count, Positive], ...] = ()
-    restarts: Count = 0  # how often weighted classes have started a new pass
+    restarts: Count = 0  # how often an older release had weighted classes start a new pass
+    progress: Progress | None = None  # None until a change, and after those of an older release
 
     def steps_before(self, epoch: int) -> int:
         """Those that `epoch` had before the latest change."""
@@ -45,8 +96,7 @@ class Mix(Struct, frozen=True, omit_defaults=True):
     """The weights that `set_class_weights` has put in the place of the provider's."""
 
     weights: tuple[Annotated[float, Meta(ge=0)], ...]  # of every class, by its place among the names
-    epoch_rows: Count = 0  # that the detour's epoch keeps, where its length would depend on the weights
-    file: str = ""  # in a message only: it has the weights, since they are too many for that
+    epoch_rows: Count = 0  # that the detour's epoch has at most, where its length would depend on the weights
 
 
 class Stream(Struct, frozen=True, array_like=True):
@@ -61,6 +111,14 @@ class Stream(Struct, frozen=True, array_like=True):
     order_version: Positive = ORDER_VERSION  # a job that resumes an older state stays in the older order
     mix: Mix | None = None
     raw: bool = False  # the consumer has `process_function` run elsewhere
+    parked: tuple[Count, Count, bytes] | None = None  # in a message only; see `memory/streams.py`
+
+    def afresh(self) -> "Stream":
+        """Return the stream as if it had always had its present sizes and weights."""
+        if self.mix is None:
+            return replace(self, detour=Detour())
+        progress = None if self.detour.progress is None else Progress()
+        return replace(self, detour=Detour(progress=progress), mix=Mix(self.mix.weights))
 
 
 def drawn_classes(rules: Rules, mix: Mix) -> dict[int, float]:

@@ -67,7 +67,7 @@ class Snapshots:
             in_use = {*self._held.values(), *(each.snapshot for each in self._epochs.values()), *being_read()}
             self.slots = {snapshot: slot for snapshot, slot in self.slots.items() if snapshot in in_use}
             free = next(slot for slot in itertools.count() if slot not in self.slots.values())
-            yield peer, Snap(request.token, request.snapshot, list(self.slots), free)
+            yield peer, Snap(request.token, request.snapshot, list(self.slots), free, request.seat)
 
     def answered(self, task: Snap, answer: Refreshed, connected: Collection[int]) -> tuple[int, Refreshed]:
         """Who asked, and what to tell it."""

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Struct
 
 from dataprovider.array_types import Array, Mask, Rows
+from dataprovider.comm.messages import Seat
 from dataprovider.errors import ConfigError, DataError, nearest, shown
 from dataprovider.files.access import FileAccess
 from dataprovider.files.remote.options import StorageOptions
@@ -293,10 +294,11 @@ class LiveSource(Source):
     """A source whose rows change between epochs. It is one part, and `scan` takes a snapshot's number."""
 
     @abstractmethod
-    def snapshot(self, wanted: int | None, keep: Sequence[int]) -> int | None:
+    def snapshot(self, wanted: int | None, keep: Sequence[int], seat: Seat | None = None) -> int | None:
         """Hold the rows as they are now, or else those of `wanted`, and return their number. None if they are gone.
 
-        They and those in `keep` must stay readable while the provider runs, until the next call.
+        They and those in `keep` must stay readable while the provider runs, until the next call. With a `seat`, all
+        ranks of its job must get the same rows for its epoch.
         """
 
     @abstractmethod

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from dataprovider.catalog.catalog import Catalog
@@ -26,6 +25,7 @@ class Segments:
     buckets: int
     requests: int
     overlays: int
+    streams: int
     cache: int
     scratch: int | None
 
@@ -33,10 +33,7 @@ class Segments:
 class Context:
     """Made in the coordinator, which uses none of what is loaded on demand. Each fork then loads its own."""
 
-    def __init__(
-        self, catalog: Catalog, segments: Segments, cache_bytes: int, folder: Path, disk: DiskCache | None
-    ) -> None:
-        self.folder = folder
+    def __init__(self, catalog: Catalog, segments: Segments, cache_bytes: int, disk: DiskCache | None) -> None:
         self.catalog, self.segments, self.cache_bytes = catalog, segments, cache_bytes
         self.resources = Resources(segments.scratch, (os.getpid(), ""), disk)
         self._in_slot: dict[int, Contents] = {}

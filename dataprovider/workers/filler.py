@@ -6,10 +6,9 @@ import time
 from msgspec.structs import replace
 
 from dataprovider.catalog.scan import scan_snapshot, take_snapshot
-from dataprovider.comm import mixes
 from dataprovider.comm.messages import Done, Failure, Plan, Refreshed, Snap, Task
 from dataprovider.errors import blame
-from dataprovider.memory import buckets, overlays
+from dataprovider.memory import buckets, overlays, streams
 from dataprovider.memory.requests import Requests
 from dataprovider.workers.context import Context
 from dataprovider.workers.loop import Reply
@@ -38,7 +37,7 @@ class Filler:
     def _plan(self, task: Plan) -> Done:
         started, context = time.perf_counter(), self._context
         contents = context.contents_at(task.span.stream.snapshot, task.slot)
-        span = replace(task.span, stream=mixes.restored(task.span.stream, context.folder))
+        span = replace(task.span, stream=streams.restored(task.span.stream, context.segments.streams))
         request, ahead = plan_span(context.catalog, contents, span, fresh=task.fresh, look_ahead=task.look_ahead)
         self._read_ahead.fetch(*ahead)
         self._requests.write(task.bucket, request)
@@ -49,7 +48,7 @@ class Filler:
 
     def _snap(self, task: Snap) -> Refreshed:
         context = self._context
-        snapshot = take_snapshot(context.sources, task.snapshot, task.keep)
+        snapshot = take_snapshot(context.sources, task.snapshot, task.keep, task.seat)
         if snapshot is not None and snapshot not in task.keep:
             contents = context.catalog.contents(scan_snapshot(context.sources, context.catalog, snapshot))
             overlays.write(context.segments.overlays, task.slot, contents.rules, contents.overlay)

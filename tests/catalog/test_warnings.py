@@ -46,11 +46,10 @@ def sorted_classes(tmp_path):
     return lambda name: dp.H5Source(tmp_path / "x.h5", "x", label=dp.Field(name, file=tmp_path / "y.h5"))
 
 
-@pytest.mark.parametrize(("weights", "words"), [(None, "clumped"), ("balanced", "again and again")])
-def test_many_sorted_classes_and_a_small_shuffle_window(sorted_classes, weights, words):
-    options = dict(shuffle=True, batch_size=100, shuffle_window="256KiB", class_weights=weights)
+def test_many_sorted_classes_and_a_small_shuffle_window(sorted_classes):
+    options = dict(shuffle=True, batch_size=100, shuffle_window="256KiB", class_weights="balanced")
     message = warning_of(sorted_classes("sorted"), **options)
-    assert words in message and "pack" in message
+    assert "again and again" in message and "pack" in message
     everything(sorted_classes("sorted"), **options | dict(shuffle_window=re.search(r"window='(\d+MiB)'", message)[1]))
     everything(sorted_classes("mixed"), **options)
     everything(sorted_classes("few"), **options)

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from dataprovider import ConfigError
 from dataprovider.plan import state
 from dataprovider.plan.layout import Pool, cut_blocks
-from dataprovider.plan.mixing import Comb
+from dataprovider.plan.mixing import Comb, ShuffledComb
 from dataprovider.plan.permutation import Cycle
 from dataprovider.plan.ranges import Locator, Runs, edges_of
-from dataprovider.plan.schedule import schedule_of
 from dataprovider.plan.stream import Stream
+from dataprovider.plan.weighted import schedule_of
 from tests.plan.world import World, batches, flat
 from tests.support import draws
 
@@ -143,7 +143,7 @@ def test_without_wrapping_an_epoch_repeats_no_row(
         rows = flat(batch for order in ranks for batch in batches(order, epoch))
         assert rows and len(set(rows)) == len(rows)
     if size is None:
-        following = Comb([Fraction(w) for w in weights], batch_size).counts(ranks[0].schedule.length(0))[0]
+        following = ranks[0].schedule._comb(batch_size).counts(ranks[0].schedule.length(0))[0]
         assert (
             np.bincount(labels[rows], minlength=len(weights)) + world_size * following > world.rules.class_rows
         ).any()
@@ -181,7 +181,7 @@ def test_changing_the_world_loses_and_repeats_nothing(rows, window, shuffle, siz
     for number, (world_size, batch_size, steps) in enumerate(stages):
         places = [(Stream(0, batch_size, rank, world_size), 0, 0) for rank in range(world_size)]
         if saved:
-            places = [state.resume(state.parse(saved, {}, 0), world.rules, stream) for stream, _, _ in places]
+            places = [state.resume(state.parse(saved), world.rules, stream) for stream, _, _ in places]
         streams, (_, epoch, batch) = [stream for stream, _, _ in places], places[0]
         while steps or batch or streams[0].detour.history if number == len(stages) - 1 else steps:
             for order in map(world.follow, streams):
@@ -197,21 +197,22 @@ def test_changing_the_world_loses_and_repeats_nothing(rows, window, shuffle, siz
         saved = state.save({}, streams[0], epoch, batch)
 
 
-def test_weighted_classes_start_a_new_pass_at_another_world_size():
-    world, _ = weighted_world([1, 1], 400, True)
-    saved = state.parse(state.save({}, Stream(0, 10, 0, 2), 3, 5), {}, 0)
-    streams = [state.resume(saved, world.rules, Stream(0, 8, rank, 3))[0] for rank in range(3)]
-    seen = np.zeros(402, int)
-    for epoch, expected in [(3, 302), (4, 402), (5, 402)]:
-        rows = flat(batch for stream in streams for batch in batches(world.follow(stream), epoch))
-        np.add.at(seen, rows, 1)
-        assert len(rows) == expected and all(np.ptp(seen[group]) <= 1 for group in world.groups)
-
-
 @given(weights, st.integers(1, 3000), st.integers(0, 3000))
 def test_the_closed_form_equals_counting(weights, batch_size, count):
     comb = Comb([Fraction(weight) for weight in weights], batch_size)
     assert np.array_equal(comb.used(count), comb.counts(0, count).sum(axis=0))
+
+
+@given(weights, st.integers(1, 40), st.integers(1, 12), st.integers(0, 3000), st.integers(1, 200), st.booleans())
+def test_a_shuffled_comb_keeps_the_shares_and_has_a_closed_form(weights, times, batch_size, turns, count, vary):
+    weights = weights * times
+    plain = ShuffledComb([Fraction(weight) for weight in weights], batch_size, key=5, turns=turns)
+    comb = plain.varied(1, count) if vary else plain
+    counts = comb.counts(0, count)
+    assert (counts.sum(axis=1) == batch_size).all()
+    assert (abs(counts - batch_size * np.divide(weights, sum(weights))) < 1 + 1e-6).all()
+    assert np.array_equal(plain.used(count), counts.sum(axis=0))
+    assert np.array_equal(comb.used(count // 2), counts[: count // 2].sum(axis=0))
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 4096, 4097, 65536, 100_003])

@@ -21,7 +21,13 @@ class World:
         usual = dict(shuffle=True, drop_last=False, even_batches=True, wrap_examples=True, epoch_size=None)
         sizes = tuple(map(len, groups)) if weights else ()
         self.rules = Rules(
-            **usual | rules, n_rows=len(rows), weights=tuple(weights), class_rows=sizes, windowed=self.layout.windowed
+            **usual | rules,
+            n_rows=len(rows),
+            weights=tuple(weights),
+            class_rows=sizes,
+            windowed=self.layout.windowed,
+            class_counts=sizes,
+            class_places=tuple(range(len(sizes))),
         )
 
     def order(self, batch_size, rank=0, world_size=1, seed=0):

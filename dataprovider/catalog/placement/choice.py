@@ -126,7 +126,7 @@ def place(
     sizes, rows = trial.blocks.sizes[trial.wanted], np.diff(trial.blocks.block_of.edges)[trial.wanted]
     needed_rows, reachable = layout.rows_needed_at_once(), trial.wanted
     automatic = _automatic_bytes(trial, layout, row_bytes, memory)
-    if (widest := contents.widest_layout()) is not layout:  # the cache takes no memory until it is used
+    if (widest := contents.widest_layout) is not layout:  # the cache takes no memory until it is used
         wide = _with_blocks(trial.routes, trial.blocks, widest, whole=not widest.windowed)
         automatic = max(automatic, min(memory // 2, _automatic_bytes(wide, widest, row_bytes, memory)))
         reachable = wide.wanted

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from dataprovider.comm.messages import Seat
 from dataprovider.comm.statistics import Statistics
 from dataprovider.errors import DataProviderError
 from dataprovider.generator.batch import Batch, batch_maker
@@ -116,8 +117,10 @@ class _ActorFeed(Feed):
         self._inner_place = self.inner.place
         return len(self._jobs) > n_before
 
-    def refresh(self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True) -> Snapshot | None:
-        return self.inner.refresh(epoch, versions, binding)
+    def refresh(
+        self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True, seat: Seat | None = None
+    ) -> Snapshot | None:
+        return self.inner.refresh(epoch, versions, binding, seat)
 
     def statistics(self) -> Statistics:
         return self.inner.statistics()

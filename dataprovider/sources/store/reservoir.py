@@ -43,6 +43,14 @@ def find(db: Connection, column: str, value: object) -> Set | None:
     return Set(*row) if row else None
 
 
+def readable_set(db: Connection, snapshot: int) -> Set | None:
+    """Return the set of a snapshot, or None if some of the snapshot's samples have been deleted."""
+    stored = find(db, "id", snapshot >> SHIFT)
+    if stored is None or not stored.floor <= snapshot & NUMBERS <= stored.added:
+        return None
+    return stored
+
+
 def admit(db: Connection, own: Set, count: int) -> Rows:
     """Count `count` more samples in, and return the places among them of those that are kept."""
     numbers, swaps = np.arange(own.added, own.added + count), 0
@@ -76,15 +84,21 @@ def members(db: Connection, own: Set, added: int) -> Rows | None:
     return numbers
 
 
+def is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        return True  # it is another user's
+    return True
+
+
 def pinned(db: Connection) -> list[int]:
     """The snapshots that live providers hold."""
     for (pid,) in db.execute("SELECT DISTINCT pid FROM pins").fetchall():
-        try:
-            os.kill(pid, 0)
-        except ProcessLookupError:
+        if not is_running(pid):
             db.execute("DELETE FROM pins WHERE pid = ?", (pid,))
-        except PermissionError:
-            continue
     return [snapshot for (snapshot,) in db.execute("SELECT snapshot FROM pins")]
 
 

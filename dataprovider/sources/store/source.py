@@ -9,10 +9,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from dataprovider.array_types import Rows
+from dataprovider.comm.messages import Seat
 from dataprovider.errors import ConfigError, DataError, nearest, shown
 from dataprovider.sources.labels import Labels
 from dataprovider.sources.source import LiveSource, Part, Ragged
-from dataprovider.sources.store import encoding, reservoir
+from dataprovider.sources.store import agreements, encoding, reservoir
 from dataprovider.sources.store.database import Database
 from dataprovider.sources.store.reservoir import NUMBERS, SHIFT
 
@@ -44,22 +45,31 @@ class StoreSource(LiveSource):
     def _title(self) -> str:
         return f"{self._database.path.parent}::{self._name}"
 
-    def snapshot(self, wanted: int | None, keep: Sequence[int]) -> int | None:
+    def snapshot(self, wanted: int | None, keep: Sequence[int], seat: Seat | None = None) -> int | None:
+        holder = self._holder()
         with self._database.transaction(write=True) as db:
-            if wanted is None:
-                if (own := reservoir.find(db, "name", self._name)) is None:
-                    names = [name for (name,) in db.execute("SELECT name FROM sets WHERE name IS NOT NULL")]
-                    raise DataError(f"{self._title} has no samples. Add some first. {nearest(self._name, names)}")
-                wanted = own.origin + own.added
-            else:
-                own = reservoir.find(db, "id", wanted >> SHIFT)
-                if own is None or own.name != self._name or not own.floor <= wanted & NUMBERS <= own.added:
+            if wanted is not None:
+                stored = reservoir.readable_set(db, wanted)
+                if stored is None or stored.name != self._name:
                     return None
-            holder = self._holder()
+            elif seat is None:
+                wanted = self._newest(db)
+            else:
+                seat = replace(seat, job=f"{seat.job}, set {self._name!r}, split {self.split}")
+                wanted = agreements.agree(db, seat, holder[1], lambda: self._newest(db))
+            pins = {wanted, *keep}
+            if seat is not None:
+                pins |= agreements.awaited(db, holder[1])
             db.execute("DELETE FROM pins WHERE pid = ? AND holder = ?", holder)
-            db.executemany("INSERT INTO pins VALUES (?, ?, ?)", [(each, *holder) for each in {wanted, *keep}])
+            db.executemany("INSERT INTO pins VALUES (?, ?, ?)", [(snapshot, *holder) for snapshot in pins])
             reservoir.drop_cleared(db)
             return wanted
+
+    def _newest(self, db: Connection) -> int:
+        if (stored := reservoir.find(db, "name", self._name)) is None:
+            names = [name for (name,) in db.execute("SELECT name FROM sets WHERE name IS NOT NULL")]
+            raise DataError(f"{self._title} has no samples. Add some first. {nearest(self._name, names)}")
+        return stored.origin + stored.added
 
     def release(self) -> None:
         with self._database.transaction(write=True) as db:

@@ -20,8 +20,9 @@ class Planned(NamedTuple):
 
 def plan_span(catalog: Catalog, contents: Contents, span: Span, *, fresh: bool, look_ahead: bool) -> Planned:
     """`fresh` says that the batches before the span were not asked for."""
-    rows, sizes, ahead = contents.order_of(span.stream).batches(span.epoch, span.first, span.count, fresh)
-    ahead, edges = ahead if look_ahead else ahead[:0], contents.layout.block_of.edges
+    order = contents.order_of(span.stream)
+    rows, sizes, ahead = order.batches(span.epoch, span.first, span.count, fresh)
+    ahead, edges = ahead if look_ahead else ahead[:0], order.block_edges
     starts, stops = edges[ahead], edges[ahead + 1]
     blocks = _cache_blocks(catalog, contents, rows, reweighed=span.stream.mix is not None)
     blocks_ahead = catalog.placement.blocks.holding(starts, stops) if len(ahead) else ahead
