@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import dataprovider as dp
-from tests.support import draws, frozen, joined, write
+from tests.support import draws, write
 
 
 def sources_of(labels, by_label):

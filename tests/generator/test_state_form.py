@@ -1,14 +1,12 @@
 """The form of a saved state, and what checkpoint libraries make of it."""
 
 import itertools
-import json
 
 import numpy as np
 import pytest
 
 import dataprovider as dp
 from tests.support import frozen, write
-from tests.test_stored import STORED
 
 ROWS = np.arange(600)
 
@@ -49,7 +47,8 @@ def test_another_grid_is_still_told_apart(tmp_path):
     path = write(tmp_path / "a.h5", x=np.zeros((12, 12)))
     field = dp.Field("x", sample_axis=(0, 1))
     first, second = (
-        dp.DataProvider(dp.H5Source(path, field, stride=stride), batch_size=4, n_readers=0) for stride in [(1, 2), (2, 1)]
+        dp.DataProvider(dp.H5Source(path, field, stride=stride), batch_size=4, n_readers=0)
+        for stride in [(1, 2), (2, 1)]
     )
     with pytest.raises(dp.ConfigError, match="grids was"):
         second.load_state_dict(first.state_dict())
@@ -74,5 +73,3 @@ def test_numbers_may_come_back_as_arrays():
 def test_a_damaged_state_is_refused(change, words):
     with pytest.raises(dp.ConfigError, match=words):
         weighted().load_state_dict(after_changes().state_dict() | change)
-
-
