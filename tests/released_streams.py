@@ -44,7 +44,7 @@ def default_sizes(folder):
 
 def long_chunks_widen_the_default_window(folder):
     """A field's window counts towards the size of its rows."""
-    path = hollow(folder, "a.h5", (400_000, 1), chunks=(3000, 1), compression="lzf")
+    path = hollow(folder, "a.h5", (400_000, 1), chunks=(3000, 1), compression="lzf", fillvalue=0)
     return dict(sources=dp.H5Source(path, dp.Field("x", window=8000)), batches=3)
 
 

@@ -312,6 +312,8 @@ def write_chunked(group, name, values, axis, rng, rows=None, tiles=False, hole=F
     maxshape = [None if index == axis else each for index, each in enumerate(values.shape)]
     if values.dtype.kind in "iuf":
         filters["fillvalue"] = 7
+    else:
+        hole = False  # without a fill value, it would be refused
     dataset = group.create_dataset(name, values.shape, values.dtype, chunks=tuple(chunks), maxshape=maxshape, **filters)
     for start, stop in [(0, length // 4), (3 * length // 4, length)] if hole else [(0, length)]:
         if start < stop:
@@ -323,7 +325,7 @@ def write_virtual(group, name, values, axis, rng):
     cut_axis = axis if rng.random() < 0.8 else int(rng.integers(values.ndim))
     length = values.shape[cut_axis]
     cut = int(rng.integers(length))
-    gap = not values.dtype.hasobject and rng.random() < 0.2
+    gap = not values.dtype.hasobject and rng.random() < 0.2 and values.dtype.kind in "iuf"
     spans = [(cut, length)] if gap or not cut else [(0, cut), (cut, length)]
     layout = h5py.VirtualLayout(values.shape, values.dtype)
     with h5py.File(f"{group.file.filename}.pieces", "a") as other_file:
@@ -336,7 +338,7 @@ def write_virtual(group, name, values, axis, rng):
             write(holder, own_name, stored, axis, rng)
             piece = h5py.VirtualSource(holder[own_name])
             layout[along(cut_axis, start, stop)] = piece[along(cut_axis, lead, None)] if lead else piece
-    group.create_virtual_dataset(name, layout)
+    group.create_virtual_dataset(name, layout, fillvalue=0 if values.dtype.kind in "iuf" else None)
 
 
 def write_linked(group, name, values, axis, rng):

@@ -1,65 +1,139 @@
-"""Settle the types that a part cannot tell by itself, once all parts have been scanned. See `Openness`."""
+"""Settle the types that a part cannot tell by itself, once all parts have been scanned. See `OpenType`."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
+from dataprovider.errors import ConfigError, DataProviderError, combined
 from dataprovider.sources import records
-from dataprovider.sources.source import FieldInfo, Part
-from dataprovider.sources.stored import decode_layout
+from dataprovider.sources.source import TEXT, FieldInfo, Part
+from dataprovider.sources.stand_ins import OpenType
+from dataprovider.sources.stored import StoredLayout, decode_layout, mask_of
 
 
 class _Model(NamedTuple):
-    """What the parts with an open type are to be like."""
+    """What a field is like in the parts that have it."""
 
     info: FieldInfo
-    part: Part
+    window_axes: tuple[int, ...] | None  # as in `View`
 
 
-def with_types_settled(scanned: list[list[Part]]) -> list[list[Part]]:
-    """Return the parts of each scanned item. Those that must change are copies, since the scan cache keeps them."""
-    parts = [part for parts_of_item in scanned for part in parts_of_item if part.n_rows]
+def with_types_settled(by_source: dict[int, list[Part]]) -> dict[int, list[Part]]:
+    """Return the parts of each source. Those that must change are copies, since the scan cache keeps them."""
+    parts = [part for parts_of_source in by_source.values() for part in parts_of_source if part.n_rows]
+    if not any(part.open_types or part.lacks for part in parts):
+        return by_source
     open_names = {name for part in parts for name in part.open_types}
-    if not open_names:
-        return scanned
-    models = {name: _model_for(name, parts) for name in sorted(open_names)}
-    layouts: dict[object, bytes] = {}  # like parts get the same new layout, which is worked out once
-    return [[_settled(part, models, layouts) for part in parts_of_item] for parts_of_item in scanned]
+    models = {name: model for name in open_names if (model := _model_for(name, parts))}
+    errors = [error for of_source in by_source.values() for error in _never_found(of_source, models)]
+    if errors:
+        raise combined(errors)
+    return {number: _settled(of_source, models) for number, of_source in by_source.items()}
 
 
-def _model_for(name: str, parts: Sequence[Part]) -> _Model:
-    with_field = [part for part in parts if name in part.fields]
-    model = with_field[0]
-    types = {part.fields[name].dtype for part in with_field}
-    info = model.fields[name]
-    if all(dtype.kind == "f" for dtype in types):
+def _model_for(name: str, parts: Sequence[Part]) -> _Model | None:
+    having = [part for part in parts if name in part.fields and not _is_absent(name, part)]
+    if not having:
+        return None
+    info = having[0].fields[name]
+    types = {part.fields[name].dtype for part in having}
+    if all(dtype.kind in "biufc" for dtype in types):
         info = replace(info, dtype=np.result_type(*types))
-    return _Model(info, model)
+    storage = having[0].storage
+    return _Model(info, decode_layout(storage.layout).views[name].window_axes if storage else None)
 
 
-def _settled(part: Part, models: Mapping[str, _Model], layouts: dict[object, bytes]) -> Part:
-    changes = {}
-    for name in part.open_types:
-        info = part.fields[name]
-        if info.dtype != models[name].info.dtype and np.can_cast(info.dtype, models[name].info.dtype):
-            changes[name] = replace(info, dtype=models[name].info.dtype)
-    if not changes:
-        return part
-    assert part.storage
-    key = (part.storage.layout, *changes.items())
-    if key not in layouts:
-        layouts[key] = _changed_layout(part.storage.layout, changes)
-    return replace(part, fields=part.fields | changes, storage=replace(part.storage, layout=layouts[key]))
+def _is_absent(name: str, part: Part) -> bool:
+    return name in part.open_types and part.open_types[name].cause == "absent"
 
 
-def _changed_layout(encoded: bytes, changes: Mapping[str, FieldInfo]) -> bytes:
-    layout = decode_layout(encoded)
-    for name, info in changes.items():
-        view = layout.views[name]
-        layout.views[name] = replace(view, dtype=info.dtype)
-        for term in view.terms:
-            if layout.arrays[term.array].computed:
-                layout.arrays[term.array] = replace(layout.arrays[term.array], dtype=info.dtype)
-    return records.encode(layout)
+def _never_found(parts: Sequence[Part], models: Mapping[str, _Model]) -> list[DataProviderError]:
+    """A name that no file has is most likely misspelt."""
+    with_rows = [part for part in parts if part.n_rows]
+    errors: list[DataProviderError] = []
+    for name, lack in with_rows[0].lacks.items() if with_rows else ():
+        if name not in models and all(name in part.lacks for part in with_rows):
+            errors.append(
+                ConfigError(
+                    f"{lack} No other file or group has it either. If its default is meant to stand in everywhere, "
+                    "give the Field a dtype too, and a default with the shape of a row."
+                )
+            )
+    return errors
+
+
+def _settled(parts: list[Part], models: Mapping[str, _Model]) -> list[Part]:
+    changes: dict[tuple[Any, ...], tuple[dict[str, FieldInfo], bytes]] = {}  # worked out once for like parts
+    settled_parts = []
+    for part in parts:
+        if part.open_types and part.storage:
+            kind = (part.storage.layout, *part.fields.items(), *part.open_types.items())
+            if kind not in changes:
+                changes[kind] = _settled_fields(part, decode_layout(part.storage.layout), models)
+            fields, layout = changes[kind]
+            part = replace(part, fields=fields, storage=replace(part.storage, layout=layout))
+        settled_parts.append(part)
+    return settled_parts
+
+
+def _settled_fields(
+    part: Part, layout: StoredLayout, models: Mapping[str, _Model]
+) -> tuple[dict[str, FieldInfo], bytes]:
+    """Return the part's new fields, and its new layout in encoded form."""
+    fields = dict(part.fields)
+    for name, open_type in part.open_types.items():
+        if name not in models:
+            continue
+        where = f"{part.name}: {name!r}"
+        if open_type.cause == "absent":
+            _copy_model(where, open_type, name, models[name], fields, layout)
+        elif models[name].info.dtype.kind in "biufc" and fields[name].dtype.kind in "biufc":
+            _widen(name, models[name].info.dtype, fields, layout)
+            if open_type.default is not None:
+                open_type.default.check(where, fields[name].dtype, layout.views[name].shape)
+    return fields, records.encode(layout)
+
+
+def _widen(name: str, dtype: np.dtype[Any], fields: dict[str, FieldInfo], layout: StoredLayout) -> None:
+    fields[name] = replace(fields[name], dtype=dtype)
+    view = layout.views[name] = replace(layout.views[name], dtype=dtype)
+    for term in view.terms:
+        array = layout.arrays[term.array]
+        if array.computed and np.can_cast(array.dtype, dtype):
+            layout.arrays[term.array] = replace(array, dtype=dtype)
+
+
+def _copy_model(
+    where: str, open_type: OpenType, name: str, model: _Model, fields: dict[str, FieldInfo], layout: StoredLayout
+) -> None:
+    """Give a field that is all stand-in the type and the shape that it has elsewhere."""
+    default = open_type.default
+    assert default is not None
+    view = layout.views[name]
+    array = layout.arrays[view.terms[0].array]
+    n_windows = sum(reach.window is not None for reach in view.reaches)
+    window_axes = view.window_axes
+    if window_axes and len(model.window_axes or ()) == n_windows:
+        window_axes = model.window_axes
+    row = tuple(length for axis, length in enumerate(model.info.shape) if axis not in (window_axes or range(n_windows)))
+    if fields[name].ragged and row and not n_windows and not model.info.varies:  # the files' rows differ in size
+        row = default.shape if len(default.shape) == len(row) else (0, *row[1:])
+    dtype = model.info.dtype
+    if open_type.dtype is not None and open_type.dtype.itemsize:
+        dtype = open_type.dtype
+    default.check(where, dtype, row)
+    dtype = default.widened(dtype)
+
+    view = replace(view, dtype=dtype, shape=row, window_axes=window_axes)
+    array = replace(array, dtype=dtype, shape=row)
+    if model.info.varies:
+        view = replace(view, window_axes=None)
+        array = replace(array, dtype=TEXT if dtype.kind in "US" else dtype, rows="varying", access="direct", axes=())
+    layout.views[name] = view
+    layout.arrays[view.terms[0].array] = array
+    fields[name] = replace(fields[name], dtype=dtype, shape=view.sample_shape)
+    if view.pad:
+        mask = layout.views[f"{name}_mask"] = mask_of(view)
+        fields[f"{name}_mask"] = FieldInfo(mask.dtype, mask.sample_shape)

@@ -12,6 +12,7 @@ from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.catalog.classes import Classes
 from dataprovider.catalog.gaps import without_crossings
 from dataprovider.catalog.selection import Stretches, splits_of
+from dataprovider.catalog.unwritten import refuse_unwritten
 from dataprovider.errors import ConfigError, DataError
 from dataprovider.plan.layout import cut_blocks
 from dataprovider.plan.permutation import join
@@ -73,6 +74,7 @@ class PartTable:
             _check_index_fits(sum(part.n_rows // part.stride for part in parts))
         self._class_of_part, self._class_of_row = self._assign_classes(sources, classes)
         self.samples = self._samples(sources, filters or {}, len(classes.names) if weighted else None)
+        refuse_unwritten(parts, first_row + self._part_of.edges, self.samples)
         self.class_counts = self._count_classes(len(classes.names), weighted)
         """The samples of each class."""
         for part in parts:

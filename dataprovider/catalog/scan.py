@@ -100,11 +100,10 @@ class Scan:
         self._resources.n_files = len(items)
         started = time.monotonic()
         by_source: dict[int, list[Part]] = {number: [] for number in numbers}
-        scanned = self._scan_items(items, cache)
-        if not self._errors:
-            scanned = with_types_settled(scanned)
-        for (number, _), own in zip(items, scanned, strict=True):
+        for (number, _), own in zip(items, self._scan_items(items, cache), strict=True):
             by_source[number] += own
+        if not self._errors:
+            by_source = with_types_settled(by_source)
 
         source_of, parts = list[int](), list[Part]()
         for number, own in by_source.items():

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from dataprovider.errors import ConfigError, shown
 from dataprovider.files import paths
 from dataprovider.fingerprint import fingerprint_of
+from dataprovider.sources.stand_ins import Default
 from dataprovider.sources.stored import Reach
 
 Ragged = Literal["pad", "list", "concat"]
@@ -45,6 +46,8 @@ class Field:
         unpack: By default, a variable with netCDF's `scale_factor` or `add_offset`, and a float variable that can
             have missing values, comes as the netCDF4 library gives it, with NaN where a value is missing. True does
             that for plain integers too. False gives the stored numbers.
+        default: Stands in for rows that were never written, and for a dataset, an attribute or a named column that
+            some files or groups lack. It adds `<name>_present`, which is false for a sample that is all stand-in.
     """
 
     dataset: str | tuple[str, ...]
@@ -61,6 +64,7 @@ class Field:
     row_splits: str | Callable[[Any], Any] | None
     row_lengths: str | None
     unpack: bool | None
+    default: Default | None
 
     def __init__(
         self,
@@ -79,6 +83,7 @@ class Field:
         row_splits: str | Callable[[Any], Any] | None = None,
         row_lengths: str | None = None,
         unpack: bool | None = None,
+        default: Any = None,
     ) -> None:
         names = _one_or_more(dataset, str)
         chosen = None if columns is None else _one_or_more(columns, str) or _one_or_more(columns, numbers.Integral)
@@ -98,6 +103,7 @@ class Field:
             row_splits=row_splits,
             row_lengths=row_lengths,
             unpack=unpack,
+            default=None if default is None else _as_default(dataset, default),
         )
         given = {"dataset": dataset, "columns": columns, "dtype": dtype}
         if problem := self._bad_argument(given) or self._bad_combination():
@@ -189,6 +195,15 @@ class Field:
         texts = {name: fingerprint_of(value) if callable(value) else repr(value) for name, value in values.items()}
         given = [f"{name}={text}" for name, text in texts.items() if text != repr(_DEFAULTS.get(name))]
         return f"Field({', '.join([repr(self.dataset), *given])})"
+
+
+def _as_default(dataset: Any, given: Any) -> Default:
+    try:
+        return Default.of(given)
+    except ValueError as error:
+        raise ConfigError(
+            f"Field({shown(dataset)}): default must be a number, a string or an array of them, but {error}."
+        ) from None
 
 
 def _as_dtype(given: Any) -> np.dtype[Any]:

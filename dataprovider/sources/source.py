@@ -30,7 +30,8 @@ from dataprovider.sources.label_arrays import categories_of, label_array
 from dataprovider.sources.labels import ClassName, Labels, read_keys, read_labels
 from dataprovider.sources.meaning import Meaning
 from dataprovider.sources.split import Split, checked_split
-from dataprovider.sources.stored import Openness, Storage
+from dataprovider.sources.stand_ins import OpenType, Unwritten
+from dataprovider.sources.stored import Storage
 from dataprovider.sources.times import Times, TimeUnits
 from dataprovider.sources.values import MASKED, has_masked_values
 from dataprovider.text import printable
@@ -95,7 +96,9 @@ class Part(Struct, array_like=True, gc=False):
     split_keys: Labels | None = None  # each row's value of the field that `split_by` names
     time_units: tuple[TimeUnits, ...] = ()  # of its fields that hold times
     gaps: tuple[int, ...] = ()  # the stored rows that come right after a gap in time, which no sample may cross
-    open_types: dict[str, Openness] = {}  # the fields whose type may still be made to agree with other parts
+    open_types: dict[str, OpenType] = {}  # the fields whose type may still be made to agree with other parts
+    lacks: dict[str, str] = {}  # for each field, label or split_by that some part must have: why this one has not
+    unwritten: tuple[Unwritten, ...] = ()  # rows that no sample may have
     # Only if rows that are cut from flat arrays overlap: (cuts, 3), each a start, a stop and its row.
     overlapping_cuts: np.ndarray | None = None
 

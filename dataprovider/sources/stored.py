@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dataprovider.array_types import Rows
 from dataprovider.sources import records
@@ -30,15 +31,6 @@ Access = Literal["in place", "by row", "by block", "by part", "direct"]
 - by block: their neighbours must be decoded or fetched with them.
 - by part: one cheap call for each part.
 - direct: whatever it takes, a cache would not help or cannot be used.
-"""
-
-
-Openness = Literal["unpacked", "partly absent", "absent"]
-"""Why one part cannot tell the type of a field by itself.
-
-- unpacked: other parts may be packed so that they need wider floats.
-- partly absent: it lacks some of the datasets or columns whose common type the field has.
-- absent: it lacks them all, and so does not know the field's shape either.
 """
 
 
@@ -144,6 +136,12 @@ class View(Struct, frozen=True, array_like=True):
         for axis, window in sorted(zip(self.window_axes or range(len(windows)), windows, strict=True)):
             shape.insert(axis, window)
         return tuple(shape)
+
+
+def mask_of(view: View) -> View:
+    """Return the view that tells which rows of a padded view's windows are stored ones."""
+    axes = view.window_axes and tuple(map(sorted(view.window_axes).index, view.window_axes))
+    return replace(view, terms=(), dtype=np.dtype(bool), shape=(), stacked=False, window_axes=axes)
 
 
 class StoredLayout(Struct, array_like=True):

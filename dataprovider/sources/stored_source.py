@@ -12,6 +12,7 @@ from dataprovider.array_types import Array, Bytes, Rows
 from dataprovider.memory.copying import as_bytes, take_rows
 from dataprovider.sources import boxes, values
 from dataprovider.sources.source import BYTES, TEXT, Part, Source
+from dataprovider.sources.stand_ins import Default
 from dataprovider.sources.stored import Box, StoredLayout, View, decode_layout
 
 _LAYOUTS = 1024  # that are kept decoded
@@ -36,7 +37,7 @@ class StoredSource(Source):
         """Fill C-contiguous arrays with the kept columns of stored arrays that do not vary."""
 
     def read_varying(self, part: Part, rows: Rows, array: str) -> list[Any]:
-        """Rows of a varying array: each a `str` or an array of its own."""
+        """Rows of a varying array: each a `str`, an array of its own, or the `Default` that stands in."""
         raise NotImplementedError
 
     def read_box(self, part: Part, box: Box, array: str, out: Array) -> None:
@@ -78,6 +79,9 @@ class StoredSource(Source):
     def _varying_field(self, part: Part, rows: Rows, name: str) -> list[Any]:
         view = self.layout_of(part).views[name]
         found = self.read_varying(part, _along_first_axis(part, rows), view.terms[0].array)
+        for number, row in enumerate(found):
+            if isinstance(row, Default):
+                found[number] = row.as_varying_row(view.dtype, view.shape)
         if view.dtype == BYTES:
             return list(map(values.encoded, found))
         return found if view.dtype == TEXT else [row.astype(view.dtype, copy=False) for row in found]

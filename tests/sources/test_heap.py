@@ -56,8 +56,10 @@ def partly_unwritten(file, values, **options):
 def test_text_equals_h5py(tmp_path, without_h5py, values, store, options):
     with h5py.File(tmp_path / "a.h5", "w", userblock_size=0 if options else 1024) as file:
         store(file, values, **options)
-        expected = file["t"].asstr()[:].tolist()
-    with dp.DataProvider(dp.H5Source(tmp_path / "a.h5", "t"), batch_size=200, shuffle=False, n_readers=0) as provider:
+        rows = range(100, 200) if store is partly_unwritten else range(len(values))
+        expected = file["t"].asstr()[rows.start : rows.stop].tolist()
+    reading = dict(batch_size=200, shuffle=False, n_readers=0, filter_function=lambda *_: rows)
+    with dp.DataProvider(dp.H5Source(tmp_path / "a.h5", "t"), **reading) as provider:
         without_h5py()
         assert joined(list(provider), "t").tolist() == expected
 

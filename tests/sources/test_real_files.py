@@ -236,8 +236,8 @@ def test_labels(tmp_path, labels, index_map, classes, indices):
 
 def test_long_chunks_of_labels_do_not_make_huge_blocks(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("images", (100_000, 100, 100), "u1", chunks=(1, 100, 100), compression="gzip")
-        file.create_dataset("y", (100_000,), "i8", chunks=(100_000,), compression="gzip")
+        file.create_dataset("images", (100_000, 100, 100), "u1", chunks=(1, 100, 100), compression="gzip", fillvalue=0)
+        file.create_dataset("y", (100_000,), "i8", chunks=(100_000,), compression="gzip", fillvalue=0)
     assert catalog_of(dp.H5Source(tmp_path / "a.h5", ["images", "y"])).at_start.layout.largest_block < 200
 
 

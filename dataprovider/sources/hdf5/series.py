@@ -4,18 +4,21 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.errors import DataError, combined
-from dataprovider.sources import disagreement, records, times
+from dataprovider.sources import disagreement, records, rounding, times
 from dataprovider.sources.hdf5.scanning import sampling, tiles
 from dataprovider.sources.hdf5.scanning.parts import Wanted
-from dataprovider.sources.hdf5.stored import Member, Origin, decode_origins
+from dataprovider.sources.hdf5.scanning.stored_arrays import add_presence, derived_array
+from dataprovider.sources.hdf5.stored import Derived, Member, Origin, decode_origins
 from dataprovider.sources.labels import join_labels
+from dataprovider.sources.regions import Region
 from dataprovider.sources.source import FieldInfo, Part
-from dataprovider.sources.stored import Access, Storage, StoredArray, StoredLayout, decode_layout
+from dataprovider.sources.stored import Access, Storage, StoredArray, StoredLayout, Term, decode_layout
 
 _TINY_CONSTANT = 64  # bytes; a file's constant of this size is cached for each of its rows
 
@@ -26,9 +29,7 @@ def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
     first, own = filled[0][0], [part for part, _ in filled]
     decoded = {layout: decode_layout(layout) for layout in {part.storage.layout for part in own if part.storage}}
     layouts = [decoded[part.storage.layout] for part in own if part.storage]
-    problems = [
-        DataError(problem) for pair in zip(own, layouts, strict=True) for problem in _misfits(*pair, first, layouts[0])
-    ]
+    problems = [DataError(problem) for pair in zip(own, layouts, strict=True) for problem in _misfits(*pair, first)]
     problems += times.conflicts((part.name, part.time_units) for part in own)
     if errors := [*problems, *disagreement.conflicts(own)]:
         raise combined(errors)
@@ -48,11 +49,14 @@ def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
         meanings=first.meanings,
         time_units=tuple({units: None for part in own for units in part.time_units}),
         gaps=_gaps_in_time(filled),
+        unwritten=tuple(
+            replace(rows, first_row=start, n_rows=part.n_rows) for part, start in filled for rows in part.unwritten
+        ),
         reach=first.reach,
         stride=first.stride,
         members=tuple((part.name, start) for part, start in zip(parts, edges, strict=False)),
     )
-    layout, origins = _add_storage(series, filled, layouts)
+    layout, origins = _add_storage(series, filled, layouts, wanted)
     with_rows = [field for field in wanted.every_field if field.sample_axis is not None and field.attribute is None]
     starts = (
         sampling.starts_along(0, [(field, series.n_rows) for field in with_rows]) if with_rows else range(series.n_rows)
@@ -70,13 +74,13 @@ def _n_entries(part: Part, field: object) -> int:
     return math.prod(part.grid.shape[:rank]) if part.grid else part.n_rows
 
 
-def _misfits(part: Part, layout: StoredLayout, first: Part, usual: StoredLayout) -> Iterator[str]:
+def _misfits(part: Part, layout: StoredLayout, first: Part) -> Iterator[str]:
     start = f"{part.name} cannot be one series with {first.name}:"
     if part.grid and first.grid and part.grid.shape[1:] != first.grid.shape[1:]:
         yield f"{start} its grid has the shape {part.grid.shape}, and the other's {first.grid.shape}."
     if any(array.short[0] for array in layout.arrays.values()):
         yield f"{start} its datasets differ in length, so their rows would drift apart."
-    for name, view in layout.views.items():
+    for name in layout.views:
         own, other = part.fields[name], first.fields[name]
         alike = own.dtype == other.dtype or own.dtype.kind + other.dtype.kind in ("UU", "SS")
         if own.shape != other.shape or not alike or own.varies != other.varies:
@@ -85,17 +89,6 @@ def _misfits(part: Part, layout: StoredLayout, first: Part, usual: StoredLayout)
                 f"{start} {name!r} has rows of {own.dtype} {own.shape}, and there of {other.dtype} {other.shape}. "
                 f"{cure}"
             )
-        elif view.terms != usual.views[name].terms or not all(
-            _can_join(layout.arrays[term.array], usual.arrays[term.array]) for term in view.terms
-        ):
-            yield f"{start} the columns of {name!r} are stored in another order or type. Write the files alike."
-
-
-def _can_join(one: StoredArray, other: StoredArray) -> bool:
-    promotable = one.rows != "varying" and not one.dtype.names and not other.dtype.names
-    return (one.kept, one.shape, one.rows) == (other.kept, other.shape, other.rows) and (
-        promotable or one.dtype == other.dtype
-    )
 
 
 def _widest(infos: Sequence[FieldInfo]) -> FieldInfo:
@@ -110,30 +103,131 @@ def _gaps_in_time(filled: list[tuple[Part, int]]) -> tuple[int, ...]:
     return tuple(sorted(gaps))
 
 
+class _File(NamedTuple):
+    """One file or group of a series that has rows."""
+
+    part: Part
+    start: int  # its first row in the series
+    layout: StoredLayout
+    origins: dict[str, Origin]
+
+
 def _add_storage(
-    series: Part, filled: list[tuple[Part, int]], layouts: list[StoredLayout]
+    series: Part, filled: list[tuple[Part, int]], layouts: list[StoredLayout], wanted: Wanted
 ) -> tuple[StoredLayout, dict[str, Origin]]:
-    views = {name: replace(view, dtype=series.fields[name].dtype) for name, view in layouts[0].views.items()}
-    layout, origins = StoredLayout({}, views), {}
-    storage, each_origins = Storage(b"", {}, {}), [decode_origins(part.key) for part, _ in filled]
-    for name in layouts[0].arrays:
-        arrays = [own.arrays[name] for own in layouts]
+    files = [
+        _File(part, start, layout, decode_origins(part.key))
+        for (part, start), layout in zip(filled, layouts, strict=True)
+    ]
+    with_default = {name: field for name, field in wanted.fields.items() if field.default is not None}
+    presences = {f"{name}_present" for name in with_default}
+    joiner = _Joiner(series, files)
+    for name in layouts[0].views:
+        if name not in presences:
+            joiner.add_field(name)
+    for name, field in with_default.items():
+        of_files = [file.origins[f"{name}_present"].presence for file in files]
+        regions = [presence.stored_rows for presence in of_files if presence]
+        stored_rows = Region.end_to_end(regions, [file.start for file in files])
+        add_presence(joiner.layout, joiner.origins, name, field, stored_rows, joiner.on_grid)
+    series.key = records.encode(joiner.origins)
+    series.storage = Storage(records.encode(joiner.layout), joiner.extents, joiner.sizes)
+    return joiner.layout, joiner.origins
+
+
+class _Joiner:
+    """Builds the stored arrays and the views of a series, field by field.
+
+    Where all files store a field alike, each of its stored arrays runs on from file to file. Otherwise each file makes
+    the field's rows in its own way, and those are what runs on.
+    """
+
+    def __init__(self, series: Part, files: list[_File]) -> None:
+        self._series = series
+        self._files = files
+        self._joined_names: dict[tuple[str, ...], str] = {}  # by the array's name in each file
+        self.on_grid = files[0].part.grid is not None
+        self.layout = StoredLayout({}, {})
+        self.origins: dict[str, Origin] = {}
+        self.extents: dict[str, bytes] = {}
+        self.sizes: dict[str, bytes] = {}
+
+    def add_field(self, name: str) -> None:
+        info = self._series.fields[name]
+        view = replace(self._files[0].layout.views[name], dtype=info.dtype)
+        if _is_stored_alike(name, [file.layout for file in self._files]):
+            terms = []
+            for slot, term in enumerate(view.terms):
+                names = tuple(file.layout.views[name].terms[slot].array for file in self._files)
+                terms.append(Term(self._join_arrays(names), term.columns))
+            self.layout.views[name] = replace(view, terms=tuple(terms))
+            return
+        row = view.shape if info.varies or -1 not in view.shape else info.shape
+        term = Term(self._join_fields(name, info, row))
+        self.layout.views[name] = replace(view, terms=(term,), shape=row, stacked=False, dense=False)
+
+    def _join_arrays(self, names: tuple[str, ...]) -> str:
+        if names not in self._joined_names:
+            arrays = [file.layout.arrays[name] for file, name in zip(self._files, names, strict=True)]
+            origins = [file.origins[name] for file, name in zip(self._files, names, strict=True)]
+            joined = self._joined_names[names] = self._add_array(arrays, origins)
+            array = self.layout.arrays[joined]
+            if array.access == "in place":
+                self.extents[joined] = _joined_extents(self._series, self._files, names)
+            elif array.access == "by block" and array.rows == "varying":
+                self.sizes[joined] = _joined_sizes(self._files, names)
+        return self._joined_names[names]
+
+    def _join_fields(self, name: str, info: FieldInfo, row: tuple[int, ...]) -> str:
+        arrays = []
+        origins = []
+        for file in self._files:
+            view = file.layout.views[name]
+            derived = Derived(
+                f"{file.part.name}: {name!r}",
+                view,
+                {term.array: file.layout.arrays[term.array] for term in view.terms},
+                {term.array: file.origins[term.array] for term in view.terms},
+            )
+            arrays.append(derived_array(info, row, derived.arrays[view.terms[0].array], on_grid=self.on_grid))
+            origins.append(Origin(axes=arrays[-1].axes, derived=derived))
+        return self._add_array(arrays, origins)
+
+    def _add_array(self, arrays: list[StoredArray], origins: list[Origin]) -> str:
         members = tuple(
-            Member(start, start + part.n_rows, own[name], array.kept_row[0], part.stamps)
-            for (part, start), own, array in zip(filled, each_origins, arrays, strict=True)
+            Member(file.start, file.start + file.part.n_rows, origin, array.kept_row[0], file.part.stamps)
+            for file, origin, array in zip(self._files, origins, arrays, strict=True)
         )
         dtypes = {array.dtype for array in arrays}
         dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
-        access = _access(arrays, on_grid=filled[0][0].grid is not None)
-        layout.arrays[name] = replace(arrays[0], dtype=dtype, access=access, constant=False)
-        origins[name] = Origin(series=members)
-        if access == "in place":
-            storage.extents[name] = _joined_extents(series, filled, name)
-        elif access == "by block" and arrays[0].rows == "varying":
-            storage.sizes[name] = _joined_sizes(filled, name)
-    storage.layout = records.encode(layout)
-    series.key, series.storage = records.encode(origins), storage
-    return layout, origins
+        name = str(len(self.origins))
+        self.layout.arrays[name] = replace(arrays[0], dtype=dtype, access=_access(arrays, self.on_grid), constant=False)
+        self.origins[name] = Origin(series=members)
+        return name
+
+
+def _is_stored_alike(name: str, layouts: list[StoredLayout]) -> bool:
+    """Whether one view makes a field of every file's stored arrays, once those have their common type."""
+    distinct = list({id(layout): layout for layout in layouts}.values())
+    views = [layout.views[name] for layout in distinct]
+    if len({(view.stacked, view.dense, *(term.columns for term in view.terms)) for view in views}) > 1:
+        return False
+    for slot in range(len(views[0].terms)):
+        arrays = [layout.arrays[view.terms[slot].array] for layout, view in zip(distinct, views, strict=True)]
+        if len({(array.kept, array.shape, array.rows, array.axes) for array in arrays}) > 1:
+            return False
+        dtypes = {array.dtype for array in arrays}
+        if len(dtypes) > 1 and (arrays[0].rows == "varying" or not _have_exact_common_type(dtypes)):
+            return False
+    return True
+
+
+def _have_exact_common_type(dtypes: set[np.dtype[Any]]) -> bool:
+    kinds = {dtype.kind for dtype in dtypes}
+    if kinds <= set("biufc"):
+        common = np.result_type(*dtypes)
+        return not any(rounding.may_round(dtype, common) for dtype in dtypes)
+    return len(kinds) == 1 and kinds != {"V"}
 
 
 def _access(arrays: Sequence[StoredArray], on_grid: bool) -> Access:
@@ -149,20 +243,20 @@ def _access(arrays: Sequence[StoredArray], on_grid: bool) -> Access:
     return accesses.pop() if len(accesses) == 1 else "by block"
 
 
-def _joined_extents(series: Part, filled: list[tuple[Part, int]], name: str) -> bytes:
-    numbers, pieces = {stamp: number for number, stamp in enumerate(series.stamps)}, []
-    for part, start in filled:
+def _joined_extents(series: Part, files: list[_File], names: tuple[str, ...]) -> bytes:
+    numbers = {stamp: number for number, stamp in enumerate(series.stamps)}
+    pieces = []
+    for (part, start, _, _), name in zip(files, names, strict=True):
         assert part.storage
-        first_rows, files, offsets = np.frombuffer(part.storage.extents[name], np.int64).reshape(-1, 3).T
-        pieces.append(
-            np.stack([first_rows + start, np.take([numbers[each] for each in part.stamps], files), offsets], 1)
-        )
+        first_rows, places, offsets = np.frombuffer(part.storage.extents[name], np.int64).reshape(-1, 3).T
+        file_numbers = np.take([numbers[stamp] for stamp in part.stamps], places)
+        pieces.append(np.stack([first_rows + start, file_numbers, offsets], axis=1))
     return np.concatenate(pieces).tobytes()
 
 
-def _joined_sizes(filled: list[tuple[Part, int]], name: str) -> bytes:
+def _joined_sizes(files: list[_File], names: tuple[str, ...]) -> bytes:
     pieces = [np.zeros((1, 2), np.int64)]
-    for part, _ in filled:
-        assert part.storage
-        pieces.append(np.frombuffer(part.storage.sizes[name], np.int64).reshape(-1, 2)[1:] + pieces[-1][-1])
+    for file, name in zip(files, names, strict=True):
+        assert file.part.storage
+        pieces.append(np.frombuffer(file.part.storage.sizes[name], np.int64).reshape(-1, 2)[1:] + pieces[-1][-1])
     return np.concatenate(pieces).tobytes()

@@ -100,6 +100,9 @@ class H5Source(StoredSource):
         masks = {f"{name}_mask" for name, field in self.fields.items() if field.pad}
         if clashes := masks & self.fields.keys():
             raise ConfigError(f"pad adds a field named {min(clashes)!r}, so yours needs another name.")
+        presences = {f"{name}_present" for name, field in self.fields.items() if field.default is not None}
+        if clashes := presences & self.fields.keys():
+            raise ConfigError(f"default adds a field named {min(clashes)!r}, so yours needs another name.")
         if self.groups:
             check_keys(self._every_field, self.groups)
 

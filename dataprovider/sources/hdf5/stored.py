@@ -12,7 +12,9 @@ from dataprovider.files.contiguous import Contiguous
 from dataprovider.files.stamps import Stamp
 from dataprovider.sources import records
 from dataprovider.sources.packing import Packing
-from dataprovider.sources.stored import StoredLayout
+from dataprovider.sources.regions import Region
+from dataprovider.sources.stand_ins import Default
+from dataprovider.sources.stored import Columns, StoredArray, StoredLayout, View
 
 FORMAT = 1
 FORMAT_ATTRIBUTE = "dataprovider_format"  # of a file from `H5Writer`
@@ -113,6 +115,36 @@ class Flat(Struct, array_like=True, gc=False):
         return np.dtype([("index", np.min_scalar_type(max(self.n_columns, len(self.columns or ())))), ("value", value)])
 
 
+class Hole(Struct, array_like=True, gc=False):
+    """Stored rows of one dataset that were never written."""
+
+    rows: Region
+    slot: int | None  # the dataset's place on the last axis of a field that stacks several
+
+
+class Derived(Struct, array_like=True, gc=False):
+    """A stored array that holds a field's rows as they are delivered, and is worked out from other stored arrays.
+
+    A field needs one where its default stands in, and in a series whose files store it in different ways.
+    """
+
+    where: str  # the field, for a message
+    view: View | None  # of what the file has, without its windows; None if the file has nothing
+    arrays: dict[str, StoredArray]  # that the view draws on
+    origins: "dict[str, Origin]"
+    default: Default | None = None
+    holes: tuple[Hole, ...] = ()
+    places: tuple[int, ...] | None = None  # on the last axis, if the view fills only these
+    width: int = 0  # of that axis
+
+
+class Presence(Struct, array_like=True, gc=False):
+    """What `<name>_present` is made of."""
+
+    stored_rows: Region  # that are not all stand-in
+    samples: Region  # the starts of those that have such a row
+
+
 class Origin(Struct, array_like=True, gc=False):
     """Where one stored array of one part comes from: a dataset, an attribute, flat arrays, or a series of others."""
 
@@ -132,10 +164,23 @@ class Origin(Struct, array_like=True, gc=False):
     references: StoredDataset | None = None  # of a varying array: the dataset's raw form, if it has one
     flat: Flat | None = None
     series: "tuple[Member, ...]" = ()
+    derived: Derived | None = None
+    presence: Presence | None = None
+    unrounded: tuple[Columns, ...] = ()  # kept columns of 64-bit integers, which float64 must be able to hold
+
+    def leaves(self) -> "Iterator[Origin]":
+        """Yield the origins with a dataset that this one is made of."""
+        if self.dataset:
+            yield self
+        inner = [member.origin for member in self.series]
+        for holder in (self.flat, self.derived):
+            if holder:
+                inner += holder.origins.values()
+        for origin in inner:
+            yield from origin.leaves()
 
     def datasets(self) -> Iterator[StoredDataset]:
-        inner = [*(self.flat.origins.values() if self.flat else ()), *(member.origin for member in self.series)]
-        yield from [self.dataset] if self.dataset else (each for origin in inner for each in origin.datasets())
+        return (leaf.dataset for leaf in self.leaves() if leaf.dataset)
 
 
 class Member(Struct, array_like=True, gc=False):

@@ -13,14 +13,15 @@ from dataprovider.array_types import Array, Rows
 from dataprovider.errors import DataError
 from dataprovider.files import stamps
 from dataprovider.plan.ranges import edges_of, expand, split_by
-from dataprovider.sources import records
+from dataprovider.sources import records, rounding
 from dataprovider.sources.hdf5.open_files import OpenFiles
-from dataprovider.sources.hdf5.reading import flat, missing_values, varying
+from dataprovider.sources.hdf5.reading import derived, flat, missing_values, varying
 from dataprovider.sources.hdf5.reading.rows import read_kept, read_kept_box
-from dataprovider.sources.hdf5.stored import Flat, Member, Origin
+from dataprovider.sources.hdf5.stored import Derived, Flat, Member, Origin
+from dataprovider.sources.stand_ins import Default
 from dataprovider.sources.stored import Box, StoredLayout
 from dataprovider.sources.stored_source import FlatRows, fill_views
-from dataprovider.sources.values import decoded
+from dataprovider.sources.values import decoded, densify, select
 
 
 def read_rows(files: OpenFiles, origin: Origin, rows: Rows | range, out: Array) -> None:
@@ -33,6 +34,11 @@ def read_rows(files: OpenFiles, origin: Origin, rows: Rows | range, out: Array) 
                 read_rows(files, member.origin, own, target)
             if not direct:
                 out[places] = decoded(target) if target.dtype.kind + out.dtype.kind == "SU" else target
+    elif origin.derived:
+        inner = origin.derived
+        derived.fill(inner, (np.asarray(rows),), out, lambda target: _read_derived_rows(files, inner, rows, target))
+    elif origin.presence:
+        out[...] = origin.presence.samples.mask_of((np.asarray(rows),))
     elif origin.dataset is None:
         out[...] = origin.constant
     elif origin.mask is not None:
@@ -42,6 +48,7 @@ def read_rows(files: OpenFiles, origin: Origin, rows: Rows | range, out: Array) 
         out[...] = files.remembered(key, lambda: _read_whole(files, origin, np.empty_like(out[:1])))
     else:
         _converted(origin, out, lambda plain: read_kept(files, origin, rows, plain))
+    _refuse_rounding(origin, out, column_axis=1)
 
 
 def _key_of_constant(origin: Origin, out: Array) -> object:
@@ -58,11 +65,18 @@ def _read_whole(files: OpenFiles, origin: Origin, out: Array) -> Array:
 
 
 def read_box(files: OpenFiles, origin: Origin, box: Box, out: Array) -> None:
+    if inner := origin.derived:
+        derived.fill(inner, box, out, lambda target: _read_derived_box(files, inner, box, target))
+        return
+    if origin.presence:
+        out[...] = origin.presence.samples.mask_of(box)
+        return
     if origin.mask is not None:
         missing_values.read_masked(origin, out, lambda plain, target: read_box(files, plain, box, target))
         return
     if not origin.series:
         _converted(origin, out, lambda plain: read_kept_box(files, origin, box, plain))
+        _refuse_rounding(origin, out, column_axis=min(set(range(out.ndim + 1)) - set(origin.axes)))
         return
     for member, own, places in _by_member(origin, box[0]):
         assert isinstance(own, range)
@@ -70,6 +84,61 @@ def read_box(files: OpenFiles, origin: Origin, box: Box, out: Array) -> None:
         with _checked(member):
             read_box(files, member.origin, (own, *box[1:]), found := np.empty(target.shape, member.dtype))
         target[...] = found
+
+
+def _read_derived_rows(files: OpenFiles, inner: Derived, rows: Rows | range, out: Array) -> None:
+    view = inner.view
+    assert view is not None
+    if view.dense:
+        name = view.terms[0].array
+        entries = read_flat(files, inner.origins[name], rows)
+        record = inner.arrays[name].dtype
+        densify(entries.values.view(record), entries.sizes // record.itemsize, out)
+        return
+
+    def read_stored(arrays: Mapping[str, Array]) -> None:
+        for name, target in arrays.items():
+            read_rows(files, inner.origins[name], rows, target)
+
+    if out.size:
+        fill_views(StoredLayout(inner.arrays, {}), [(view, out)], read_stored)
+
+
+def _read_derived_box(files: OpenFiles, inner: Derived, box: Box, out: Array) -> None:
+    """`out` has its sample axes first, wherever the datasets have them."""
+    view = inner.view
+    assert view is not None
+    boxes: dict[str, Array] = {}
+    for slot, term in enumerate(view.terms):
+        array = inner.arrays[term.array]
+        if term.array not in boxes:
+            dtype, row_shape = array.kept_row
+            stored = np.empty(array.box_shape(list(map(len, box)), row_shape), dtype)
+            read_box(files, inner.origins[term.array], box, stored)
+            boxes[term.array] = np.moveaxis(stored, array.axes, range(len(box)))
+        target = out[..., slot] if view.stacked else out
+        select(boxes[term.array], array.among_kept(term.columns), target, axis=len(box))
+
+
+def _read_derived_varying(files: OpenFiles, inner: Derived, rows: Rows | range) -> list[Any]:
+    view = inner.view
+    assert view is not None
+    listed = read_varying(files, inner.origins[view.terms[0].array], rows)
+    if view.dtype.kind in "US":
+        return listed
+    return [row if isinstance(row, Default) else row.astype(view.dtype, copy=False) for row in listed]
+
+
+def _refuse_rounding(origin: Origin, stored: Array, column_axis: int) -> None:
+    for columns in origin.unrounded:
+        assert origin.dataset is not None
+        where = f"{origin.dataset.path}: {origin.dataset.name!r}"
+        if columns is None:
+            rounding.refuse_rounding(where, stored)
+        elif isinstance(columns, str):
+            rounding.refuse_rounding(f"{where}, member {columns!r},", stored[columns])
+        else:
+            rounding.refuse_rounding(where, stored.take(np.asarray(columns), axis=column_axis))
 
 
 def read_view(
@@ -111,6 +180,8 @@ def read_flat(files: OpenFiles, origin: Origin, rows: Rows | range) -> FlatRows:
 
 def read_varying(files: OpenFiles, origin: Origin, rows: Rows | range) -> list[Any]:
     """Each row as a `str`, or as an array of its own in native byte order."""
+    if inner := origin.derived:
+        return derived.varying_rows(inner, np.asarray(rows), lambda: _read_derived_varying(files, inner, rows))
     if origin.flat:
         found = read_flat(files, origin, rows)
         shape, element = origin.flat.layout.views["values"].shape, origin.flat.element

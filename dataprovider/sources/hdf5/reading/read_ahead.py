@@ -52,6 +52,8 @@ def _wanted(origin: Origin, box: Box) -> Iterator[_Wanted]:
         return
     for member, own in origins.members_of(origin, box[0]) if origin.series else ():
         yield from _wanted(member, (own, *box[1:]))
+    for inner in origin.derived.origins.values() if origin.derived else ():
+        yield from _wanted(inner, box)
     for values in _stretches(origin.flat, box[0]) if origin.flat else ():
         assert origin.flat
         yield from (each for inner in origin.flat.origins.values() for each in _wanted(inner, (values,)))

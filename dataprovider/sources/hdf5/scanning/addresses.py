@@ -22,11 +22,16 @@ def first_chunk(dataset: Any) -> Any:
     return dataset.id.chunk_iter(lambda chunk: chunk) if hasattr(dataset.id, "chunk_iter") else None
 
 
+def may_list_wrongly(dataset: Any) -> bool:
+    """Whether its chunk index may turn its axes. Some versions of HDF5 list that without turning them back."""
+    return bool(dataset.maxshape[1:].count(None) == dataset.maxshape.count(None) == 1)
+
+
 def list_chunks(stored: StoredDataset, dataset: Any) -> memoryview | None:
     """What `StoredDataset.chunk_table` reads, at 4 µs for a chunk. None where HDF5's list cannot be trusted."""
     assert stored.chunks is not None
-    if dataset.maxshape[1:].count(None) == dataset.maxshape.count(None) == 1:
-        return None  # this chunk index turns its axes, and some versions of HDF5 list it without turning them back
+    if may_list_wrongly(dataset):
+        return None
     if h5py.version.hdf5_version_tuple < _USER_BLOCK_COUNTED_FROM and dataset.file.userblock_size:
         return None
     if stored.holder.is_remote:

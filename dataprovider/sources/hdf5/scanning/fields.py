@@ -9,17 +9,35 @@ from msgspec.structs import replace
 
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, nearest
-from dataprovider.sources import values
+from dataprovider.sources import rounding, values
 from dataprovider.sources.field import UNSET, Field
 from dataprovider.sources.hdf5.heap_guard import read_attribute
 from dataprovider.sources.hdf5.scanning import dimensions, flat_rows, names
 from dataprovider.sources.hdf5.scanning.flat_rows import Bounds
-from dataprovider.sources.hdf5.scanning.row_types import columns_of, refuse_references, row_type, stacked_type
+from dataprovider.sources.hdf5.scanning.row_types import (
+    columns_of,
+    refuse_references,
+    rounded_columns,
+    row_type,
+    stacked_type,
+)
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
 from dataprovider.sources.hdf5.scanning.terms import FoundTerm, has_names, places_of, terms_of
-from dataprovider.sources.hdf5.stored import FORMAT, FORMAT_ATTRIBUTE, SHAPE_ATTRIBUTE
+from dataprovider.sources.hdf5.stored import FORMAT, FORMAT_ATTRIBUTE, SHAPE_ATTRIBUTE, Hole
+from dataprovider.sources.regions import Region
 from dataprovider.sources.source import BYTES, TEXT, FieldInfo
-from dataprovider.sources.stored import Openness, View
+from dataprovider.sources.stand_ins import LackingError, OpenType
+from dataprovider.sources.stored import View
+
+
+class StandIn(Struct):
+    """Where a field's default takes the place of stored values."""
+
+    real: "FoundField | None"  # what the file has of the field
+    rows: Region  # the stored rows that are all stand-in
+    places: tuple[int, ...] | None = None  # these two are as in `Derived`
+    holes: tuple[Hole, ...] = ()
+    lack: str = ""  # without `real`: what the file lacks, for a message
 
 
 class FoundField(Struct):
@@ -42,33 +60,68 @@ class FoundField(Struct):
     n_columns: int | None = None
     sparse_columns: tuple[int, ...] | None = None
     node: Any = None  # the group of a sparse matrix
+    stand_in: StandIn | None = None  # with one, the terms and the flat arrays are those of its `real`
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether the file has nothing of the field."""
+        return self.stand_in is not None and self.stand_in.real is None
+
+    @property
+    def real(self) -> "FoundField":
+        """The field without its default. An absent one, which has no terms, stays as it is."""
+        return self.stand_in.real if self.stand_in and self.stand_in.real else self
+
+    def axes_in(self, term: FoundTerm) -> tuple[int, ...]:
+        """Stacked datasets may differ in their number of axes, and so in what a negative axis means."""
+        given = term.field.sample_axis
+        return (given % len(term.examined.stored.shape),) if isinstance(given, int) else self.axes
 
     @property
     def axis(self) -> int | None:
         return self.axes[0] if self.axes else None
 
     @property
-    def packed_terms(self) -> list[FoundTerm]:
-        """Those of its terms, and of its flat arrays, that are unpacked."""
-        inner_terms = [term for inner in self.inner.values() for term in inner.terms]
-        return [term for term in self.terms + inner_terms if term.packing]
+    def value_terms(self) -> list[FoundTerm]:
+        """The terms that its values come from, also where those lie in flat arrays."""
+        real = self.real
+        return real.inner["values"].terms if real.inner else real.terms
 
     @property
-    def openness(self) -> Openness | None:
-        if self.field.dtype is None and self.packed_terms:
-            return "unpacked"
-        return None
+    def packed_terms(self) -> list[FoundTerm]:
+        return [term for term in self.value_terms if term.packing]
+
+    @property
+    def open_type(self) -> OpenType | None:
+        if self.is_absent:
+            return OpenType("absent", self.field.default, self.field.dtype)
+        if self.field.dtype is not None:
+            return None
+        if self.stand_in and self.stand_in.places is not None:
+            return OpenType("partly absent", self.field.default)
+        return OpenType("unpacked") if self.packed_terms else None
 
     @property
     def examined(self) -> list[Examined]:
         """Of all datasets that it reads."""
+        if self.real is not self:
+            return self.real.examined
         inner = [each for found in self.inner.values() for each in found.examined]
         return [*(term.examined for term in self.terms), *inner, *(self.bounds.examined if self.bounds else ())]
 
 
-def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -> FoundField:
+def find_variable(examiner: Examiner, path: str, name: str) -> tuple[str, Any]:
+    """Return the stored name and the dataset or group. A broken link is damage, and so no `LackingError`."""
+    try:
+        return dimensions.find_variable(examiner.files, path, name)
+    except ConfigError as error:
+        raise LackingError(str(error)) from None
+
+
+def find_stored_field(examiner: Examiner, field: Field, path: str, group: str | None) -> FoundField:
+    """Describe a field in one file or group, without regard to its default."""
     given_paths = [posixpath.normpath(posixpath.join(group or "", name)) for name in field.datasets]
-    paths, nodes = zip(*(dimensions.find_variable(examiner.files, path, name) for name in given_paths), strict=True)
+    paths, nodes = zip(*(find_variable(examiner, path, name) for name in given_paths), strict=True)
     if field.attribute is not None:
         constant = _attribute(f"{path}: {paths[0]!r}", nodes[0], field)
         return FoundField(
@@ -146,7 +199,7 @@ def _window_axes(found: FoundField) -> tuple[int, ...]:
 
 
 def _cut_from_flat(examiner: Examiner, field: Field, path: str, group: str | None) -> FoundField:
-    inner = find_field(examiner, field._with(row_splits=None, row_lengths=None, ragged=None), path, group)
+    inner = find_stored_field(examiner, field._with(row_splits=None, row_lengths=None, ragged=None), path, group)
     (n_values,) = inner.lengths
     if inner.bounds or (inner.info.varies and n_values):
         raise ConfigError(
@@ -178,12 +231,12 @@ def _typed_although_empty(found: FoundField) -> FoundField:
 def _sparse(examiner: Examiner, field: Field, path: str, name: str, node: Any, shape: tuple[int, int]) -> FoundField:
     where, (n_rows, n_columns) = f"{path}: {name!r}", shape
     plain = Field(field.dataset, columns=field.columns, dtype=field.dtype)
-    plain = plain._with(file=field.file, unpack=field.unpack)
+    plain = plain._with(file=field.file, unpack=field.unpack, default=field.default)
     if not isinstance(field.dataset, str) or field not in (plain, plain._with(sample_axis=0)):
         raise ConfigError(f"{where} is a sparse matrix, whose rows are its samples. It takes only columns and dtype.")
     inner = {
-        "values": find_field(examiner, Field("data", unpack=field.unpack), path, name),
-        "indices": find_field(examiner, Field("indices", unpack=False), path, name),
+        "values": find_stored_field(examiner, Field("data", unpack=field.unpack), path, name),
+        "indices": find_stored_field(examiner, Field("indices", unpack=False), path, name),
     }
     inner = {own: found if found.lengths[0] else _typed_although_empty(found) for own, found in inner.items()}
     n_values = min(found.lengths[0] for found in inner.values())
@@ -243,7 +296,7 @@ def _sample_axes(examiner: Examiner, term: FoundTerm) -> tuple[int, ...]:
 
 def _attribute(where: str, node: Any, field: Field) -> Array:
     if field.attribute not in node.attrs:
-        raise ConfigError(f"{where} has no attribute {field.attribute!r}. {nearest(field.attribute, node.attrs)}")
+        raise LackingError(f"{where} has no attribute {field.attribute!r}. {nearest(field.attribute, node.attrs)}")
     where = f"{where}, attribute {field.attribute!r},"
     refuse_references(where, node.attrs.get_id(field.attribute).dtype)
     value = np.asarray(read_attribute(node, str(field.attribute)))
@@ -254,7 +307,10 @@ def _attribute(where: str, node: Any, field: Field) -> Array:
     dtype, shape = row_type(where, field, value.dtype, value.shape)
     if FieldInfo(dtype, shape).varies:
         raise DataError(f"{where} has a variable-length type, which makes no array.")
+    columns = columns_of(field, value.dtype, value.shape)
+    for member in rounded_columns(field, value.dtype, columns, dtype):
+        rounding.refuse_rounding(where, value[str(member)])
     out = np.empty((1, *shape), dtype)
     with np.errstate(invalid="ignore"):
-        values.select(value[None], columns_of(field, value.dtype, value.shape), out)
+        values.select(value[None], columns, out)
     return out.reshape(shape)

@@ -17,7 +17,8 @@ from dataprovider.sources import values
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import origins
 from dataprovider.sources.hdf5.scanning import names, order_sizes
-from dataprovider.sources.hdf5.scanning.fields import FoundField, find_field
+from dataprovider.sources.hdf5.scanning.defaults import find_field
+from dataprovider.sources.hdf5.scanning.fields import FoundField
 from dataprovider.sources.hdf5.scanning.storage import Examiner
 from dataprovider.sources.hdf5.scanning.stored_arrays import Extent, StoredArrays
 from dataprovider.sources.labels import MISSING, Labels, NoClass, as_label, read_keys, read_labels
@@ -57,9 +58,9 @@ def labels_of(examiner: Examiner, part: Part, found: FoundField, path: str, grou
 
 def _missing_markers(found: FoundField) -> Array:
     """Return the values that, as the field delivers them, stand for a missing label."""
-    if len(found.terms) != 1:
+    if len(found.real.terms) != 1:
         return np.empty(0)
-    term = found.terms[0]
+    term = found.real.terms[0]
     if term.packing or term.mask:
         return np.array([np.nan])
     markers: list[Any] = []

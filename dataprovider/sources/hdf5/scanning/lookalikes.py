@@ -31,6 +31,7 @@ class _Seen(NamedTuple):
 class _Model(NamedTuple):
     part: Part
     origins: dict[str, tuple[Origin, int]]  # each with the place of its dataset among those of the fields
+    presences: dict[str, Origin]  # these are the same in every group that lacks nothing
 
 
 class Lookalikes:
@@ -84,7 +85,7 @@ class Lookalikes:
         else:
             examined = examiner.examine(self._path, name, h5py.Dataset(dataset, readonly=True))
         stored = examined.stored
-        if stored.route not in ("map", "chunks") or examined.stamps != [self._stamp]:
+        if stored.route not in ("map", "chunks") or examined.stamps != [self._stamp] or examined.written is not None:
             return None
         if stored.route == "map":
             self._contiguous[form] = examined
@@ -99,9 +100,11 @@ def _model_of(part: Part, seen: list[_Seen]) -> _Model | None:
     """None unless a copy of the part, made for its own group, is that part again."""
     places = {each.examined.stored.name: place for place, each in enumerate(seen)}
     origins = decode_origins(part.key)
+    presences = {name: origins.pop(name) for name in list(origins) if origins[name].presence}
     if not part.storage or not all(each.dataset and each.dataset.name in places for each in origins.values()):
         return None
-    model = _Model(part, {name: (each, places[each.dataset.name]) for name, each in origins.items() if each.dataset})
+    placed = {name: (each, places[each.dataset.name]) for name, each in origins.items() if each.dataset}
+    model = _Model(part, placed, presences)
     return model if _copy(model, part.name, seen) == part else None
 
 
@@ -112,7 +115,7 @@ def _copy(model: _Model, name: str, seen: list[_Seen]) -> Part:
     return replace(
         model.part,
         name=name,
-        key=records.encode(origins),
+        key=records.encode(origins | model.presences),
         checksum=checksum_of([each.examined for each in seen]),
         storage=Storage(model.part.storage.layout, extents, {}),
     )

@@ -19,6 +19,8 @@ _SIZE_SAMPLE = 16  # rows that give the size of a field whose rows vary
 
 def row_bytes(files: OpenFiles, found: FoundField, n_rows: int) -> int:
     """Of a sample as it is delivered, and so with its window. Text counts its characters."""
+    if found.info.varies:
+        found = found.real
     if found.bounds and n_rows:  # as it is stored, which for a sparse matrix is far less
         value_bytes = sum(_counted_bytes(each) for each in found.inner.values())
         return int(found.bounds.lengths.mean() * value_bytes) + _BOUNDARY_BYTES
@@ -73,7 +75,7 @@ def chunk_rows(fields: Sequence[FoundField]) -> int:
     """
     row_bytes: dict[int, int] = {}  # of the datasets whose chunks span so many rows
     for found in fields:
-        for stored in (each.stored for each in found.terms):
+        for stored in (each.stored for each in found.real.terms):
             if found.axis is not None and (length := stored.shape[found.axis]):
                 span = min(length, stored.chunks[found.axis]) if stored.chunks else 1
                 row_bytes[span] = row_bytes.get(span, 0) + stored.nbytes // length

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 from msgspec.structs import replace
 
 from dataprovider import machine
@@ -15,9 +16,11 @@ from dataprovider.sizes import MIB, TIB, format_size
 from dataprovider.sources import overlaps, records
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
+from dataprovider.sources.hdf5.reading import origins
 from dataprovider.sources.hdf5.scanning import (
     categories,
     cf,
+    defaults,
     labels,
     meanings,
     order_sizes,
@@ -26,17 +29,20 @@ from dataprovider.sources.hdf5.scanning import (
     tiles,
     value_sizes,
 )
-from dataprovider.sources.hdf5.scanning.fields import FoundField, find_field
-from dataprovider.sources.hdf5.scanning.stored_arrays import SMALL_CONSTANT, Extent, StoredArrays, mask_of
+from dataprovider.sources.hdf5.scanning.fields import FoundField
+from dataprovider.sources.hdf5.scanning.stored_arrays import SMALL_CONSTANT, Extent, StoredArrays, add_presence
 from dataprovider.sources.packing import SCALING_ATTRIBUTES
+from dataprovider.sources.regions import Region
+from dataprovider.sources.rounding import RoundingError
 from dataprovider.sources.source import FieldInfo, Part
-from dataprovider.sources.stored import Storage, View
+from dataprovider.sources.stored import Storage, View, mask_of
 from dataprovider.sources.times import TimeUnits
 
 # A file that holds next to nothing is believed up to here.
 _MAX_SPARSE_ROWS, _MAX_SPARSE_BYTES, _MAX_SPARSE_LABELS = 1 << 32, 4 * TIB, 1 << 27
 # All parts share these, which bounds the time and the memory of a scan. A listed chunk takes 4 µs and 24 bytes.
 _MAX_LISTED_CHUNKS, _MAX_NOTED_SIZES = 1 << 21, 1 << 18
+_MAX_CHECKED_BYTES = 16 * MIB  # of each array, over all parts, that the scan checks for rounding
 _MIN_LISTED_CHUNKS = 64  # that a part may have, however many parts there are
 
 
@@ -83,7 +89,7 @@ def scan_part(
     errors: list[DataProviderError] = []
     for field in wanted.every_field:
         try:
-            found[field] = find_field(
+            found[field] = defaults.find_field(
                 examiner, for_group(field) if for_group else field, parallel.get(field, path), group
             )
         except DataProviderError as error:
@@ -91,6 +97,7 @@ def scan_part(
     if errors:
         raise combined(errors)
     _refuse_unpacking_twice(found.values())
+    found = defaults.with_lengths_of_others(name, found)
 
     extent, starts = sampling.extent_of(name, list(found.values()))
     n_rows = extent.lengths[0] if all(extent.lengths) else 0
@@ -118,15 +125,29 @@ def scan_part(
         part.labels = labels.labels_of(examiner, part, found[label], parallel.get(label, path), group)
     if wanted.split_by:
         part.split_keys = labels.keys_of(files, part, found[wanted.split_by])
-    part.overlapping_cuts = _overlapping_cuts(outputs.values())
-    part.meanings = meanings.meanings_of(subjects)
+    part.overlapping_cuts = _overlapping_cuts(each.real for each in outputs.values())
+    part.unwritten = tuple(rows for each in found.values() for rows in defaults.unwritten_rows(each))
+    part.lacks = _lacks(wanted, found)
+    # Where some columns are lacking, the others were found by their names, and so need not be compared.
+    whole = {subject: each.real for subject, each in subjects.items() if each.row == each.real.row}
+    part.meanings = meanings.meanings_of(whole)
     if wanted.split_by:
-        part.meanings |= meanings.of_split_keys(found[wanted.split_by])
-    part.open_types = {output: each.openness for output, each in outputs.items() if each.openness}
+        part.meanings |= meanings.of_split_keys(found[wanted.split_by].real)
+    part.open_types = {output: each.open_type for output, each in outputs.items() if each.open_type}
     part.time_units = _time_units(subjects)
     if part.reach != (0, 0):
         _add_times(part, list(outputs.values()))
     return part
+
+
+def _lacks(wanted: Wanted, fields: Mapping[Field, FoundField]) -> dict[str, str]:
+    """As in `Part`. A field with a dtype may be lacking everywhere."""
+    lacks = {}
+    for name, field in [*wanted.fields.items(), ("label=", wanted.label), ("split_by=", wanted.split_by)]:
+        stand_in = fields[field].stand_in if field and field.dtype is None else None
+        if stand_in and stand_in.real is None:
+            lacks[name] = stand_in.lack
+    return lacks
 
 
 def _time_units(subjects: Mapping[str, FoundField]) -> tuple[TimeUnits, ...]:
@@ -135,9 +156,10 @@ def _time_units(subjects: Mapping[str, FoundField]) -> tuple[TimeUnits, ...]:
     for subject, found in subjects.items():
         if found.field.unpack is False:
             continue
-        terms = found.inner["values"].terms if found.inner else found.terms
-        for dataset_name, term in zip(found.field.datasets, terms, strict=False):
-            name = subject if len(terms) == 1 else f"{subject} ({posixpath.basename(dataset_name)})"
+        for dataset_name, term in zip(found.real.field.datasets, found.value_terms, strict=False):
+            name = (
+                subject if isinstance(found.field.dataset, str) else f"{subject} ({posixpath.basename(dataset_name)})"
+            )
             if units := cf.time_units_of(name, term.dataset):
                 all_units.append(units)
     return tuple(all_units)
@@ -146,7 +168,7 @@ def _time_units(subjects: Mapping[str, FoundField]) -> tuple[TimeUnits, ...]:
 def _add_times(part: Part, fields: list[FoundField]) -> None:
     """Note the times along the first sample axis, from the first dataset that has a time coordinate there."""
     for found in fields:
-        for term in found.terms if found.axes else ():
+        for term in found.real.terms if found.axes else ():
             if times := cf.times_along(term.dataset, found.axes[0]):
                 part.times, part.gaps = times
                 return
@@ -192,7 +214,7 @@ def _field_infos(outputs: Mapping[str, FoundField]) -> dict[str, FieldInfo]:
     infos = {}
     for output, found in outputs.items():
         infos[output], field = found.info, found.field
-        for term in found.inner["values"].terms if found.inner else found.terms:
+        for term in found.value_terms:
             if term.has_missing_numbers:
                 categories.refuse_cast_of_missing(term.where, field.dtype)
         if found.info.nbytes > 256 * MIB and found.info.nbytes > machine.memory():
@@ -203,6 +225,8 @@ def _field_infos(outputs: Mapping[str, FoundField]) -> dict[str, FieldInfo]:
         if field.pad and all(found.lengths):
             mask = mask_of(View((), found.info.dtype, (), reaches=field.reaches, window_axes=found.window_axes))
             infos[f"{output}_mask"] = FieldInfo(mask.dtype, mask.sample_shape)
+        if field.default is not None:
+            infos[f"{output}_present"] = FieldInfo(np.dtype(bool))
     for output, found in outputs.items():
         # The lengths that a writer stored are those that padding adds anyway.
         lengths = outputs.get(f"{output}_length")
@@ -237,6 +261,11 @@ def _add_storage(
                 sizes[name] = measured
             else:
                 layout.arrays[name] = replace(array, access="direct")
+    for output, found in delivered.items():
+        if found.field.default is not None:
+            stand_in_rows = found.stand_in.rows if found.stand_in else Region.uniform(False, len(found.field.reaches))
+            add_presence(layout, arrays.origins, output, found.field, ~stand_in_rows, extent.on_grid)
+    _look_for_rounding(files, arrays, _MAX_CHECKED_BYTES // n_parts)
     part.key, part.storage = records.encode(arrays.origins), Storage(records.encode(layout), arrays.extents, sizes)
 
     if extent.on_grid:
@@ -244,10 +273,28 @@ def _add_storage(
         return
     part.stride = strides[0]
     # A dataset that is repeated is stored once. With a stride, the stored rows between two starts count as one sample.
-    counted = {output: found for output, found in outputs.items() if not (found.terms and extent.repeats(found))}
+    counted = {output: found for output, found in outputs.items() if not (found.real.terms and extent.repeats(found))}
     part.row_bytes = sum(
         max(row_bytes[output] // found.field.reaches[0].length, -(-row_bytes[output] // part.stride))
         for output, found in counted.items()
     )
     part.chunk_rows = order_sizes.chunk_rows([each for each in outputs.values() if not each.info.varies])
-    part.chunk_rows *= -(-order_sizes.least_block_rows(list(outputs.values()), part.stride) // part.chunk_rows)
+    part.chunk_rows *= -(
+        -order_sizes.least_block_rows([each.real for each in outputs.values()], part.stride) // part.chunk_rows
+    )
+
+
+def _look_for_rounding(files: OpenFiles, arrays: StoredArrays, most_bytes: int) -> None:
+    """Read the first rows of each array that may have values which would be rounded. Readers check all the others."""
+    for name, origin in arrays.origins.items():
+        array = arrays.layout.arrays[name]
+        if not origin.unrounded or array.rows != "fixed" or origin.dataset is None or origin.axis is None:
+            continue
+        n_rows = min(origin.dataset.shape[origin.axis], max(1, most_bytes // max(1, array.nbytes)))
+        dtype, row_shape = array.kept_row
+        try:
+            origins.read_rows(files, origin, range(n_rows), np.empty((n_rows, *row_shape), dtype))
+        except RoundingError as error:
+            raise DataError(str(error)) from None
+        except DataError:
+            continue  # damaged rows are reported when a batch needs them

@@ -7,9 +7,10 @@ import h5py
 import numpy as np
 
 from dataprovider.errors import ConfigError, DataError, nearest
-from dataprovider.sources import values
+from dataprovider.sources import rounding, values
 from dataprovider.sources.field import Field
 from dataprovider.sources.source import BYTES, TEXT
+from dataprovider.sources.stand_ins import LackingError
 from dataprovider.sources.stored import Columns
 
 
@@ -19,6 +20,16 @@ def columns_of(field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Co
         return members
     indices = (np.asarray(field.columns) % shape[0]).tolist()
     return tuple(indices) if isinstance(field.columns, tuple) else int(indices)
+
+
+def rounded_columns(field: Field, stored: np.dtype[Any], columns: Columns, delivered: np.dtype[Any]) -> list[Columns]:
+    """Return those of the picked columns whose values the field's common type may round."""
+    if field.dtype is not None:
+        return []
+    if stored.names is None:
+        return [columns] if rounding.may_round(stored, delivered) else []
+    members = columns if isinstance(columns, tuple) else (columns,)
+    return [name for name in members if isinstance(name, str) and rounding.may_round(stored[name].base, delivered)]
 
 
 def _members(field: Field, dtype: np.dtype[Any]) -> str | tuple[str, ...] | None:
@@ -39,9 +50,10 @@ def row_type(
     if members is not None:
         if dtype.names is None:
             raise ConfigError(f"{where} has the type {dtype}, which has no members. Give columns as indices.")
-        for name in (members,) if isinstance(members, str) else members:
-            if name not in dtype.names:
-                raise ConfigError(f"{where} has no member {name!r}. {nearest(name, dtype.names)}")
+        wanted = (members,) if isinstance(members, str) else members
+        if lacking := [name for name in wanted if name not in dtype.names]:
+            message = f"{where} has no member {lacking[0]!r}. {nearest(lacking[0], dtype.names)}"
+            raise LackingError.of_columns(message, lacking)
         if isinstance(members, str):
             return _element(where, field, dtype[members].base, (*shape, *dtype[members].shape))
         rows = [_element(where, field, dtype[name].base, (*shape, *dtype[name].shape)) for name in members]

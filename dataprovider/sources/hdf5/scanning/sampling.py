@@ -20,7 +20,7 @@ def extent_of(name: str, fields: Sequence[FoundField]) -> tuple[Extent, list[ran
         lengths.append(max(each.lengths[axis] for each in own))
         starts.append(starts_along(axis, [(each.field, each.lengths[axis]) for each in own]))
         if any(each.lengths[axis] != lengths[-1] for each in own):
-            _check_all_are_reached(name, own, axis, starts[-1])
+            _check_all_are_reached(name, [each for each in own if not each.is_absent], axis, starts[-1])
     return Extent(tuple(lengths), on_grid=any(each.field.on_grid for each in with_rows)), starts
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dataprovider.errors import DataError
 from dataprovider.files import maps
@@ -19,7 +20,8 @@ from dataprovider.sizes import KIB, format_size
 from dataprovider.sources.hdf5 import remote_nodes
 from dataprovider.sources.hdf5.open_files import OpenFiles, address_of, find, refuse_if_being_written
 from dataprovider.sources.hdf5.reading import filters
-from dataprovider.sources.hdf5.scanning import addresses, dimensions, placeholders, raw_records, virtual
+from dataprovider.sources.hdf5.scanning import addresses, dimensions, placeholders, raw_records, virtual, written
+from dataprovider.sources.hdf5.scanning.written import Boxes
 from dataprovider.sources.hdf5.stored import Filter, StoredDataset, chunk_grid
 
 _SAMPLE_BYTES = 4 * KIB  # at each end of a dataset, for its checksum
@@ -41,6 +43,7 @@ class Examined(Struct):
     sparse: bool = False  # far more is declared than the files hold
     raw: StoredDataset | None = None  # of a type that varies in length; see `raw_records`
     absent: list[str] = []  # as in `Part`
+    written: Boxes | None = None  # None if all of it was written, or if its fill value is meant for the rest
 
 
 class Examiner:
@@ -125,7 +128,24 @@ class Examiner:
         found.raw = raw_records.raw_form(stored, dataset) if dtype.hasobject and _is_in_reach(holder) else None
         if found.raw and found.raw.chunks:
             self._list_chunks(found.raw, dataset)
+        if stored.nbytes:
+            found.written = self._written(found, dataset, plist, mappings)
         return found
+
+    def _written(self, found: Examined, dataset: Any, plist: Any, mappings: virtual.Mappings | None) -> Boxes | None:
+        stored = found.stored
+        if stored.offset or stored.external_folder:  # the usual contiguous dataset, which needs no further call
+            return None
+        if mappings:
+            of_sources = [self.examine(*source).written for source in mappings.sources]
+            return written.written_of_virtual(stored, mappings, of_sources, written.sets_fill_value(plist))
+        if written.sets_fill_value(plist):
+            return None
+        if stored.written_shape is not None:  # netCDF says what lies beyond that
+            stored = replace(stored, shape=stored.written_shape)
+        if stored.chunks:
+            return written.written_chunks(stored, dataset, listed=found.raw or stored)
+        return None if dataset.id.get_storage_size() else written.nothing(stored)
 
     # Each of these chooses the route, and returns some of the dataset's bytes for its checksum.
 

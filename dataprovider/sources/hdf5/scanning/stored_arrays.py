@@ -10,13 +10,15 @@ from msgspec.structs import replace
 from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import KIB
 from dataprovider.sources import values
+from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.scanning import addresses
-from dataprovider.sources.hdf5.scanning.fields import FoundField
-from dataprovider.sources.hdf5.scanning.row_types import columns_of
+from dataprovider.sources.hdf5.scanning.fields import FoundField, StandIn
+from dataprovider.sources.hdf5.scanning.row_types import columns_of, rounded_columns
 from dataprovider.sources.hdf5.scanning.terms import FoundTerm
-from dataprovider.sources.hdf5.stored import Flat, Origin, StoredDataset
-from dataprovider.sources.source import TEXT
-from dataprovider.sources.stored import Access, Columns, StoredArray, StoredLayout, Term, View
+from dataprovider.sources.hdf5.stored import Derived, Flat, Origin, Presence, StoredDataset
+from dataprovider.sources.regions import Region
+from dataprovider.sources.source import TEXT, FieldInfo
+from dataprovider.sources.stored import Access, Columns, Reach, StoredArray, StoredLayout, Term, View, mask_of
 
 _WIDE_ROW = 16 * KIB  # from here on, decoding a row takes longer than the calls that lead to it
 SMALL_CONSTANT = 4 * KIB  # each cache block may hold a copy of it; a larger one is kept once by each reader
@@ -35,7 +37,8 @@ class Extent(NamedTuple):
         return tuple(most - own for most, own in zip(self.lengths, found.lengths, strict=False)) or (0,)
 
     def cuts_boxes(self, found: FoundField) -> bool:
-        return self.on_grid and bool(found.terms and found.axes) and not found.info.varies
+        has_boxes = bool(found.real.terms) or found.is_absent
+        return self.on_grid and has_boxes and bool(found.axes) and not found.info.varies
 
 
 class _Use(NamedTuple):
@@ -51,6 +54,7 @@ class StoredArrays:
         self.layout, self._extent = StoredLayout({}, {}), extent
         self.origins: dict[str, Origin] = {}
         self.extents: dict[str, bytes] = {}
+        self._stamps = stamps
         self._files = {stamp: number for number, stamp in enumerate(stamps)}
         self._names: dict[tuple[Any, ...], str] = {}
         self._uses: dict[str, list[_Use]] = {}
@@ -64,6 +68,8 @@ class StoredArrays:
         return self._names.setdefault(key, str(len(self._names)))
 
     def _terms(self, output: str, found: FoundField) -> tuple[Term, ...]:
+        if found.stand_in:
+            return (Term(self._add_derived(output, found, found.stand_in)),)
         if found.constant is not None:
             name, constant = self._name(output), found.constant
             self.origins[name] = Origin(constant=constant)
@@ -77,13 +83,37 @@ class StoredArrays:
             return (Term(name),)
         terms = []
         for term in found.terms:
-            stored, axes = term.stored, _axes_in(term, found)
+            stored, axes = term.stored, found.axes_in(term)
             conversion = term.packing, term.categories is not None, term.text, term.mask is not None, term.member
             name = self._name(id(term.examined), stored.dtype, axes, term.dtype, *conversion)
             columns = columns_of(term.plain_field, term.dtype, stored.row_shape(*axes))
             self._uses.setdefault(name, []).append(_Use(found, term, columns))
             terms.append(Term(name, columns))
         return tuple(terms)
+
+    def _add_derived(self, output: str, found: FoundField, stand_in: StandIn) -> str:
+        """Add the one stored array of a field whose default stands in somewhere, and return its name."""
+        derived = Derived(f"{self._stamps[0].path}: {output!r}", None, {}, {}, found.field.default, stand_in.holes)
+        if stand_in.real:
+            inner = StoredArrays({"": stand_in.real}, self._stamps, self._extent)
+            derived.view = inner.layout.views[""]
+            derived.arrays = inner.layout.arrays
+            derived.origins = inner.origins
+        if stand_in.places is not None:
+            derived.places = stand_in.places
+            derived.width = found.row[-1]
+
+        is_constant = found.field.attribute is not None or self._extent.repeats(found)
+        like = StoredArray(
+            found.info.dtype, (), "fixed", "direct", constant=is_constant, short=self._extent.short(found)
+        )
+        if self._extent.cuts_boxes(found):
+            like = replace(like, rows="grid", axes=found.axes)
+        array = derived_array(found.info, found.row, like, on_grid=self._extent.on_grid, has_data=not found.is_absent)
+        name = self._name(output)
+        self.layout.arrays[name] = array
+        self.origins[name] = Origin(axes=array.axes, derived=derived)
+        return name
 
     def _varying_array(self, found: FoundField, origin: Origin) -> StoredArray:
         # `H5Writer` stores ragged lists of text as JSON, which is parsed row by row.
@@ -101,7 +131,7 @@ class StoredArrays:
 
     def _add_fixed(self, name: str, uses: list[_Use]) -> None:
         found, term, _ = uses[0]
-        axes, kept = _axes_in(term, found), _union([use.columns for use in uses])
+        axes, kept = found.axes_in(term), _union([use.columns for use in uses])
         if term.member:
             stored, _ = _readable(term, (term.member,))
         else:
@@ -124,7 +154,13 @@ class StoredArrays:
         )
         is_converted = term.is_converted
         array = StoredArray(term.dtype if is_converted else stored.dtype, shape, "fixed", "direct", kept, repeated)
-        array = replace(array, access=self._access(name, origin, is_converted), short=self._extent.short(found))
+        origin.unrounded = tuple(
+            array.among_kept(columns)
+            for use in uses
+            for columns in rounded_columns(use.found.field, term.dtype, use.columns, use.found.info.dtype)
+        )
+        needs_a_look = is_converted or bool(origin.unrounded)
+        array = replace(array, access=self._access(name, origin, needs_a_look), short=self._extent.short(found))
         array = replace(array, computed=term.packing is not None)
         if boxes:
             array = replace(array, rows="grid", axes=axes)
@@ -132,8 +168,8 @@ class StoredArrays:
             array = replace(array, shape=(-1,) * len(shape), rows="by part")
         self.layout.arrays[name] = array
 
-    def _access(self, name: str, origin: Origin, is_converted: bool) -> Access:
-        """It also notes the extents of an array that is in place."""
+    def _access(self, name: str, origin: Origin, needs_a_look: bool) -> Access:
+        """It also notes the extents of an array that is in place: one whose values need not be converted or checked."""
         stored, axis = origin.dataset, origin.axis
         assert stored is not None
         if not stored.nbytes:
@@ -143,7 +179,7 @@ class StoredArrays:
         by_rows = axis == 0 and not origin.axes
         extents = addresses.extents_of(stored, self._files) if origin.axes or not axis else None
         is_whole = extents is not None and (by_rows or len(extents) == 1)
-        if extents is not None and is_whole and not is_converted:
+        if extents is not None and is_whole and not needs_a_look:
             self.extents[name] = extents.astype(np.int64).tobytes()
             return "in place"
         if origin.repeated:
@@ -174,9 +210,46 @@ class StoredArrays:
             self.layout.views[f"{output}_mask"] = mask_of(view)
 
 
-def mask_of(view: View) -> View:
-    axes = view.window_axes and tuple(map(sorted(view.window_axes).index, view.window_axes))
-    return replace(view, terms=(), dtype=np.dtype(bool), shape=(), stacked=False, window_axes=axes)
+def derived_array(
+    info: FieldInfo, row: tuple[int, ...], like: StoredArray, *, on_grid: bool, has_data: bool = True
+) -> StoredArray:
+    """Describe the stored array of a `Derived`.
+
+    Args:
+        row: The shape that one stored row is delivered in.
+        like: Tells whether the array is constant, how short it is, and how many axes it has on a grid.
+    """
+    array = StoredArray(info.dtype, row, "fixed", "by block", constant=like.constant, short=like.short, computed=True)
+    if info.varies:
+        dtype = TEXT if info.dtype.kind in "US" else info.dtype
+        return replace(array, dtype=dtype, rows="varying", access="direct", computed=False)
+    if like.rows == "grid":
+        return replace(array, rows="grid", axes=tuple(range(len(like.axes))))
+    if not has_data:
+        return replace(array, access="by part")
+    if array.nbytes > SMALL_CONSTANT if like.constant else on_grid:
+        return replace(array, access="direct")
+    return array
+
+
+def add_presence(
+    layout: StoredLayout, origins: dict[str, Origin], output: str, field: Field, stored_rows: Region, on_grid: bool
+) -> None:
+    """Add the field `<output>_present`, given the stored rows of `field` that are not all stand-in."""
+    name = f"{output}_present"
+    samples = stored_rows.reached_from(field.reaches)
+    array = StoredArray(np.dtype(bool), (), "fixed", "by part")
+    view = View((Term(name),), array.dtype, ())
+    if samples.is_uniform:
+        array = replace(array, constant=True)
+        samples = Region.uniform(not samples.is_empty)
+    elif on_grid:
+        rank = len(field.reaches)
+        array = replace(array, rows="grid", access="by block", axes=tuple(range(rank)), short=(0,) * rank)
+        view = replace(view, reaches=(Reach(),) * rank, short=array.short, window_axes=())
+    layout.arrays[name] = array
+    layout.views[name] = view
+    origins[name] = Origin(presence=Presence(stored_rows, samples))
 
 
 def varying_origin(found: FoundField) -> Origin:
@@ -195,12 +268,6 @@ def varying_origin(found: FoundField) -> Origin:
     raw = term.examined.raw
     origin = Origin(term.stored, found.axis, member=member, row_shape=found.row_shape, element=element, references=raw)
     return replace(origin, mask=term.mask)
-
-
-def _axes_in(term: FoundTerm, found: FoundField) -> tuple[int, ...]:
-    """Stacked datasets may differ in their number of axes, and so in what a negative axis means."""
-    given = term.field.sample_axis
-    return (given % len(term.examined.stored.shape),) if isinstance(given, int) else found.axes
 
 
 def _readable(

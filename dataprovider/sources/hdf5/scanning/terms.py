@@ -18,6 +18,7 @@ from dataprovider.sources.hdf5.scanning import categories, cells, cf, frames, na
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
 from dataprovider.sources.hdf5.stored import StoredDataset, TextCoding
 from dataprovider.sources.packing import Packing, as_unsigned, is_unsigned
+from dataprovider.sources.stand_ins import LackingError
 
 
 class FoundTerm(Struct):
@@ -196,7 +197,8 @@ def places_of(where: str, field: Field, every: Sequence[str]) -> int | tuple[int
     wanted = list(map(str, field.columns if isinstance(field.columns, tuple) else [field.columns]))
     if missing := [name for name in wanted if name not in places]:
         more = f", nor {len(missing) - 1:,} more of those asked for" if len(missing) > 1 else ""
-        raise ConfigError(f"{where} has no column {missing[0]!r}{more}. {nearest(missing[0], every)}")
+        message = f"{where} has no column {missing[0]!r}{more}. {nearest(missing[0], every)}"
+        raise LackingError.of_columns(message, missing)
     if twice := [name for name in wanted if len(places[name]) > 1]:
         raise combined([DataError(f"{where} has several columns named {name!r}. Give its index.") for name in twice])
     found = tuple(places[name][0] for name in wanted)

@@ -41,10 +41,10 @@ def grid_of(
     for name, array in layout.arrays.items():
         if array.rows == "grid":
             views = [view for view in layout.views.values() if any(term.array == name for term in view.terms)]
-            chunks = next(origins[name].datasets()).chunks
+            spans = _chunk_spans(origins[name], len(array.axes))
             axes = tuple(
-                (min(own.offset for own in reaches), max(own.last for own in reaches), chunks[axis] if chunks else 1)
-                for axis, *reaches in zip(array.axes, *(view.reaches for view in views), strict=True)
+                (min(own.offset for own in reaches), max(own.last for own in reaches), span)
+                for span, *reaches in zip(spans, *(view.reaches for view in views), strict=True)
             )
             dtype, row = array.kept_row
             arrays.append(_Array(_counted_itemsize(origins[name], dtype) * math.prod(row), axes))
@@ -64,6 +64,14 @@ def _reaches(layout: StoredLayout, n_axes: int) -> tuple[tuple[int, int], ...]:
         for axis, reach in enumerate(view.reaches):
             reached[axis] += [reach.offset, reach.last]
     return tuple((min(rows), max(rows)) for rows in reached)
+
+
+def _chunk_spans(origin: Origin, rank: int) -> list[int]:
+    """Return the length of a chunk along each sample axis, in the first dataset of a stored array."""
+    leaf = next(origin.leaves(), None)
+    if leaf is None or leaf.dataset is None or leaf.dataset.chunks is None:
+        return [1] * rank
+    return [leaf.dataset.chunks[axis] for axis in leaf.axes]
 
 
 def _counted_itemsize(origin: Origin, dtype: np.dtype[Any]) -> int:

@@ -143,7 +143,8 @@ def _notes(dataset: Any, examined: storage.Examined) -> Iterator[str]:
         yield "It is packed with scale_factor or add_offset, and comes unpacked unless a Field has unpack=False."
     if unwritten := _unwritten_share(dataset, examined.stored):
         rows = f"about {round(unwritten * examined.stored.shape[0]):,} of its {examined.stored.shape[0]:,} rows"
-        yield f"{unwritten:.1%} of it, {rows}, was never written, and comes as fill values. Filter such rows out."
+        fate = "comes as its fill value" if examined.written is None else "needs a filter, or a Field with default="
+        yield f"{unwritten:.1%} of it, {rows}, was never written, and {fate}."
 
 
 def _unwritten_share(dataset: Any, stored: StoredDataset) -> float:

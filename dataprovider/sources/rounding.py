@@ -1,0 +1,35 @@
+"""64-bit integers that share a field with floats. float64 is their common type, but it holds only 53 bits."""
+
+from typing import Any
+
+import numpy as np
+
+from dataprovider.array_types import Array
+from dataprovider.errors import DataError
+
+_LARGEST_SAFE = 2**53  # float64 holds every integer up to here
+
+
+class RoundingError(DataError):
+    """A value would be rounded, although nobody asked for a cast."""
+
+
+def may_round(stored: np.dtype[Any], delivered: np.dtype[Any]) -> bool:
+    """Whether `delivered`, which is the common type of `stored` and others, cannot hold all of its values."""
+    is_long_integer = stored.kind in "iu" and stored.itemsize == 8
+    return is_long_integer and delivered in (np.float64, np.complex128)
+
+
+def refuse_rounding(where: str, integers: Array) -> None:
+    """Raise if float64 cannot hold one of these integers exactly."""
+    if not integers.size or -_LARGEST_SAFE <= integers.min() <= integers.max() <= _LARGEST_SAFE:
+        return
+    with np.errstate(invalid="ignore"):
+        as_floats = integers.astype(np.float64)
+        is_rounded = as_floats.astype(integers.dtype) != integers
+    is_rounded |= as_floats == float(np.iinfo(integers.dtype).max)  # that float is one more than the type holds
+    if is_rounded.any():
+        raise RoundingError(
+            f"{where} has the value {integers[is_rounded][0]}, which would be rounded in float64, the common type of "
+            "its field. Give it a field of its own, or choose a type with Field(dtype=...)."
+        )
