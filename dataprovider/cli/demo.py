@@ -30,7 +30,10 @@ def demo(epochs: int) -> None:
             return [H5Source(path, "x", class_name=name, split=split) for name, path in paths.items()]
 
         weights, bias = np.zeros((_FEATURES, len(_ROWS)), np.float32), np.zeros(len(_ROWS), np.float32)
-        with DataProvider(sources((0, 0.9)), batch_size=1024, class_weights="balanced", make_one_hot=True) as train:
+        train = DataProvider(
+            sources((0, 0.9)), batch_size=1024, class_weights="balanced", make_one_hot=True, world_size=1
+        )
+        with train:
             rows, started = 0, time.perf_counter()
             with tqdm(total=epochs * len(train), desc="Training on balanced batches", unit=" batches") as bar:
                 for _ in range(epochs):
@@ -43,7 +46,8 @@ def demo(epochs: int) -> None:
                         rows += len(x)
                         bar.update()
             seconds = time.perf_counter() - started
-        with DataProvider(sources((0.9, 1)), batch_size=4096, shuffle=False, make_class_index=True) as held_out:
+        held_out = DataProvider(sources((0.9, 1)), batch_size=4096, shuffle=False, make_class_index=True, world_size=1)
+        with held_out:
             right = sum(int(((x @ weights + bias).argmax(axis=1) == truth).sum()) for x, truth in held_out)
             click.echo(f"Accuracy on {held_out.n_rows:,} held-out rows: {right / held_out.n_rows:.1%}")
         click.echo(f"Speed, training included: {rows / seconds:,.0f} rows a second")

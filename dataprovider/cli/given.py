@@ -1,5 +1,6 @@
 """The argument FILE_OR_CONFIG."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,22 @@ from dataprovider.text import printable
 def provider_for(
     file_or_config: str, fields: Sequence[str] = (), batch_size: int | None = None, **overrides: Any
 ) -> DataProvider:
-    """From a TOML config, or else from `fields` of HDF5 files, or else from what those suggest."""
+    """Make a provider from a TOML config, or else from `fields` of HDF5 files, or else from what those suggest.
+
+    It gets every row also under a launcher, unless a config asks for a shard.
+    """
     from dataprovider.sources.hdf5.tools import inspection, suggestion
 
     if Path(file_or_config).suffix.lower() == ".toml":
         if fields:
             raise click.UsageError("--field is for HDF5 files. A config names its own fields.")
-        return DataProvider.from_config(
-            file_or_config, **({"batch_size": batch_size} if batch_size else {}) | overrides
-        )
+        if batch_size:
+            overrides["batch_size"] = batch_size
+        provider = DataProvider.from_config(file_or_config, **overrides)
+        if provider._recipe.shard is None:
+            provider._recipe = dataclasses.replace(provider._recipe, shard=(0, 1))
+        return provider
+    overrides["world_size"] = 1
     if fields:
         return DataProvider(H5Source(file_or_config, fields), batch_size=batch_size or 256, **overrides)
     found = suggestion.suggest(inspection.expand([file_or_config]))
