@@ -61,10 +61,12 @@ WAYS = {
     "virtual": (virtual, {}),
 }
 READ = """
-    import json, resource, sys
+    import faulthandler, json, resource, signal, sys
     import dataprovider as dp
 
-    resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+    faulthandler.register(signal.SIGXCPU, chain=True)  # it shows where the loop is
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CPU, (15, 20))
     for path, field in json.loads(sys.argv[1]):
         try:
             list(dp.DataProvider(dp.H5Source(path, dp.Field("x", **field)), batch_size=60, n_readers=0))

@@ -17,7 +17,9 @@ from typing import Any
 
 import h5py
 
+from dataprovider.errors import DataError
 from dataprovider.sizes import KIB
+from dataprovider.sources.hdf5.problems import explain
 from dataprovider.sources.hdf5.reading.heap import HEADER_BYTES, SIGNATURE
 
 _OBJECT_HEADER = struct.Struct("<H6xQ")  # the index and the size; a collection's header has its size in the same place
@@ -47,7 +49,11 @@ def read_attribute(node: Any, name: str) -> Any:
 def dimension_scales(dataset: Any) -> Any:
     """Return `dataset.dims`, whose links to the scales lie in the heap."""
     if "DIMENSION_LIST" in dataset.attrs:
-        read_attribute(dataset, "DIMENSION_LIST")
+        try:
+            read_attribute(dataset, "DIMENSION_LIST")
+        except OSError as error:  # Callers pass over links that lead nowhere, but must not pass over this.
+            where = f"{dataset.file.filename}: {dataset.name!r}"
+            raise DataError(f"{where} has dimensions that cannot be read: {explain(error)}") from None
     return dataset.dims
 
 

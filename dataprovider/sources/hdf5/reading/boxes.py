@@ -116,9 +116,7 @@ def _read_through_h5py(files: OpenFiles, stored: StoredDataset, box: Box, out: A
 def _read_few_chunks_a_call(files: OpenFiles, stored: StoredDataset, box: Box, out: Array) -> None:
     counts = [-(-len(axis) // length) for axis, length in zip(box, stored.chunks or (), strict=False)]
     if stored.chunks is None or math.prod(counts) <= _MAX_CHUNKS_A_CALL:
-        dataset = dataset_of(files, stored)
-        if stored.dtype.hasobject:
-            dataset = guarded(dataset)
+        dataset = guarded(dataset_of(files, stored))
         outer = box[: stored.rank]
         inner: Any = (..., *_slices(box[stored.rank :]))
         if stored.alias:
