@@ -141,3 +141,22 @@ def test_like_groups_are_summed_up(tmp_path):
     }
     lines = cli("inspect", write(tmp_path / "a.h5", **datasets)).stdout.splitlines()
     assert len(lines) == 22 and re.match(r"s\*/x \(300 of them\) +\(\*, 3\) +float64", lines[-2])
+
+
+def test_a_dataset_that_was_never_written_is_left_out(tmp_path, suggested):
+    with h5py.File(write(tmp_path / "a.h5", x=np.ones(8)), "a") as file:
+        file.create_dataset("later", (8, 100), "f4")
+    text, batch = suggested(tmp_path / "a.h5")
+    assert list(batch.keys()) == ["x"] and "Left out: later" in text
+
+
+def test_rows_that_were_never_written_are_a_choice(tmp_path, suggested):
+    with h5py.File(write(tmp_path / "a.h5", y=np.arange(4)), "a") as file:
+        for name, dtype in {"x": "f4", "n": "i2", "word": "S1"}.items():
+            file.create_dataset(name, (4,), dtype, chunks=(2,))[:2] = np.ones(2, dtype)
+    text, batch = suggested(tmp_path / "a.h5")
+    assert batch is None and "Some rows of n, word, x were never written" in text
+    (tmp_path / "c.toml").write_text(text[text.index("# A sample") :])
+    (batch,) = dp.DataProvider.from_config(tmp_path / "c.toml", shuffle=False, n_readers=0)
+    assert np.array_equal(batch.x, [1, 1, np.nan, np.nan], equal_nan=True) and batch.word.tolist() == ["1", "1", "", ""]
+    assert batch.n_present.tolist() == [True, True, False, False] and "y_present" not in batch

@@ -122,6 +122,38 @@ def test_a_coordinate_that_ends_early(tmp_path):
     np.testing.assert_array_equal(everything(dp.H5Source(path, ["step", "v"])).step, read(path, "step"))
 
 
+def test_integers_that_end_early(tmp_path):
+    path = ending_early(tmp_path / "a.nc", 2, dtype="i2", fill_value=-9)
+    first = dp.Field("v", columns=0)
+    assert everything(dp.H5Source(path, first)).v.tolist() == [0, 1, -9, -9, -9, -9]
+    with pytest.warns(UserWarning, match="4 rows"):
+        assert everything(dp.H5Source(path, "whole", label=first)).whole.tolist() == [0, 1]
+
+    path = ending_early(tmp_path / "b.nc", 2, dtype="i2")
+    with pytest.raises(dp.DataError, match="default="):
+        everything(dp.H5Source(path, first))
+    batch = everything(dp.H5Source(path, dp.Field("v", columns=0, default=7)))
+    assert batch.v.tolist() == [0, 1, 7, 7, 7, 7] and batch.v_present.tolist() == [True] * 2 + [False] * 4
+
+
+@pytest.mark.parametrize("n_written", [0, 2])
+def test_unpacking_marks_the_end_of_plain_integers(tmp_path, n_written):
+    path = ending_early(tmp_path / "a.nc", n_written, dtype="i4")
+    np.testing.assert_array_equal(everything(dp.H5Source(path, dp.Field("v", unpack=True))).v, read(path, "v"))
+    with pytest.raises(dp.DataError, match="default="):
+        everything(dp.H5Source(path, dp.Field("across", sample_axis=1)))
+    output = CliRunner().invoke(main, ["inspect", str(path)]).output
+    assert f"v: It was written only up to the shape ({n_written}, 2). The rest needs a filter" in output
+
+
+def test_integers_that_netcdf_filled_in_are_no_data(tmp_path):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("row", 4)
+        file.createVariable("n", "i4", ("row",), chunksizes=(2,))[:2] = [5, 6]
+    with pytest.raises(dp.DataError, match="from row 2 on"):
+        everything(dp.H5Source(path, "n"))
+
+
 def test_text_that_ends_early_is_refused(tmp_path):
     with netCDF4.Dataset(ending_early(tmp_path / "a.nc", 6), "a") as file:
         file.createVariable("word", str, ("time",))[0] = "a"

@@ -169,6 +169,8 @@ def _holes(found: FoundField) -> Iterator[tuple[str, Hole]]:
     if found.bounds:
         yield from _holes_of_cut_rows(found)
     for slot, term in enumerate(found.terms):
+        if term.packing and term.examined.has_netcdf_fill:
+            continue
         axes = found.axes_in(term)
         rows = _unwritten(term.examined, axes, _picked_columns(term, axes))
         if not rows.is_empty:

@@ -14,12 +14,13 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError
 from dataprovider.sources.hdf5.heap_guard import dimension_scales
 from dataprovider.sources.hdf5.open_files import OpenFiles, child, find
 from dataprovider.sources.hdf5.scanning import names
 from dataprovider.sources.hdf5.stored import StoredDataset
-from dataprovider.sources.packing import DEFAULT_FILL_VALUES
+from dataprovider.sources.packing import DEFAULT_FILL_VALUES, SCALING_ATTRIBUTES
 
 RENAMED_PREFIX = "_nc4_non_coord_"
 _STUB_NAME = "This is a netCDF dimension but not a netCDF variable"
@@ -115,3 +116,25 @@ def _fill_value_of(dataset: Any) -> Any:
     if "_FillValue" in dataset.attrs:
         return np.ravel(dataset.attrs["_FillValue"])[0]
     return DEFAULT_FILL_VALUES.get(dataset.dtype.str[1:], dataset.fillvalue)
+
+
+def fills_with_default_integer(stored: StoredDataset, dataset: Any) -> bool:
+    """Return whether netCDF chose what a variable of plain integers holds where it was never written.
+
+    That number, such as -32767, would be taken for data. Floats and packed integers come as NaN there.
+    """
+    if stored.dtype.kind not in "iu" or "DIMENSION_LIST" not in dataset.attrs:
+        return False
+    if any(name in dataset.attrs for name in ("_FillValue", *SCALING_ATTRIBUTES)):
+        return False
+    return stored.written_shape is not None or bool(dataset.fillvalue == DEFAULT_FILL_VALUES.get(stored.dtype.str[1:]))
+
+
+def cut_to_extent(stored: StoredDataset, boxes: Rows | None) -> Rows:
+    """Return the written chunks of a short variable, as in `written`, without what lies past its end."""
+    extent = np.array(stored.written_shape)
+    if boxes is None:
+        boxes = np.array([[np.zeros_like(extent), extent]])
+    boxes = np.minimum(boxes, extent)
+    is_not_empty = (boxes[:, 0] < boxes[:, 1]).all(axis=1)
+    return np.compress(is_not_empty, boxes, axis=0)

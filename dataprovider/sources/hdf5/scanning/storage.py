@@ -44,6 +44,7 @@ class Examined(Struct):
     raw: StoredDataset | None = None  # of a type that varies in length; see `raw_records`
     absent: list[str] = []  # as in `Part`
     written: Boxes | None = None  # None if all of it was written, or if its fill value is meant for the rest
+    has_netcdf_fill: bool = False  # the rest holds netCDF's default integer, which only unpacking marks as missing
 
 
 class Examiner:
@@ -139,10 +140,13 @@ class Examiner:
         if mappings:
             of_sources = [self.examine(*source).written for source in mappings.sources]
             return written.written_of_virtual(stored, mappings, of_sources, written.sets_fill_value(plist))
-        if written.sets_fill_value(plist):
+        found.has_netcdf_fill = dimensions.fills_with_default_integer(stored, dataset)
+        if written.sets_fill_value(plist) and not found.has_netcdf_fill:
             return None
-        if stored.written_shape is not None:  # netCDF says what lies beyond that
-            stored = replace(stored, shape=stored.written_shape)
+        if stored.written_shape is not None:
+            within_extent = replace(stored, shape=stored.written_shape)
+            boxes = written.written_chunks(within_extent, dataset, listed=stored) if dataset.size else None
+            return dimensions.cut_to_extent(stored, boxes) if found.has_netcdf_fill else boxes
         if stored.chunks:
             return written.written_chunks(stored, dataset, listed=found.raw or stored)
         return None if dataset.id.get_storage_size() else written.nothing(stored)

@@ -91,12 +91,13 @@ def surveys_of(files: OpenFiles, places: Sequence[Place], names: Iterable[str]) 
 
 
 def _can_read(files: OpenFiles, path: str, group: str | None, name: str) -> bool:
+    """A dataset of which nothing was ever written does not count."""
     for axis in (0, None):
         try:
-            scan_part(files, path, group, Wanted(fields={"x": Field(name, sample_axis=axis)}))
+            part = scan_part(files, path, group, Wanted(fields={"x": Field(name, sample_axis=axis)}))
         except (DataProviderError, OSError, RuntimeError, KeyError, ValueError):
             continue
-        return True
+        return not any(unwritten.rows.is_uniform for unwritten in part.unwritten)
     return False
 
 

@@ -141,7 +141,10 @@ def _warnings(stored: StoredDataset) -> list[str]:
 def _notes(dataset: Any, examined: storage.Examined) -> Iterator[str]:
     if any(name in dataset.attrs for name in SCALING_ATTRIBUTES):
         yield "It is packed with scale_factor or add_offset, and comes unpacked unless a Field has unpack=False."
-    if unwritten := _unwritten_share(dataset, examined.stored):
+    if examined.stored.written_shape is not None:
+        fate = "needs a filter, or a Field with default=" if examined.has_netcdf_fill else "comes as missing values"
+        yield f"It was written only up to the shape {examined.stored.written_shape}. The rest {fate}."
+    elif unwritten := _unwritten_share(dataset, examined.stored):
         rows = f"about {round(unwritten * examined.stored.shape[0]):,} of its {examined.stored.shape[0]:,} rows"
         fate = "comes as its fill value" if examined.written is None else "needs a filter, or a Field with default="
         yield f"{unwritten:.1%} of it, {rows}, was never written, and {fate}."

@@ -1,10 +1,11 @@
 """A first config for some files. It says what it took for a sample, and does not guess where that is open."""
 
 import fnmatch
+import math
 import posixpath
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import tomli_w
@@ -19,10 +20,13 @@ from dataprovider.sources.hdf5.scanning.dimensions import RENAMED_PREFIX
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.hdf5.tools import conventions, inspection, outline, patterns
 from dataprovider.sources.hdf5.tools.choices import Choice
+from dataprovider.sources.source import Part
+from dataprovider.sources.stand_ins import Default
 from dataprovider.text import printable
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 64 * MIB  # a suggested batch is no larger than either
 _MOST_CHOICES = 4
+_DEFAULTS = {"f": math.nan, "U": "", "S": ""}  # by the kind of a field's type; 0 for any other
 
 
 @dataclass
@@ -33,6 +37,7 @@ class Suggestion:
     paths: list[str]
     batch_size: int
     left_out: list[str]
+    unwritten: list[str]  # the fields that were given a default, since some of their rows were never written
 
     @property
     def source(self) -> H5Source:
@@ -47,6 +52,11 @@ class Suggestion:
         notes = [f"A sample is {choice.sample}.", *choice.notes]
         if any(isinstance(path, Url) and path != path.secret for path in self.paths):
             notes.append("URLs are shown without their query or password. Put those back.")
+        if self.unwritten:
+            notes.append(
+                f"Some rows of {some(self.unwritten)} were never written. A default stands in for them, and the "
+                "field NAME_present is false there. To leave them out instead, set filter_function."
+            )
         if self.left_out:
             notes.append(f'Left out: {some(self.left_out, 12)}. sample_axis = "none" repeats a dataset in every row.')
         comments = "".join(f"# {line}\n" for note in notes for line in textwrap.wrap(printable(note), 110))
@@ -64,7 +74,9 @@ def suggest(given: Sequence[str]) -> Suggestion:
     for choice in choices[:16]:
         left_out = [name for name in _left_out(choice, tree) if name not in bare_dimensions]
         try:
-            found.append(Suggestion(choice, list(given), _batch_size(choice, given[0]), left_out))
+            parts = _first_parts(choice, given[0])
+            unwritten = _add_defaults(choice, given[0]) if any(part.unwritten for part in parts) else []
+            found.append(Suggestion(choice, list(given), _batch_size(choice, parts), left_out, unwritten))
         except DataProviderError as error:
             errors.append(error)
     if len(found) > 1:
@@ -73,6 +85,11 @@ def suggest(given: Sequence[str]) -> Suggestion:
         raise ConfigError(
             f"{some(paths, 1)} does not say what a sample is. Here are {shown} choices; save the one that you mean as "
             f"a .toml file, and use that.\n\n{configs}"
+        )
+    if found and found[0].unwritten:
+        raise ConfigError(
+            f"{some(paths, 1)} has rows that were never written. If they should come all the same, save this as a "
+            f".toml file, and use that.\n\n{found[0].as_toml()}"
         )
     if found:
         return found[0]
@@ -84,9 +101,25 @@ def _source(choice: Choice, paths: Sequence[str]) -> H5Source:
     return H5Source(paths, choice.fields, groups=choice.groups, stride=choice.stride)
 
 
-def _batch_size(choice: Choice, path: str) -> int:
+def _first_parts(choice: Choice, path: str) -> list[Part]:
     source = _source(choice, [path])
-    parts = [part for piece in source.divide((str(path),))[:1] for part in source.scan(piece)]
+    return [part for piece in source.divide((str(path),))[:1] for part in source.scan(piece)]
+
+
+def _add_defaults(choice: Choice, path: str) -> list[str]:
+    """Give a default to each field that has rows which were never written, and return their names."""
+    changed = []
+    for name, field in choice.fields.items():
+        for part in _first_parts(replace(choice, fields={name: field}), path):
+            if part.unwritten:
+                default = _DEFAULTS.get(part.fields[name].dtype.kind, 0)
+                choice.fields[name] = field._with(default=Default.of(default))
+                changed.append(name)
+                break
+    return changed
+
+
+def _batch_size(choice: Choice, parts: list[Part]) -> int:
     padded = {f"{name}_length": name for part in parts for name, info in part.fields.items() if info.varies}
     for name in padded.keys() & {name for part in parts for name in part.fields}:
         choice.fields[f"{name}_stored"] = choice.fields.pop(name)
@@ -114,5 +147,6 @@ def _as_table(field: Field) -> str | dict[str, Any]:
     given = {each.name: getattr(field, each.name) for each in fields(field)}
     options = {name: value for name, value in given.items() if repr(value) != repr(getattr(plain, name))}
     options |= {"dtype": field.dtype.name} if field.dtype is not None else {}
+    options |= {"default": field.default.array.tolist()} if field.default is not None else {}
     options = {name: "none" if value is None else value for name, value in options.items()}
     return {"dataset": field.dataset} | options if options else str(field.dataset)
