@@ -11,7 +11,7 @@ import pytest
 import dataprovider as dp
 from dataprovider.catalog.selection import splits_of
 from dataprovider.plan.stream import Detour, Stream
-from tests import released_states, released_streams
+from tests import corrected_states, released_states, released_streams
 from tests.plan.world import World, batches
 from tests.support import joined
 
@@ -110,3 +110,40 @@ def test_a_state_goes_on_in_its_own_order_also_once_it_is_saved_again(name, vers
 @pytest.mark.parametrize("name", released_states.CASES)
 def test_a_new_job_saves_the_pinned_state_of_version_3(name, tmp_path):
     assert released_states.record(name, tmp_path) == json.loads((STORED / "resumes-3.json").read_text())[name]
+
+
+@pytest.mark.filterwarnings("ignore:.*label")
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("a split of files in another order", "choice of rows.*chose these rows wrongly"),
+        ("a split with a stride", "choice of rows.*chose these rows wrongly"),
+        ("empty labels", "n_rows was 48 and is now 32.*chose these rows wrongly"),
+        ("labels that spell numbers", "class_index_map was None.*gave the classes other indices"),
+    ],
+)
+def test_a_state_whose_rows_or_classes_were_wrong_is_refused_by_name(name, words, tmp_path):
+    saved = json.loads((STORED / "corrected-2.json").read_text())[name]
+    with corrected_states.provider_of(name, tmp_path) as provider:
+        with pytest.raises(dp.ConfigError, match=words) as caught:
+            provider.load_state_dict(saved["state"])
+        assert "set_epoch(2)" in str(caught.value)
+        provider.set_epoch(2)
+        assert len(set(joined(provider, "x"))) == provider.n_rows
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a split by row", {}),
+        ("a split by file", {}),
+        ("numbers whose indices are not shown", {}),
+        ("labels that spell numbers", dict(class_index_map=sorted(set(corrected_states.DIGITS)))),
+    ],
+)
+def test_a_state_whose_rows_and_classes_are_the_same_goes_on(name, options, tmp_path):
+    saved = json.loads((STORED / "corrected-2.json").read_text())[name]
+    with corrected_states.provider_of(name, tmp_path, **options) as provider:
+        provider.load_state_dict(saved["state"])
+        assert [[array.tolist() for array in batch] for batch in provider] == saved["rest"]
+        provider.load_state_dict(provider.state_dict())

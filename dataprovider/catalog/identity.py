@@ -9,12 +9,16 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.plan.ranges import Joined, Runs
-from dataprovider.plan.state import CHOICE_OF_ROWS, Identity
+from dataprovider.plan.state import CHOICE_OF_ROWS, MAP_COUNTS_BY_PLACE, Identity
 
 
 def identity_of(catalog: Catalog, order_version: int) -> Identity:
     contents, fixed = catalog.at_start, catalog.fixed.parts
     rules, layout = contents.rules, contents.layout_in(order_version)
+    has_map = catalog.options.class_index_map is not None
+    shows_indices = "class_index" in catalog.extras or "one_hot" in catalog.extras
+    # Earlier releases counted the classes by place, and then saved no indices.
+    names_indices = has_map or (shows_indices and not catalog.classes.counts_by_place)
     found: Identity = {
         "shuffle": rules.shuffle,
         "drop_last": rules.drop_last,
@@ -22,12 +26,14 @@ def identity_of(catalog: Catalog, order_version: int) -> Identity:
         "wrap_examples": rules.wrap_examples,
         "epoch_size": rules.epoch_size,
         "class_weights": _digest(rules.weights) or None,
-        "class_index_map": None if catalog.options.class_index_map is None else _digest(catalog.classes.indices),
+        "class_index_map": _digest(catalog.classes.indices) if names_indices else None,
         "fields": _digest(sorted(each.name for each in contents.fields)),
         "files": len(contents.parts),
         "rows in the files": _digest([part.n_rows for part in fixed]),
         "content of the data": _digest([part.checksum for part in fixed]),
     }
+    if has_map and catalog.classes.counts_by_place:
+        found[MAP_COUNTS_BY_PLACE] = True
     if grids := [part.grid for part in fixed if part.grid]:
         found["grids"] = _digest([(grid.firsts, grid.strides, grid.counts, grid.tile) for grid in grids])
     if catalog.live:

@@ -20,6 +20,7 @@ from dataprovider.plan.weighted import schedule_of
 VERSION = 3
 
 CHOICE_OF_ROWS = "choice of rows (split, label, filter_function)"
+MAP_COUNTS_BY_PLACE = "class_index_map numbers the classes as earlier releases did"
 
 _MAX_DETOUR_BYTES = 3600  # so that a stream fits in a message
 _ORDER_KEYS = (
@@ -140,21 +141,33 @@ class _Texts(Struct):
 def check(state: State, identity: Identity, seed: int) -> None:
     """Raise unless the state is of this data in this order."""
     entries: Identity = {"seed": seed, **identity}
-    if state.version < 3 and "grids" not in state.order:
+    counts_by_place = entries.pop(MAP_COUNTS_BY_PLACE, False)
+    had_no_map = state.order.get("class_index_map") is None
+    is_older = state.version < 3
+    if is_older and had_no_map and counts_by_place:
+        del entries["class_index_map"]
+    if is_older and "grids" not in state.order:
         entries.pop("grids", None)  # a checkpoint library has loaded only the keys that a state has today
+
     changed = [name for name, value in entries.items() if state.order.get(name) != value]
     if not changed:
         return
-    differences = "; ".join(f"{name} was {state.order.get(name)!r} and is now {entries[name]!r}" for name in changed)
-    message = f"The state was saved with other data or another order: {differences}."
-    if state.version < 3 and CHOICE_OF_ROWS in changed:
-        message += (
-            " If you have changed nothing, an earlier release chose these rows wrongly (in a split, by their labels, "
-            "or over a gap in time), and the state cannot go on."
+    differences = [f"{name} was {state.order.get(name)!r} and is now {entries[name]!r}" for name in changed]
+    sentences = [
+        f"The state was saved with other data or another order: {'; '.join(differences)}.",
+        f"Restore those to resume, or call set_epoch({state.epoch}) to start that epoch afresh.",
+    ]
+    if is_older and CHOICE_OF_ROWS in changed:
+        sentences.append(
+            "If you have changed nothing, the release that saved it chose these rows wrongly (in a split, by their "
+            "labels, or over a gap in time), and set_epoch is the way on."
         )
-    raise ConfigError(
-        f"{message} Restore those to resume, or call set_epoch({state.epoch}) to start that epoch afresh."
-    )
+    if is_older and had_no_map and "class_index_map" in changed:
+        sentences.append(
+            "If you have changed nothing, the release that saved it gave the classes other indices: text labels in "
+            "sorted order, and class names in order of first mention. List them so in class_index_map to keep those."
+        )
+    raise ConfigError(" ".join(sentences))
 
 
 def resume(state: State, rules: Rules, consumer: Stream) -> tuple[Stream, int, int]:
