@@ -247,6 +247,17 @@ def test_many_groups_of_which_some_lack_a_dataset(tmp_path):
     assert np.array_equal(batch.w, np.where(batch.w_present[:, None], batch.n[:, None], [-1, -2]))
 
 
+def test_the_scan_cache_keeps_what_each_part_lacks(tmp_path, monkeypatch):
+    datasets = {f"g{number}/n": [number] for number in range(120)}
+    with h5py.File(write(tmp_path / "1.h5", **datasets), "a") as file:
+        file["g/n"] = [0, 0]
+        file.create_dataset("g/w", (2,), "i1", chunks=(1,))[0] = 1
+    source = dp.H5Source(tmp_path, ["n", dp.Field("w", default=3)], groups="g*")
+    first = everything(source)
+    monkeypatch.setattr(lookalikes, "scan_part", None)
+    assert frozen([everything(source)]) == frozen([first]) and first.w.sum() == 1 + 3 * 121
+
+
 def test_a_source_takes_the_type_from_another(tmp_path):
     paths = write(tmp_path / "1.h5", n=[0]), write(tmp_path / "2.h5", n=[1], w=np.ones((1, 2), "f2"))
     batch = everything([dp.H5Source(path, ["n", dp.Field("w", default=0)]) for path in paths])

@@ -161,3 +161,33 @@ def test_a_series_without_any_unbroken_window_says_why(tmp_path):
     timed(tmp_path / "2.nc", [2, 3], calendar="360_day")
     with pytest.raises(dp.DataError, match="cannot be compared"):
         windows(tmp_path, 3)
+
+
+def test_a_gap_on_a_later_sample_axis_is_refused_with_its_cure(tmp_path):
+    timed(tmp_path / "a.nc", [0, 1, 2, 5, 6])
+    with pytest.raises(dp.DataError, match=r"before row 3.*first in sample_axis"):
+        everything(dp.H5Source(tmp_path, dp.Field("x", sample_axis=(1, 0), window=(None, 2))))
+    assert len(everything(dp.H5Source(tmp_path, dp.Field("x", sample_axis=(0, 1), window=(2, None)))).x) == 9
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_times_in_an_auxiliary_coordinate(tmp_path, web, remote):
+    xarray = pytest.importorskip("xarray")
+    for day in (1, 2, 4):
+        times = np.datetime64(f"2020-01-0{day}", "ns") + np.array([0, 12], "m8[h]")
+        xarray.Dataset({"x": ("step", [day, day])}, {"valid": ("step", times)}).to_netcdf(tmp_path / f"{day}.nc")
+    paths = [f"{web.url if remote else tmp_path}/{day}.nc" for day in (1, 2, 4)]
+    batch = everything(dp.H5Source(paths, dp.Field("x", window=2), concatenate=True))
+    assert batch.x.tolist() == [[1, 1], [1, 2], [2, 2], [4, 4]]
+
+
+def test_a_netcdf_variable_that_ends_early_leaves_no_gap(tmp_path):
+    netCDF4 = pytest.importorskip("netCDF4")
+    for day, n_written in enumerate([1, 3]):
+        with netCDF4.Dataset(tmp_path / f"{day}.nc", "w") as file:
+            file.createDimension("time", None)
+            file.createVariable("time", "i4", "time")[:] = 3 * day + np.arange(3)
+            file["time"].units = HOURS
+            file.createVariable("x", "f4", "time")[:n_written] = np.ones(n_written)
+    batch = everything(dp.H5Source(tmp_path, dp.Field("x", window=2), concatenate=True))
+    assert np.isnan(batch.x).sum(axis=1).tolist() == [1, 2, 1, 0, 0]

@@ -9,6 +9,7 @@ import numpy as np
 from dataprovider.sources import clocks, packing, times
 from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.heap_guard import dimension_scales
+from dataprovider.sources.hdf5.open_files import child
 from dataprovider.sources.hdf5.scanning import names
 
 
@@ -38,18 +39,20 @@ def time_units_of(subject: str, dataset: Any) -> times.TimeUnits | None:
     return times.units_of(subject, _text(variable, "units"), _text(variable, "calendar"))
 
 
-def times_along(dataset: Any, axis: int) -> tuple[times.Times, tuple[int, ...]] | None:
+def times_along(dataset: Any, axis: int, n_rows: int) -> tuple[times.Times, tuple[int, ...]] | None:
     """Look at the time coordinate of one axis of a dataset, if it has one. The result is that of `times.look_at`."""
     for coordinate in _coordinates(dataset, axis):
         clock = clocks.clock_of(_text(coordinate, "units"), _text(coordinate, "calendar"))
         if clock is None or coordinate.dtype.kind not in "iuf" or coordinate.ndim != 1 or not coordinate.size:
             continue
-        numbers = coordinate[: dataset.shape[axis]]
+        numbers = coordinate[:n_rows]
         where = f"{coordinate.file.filename}: {coordinate.name!r}"
         if how := packing_of(where, Field(coordinate.name), coordinate, packing_attributes(coordinate)):
             unpacked = np.empty(len(numbers))
             how.unpack(numbers, unpacked)
             numbers = unpacked
+        if len(numbers) < n_rows:  # the last times were never written
+            numbers = np.append(numbers, np.full(n_rows - len(numbers), np.nan))
         return times.look_at(clock, numbers)
     return None
 
@@ -73,6 +76,17 @@ def _coordinates(dataset: Any, axis: int) -> Iterator[Any]:
         except (RuntimeError, OSError, KeyError, ValueError):
             return  # a dataset that was copied without its coordinates still refers to them
         yield from scales
+        yield from _auxiliary_coordinates(dataset, scales)
+
+
+def _auxiliary_coordinates(dataset: Any, scales: list[Any]) -> Iterator[Any]:
+    """Yield those of the variables in the attribute `coordinates` that run along this one dimension."""
+    for name in (_text(dataset, "coordinates") or "").split():
+        variable = child(dataset.parent, name)
+        if not isinstance(variable, h5py.Dataset) or variable.ndim != 1 or variable.is_scale:
+            continue
+        if any(h5py.h5ds.is_attached(variable.id, scale.id, 0) for scale in scales):
+            yield variable
 
 
 def _bounded_by(dataset: Any) -> Any:

@@ -36,7 +36,7 @@ from dataprovider.sources.regions import Region
 from dataprovider.sources.rounding import RoundingError
 from dataprovider.sources.source import FieldInfo, Part
 from dataprovider.sources.stored import Storage, View, mask_of
-from dataprovider.sources.times import TimeUnits
+from dataprovider.sources.times import Times, TimeUnits
 
 # A file that holds next to nothing is believed up to here.
 _MAX_SPARSE_ROWS, _MAX_SPARSE_BYTES, _MAX_SPARSE_LABELS = 1 << 32, 4 * TIB, 1 << 27
@@ -135,8 +135,7 @@ def scan_part(
         part.meanings |= meanings.of_split_keys(found[wanted.split_by].real)
     part.open_types = {output: each.open_type for output, each in outputs.items() if each.open_type}
     part.time_units = _time_units(subjects)
-    if part.reach != (0, 0):
-        _add_times(part, list(outputs.values()))
+    _add_times(part, list(outputs.values()))
     return part
 
 
@@ -166,12 +165,27 @@ def _time_units(subjects: Mapping[str, FoundField]) -> tuple[TimeUnits, ...]:
 
 
 def _add_times(part: Part, fields: list[FoundField]) -> None:
-    """Note the times along the first sample axis, from the first dataset that has a time coordinate there."""
+    """Note the times of the stored rows, if samples reach along them, and so might cross a gap."""
+    if part.reach != (0, 0) and (times := _times_along(0, fields)):
+        part.times, part.gaps = times
+    moving_axes = {axis for found in fields for axis, reach in enumerate(found.field.reaches) if reach.moves}
+    for axis in sorted(moving_axes - {0}):
+        if (times := _times_along(axis, fields)) and (gaps := times[1]):
+            raise DataError(
+                f"{part.name} has a gap in its times before row {gaps[0]:,}, and samples would cross it. List the axis "
+                "of time first in sample_axis, so that those samples are left out."
+            )
+
+
+def _times_along(sample_axis: int, fields: list[FoundField]) -> tuple[Times, tuple[int, ...]] | None:
+    """Look at the first dataset that has a time coordinate on this sample axis."""
     for found in fields:
-        for term in found.real.terms if found.axes else ():
-            if times := cf.times_along(term.dataset, found.axes[0]):
-                part.times, part.gaps = times
-                return
+        if sample_axis >= len(found.axes):
+            continue
+        for term in found.real.terms:
+            if times := cf.times_along(term.dataset, found.axes_in(term)[sample_axis], found.lengths[sample_axis]):
+                return times
+    return None
 
 
 def _refuse_unpacking_twice(fields: Iterable[FoundField]) -> None:
