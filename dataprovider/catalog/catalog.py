@@ -13,7 +13,6 @@ from dataprovider.catalog.placement.choice import place
 from dataprovider.catalog.shared_rows import refuse_rows_in_two_classes
 from dataprovider.comm.messages import Traffic
 from dataprovider.errors import ConfigError, DataError, combined, some
-from dataprovider.sources import disagreement
 from dataprovider.sources.source import LiveSource, Part, Source
 
 
@@ -67,8 +66,6 @@ class Catalog:
         clumping.refuse_beyond_memory(self._mixing_sizes, self.placement.working_bytes, options.cache_size, memory)
         self.warnings = [
             *about_labels,
-            *doubts.of_parts(found.parts),
-            *disagreement.doubts(found.parts),
             *doubts.of_order(self.at_start, self.placement, options, self.row_bytes),
         ]
 

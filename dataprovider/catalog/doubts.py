@@ -12,14 +12,6 @@ from dataprovider.sources.source import Part
 _PACK = "`dataprovider pack` with shuffle_window='all'"
 
 
-def of_parts(parts: Sequence[Part]) -> list[str]:
-    places: dict[str, list[str]] = {}
-    for part in parts:
-        for where, text in part.doubts:
-            places.setdefault(text, []).append(where)
-    return [f"{some(list(dict.fromkeys(own)), 3)}: {text}" for text, own in places.items()]
-
-
 def of_missing_labels(parts: Sequence[Part]) -> Iterator[str]:
     counts = {part.name: count for part in parts if part.labels and (count := part.labels.count_missing(part.n_rows))}
     if counts:

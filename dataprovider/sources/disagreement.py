@@ -12,17 +12,11 @@ _CURE = (
 
 
 def conflicts(parts: Sequence[Part]) -> list[DataProviderError]:
-    return [DataError(f"{text}. {kind.cure or _CURE}") for text, kind, is_safe in _differences(parts) if not is_safe]
+    return [DataError(f"{text}. {meaning.cure or _CURE}") for text, meaning in _differences(parts)]
 
 
-def doubts(parts: Sequence[Part]) -> list[str]:
-    """Only the first, since they have one cause."""
-    found = (difference for difference, _, is_safe in _differences(parts) if is_safe)
-    return [f"{first}. Check that their rows may be mixed as they are."] if (first := next(found, None)) else []
-
-
-def _differences(parts: Sequence[Part]) -> Iterator[tuple[str, Meaning, bool]]:
-    """How each kind of part differs from those before it, and whether that may be harmless."""
+def _differences(parts: Sequence[Part]) -> Iterator[tuple[str, Meaning]]:
+    """How each kind of part differs from those before it."""
     kinds: dict[str, dict[Meaning, Part]] = {}
     for part in parts:
         for subject, meaning in part.meanings.items() if part.n_rows else ():
@@ -40,14 +34,13 @@ def _differences(parts: Sequence[Part]) -> Iterator[tuple[str, Meaning, bool]]:
                 yield (
                     f"{start} {number_of[name][1]}: '{name}' is number {number} here, and {number_of[name][0]} there",
                     meaning,
-                    False,
                 )
             elif renamed:
                 (number, name), (theirs, other) = renamed[0], name_of[renamed[0][0]]
-                yield f"{start} {other}: '{name}' here is '{theirs}' there", meaning, meaning.renaming_is_safe
+                yield f"{start} {other}: '{name}' here is '{theirs}' there", meaning
             elif meaning.checksum != first.checksum:
                 beyond = f"beyond the first {len(meaning.names)}"
-                yield f"{start} {first_part.name}, {beyond}", meaning, meaning.renaming_is_safe
+                yield f"{start} {first_part.name}, {beyond}", meaning
             for number, name in meaning.names:
                 name_of.setdefault(number, (name, part.name))
                 number_of.setdefault(name, (number, part.name))

@@ -16,11 +16,10 @@ class Meaning(Struct, frozen=True, array_like=True):
     kind: str  # for a message, such as "categories"
     names: tuple[tuple[int, str], ...]
     checksum: int  # of the names that are not kept
-    renaming_is_safe: bool = False  # another name for a number is only doubtful
     cure: str = ""  # what to do about a disagreement, if not the usual
 
     @classmethod
-    def of(cls, kind: str, names: Mapping[int, str], *, of_codes: bool = False, renaming_is_safe: bool = False) -> Self:
+    def of(cls, kind: str, names: Mapping[int, str], *, of_codes: bool = False) -> Self:
         pairs = [(int(number), ascii(name)[1:-1][:200]) for number, name in sorted(names.items())]
         most = _MAX_CODES if of_codes else _MAX_COLUMNS
-        return cls(kind, tuple(pairs[:most]), zlib.crc32(repr(pairs[most:]).encode()), renaming_is_safe)
+        return cls(kind, tuple(pairs[:most]), zlib.crc32(repr(pairs[most:]).encode()))

@@ -50,16 +50,22 @@ class Packing(Struct, frozen=True, array_like=True):
     # The bytes that the order counts for a value. Saved states depend on that, so it does not follow `dtype`.
     order_itemsize: int
 
+    @property
+    def is_scaled(self) -> bool:
+        return (self.scale, self.offset) != (1, 0)
+
     def unpack(self, stored: Array, out: Array) -> None:
-        """Fill `out` with the values of `stored`. Both are flat, and `out` may have any float type."""
+        """Fill `out` with the values of `stored`. Both are flat, and `out` may have any float type.
+
+        They may be the same array, unless the values are scaled.
+        """
         if self.is_unsigned:
             stored = stored.view(as_unsigned(stored.dtype))
-        is_scaled = (self.scale, self.offset) != (1, 0)
         with np.errstate(over="ignore"):  # a fill value may be beyond the range of `out`
             for start in range(0, len(out), _VALUES_AT_A_TIME):
                 numbers = stored[start : start + _VALUES_AT_A_TIME]
                 target = out[start : start + _VALUES_AT_A_TIME]
-                if is_scaled:
+                if self.is_scaled:
                     exact = numbers.astype(np.float64)
                     exact *= self.scale
                     exact += self.offset

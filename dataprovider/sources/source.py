@@ -85,7 +85,6 @@ class Part(Struct, array_like=True, gc=False):
     labels: Labels | None = None
     storage: Storage | None = None  # of a `StoredSource`
     meanings: dict[str, Meaning] = {}  # by what a message calls the values, such as "the field 'x'"
-    doubts: tuple[tuple[str, str], ...] = ()  # warnings: where, and a cause and cure that like parts share
     group_address: tuple[str, int] | None = None  # of an HDF5 group: the same for all of its names
     absent: tuple[str, ...] = ()  # paths at which a new file would change the part
     reach: tuple[int, int] = (0, 0)  # the first and the last stored row that a sample has, counted from its start

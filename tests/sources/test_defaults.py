@@ -11,7 +11,7 @@ import dataprovider as dp
 from dataprovider.sources.hdf5.scanning import lookalikes, parts
 from dataprovider.sources.regions import Region
 from dataprovider.sources.stored import Reach
-from tests.support import everything, frozen, write
+from tests.support import everything, frozen, joined, write
 
 TEXT = h5py.string_dtype()
 NEVER = r"never written.*filter_function.*default="
@@ -170,9 +170,13 @@ def test_stand_ins_equal_a_file_that_stores_them(tmp_path, options, concatenate)
 
     def read(folder, **more):
         fields = {"x": dp.Field("x", **options, **more), "other": dp.Field("other", **options)}
-        batch = everything(dp.H5Source(tmp_path / folder, fields, concatenate=concatenate), make_file_index=True)
-        order = np.lexsort(batch.file_index.T)
-        return {name: array[order] for name, array in batch.items()}
+        source = dp.H5Source(tmp_path / folder, fields, concatenate=concatenate)
+        with dp.DataProvider(
+            source, batch_size=7, n_readers=0, shuffle_window="2KiB", make_file_index=True
+        ) as provider:
+            batches = list(provider)
+        order = np.lexsort(joined(batches, "file_index").T)
+        return {name: joined(batches, name)[order] for name in batches[0].keys()}  # noqa: SIM118
 
     given, full = read("given", default=-1), read("full")
     is_present = (full["x"] != -1).reshape(len(full["x"]), -1).any(axis=1)

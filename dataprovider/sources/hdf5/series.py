@@ -46,7 +46,7 @@ def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
         split_keys=join_labels(
             [(keys, _n_entries(part, wanted.split_by)) for part in own if (keys := part.split_keys)]
         ),
-        meanings=first.meanings,
+        meanings={subject: meaning for part in reversed(own) for subject, meaning in part.meanings.items()},
         time_units=tuple({units: None for part in own for units in part.time_units}),
         gaps=_gaps_in_time(filled),
         unwritten=tuple(

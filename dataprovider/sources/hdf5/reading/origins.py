@@ -233,6 +233,10 @@ def _converted(origin: Origin, out: Array, read: Callable[[Array], None]) -> Non
         return
     assert origin.dataset is not None
     dtype = origin.dataset.dtype
+    if origin.packing and not origin.packing.is_scaled and dtype == out.dtype:  # this spares a copy
+        read(out)
+        origin.packing.unpack(out.reshape(-1), out.reshape(-1))
+        return
     plain = np.empty(out.shape, dtype if origin.member is None else [(origin.member, dtype[origin.member])])
     read(plain)
     if origin.packing:
