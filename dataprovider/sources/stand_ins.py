@@ -124,10 +124,11 @@ class OpenType(Struct, frozen=True, array_like=True):
     """Why one part cannot tell the type of a field by itself, and what the field says about it.
 
     - unpacked: other parts may be packed so that they need wider floats.
+    - may be missing: other parts may need floats, for the NaN of a missing category or a masked number.
     - partly absent: it lacks some of the datasets or columns whose common type the field has.
     - absent: it lacks them all, and so does not know the field's shape either.
     """
 
-    cause: Literal["unpacked", "partly absent", "absent"]
+    cause: Literal["unpacked", "may be missing", "partly absent", "absent"]
     default: Default | None = None
     dtype: np.dtype | None = None  # if the field gives one

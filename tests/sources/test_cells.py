@@ -69,6 +69,18 @@ def test_missing_numbers_never_become_integers_and_never_round_others(tmp_path, 
     assert field(saved(tmp_path / "a.h5ad", c=kind([2**60 + 1, 1, 2, 2])))[0] == 2**60 + 1
 
 
+@pytest.mark.parametrize("kind", [pd.Categorical, lambda entries: pd.array(entries, "Int64")])
+@pytest.mark.parametrize("concatenate", [False, True])
+def test_a_missing_number_in_one_file_makes_floats_of_all(tmp_path, kind, concatenate):
+    saved(tmp_path / "a.h5ad", c=kind([1, 2, 3, 4]))
+    saved(tmp_path / "b.h5ad", c=kind([5, None, 6, 6]))
+    source = dp.H5Source(tmp_path, "obs/c", concatenate=concatenate)
+    np.testing.assert_array_equal(everything(source)[0], [1, 2, 3, 4, 5, np.nan, 6, 6], strict=True)
+    saved(tmp_path / "a.h5ad", c=kind([2**60 + 1, 2, 3, 4]))
+    with pytest.raises(dp.DataError, match="dtype="):
+        everything(source)
+
+
 @pytest.mark.parametrize(
     "entries",
     [

@@ -48,7 +48,8 @@ def test_the_config_passes_over_empty_arrays(tmp_path, suggested):
     assert list(batch.keys()) == ["X", "y"] and np.array_equal(batch.X, read["X"])
 
 
-def test_a_cell_array_is_refused_as_references(tmp_path):
+def test_a_cell_array_is_refused_as_references(tmp_path, suggested):
     saved(tmp_path / "a.mat", c=np.array([np.ones(2), np.ones(3)], object))
     with pytest.raises(dp.DataError, match=r"holds object references.*cell arrays"):
         everything(dp.H5Source(tmp_path / "a.mat", dp.Field("c", sample_axis=0)))
+    assert "No dataset has rows" in suggested(tmp_path / "a.mat")[0]

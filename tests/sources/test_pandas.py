@@ -1,5 +1,6 @@
 """Frames that pandas wrote, against what pandas reads."""
 
+import datetime
 import pickle
 
 import h5py
@@ -207,6 +208,9 @@ def test_frames_that_give_no_array_say_why(tmp_path):
     pd.DataFrame([[1.0, 2.0, 3.0]], columns=["a", "a", "b"]).to_hdf(path, key="df", format="table", mode="w")
     assert column(path, "b").tolist() == [3]
     with pytest.raises(dp.DataError, match="several columns named 'a'"):
+        column(path)
+    saved(path, pd.DataFrame({"x": [1.0]}, [datetime.date(2020, 1, 1)]))
+    with pytest.raises(dp.DataError, match=r"datetime\.date objects"):
         column(path)
     pd.DataFrame({"word": ["a"]}).to_hdf(path, key="df", format="table", mode="w", encoding="utf-16")
     with pytest.raises(dp.DataError, match="encoding 'utf-16'"):

@@ -1,7 +1,8 @@
 """The values that a field delivers for codes of categories, and for numbers that may be missing.
 
 A missing number is NaN, as in the NumPy array that pandas makes of such a column. Integers and
-booleans have no NaN, so they come as float64 if any is missing, and otherwise keep their type.
+booleans have no NaN, so they come as float64 if any is missing in any file, and otherwise
+keep their type.
 """
 
 from collections.abc import Iterator
@@ -39,11 +40,16 @@ def numbers_by_code(categories: Array, may_be_missing: bool) -> Array:
     return np.append(categories, np.array(np.nan, categories.dtype))
 
 
-def refuse_rounding(where: str, field: Field, integers: Array) -> None:
-    """Raise if the float64 that missing values call for would round some of these integers."""
-    if field.dtype is not None or not integers.size:
-        return
-    if max(-int(integers.min()), int(integers.max())) > _MAX_EXACT_INTEGER:
+def fit_floats(numbers: Array) -> bool:
+    """Return whether float64 is sure to hold all these numbers exactly. Times are no numbers."""
+    if numbers.dtype.kind not in "iu" or not numbers.size:
+        return numbers.dtype.kind in "biuf"
+    return max(-int(numbers.min()), int(numbers.max())) <= _MAX_EXACT_INTEGER
+
+
+def refuse_rounding(where: str, field: Field) -> None:
+    """For integers that do not fit the floats which missing values call for: raise, unless a cast is asked for."""
+    if field.dtype is None:
         raise DataError(
             f"{where} has missing values, which come as NaN, and integers that a float would round. "
             "Fill the missing ones in, or accept the rounding with Field(dtype='float64')."

@@ -99,6 +99,8 @@ class FoundField(Struct):
             return None
         if self.stand_in and self.stand_in.places is not None:
             return OpenType("partly absent", self.field.default)
+        if self.terms and all(term.may_become_floats for term in self.terms):
+            return OpenType("may be missing")
         return OpenType("unpacked") if self.packed_terms else None
 
     @property

@@ -142,6 +142,11 @@ def _plain_entries(where: str, group: Any, dataset: Any) -> list[Any]:
 
 def _table_frame(where: str, group: Any) -> Frame:
     table = group["table"]
+    if table.id.get_type().detect_class(h5py.h5t.TIME):
+        raise DataError(
+            f"{where} is a pandas table with datetime.date objects for its index, whose type h5py cannot "
+            "read. Convert the index with pd.to_datetime, and save it again."
+        )
     [(axis, stored_names)] = pickles.attribute(group, "non_index_axes")
     if axis != 1:
         raise ValueError("it is stored transposed")

@@ -35,6 +35,7 @@ class FoundTerm(Struct):
     counts_as_codes: bool = False
     text: TextCoding | None = None  # of a frame's strings
     has_missing_numbers: bool = False  # as far as the scan had to find out; see `categories`
+    may_become_floats: bool = False  # without rounding, should another file have missing numbers
     mask: StoredDataset | None = None  # of a nullable array in which some values are missing
     by_name: bool = False  # its columns or codes were looked up in this file
     column: str | None = None  # its name, if it is a column of a frame
@@ -112,8 +113,9 @@ def _with_categories(term: FoundTerm, stored_categories: Array, member: str | No
     # The codes are only read here if they decide the type, or whether the cast is possible.
     if (cast_kind or stored_categories.dtype.kind) in "biu":
         term.has_missing_numbers = categories.has_missing_codes(term.dataset, member)
-    if term.has_missing_numbers:
-        categories.refuse_rounding(term.where, term.field, stored_categories)
+    term.may_become_floats = categories.fit_floats(stored_categories)
+    if term.has_missing_numbers and not term.may_become_floats:
+        categories.refuse_rounding(term.where, term.field)
     term.category_numbers = categories.numbers_by_code(
         stored_categories, term.has_missing_numbers or cast_kind in ("f", "c")
     )
@@ -126,12 +128,14 @@ def _of_nullable(examiner: Examiner, field: Field, path: str, name: str, group: 
     mask = examiner.examine(path, f"{name}/mask", group["mask"])
     if mask.stored.shape != term.stored.shape:
         raise DataError(f"{term.where} has the shape {term.stored.shape}, but its mask has {mask.stored.shape}.")
+    is_numeric = term.stored.dtype.kind in "biuf"
+    if is_numeric and field.dtype is None:
+        term.may_become_floats = all(map(categories.fit_floats, categories.slabs_of(term.dataset)))
     if not any(slab.any() for slab in categories.slabs_of(group["mask"])):
         return term
-    if term.stored.dtype.kind in "iu" and term.stored.dtype.itemsize == 8:
-        for slab in categories.slabs_of(term.dataset):
-            categories.refuse_rounding(term.where, field, slab)
-    return replace(term, mask=mask.stored, has_missing_numbers=term.stored.dtype.kind in "biuf")
+    if is_numeric and not term.may_become_floats:
+        categories.refuse_rounding(term.where, field)
+    return replace(term, mask=mask.stored, has_missing_numbers=is_numeric)
 
 
 def _of_old_anndata_frame(

@@ -48,8 +48,7 @@ def choices_of(files: OpenFiles, paths: Sequence[str], tree: Tree) -> list[Choic
         case "netCDF":
             return _of_netcdf(file, surveys_of(files, places, outline.leaves(tree)))
         case "MATLAB":
-            variables = {name: branch for name, branch in tree.items() if not name.startswith("#")}
-            return _of_matlab(surveys_of(files, places, outline.leaves(variables)))
+            return _of_matlab(surveys_of(files, places, outline.leaves(tree)))
     matrices = [name for name in _groups_with(_SPARSE, tree) if flat_rows.sparse_shape(name, file[name])]
     return [
         Choice(f"{'a cell' if 'barcodes' in file[name] else 'a row'} of the sparse {name}", {name: Field(name)})

@@ -68,6 +68,8 @@ def suggest(given: Sequence[str]) -> Suggestion:
     files, paths = inspection.open_files_for(given)
     with files.confirmed():
         tree = outline.tree_of(files, paths[0])
+        if conventions.format_of(files, paths[0], tree) == "MATLAB":  # These hold the contents of cells and objects.
+            tree = {name: branch for name, branch in tree.items() if not name.startswith("#")}
         choices = conventions.choices_of(files, paths, tree) or patterns.choices_of(files, paths, tree)
         bare_dimensions = conventions.bare_dimensions(files, paths[0], tree)
     found, errors = [], []
