@@ -119,6 +119,83 @@ def test_dataclasses_and_bfloat16_are_moved_also_in_a_forked_child():
     output_of(python(PREAMBLE + code))
 
 
+def test_a_result_is_treated_as_a_dataloader_treats_it():
+    code = """
+        import collections, threading, types, warnings
+        warnings.simplefilter("error")
+
+        def delivered(function, device=None):
+            options = dict(batch_size=4, n_readers=0, shuffle=False, delivery_function=function)
+            return next(iter(dp.DataProvider(source, **options).torch(device)))
+
+        class Encoding(collections.UserDict):
+            note = None
+
+        def noted(x):
+            encoding = Encoding(x=x)
+            encoding.note = "kept"
+            return encoding
+
+        containers = [
+            noted,
+            lambda x: collections.OrderedDict(x=x),
+            lambda x: collections.defaultdict(list, x=x),
+            lambda x: types.MappingProxyType({"x": x}),
+        ]
+        for make, device in itertools.product(containers, ("cpu", "meta")):
+            result = delivered(lambda batch: make(batch.x), device)
+            assert type(result) is type(make(None)) and result["x"].device.type == device
+            assert make is not noted or result.note == "kept"
+        queue, scalar, text = delivered(lambda batch: (collections.deque([batch.x]), batch.x.max(), batch.word[0]))
+        assert type(queue) is collections.deque and torch.is_tensor(queue[0])
+        assert (scalar, text) == (torch.tensor(2047.0), "0") and torch.is_tensor(scalar)
+
+        def member(x):
+            records = np.zeros(x.shape, [("valid", "?"), ("x", "f4")])
+            records["x"] = x
+            return records["x"]
+
+        views = [
+            member,
+            lambda x: x[::-1, ::2],
+            lambda x: x[:1][::-1],
+            lambda x: x.T,
+            lambda x: np.broadcast_to(x, (3, *x.shape)),
+            lambda x: x.astype(">f4"),
+        ]
+        for view in views:
+            tensor = delivered(lambda batch: view(batch.x))
+            assert np.array_equal(tensor.add_(1), view(values[:4]) + 1)
+
+        class Graph:
+            def __init__(self, x):
+                self.x = x
+
+            def to(self, device):
+                return Graph(self.x.to(device))
+
+        class InPlace(Graph):
+            def to(self, device):
+                self.x = self.x.to(device)
+
+        class Watched(torch.Tensor):
+            def to(self, *arguments, **options):
+                threads.append(threading.current_thread())
+                return super().to(*arguments, **options)
+
+        def objects(batch):
+            x = torch.from_numpy(batch.x)
+            packed = torch.nn.utils.rnn.pack_sequence(list(x))
+            return [Graph(x), InPlace(x), packed, x.as_subclass(Watched)]
+
+        threads = []
+        graph, in_place, packed, _ = delivered(objects, "meta")
+        assert graph.x.is_meta and in_place.x.is_meta and packed.data.is_meta and packed.batch_sizes.is_cpu
+        assert set(threads) == {threading.main_thread()}
+    """
+    output_of(python(PREAMBLE + code))
+
+
 LIGHTNING = """
         import json, lightning, train_lightning as example
 
