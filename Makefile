@@ -62,7 +62,7 @@ clean:
 	touch $@
 
 .venv/frameworks: .venv/torch
-	$(INSTALL) --editable '.[accelerate,formats,lightning,keras,jax,ray]' s3fs
+	$(INSTALL) --editable '.[accelerate,formats,lightning,keras,jax,ray,transformers]' s3fs
 	touch $@
 
 .venv/s3/bin/weed: | .venv/core

@@ -4,13 +4,11 @@ import glob
 import os
 import re
 import sys
-from contextlib import suppress
 from typing import Any, Literal
 
 from dataprovider import machine
 from dataprovider.config.options import whole
 from dataprovider.errors import ConfigError
-from dataprovider.text import warn
 
 Shard = tuple[int, int]
 """(rank, world size)"""
@@ -40,13 +38,25 @@ def resolve(wanted: ShardOption) -> Shard:
     if wanted == "auto":
         return detect() or (0, 1)
     if wanted is None:
-        with suppress(ConfigError):
-            if (found := detect()) and found[1] > 1:
-                warn(
-                    f"This process is rank {found[0]} of {found[1]}, but world_size is not set, so every rank gets "
-                    "the same batches. Set world_size='auto', or rank=0 and world_size=1 if that is what you want."
-                )
+        refuse_several_ranks()
     return wanted or (0, 1)
+
+
+def refuse_several_ranks() -> None:
+    """Raise if a launcher has several ranks. This is for a consumer that has no `world_size`."""
+    try:
+        _, world_size = detect() or (0, 1)
+    except ConfigError:
+        # A stray variable is no launcher. But Lightning's further nodes name only a local rank.
+        world_size = 1
+        if "LOCAL_RANK" in os.environ:
+            world_size = _count("WORLD_SIZE") or 1
+    if world_size > 1:
+        raise ConfigError(
+            f"This process is one of {world_size} ranks, but world_size is not set, so every rank "
+            "would get the same batches. Add world_size='auto' to give each rank its own rows, or "
+            "world_size=1 to give this rank every row."
+        )
 
 
 def detect() -> Shard | None:
@@ -71,10 +81,20 @@ def _ray_train() -> Shard | None:
 
 
 def _jax() -> Shard | None:
-    """Only after `jax.distributed.initialize`, which asking JAX any earlier would make fail."""
+    """JAX's processes. On a TPU pod it has several even without `jax.distributed.initialize`."""
     jax = sys.modules.get("jax")
-    is_initialized = getattr(getattr(jax, "distributed", None), "is_initialized", bool)
-    return (jax.process_index(), jax.process_count()) if jax and is_initialized() else None
+    if jax is None or not hasattr(jax, "process_count"):
+        return None
+    if getattr(jax.distributed, "is_initialized", bool)():
+        return jax.process_index(), jax.process_count()
+    # Asking starts JAX's back end, which takes the devices and makes a later `initialize` fail.
+    # JAX has no public way to tell whether the back end has started.
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    if bridge is not None and not bridge.backends_are_initialized():
+        return None
+    if jax.process_count() == 1:
+        return None  # Another launcher may have started several such processes.
+    return jax.process_index(), jax.process_count()
 
 
 def _environment() -> Shard | None:

@@ -14,7 +14,6 @@ from dataprovider.errors import ConfigError
 from dataprovider.generator import class_mix, display
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.position import Position, Relay
-from dataprovider.generator.sampler import Sampler
 
 UNKNOWN = object()
 """An option of a provider that has not been given its options yet."""
@@ -28,8 +27,9 @@ class GeneratorHandle:
 
     batch_sampler: Any = None  # Lightning expects this of whatever has a `sampler`
 
-    def __init__(self, cursor: Position, delivery_function: Callable[..., Any] | None) -> None:
-        self._own_position, self._delivery = cursor, delivery_function
+    def __init__(self, position: Position, delivery_function: Callable[..., Any] | None) -> None:
+        self._own_position = position
+        self._delivery = delivery_function
 
     @property
     def _position(self) -> Position:
@@ -71,7 +71,8 @@ class GeneratorHandle:
         """One epoch: the next, also after a `break`, or the rest of one that was loaded."""
         _refuse_in_loader_worker()
         position = self._position
-        position.begin_loop()
+        if not position.begin_loop():
+            return
         epoch = position.epoch
         position.loop = loop = [epoch]
         try:
@@ -91,7 +92,12 @@ class GeneratorHandle:
         position = self._position
         position.find_shard()
         epoch, position.loop = position.epoch, None
+        if position.after_last_batch:
+            position.start_epoch(epoch)
+            epoch -= 1
         while position.left != 0 and (position.rules.wrap_examples or position.epoch == epoch):
+            if position.batch == 0:
+                position.find_shard()
             if position.has_next():
                 yield self._take(position)
             else:
@@ -123,15 +129,27 @@ class GeneratorHandle:
         return position.loop[0] if position.loop else position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. For the epoch just loaded from a state, this does nothing."""
-        position, epoch = self._position, whole("epoch", epoch, 0, 1 << 40)
-        if not (position.resumed and epoch == position.epoch):
-            position.start_epoch(epoch)
-            position.loop = None
+        """Go to the start of an epoch.
+
+        The epoch of a state that was just loaded is not begun again: the next loop is what is left
+        of it. If the state was saved at that epoch's last batch, nothing is left.
+        """
+        epoch = whole("epoch", epoch, 0, 1 << 40)
+        position = self._position
+        position.state_in_training = None
+        if position.resumed:
+            # A state from an epoch's last batch stands at the start of the next epoch.
+            position.after_last_batch = epoch == position.epoch - 1 and not position.under_way
+            if position.after_last_batch or epoch == position.epoch:
+                return
+        position.start_epoch(epoch)
+        position.loop = None
 
     @property
     def sampler(self) -> Any:
         """Where trainers look for `set_epoch`."""
+        from dataprovider.integrations.sampler import Sampler
+
         return vars(self).get("sampler") or Sampler(self)
 
     @sampler.setter
@@ -140,11 +158,18 @@ class GeneratorHandle:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch yielded, as a small JSON-safe dict. One rank's serves every rank."""
-        return self._position.save()
+        position = self._position
+        if position.state_in_training is not None:
+            return position.state_in_training()
+        return position.save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._position.load(state)
-        self._position.loop = None
+        """Go on from a position that `state_dict()` has returned, on this or any other rank."""
+        position = self._position
+        position.load(state)
+        position.loop = None
+        position.after_last_batch = False
+        position.state_in_training = None
 
     @property
     def files(self) -> list[str]:

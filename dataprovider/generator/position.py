@@ -28,8 +28,13 @@ class Position:
     loop: list[int] | None = None
     """The epoch of the `for` loop that is running. Each loop has its own list, and ends when that is replaced."""
 
-    epochs_before_trainer = 0
-    """See `Sampler`."""
+    after_last_batch = False
+    """`set_epoch` has named the epoch that a loaded state had finished, so the next loop is empty."""
+
+    state_in_training: Callable[[], dict[str, Any]] | None = None
+    """Set by a framework that reads ahead. It gives the state after the last batch that was trained on."""
+
+    _loaded_state: object = None
     _reweighed_at: int | None = None  # in batches yielded
     _horizon: int | None = None  # the batches that the next seek asks for at most
     _lost = False  # the samples of the epoch under way were deleted while this position had no feed
@@ -53,6 +58,7 @@ class Position:
         self.resumed = False  # a state was loaded, and nothing has been taken since
         shard = shard or info.shard
         self.automatic, self.shard_was_given = shard == "auto", isinstance(shard, tuple)
+        self.shard_is_unset = shard is None
         try:
             check(info)
             stream = Stream(info.seed, info.batch_size, *launcher.resolve(shard))
@@ -64,9 +70,27 @@ class Position:
             raise
 
     def find_shard(self) -> None:
-        """Ask the launcher again between epochs. Lightning sets its first process up only when `fit` is called."""
-        if self.automatic and not self.under_way and (shard := launcher.detect()):
+        """Ask the launcher again. Lightning sets its first process up only when `fit` is called."""
+        if self.shard_is_unset:
+            launcher.refuse_several_ranks()
+        if not self.automatic or (shard := launcher.detect()) is None:
+            return
+        if self.stream.world_size == 1 and shard[1] > 1:
+            self._join_ranks(shard)
+        elif not self.under_way:
             self.move_to_shard(shard)
+
+    def _join_ranks(self, shard: launcher.Shard) -> None:
+        """Stand where the ranks do that knew their shard from the start, and ran the same program."""
+        stream = replace(self.stream, rank=shard[0], world_size=shard[1])
+        if self.resumed and self._loaded_state is not None:
+            self._follow(replace(stream, detour=Detour()), self.rules)
+            self.load(self._loaded_state)
+        else:
+            self._follow(stream, self.rules)
+            if self.batch and self.batch >= self._length:
+                self.start_epoch(self.epoch + 1)
+        self._check_usable()
 
     def move_to_shard(self, shard: launcher.Shard) -> None:
         """With another world size, the rest of the epoch is dealt out again."""
@@ -146,7 +170,18 @@ class Position:
         self.prefetch()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("_open_feed", "info", "closed", "epoch", "batch", "yielded", "resumed", "stream", "rules")
+        kept: tuple[str, ...] = (
+            "_open_feed",
+            "info",
+            "closed",
+            "epoch",
+            "batch",
+            "yielded",
+            "resumed",
+            "stream",
+            "rules",
+        )
+        kept += ("shard_is_unset", "after_last_batch", "_loaded_state")
         return {name: getattr(self, name) for name in (*kept, "automatic", "shard_was_given", "prefetches")}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -162,15 +197,21 @@ class Position:
 
     def start_epoch(self, epoch: int) -> None:
         self.epoch, self.batch, self.resumed, self._lost = epoch, 0, False, False
+        self.after_last_batch, self._loaded_state = False, None
         if self.stream.detour != Detour():
             self._follow(self.schedule.at_start_of(epoch), self.rules)
         self._length = self.schedule.length(epoch)
 
-    def begin_loop(self) -> None:
-        """A `for` loop takes the rest of an epoch only if that was loaded."""
+    def begin_loop(self) -> bool:
+        """A `for` loop takes the rest of an epoch only if that was loaded. Returns False if it is to be empty."""
+        if self.after_last_batch:
+            self.find_shard()
+            self.start_epoch(self.epoch)
+            return False
         if self.under_way and not self.resumed and self.left != 0:
             self.start_epoch(self.epoch + 1)
         self.find_shard()
+        return True
 
     def skip(self, count: int) -> None:
         """From the start of an epoch, as if a state from there had been loaded."""
@@ -293,6 +334,7 @@ class Position:
                 "or even_batches=False can be resumed at any size."
             ) from None
         self.epoch, self.batch, self.resumed, self._lost = epoch, batch, True, False
+        self._loaded_state = saved
         self._follow(stream, self.rules)
         if not self.closed:
             self.prefetch()

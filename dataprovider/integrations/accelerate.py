@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+from accelerate.data_loader import IterableDatasetShard
 from accelerate.state import GradientState
 
 from dataprovider.errors import ConfigError
@@ -27,17 +29,35 @@ class _Loop:
 def running_loop(handle: GeneratorHandle) -> Iterator[None]:
     """While this lasts, gradients are synced on the epoch's last batch."""
     state = GradientState()
-    dataset = getattr(state.active_dataloader, "dataset", None)
-    if dataset is handle or (type(dataset).__name__ == "IterableDatasetShard" and vars(dataset)["dataset"] is handle):
-        if handle._position.stream.world_size > 1:
-            raise ConfigError(
-                "Accelerate has prepared a DataLoader around a provider that is sharded already, and would lose rows "
-                "by sharding it again. Leave the DataLoader out: prepare(provider.torch(accelerator.device))."
-            )
-        yield
-        return
+    _refuse_prepared_dataloader(state.active_dataloader, handle)
     state._add_dataloader(loop := _Loop(handle._position))
     try:
         yield
     finally:
         GradientState()._remove_dataloader(loop)
+
+
+def _refuse_prepared_dataloader(dataloader: Any, handle: GeneratorHandle) -> None:
+    """Raise if `dataloader`, which Accelerate is running, has the handle for its dataset.
+
+    Such a loader reads a batch ahead, sets the epoch back to 0 after a resume, and shards again.
+    """
+    dataset = getattr(dataloader, "dataset", None)
+    if isinstance(dataset, IterableDatasetShard):
+        dataset = dataset.dataset
+    if dataset is not handle:
+        return
+    dataloader.end()  # Otherwise it would count as running, and the cure would be refused too.
+    if dataloader.batch_size is None:
+        raise ConfigError(
+            "Accelerate has prepared a DataLoader around a provider. It would read ahead of a saved "
+            "state, and shard the batches again, so rows would be lost. Leave the DataLoader out: "
+            "loader = accelerator.prepare(provider.torch(accelerator.device))."
+        )
+    raise ConfigError(
+        "A provider yields whole batches, and is being used as a dataset of samples, so its batches "
+        "would be batched again. With Hugging Face's Trainer, make it the loader: "
+        "trainer.get_train_dataloader = lambda: provider.torch(), and likewise "
+        "trainer.get_eval_dataloader = lambda dataset: validation.torch(). With Accelerate alone, "
+        "leave the DataLoader out: accelerator.prepare(provider.torch(accelerator.device))."
+    )

@@ -10,6 +10,7 @@ import numpy as np
 from dataprovider.errors import ConfigError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.integrations.keras_read_ahead import ReadAhead
 
 _PEEK = 3  # batches that Keras may take to build a model, before it starts again
 _LOOKED_AT = 32  # batches of a process_function, to learn which of their axes vary
@@ -29,9 +30,13 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._within = self._ended = self._asked = self._trained = False
         self._start: tuple[dict[str, Any], int] | None = None  # of this pass: the state, and the batches yielded
         self._taken = 0
+        self._pass_length = 0
         self._place = 0, 0  # where the last batch left the handle
         self._lock = threading.RLock()
         self._trainer: int | None = None  # the thread that begins and ends epochs
+        self._read_ahead = ReadAhead(handle, self._lock, self._end_fit)
+        self._fit_has_ended = False
+        self._last_batch: tuple[Any, ...] = ()
 
     def __len__(self) -> int:
         with self._lock:
@@ -49,27 +54,43 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         """Keras would shard by the index, so the stream is sharded in its place."""
         position, shard = self._handle._position, _keras_shard()
         if shard[1] > 1 and not position.shard_was_given:
+            position.find_shard()
             position.automatic = False  # with model parallelism, several processes want the same rows
             position.move_to_shard(shard)
 
     def on_epoch_begin(self) -> None:
-        self._within, self._trainer = True, threading.get_ident()
+        with self._lock:
+            self._within, self._trainer = True, threading.get_ident()
+            self._fit_has_ended = False
+            self._read_ahead.follow_caller()
 
     def on_epoch_end(self) -> None:
         # To give up a pass that only served to build the model, Keras asks for the length first.
         self._trained |= self._within and not self._asked
         self._within, self._ended = False, True
 
+    def _end_fit(self) -> None:
+        """Give back the batches that were read ahead, and that `fit` has stopped short of."""
+        if n_unused := self._read_ahead.give_back():
+            self._taken -= n_unused
+            self._place = self._handle._position.step_in_epoch
+        self._within = False
+        self._trained = self._ended = self._fit_has_ended = True
+
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         with self._lock:
-            if self._within or self._trainer not in (None, threading.get_ident()):
+            is_reading_ahead = self._trainer not in (None, threading.get_ident())
+            if is_reading_ahead and self._fit_has_ended:
+                return self._last_batch  # TensorFlow's thread outlives `fit`. Nobody will get this.
+            if self._within or is_reading_ahead:
                 batch = self._next()
             elif index == 1 and self._asked and keras.config.backend() == "tensorflow":
                 batch = self._unlike_the_first()
             else:
                 batch = self._handle[index // _keras_shard()[1]]
             self._asked &= index == 0
-        return tuple(_pick(batch, names) for names in self._parts)
+            self._last_batch = tuple(_pick(batch, names) for names in self._parts)
+            return self._last_batch
 
     def _unlike_the_first(self) -> Any:
         """TensorFlow fixes every axis on which the two batches that it looks at beforehand agree."""
@@ -92,9 +113,10 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
             self._begin_pass()
         self._ended = self._asked = False
         self._taken += 1
-        for batch in self._handle.generate():
-            self._place = position.step_in_epoch
-            return batch
+        with self._read_ahead.reading(ends_pass=self._taken == self._pass_length):
+            for batch in self._handle.generate():
+                self._place = position.step_in_epoch
+                return batch
         raise ConfigError("Keras asked for a batch beyond max_batches. Leave that unset, and use steps_per_epoch.")
 
     def _begin_pass(self) -> None:
@@ -107,7 +129,10 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
             position.yielded = self._start[1]
         elif position.under_way and not position.resumed and not complete:
             handle.set_epoch(position.epoch + 1)
-        self._start, self._taken, self._trained = (handle.state_dict(), position.yielded), 0, False
+        position.after_last_batch = False  # A pass of Keras cannot be empty.
+        self._read_ahead.forget()
+        self._pass_length = len(self)
+        self._start, self._taken, self._trained = (position.save(), position.yielded), 0, False
 
 
 def _keras_shard() -> tuple[int, int]:

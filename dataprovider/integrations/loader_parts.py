@@ -16,12 +16,14 @@ class _Loop:
 
     def __init__(self, handle: GeneratorHandle) -> None:
         self._handle, self._position = handle, handle._position
-        self._position.begin_loop()
+        self._is_empty = not self._position.begin_loop()
         self._epoch = self._position.epoch
         self._batches: Iterator[Any] | None = None
 
     def has_step(self, number: int) -> bool:
         position = self._position
+        if self._is_empty:
+            return False
         if self._batches is None and not position.under_way and number >= len(self._handle):
             if not position.resumed:  # a state from after the last batch is at the next epoch already
                 position.skip(number)
@@ -44,6 +46,10 @@ class Steps:
 
     def __len__(self) -> int:
         return len(self._handle)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Hugging Face's Trainer calls this on the loader that `skip_first_batches` has built."""
+        self._handle.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[list[tuple[_Loop, int]]]:
         loop = _Loop(self._handle)

@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 import dataprovider as dp
 from dataprovider import machine
 from dataprovider.config import launcher
-from tests.support import numbered
+from tests.support import frozen, numbered
 
 
 @pytest.mark.parametrize(
@@ -52,8 +53,70 @@ def test_a_launcher_that_appears_after_the_start_is_followed(tmp_path, monkeypat
         monkeypatch.setenv("LOCAL_RANK", "0")
         monkeypatch.setenv("WORLD_SIZE", "2")
         assert len(provider) == len(list(provider)) == 2
-    with pytest.warns(UserWarning, match="rank 0 of 2, but world_size is not set"):
-        assert len(dp.DataProvider(source, batch_size=10)) == 4
+
+
+def set_launcher(monkeypatch, environment):
+    for setting in environment.split():
+        monkeypatch.setenv(*setting.split("="))
+
+
+def counting(**options):
+    source = dp.ArraySource({"x": range(40)}, label=[0, 1] * 20)
+    return dp.DataProvider(source, batch_size=4, n_readers=0, **options)
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [
+        "RANK=0 WORLD_SIZE=2",
+        "LOCAL_RANK=1 WORLD_SIZE=2",
+        "LOCAL_RANK=0 NODE_RANK=1 WORLD_SIZE=2",
+        "SLURM_PROCID=1 SLURM_NTASKS=2",
+        "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2",
+    ],
+)
+def test_several_ranks_without_world_size_are_refused(monkeypatch, environment):
+    started_before = counting().start()
+    set_launcher(monkeypatch, environment)
+    for use in (counting().start, lambda: list(started_before), lambda: next(started_before.generate())):
+        with pytest.raises(dp.ConfigError, match=r"one of 2 ranks.*world_size='auto'.*world_size=1"):
+            use()
+    assert len(list(counting(world_size=1))) == 10
+
+
+@pytest.mark.parametrize("environment", ["RANK=0 WORLD_SIZE=1", "LOCAL_RANK=0", "RANK=first", "WORLD_SIZE=2"])
+def test_one_rank_or_a_stray_variable_needs_no_world_size(monkeypatch, environment):
+    set_launcher(monkeypatch, environment)
+    assert len(list(counting())) == 10
+
+
+@pytest.mark.parametrize("class_weights", [None, "balanced"])
+@pytest.mark.parametrize("before_launch", ["load", "peek", "set_epoch"])
+def test_a_rank_that_is_launched_late_goes_on_like_the_others(monkeypatch, class_weights, before_launch):
+    saving = counting(class_weights=class_weights, rank=0, world_size=2)
+    list(itertools.islice(saving.generate(), 7))
+    late = counting(class_weights=class_weights, world_size="auto")
+    from_the_start = counting(class_weights=class_weights, rank=1, world_size=2)
+    for provider in (late, from_the_start):
+        if before_launch == "load":
+            provider.load_state_dict(saving.state_dict())
+        elif before_launch == "peek":
+            next(iter(provider))
+        else:
+            provider.set_epoch(3)
+    set_launcher(monkeypatch, "RANK=1 WORLD_SIZE=2")
+    assert len(late) == 5
+    for _ in range(2):
+        assert frozen(late) == frozen(from_the_start)
+
+
+def test_generate_asks_the_launcher_at_each_epochs_start(monkeypatch):
+    batches = counting(world_size="auto").generate()
+    list(itertools.islice(batches, 10))
+    set_launcher(monkeypatch, "RANK=1 WORLD_SIZE=2")
+    expected = counting(rank=1, world_size=2)
+    expected.set_epoch(1)
+    assert frozen(itertools.islice(batches, 5)) == frozen(expected)
 
 
 @pytest.mark.parametrize(

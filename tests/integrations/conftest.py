@@ -20,6 +20,8 @@ def framework(request, tmp_path, monkeypatch, isolated):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'examples'}{os.pathsep}{ROOT}")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     example("jets.py")
     yield
     for name in service.running():

@@ -71,14 +71,18 @@ def test_skip_first_batches_with_and_without_a_loaded_state():
     output_of(python(code))
 
 
-def test_a_prepared_dataloader_around_a_sharded_provider_is_refused():
+def test_a_prepared_dataloader_is_refused_and_the_cure_saves_exact_states():
     code = """
         import pytest, torch, dataprovider as dp
         from accelerate import Accelerator
 
-        provider = dp.DataProvider(dp.ArraySource({"x": range(50)}), batch_size=5, n_readers=0, rank=0, world_size=2)
-        loader = Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(provider.torch(), batch_size=None))
-        with pytest.raises(dp.ConfigError, match="Leave the DataLoader out"):
-            list(loader)
+        accelerator = Accelerator(cpu=True)
+        for options in ({}, dict(rank=0, world_size=2)):
+            provider = dp.DataProvider(dp.ArraySource({"x": range(50)}), batch_size=5, n_readers=0, **options)
+            loader = provider.torch()
+            prepared = accelerator.prepare(torch.utils.data.DataLoader(loader, batch_size=None))
+            with pytest.raises(dp.ConfigError, match="Leave the DataLoader out"):
+                list(prepared)
+            assert [provider.state_dict()["batch"] for _ in accelerator.prepare(loader)][:4] == [1, 2, 3, 4]
     """
     output_of(python(code))

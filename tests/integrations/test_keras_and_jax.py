@@ -74,6 +74,87 @@ def test_keras_gets_every_row_once_and_in_order(monkeypatch, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_a_state_counts_only_the_batches_that_keras_has_trained_on(monkeypatch, backend):
+    monkeypatch.setenv("KERAS_BACKEND", backend)
+    code = """
+        import itertools, keras, numpy as np, pytest, dataprovider as dp
+        if keras.config.backend() == "jax":
+            import jax
+            jax.default_backend = lambda: "gpu"  # there, Keras reads one batch ahead
+
+        def provider():
+            source = dp.ArraySource({"x": np.arange(40, dtype="f4")[:, None]})
+            return dp.DataProvider(source, batch_size=4, n_readers=0)
+
+        reference = provider()
+        states = [reference.state_dict()]
+        states += [reference.state_dict() for _ in itertools.islice(reference.generate(), 30)]
+
+        def fit(train, steps_per_execution=1, fail_at=None, **options):
+            saved = []
+
+            class Saving(keras.callbacks.Callback):
+                def on_train_begin(self, logs=None):
+                    saved.append(train.state_dict())
+
+                def on_train_batch_end(self, batch, logs=None):
+                    saved.append(train.state_dict())
+                    if batch == fail_at:
+                        raise InterruptedError
+
+            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+            model.compile(keras.optimizers.SGD(0.0), "mse", steps_per_execution=steps_per_execution)
+            validation = provider().keras("x", "x")
+            model.fit(train.keras("x", "x"), validation_data=validation, callbacks=[Saving()], verbose=0, **options)
+            return [states.index(state) for state in [*saved, train.state_dict()]]
+
+        assert fit(provider(), epochs=2) == [*range(21), 20]
+        assert fit(provider(), epochs=2, steps_per_execution=4) == [0, 4, 8, 10, 14, 18, 20, 20]
+
+        train = provider()
+        assert fit(train, epochs=2, steps_per_epoch=2) == [0, 1, 2, 3, 4, 4]
+        assert np.array_equal(next(train.generate()).x, provider()[4].x)
+
+        train = provider()
+        with pytest.raises(InterruptedError):
+            fit(train, fail_at=2)
+        assert train.state_dict() == states[3]
+
+        train = provider()
+        train.load_state_dict(states[3])
+        assert fit(train) == [*range(3, 14), 13]
+    """
+    output_of(python(code))
+
+
+@pytest.mark.needs("jax")
+def test_jaxs_processes_count_once_its_back_end_has_started():
+    code = """
+        import jax, pytest, dataprovider as dp
+        from jax._src import xla_bridge
+
+        def provider(**options):
+            return dp.DataProvider(dp.ArraySource({"x": range(40)}), batch_size=4, n_readers=0, **options)
+
+        early = provider(world_size="auto")
+        assert len(early) == 10 and not xla_bridge.backends_are_initialized()
+
+        # A TPU pod answers like this, with no call of jax.distributed.initialize.
+        jax.devices()
+        jax.process_index, jax.process_count = lambda: 1, lambda: 2
+        assert [batch.x.tolist() for batch in early] == [batch.x.tolist() for batch in provider(rank=1, world_size=2)]
+        with pytest.raises(dp.ConfigError, match="one of 2 ranks"):
+            provider().start()
+
+        import os
+        jax.process_index, jax.process_count = lambda: 0, lambda: 1
+        os.environ.update(RANK="3", WORLD_SIZE="5")
+        assert len(provider(world_size="auto")) == 2
+    """
+    output_of(python(code))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_padded_fields_whose_first_batches_are_equally_wide(monkeypatch, backend):
     monkeypatch.setenv("KERAS_BACKEND", backend)
     code = """
@@ -88,8 +169,7 @@ def test_padded_fields_whose_first_batches_are_equally_wide(monkeypatch, backend
 
 
 @pytest.mark.needs("keras", "jax")
-@pytest.mark.parametrize("world_size", ["auto", "unset"])
-def test_keras_under_jax_distributed_gives_each_process_its_own_rows(monkeypatch, world_size):
+def test_keras_under_jax_distributed_gives_each_process_its_own_rows(monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     code = """
         import json, sys, jax
@@ -99,11 +179,11 @@ def test_keras_under_jax_distributed_gives_each_process_its_own_rows(monkeypatch
         keras.distribution.set_distribution(keras.distribution.DataParallel())
         keras.utils.set_random_seed(0)
         seen = []
-        options = dict(world_size="auto") if sys.argv[3] == "auto" else {}
+        options = dict(world_size="auto")
         source = dp.ArraySource({"x": np.arange(40, dtype="f4")[:, None]})
         options["delivery_function"] = lambda batch: seen.append(batch.x) or batch
         with dp.DataProvider(source, batch_size=4, **options) as provider:
-            assert len(provider) == (5 if "world_size" in options else 10)
+            assert len(provider) == 5
             model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
             model.compile(keras.optimizers.SGD(0.0), "mse")
             model.fit(provider.keras("x", "x"), epochs=2, verbose=0)
@@ -112,6 +192,6 @@ def test_keras_under_jax_distributed_gives_each_process_its_own_rows(monkeypatch
     """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    jobs = [python(code, address, rank, world_size) for rank in range(2)]
+    jobs = [python(code, address, rank) for rank in range(2)]
     rows = [row for job in jobs for row in json.loads(output_of(job).splitlines()[-1])]
     assert sorted(rows) == list(range(40))

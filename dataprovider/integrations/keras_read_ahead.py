@@ -1,0 +1,122 @@
+"""Keeps a saved state exact while Keras's `fit` reads ahead.
+
+TensorFlow takes batches from a dataset long before it trains on them, and JAX takes one early on an
+accelerator. A dataset is not told when their turn comes, but a callback is. So this callback joins
+the running `fit`, and remembers the state before each batch that is still waiting.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import keras
+
+from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.integrations.callers import running_methods
+
+
+class _WaitingBatch(NamedTuple):
+    state_before: dict[str, Any]
+    ends_pass: bool
+
+
+class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
+    """The batches that `fit` has taken from one dataset, and has not trained on yet.
+
+    Args:
+        handle: The dataset's handle.
+        lock: The dataset's lock, which its reading thread holds while it moves the handle.
+        on_end: Called under that lock when `fit` ends.
+    """
+
+    def __init__(self, handle: GeneratorHandle, lock: AbstractContextManager[Any], on_end: Callable[[], None]) -> None:
+        super().__init__()
+        self._handle = handle
+        self._lock = lock
+        self._on_end = on_end
+        self._is_fitting = False
+        self._waiting: deque[_WaitingBatch] = deque()
+        self._n_begun_unread = 0  # batches whose step has begun before they were read
+        self._place = (0, 0)  # where the last read left the handle
+
+    def follow_caller(self) -> None:
+        """Join the `fit` that is beginning an epoch. `evaluate` and `predict` are not followed."""
+        self._is_fitting = False
+        self._n_begun_unread = 0
+        for frame in running_methods(keras.Model):
+            method = frame.f_code.co_name
+            if method in ("evaluate", "predict"):
+                return
+            if method == "fit":
+                self._is_fitting = True
+                self._join(frame.f_locals.get("callbacks"))
+                return
+
+    def _join(self, callbacks: Any) -> None:
+        # While `fit` takes its first look at the data, it has not made its list of callbacks yet.
+        if isinstance(callbacks, keras.callbacks.CallbackList) and self not in callbacks.callbacks:
+            self.set_model(callbacks.model)
+            callbacks.callbacks = [*callbacks.callbacks, self]
+
+    @contextmanager
+    def reading(self, ends_pass: bool) -> Iterator[None]:
+        """Note the batch that is read within this block. The caller holds the lock."""
+        if not self._is_fitting:
+            yield
+            return
+        position = self._handle._position
+        state_before = position.save()
+        yield
+        self._waiting.append(_WaitingBatch(state_before, ends_pass))
+        self._place = position.step_in_epoch
+        position.state_in_training = self._state
+        self._release_begun_batches()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        with self._lock:
+            if self._is_fitting:
+                self._n_begun_unread += self.model.steps_per_execution
+                self._release_begun_batches()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        with self._lock:
+            if self._is_fitting:
+                self._is_fitting = False
+                self._on_end()
+
+    def _release_begun_batches(self) -> None:
+        while self._waiting and self._n_begun_unread:
+            self._n_begun_unread -= 1
+            if self._waiting.popleft().ends_pass:
+                self._n_begun_unread = 0  # A pass's last step may have fewer batches than others.
+
+    def _is_ahead(self) -> bool:
+        """Whether batches are waiting, and nobody else has moved the handle since they were read."""
+        position = self._handle._position
+        is_untouched = position.state_in_training is not None and position.step_in_epoch == self._place
+        return bool(self._waiting) and is_untouched
+
+    def _state(self) -> dict[str, Any]:
+        with self._lock:
+            if self._is_ahead():
+                return copy.deepcopy(self._waiting[0].state_before)
+            return self._handle._position.save()
+
+    def give_back(self) -> int:
+        """Move the handle back to the first batch that is waiting. Returns how many were waiting."""
+        n_unused = 0
+        if self._is_ahead():
+            n_unused = len(self._waiting)
+            position = self._handle._position
+            position.yielded -= n_unused
+            self._handle.load_state_dict(self._waiting[0].state_before)
+            position.resumed = False  # The handle stands as it does after a `break`.
+        self.forget()
+        return n_unused
+
+    def forget(self) -> None:
+        """Keras has dropped the batches that were waiting."""
+        self._waiting.clear()
+        self._handle._position.state_in_training = None
