@@ -62,7 +62,8 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         with self._lock:
             self._within, self._trainer = True, threading.get_ident()
             self._fit_has_ended = False
-            self._read_ahead.follow_caller()
+            if self._read_ahead.begin_epoch():
+                self._start = None
 
     def on_epoch_end(self) -> None:
         # To give up a pass that only served to build the model, Keras asks for the length first.

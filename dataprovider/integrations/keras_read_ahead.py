@@ -37,28 +37,33 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
         self._lock = lock
         self._on_end = on_end
         self._is_fitting = False
+        self._callbacks: Any = None  # those of the `fit` that began the latest epoch
+        self._has_trained = False  # in that epoch
         self._waiting: deque[_WaitingBatch] = deque()
         self._n_begun_unread = 0  # batches whose step has begun before they were read
         self._place = (0, 0)  # where the last read left the handle
 
-    def follow_caller(self) -> None:
-        """Join the `fit` that is beginning an epoch. `evaluate` and `predict` are not followed."""
-        self._is_fitting = False
-        self._n_begun_unread = 0
-        for frame in running_methods(keras.Model):
-            method = frame.f_code.co_name
-            if method in ("evaluate", "predict"):
-                return
-            if method == "fit":
-                self._is_fitting = True
-                self._join(frame.f_locals.get("callbacks"))
-                return
+    def begin_epoch(self) -> bool:
+        """Join the `fit` that is beginning an epoch. Returns whether batches were given back.
 
-    def _join(self, callbacks: Any) -> None:
+        Batches wait from one epoch to the next only within one `fit`. Others are given back: those
+        that Keras took to build the model, and those of a `fit` that an exception has ended.
+        """
+        variables = _variables_of_running_fit()
+        callbacks = variables.get("callbacks")
+        n_given_back = 0
+        if self._waiting and not (self._has_trained and callbacks is self._callbacks):
+            n_given_back = self.give_back()
+        self._is_fitting = bool(variables)
+        self._callbacks = callbacks
+        self._has_trained = False
+        self._n_begun_unread = 0
+
         # While `fit` takes its first look at the data, it has not made its list of callbacks yet.
         if isinstance(callbacks, keras.callbacks.CallbackList) and self not in callbacks.callbacks:
             self.set_model(callbacks.model)
             callbacks.callbacks = [*callbacks.callbacks, self]
+        return n_given_back > 0
 
     @contextmanager
     def reading(self, ends_pass: bool) -> Iterator[None]:
@@ -77,6 +82,7 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         with self._lock:
             if self._is_fitting:
+                self._has_trained = True
                 self._n_begun_unread += self.model.steps_per_execution
                 self._release_begun_batches()
 
@@ -112,7 +118,8 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
             position = self._handle._position
             position.yielded -= n_unused
             self._handle.load_state_dict(self._waiting[0].state_before)
-            position.resumed = False  # The handle stands as it does after a `break`.
+            # After training, the handle stands as after a `break`. A mere look has begun nothing.
+            position.resumed = not self._has_trained
         self.forget()
         return n_unused
 
@@ -120,3 +127,14 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
         """Keras has dropped the batches that were waiting."""
         self._waiting.clear()
         self._handle._position.state_in_training = None
+
+
+def _variables_of_running_fit() -> dict[str, Any]:
+    """Return the local variables of the `fit` that is calling. Its validation gets none."""
+    for frame in running_methods(keras.Model):
+        method = frame.f_code.co_name
+        if method == "fit":
+            return frame.f_locals
+        if method in ("evaluate", "predict"):
+            break
+    return {}

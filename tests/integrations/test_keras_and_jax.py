@@ -102,7 +102,7 @@ def test_a_state_counts_only_the_batches_that_keras_has_trained_on(monkeypatch, 
                     if batch == fail_at:
                         raise InterruptedError
 
-            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+            model = keras.Sequential([keras.layers.Dense(1)])  # Keras takes batches to build it
             model.compile(keras.optimizers.SGD(0.0), "mse", steps_per_execution=steps_per_execution)
             validation = provider().keras("x", "x")
             model.fit(train.keras("x", "x"), validation_data=validation, callbacks=[Saving()], verbose=0, **options)
