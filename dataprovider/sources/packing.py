@@ -114,12 +114,12 @@ def packing_of(
             f"those. Choose a float type. {_STORED_NUMBERS}"
         )
 
-    if field.dtype is not None:
-        unpacked_type = field.dtype
-        order_itemsize = field.dtype.itemsize
-    else:
+    unpacked_type = field.dtype
+    if unpacked_type is None:
         unpacked_type = _smallest_float(dtype, unsigned, scale, offset, attributes)
-        order_itemsize = np.dtype(np.float32).itemsize if field.unpack else dtype.itemsize
+    order_itemsize = dtype.itemsize
+    if field.unpack:
+        order_itemsize = np.dtype(np.float32 if field.dtype is None else field.dtype).itemsize
     return Packing(unpacked_type, scale, offset, unsigned, missing, lowest, highest, order_itemsize)
 
 

@@ -10,6 +10,7 @@ import dataprovider as dp
 from tests.support import catalog_of, cli, everything
 
 netCDF4 = pytest.importorskip("netCDF4")
+PATCHES = dict(sample_axis=(0, 1), window=8)
 
 
 def variable(path, dtype, stored, **attributes):
@@ -107,7 +108,7 @@ def test_floats_whose_fill_value_is_nan_are_read_in_place(tmp_path):
     assert catalog_of(source).placement.plans[0].routes == {"v": "map"}
 
 
-@pytest.mark.parametrize("options", [{}, dict(sample_axis=(0, 1), window=8)])
+@pytest.mark.parametrize("options", [{}, PATCHES, PATCHES | dict(dtype="f8")])
 def test_unpacking_leaves_the_order_as_it_is(tmp_path, options):
     """So a state that was saved over the stored numbers goes on."""
     stored = np.arange(600 * 400).reshape(600, 400).astype("i2")
