@@ -14,7 +14,7 @@ from typing import Protocol
 import numpy as np
 
 from dataprovider.array_types import Rows
-from dataprovider.plan.permutation import derive, shuffles
+from dataprovider.plan.permutation import derive, join, shuffles
 
 _TURN, _CIRCLE = 1_134_903_170, 1_836_311_903  # consecutive Fibonacci numbers
 _PHASE = _CIRCLE // 2
@@ -97,26 +97,38 @@ class ShuffledComb:
         comb._varied_key = derive(self._key, "variant", variant)
         return comb
 
-    def _deal(self, number: int) -> tuple[Rows, Rows, Rows]:
-        """Return where each class's rows start and stop in a round, and each batch's first row."""
-        key = self._varied_key if number in self._varied_rounds else self._key
-        totals = self._rounds.counts(number)[0][self._places_on_line]
-        line = shuffles(derive(key, "classes"), self._n_classes, number)[0]
+    def _deal(self, first: int, count: int) -> tuple[Rows, Rows, Rows]:
+        """Deal `count` rounds. Each result has a row for each of them.
+
+        Returns:
+            Where each class's rows start in the round, where they stop, and each batch's first row.
+        """
+        totals = self._rounds.counts(first, count)[:, self._places_on_line]
+        lines = self._shuffles("classes", self._n_classes, first, count)
         stops = np.empty_like(totals)
-        stops[line] = totals[line].cumsum()
-        return stops - totals, stops, shuffles(derive(key, "batches"), self._length, number)[0]
+        np.put_along_axis(stops, lines, np.take_along_axis(totals, lines, 1).cumsum(axis=1), 1)
+        return stops - totals, stops, self._shuffles("batches", self._length, first, count)
+
+    def _shuffles(self, purpose: str, size: int, first: int, count: int) -> Rows:
+        """Return a permutation of `range(size)` for each of `count` rounds."""
+        pieces = []
+        start = first
+        edges = (self._varied_rounds.start, self._varied_rounds.stop, first + count)
+        for stop, key in zip(edges, (self._key, self._varied_key, self._key), strict=True):
+            stop = min(stop, first + count)
+            if start < stop:
+                pieces.append(shuffles(derive(key, purpose), size, start, stop - start))
+                start = stop
+        return join(pieces)
 
     def counts(self, first: int, count: int = 1) -> Rows:
         """Rows of each class (columns) in each of `count` batches."""
-        pieces = []
-        while count:
-            number, skipped = divmod(self._turns + first, self._length)
-            starts, stops, first_rows = self._deal(number)
-            shifts = self._length - 1 - first_rows[skipped : skipped + count, None]
-            pieces.append((stops + shifts) // self._length - (starts + shifts) // self._length)
-            first += len(shifts)
-            count -= len(shifts)
-        return np.concatenate(pieces)
+        first_round, skipped = divmod(self._turns + first, self._length)
+        rounds, batches = np.divmod(skipped + np.arange(count), self._length)
+        starts, stops, first_rows = self._deal(first_round, int(rounds[-1]) + 1)
+        shifts = self._length - 1 - first_rows[rounds, batches][:, None]
+        counts: Rows = (stops[rounds] + shifts) // self._length - (starts[rounds] + shifts) // self._length
+        return counts
 
     def used(self, batches: int) -> Rows:
         """Rows of each class in the first `batches` batches."""
@@ -128,7 +140,7 @@ class ShuffledComb:
         used: Rows = self._rounds.used(number)[self._places_on_line]
         if not n_batches:
             return used
-        starts, stops, first_rows = self._deal(number)
+        (starts,), (stops,), (first_rows,) = self._deal(number, 1)
         # How many of the first rows that are dealt in a turn go to those batches.
         in_a_turn = np.bincount(first_rows[:n_batches] + 1, minlength=self._length + 1).cumsum()
 
