@@ -4,6 +4,7 @@ import os
 import socket
 import struct
 import threading
+from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
@@ -100,3 +101,73 @@ class Answer(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class ScriptedServer(ThreadingHTTPServer):
+    """`answer(request)` gives the status, headers and body for each request. `asked` has them all."""
+
+    request_queue_size = 512
+
+    def __init__(self, answer):
+        super().__init__(("127.0.0.1", 0), ScriptedAnswer)
+        self.answer = answer
+        self.host = f"127.0.0.1:{self.server_port}"
+        self.url = f"http://{self.host}"
+        self.asked = []
+        self.sent_bytes = []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def count(self, start_of_path):
+        return sum(request.path.startswith(start_of_path) for request in self.asked)
+
+    def handle_error(self, *_):
+        """Clients hang up on answers that they do not need."""
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.socket.close()
+
+
+class ScriptedRequest(NamedTuple):
+    method: str
+    path: str
+    headers: Message
+
+
+class ScriptedAnswer(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        request = ScriptedRequest(self.command, self.path, self.headers)
+        self.server.asked.append(request)
+        status, headers, body = self.server.answer(request)
+        self.send_response_only(status)
+        usual = {"Content-Length": len(body), "Date": self.date_time_string()}
+        for name, value in (usual | headers).items():
+            if value is None:
+                self.close_connection = True
+            else:
+                self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.server.sent_bytes.append(len(body))
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def part_of(data, request, headers=None, *, widen=lambda first, last: (first, last), total=None):
+    """The usual answer to a request for `data`. `widen` changes which bytes are sent."""
+    headers = {"ETag": '"one"'} if headers is None else dict(headers)
+    if "Range" not in request.headers:
+        return 200, headers, data
+    first, last = widen(*map(int, request.headers["Range"].removeprefix("bytes=").split("-")))
+    if first >= len(data):
+        return 416, headers | {"Content-Range": f"bytes */{len(data)}"}, b""
+    last = min(last, len(data) - 1)
+    headers["Content-Range"] = f"bytes {first}-{last}/{total or len(data)}"
+    return 206, headers, data[first : last + 1]

@@ -142,6 +142,9 @@ def test_globs_and_folders(web, tmp_path):
     web.fault = lambda request: 403 if request.name == "deep/er/" else None
     with pytest.raises(dp.DataError, match=r"deep/er cannot be fetched.* 403"):
         files("**/*.h5")
+    web.fault = lambda request: 404 if request.name == "deep/er/" else None
+    with pytest.raises(dp.DataError, match="deep/er cannot be listed"):
+        files("**/*.h5")
 
 
 def test_another_of_fsspecs_file_systems(tmp_path):

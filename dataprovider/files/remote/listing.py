@@ -62,11 +62,16 @@ def _name_of(found: urls.Pieces) -> str:
     return str(found)
 
 
-def _walk(folder: urls.Pieces, steps: list[str], entries: Entries) -> Iterator[urls.Pieces]:
-    """As with local files, a name that exists is taken literally, even with brackets in it."""
+def _walk(folder: urls.Pieces, steps: list[str], entries: Entries, is_listed: bool = False) -> Iterator[urls.Pieces]:
+    """As with local files, a name that exists is taken literally, even with brackets in it.
+
+    `is_listed` says that the folder above has named this one, so that it may not be passed over.
+    """
     try:
         listed = entries(_name_of(folder))
     except NoFile:
+        if is_listed:
+            raise DataError(f"The folder {folder} cannot be listed. Narrow the glob, or give a list of URLs.") from None
         return
     step, rest = steps[0], steps[1:]
     if step == "**":
@@ -79,6 +84,6 @@ def _walk(folder: urls.Pieces, steps: list[str], entries: Entries) -> Iterator[u
             continue
         inner = folder._replace(path=f"{folder.path}/{name}" if folder.path else name)
         if is_folder and (rest or step == "**"):
-            yield from _walk(inner, steps if step == "**" else rest, entries)
+            yield from _walk(inner, steps if step == "**" else rest, entries, is_listed=True)
         elif not is_folder and not rest and step != "**":
             yield inner
