@@ -21,6 +21,7 @@ _PHASE = _CIRCLE // 2
 _WALK_UP_TO = 512  # batches; further than this, the closed form is quicker than counting
 _REMEMBERED = 8
 _LONG_ROUND = 1024  # batches; a round is only longer if it must be to hold every class
+_EVERY_ROUND = 1 << 62
 _MAX_ROUND_ROWS = 1 << 30  # so that a comb's marks fit in 64 bits
 
 
@@ -86,14 +87,17 @@ class ShuffledComb:
         line = shuffles(derive(key, "line"), self._n_classes)[0]
         self._places_on_line = np.argsort(line)
         self._rounds = Comb([weights[index] for index in line.tolist()], self._length * batch_size)
-        self._varied_rounds = range(0)
+        self._n_varied_rounds = 0
         self._varied_key = key
 
-    def varied(self, variant: int, batches: int) -> "ShuffledComb":
-        """Return a comb whose first `batches` batches differ from these, and have the same totals."""
+    def varied(self, variant: int, batches: int | None = None) -> "ShuffledComb":
+        """Return a comb that deals its rounds otherwise.
+
+        With `batches`, only the rounds that end within so many batches are dealt otherwise. If the
+        comb starts with a round, those batches then keep their totals.
+        """
         comb = copy.copy(self)
-        first_whole_round = -(-self._turns // self._length)
-        comb._varied_rounds = range(first_whole_round, (self._turns + batches) // self._length)
+        comb._n_varied_rounds = _EVERY_ROUND if batches is None else (self._turns + batches) // self._length
         comb._varied_key = derive(self._key, "variant", variant)
         return comb
 
@@ -111,14 +115,12 @@ class ShuffledComb:
 
     def _shuffles(self, purpose: str, size: int, first: int, count: int) -> Rows:
         """Return a permutation of `range(size)` for each of `count` rounds."""
+        n_varied = min(count, max(0, self._n_varied_rounds - first))
         pieces = []
-        start = first
-        edges = (self._varied_rounds.start, self._varied_rounds.stop, first + count)
-        for stop, key in zip(edges, (self._key, self._varied_key, self._key), strict=True):
-            stop = min(stop, first + count)
-            if start < stop:
-                pieces.append(shuffles(derive(key, purpose), size, start, stop - start))
-                start = stop
+        if n_varied:
+            pieces.append(shuffles(derive(self._varied_key, purpose), size, first, n_varied))
+        if n_varied < count:
+            pieces.append(shuffles(derive(self._key, purpose), size, first + n_varied, count - n_varied))
         return join(pieces)
 
     def counts(self, first: int, count: int = 1) -> Rows:

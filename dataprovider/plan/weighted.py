@@ -66,10 +66,18 @@ class Weighted(Schedule):
 
     # The comb
 
+    @property
+    def _varies_by_epoch(self) -> bool:
+        """Without wrapping, each epoch starts the comb anew, and must still have other sets of classes."""
+        return not self.rules.wrap_examples and self.rules.shuffle != "once"
+
     def _make_comb(self, turns: int, batch_size: int) -> ClassCounts:
-        if self.stream.order_version > 2 and len(self.weights) > self.stream.batch_size:
-            return ShuffledComb(self.weights, batch_size, derive(self.stream.seed, "comb"), turns)
-        return Comb(self.weights, batch_size, turns)
+        if self.stream.order_version < 3 or len(self.weights) <= self.stream.batch_size:
+            return Comb(self.weights, batch_size, turns)
+        comb = ShuffledComb(self.weights, batch_size, derive(self.stream.seed, "comb"), turns)
+        if turns and self._varies_by_epoch:
+            return comb.varied(self.stream.detour.epoch)  # so that the round under way goes on as it began
+        return comb
 
     @cached_property
     def _comb(self) -> _Combs:
@@ -83,10 +91,10 @@ class Weighted(Schedule):
         return cache(partial(self._make_comb, turns))
 
     def _comb_of_full_batches(self, epoch: int) -> ClassCounts:
-        """Epochs that start every class afresh must be equally long, and still differ."""
+        """Whole epochs must be equally long, so their last, incomplete round does not vary."""
         deal = self.deal(epoch)
         comb = self._comb(deal.batch_size)
-        if isinstance(comb, ShuffledComb) and not self.rules.wrap_examples and self.rules.shuffle != "once":
+        if isinstance(comb, ShuffledComb) and self._varies_by_epoch and not self.stream.detour.history:
             return comb.varied(epoch, deal.full_steps)
         return comb
 

@@ -237,3 +237,26 @@ def test_with_more_classes_than_rows_in_a_batch_all_classes_meet(weights, wrap):
     assert len(set(first)) > 0.95 * len(first) and len(set(first) & set(second)) < 0.05 * len(first)
     pairs = {pair for classes in first for pair in itertools.combinations(sorted(classes), 2)}
     assert len(pairs) > 0.95 * 60 * 59 / 2
+
+
+@pytest.mark.parametrize("wrap", [True, False])
+def test_changes_within_a_round_of_many_classes_lose_no_row(wrap):
+    job = Job(sources_of(np.arange(400) % 50, True), 1, 10, wrap_examples=wrap)
+    rows = job.take(7)
+    for step in range(33):
+        job.reweigh([step + 2] * 50)
+        rows += job.take(1)
+    assert sorted(rows) == list(range(400))
+
+
+def test_crops_that_sweep_a_grid_go_on_through_changes_of_size(tmp_path):
+    paths = [write(tmp_path / f"{name}.h5", x=np.arange(900).reshape(30, 30) + 900 * name) for name in range(2)]
+    field = dp.Field("x", sample_axis=(0, 1))
+    sources = [dp.H5Source(path, field, class_name=name) for name, path in enumerate(paths)]
+    job = Job(sources, 2, 10, shuffle_window=2000, epoch_size=300)
+    uses = np.zeros((2, 900), int)
+    for sizes in [(3, 8), (1, 14), (2, 6), (4, 5), (2, 10)]:
+        np.add.at(uses.reshape(-1), job.take(25), 1)
+        assert (np.ptp(uses, axis=1) <= 1).all()
+        job.resize(*sizes)
+    assert uses.min() == 1

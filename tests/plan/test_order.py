@@ -206,6 +206,7 @@ def test_the_closed_form_equals_counting(weights, batch_size, count):
 @given(weights, st.integers(1, 40), st.integers(1, 12), st.integers(0, 3000), st.integers(1, 200), st.booleans())
 def test_a_shuffled_comb_keeps_the_shares_and_has_a_closed_form(weights, times, batch_size, turns, count, vary):
     weights = weights * times
+    turns *= not vary
     plain = ShuffledComb([Fraction(weight) for weight in weights], batch_size, key=5, turns=turns)
     comb = plain.varied(1, count) if vary else plain
     counts = comb.counts(0, count)
