@@ -10,7 +10,7 @@ import numpy as np
 from dataprovider.errors import ConfigError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.handle import GeneratorHandle
-from dataprovider.integrations.keras_read_ahead import ReadAhead
+from dataprovider.integrations.keras_read_ahead import ReadAhead, variables_of_running_fit
 
 _PEEK = 3  # batches that Keras may take to build a model, before it starts again
 _LOOKED_AT = 32  # batches of a process_function, to learn which of their axes vary
@@ -62,8 +62,21 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         with self._lock:
             self._within, self._trainer = True, threading.get_ident()
             self._fit_has_ended = False
-            if self._read_ahead.begin_epoch():
+            fit = variables_of_running_fit()
+            if self._read_ahead.begin_epoch(fit):
                 self._start = None
+            if fit.get("epoch"):
+                self._catch_up(fit["epoch"] * (fit.get("steps_per_epoch") or len(self)))
+
+    def _catch_up(self, n_batches: int) -> None:
+        """A `fit` that resumes, as with `initial_epoch`, must not give an unused handle's first rows again."""
+        position = self._handle._position
+        if position.yielded or position.step_in_epoch != (0, 0):
+            return
+        epoch, batch = divmod(n_batches, len(self))
+        self._handle.set_epoch(epoch)
+        if batch:
+            position.skip(batch)
 
     def on_epoch_end(self) -> None:
         # To give up a pass that only served to build the model, Keras asks for the length first.

@@ -43,13 +43,15 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
         self._n_begun_unread = 0  # batches whose step has begun before they were read
         self._place = (0, 0)  # where the last read left the handle
 
-    def begin_epoch(self) -> bool:
+    def begin_epoch(self, variables: dict[str, Any]) -> bool:
         """Join the `fit` that is beginning an epoch. Returns whether batches were given back.
 
         Batches wait from one epoch to the next only within one `fit`. Others are given back: those
         that Keras took to build the model, and those of a `fit` that an exception has ended.
+
+        Args:
+            variables: What `variables_of_running_fit` returns.
         """
-        variables = _variables_of_running_fit()
         callbacks = variables.get("callbacks")
         n_given_back = 0
         if self._waiting and not (self._has_trained and callbacks is self._callbacks):
@@ -129,7 +131,7 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
         self._handle._position.state_in_training = None
 
 
-def _variables_of_running_fit() -> dict[str, Any]:
+def variables_of_running_fit() -> dict[str, Any]:
     """Return the local variables of the `fit` that is calling. Its validation gets none."""
     for frame in running_methods(keras.Model):
         method = frame.f_code.co_name

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.integrations.transformers import refuse_resume_at_other_size
 
 
 class _Loop:
@@ -49,6 +50,7 @@ class Steps:
 
     def set_epoch(self, epoch: int) -> None:
         """Hugging Face's Trainer calls this on the loader that `skip_first_batches` has built."""
+        refuse_resume_at_other_size(self._handle)
         self._handle.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[list[tuple[_Loop, int]]]:

@@ -123,6 +123,11 @@ def test_a_state_counts_only_the_batches_that_keras_has_trained_on(monkeypatch, 
         train = provider()
         train.load_state_dict(states[3])
         assert fit(train) == [*range(3, 14), 13]
+
+        # Keras resumes by its count of epochs. That places only a handle that has no position of its own.
+        assert fit(provider(), initial_epoch=1, epochs=2)[1:] == [*range(11, 21), 20]
+        assert fit(provider(), initial_epoch=3, epochs=5, steps_per_epoch=2)[1:] == [7, 8, 9, 10, 10]
+        assert fit(train, initial_epoch=7, epochs=8, steps_per_epoch=1)[1:] == [21, 21]
     """
     output_of(python(code))
 

@@ -25,12 +25,13 @@ def test_the_trainer_resumes_on_the_very_next_batch_and_refuses_a_handle_as_a_da
                 seen.append(x.tolist())
                 return {"loss": (self.weight * x).mean()}
 
-        def trainer(kind):
+        def trainer(kind, batch_size=4, **more):
             seen.clear()
             options = dict(num_train_epochs=3, gradient_accumulation_steps=2, save_steps=1, use_cpu=True, report_to=[])
             source = dp.ArraySource({"x": range(19)})
-            provider = dp.DataProvider(source, batch_size=4, n_readers=0, delivery_function=dict)
-            return kind(Model(1, 1), transformers.TrainingArguments("out", **options), train_dataset=provider.torch())
+            provider = dp.DataProvider(source, batch_size=batch_size, n_readers=0, delivery_function=dict)
+            arguments = transformers.TrainingArguments("out", **options, **more)
+            return kind(Model(1, 1), arguments, train_dataset=provider.torch())
 
         plain = trainer(transformers.Trainer)
         with pytest.raises(dp.ConfigError, match="trainer.get_train_dataloader = lambda: provider.torch"):
@@ -45,5 +46,10 @@ def test_the_trainer_resumes_on_the_very_next_batch_and_refuses_a_handle_as_a_da
         for step, n_batches in ((1, 2), (3, 5), (5, 9), (7, 12)):
             trainer(example.ProviderTrainer).train(f"out/checkpoint-{step}")
             assert seen == whole[n_batches:], step
+
+        with pytest.raises(dp.ConfigError, match="after 1.8 epochs.*ignore_data_skip=True to begin epoch 2"):
+            trainer(example.ProviderTrainer, batch_size=5).train("out/checkpoint-5")
+        trainer(example.ProviderTrainer, batch_size=5, ignore_data_skip=True).train("out/checkpoint-5")
+        assert seen[0] == sum(whole[10:], [])[:5]
     """
     output_of(python(code))
