@@ -47,6 +47,12 @@ def test_members_give_their_own_rows_and_are_fetched_once(web, h5_bytes, tmp_pat
     assert 0.9 < web.data_bytes() / path.stat().st_size < 1.3
 
 
+def test_small_members_of_a_zip_are_fetched_about_once(web, h5_bytes, tmp_path):
+    path = pack(tmp_path / "deflated.zip", {f"{number}.h5": h5_bytes(5, start=5 * number) for number in range(40)})
+    assert row_numbers([everything(dp.H5Source(url_in(web.url_of(path), "*.h5"), "x"))]) == list(range(200))
+    assert web.data_bytes() < 2 * path.stat().st_size
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_disk_cache_serves_an_archive_until_it_is_replaced(web, h5_bytes, tmp_path, kind):
     def run():

@@ -36,6 +36,7 @@ _COMPRESSIONS = {
 }
 _TAR_MAGIC = slice(257, 262)
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # its signature, and the lengths of the name and the extras
+_USUAL_ZIP_EXTRAS = 64  # bytes in a header, at most; longer ones cost another request
 _MAX_LINKS = 16  # in a row
 
 
@@ -45,7 +46,7 @@ class _Entry(NamedTuple):
     stored_name: str
     offset: int  # of the data in a tar archive, and of the header in a zip archive
     size: int
-    packed_size: int | None = None  # None if it is stored as it is
+    packed_size: int | None = None  # None if it is stored as it is, and 0 if a tar has it sparse
     checksum: int = 0
 
 
@@ -210,12 +211,14 @@ class _Contents:
                 else:
                     self._opened = (file, tarfile.TarFile(fileobj=file).extractfile)
             file, open_member = self._opened
-            with open_member(entry.stored_name) as stream:
-                file.will_stream(file.tell() + (entry.packed_size or 0))
-                try:
+            if entry.packed_size:
+                header_size = _ZIP_HEADER.size + len(entry.stored_name.encode()) + _USUAL_ZIP_EXTRAS
+                file.will_stream(entry.offset + header_size + entry.packed_size)
+            try:
+                with open_member(entry.stored_name) as stream:
                     return self._unpacker.store(stream, name)
-                finally:
-                    file.will_stream(0)
+            finally:
+                file.will_stream(0)
 
     def _file(self) -> BlockingFile:
         return BlockingFile(self._data, self._data_version, self._unpacker)

@@ -149,7 +149,7 @@ class BlockingFile(io.RawIOBase):
         self._buffer_start = 0
 
     def will_stream(self, stop: int) -> None:
-        """Note that all up to `stop` will be read, so that it is fetched in large pieces."""
+        """Note that all up to `stop` will be read, so that just that is fetched, in large pieces."""
         self._streamed_until = stop
         self._buffer = memoryview(b"")
 
@@ -182,7 +182,9 @@ class BlockingFile(io.RawIOBase):
     def _fill(self, needed: int) -> None:
         if self._unpacker.is_closed:
             raise CancelledError
-        count = max(needed, _PAGE_BYTES, self._streamed_until - self._position)
+        count = max(needed, _PAGE_BYTES)
+        if self._position < self._streamed_until:
+            count = max(needed, self._streamed_until - self._position)
         stop = min(self._position + min(count, _STREAMING_BYTES), self._version.size)
         fetch = self._unpacker.fetch(self._remote, self._version, range(self._position, stop))
         self._buffer = memoryview(asyncio.run_coroutine_threadsafe(fetch, self._loop).result())
