@@ -95,10 +95,10 @@ class DataProvider(GeneratorHandle):
     @classmethod
     def from_config(cls, path: PathLike, **overrides: Any) -> Self:
         """A provider from a TOML file. Keyword arguments take the place of the file's options."""
-        sources, given = toml.load(path)
+        sources, given = toml.load(path, overrides)
         file = str(Path(path).expanduser().absolute())
         try:
-            provider = cls(sources, **given | overrides)
+            provider = cls(sources, **given)
         except ConfigError as error:
             raise ConfigError(f"{file}: {error}") from None
         provider._recipe = dataclasses.replace(provider._recipe, config=file)

@@ -57,13 +57,13 @@ _KINDS: dict[str, Callable[..., Source]] = {
 _TELLING_KEYS = {"arrays": "array", "dataset": "dataset", "folder": "store", "parse": "text"}
 
 
-def load(path: PathLike) -> tuple[list[Source], dict[str, Any]]:
-    """The sources and the options in a file."""
+def load(path: PathLike, overrides: Mapping[str, Any]) -> tuple[list[Source], dict[str, Any]]:
+    """Return the sources and the options in a file. `overrides` replace options, and may name code as the file does."""
     if is_url(name := absolute(path, "A config")[0]):
         raise ConfigError(f"A config must be a local TOML file, not {name}. `dataprovider inspect --config` makes one.")
     file = Path(name)
     try:
-        return _Reader(file.parent).provider(_parse(file))
+        return _Reader(file.parent).provider(_parse(file), overrides)
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from error.__cause__
 
@@ -91,7 +91,7 @@ class _Reader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def provider(self, table: dict[str, Any]) -> tuple[list[Source], dict[str, Any]]:
+    def provider(self, table: dict[str, Any], overrides: Mapping[str, Any]) -> tuple[list[Source], dict[str, Any]]:
         if (version := table.pop("version", VERSION)) != VERSION:
             raise ConfigError(f"it has version = {version!r}, and this release reads version {VERSION}.")
         _known(table, ["sources", *options.NAMES], "")
@@ -106,6 +106,7 @@ class _Reader:
                 specifications.add_weight(weights, sources[-1].class_name, weight)
             except ConfigError as error:
                 raise ConfigError(f"[[sources]] number {number}: {error}") from error.__cause__
+        table = {key: value for key, value in table.items() if key not in overrides}
         for key, value in table.items():
             if key == "filter_function" and isinstance(value, dict):
                 table[key] = {name: self._named(key, each) for name, each in value.items()}
@@ -122,7 +123,21 @@ class _Reader:
         table["class_weights"] = specifications.merge_weights(weights, table.get("class_weights"))
         if isinstance(indices := table.get("class_index_map"), dict):
             table["class_index_map"] = {name: _none_or(index) for name, index in indices.items()}
+        for key, value in overrides.items():
+            table[key] = self._override(key, value)
         return sources, table
+
+    def _override(self, key: str, value: Any) -> Any:
+        """A keyword is a Python value already, unless it is the name of some code."""
+        if key == "filter_function" and isinstance(value, Mapping):
+            return {name: self._override(key, function) for name, function in value.items()}
+        if not isinstance(value, str) or key not in options.NAMES:
+            return value
+        if key.endswith("_function"):
+            return self._named(key, value)
+        if key == "comm_driver" and ":" in value:
+            return self._named(key, value)()
+        return value
 
     def _source(self, table: dict[str, Any]) -> Source:
         telling = next((kind for key, kind in _TELLING_KEYS.items() if key in table), None)

@@ -65,29 +65,60 @@ class DatasetSource(Source):
             part.fields[name] = FieldInfo(info.dtype, (-1, *rest), self.ragged) if self.ragged and info.shape else info
         return [part]
 
-    def _columns(self, part: Part, numbers: list[int]) -> dict[str, Sequence[Any]]:
+    def _fetch(self, part: Part, numbers: list[int]) -> list[Any]:
         dataset = self.dataset
         fetch = getattr(dataset, "__getitems__", None)
         # Each is copied before the next is asked for, since a dataset may fill one buffer again and again.
-        found = list(map(items.copied, fetch(numbers) if fetch else map(dataset.__getitem__, numbers)))
+        fetched = list(map(items.copied, fetch(numbers) if fetch else map(dataset.__getitem__, numbers)))
+        if len(fetched) != len(numbers):
+            raise DataError(f"{part.name}: __getitems__ gave {len(fetched):,} items for {len(numbers):,} indices.")
+        for number, item in zip(numbers, fetched, strict=True):
+            if item is None:
+                raise DataError(
+                    f"{part.name}: item {number} is None. Return a sample for it, or leave it out with filter_function."
+                )
+        return fetched
+
+    def _columns(self, part: Part, numbers: list[int]) -> dict[str, Sequence[Any]]:
+        fetched = self._fetch(part, numbers)
         try:
-            return items.columns(found)
+            return items.columns(fetched)
         except ValueError as error:
             raise DataError(f"{part.name}, items {some(numbers)}: {error}.") from None
 
     def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
-        found, where = self._columns(part, rows.tolist()), part.name
-        if found.keys() != part.fields.keys():
-            raise DataError(f"{where}: item {rows[0]} has {list(found)}, but item 0 has {list(part.fields)}.")
-        for name in fields:
+        numbers = rows.tolist()
+        fetched = self._fetch(part, numbers)
+        try:
+            return _as_fields(part, fetched, fields)
+        except ValueError as error:
+            problem = error
+        culprit = "an item"
+        for number, item in zip(numbers, fetched, strict=True):
             try:
-                found[name] = items.conform(items.stack(found[name]), part.fields[name])
-            except ValueError as error:
-                raise DataError(
-                    f"{where}: {name!r} of the items {some(rows.tolist())} is unlike that of item 0: {error}. Give all "
-                    "items one type; for shapes that differ, use DatasetSource(ragged='pad') or 'list'."
-                ) from None
-        return found
+                _as_fields(part, [item], fields)
+            except ValueError:
+                culprit = f"item {number}"
+                break
+        raise DataError(
+            f"{part.name}: {culprit} is unlike item 0. Among the items {some(numbers)}, {problem}. Give all items the "
+            "same members and types; for shapes that differ, use DatasetSource(ragged='pad') or 'list'."
+        )
 
     def filter(self, part: Part, function: Callable[..., Any]) -> Any:
         return function(self.dataset, list(part.fields))
+
+
+def _as_fields(part: Part, fetched: list[Any], fields: Sequence[str]) -> dict[str, Any]:
+    """Return the columns of some items, with `fields` as arrays. Raises `ValueError` unless they are like item 0."""
+    columns: dict[str, Any] = items.columns(fetched)
+    if columns.keys() != part.fields.keys():
+        raise ValueError(f"the members are {list(columns)}, and not {list(part.fields)}")
+    for name in fields:
+        try:
+            columns[name] = items.conform(items.stack(columns[name]), part.fields[name])
+        except ValueError as error:
+            if any(value is None for value in columns[name]):
+                raise ValueError(f"{name!r} is None") from None
+            raise ValueError(f"for {name!r}, {error}") from None
+    return columns

@@ -10,6 +10,7 @@ import numpy as np
 from dataprovider.array_types import Array
 from dataprovider.errors import DataError, shown
 from dataprovider.sources import values
+from dataprovider.sources.casts import exactly_as
 from dataprovider.sources.source import TEXT, FieldInfo
 
 _UNCHANGING = (int, float, str, bytes, np.number, np.bool_)
@@ -61,7 +62,10 @@ def columns(items: Sequence[Any], name: str = "") -> dict[str, Sequence[Any]]:
         raise ValueError(f"not all of them have the members {odd or list(names)}") from None
     found: dict[str, Sequence[Any]] = {}
     for member, part in zip(names, parts, strict=True):
-        found |= columns(part, f"{name}/{member}" if name else member)
+        inner = columns(part, f"{name}/{member}" if name else member)
+        if twice := inner.keys() & found.keys():
+            raise ValueError(f"two members would be called {min(twice)!r}, since members of members are flattened")
+        found |= inner
     return found
 
 
@@ -69,7 +73,8 @@ def stack(column: Sequence[Any]) -> Array | list[Array]:
     """One array, or a list of them if their shapes differ. Raises `ValueError` for values that make no array."""
     torch = sys.modules.get("torch")
     try:
-        if torch and isinstance(column[0], torch.Tensor):
+        # torch would promote tensors of different types, and round integers on the way.
+        if torch and isinstance(column[0], torch.Tensor) and len({getattr(row, "dtype", None) for row in column}) == 1:
             return values.as_array(torch.stack(list(column)))
         return values.as_array(column)
     except (ValueError, RuntimeError, TypeError) as error:
@@ -127,12 +132,4 @@ def conform(stacked: Array | list[Array], info: FieldInfo) -> Any:
         return np.zeros((len(stacked), 0, *(max(0, length) for length in info.shape[1:])), info.dtype)
     if len(shape) != len(info.shape) or any(want not in (-1, got) for want, got in zip(info.shape, shape, strict=True)):
         raise ValueError(f"it has the shapes {info.shape} and {shape}")
-    if stacked.dtype == info.dtype or stacked.dtype.kind == info.dtype.kind == "U":
-        return stacked
-    if stacked.dtype.kind in "biuf" and info.dtype.kind in "biufc":
-        with np.errstate(all="ignore"):
-            cast = stacked.astype(info.dtype)
-            if all(np.array_equal(each, stacked, equal_nan=True) for each in (cast, cast.real.astype(stacked.dtype))):
-                return cast
-    kind = "text" if info.dtype == TEXT else info.dtype
-    raise ValueError(f"it has the type {kind}, which cannot hold these {stacked.dtype} values")
+    return exactly_as(stacked, info.dtype)

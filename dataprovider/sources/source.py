@@ -22,6 +22,7 @@ from dataprovider.files.urls import is_url
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.sizes import MIB
 from dataprovider.sources import masks
+from dataprovider.sources.casts import as_declared
 from dataprovider.sources.class_names import tidied
 from dataprovider.sources.field import Field
 from dataprovider.sources.field import Ragged as Ragged
@@ -213,9 +214,16 @@ class Source(ABC):
 
     def read_into(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
         """Fill C-contiguous arrays, for fields of one shape. A block comes as a `range`. Override to save a copy."""
-        values = self.read(part, np.asarray(rows), list(out))
+        values = self._read_as_declared(part, np.asarray(rows), list(out))
         for name, target in out.items():
             target[...] = as_rows(values[name], target.shape, part, name)
+
+    def _read_as_declared(self, part: Part, rows: Rows, fields: Sequence[str]) -> Mapping[str, Any]:
+        """Call `read`. If that is a user's, refuse any value that the field's type would change."""
+        values = self.read(part, rows, fields)
+        if type(self).read.__module__.startswith("dataprovider."):
+            return values
+        return {name: _as_declared(values[name], part, name) for name in fields}
 
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:  # noqa: B027
         """A hint that these rows will be read soon. It is called from a background thread."""
@@ -313,6 +321,18 @@ class LiveSource(Source):
 
 def _is_ours(kind: type) -> bool:
     return kind.__module__.startswith("dataprovider.")
+
+
+def _as_declared(rows: Any, part: Part, name: str) -> Any:
+    """Return the rows of one field in the type that `scan` has declared for it."""
+    info = part.fields[name]
+    refuse_masked(rows, part, name)
+    try:
+        return as_declared(rows, info.dtype, info.shape)
+    except ValueError as error:
+        raise DataError(
+            f"{part.name}: {name!r} is unlike its FieldInfo: {error}. Declare what `read` gives, or convert it there."
+        ) from None
 
 
 def as_rows(values: Any, shape: tuple[int, ...], part: Part, name: str) -> Array:

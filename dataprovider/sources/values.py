@@ -101,7 +101,8 @@ def as_array(value: Any) -> Array:
     if isinstance(value, list | tuple) and value and type(value[0]) is bytes:
         return np.stack([as_array(each) for each in value])
     try:
-        array: Array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+        value = _without_tensors(value)
+        array: Array = np.asarray(value)
     except (TypeError, RuntimeError) as error:
         raise ValueError(str(error)) from None
     if array.dtype.kind in "OT" and all(isinstance(each, str) for each in array.flat):
@@ -109,6 +110,21 @@ def as_array(value: Any) -> Array:
     if array.dtype.hasobject:
         raise ValueError(f"it is a {type(value).__name__} that holds neither numbers alone nor text alone")
     return _unspoilt(value, array) if isinstance(value, list | tuple) and array.size else array
+
+
+def _without_tensors(value: Any) -> Any:
+    """Prepare a torch tensor, or a list of them, for NumPy. float32 holds bfloat16 and its like exactly."""
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        return [np.asarray(_without_tensors(entry)) for entry in value]
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach()
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return tensor
+    if tensor.is_floating_point() and tensor.element_size() < 4 and tensor.dtype != torch.float16:
+        tensor = tensor.float()
+    return tensor.cpu()
 
 
 def _unspoilt(given: Any, array: Array) -> Array:

@@ -1,10 +1,11 @@
 import codecs
 import sys
 
+import numpy as np
 import pytest
 
 import dataprovider as dp
-from tests.support import frozen, numbered
+from tests.support import frozen, numbered, write
 
 CONFIG = """\
 batch_size = 8  # é
@@ -87,3 +88,23 @@ def test_two_configs_may_have_modules_of_one_name(folder):
         (each / "c.toml").write_text(CONFIG)
     providers = [dp.DataProvider.from_config(each / "c.toml") for each in (folder, other)]
     assert [provider[0].x.any() for provider in providers] == [True, False]
+
+
+def test_a_keyword_names_code_as_the_file_does(tmp_path):
+    write(tmp_path / "a.h5", x=np.arange(4))
+    (tmp_path / "keyword_steps.py").write_text(
+        "def double(batch):\n    return {'x': 2 * batch['x']}\n\ndef odd(file, names):\n    return [1, 3]\n"
+    )
+    config = tmp_path / "a.toml"
+    config.write_text(
+        'batch_size = 4\nshuffle = false\nprocess_function = "not_here:step"\n'
+        '[[sources]]\npath = "a.h5"\nfields = ["x"]\nclass_name = "signal"\n'
+    )
+
+    def rows(**keywords):
+        return dp.DataProvider.from_config(config, n_readers=0, **keywords)[0]["x"].tolist()
+
+    assert rows(process_function="keyword_steps:double", filter_function="keyword_steps:odd") == [2, 6]
+    assert rows(process_function=None, filter_function={"signal": "keyword_steps:odd"}) == [1, 3]
+    with pytest.raises(dp.ConfigError, match=r"has no 'duble'\. Did you mean 'double'"):
+        rows(process_function="keyword_steps:duble")

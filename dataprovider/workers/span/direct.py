@@ -61,7 +61,7 @@ def _read_into(source: Source, part: Part, rows: Rows, targets: dict[str, Array]
 
 
 def _read(source: Source, part: Part, rows: Rows, fields: list[str], out: Outputs, places: Rows | None) -> None:
-    found = source.read(part, rows, fields)
+    found = source._read_as_declared(part, rows, fields)
     for name in fields:
         if (array := out.arrays.get(name)) is not None:
             values = as_rows(found[name], (len(rows), *array.shape[1:]), part, name)

@@ -82,13 +82,23 @@ def _rows(name: str, value: Any) -> Array | list[Array]:
     try:
         listed = isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim)
         if listed and len(value) and all(type(row) is bytes or np.ndim(row) for row in value):
-            return [values.as_array(row) for row in value]
-        array = values.as_array(value)
+            return [_as_array(row) for row in value]
+        array = _as_array(value)
     except ValueError as error:
         raise ValueError(f"{name!r} makes no array: {error}") from None
     if not array.ndim:
         raise ValueError(f"{name!r} is a single value, and has no rows")
     return array
+
+
+def _as_array(value: Any) -> Array:
+    """HDF5 would store JAX's bfloat16 and its like as bytes without a meaning. A wider type holds them exactly."""
+    array = values.as_array(value)
+    if array.dtype.type.__module__ != "ml_dtypes":
+        return array
+    if "int" in array.dtype.name:
+        return array.astype(np.int8)
+    return array.astype(np.complex64 if "complex" in array.dtype.name else np.float32)
 
 
 def _is_joined(rows: Any, lengths: Any) -> bool:
