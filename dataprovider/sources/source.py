@@ -221,7 +221,7 @@ class Source(ABC):
     def _read_as_declared(self, part: Part, rows: Rows, fields: Sequence[str]) -> Mapping[str, Any]:
         """Call `read`. If that is a user's, refuse any value that the field's type would change."""
         values = self.read(part, rows, fields)
-        if type(self).read.__module__.startswith("dataprovider."):
+        if _is_ours(next(kind for kind in type(self).__mro__ if "read" in vars(kind))):
             return values
         return {name: _as_declared(values[name], part, name) for name in fields}
 
