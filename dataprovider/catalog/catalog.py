@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dataprovider.array_types import Mask
-from dataprovider.catalog import clumping, doubts, schema
+from dataprovider.catalog import clumping, schema, start_warnings
 from dataprovider.catalog.class_indices import number_classes
 from dataprovider.catalog.contents import Contents, Overlay
 from dataprovider.catalog.options import CatalogOptions
@@ -52,7 +52,7 @@ class Catalog:
 
         n_fixed = len(found.parts) - len(self.live)  # a live source is one part
         parts, source_of = found.parts[:n_fixed], found.source_of[:n_fixed]
-        about_labels = list(doubts.of_missing_labels(found.parts))  # before the table takes the labels over
+        about_labels = list(start_warnings.of_missing_labels(found.parts))  # before the table takes the labels over
         self._weighted = options.class_weights is not None
         self.fixed = PartTable(sources, parts, source_of, self.classes, weighted=self._weighted, filters=found.filters)
         refuse_rows_in_two_classes(sources, self.fixed, self.classes)
@@ -66,7 +66,7 @@ class Catalog:
         clumping.refuse_beyond_memory(self._mixing_sizes, self.placement.working_bytes, options.cache_size, memory)
         self.warnings = [
             *about_labels,
-            *doubts.of_order(self.at_start, self.placement, options, self.row_bytes),
+            *start_warnings.of_order(self.at_start, self.placement, options, self.row_bytes),
         ]
 
     def overlay(self, sources: Sequence[Source], snapshot: tuple[int, ...], parts: list[Part]) -> Overlay:

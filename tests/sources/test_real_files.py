@@ -82,7 +82,7 @@ def test_text_becomes_str(tmp_path):
     fields |= {name: dp.Field("loose", columns=name) for name in ("word", "n")} | {
         "note": dp.Field(".", attribute="note")
     }
-    got = read_all(dp.H5Source(tmp_path / "a.h5", fields, label="variable"))
+    got = read_all(dp.H5Source(tmp_path / "a.h5", fields, label="variable"), class_index_map=sorted(words))
     for array in (
         got["fixed"],
         got["packed"],

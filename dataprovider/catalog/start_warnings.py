@@ -1,4 +1,4 @@
-"""Warnings: what will be delivered as documented, and is probably not what was meant. None fires on ordinary data."""
+"""The warnings that a provider gives as it starts. Whatever would give a wrong result is refused instead."""
 
 from collections.abc import Iterator, Sequence
 
