@@ -6,6 +6,7 @@ import linecache
 import operator
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -47,10 +48,15 @@ def with_hdf5_plugins(code: object) -> object:
     Importing hdf5plugin gives HDF5 more filters. Code that relies on that never mentions the module, so its own pickle
     would not import it.
     """
-    if "hdf5plugin" not in sys.modules:
+    if not sys.modules.get("hdf5plugin"):
         return code
-    in_order = [_Call(importlib.import_module, "hdf5plugin"), code]
+    in_order = [_Call(_import_hdf5_plugins), code]
     return _Call(operator.getitem, in_order, 1)
+
+
+def _import_hdf5_plugins() -> None:
+    with suppress(ImportError):  # a Ray actor's machine may lack it, and the code may not need it
+        importlib.import_module("hdf5plugin")
 
 
 def dumps(value: object, **options: Any) -> bytes:

@@ -167,3 +167,9 @@ def test_a_job_that_never_stops_its_provider_still_gets_its_file(tmp_path):
     """
     output_of(python(code, tmp_path / "a.h5"))
     assert sorted(joined(read_back(tmp_path / "a.h5", "x", 5000), "x")) == list(range(5000))
+
+
+def test_joined_rows_whose_lengths_add_up_to_their_number(tmp_path):
+    dp.H5Writer(tmp_path / "a.h5").write([{"x": np.array([5, 6, 7]), "x_length": np.array([0, 2, 1])}])
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert [row.tolist() for row in file["x"]] == [[], [5, 6], [7]]

@@ -39,7 +39,7 @@ class Table:
         fields = {name: _rows(name, value) for name, value in batch.items()}
         for name, rows in fields.items():
             lengths: Any = fields.get(f"{name}_length")
-            if _is_joined(rows, lengths) and (len(rows) != len(lengths) or name in self._joined):
+            if _is_joined(rows, lengths) and self._counts_as_joined(name, rows, lengths):
                 self._joined.add(name)
                 fields[name] = np.split(rows, np.cumsum(lengths)[:-1])
         if len(set(counts := {name: len(rows) for name, rows in fields.items()}.values())) != 1:
@@ -55,6 +55,12 @@ class Table:
         for name, column in self._columns.items():
             column.append(fields[name], fields.get(f"{name}_length"))
         self.n_rows += count
+
+    def _counts_as_joined(self, name: str, rows: Any, lengths: Array) -> bool:
+        """Lengths such as 0 and 2 add up to one value for each row, although the values are not the rows."""
+        if len(rows) != len(lengths) or name in self._joined:
+            return True
+        return not self._columns and bool((lengths != 1).any()) and not _is_padded(rows, lengths)
 
     def _column(self, name: str, fields: Mapping[str, Any]) -> "_Fixed | _Varying":
         rows, lengths = fields[name], fields.get(f"{name}_length")
