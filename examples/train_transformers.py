@@ -28,6 +28,9 @@ class ProviderTrainer(transformers.Trainer):
     def get_eval_dataloader(self, eval_dataset=None):
         return eval_dataset or self.eval_dataset
 
+    def get_test_dataloader(self, test_dataset):
+        return test_dataset
+
 
 class StopAfter(transformers.TrainerCallback):
     """Stands in for a job that runs out of time."""
@@ -61,7 +64,6 @@ def main():
         "checkpoints",
         num_train_epochs=3,
         eval_strategy="epoch",
-        per_device_eval_batch_size=4,  # The Trainer weighs each batch's loss by this.
         use_cpu=True,
         report_to=[],
     )

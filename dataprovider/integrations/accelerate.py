@@ -58,6 +58,7 @@ def _refuse_prepared_dataloader(dataloader: Any, handle: GeneratorHandle) -> Non
         "A provider yields whole batches, and is being used as a dataset of samples, so its batches "
         "would be batched again. With Hugging Face's Trainer, make it the loader: "
         "trainer.get_train_dataloader = lambda: provider.torch(), and likewise "
-        "trainer.get_eval_dataloader = lambda dataset: validation.torch(). With Accelerate alone, "
-        "leave the DataLoader out: accelerator.prepare(provider.torch(accelerator.device))."
+        "trainer.get_eval_dataloader = lambda dataset: validation.torch(), or "
+        "get_test_dataloader for predict. With Accelerate alone, leave the DataLoader out: "
+        "accelerator.prepare(provider.torch(accelerator.device))."
     )

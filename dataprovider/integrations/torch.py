@@ -1,6 +1,7 @@
 """`handle.torch()`: the same handle, yielding tensors."""
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,7 @@ from dataprovider.errors import ConfigError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.generator.position import Position
-from dataprovider.integrations import loader_parts
+from dataprovider.integrations import loader_parts, transformers_evaluation
 from dataprovider.integrations.mover import Mover
 from dataprovider.integrations.tensors import to_tensors
 from dataprovider.integrations.wrapper import Wrapper
@@ -63,6 +64,13 @@ class TorchHandle(Wrapper):
     @batch_size.setter
     def batch_size(self, same: int) -> None:
         """`__setattr__` has refused any other."""
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = super().__iter__()
+        trainer = transformers_evaluation.evaluating_trainer(self)
+        if trainer is None:
+            return batches
+        return transformers_evaluation.gathered_exactly(trainer, self, batches)
 
     def _on_host(self, batch: Batch) -> Any:
         return to_tensors(self._handle._deliver(batch))

@@ -1,7 +1,11 @@
 """Hugging Face's Trainer, with tiny models that are built here."""
 
+import textwrap
+from pathlib import Path
+
 import pytest
 
+from tests.integrations.test_accelerate import on_two_processes
 from tests.support import output_of, python
 
 pytestmark = [pytest.mark.needs("transformers", "accelerate"), pytest.mark.timeout(300)]
@@ -53,3 +57,49 @@ def test_the_trainer_resumes_on_the_very_next_batch_and_refuses_a_handle_as_a_da
         assert seen[0] == sum(whole[10:], [])[:5]
     """
     output_of(python(code))
+
+
+def test_evaluation_on_two_processes_counts_every_row_once():
+    code = """
+        import numpy as np, pytest, torch, transformers, dataprovider as dp
+        from train_transformers import ProviderTrainer
+
+        class Model(torch.nn.Linear):
+            def forward(self, x, labels=None):
+                outputs = {"logits": x, "wide": x[:, None].expand(-1, 3)}
+                return outputs if labels is None else {"loss": x.mean(), **outputs}
+
+        def loader(n_rows, names=("x", "labels"), first=0, world_size="auto", **options):
+            source = dp.ArraySource({name: first + np.arange(n_rows, dtype="f4") for name in names})
+            options |= dict(batch_size=4, world_size=world_size, n_readers=0, delivery_function=dict)
+            return dp.DataProvider(source, **options).torch()
+
+        def metrics(prediction):
+            logits, wide = prediction.predictions
+            assert logits.tolist() == wide[:, 2].tolist() == prediction.label_ids.tolist()
+            return {"rows": sorted(logits.tolist())}
+
+        for as_objects in (False, True):
+            options = dict(use_cpu=True, report_to=[], eval_use_gather_object=as_objects)
+            arguments = transformers.TrainingArguments("out", ddp_backend="gloo", **options)
+            trainer = ProviderTrainer(Model(1, 1), arguments, compute_metrics=metrics)
+            assert arguments.world_size == 2
+            for n_rows in (19, 17, 16, 3):
+                result = trainer.evaluate(loader(n_rows))
+                assert result["eval_rows"] == list(range(n_rows))
+                assert result["eval_loss"] == pytest.approx((n_rows - 1) / 2)
+
+        assert trainer.evaluate(loader(19, world_size=1))["eval_rows"] == list(range(19))
+        sharded_by_hand = loader(9, first=9 * arguments.process_index, world_size=1)
+        assert trainer.evaluate(sharded_by_hand)["eval_rows"] == list(range(18))
+
+        in_file_order = loader(19, ["x"], shuffle=False, world_size=1)
+        assert trainer.predict(in_file_order).predictions[0].tolist() == list(range(19))
+        with pytest.raises(dp.ConfigError, match="not be in file order.*world_size=1"):
+            trainer.predict(loader(19, shuffle=False))
+        with pytest.raises(dp.ConfigError, match="Leave even_batches=False out"):
+            trainer.evaluate(loader(17, even_batches=False))
+        torch.distributed.destroy_process_group()
+    """
+    Path("evaluate_shards.py").write_text(textwrap.dedent(code))
+    on_two_processes("evaluate_shards.py")
