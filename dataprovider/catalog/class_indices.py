@@ -61,7 +61,7 @@ def number_classes(
     """
     mentions = _mentions(sources, parts, filters)
     index_map = options.class_index_map or {}
-    given = _given_indices(mentions.names, index_map)
+    given = _given_indices(mentions, index_map)
     names = [name for name in mentions.names if given.get(name, 0) is not None]
 
     if options.gives_indices:
@@ -108,26 +108,36 @@ def _mentions(sources: Sequence[Source], parts: Sequence[Part], filters: Mapping
     )
 
 
-def _given_indices(
-    names: Iterable[ClassName], index_map: Mapping[ClassName, int | None]
-) -> dict[ClassName, int | None]:
+def _given_indices(mentions: _Mentions, index_map: Mapping[ClassName, int | None]) -> dict[ClassName, int | None]:
+    """Return what `index_map` says of each class. A class that is a number may be spelt otherwise there."""
     known = lookup(index_map.items())
+    indices_of_number: dict[int | None, set[int | None]] = {}
+    for name, index in index_map.items():
+        indices_of_number.setdefault(whole_number(name), set()).add(index)
+    numbers = _numbers(mentions.names, mentions)
+
     given = {}
-    for name in names:
+    for name in mentions.names:
         if name in known:
             given[name] = known[name]
         elif str(name) in known:
             given[name] = known[str(name)]
+        elif name in numbers and len(indices_of_number.get(numbers[name], ())) == 1:
+            (given[name],) = indices_of_number[numbers[name]]
     return given
+
+
+def _numbers(names: Sequence[ClassName], mentions: _Mentions) -> dict[ClassName, int]:
+    """Return the number of each class that counts as one."""
+    numbers: dict[ClassName, int] = {name: name for name in names if isinstance(name, int)}
+    texts = [name for name in names if isinstance(name, str)]
+    text_labels = [name for name in texts if name in mentions.labels]
+    return numbers | (_spelt_numbers(texts) or _spelt_numbers(text_labels))
 
 
 def _natural_indices(names: Sequence[ClassName], mentions: _Mentions, are_shown: bool) -> dict[ClassName, int]:
     """Numbers are their own index, and the other names count on from the largest of those."""
-    numbers: dict[ClassName, int] = {name: name for name in names if isinstance(name, int)}
-    texts = [name for name in names if isinstance(name, str)]
-    text_labels = [name for name in texts if name in mentions.labels]
-    numbers |= _spelt_numbers(texts) or _spelt_numbers(text_labels)
-
+    numbers = _numbers(names, mentions)
     index_of = {}
     counted = [name for name in names if name not in numbers]
     for name, number in numbers.items():
@@ -209,9 +219,9 @@ def _refuse_lookalikes(names: Iterable[ClassName]) -> None:
     for name in names:
         if isinstance(name, str) and (first := first_of_look.setdefault(look_of(name), name)) != name:
             raise ConfigError(
-                f"The classes {first!a} and {name!a} differ only by case, inner space or invisible characters. Say "
-                f"what is meant with a class_index_map of all classes: {{{first!a}: 0, {name!a}: 0, ...}} joins them, "
-                f"and [{first!a}, {name!a}, ...] keeps them apart."
+                f"The classes {first!a} and {name!a} differ only by case, inner space or invisible characters, or by "
+                "the form of their letters. Say what is meant with a class_index_map of all classes: "
+                f"{{{first!a}: 0, {name!a}: 0, ...}} joins them, and [{first!a}, {name!a}, ...] keeps them apart."
             )
 
 

@@ -1,6 +1,7 @@
 """Rows that two sources deliver under different classes, as when the glob `cat*` finds caterpillars."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from dataprovider.catalog.part_table import PartTable
 from dataprovider.errors import ConfigError
 from dataprovider.files.paths import identity_of_file
 from dataprovider.fingerprint import fingerprint_of
-from dataprovider.sources.source import Source
+from dataprovider.sources.source import Part, Source
 
 _UNSEEN = -1
 _SLAB = 1 << 20  # rows that are compared at a time
@@ -48,7 +49,7 @@ def refuse_rows_in_two_classes(sources: Sequence[Source], table: PartTable, clas
 def _readings(sources: Sequence[Source], table: PartTable) -> Iterator[tuple[object, _Reading]]:
     """Yield each reading, with a key that is equal where rows of the same number are the same sample."""
     what_is_read = [source._what_is_read() for source in sources]
-    file_identities: dict[str, object] = {}
+    identity_of = cache(identity_of_file)
     next_row = 0
     for number, part in zip(table.source_of, table.parts, strict=True):
         first_row = next_row
@@ -61,11 +62,25 @@ def _readings(sources: Sequence[Source], table: PartTable) -> Iterator[tuple[obj
         stops = [start for _, start in members[1:]] + [part.n_rows]
         for (name, start), stop in zip(members, stops, strict=True):
             path, _, group = name.partition("::")
-            if path not in file_identities:
-                file_identities[path] = identity_of_file(path)
             scope = part.stamps[0].scope  # One URL may lead to another file for another user.
-            key = (what_is_read[number], scope, file_identities[path], group, part.grid, stop - start)
-            yield key, _Reading(name, number, first_row + start, stop - start)
+            reading = _Reading(name, number, first_row + start, stop - start)
+            samples = (what_is_read[number], scope, part.grid, stop - start)
+            for place in _places(part, path, group, identity_of):
+                yield (samples, place), reading
+
+
+def _places(part: Part, path: str, group: str, identity_of: Callable[[str], object]) -> Iterator[object]:
+    """Yield where one file or group of a part lies: by its name, and by where the links in that name lead."""
+    file = identity_of(path)
+    if part.members:
+        yield file, group, ()
+        return
+    files = [identity_of(stamp.path) for stamp in part.stamps]
+    yield file, group, tuple(other for other in files if other != file)
+    if part.group_address:
+        holder_path, offset = part.group_address
+        holder = identity_of(holder_path or path)
+        yield holder, offset, tuple(other for other in files if other not in (file, holder))
 
 
 def _compare(readings: Sequence[_Reading], rows: range, table: PartTable, classes: Classes) -> None:

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from dataprovider.errors import ConfigError
 from dataprovider.files.urls import plain_path
@@ -23,6 +24,7 @@ def check_pairs(pairs: Sequence[tuple[str, str]], *, are_listed: bool) -> None:
     """
     if len(pairs) < 2:
         return
+    _refuse_other_order(pairs)
     first_columns = _varying_columns([first for first, _ in pairs])
     second_columns = _varying_columns([second for _, second in pairs])
     agreeing = [column for column in first_columns if column in second_columns]
@@ -44,6 +46,34 @@ def check_pairs(pairs: Sequence[tuple[str, str]], *, are_listed: bool) -> None:
                     f"disagree: {first[at]!r} and {second[at]!r}. Check that no file is missing, and give both in the "
                     "same order. If they do belong together, give each pair a source of its own."
                 )
+
+
+def _refuse_other_order(pairs: Sequence[tuple[str, str]]) -> None:
+    """`sub1_run2` and `run1_sub2` have the same numbers in the same places, and yet do not belong together."""
+    firsts = [_named_numbers(first) for first, _ in pairs]
+    seconds = [_named_numbers(second) for _, second in pairs]
+    words = sorted(set(firsts[0]).intersection(*firsts, *seconds))
+    first_keys = [tuple(numbers[word] for word in words) for numbers in firsts]
+    second_keys = [tuple(numbers[word] for word in words) for numbers in seconds]
+    n_varying = sum(len(set(column)) > 1 for column in zip(*first_keys, strict=True))
+    path_of_key = dict(zip(second_keys, (second for _, second in pairs), strict=True))
+    if n_varying < 2 or len(path_of_key) < len(pairs) or path_of_key.keys() != set(first_keys):
+        return
+    for (first, second), key in zip(pairs, first_keys, strict=True):
+        if path_of_key[key] != second:
+            raise ConfigError(
+                f"Parallel files pair up in order, so {first} would go with {second}, but their names disagree: it "
+                f"seems to belong with {path_of_key[key]}. List both in the same order."
+            )
+
+
+def _named_numbers(path: str) -> dict[str, int]:
+    """Return the numbers in a path that follow a word, by that word."""
+    numbers = {}
+    for word, number in pairwise(_tokens(posixpath.splitext(plain_path(path))[0])):
+        if isinstance(word, str) and isinstance(number, int):
+            numbers[word] = number
+    return numbers
 
 
 def _are_mostly_the_same(first: Column, second: Column) -> bool:

@@ -85,12 +85,18 @@ def distinct(names: list[str]) -> list[str]:
 
 
 def pair_up(columns: Sequence[list[str]]) -> list[tuple[str, ...]]:
-    """Files that go together in order, each such set once. Raises `ValueError` if their numbers differ."""
+    """Files that go together in order, each such set once. Raises `ValueError` if their numbers differ.
+
+    Of several names for one file, the first in natural order is kept. A split goes by these names.
+    """
     if len(set(map(len, columns))) > 1:
         columns = [distinct(names) for names in columns]
     sets: dict[tuple[object, ...], tuple[str, ...]] = {}
     for files in zip(*columns, strict=True):
-        sets.setdefault(tuple(map(identity_of_file, files)), files)
+        identity = tuple(map(identity_of_file, files))
+        rival = sets.setdefault(identity, files)
+        if rival != files and natural(files[0]) < natural(rival[0]):
+            sets[identity] = files
     return list(sets.values())
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dataprovider.array_types import Array, Rows
+from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.errors import ConfigError, DataError, shown
 from dataprovider.files import paths
 from dataprovider.files.access import FileAccess
@@ -20,9 +20,10 @@ from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.urls import plain_path
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.memory.copying import as_bytes, take_rows
-from dataprovider.sources import npy, records, values
+from dataprovider.sources import label_fields, npy, records, values
 from dataprovider.sources.field import Field
-from dataprovider.sources.labels import ClassName
+from dataprovider.sources.label_arrays import categories_of, label_array
+from dataprovider.sources.labels import ClassName, Labels
 from dataprovider.sources.npy import Npy
 from dataprovider.sources.source import FieldInfo, Part
 from dataprovider.sources.stored import Access, Box, Storage, StoredArray, StoredLayout, Term, View
@@ -57,19 +58,31 @@ class ArraySource(StoredSource):
             raise ConfigError(f"ArraySource takes {{name: array or '.npy' path}}, not {shown(arrays)}.")
         self._names, self.storage_options = list(arrays), StorageOptions.checked(storage_options)
         self._paths = {name: paths.absolute(path) for name, each in arrays.items() if (path := _path_of(each))}
-        self._arrays = {name: _in_memory(name, each) for name, each in arrays.items() if name not in self._paths}
+        in_memory = {name: array for name, array in arrays.items() if name not in self._paths}
+        # An array of numbers or text keeps neither of these.
+        self._label_categories: list[ClassName] = []
+        self._is_label_missing: Mask | None = None
+        if isinstance(label, str) and label in in_memory:
+            self._label_categories = categories_of(in_memory[label])
+            in_memory[label], self._is_label_missing = _without_missing(in_memory[label])
+        self._arrays = {name: _in_memory(name, array) for name, array in in_memory.items()}
 
     def _arguments(self) -> dict[str, Any]:
         given = self._arrays | {name: paths.as_given(own) for name, own in self._paths.items()}
         return {"arrays": {name: given[name] for name in self._names}}
 
     def recipe(self) -> str:
-        return f"ArraySource({self._names}, {self._paths}, {fingerprint_of([self._arrays, self.label])})"
+        contents = [self._arrays, self.label]
+        if self._label_categories or self._is_label_missing is not None:
+            contents += [self._label_categories, self._is_label_missing]
+        return f"ArraySource({self._names}, {self._paths}, {fingerprint_of(contents)})"
 
     def _what_is_read(self) -> str | None:
         if len(self._names) == 1:
             return "the array"
-        return None  # A part is named by its first file alone, and the others may differ.
+        if self._arrays:
+            return None  # What is in memory may differ.
+        return f"the arrays {self._names}"
 
     def _given_paths(self) -> list[str]:
         return [path for own in self._paths.values() for path in own]
@@ -104,6 +117,18 @@ class ArraySource(StoredSource):
             )
         part.storage = _storage(part, arrays, accesses)
         return [part]
+
+    def labels(self, part: Part) -> Labels | None:
+        labels = super().labels(part)
+        if labels is not None and self._label_categories:
+            return labels.with_categories(self._label_categories)
+        return labels
+
+    def _read_label(self, part: Part, rows: Rows, fields: Sequence[str]) -> Mapping[str, Any]:
+        labels = self.read(part, rows, fields)[self.label]
+        if self._is_label_missing is not None:
+            labels = np.ma.masked_array(labels, self._is_label_missing[rows])
+        return {self.label: labels}
 
     def frozen(self) -> Self:
         own = copy.copy(self)
@@ -204,6 +229,17 @@ def _path_of(value: Any) -> Any:
             else None
         )
     return value if isinstance(value, str | os.PathLike) else None
+
+
+def _without_missing(given: Any) -> tuple[Any, Mask | None]:
+    """Return labels with "" or NaN for the missing ones, and which those are, if there are any."""
+    try:
+        labels = label_array(given)
+    except ValueError:
+        return given, None  # `_in_memory` says what is wrong.
+    if not values.has_masked_values(labels):
+        return given, None
+    return label_fields.filled(labels), np.ma.getmaskarray(labels).copy()
 
 
 def _in_memory(name: str, value: Any) -> Array:

@@ -29,8 +29,11 @@ def whole_number(name: ClassName) -> int | None:
 
 
 def look_of(name: ClassName) -> str:
-    """Return what is left of a name without its case, its invisible characters and its repeated spaces."""
-    text = " ".join(str(name).split())
+    """Return what is left of a name without its case, its invisible characters and its repeated spaces.
+
+    Full-width letters, ligatures and their like count as the plain ones.
+    """
+    text = " ".join(unicodedata.normalize("NFKC", str(name)).split())
     if not text.isascii():
         text = "".join(character for character in text if unicodedata.category(character) != "Cf")
     return text.casefold()

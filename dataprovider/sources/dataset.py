@@ -1,6 +1,7 @@
 """`DatasetSource`: items of any object with `__len__` and `__getitem__`."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,15 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError, shown, some
 from dataprovider.fingerprint import fingerprint_of
-from dataprovider.sources import items
+from dataprovider.sources import items, label_fields
 from dataprovider.sources.field import Field
 from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import FieldInfo, Part, Ragged, Source
 
 _SAMPLED_ITEMS = 32  # show which axes beyond the first need padding
+
+Convert = Callable[[Sequence[Any], FieldInfo], Any]
+"""Makes an array of one member of some items."""
 
 
 class DatasetSource(Source):
@@ -57,6 +61,8 @@ class DatasetSource(Source):
         count = min(part.n_rows, _SAMPLED_ITEMS if self.ragged in ("pad", "concat") else 1)
         sample = [index * part.n_rows // count for index in range(count)]
         for name, column in self._columns(part, sample).items() if sample else ():
+            if isinstance(self.label, str) and name == self.label:
+                column = self._present_labels(part, column)
             try:
                 info = items.field_info(items.stack(column)) or FieldInfo(np.dtype(float), (0,))
             except ValueError as error:
@@ -64,6 +70,17 @@ class DatasetSource(Source):
             rest = info.shape[1:] if self.ragged != "list" else (-1,) * (len(info.shape) - 1)
             part.fields[name] = FieldInfo(info.dtype, (-1, *rest), self.ragged) if self.ragged and info.shape else info
         return [part]
+
+    def _present_labels(self, part: Part, sampled: Sequence[Any]) -> Sequence[Any]:
+        """Return labels that show the field's type. If all sampled ones are missing, look further."""
+        labels = label_fields.present(sampled)
+        for number in range(part.n_rows):
+            if not all(map(_is_nan, labels)):
+                break
+            further = label_fields.present(self._columns(part, [number]).get(self.label, []))
+            # NaN is missing if text follows, and otherwise makes the field one of floats.
+            labels = label_fields.present([*labels[:1], *further])
+        return labels or [""]
 
     def _fetch(self, part: Part, numbers: list[int]) -> list[Any]:
         dataset = self.dataset
@@ -87,16 +104,25 @@ class DatasetSource(Source):
             raise DataError(f"{part.name}, items {some(numbers)}: {error}.") from None
 
     def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
+        return self._read(part, rows, fields, label_fields.as_field)
+
+    def _read_label(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
+        return self._read(part, rows, fields, label_fields.as_labels)
+
+    def _read(self, part: Part, rows: Rows, fields: Sequence[str], convert_label: Convert) -> dict[str, Any]:
+        converters: dict[str, Convert] = dict.fromkeys(fields, _as_field)
+        if isinstance(self.label, str) and self.label in converters:
+            converters[self.label] = convert_label
         numbers = rows.tolist()
         fetched = self._fetch(part, numbers)
         try:
-            return _as_fields(part, fetched, fields)
+            return _as_fields(part, fetched, converters)
         except ValueError as error:
             problem = error
         culprit = "an item"
         for number, item in zip(numbers, fetched, strict=True):
             try:
-                _as_fields(part, [item], fields)
+                _as_fields(part, [item], converters)
             except ValueError:
                 culprit = f"item {number}"
                 break
@@ -109,16 +135,24 @@ class DatasetSource(Source):
         return function(self.dataset, list(part.fields))
 
 
-def _as_fields(part: Part, fetched: list[Any], fields: Sequence[str]) -> dict[str, Any]:
-    """Return the columns of some items, with `fields` as arrays. Raises `ValueError` unless they are like item 0."""
+def _is_nan(label: object) -> bool:
+    return isinstance(label, float) and math.isnan(label)
+
+
+def _as_field(column: Sequence[Any], info: FieldInfo) -> Any:
+    return items.conform(items.stack(column), info)
+
+
+def _as_fields(part: Part, fetched: list[Any], converters: Mapping[str, Convert]) -> dict[str, Any]:
+    """Return the columns of some items, some of them as arrays. Raises `ValueError` unless they are like item 0."""
     columns: dict[str, Any] = items.columns(fetched)
     if columns.keys() != part.fields.keys():
         raise ValueError(f"the members are {list(columns)}, and not {list(part.fields)}")
-    for name in fields:
+    for name, convert in converters.items():
         try:
-            columns[name] = items.conform(items.stack(columns[name]), part.fields[name])
+            columns[name] = convert(columns[name], part.fields[name])
         except ValueError as error:
-            if any(value is None for value in columns[name]):
+            if convert is _as_field and any(value is None for value in columns[name]):
                 raise ValueError(f"{name!r} is None") from None
             raise ValueError(f"for {name!r}, {error}") from None
     return columns

@@ -1,12 +1,15 @@
 """Labels that a user hands over: lists, arrays, tensors and pandas columns."""
 
 import math
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dataprovider.array_types import Array
+from dataprovider.array_types import Array, Mask
 from dataprovider.sources import values
+from dataprovider.sources.class_names import ClassName
 
 
 def label_array(given: Any) -> Array:
@@ -26,15 +29,43 @@ def label_array(given: Any) -> Array:
             pass  # It may hold None, which the slower way below allows.
 
     entries = np.array(given, object)
-    has_text = any(isinstance(entry, str | bytes) for entry in entries.flat)
-    is_missing = np.array([_is_missing(entry, has_text) for entry in entries.flat], bool)
+    is_missing = missing_among(entries.ravel().tolist())
     return _with_missing(entries, is_missing.reshape(entries.shape))
 
 
-def categories_of(given: Any) -> list[str]:
+def categories_of(given: Any) -> list[ClassName]:
     """Return all categories of a pandas categorical, and none for other labels."""
+    if hasattr(given, "iloc") and given.shape[1:] == (1,):  # a frame of one column
+        given = given.iloc[:, 0]
     categories = getattr(getattr(given, "dtype", None), "categories", ())
-    return [str(values.text(category)) for category in categories]
+    return [_class_name(category) for category in categories]
+
+
+def _class_name(category: object) -> ClassName:
+    """Name a category as the rows that have it are named."""
+    if isinstance(category, int) or (isinstance(category, float) and category.is_integer()):
+        return int(category)
+    return str(values.text(category))
+
+
+def missing_among(entries: Sequence[Any]) -> Mask:
+    """Return, for each of some Python objects, whether it stands for a missing label."""
+    is_missing = np.zeros(len(entries), bool)
+    types = set(map(type, entries))
+    if types == {int} or (types == {str} and all(entries)):  # the usual labels, ahead of the slower loop
+        return is_missing
+
+    pandas_missing = getattr(sys.modules.get("pandas"), "NA", None)
+    has_text = any(isinstance(entry, str | bytes) for entry in entries)
+    for number, entry in enumerate(entries):
+        if isinstance(entry, str):
+            is_missing[number] = not entry
+        elif isinstance(entry, float):
+            # NaN is what an empty cell in a column of text becomes.
+            is_missing[number] = has_text and math.isnan(entry)
+        elif entry is None or entry is pandas_missing or entry is np.ma.masked:
+            is_missing[number] = True
+    return is_missing
 
 
 def _holds_bytes(given: Any) -> bool:
@@ -42,13 +73,6 @@ def _holds_bytes(given: Any) -> bool:
     while isinstance(given, list | tuple) and given:
         given = given[0]
     return isinstance(given, bytes)
-
-
-def _is_missing(entry: object, among_text: bool) -> bool:
-    if entry is None or entry is np.ma.masked:
-        return True
-    # This is what an empty cell in a column of text becomes.
-    return among_text and isinstance(entry, float) and math.isnan(entry)
 
 
 def _with_missing(entries: Array, is_missing: Array) -> Array:

@@ -49,7 +49,7 @@ class Labels(Struct, array_like=True, gc=False):
             return n_rows * int(is_missing[0])
         return int(np.count_nonzero(is_missing[self.codes]))
 
-    def with_categories(self, categories: Sequence[str]) -> "Labels":
+    def with_categories(self, categories: Sequence[ClassName]) -> "Labels":
         names = map(as_label, categories)
         return replace(self, categories=[name for name in names if not isinstance(name, NoClass)])
 

@@ -241,18 +241,27 @@ class Source(ABC):
             return labels.with_categories(categories_of(self.label))
         if self.label not in part.fields:
             raise ConfigError(f"{part.name} has no field {self.label!r} for label. {nearest(self.label, part.fields)}")
-        return read_labels(self._field_reader(part, self.label), part.n_rows, f"{part.name}: {self.label!r}")
+        where = f"{part.name}: {self.label!r}"
+        if -1 in part.fields[self.label].shape:
+            raise DataError(f"{where}: rows that differ in size cannot be labels. Give text as str, not as bytes.")
+        return read_labels(self._field_reader(part, self.label, self._read_label), part.n_rows, where)
+
+    def _read_label(self, part: Part, rows: Rows, fields: Sequence[str]) -> Mapping[str, Any]:
+        """Like `read`, for the field that is the label. Missing labels are masked."""
+        return self.read(part, rows, fields)
 
     def split_keys(self, part: Part) -> Labels:
         """Each row's value of the field that `split_by` names."""
         name, columns = self.split_by.dataset, self.split_by.columns
         if name not in part.fields:
             raise ConfigError(f"{part.name} has no field {name!r} for split_by. {nearest(name, part.fields)}")
-        read = self._field_reader(part, name)
+        read = self._field_reader(part, name, self.read)
         picked = (lambda rows: read(rows)[columns]) if isinstance(columns, str) else lambda rows: read(rows)[:, columns]
         return read_keys(read if columns is None else picked, part.n_rows, f"{part.name}: {name!r}")
 
-    def _field_reader(self, part: Part, name: str) -> Callable[[range], Array]:
+    def _field_reader(
+        self, part: Part, name: str, read_rows: Callable[[Part, Rows, list[str]], Mapping[str, Any]]
+    ) -> Callable[[range], Array]:
         """Reading one field may load whole samples, so each read takes only as many as the last shows to be safe."""
         step = 1
 
@@ -261,10 +270,12 @@ class Source(ABC):
             pieces = []
             while rows:
                 own, rows = rows[:step], rows[step:]
-                found = self.read(part, np.arange(own.start, own.stop), [name])
-                pieces.append(np.array(found[name]))
+                found = read_rows(part, np.arange(own.start, own.stop), [name])
+                pieces.append(np.array(found[name], subok=True))
                 sample_bytes = sum(map(_size_in_memory, found.values())) // len(own) + _OBJECT_BYTES
                 step = max(1, min(2 * step, _LABEL_SLAB_BYTES // sample_bytes))
+            if has_masked_values(pieces):
+                return np.ma.concatenate(pieces)
             return np.concatenate(pieces)
 
         return read

@@ -182,3 +182,19 @@ def test_a_header_that_the_user_has_given_is_kept(tmp_path):
     assert everything(dp.TextSource(tmp_path, parse)).x.tolist() == [8, 6]
     assert everything(dp.TextSource(tmp_path, parse, header=True)).x.tolist() == [6]
     assert everything(dp.TextSource(tmp_path, lambda line, header=None: first_digit(line))).x.tolist() == [7, 5]
+
+
+def test_the_line_that_tells_excel_the_delimiter_is_no_header(tmp_path):
+    (tmp_path / "1.csv").write_bytes(b'sep=;\r\na;b\r\n1;"x\ny"\r\n')
+    source = dp.TextSource(tmp_path, lambda line, header: [{"line": line, "header": header}])
+    batch = dp.DataProvider(source, batch_size=8, n_readers=0)[0]
+    assert batch.header.tolist() == ["a;b"]
+    assert batch.line.tolist() == ['1;"x\ny"']
+
+
+@pytest.mark.parametrize(("first", "second"), [("sep=,\na,b", "sep=,\nb,a"), ("m,M", "M,m")])
+def test_swapped_columns_are_refused_although_the_first_lines_look_alike(tmp_path, first, second):
+    (tmp_path / "1.csv").write_text(f"{first}\n1,2\n")
+    (tmp_path / "2.csv").write_text(f"{second}\n1,2\n")
+    with pytest.raises(dp.DataError, match="columns of the header differ"):
+        dp.DataProvider(dp.TextSource(tmp_path, header=True), batch_size=8, n_readers=0).start()

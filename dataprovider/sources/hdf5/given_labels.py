@@ -10,7 +10,7 @@ from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, blame
 from dataprovider.plan.ranges import edges_of
 from dataprovider.sources.label_arrays import categories_of, label_array
-from dataprovider.sources.labels import Labels, read_labels
+from dataprovider.sources.labels import ClassName, Labels, read_labels
 from dataprovider.sources.source import Part
 from dataprovider.sources.stored import decode_layout
 
@@ -42,7 +42,7 @@ def _of_result(given: Array, part: Part) -> Labels:
     return _read(_padded(given, part), part)
 
 
-def from_array(given: Array, categories: list[str], parts: list[Part]) -> list[Part]:
+def from_array(given: Array, categories: list[ClassName], parts: list[Part]) -> list[Part]:
     """One entry for each stored row. Where a part's datasets differ in length, those of the shortest will do."""
     stored = [part.n_rows for part in parts]
     sizes = stored if len(given) == sum(stored) else [_n_needed(part) for part in parts]

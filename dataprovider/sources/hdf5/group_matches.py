@@ -22,7 +22,8 @@ def match_groups(files: OpenFiles, path: str, patterns: Sequence[str]) -> dict[s
     """Return the groups and datasets that `patterns` name, in order, and where each is stored.
 
     A glob may match nothing. A plain name that does not exist is kept, without an address, for the scan to report.
-    Of several names for one group, the one that follows the fewest soft or external links is kept.
+    Of several names for one group, the one that follows the fewest soft or external links is kept, and of
+    those the first in natural order. A split goes by these names, and so not by the order of `patterns`.
     """
     file = files.file(path)
     names: list[str] = []
@@ -39,8 +40,10 @@ def match_groups(files: OpenFiles, path: str, patterns: Sequence[str]) -> dict[s
     links = _Links(file, path)
     targets = {name: links.follow(name) for name in names}
     kept_names: dict[GroupAddress | None, str] = {}
-    for name in sorted(targets, key=lambda name: targets[name].n_links):
-        kept_names.setdefault(targets[name].address, name)
+    for name, target in targets.items():
+        rival = kept_names.setdefault(target.address, name)
+        if rival != name and (target.n_links, natural(name)) < (targets[rival].n_links, natural(rival)):
+            kept_names[target.address] = name
     return {
         name: target.address
         for name, target in targets.items()

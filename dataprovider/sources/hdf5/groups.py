@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dataprovider.errors import ConfigError, shown
+from dataprovider.files.paths import natural
 from dataprovider.files.urls import is_url
 from dataprovider.sources.field import Field
 from dataprovider.sources.source import Part
@@ -30,7 +31,8 @@ def checked_groups(groups: Any) -> tuple[str, ...]:
 def without_linked_repeats(parts: list[Part]) -> list[Part]:
     """Leave out each group behind an external link that is also a part by another name.
 
-    Such a group stays a part of the file that holds it, if that is listed, or else of the first that links to it.
+    Such a group stays a part of the file that holds it, if that is listed, or else of the first in natural order
+    that links to it.
     """
     if not any(part.group_address and part.group_address[0] != THIS_FILE for part in parts):
         return parts
@@ -40,14 +42,14 @@ def without_linked_repeats(parts: list[Part]) -> list[Part]:
     for part in parts:
         if part.group_address and part.group_address[0] == THIS_FILE:
             counted.add((real_paths[part.stamps[0].path], part.group_address[1]))
-    kept = []
-    for part in parts:
-        if part.group_address and part.group_address[0] != THIS_FILE:
-            if part.group_address in counted:
-                continue
-            counted.add(part.group_address)
-        kept.append(part)
-    return kept
+    repeats = set()
+    for number in sorted(range(len(parts)), key=lambda number: natural(parts[number].stamps[0].path)):
+        address = parts[number].group_address
+        if address and address[0] != THIS_FILE:
+            if address in counted:
+                repeats.add(number)
+            counted.add(address)
+    return [part for number, part in enumerate(parts) if number not in repeats]
 
 
 def _names_in(field: Field) -> list[str]:

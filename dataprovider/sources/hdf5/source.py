@@ -117,7 +117,15 @@ class H5Source(StoredSource):
         }
 
     def _what_is_read(self) -> str:
-        return repr(sorted(self.fields.items()))
+        described = []
+        for name, field in sorted(self.fields.items()):
+            field = field._with(dtype=None)
+            if field.file and not self.concatenate:
+                field = field._with(file=("a parallel file",))  # A part's stamps tell which.
+            if self.groups is None and isinstance(field.dataset, str):
+                field = field._with(dataset=field.dataset.lstrip("/"))
+            described.append((name, field))
+        return repr(described)
 
     def recipe(self) -> str:
         label = self.label if isinstance(self.label, Field | None) else fingerprint_of(self.label)

@@ -1,6 +1,7 @@
 """The header of a text file: the columns that it names, and whether `parse` wants to see it."""
 
 import inspect
+import re
 import unicodedata
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,12 @@ _CURE = (
     "Give parse a parameter `header`, which gets each file's own header line, and look the columns up in that. Or "
     "make the files agree."
 )
+_ABOVE_HEADER = re.compile(rb'\s*|"?sep=.?"?\s*', re.IGNORECASE)
+
+
+def stands_above_header(record: bytes) -> bool:
+    """Whether a record is blank, or the line that tells Excel the delimiter."""
+    return _ABOVE_HEADER.fullmatch(record) is not None
 
 
 def takes_header(parse: Callable[..., Any] | None) -> bool:
@@ -58,9 +65,16 @@ def meaning_of(path: str, header: str, first_record: str, parse: object) -> dict
 
 
 def _columns(record: str) -> list[str]:
-    """Split a record roughly, and leave out what does not change a name: case, quotes and outer space."""
+    """Split a record roughly, and leave out what does not change a name: quotes, outer space and case.
+
+    Case counts where it tells two columns apart, as in `m,M`.
+    """
     delimiter = tables.delimiter_of(record.encode())
-    plain = unicodedata.normalize("NFC", record).casefold().lstrip("#").rstrip()
+    plain = unicodedata.normalize("NFC", record).lstrip("#").rstrip()
     separator = delimiter.decode() if delimiter else None  # None splits at any space
     names = plain.rstrip(separator).split(separator)
-    return [name.strip("\"' ") for name in names]
+    names = [name.strip("\"' ") for name in names]
+    folded = [name.casefold() for name in names]
+    if len(set(folded)) < len(set(names)):
+        return names
+    return folded

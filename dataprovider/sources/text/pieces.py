@@ -23,7 +23,7 @@ from dataprovider.files.access import FileAccess
 from dataprovider.files.maps import opened
 from dataprovider.files.stamps import Stamp
 from dataprovider.sizes import KIB, MIB, format_size
-from dataprovider.sources.text import tables
+from dataprovider.sources.text import headers, tables
 from dataprovider.sources.text.tables import RECORD_LIMIT, Table
 from dataprovider.text import encoding_of
 
@@ -39,7 +39,7 @@ class Text(Struct, frozen=True):
     encoding: str
     unpacked: bool
     table: Table | None = None  # None if every line is a record
-    header: bytes | None = None  # its first record that is not blank, if that is a header
+    header: bytes | None = None  # its header, if it has one
 
     def records(self, data: bytes) -> list[bytes]:
         """Split a piece into records. Each lacks its last LF, and keeps a CR."""
@@ -62,7 +62,7 @@ class Piece(Struct, frozen=True):
     offset: int
     size: int
     first_line: int
-    has_header: bool = False  # whether its first record that is not blank is the file's header
+    has_header: bool = False  # whether the file's header comes before any row of it
 
     def read(self, scratch_fd: int | None) -> bytes:
         with self.text.open(scratch_fd) as fd:
@@ -117,7 +117,7 @@ def _lines_end_in_cr(head: bytes, table: Table | None) -> bool:
 
 def _first_record(text: Text, data: bytes) -> bytes | None:
     for record in text.records(data):
-        if record.strip():
+        if not headers.stands_above_header(record):
             return record.removesuffix(b"\r")
     return None
 

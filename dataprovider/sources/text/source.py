@@ -19,9 +19,10 @@ from dataprovider.files import maps, paths
 from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.urls import plain_path
 from dataprovider.fingerprint import fingerprint_of
-from dataprovider.sources import items
+from dataprovider.sources import items, label_fields
 from dataprovider.sources.field import Field
-from dataprovider.sources.labels import ClassName, join_labels, read_labels
+from dataprovider.sources.label_arrays import label_array
+from dataprovider.sources.labels import MISSING, ClassName, join_labels, read_labels
 from dataprovider.sources.source import TEXT, FieldInfo, Part, Source
 from dataprovider.sources.text import headers, pieces
 from dataprovider.sources.text.pieces import Piece, Text
@@ -117,8 +118,8 @@ class TextSource(Source):
             line = record.removesuffix(b"\r")
             if len(line) > RECORD_LIMIT:
                 raise pieces.too_long(path, number)
-            if awaits_header and line.strip():
-                awaits_header = False
+            if awaits_header:
+                awaits_header = headers.stands_above_header(line)
             elif line.strip():
                 try:
                     made = _rows(parse, line.decode(text.encoding))
@@ -138,12 +139,15 @@ class TextSource(Source):
             header, example = (record.decode(text.encoding, "replace") for record in (text.header, first_record))
             part.meanings = headers.meaning_of(path, header, example, self.parse)
         if rows:
-            lines.kinds = _kinds(path, rows, numbers) if self.parse else {"line": FieldInfo(TEXT)}
+            lines.kinds = _kinds(path, rows, numbers, self.label) if self.parse else {"line": FieldInfo(TEXT)}
         if rows and self.label is not None:
             if self.label not in lines.kinds:
                 raise ConfigError(f"{path} has no field {self.label!r} for label. {nearest(self.label, lines.kinds)}")
-            column = items.columns(rows)[self.label]
             where = f"{path}: {self.label!r}"
+            try:
+                column = label_array(items.columns(rows)[self.label])
+            except ValueError as error:
+                raise DataError(f"{where} cannot be a label: {error}.") from None
             part.labels = read_labels(lambda own: column[own.start : own.stop], len(rows), where)
         return [part]
 
@@ -168,6 +172,9 @@ class TextSource(Source):
                     raise DataError(
                         f"{where}: rows have the fields {list(part.key.kinds)}, unlike in {filled[0].name}."
                     )
+                if name == self.label and part.labels and part.labels.names == [MISSING]:
+                    fields.setdefault(name, FieldInfo(TEXT))  # Only the other lines can show its type.
+                    continue
                 try:
                     kinds = list(dict.fromkeys([*kinds, part.key.kinds[name]]))
                     fields[name] = items.widest(kinds) or FieldInfo(np.dtype(float), (-1,))
@@ -211,7 +218,15 @@ class TextSource(Source):
                 raise _bad_line(part.name, piece.first_line + earlier, error) from None
             found.append(items.copied(made[nth]))
         columns = items.columns(found)
-        return {name: items.conform(items.stack(columns[name]), part.fields[name]) for name in fields}
+        return {name: self._as_field(part, name, columns[name]) for name in fields}
+
+    def _as_field(self, part: Part, name: str, column: Sequence[Any]) -> Any:
+        if name != self.label:
+            return items.conform(items.stack(column), part.fields[name])
+        try:
+            return label_fields.as_field(column, part.fields[name])
+        except ValueError as error:
+            raise DataError(f"{part.name}: for {name!r}, {error}.") from None
 
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:
         lines: _Lines = part.key
@@ -242,10 +257,12 @@ def _rows(parse: Parse | None, line: str) -> list[Any]:
     return rows
 
 
-def _kinds(path: str, rows: list[Any], numbers: list[int]) -> dict[str, FieldInfo | None]:
+def _kinds(path: str, rows: list[Any], numbers: list[int], label: str | None) -> dict[str, FieldInfo | None]:
     def kinds_of(count: int) -> dict[str, FieldInfo | None]:
         kinds = {}
         for name, column in items.columns(rows[:count]).items():
+            if name == label:
+                column = label_fields.present(column) or [""]
             try:
                 kinds[name] = items.field_info(items.stack(column))
             except ValueError as error:

@@ -128,6 +128,8 @@ def table_of(path: str, head: bytes, has_header: bool) -> Table | None:
     A file is a table if its name says so, or if it has a header with several columns.
     """
     lines = [line for line in without_quoted_values(head).splitlines() if line.strip()]
+    if lines and lines[0].startswith(b"sep="):  # It tells Excel the delimiter, and has no columns.
+        del lines[0]
     if not is_named_as_table(path) and not (has_header and lines and delimiter_of(lines[0])):
         return None
     is_tsv = _plain_name(path).endswith(".tsv")
