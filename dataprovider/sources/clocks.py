@@ -8,6 +8,9 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
+ELAPSED = "elapsed"
+"""The calendar of times that count from no date, such as those of a simulation."""
+
 _DAY = 86400
 _SECONDS_OF_UNITS = {
     ("nanosecond", "nanosec", "nsec", "ns"): Fraction(1, 10**9),
@@ -65,6 +68,14 @@ def clock_of(units: object, calendar: object = None) -> Clock | None:
     if start is None:
         return Clock(f"since {words[1]}, {calendar_name}", Fraction(0), unit)
     return Clock("real" if calendar_name in _REAL_CALENDARS else calendar_name, start, unit)
+
+
+def stopwatch_of(units: object) -> Clock | None:
+    """Return the clock of times that count from no date, or None unless `units` is a plain unit of time."""
+    unit = seconds_in(units)
+    if unit is None:
+        return None
+    return Clock(ELAPSED, Fraction(0), unit)
 
 
 def seconds_in(unit: object) -> Fraction | None:

@@ -104,6 +104,11 @@ def test_bounds_count_as_their_coordinate_does(tmp_path):
         ([[0, 31, 59], [90, 120, 151]], [[0, 31, 59, 90, 120, 151]]),
         ([[0, 1, 2, 3, 4, 7, 10, 13]], [[0, 1, 2, 3, 4, 7, 10, 13]]),
         ([[0, 1, 9, 12, 30, 35], [50, 52]], [[0, 1, 9, 12, 30, 35, 50, 52]]),
+        ([[0, 8, 20, 27, 40, 50, 900, 913]], [[0, 8, 20, 27, 40, 50], [900, 913]]),
+        ([[0, 1], [2, 3], [4, 6], [7, 8]], [[0, 1, 2, 3, 4], [6, 7, 8]]),
+        ([range(20), [20, 36], range(45, 60)], [range(21), range(45, 60)]),
+        ([range(12), range(15, 27), range(27, 87, 6)], [range(12), [*range(15, 27), *range(27, 87, 6)]]),
+        ([np.int16([-30001, -30000, -29999, 30000, 30001])], [[-30001, -30000, -29999], [30000, 30001]]),
     ],
     ids=[
         "missing file",
@@ -116,12 +121,41 @@ def test_bounds_count_as_their_coordinate_does(tmp_path):
         "months",
         "new pace",
         "events",
+        "unsteady clock",
+        "in a file of two times",
+        "after a file of two times",
+        "before a slower pace",
+        "short integers",
     ],
 )
 def test_no_window_crosses_a_gap(tmp_path, files, stretches):
     for number, times in enumerate(files):
         timed(tmp_path / f"{number}.nc", times)
     assert windows(tmp_path) == [list(pair) for times in stretches for pair in itertools.pairwise(times)]
+
+
+@pytest.mark.parametrize("concatenate", [False, True])
+@pytest.mark.parametrize("step", [100, 150])
+def test_the_rounding_of_float32_times_is_no_gap(tmp_path, step, concatenate):
+    """float32 has only every 128th of these seconds."""
+    seconds = 1.6e9 + step * np.delete(np.arange(60), range(30, 40))
+    timed(tmp_path / "a.nc", seconds.astype("f4"), "seconds since 1970-01-01", first=0)
+    assert windows(tmp_path, concatenate=concatenate) == [[row, row + 1] for row in range(49) if row != 29]
+
+
+@pytest.mark.parametrize(
+    ("files", "starts"),
+    [
+        ([[0, 1, 2, 5, 6]], [0, 1, 3]),
+        ([[0, 1, 2], [3, 4], [7, 8]], [0, 1, 2, 3, 5]),
+        ([[0, 1, 2], [0, 1]], [0, 1, 2, 3]),
+    ],
+    ids=["within a file", "missing file", "from each file's start"],
+)
+def test_gaps_in_times_that_count_from_no_date(tmp_path, files, starts):
+    for number, times in enumerate(files):
+        timed(tmp_path / f"{number}.nc", times, "s", first=sum(map(len, files[:number])))
+    assert windows(tmp_path) == [[start, start + 1] for start in starts]
 
 
 def test_a_gap_within_a_file_that_is_no_series(tmp_path):

@@ -98,9 +98,8 @@ def _widest(infos: Sequence[FieldInfo]) -> FieldInfo:
 def _gaps_in_time(filled: list[tuple[Part, int]]) -> tuple[int, ...]:
     """Return the rows of the series that come right after a gap, within a file or between two."""
     gaps = [start + row for part, start in filled for row in part.gaps]
-    for place in times.gaps_between([(part.name, part.times) for part, _ in filled]):
-        gaps.append(filled[place][1])
-    return tuple(sorted(gaps))
+    gaps += times.gaps_of_series([(part.name, start, part.times) for part, start in filled])
+    return tuple(sorted(set(gaps)))
 
 
 class _File(NamedTuple):

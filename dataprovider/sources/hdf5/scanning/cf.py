@@ -41,20 +41,37 @@ def time_units_of(subject: str, dataset: Any) -> times.TimeUnits | None:
 
 def times_along(dataset: Any, axis: int, n_rows: int) -> tuple[times.Times, tuple[int, ...]] | None:
     """Look at the time coordinate of one axis of a dataset, if it has one. The result is that of `times.look_at`."""
+    timed = _time_coordinate(dataset, axis)
+    if timed is None:
+        return None
+    coordinate, clock = timed
+    numbers = coordinate[:n_rows]
+    stored_type = coordinate.dtype
+    where = f"{coordinate.file.filename}: {coordinate.name!r}"
+    if how := packing_of(where, Field(coordinate.name), coordinate, packing_attributes(coordinate)):
+        unpacked = np.empty(len(numbers))
+        how.unpack(numbers, unpacked)
+        numbers = unpacked
+        if how.is_scaled:
+            stored_type = unpacked.dtype
+    if len(numbers) < n_rows:  # the last times were never written
+        numbers = np.append(numbers, np.full(n_rows - len(numbers), np.nan))
+    return times.look_at(clock, numbers, stored_type)
+
+
+def _time_coordinate(dataset: Any, axis: int) -> tuple[Any, clocks.Clock] | None:
+    """Return a coordinate of dates with its clock, or else the dimension's own coordinate if that has durations."""
+    elapsed = None
     for coordinate in _coordinates(dataset, axis):
-        clock = clocks.clock_of(_text(coordinate, "units"), _text(coordinate, "calendar"))
-        if clock is None or coordinate.dtype.kind not in "iuf" or coordinate.ndim != 1 or not coordinate.size:
+        units = _text(coordinate, "units")
+        if coordinate.dtype.kind not in "iuf" or coordinate.ndim != 1 or not coordinate.size:
             continue
-        numbers = coordinate[:n_rows]
-        where = f"{coordinate.file.filename}: {coordinate.name!r}"
-        if how := packing_of(where, Field(coordinate.name), coordinate, packing_attributes(coordinate)):
-            unpacked = np.empty(len(numbers))
-            how.unpack(numbers, unpacked)
-            numbers = unpacked
-        if len(numbers) < n_rows:  # the last times were never written
-            numbers = np.append(numbers, np.full(n_rows - len(numbers), np.nan))
-        return times.look_at(clock, numbers)
-    return None
+        if clock := clocks.clock_of(units, _text(coordinate, "calendar")):
+            return coordinate, clock
+        # Other durations along a dimension, such as each image's exposure, do not tell when a row was.
+        if coordinate.is_scale and (stopwatch := clocks.stopwatch_of(units)):
+            elapsed = coordinate, stopwatch
+    return elapsed
 
 
 def _text(dataset: Any, name: str) -> str | None:
