@@ -151,3 +151,38 @@ def test_a_source_that_cannot_be_locked_is_an_error(tmp_path):
             with pytest.raises(dp.DataError, match=r"still open for writing|unable to lock"):
                 provider[0]
             holder.communicate("\n")
+
+
+def joined_with_attributes(folder, own, *of_sources):
+    """A virtual dataset `x` over sources that each store 1 and 2."""
+    layout = h5py.VirtualLayout((2 * len(of_sources),), "i2")
+    for number, attributes in enumerate(of_sources):
+        with h5py.File(write(folder / f"{number}.h5", x=np.int16([1, 2])), "a") as file:
+            file["x"].attrs.update(attributes)
+            layout[2 * number : 2 * number + 2] = h5py.VirtualSource(file["x"])
+    with h5py.File(folder / "all.h5", "w") as file:
+        file.create_virtual_dataset("x", layout).attrs.update(own)
+    return folder / "all.h5"
+
+
+HALVES = {"scale_factor": 0.5}
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        ({}, HALVES, HALVES),
+        (HALVES, HALVES, HALVES | {"add_offset": 3.0}),
+        ({}, {"units": "days since 2020-01-01"}, {"units": "days since 2021-01-01"}),
+    ],
+)
+def test_sources_whose_numbers_would_mean_something_else_are_refused(tmp_path, attributes):
+    path = joined_with_attributes(tmp_path, *attributes)
+    with pytest.raises(dp.DataError, match=r"is virtual.*[01]\.h5.*unpack=False"):
+        everything(dp.H5Source(path, "x"))
+    assert everything(dp.H5Source(path, dp.Field("x", unpack=False))).x.tolist() == [1, 2, 1, 2]
+
+
+def test_a_virtual_dataset_is_unpacked_by_its_own_scale(tmp_path):
+    path = joined_with_attributes(tmp_path, HALVES, HALVES, {})
+    assert everything(dp.H5Source(path, "x")).x.tolist() == [0.5, 1, 0.5, 1]

@@ -1,6 +1,6 @@
 """Where an HDF5 file keeps what the CF conventions need: a variable's attributes, and its time coordinate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import h5py
@@ -11,6 +11,8 @@ from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.heap_guard import dimension_scales
 from dataprovider.sources.hdf5.open_files import child
 from dataprovider.sources.hdf5.scanning import names
+
+_NO_SCALING = (1, 0)
 
 
 def packing_attributes(dataset: Any) -> dict[str, Any]:
@@ -37,6 +39,34 @@ def time_units_of(subject: str, dataset: Any) -> times.TimeUnits | None:
         return None
     variable = _bounded_by(dataset) or dataset
     return times.units_of(subject, _text(variable, "units"), _text(variable, "calendar"))
+
+
+def misread_source(virtual: Any, sources: Iterable[tuple[str, Any]]) -> str | None:
+    """Describe the first source whose numbers would take on another meaning in a virtual dataset, if there is one.
+
+    HDF5 passes on the stored numbers of a source, but none of its attributes.
+
+    Args:
+        sources: Each dataset, with what a message calls it.
+    """
+    own_scaling = _scaling_of(virtual)
+    first_units = time_units_of("", virtual)
+    for where, source in sources:
+        if _scaling_of(source) not in (_NO_SCALING, own_scaling):
+            return f"{where} is packed with a scale_factor or add_offset of its own"
+        units = time_units_of("", source)
+        if units and first_units and units.meaning != first_units.meaning:
+            return f"{where} has times in {units.spelling}, beside others in {first_units.spelling}"
+        first_units = first_units or units
+    return None
+
+
+def _scaling_of(dataset: Any) -> tuple[Any, ...]:
+    """Return the scale and the offset."""
+    attributes = packing_attributes(dataset)
+    scale = np.ravel(attributes.get("scale_factor", 1)).tolist()
+    offset = np.ravel(attributes.get("add_offset", 0)).tolist()
+    return (*scale, *offset)
 
 
 def times_along(dataset: Any, axis: int, n_rows: int) -> tuple[times.Times, tuple[int, ...]] | None:

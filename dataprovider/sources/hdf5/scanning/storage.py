@@ -20,7 +20,7 @@ from dataprovider.sizes import KIB, format_size
 from dataprovider.sources.hdf5 import remote_nodes
 from dataprovider.sources.hdf5.open_files import OpenFiles, address_of, find, refuse_if_being_written
 from dataprovider.sources.hdf5.reading import filters
-from dataprovider.sources.hdf5.scanning import addresses, dimensions, placeholders, raw_records, virtual, written
+from dataprovider.sources.hdf5.scanning import addresses, cf, dimensions, placeholders, raw_records, virtual, written
 from dataprovider.sources.hdf5.scanning.written import Boxes
 from dataprovider.sources.hdf5.stored import Filter, StoredDataset, chunk_grid
 
@@ -45,6 +45,7 @@ class Examined(Struct):
     absent: list[str] = []  # as in `Part`
     written: Boxes | None = None  # None if all of it was written, or if its fill value is meant for the rest
     has_netcdf_fill: bool = False  # the rest holds netCDF's default integer, which only unpacking marks as missing
+    misread_source: str | None = None  # of a virtual dataset; see `cf.misread_source`
 
 
 class Examiner:
@@ -158,6 +159,9 @@ class Examiner:
         found.stamps += [each for source in sources for each in source.stamps]
         found.absent = [*mappings.absent, *(each for source in sources for each in source.absent)]
         stored.pipeline = tuple({each: None for source in sources for each in source.stored.pipeline})
+        described = ((f"{name!r} in {path}", find(self.files, path, name)) for path, name in mappings.sources)
+        misread_below = next((source.misread_source for source in sources if source.misread_source), None)
+        found.misread_source = misread_below or cf.misread_source(dataset, described)
         numbered = mappings.numbered  # the order of such a dataset is cut without regard to its sources' chunks
         alike = (each.stored.chunks for each in sources if len(each.stored.shape) == len(stored.shape) and not numbered)
         stored.chunks = next(alike, None)

@@ -167,6 +167,12 @@ def _of_dataset(examiner: Examiner, field: Field, path: str, name: str, dataset:
     if has_names(field) and not stored.dtype.names and (named := names.columns_of(dataset)):
         _need_rows_across(term.where, field, names.named_axis(named[0]))
         term.field, term.by_name = field._with(columns=places_of(term.where, field, named[1])), True
+    if examined.misread_source and field.unpack is not False:
+        raise DataError(
+            f"{term.where} is virtual, and so passes on only the stored numbers of its sources. But "
+            f"{examined.misread_source}. Read the sources themselves, or take the stored numbers with "
+            "Field(unpack=False)."
+        )
     attributes = cf.packing_attributes(dataset)
     term.packing = cf.packing_of(term.where, field, dataset, attributes)
     if not term.packing and field.unpack is None and is_unsigned(stored.dtype, attributes):
