@@ -322,6 +322,7 @@ class Position:
             _warn_of_lost_samples(found.epoch)
             self._follow(replace(self.stream, detour=Detour(progress=Progress()), mix=found.mix).afresh(), self.rules)
             self.start_epoch(found.epoch + 1)
+            self.resumed = True  # so `set_epoch` of the saved epoch does not begin that again
             return
         stream, epoch, batch = state.resume(found, self.rules, self.stream)
         try:

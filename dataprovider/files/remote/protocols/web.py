@@ -50,6 +50,10 @@ class Web(Protocol):
         self._headers = dict(headers or {})
         self._headers.update(self._session_options.pop("headers", None) or {})
         self._headers.update(self._options.pop("headers", None) or {})
+        # The same holds for its password and its cookies.
+        self._usual_auth = self._session_options.pop("auth", None)
+        if cookies := self._session_options.pop("cookies", None):
+            self._options["cookies"] = dict(cookies) | dict(self._options.get("cookies") or {})
         self._proxies: dict[URL, str | None] = {}
         self._targets: dict[str, _Target] = {}  # where each path was last redirected to
         self._pathfinders: dict[str, asyncio.Event] = {}  # set once the path has been answered
@@ -162,6 +166,8 @@ class Web(Protocol):
         options = {"timeout": timeout, "read_bufsize": MIB, **self._options}
         if "proxy" not in options and not {"proxy", "trust_env"} & self._session_options.keys():
             options["proxy"] = self._proxy_for(target.url.origin())
+        if not options.get("auth") and not target.url.user:
+            options["auth"] = self._usual_auth
         if target.is_redirected:
             options.pop("params", None)
         all_headers = dict(self._headers)
