@@ -6,13 +6,14 @@ from dataprovider.errors import ConfigError, DataError, DataProviderError, Servi
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.provider import DataProvider
+from dataprovider.samples.field import Field
+from dataprovider.samples.part import FieldInfo, Part
 from dataprovider.service import connect
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.dataset import DatasetSource
-from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.hdf5.writing.writer import H5Writer
-from dataprovider.sources.source import FieldInfo, Part, Source
+from dataprovider.sources.source import Source
 from dataprovider.sources.store.store import SampleStore
 from dataprovider.sources.text.source import TextSource
 from dataprovider.version import __version__

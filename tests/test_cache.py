@@ -237,3 +237,89 @@ def test_rows_on_demand_are_kept_beside_whole_blocks(tmp_path, n_readers):
         batches += list(provider)
         assert provider.statistics().rows_decoded == before
     assert np.array_equal(joined(batches, "x"), values[joined(batches, "y")])
+
+
+FAR_REACHES = {
+    "step": {"x": dp.Field("x", window=3, step=700)},
+    "many steps": {"x": dp.Field("x", window=12, step=150)},
+    "offsets": {"x": "x", "later": dp.Field("x", offset=1500), "earlier": dp.Field("x", offset=-333, pad="edge")},
+}
+
+
+@pytest.mark.parametrize("shuffle_window", [256 << 10, 1 << 30])
+@pytest.mark.parametrize("name", FAR_REACHES)
+def test_a_far_reach_does_not_multiply_the_cache(tmp_path, name, shuffle_window):
+    values = table(4000, 256)
+    path = write(tmp_path / "a.h5", GZIP | dict(chunks=(4, 256)), x=values)
+    options = dict(shuffle_window=shuffle_window, n_readers=0, batch_size=10, read_multiplier=1)
+    batches, rows, statistics = read(dp.H5Source(path, FAR_REACHES[name]), **options)
+    for output, field in FAR_REACHES[name].items():
+        reach = (dp.Field(field) if isinstance(field, str) else field).reaches[0]
+        expected = values[reach.stored_rows(rows).clip(0)]
+        assert np.array_equal(joined(batches, output).reshape(expected.shape), expected)
+    assert 0 < statistics.cache_bytes <= min(values.nbytes, 2 * shuffle_window)
+
+
+@pytest.mark.parametrize("window", [(4, 8, 8), (20, 24, 24)], ids=["small", "large"])
+@pytest.mark.parametrize("shuffle_window", [2 << 20, 1 << 30])
+def test_patches_come_from_blocks_that_share_no_value(tmp_path, window, shuffle_window):
+    volume = np.arange(120 * 2 * 96 * 96, dtype="i4").reshape(120, 2, 96, 96)
+    path = write(tmp_path / "a.h5", GZIP | dict(chunks=(4, 2, 12, 12)), x=volume)
+    patch = dict(sample_axis=(0, 2, 3), window=window)
+    fields = {"x": dp.Field("x", **patch), "y": dp.Field("x", offset=(9, -5, 3), pad="edge", columns=1, **patch)}
+    options = dict(shuffle_window=shuffle_window, n_readers=0, batch_size=16, max_batches=20, make_file_index=True)
+    with dp.DataProvider(dp.H5Source(path, fields, stride=(3, 7, 7)), **options) as provider:
+        for x, y, _, (_, *start) in (sample for batch in provider for sample in zip(*batch, strict=True)):
+            t, h, w = (first + np.arange(length) for first, length in zip(start, window, strict=True))
+            assert np.array_equal(x, volume[np.ix_(t, [0, 1], h, w)])
+            assert np.array_equal(y, volume[:, 1][np.ix_((t + 9).clip(0, 119), (h - 5).clip(0), (w + 3).clip(0, 95))])
+        cache_bytes = provider.statistics().cache_bytes
+    assert cache_bytes == volume.nbytes if shuffle_window > volume.nbytes else 0 < cache_bytes < volume.nbytes
+
+
+@pytest.mark.parametrize("concatenate", [False, True])
+@pytest.mark.parametrize("shuffle_window", ["64KiB", "auto"])
+@pytest.mark.parametrize("order", ["overlapping", "shuffled"])
+def test_rows_that_overlap_or_are_out_of_order_are_cut_from_one_copy(tmp_path, order, shuffle_window, concatenate):
+    rng = np.random.default_rng(0)
+    starts = np.arange(0, 36_000, 100)
+    pairs = np.column_stack([starts, starts + rng.choice([0, 1, 100, 4000], len(starts))])
+    pairs = rng.permutation(pairs) if order == "shuffled" else pairs
+    for number in range(2):
+        with h5py.File(write(tmp_path / f"{number}.h5", pairs=pairs), "a") as file:
+            file.create_dataset("x", data=np.arange(40_000, dtype="i4") - 50_000 * number, chunks=(500,), **GZIP)
+    source = dp.H5Source(tmp_path, dp.Field("x", row_splits="pairs"), concatenate=concatenate)
+    batches, rows, statistics = read(source, shuffle_window=shuffle_window, n_readers=0, batch_size=16)
+    files = joined(batches, "file_index")[:, 0]
+    expected = [list(range(*(pairs[row] - 50_000 * file))) for file, row in zip(files, rows, strict=True)]
+    assert len(rows) == 2 * len(pairs) and delivered_rows(batches) == expected
+    assert statistics.cache_bytes <= (128 << 10 if shuffle_window == "64KiB" else 2 * 40_000 * 4)
+    assert shuffle_window != "auto" or 0 < statistics.rows_decoded <= 1.1 * len(rows)
+
+
+class Counting(dp.Source):
+    """It notes how many rows it has been asked for."""
+
+    n_read = 0
+    make = staticmethod(lambda row: f"é{row}" * (row % 3))
+
+    def __init__(self, info):
+        super().__init__()
+        self.info = info
+
+    def scan(self, item):
+        return [dp.Part("rows", 5000, {"x": self.info}, chunk_rows=500)]
+
+    def read(self, part, rows, fields):
+        Counting.n_read += len(rows)
+        return {"x": [self.make(row) if self.info.dtype is str else np.arange(row % 4) for row in rows.tolist()]}
+
+
+@pytest.mark.parametrize("info", [dp.FieldInfo(str, blockwise=True), dp.FieldInfo("i8", (-1,), blockwise=True)])
+def test_blockwise_holds_for_rows_that_vary(monkeypatch, info):
+    monkeypatch.setattr(Counting, "n_read", 0)
+    with dp.DataProvider(Counting(info), batch_size=100, n_readers=0, make_file_index=True) as provider:
+        batches = [batch for _ in range(3) for batch in provider]
+    rows = joined(batches, "file_index")[:, 1].tolist()
+    assert delivered_rows(batches) == [Counting.make(row) if info.dtype is str else [*range(row % 4)] for row in rows]
+    assert Counting.n_read == 2 * 5000  # once to measure them, and once into the cache

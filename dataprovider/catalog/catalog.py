@@ -13,7 +13,8 @@ from dataprovider.catalog.placement.choice import place
 from dataprovider.catalog.shared_rows import refuse_rows_in_two_classes
 from dataprovider.comm.messages import Traffic
 from dataprovider.errors import ConfigError, DataError, combined, some
-from dataprovider.sources.source import LiveSource, Part, Source
+from dataprovider.samples.part import Part
+from dataprovider.sources.source import LiveSource, Source
 
 
 @dataclass

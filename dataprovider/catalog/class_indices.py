@@ -7,9 +7,10 @@ from dataprovider.array_types import Mask
 from dataprovider.catalog.classes import Classes, lookup
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.errors import ConfigError, nearest, some
-from dataprovider.sources.class_names import ClassName, look_of, whole_number
-from dataprovider.sources.labels import MISSING, NoClass
-from dataprovider.sources.source import Part, Source
+from dataprovider.samples.class_names import ClassName, look_of, whole_number
+from dataprovider.samples.labels import MISSING, NoClass
+from dataprovider.samples.part import Part
+from dataprovider.sources.source import Source
 
 _MAX_CLASSES = 1 << 24
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from dataprovider.errors import ConfigError, nearest, some
-from dataprovider.sources.class_names import ClassName
+from dataprovider.samples.class_names import ClassName
 
 T = TypeVar("T")
 

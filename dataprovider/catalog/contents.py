@@ -18,8 +18,8 @@ from dataprovider.plan.layout import Layout, Pool, block_bytes, rows_in_block
 from dataprovider.plan.order import Order
 from dataprovider.plan.ranges import Locator, edges_of, split_by
 from dataprovider.plan.stream import ClassMode, Rules, Stream, drawn_classes
-from dataprovider.sources.grid import starts_of
-from dataprovider.sources.source import Part
+from dataprovider.samples.grid import starts_of
+from dataprovider.samples.part import Part
 
 _STREAMS = 64  # whose orders are kept ready
 _MIXES = 4  # sets of classes whose layouts are

@@ -7,7 +7,7 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.errors import DataError
 from dataprovider.plan.ranges import expand
-from dataprovider.sources.source import Part
+from dataprovider.samples.part import Part
 
 
 def without_crossings(runs: Rows, parts: Sequence[Part]) -> Rows:

@@ -7,10 +7,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.errors import ConfigError, DataProviderError, combined
-from dataprovider.sources import records
-from dataprovider.sources.source import TEXT, FieldInfo, Part
-from dataprovider.sources.stand_ins import OpenType
-from dataprovider.sources.stored import StoredLayout, decode_layout, mask_of
+from dataprovider.samples import records
+from dataprovider.samples.part import TEXT, FieldInfo, Part
+from dataprovider.samples.stand_ins import OpenType
+from dataprovider.samples.stored import StoredLayout, decode_layout, mask_of
 
 
 class _Model(NamedTuple):

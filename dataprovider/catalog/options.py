@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dataprovider.plan.layout import ShuffleWindow
-from dataprovider.sources.class_names import ClassName
+from dataprovider.samples.class_names import ClassName
 from dataprovider.sources.source import Source
 
 

@@ -17,11 +17,12 @@ from dataprovider.errors import ConfigError, DataError
 from dataprovider.plan.layout import cut_blocks
 from dataprovider.plan.permutation import join
 from dataprovider.plan.ranges import Locator, Runs, edges_of
+from dataprovider.samples.grid import Grid
+from dataprovider.samples.labels import ClassName, NoClass
+from dataprovider.samples.part import Part
+from dataprovider.samples.stored import Storage
 from dataprovider.sizes import format_size
-from dataprovider.sources.grid import Grid
-from dataprovider.sources.labels import ClassName, NoClass
-from dataprovider.sources.source import Part, Source
-from dataprovider.sources.stored import Storage
+from dataprovider.sources.source import Source
 
 _NO_CLASS, _LEFT_OUT = -1, -2  # as places: a row of a source without classes, and one that is no sample
 _COUNTED_AT_A_TIME = 1 << 18

@@ -18,14 +18,17 @@ from dataprovider.catalog.contents import Overlay
 from dataprovider.catalog.open_types import with_types_settled
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.parallel import Progress, run_all
+from dataprovider.catalog.placement.grouping import offers_arrays
 from dataprovider.catalog.scan_cache import ScanCache
 from dataprovider.comm.messages import Seat, Traffic
 from dataprovider.errors import DataProviderError, WorkerError, blame, combined
 from dataprovider.files.resources import Resources
-from dataprovider.sources import disagreement, times
-from dataprovider.sources.field import Field
-from dataprovider.sources.labels import ClassName
-from dataprovider.sources.source import LiveSource, Part, Source
+from dataprovider.samples import disagreement, times
+from dataprovider.samples.field import Field
+from dataprovider.samples.labels import ClassName
+from dataprovider.samples.part import Part
+from dataprovider.sources.fields_as_arrays import measure_fields
+from dataprovider.sources.source import LiveSource, Source
 
 _MAX_GAPS = 1 << 20  # integers below the largest label are classes too, although no row has them
 
@@ -171,6 +174,8 @@ def scan_piece(source: Source, piece: Any) -> Sequence[Part]:
     parts = source.scan(piece)
     for part in parts:
         part.fields = {name: info.normalised() for name, info in part.fields.items()}
+        if part.n_rows and not offers_arrays(source):
+            part.field_sizes = measure_fields(source, part)
         if source.label is not None and part.n_rows and part.labels is None:
             part.labels = source.labels(part)
     return parts

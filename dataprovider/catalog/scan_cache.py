@@ -17,8 +17,9 @@ import msgspec
 from dataprovider import machine
 from dataprovider.errors import DataError
 from dataprovider.files import maps
-from dataprovider.sources import records
-from dataprovider.sources.source import Part, Source
+from dataprovider.samples import records
+from dataprovider.samples.part import Part
+from dataprovider.sources.source import Source
 from dataprovider.version import __version__
 
 _FORMAT = 5

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dataprovider.errors import ConfigError, DataError, DataProviderError
-from dataprovider.sources.source import BYTES, TEXT, FieldInfo, Part, Ragged
+from dataprovider.samples.part import BYTES, TEXT, FieldInfo, Part, Ragged
 
 
 @dataclass(frozen=True)

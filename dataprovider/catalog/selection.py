@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dataprovider.array_types import Array, Mask, Rows
-from dataprovider.catalog.split_values import sides_of_values
+from dataprovider.catalog.split_values import Sides, sides_of_values
 from dataprovider.files.paths import natural
 from dataprovider.plan.overlaps import meets_any
 from dataprovider.plan.permutation import Cycle, derive, hashes
-from dataprovider.sources.field import Field
-from dataprovider.sources.source import LiveSource, Part, Source
-from dataprovider.sources.split import Share, among, counted_shares, shares_of
+from dataprovider.samples.field import Field
+from dataprovider.samples.part import Part
+from dataprovider.samples.split import Share, among, counted_shares, shares_of
+from dataprovider.sources.source import LiveSource, Source
 
 _SPLIT_KEY = derive("split")  # fixed, so that no seed ever moves a row from validation to training
 _SLAB = 1 << 16  # rows that are worked on at a time
@@ -53,18 +54,18 @@ def splits_of(sources: Sequence[Source], parts: Sequence[Part], source_of: Seque
     splits: list[InSplit] = [True] * len(parts)
     for source_number, numbers in part_numbers.items():
         source_parts = [parts[number] for number in numbers]
-        source_splits = _split_source(sources[source_number], source_parts, sides.get(source_number, {}))
+        source_splits = _split_source(sources[source_number], source_parts, sides.get(source_number))
         for number, split in zip(numbers, source_splits, strict=True):
             splits[number] = split
     return splits
 
 
-def _split_source(source: Source, parts: Sequence[Part], is_value_inside: dict[str, bool]) -> Sequence[InSplit]:
+def _split_source(source: Source, parts: Sequence[Part], sides: Sides | None) -> Sequence[InSplit]:
     shares = shares_of(source.split)
     if not shares:
         return [True] * len(parts)
     if isinstance(source.split_by, Field):
-        return [_without_shared_cuts(part, _by_value(part, is_value_inside)) for part in parts]
+        return [_without_shared_cuts(part, _by_value(part, sides)) for part in parts]
     if source.split_by == "range":
         return [_without_shared_cuts(part, _by_range(part, shares)) for part in parts]
     if source.split_by == "file":
@@ -234,15 +235,15 @@ def _within(part: Part, ranges: Sequence[Sequence[int]]) -> Stretches:
     return Stretches(every_run[np.argsort(every_run[:, 0], kind="stable")])
 
 
-def _by_value(part: Part, is_value_inside: dict[str, bool]) -> InSplit:
+def _by_value(part: Part, sides: Sides | None) -> InSplit:
     keys = part.split_keys
-    if keys is None:
+    if keys is None or sides is None:
         return False
-    is_name_inside = np.array([is_value_inside[str(name)] for name in keys.names])
+    is_value_inside = sides.of(keys.hashes)
     if keys.codes is None:
-        return bool(is_name_inside[0])
+        return bool(is_value_inside[0])
 
-    is_inside: Mask = is_name_inside[keys.codes]
+    is_inside: Mask = is_value_inside[keys.codes]
     if part.grid:
         positions = part.grid.as_positions(is_inside)
         for axis in range(positions.ndim):

@@ -12,7 +12,8 @@ from dataprovider.catalog.part_table import PartTable
 from dataprovider.errors import ConfigError
 from dataprovider.files.paths import identity_of_file
 from dataprovider.fingerprint import fingerprint_of
-from dataprovider.sources.source import Part, Source
+from dataprovider.samples.part import Part
+from dataprovider.sources.source import Source
 
 _UNSEEN = -1
 _SLAB = 1 << 20  # rows that are compared at a time

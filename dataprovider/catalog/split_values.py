@@ -1,73 +1,90 @@
-"""The side that each value is on, in a split by a field."""
+"""The side that each value is on, in a split by a field. A value is known by its hash."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from dataprovider.plan.permutation import derive
-from dataprovider.sources.class_names import tidied
-from dataprovider.sources.field import Field
-from dataprovider.sources.source import LiveSource, Part, Source
-from dataprovider.sources.split import Share, among, counted_shares, shares_of
+from dataprovider.array_types import Array, Mask
+from dataprovider.samples.field import Field
+from dataprovider.samples.part import Part
+from dataprovider.samples.split import Share, among, counted_shares, shares_of
+from dataprovider.samples.split_keys import distinct
+from dataprovider.sources.source import LiveSource, Source
 
 
-def sides_of_values(
-    sources: Sequence[Source], parts: Sequence[Part], source_of: Sequence[int]
-) -> dict[int, dict[str, bool]]:
-    """Return, by the number of each source that is split by a field, whether each value is inside."""
-    values_by_source: dict[int, set[str]] = {}
+class Sides(NamedTuple):
+    hashes: Array  # ascending
+    is_inside: Mask
+
+    def of(self, hashes: Array) -> Mask:
+        """Return whether each of some of the values is inside the split."""
+        is_inside: Mask = self.is_inside[self.hashes.searchsorted(hashes)]
+        return is_inside
+
+
+class _Values(NamedTuple):
+    """The values of some sources."""
+
+    sources: list[int]
+    hashes: Array  # ascending
+    tidy_hashes: Array  # for each of those, that of its tidy form
+
+
+def sides_of_values(sources: Sequence[Source], parts: Sequence[Part], source_of: Sequence[int]) -> dict[int, Sides]:
+    """Return the sides, by the number of each source that is split by a field."""
+    parts_by_source: dict[int, list[Part]] = {}
     for number, part in zip(source_of, parts, strict=True):
         if part.split_keys:
-            values_by_source.setdefault(number, set()).update(map(str, part.split_keys.names))
+            parts_by_source.setdefault(number, []).append(part)
+
+    # Sources that share a value count their values together, so that it is on one side in all.
+    groups: list[_Values] = []
+    for number in parts_by_source:
+        values = _values_of([number], parts_by_source)
+        met = [other for other in groups if np.isin(other.tidy_hashes, values.tidy_hashes).any()]
+        if met:
+            numbers = [number, *(met_number for other in met for met_number in other.sources)]
+            groups = [other for other in groups if other.sources[0] not in numbers]
+            values = _values_of(numbers, parts_by_source)
+        groups.append(values)
 
     # Where values may still come, a share cannot count them. The other sources must agree with that.
     may_gain_values = any(isinstance(source, LiveSource) and isinstance(source.split_by, Field) for source in sources)
     sides = {}
-    for numbers in _sources_that_share_values(values_by_source):
-        values = set().union(*(values_by_source[number] for number in numbers))
-        for number in numbers:
+    for values in groups:
+        for number in values.sources:
             shares = shares_of(sources[number].split) or [(0, 1)]
             if may_gain_values:
-                sides[number] = _by_hash_alone(values, shares)
+                is_inside = among(values.hashes / 2.0**64, shares)
             else:
-                sides[number] = _by_rank(values, shares)
+                is_inside = _by_rank(values, shares)
+            sides[number] = Sides(values.hashes, is_inside)
     return sides
 
 
-def _sources_that_share_values(values_by_source: dict[int, set[str]]) -> list[list[int]]:
-    """Such sources count their values together, so that a value is on one side in all of them."""
-    groups: list[tuple[list[int], set[str]]] = []
-    for number, values in values_by_source.items():
-        joined_numbers = [number]
-        joined_values = set(map(tidied, values))
-        apart = []
-        for other_numbers, other_values in groups:
-            if other_values.isdisjoint(joined_values):
-                apart.append((other_numbers, other_values))
-            else:
-                joined_numbers += other_numbers
-                joined_values |= other_values
-        groups = [*apart, (joined_numbers, joined_values)]
-    return [numbers for numbers, _ in groups]
+def _values_of(numbers: list[int], parts_by_source: dict[int, list[Part]]) -> _Values:
+    parts = [part for number in numbers for part in parts_by_source[number]]
+    every_keys = [part.split_keys for part in parts if part.split_keys]
+    hashes = every_keys[0].hashes
+    if len(every_keys) > 1:
+        hashes = distinct(np.concatenate([keys.hashes for keys in every_keys]))
+    untidy = np.concatenate([keys.untidy for keys in every_keys])
+    untidy = untidy[np.isin(untidy[:, 0], hashes)]
+    tidy_hashes = hashes
+    if len(untidy):
+        tidy_hashes = hashes.copy()
+        tidy_hashes[hashes.searchsorted(untidy[:, 0])] = untidy[:, 1]
+    return _Values(numbers, hashes, tidy_hashes)
 
 
-def _by_hash_alone(values: Collection[str], shares: Sequence[Share]) -> dict[str, bool]:
-    fractions = np.array([derive("split", value) / 2.0**64 for value in values])
-    return dict(zip(values, among(fractions, shares).tolist(), strict=True))
+def _by_rank(values: _Values, shares: Sequence[Share]) -> Mask:
+    """Rank the values by their hashes, so that one more of them moves few others."""
+    if values.tidy_hashes is values.hashes:
+        return among(np.arange(len(values.hashes)), counted_shares(shares, len(values.hashes)))
 
-
-def _by_rank(values: Collection[str], shares: Sequence[Share]) -> dict[str, bool]:
-    """Rank the values by a hash, so that one more of them moves few others."""
-    # "P7" and "P7 " are one patient. A value that is always spelt alike is hashed as it is spelt.
-    hashed_as: dict[str, str] = {}
-    for value in values:
-        tidy = tidied(value)
-        if tidy in hashed_as:
-            hashed_as[tidy] = tidy
-        else:
-            hashed_as[tidy] = value
-
-    ranked = sorted(hashed_as, key=lambda tidy: derive("split", hashed_as[tidy]))
-    is_rank_inside = among(np.arange(len(ranked)), counted_shares(shares, len(ranked)))
-    is_inside = dict(zip(ranked, is_rank_inside.tolist(), strict=True))
-    return {value: is_inside[tidied(value)] for value in values}
+    # "P7" and "P7 " are one patient. A value that is always spelt alike is ranked as it is spelt.
+    _, places, n_spellings = np.unique(values.tidy_hashes, return_inverse=True, return_counts=True)
+    ranked_by = np.where(n_spellings[places] > 1, values.tidy_hashes, values.hashes)
+    ranked, ranks = np.unique(ranked_by, return_inverse=True)
+    return among(ranks, counted_shares(shares, len(ranked)))

@@ -6,8 +6,8 @@ from dataprovider.catalog.contents import Contents
 from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.placement.choice import Placement
 from dataprovider.errors import some
+from dataprovider.samples.part import Part
 from dataprovider.sizes import MIB, format_size
-from dataprovider.sources.source import Part
 
 _PACK = "`dataprovider pack` with shuffle_window='all'"
 

@@ -7,9 +7,9 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.errors import DataError, combined
 from dataprovider.plan.ranges import Runs
-from dataprovider.sources.regions import Region
-from dataprovider.sources.source import Part
-from dataprovider.sources.stand_ins import Unwritten
+from dataprovider.samples.part import Part
+from dataprovider.samples.regions import Region
+from dataprovider.samples.stand_ins import Unwritten
 
 _SAMPLES_AT_A_TIME = 1 << 16
 

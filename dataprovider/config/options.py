@@ -16,8 +16,8 @@ from dataprovider.comm.driver import CommDriver
 from dataprovider.errors import ConfigError, nearest, shown
 from dataprovider.files import paths
 from dataprovider.files.remote.disk_cache import DiskCache
+from dataprovider.samples.class_names import ClassName, tidied
 from dataprovider.sizes import parse_size
-from dataprovider.sources.class_names import ClassName, tidied
 from dataprovider.sources.hdf5.writing.writer import H5Writer
 
 Function = Callable[..., Any]

@@ -6,8 +6,8 @@ from typing import Any
 
 from dataprovider.config import options
 from dataprovider.errors import ConfigError, shown
+from dataprovider.samples.class_names import ClassName, tidied
 from dataprovider.sources.arrays import ArraySource, is_npy
-from dataprovider.sources.class_names import ClassName, tidied
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.source import Source
 from dataprovider.sources.text.source import TextSource, is_text

@@ -19,12 +19,12 @@ from dataprovider.config.modules import import_beside
 from dataprovider.errors import ConfigError, nearest, shown
 from dataprovider.files.paths import PathLike, absolute
 from dataprovider.files.urls import is_url
+from dataprovider.samples.field import Field
+from dataprovider.samples.labels import ClassName
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.dataset import DatasetSource
-from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.hdf5.writing.writer import H5Writer
-from dataprovider.sources.labels import ClassName
 from dataprovider.sources.source import Source
 from dataprovider.sources.store.store import SampleStore
 from dataprovider.sources.text.source import TextSource

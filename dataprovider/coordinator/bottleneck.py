@@ -48,7 +48,7 @@ def _slow_stage(lately: Lately, totals: Totals, sizing: Sizing, catalog: Catalog
         return f"the disk: move the files to a faster one, or on network storage raise n_readers {now}"
     if recent.decoding_seconds > recent.reading_seconds:
         return _about_decoding(recent, totals, sizing, catalog, more)
-    if catalog.live or any(plan.from_source for plan in catalog.placement.plans):
+    if catalog.live or any(plan.calls_sources for plan in catalog.placement.plans):
         return f"reading through the source's own calls: {more}, or rewrite the data with `dataprovider pack`"
     n_fields, bucket_rows = len(catalog.at_start.fields), recent.rows_read / max(1, recent.buckets_filled)
     if n_fields >= _MANY_FIELDS and bucket_rows * sizing.row_bytes < n_fields * _SMALL_FIELD:

@@ -9,9 +9,9 @@ from dataprovider.config import launcher
 from dataprovider.coordinator.config import CoordinatorConfig
 from dataprovider.errors import ConfigError
 from dataprovider.memory.buckets import BUCKET_LIMIT, largest_bucket
+from dataprovider.reading.columns import fixed_kinds
 from dataprovider.scheduler.sizing import FIELD_BYTES, MIN_BUCKET_BYTES, CacheSizes, Sizing
 from dataprovider.sizes import MIB, format_size
-from dataprovider.workers.span.columns import fixed_kinds
 
 # A bucket costs the coordinator, a filler and the consumer about a millisecond together, whatever its size, since each
 # wakes with cold caches. Small data is not worth that memory, so the buckets together hold half an epoch at most.

@@ -21,15 +21,15 @@ from dataprovider.files.resources import Resources
 from dataprovider.memory import buckets, segment
 from dataprovider.memory.cache import BlockCache
 from dataprovider.memory.requests import ReadRequest
+from dataprovider.reading.gather import Gatherer
+from dataprovider.reading.plan import plan_span
+from dataprovider.reading.process import Process, initialise, keeping_globals
+from dataprovider.reading.read import Tools, decode_blocks, read_span
+from dataprovider.reading.read_ahead import ReadAhead
 from dataprovider.scheduler.cache_table import CacheTable
 from dataprovider.scheduler.totals import Totals
 from dataprovider.sources.source import LiveSource
 from dataprovider.workers.context import samples_gone
-from dataprovider.workers.span.gather import Gatherer
-from dataprovider.workers.span.plan import plan_span
-from dataprovider.workers.span.process import Process, initialise, keeping_globals
-from dataprovider.workers.span.read import Tools, decode_blocks, read_span
-from dataprovider.workers.span.read_ahead import ReadAhead
 
 
 class LocalReader:

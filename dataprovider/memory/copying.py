@@ -125,10 +125,10 @@ class RowRuns:
         return self._rows is not None and (out.nbytes <= STAGE_BYTES or not np.may_share_memory(out, self._rows))
 
     def take(self, runs: Rows | None, rows: Rows, out: Array) -> None:
-        """`runs` is as (rows, 1), or None if all origins are equal. `out` is C-contiguous."""
+        """`runs` has the run of each row, or is None if all origins are equal. `out` is C-contiguous."""
         source = self._rows
         if runs is not None:
-            places = self._shifts.take(runs[:, 0], mode="clip")
+            places = self._shifts.take(runs, mode="clip")
             rows = np.add(places, rows, out=places)
         elif self._first_shift >= 0:
             source = self._from_first
@@ -139,11 +139,18 @@ class RowRuns:
 
 
 def _copy_one_by_one(addresses: Rows, widths: Rows, out: Bytes, places: Rows | None) -> None:
+    if places is None:
+        places = np.arange(len(addresses))
+    copy_pieces(addresses, widths, out.reshape(-1), places * out.shape[1])
+
+
+def copy_pieces(addresses: Rows, widths: Rows, out: Bytes, begins: Rows) -> None:
+    """Copy each piece to where it `begins` in `out`, which is flat."""
     low = int(addresses.min())
     starts = addresses - low
     stops = starts + widths
-    source, target = memory_between(low, low + int(stops.max())).data, out.reshape(-1).data
-    begins = (np.arange(len(starts)) if places is None else places) * out.shape[1]
+    source = memory_between(low, low + int(stops.max())).data
+    target = out.data
     ends = begins + widths
     for begin, end, start, stop in zip(begins.data, ends.data, starts.data, stops.data, strict=True):
         target[begin:end] = source[start:stop]

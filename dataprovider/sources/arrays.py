@@ -20,13 +20,14 @@ from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.urls import plain_path
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.memory.copying import as_bytes, take_rows
-from dataprovider.sources import label_fields, npy, records, values
-from dataprovider.sources.field import Field
-from dataprovider.sources.label_arrays import categories_of, label_array
-from dataprovider.sources.labels import ClassName, Labels
+from dataprovider.samples import records, values
+from dataprovider.samples.field import Field
+from dataprovider.samples.label_arrays import categories_of, label_array
+from dataprovider.samples.labels import ClassName, Labels
+from dataprovider.samples.part import FieldInfo, Part
+from dataprovider.samples.stored import Access, Box, Storage, StoredArray, StoredLayout, Term, View
+from dataprovider.sources import label_fields, npy
 from dataprovider.sources.npy import Npy
-from dataprovider.sources.source import FieldInfo, Part
-from dataprovider.sources.stored import Access, Box, Storage, StoredArray, StoredLayout, Term, View
 from dataprovider.sources.stored_source import StoredSource
 
 _SAMPLED_ROWS = 8  # for the checksum

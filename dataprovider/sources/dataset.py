@@ -9,10 +9,11 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError, shown, some
 from dataprovider.fingerprint import fingerprint_of
+from dataprovider.samples.field import Field
+from dataprovider.samples.labels import ClassName
+from dataprovider.samples.part import FieldInfo, Part, Ragged
 from dataprovider.sources import items, label_fields
-from dataprovider.sources.field import Field
-from dataprovider.sources.labels import ClassName
-from dataprovider.sources.source import FieldInfo, Part, Ragged, Source
+from dataprovider.sources.source import Source
 
 _SAMPLED_ITEMS = 32  # show which axes beyond the first need padding
 

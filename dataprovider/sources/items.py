@@ -9,9 +9,9 @@ import numpy as np
 
 from dataprovider.array_types import Array
 from dataprovider.errors import DataError, shown
-from dataprovider.sources import values
-from dataprovider.sources.casts import exactly_as
-from dataprovider.sources.source import TEXT, FieldInfo
+from dataprovider.samples import values
+from dataprovider.samples.casts import exactly_as
+from dataprovider.samples.part import TEXT, FieldInfo
 
 _UNCHANGING = (int, float, str, bytes, np.number, np.bool_)
 _BUFFERS = (np.ndarray, bytearray)

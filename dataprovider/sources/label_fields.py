@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from dataprovider.array_types import Array
+from dataprovider.samples.label_arrays import missing_among
+from dataprovider.samples.part import TEXT, FieldInfo
 from dataprovider.sources import items
-from dataprovider.sources.label_arrays import missing_among
-from dataprovider.sources.source import TEXT, FieldInfo
 
 
 def present(column: Sequence[Any]) -> list[Any]:

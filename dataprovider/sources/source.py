@@ -1,6 +1,5 @@
 """The source interface. It is provisional: a later release may add to it."""
 
-import math
 import numbers
 import sys
 from abc import ABC, abstractmethod
@@ -9,7 +8,6 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from msgspec import Struct
 
 from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.comm.messages import Seat
@@ -17,90 +15,25 @@ from dataprovider.errors import ConfigError, DataError, nearest, shown
 from dataprovider.files.access import FileAccess
 from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.resources import Resources
-from dataprovider.files.stamps import Stamp
 from dataprovider.files.urls import is_url
 from dataprovider.fingerprint import fingerprint_of
+from dataprovider.samples import masks
+from dataprovider.samples.casts import as_declared
+from dataprovider.samples.class_names import tidied
+from dataprovider.samples.field import Field
+from dataprovider.samples.label_arrays import categories_of, label_array
+from dataprovider.samples.labels import ClassName, Labels, read_labels
+from dataprovider.samples.part import Part
+from dataprovider.samples.split import Split, checked_split
+from dataprovider.samples.split_keys import SplitKeys, read_keys
+from dataprovider.samples.values import MASKED, has_masked_values
 from dataprovider.sizes import MIB
-from dataprovider.sources import masks
-from dataprovider.sources.casts import as_declared
-from dataprovider.sources.class_names import tidied
-from dataprovider.sources.field import Field
-from dataprovider.sources.field import Ragged as Ragged
-from dataprovider.sources.grid import Grid
-from dataprovider.sources.label_arrays import categories_of, label_array
-from dataprovider.sources.labels import ClassName, Labels, read_keys, read_labels
-from dataprovider.sources.meaning import Meaning
-from dataprovider.sources.split import Split, checked_split
-from dataprovider.sources.stand_ins import OpenType, Unwritten
-from dataprovider.sources.stored import Storage
-from dataprovider.sources.times import Times, TimeUnits
-from dataprovider.sources.values import MASKED, has_masked_values
 from dataprovider.text import printable
-
-TEXT, BYTES = np.dtype(str), np.dtype(bytes)
-"""Strings of any length."""
-
 
 _NOT_OF_THE_RECIPE = {"_resources", "_own_access", "_decoded", "storage_options"}
 _NOT_OF_THE_RECIPE |= {"class_name", "split", "split_by", "_split_by_was_given"}
 _LABEL_SLAB_BYTES = 4 * MIB  # of samples that are in memory together while their labels are read
 _OBJECT_BYTES = 256  # what Python adds to a sample
-
-
-class FieldInfo(Struct, frozen=True, array_like=True):
-    """What one row of a field looks like."""
-
-    dtype: np.dtype  # `np.dtype(str)` is text of any length
-    shape: tuple[int, ...] = ()  # -1 for an axis whose length differs from row to row
-    ragged: Ragged | None = None
-    blockwise: bool = False  # costly to read row by row, so blocks of it are decoded into the shared cache
-
-    def normalised(self) -> "FieldInfo":
-        """With whatever NumPy takes as a type turned into one, in native byte order."""
-        dtype = np.dtype(self.dtype)
-        return FieldInfo(
-            dtype if dtype.isnative else dtype.newbyteorder("="), tuple(self.shape), self.ragged, self.blockwise
-        )
-
-    @property
-    def varies(self) -> bool:
-        return -1 in self.shape or self.dtype in (TEXT, BYTES)
-
-    @property
-    def nbytes(self) -> int:
-        return 0 if self.varies else math.prod(self.shape) * self.dtype.itemsize
-
-
-class Part(Struct, array_like=True, gc=False):
-    """A run of rows that counts as one file."""
-
-    name: str
-    n_rows: int
-    fields: dict[str, FieldInfo]
-    key: Any = None  # whatever the source needs to find the rows again
-    chunk_rows: int = 1  # blocks are cut at multiples of this
-    row_bytes: int | None = None  # the size that the shuffle window counts; by default that of the fields
-    samples: tuple[int, int] | None = None  # the rows that can be samples; by default all
-    checksum: int = 0  # of some of the content, so that a saved state can tell other data from this
-    stamps: tuple[Stamp, ...] = ()  # files that must not change while the rows are in use
-    labels: Labels | None = None
-    storage: Storage | None = None  # of a `StoredSource`
-    meanings: dict[str, Meaning] = {}  # by what a message calls the values, such as "the field 'x'"
-    group_address: tuple[str, int] | None = None  # of an HDF5 group: the same for all of its names
-    absent: tuple[str, ...] = ()  # paths at which a new file would change the part
-    reach: tuple[int, int] = (0, 0)  # the first and the last stored row that a sample has, counted from its start
-    stride: int = 1  # only its multiples are samples
-    grid: Grid | None = None  # if there is one, `n_rows` counts its samples
-    members: tuple[tuple[str, int], ...] = ()  # of a series of files: the name and the first stored row of each
-    times: Times | None = None  # of its stored rows, for a series to compare with those of its neighbours
-    split_keys: Labels | None = None  # each row's value of the field that `split_by` names
-    time_units: tuple[TimeUnits, ...] = ()  # of its fields that hold times
-    gaps: tuple[int, ...] = ()  # the stored rows that come right after a gap in time, which no sample may cross
-    open_types: dict[str, OpenType] = {}  # the fields whose type may still be made to agree with other parts
-    lacks: dict[str, str] = {}  # for each field, label or split_by that some part must have: why this one has not
-    unwritten: tuple[Unwritten, ...] = ()  # rows that no sample may have
-    # Only if rows that are cut from flat arrays overlap: (cuts, 3), each a start, a stop and its row.
-    overlapping_cuts: np.ndarray | None = None
 
 
 class Source(ABC):
@@ -250,7 +183,7 @@ class Source(ABC):
         """Like `read`, for the field that is the label. Missing labels are masked."""
         return self.read(part, rows, fields)
 
-    def split_keys(self, part: Part) -> Labels:
+    def split_keys(self, part: Part) -> SplitKeys:
         """Each row's value of the field that `split_by` names."""
         name, columns = self.split_by.dataset, self.split_by.columns
         if name not in part.fields:
@@ -275,7 +208,8 @@ class Source(ABC):
                 sample_bytes = sum(map(_size_in_memory, found.values())) // len(own) + _OBJECT_BYTES
                 step = max(1, min(2 * step, _LABEL_SLAB_BYTES // sample_bytes))
             if has_masked_values(pieces):
-                return np.ma.concatenate(pieces)
+                masked: Array = np.ma.concatenate(pieces)  # type: ignore[no-untyped-call]
+                return masked
             return np.concatenate(pieces)
 
         return read

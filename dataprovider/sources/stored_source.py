@@ -4,26 +4,22 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from dataprovider.array_types import Array, Bytes, Rows
-from dataprovider.memory.copying import as_bytes, take_rows
-from dataprovider.sources import boxes, values
-from dataprovider.sources.source import BYTES, TEXT, Part, Source
-from dataprovider.sources.stand_ins import Default
-from dataprovider.sources.stored import Box, StoredLayout, View, decode_layout
+from dataprovider.array_types import Array, Rows
+from dataprovider.samples import values
+from dataprovider.samples.fetches import FetchPlan
+from dataprovider.samples.gather import gather
+from dataprovider.samples.like_parts import LikeParts, Samples
+from dataprovider.samples.outputs import Outputs
+from dataprovider.samples.part import Part
+from dataprovider.samples.scratch import Scratch
+from dataprovider.samples.stored import Box, FlatRows, StoredLayout, View, decode_layout
+from dataprovider.sources.source import Source
 
 _LAYOUTS = 1024  # that are kept decoded
-
-
-class FlatRows(NamedTuple):
-    """Rows of a varying array, end to end."""
-
-    values: Bytes
-    sizes: Rows  # the bytes of each row; for text, of each string
-    shapes: Rows | None = None  # of each row, if more than one axis varies
 
 
 class StoredSource(Source):
@@ -54,6 +50,8 @@ class StoredSource(Source):
     @property
     def reads_as_stored(self) -> bool:
         """False for a user's subclass that overrides a way of reading, which must then not be gone round."""
+        if "read" in vars(self) or "read_into" in vars(self):
+            return False
         kind = type(self)
         return kind.read is StoredSource.read and kind.read_into is StoredSource.read_into
 
@@ -69,90 +67,33 @@ class StoredSource(Source):
         return self._decoded(part.storage.layout)
 
     def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
-        infos = {name: part.fields[name] for name in fields}
-        fixed = {
-            name: np.empty((len(rows), *info.shape), info.dtype) for name, info in infos.items() if not info.varies
-        }
-        self.read_into(part, rows, fixed)
-        return fixed | {name: self._varying_field(part, rows, name) for name in fields if name not in fixed}
-
-    def _varying_field(self, part: Part, rows: Rows, name: str) -> list[Any]:
-        view = self.layout_of(part).views[name]
-        found = self.read_varying(part, _along_first_axis(part, rows), view.terms[0].array)
-        for number, row in enumerate(found):
-            if isinstance(row, Default):
-                found[number] = row.as_varying_row(view.dtype, view.shape)
-        if view.dtype == BYTES:
-            return list(map(values.encoded, found))
-        return found if view.dtype == TEXT else [row.astype(view.dtype, copy=False) for row in found]
+        arrays = {}
+        for name in fields:
+            info = part.fields[name]
+            if not info.varies:
+                arrays[name] = np.empty((len(rows), *info.shape), info.dtype)
+        self.read_into(part, rows, arrays)
+        varying = self._gather(part, rows, [name for name in fields if name not in arrays], {})
+        return arrays | varying
 
     def read_into(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
-        views = self.layout_of(part).views
-        unmoved = {}
-        for name, target in out.items():
-            if views[name].window_axes is not None:
-                self._read_on_grid(part, name, np.asarray(rows), target)
-            elif views[name].reach.moves:
-                self._read_moved(part, name, rows, target)
-            elif views[name].dense:
-                self._read_dense(part, name, _along_first_axis(part, rows), target)
-            else:
-                unmoved[name] = target
-        self.read_unmoved(part, _along_first_axis(part, rows), unmoved)
+        self._gather(part, np.asarray(rows), list(out), out)
 
-    def _read_dense(self, part: Part, name: str, rows: Rows | range, out: Array) -> None:
+    def _gather(self, part: Part, rows: Rows, fields: Sequence[str], arrays: Mapping[str, Array]) -> dict[str, Any]:
+        """Fill `arrays`, and return the other fields."""
+        if not (len(rows) and fields):
+            return {name: [] for name in fields if name not in arrays}
+        if part.samples:
+            # A block also has rows that are no samples. Whatever stands for them is never delivered.
+            rows = rows.clip(part.samples[0], max(part.samples[0], part.samples[1] - 1))
         layout = self.layout_of(part)
-        array = layout.views[name].terms[0].array
-        found, record = self.read_flat(part, rows, array), layout.arrays[array].dtype
-        values.densify(found.values.view(record), found.sizes // record.itemsize, out)
-
-    def _read_on_grid(self, part: Part, name: str, samples: Rows, out: Array) -> None:
-        assert part.grid
-        layout = self.layout_of(part)
-        view, starts = layout.views[name], part.grid.starts(samples)
-        lengths = np.subtract(part.grid.shape[: len(view.short)], view.short)
-        for target, start in zip(boxes.windows_first(view, out)[:, None], starts.tolist(), strict=True):
-            box = boxes.box_of(view.reaches, start, lengths.tolist())
-            for slot, term in enumerate(view.terms):
-                array = layout.arrays[term.array]
-                dtype, row_shape = array.kept_row
-                stored = np.empty(array.box_shape(list(map(len, box)), row_shape), dtype)
-                self.read_box(part, box, term.array, stored)
-                rows = np.moveaxis(stored, array.axes, range(len(box)))
-                sample = boxes.cut(rows, [axis.start for axis in box], view.reaches, start)
-                boxes.put(view, sample[None], array.among_kept(term.columns), slot if view.stacked else None, target)
-        if view.pad:
-            boxes.mark_edges(view, starts, lengths[None], out)
-
-    def _read_moved(self, part: Part, name: str, samples: Rows | range, out: Array) -> None:
-        view = self.layout_of(part).views[name]
-        wanted = view.reach.stored_rows(np.asarray(samples)).ravel()
-        # A block also has rows that are no samples. They are clipped like the padded ones, and never delivered.
-        inside = wanted.clip(0, part.n_rows - view.short[0] - 1)
-        flat = out.reshape(len(wanted), *view.shape)
-        if not view.terms:
-            flat[...] = wanted == inside
-            return
-        distinct: Rows | range
-        if isinstance(samples, range):
-            distinct, places = range(inside.min(), inside.max() + 1), inside - inside.min()
-        else:
-            distinct, places = np.unique(inside, return_inverse=True)
-        rows = np.empty((len(distinct), *view.shape), out.dtype)
-        self.read_unmoved(part, distinct, {name: rows})
-        take_rows(as_bytes(rows), places, flat)
-        if view.pad == "zero":
-            as_bytes(flat)[wanted != inside] = 0
-
-    def read_unmoved(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
-        """Like `read_into`, but without the fields' windows and offsets. The cache is filled through this."""
-        layout = self.layout_of(part)
-        targets = [(layout.views[name], target) for name, target in out.items() if target.size]
-        fill_views(layout, targets, lambda arrays: self.read_stored(part, rows, arrays))
-
-
-def _along_first_axis(part: Part, samples: Any) -> Any:
-    return part.grid.starts(np.asarray(samples))[:, 0] if part.grid else samples
+        edges = np.array([0, part.n_rows])
+        like_parts = LikeParts(layout, [part], edges[:1], edges, on_grid=part.grid is not None)
+        samples = Samples(like_parts, rows)
+        plan = FetchPlan.through_scratch(layout, fields)
+        out = Outputs(arrays, len(rows))
+        gather(plan, samples, out, None, Scratch(plan, samples, lambda _: self))
+        return out.varying
 
 
 def fill_views(

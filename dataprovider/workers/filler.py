@@ -10,10 +10,10 @@ from dataprovider.comm.messages import Done, Failure, Plan, Refreshed, Snap, Tas
 from dataprovider.errors import blame
 from dataprovider.memory import buckets, overlays, streams
 from dataprovider.memory.requests import Requests
+from dataprovider.reading.plan import plan_span
+from dataprovider.reading.read_ahead import ReadAhead
 from dataprovider.workers.context import Context
 from dataprovider.workers.loop import Reply
-from dataprovider.workers.span.plan import plan_span
-from dataprovider.workers.span.read_ahead import ReadAhead
 
 
 class Filler:

@@ -7,12 +7,12 @@ from dataprovider.comm.messages import Decode, Done, Failure, Read, Task, Workin
 from dataprovider.memory.buckets import Buckets, Packer
 from dataprovider.memory.cache import BlockCache
 from dataprovider.memory.requests import Requests
+from dataprovider.reading.gather import Gatherer
+from dataprovider.reading.process import Process, initialise
+from dataprovider.reading.read import Tools, decode_blocks, read_span
 from dataprovider.workers.clock import BlockedClock
 from dataprovider.workers.context import Context
 from dataprovider.workers.loop import Reply
-from dataprovider.workers.span.gather import Gatherer
-from dataprovider.workers.span.process import Process, initialise
-from dataprovider.workers.span.read import Tools, decode_blocks, read_span
 
 _ANNOUNCED_BYTES = 2000
 

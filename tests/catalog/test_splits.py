@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dataprovider as dp
 from dataprovider.plan.overlaps import meets_any, owners_overlap
-from dataprovider.sources.grid import Grid
+from dataprovider.samples.grid import Grid
 from tests.support import draws, everything, write
 
 SIDES = [(0, 0.7), (0.7, 1)]

@@ -9,7 +9,7 @@ import pytest
 
 import dataprovider as dp
 from dataprovider.files import maps
-from dataprovider.workers.span.decoding import Decoder
+from dataprovider.reading.decoding import Decoder
 from tests.support import catalog_of, everything, write
 
 N_FILES = 20  # well above the 8 that are all checked after every read

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
+from dataprovider.samples.regions import Region
+from dataprovider.samples.stored import Reach
 from dataprovider.sources.hdf5.scanning import lookalikes, parts
-from dataprovider.sources.regions import Region
-from dataprovider.sources.stored import Reach
 from tests.support import everything, frozen, joined, write
 
 TEXT = h5py.string_dtype()

@@ -105,7 +105,7 @@ def test_each_of_many_groups_has_its_own_missing_value(tmp_path):
 
 def test_floats_whose_fill_value_is_nan_are_read_in_place(tmp_path):
     source = dp.H5Source(packed(tmp_path / "a.nc", np.zeros((9, 1000), "f4"), _FillValue=np.float32("nan")), "v")
-    assert catalog_of(source).placement.plans[0].routes == {"v": "map"}
+    assert catalog_of(source).placement.plans[0].routes == {"0": "map"}
 
 
 @pytest.mark.parametrize("options", [{}, PATCHES, PATCHES | dict(dtype="f8")])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from dataprovider.sources.clocks import clock_of
+from dataprovider.samples.clocks import clock_of
 from tests.support import everything
 
 HOURS = "hours since 2020-01-01"

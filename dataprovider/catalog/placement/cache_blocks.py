@@ -1,163 +1,198 @@
-"""How the fixed rows are cut into cache blocks, and where each array lies in a block."""
+"""All blocks of the cache: their numbers, their sizes, and where each array lies in them."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dataprovider.array_types import Rows
-from dataprovider.catalog.part_table import PartTable
-from dataprovider.catalog.placement.cached_arrays import BOUNDARY, CachedArray
-from dataprovider.catalog.placement.groups import PartGroup
-from dataprovider.plan.ranges import Locator, edges_of, expand, split_by
-from dataprovider.sources.grid import Grid
+from dataprovider.catalog.placement.bundles import Bundle, Stretches
+from dataprovider.plan.permutation import join
+from dataprovider.plan.ranges import Locator, edges_of, split_by
+from dataprovider.samples.like_parts import LikeParts
+from dataprovider.samples.partition import Boxes
+from dataprovider.samples.varying import TABLE_NUMBER, table_row_bytes
 
-_MAX_SHARED = 1 / 10  # of a long block: the rows that it holds for windows, and that its neighbours hold too
-_MIN_CHUNKS = 4  # in a long block with windows, since the chunk after it is decoded again for them
-_MAX_ALIGNING = 1 / 20  # of the cache, which may go to keeping each array's rows on one grid
+MARKS = "marks of the rows on demand"
+"""The last array of a block that has any on demand: for each row, 1 once it is there."""
+
+_MAX_ALIGNING = 1 / 20  # of the cache, which may go to letting one `take` gather from all blocks
 
 
-class Pieces(NamedTuple):
-    """For some blocks (first axis), each cached array's (second axis) stored rows and room."""
+class Groups:
+    """The sets of like parts, and the one that each sample is in."""
 
-    firsts: Rows  # in the part
-    counts: Rows
-    row_bytes: Rows
+    def __init__(self, groups: Sequence[LikeParts], part_rows: Rows) -> None:
+        self.all = groups
+        self.part_of = Locator(edges_of(part_rows))
+        self.n_samples = int(self.part_of.edges[-1])
+        self.group_of_part = np.zeros(len(part_rows), np.int64)
+        for number, group in enumerate(groups):
+            self.group_of_part[group.part_numbers] = number
+
+    def split(self, firsts: Rows, lasts: Rows) -> Iterator[tuple[int, Rows, Stretches]]:
+        """Yield each group that some stretches are in, their places among those, and themselves."""
+        if not len(firsts):
+            return
+        by_group = [(0, np.arange(len(firsts)))]
+        if len(self.all) > 1:
+            by_group = split_by(self.group_of_part[self.part_of(firsts)], len(self.all))
+        for number, places in by_group:
+            members = self.all[number].member_of(firsts[places])
+            yield number, places, Stretches(members, firsts[places], lasts[places])
+
+
+class Room(NamedTuple):
+    """Where the arrays of a bundle lie in some of its blocks. The last three are (blocks, arrays)."""
+
+    boxes: Boxes
+    starts: Rows  # in the cache
     nbytes: Rows
+    row_bytes: Rows  # For a varying array, those of an entry in its table.
+
+
+class _ValueTotals:
+    """The bytes of a varying array before some of its rows, as the scan has noted them."""
+
+    def __init__(self, like_parts: LikeParts, name: str) -> None:
+        encoded = [
+            part.field_sizes.get(name) or (part.storage.sizes[name] if part.storage else b"")
+            for part in like_parts.parts
+        ]
+        rows, self._totals = np.frombuffer(b"".join(encoded), np.int64).reshape(-1, 2).T
+        members = np.cumsum(rows == 0) - 1
+        # The last row of a member and the first of the next are kept apart by one.
+        self._firsts = like_parts.numbering(like_parts.layout.arrays[name]).firsts[:, 0]
+        self._rows = self._firsts[members] + members + rows
+
+    def at_most(self, members: Rows, starts: Rows, stops: Rows) -> Rows:
+        """Return the bytes of some ranges of rows, rounded up to the nearest noted rows."""
+        before = self._rows.searchsorted(starts + members, "right") - 1
+        after = self._rows.searchsorted(stops + members)
+        nbytes: Rows = self._totals[after] - self._totals[before]
+        return nbytes
+
+
+class BundleBlocks:
+    """The blocks of one bundle. They are numbered from `first` on."""
+
+    def __init__(self, bundle: Bundle, first: int) -> None:
+        self.bundle = bundle
+        self.first = first
+        self.names = list(bundle.arrays)
+        row_bytes = []  # Those of rows that differ by part are filled in for each block.
+        for array in bundle.arrays.values():
+            if array.rows == "varying":
+                row_bytes.append(table_row_bytes(array))
+            else:
+                row_bytes.append(0 if array.rows == "by part" else array.nbytes)
+        multiples = [array.nbytes if array.rows == "fixed" else 1 for array in bundle.arrays.values()]
+        if bundle.on_demand:
+            self.names.append(MARKS)
+            row_bytes.append(1)
+            multiples.append(1)
+        self.row_bytes = np.array(row_bytes)
+        self.multiples = np.array(multiples)
+        """What each array's place in the cache is a multiple of."""
+        self._totals = {
+            name: _ValueTotals(bundle.like_parts, name)
+            for name, array in bundle.arrays.items()
+            if array.rows == "varying"
+        }
+
+    def sizes(self) -> Rows:
+        """Return the bytes of every block, without the room for aligning its arrays."""
+        boxes = self.bundle.partition.describe(np.arange(len(self.bundle.partition)))
+        sizes: Rows = boxes.lengths.prod(axis=1) * self.row_bytes.sum()
+        for _, nbytes in self._uneven_bytes(boxes):
+            sizes += nbytes
+        return np.maximum(sizes, 1)  # A flat array may be empty.
+
+    def room(self, blocks: Rows, addresses: Rows) -> Room:
+        """Return where the arrays are, in blocks that lie at `addresses` of the cache."""
+        boxes = self.bundle.partition.describe(blocks - self.first)
+        row_bytes = np.tile(self.row_bytes, (len(blocks), 1))
+        nbytes = row_bytes * boxes.lengths.prod(axis=1)[:, None]
+        for place, more in self._uneven_bytes(boxes):
+            nbytes[:, place] += more
+            if self.bundle.arrays[self.names[place]].rows == "by part":
+                row_bytes[:, place] = more // boxes.lengths[:, 0]
+        with_spare = nbytes + self.multiples - 1
+        starts = addresses[:, None] + with_spare.cumsum(axis=1) - with_spare
+        return Room(boxes, starts + -starts % self.multiples, nbytes, row_bytes)
+
+    def _uneven_bytes(self, boxes: Boxes) -> Iterator[tuple[int, Rows]]:
+        """Yield the place of each array whose rows differ in size, and its bytes in each box."""
+        starts = boxes.corners[:, 0]
+        n_rows = boxes.lengths[:, 0]
+        for place, (name, array) in enumerate(self.bundle.arrays.items()):
+            if array.rows == "by part":
+                yield place, n_rows * self.bundle.like_parts.row_bytes(name)[boxes.members]
+            elif array.rows == "varying":
+                value_bytes = self._totals[name].at_most(boxes.members, starts, starts + n_rows)
+                yield place, value_bytes + TABLE_NUMBER.itemsize
 
 
 class CacheBlocks:
-    """A block is a run of samples of one part, and holds all that they need of the cached arrays.
-
-    It is one block of the order, or with `long` several, so that little is held twice for windows.
+    """The blocks of all bundles, in one series.
 
     Args:
-        arrays: For each group, what its blocks hold.
-        block_rows: Those of the order, for each part.
-        aligned: Whether a little room may be spent on letting one `take` gather from all blocks.
+        bundles: For each group.
     """
 
-    def __init__(
-        self,
-        table: PartTable,
-        groups: Sequence[PartGroup],
-        arrays: Sequence[list[CachedArray]],
-        block_rows: Rows,
-        *,
-        long: bool,
-        aligned: bool,
-    ) -> None:
-        self._groups, self.arrays, self._part_rows = groups, arrays, table.sizes
-        self._part_starts = edges_of(table.sizes)
-        self.group_of_part, self.member_of_part = np.zeros((2, len(table.parts)), np.int64)
-        block_rows = block_rows.copy()
-        for index, (group, own) in enumerate(zip(groups, arrays, strict=True)):
-            numbers = group.numbers
-            self.group_of_part[numbers], self.member_of_part[numbers] = index, np.arange(len(numbers))
-            if not own:
-                block_rows[numbers] = table.sizes[numbers]
-            elif long:
-                block_rows[numbers] *= np.maximum(
-                    1, -(-_long_rows(own, table.chunk_rows[numbers]) // block_rows[numbers])
-                )
+    def __init__(self, groups: Groups, bundles: Sequence[Sequence[Bundle]]) -> None:
+        self.groups = groups
+        self.of_group: list[list[BundleBlocks]] = []
+        n_blocks = 0
+        for group_bundles in bundles:
+            self.of_group.append([])
+            for bundle in group_bundles:
+                self.of_group[-1].append(BundleBlocks(bundle, n_blocks))
+                n_blocks += len(bundle.partition)
+        self.bundles = [blocks for group_blocks in self.of_group for blocks in group_blocks]
+        self._firsts = np.array([blocks.first for blocks in self.bundles], np.int64)
+        self.has_cuts = any(blocks.bundle.cuts for blocks in self.bundles)
+        self.sizes = join([blocks.sizes() for blocks in self.bundles])
+        """The bytes of each block."""
+        self._align()
 
-        def cut_grid(part: int, grid: Grid) -> Rows:
-            own = arrays[self.group_of_part[part]]
-            shared_rows = max(
-                (each.after[0] - each.before[0] + 1 - grid.strides[0] for each in own), default=grid.shape[0]
-            )
-            return grid.slab_edges(int(shared_rows / _MAX_SHARED)) if long or not own else grid.tile_edges()
+    def _align(self) -> None:
+        """Leave room to put each array at a multiple of its rows, unless that is much."""
+        spare = [int((blocks.multiples - 1).sum()) for blocks in self.bundles]
+        counts = [len(blocks.bundle.partition) for blocks in self.bundles]
+        kinds = {
+            (width, multiple)
+            for blocks in self.bundles
+            for width, multiple in zip(blocks.row_bytes, blocks.multiples, strict=True)
+        }
+        # Blocks that all have whole rows of one width lie at multiples of it by themselves.
+        if len(kinds) > 1 and np.dot(spare, counts) <= _MAX_ALIGNING * self.sizes.sum():
+            self.sizes = self.sizes + np.repeat(spare, counts)
+            return
+        for blocks in self.bundles:
+            blocks.multiples[:] = 1
 
-        self.block_of = Locator(table.block_edges(block_rows, cut_grid))
-        self.part_of_block = self._part_starts.searchsorted(self.block_of.edges[:-1], "right") - 1
+    def by_bundle(self, blocks: Rows) -> list[tuple[BundleBlocks, Rows]]:
+        """Return each bundle that some blocks are of, and their places among those."""
+        if not len(blocks):
+            return []
+        if len(self.bundles) == 1:
+            return [(self.bundles[0], np.arange(len(blocks)))]
+        numbers = self._firsts.searchsorted(blocks, "right") - 1
+        by_number = split_by(numbers, len(self.bundles))
+        return [(self.bundles[number], places) for number, places in by_number]
 
-        self.sizes, spare = np.zeros((2, len(self.part_of_block)), np.int64)
-        """The bytes of each block. One with none is never asked for."""
-        for index, blocks in self.by_group(np.arange(len(self.sizes))):
-            if arrays[index]:
-                self.sizes[blocks] = self.pieces(index, blocks, _merged(arrays[index])).nbytes.sum(axis=1)
-                spare[blocks] = _grids(arrays[index]).sum() - len(arrays[index])
-        # Blocks of one array are whole rows, and so lie on its grid by themselves.
-        several = len({(each.row_bytes, each.rows) for own in arrays for each in own}) > 1
-        self._aligned = aligned and several and spare.sum() <= _MAX_ALIGNING * self.sizes.sum()
-        if self._aligned:
-            self.sizes += spare
+    def needed_by(self, starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
+        """Return the blocks that some stretches of samples need, and the stretch that each is for.
 
-    def by_group(self, blocks: Rows) -> list[tuple[int, Rows]]:
-        """The places among `blocks` of each group's."""
-        if len(self._groups) == 1:
-            return [(0, np.arange(len(blocks)))]
-        return split_by(self.group_of_part[self.part_of_block[blocks]], len(self._groups)) if len(blocks) else []
-
-    def holding(self, starts: Rows, stops: Rows) -> Rows:
-        """The blocks that hold anything for these runs of rows, in their order. Live rows have none."""
-        fixed = starts < self._part_starts[-1]
-        first, last = self.block_of(starts[fixed]), self.block_of(stops[fixed] - 1)
-        blocks = expand(first, last - first + 1)
-        return blocks[self.sizes[blocks] > 0]
-
-    def pieces(self, group: int, blocks: Rows, arrays: Sequence[CachedArray] | None = None) -> Pieces:
-        arrays, own = self.arrays[group] if arrays is None else arrays, self._groups[group]
-        parts = self.part_of_block[blocks]
-        starts, stops = (self.block_of.edges[blocks + side] - self._part_starts[parts] for side in (0, 1))
-        numbers = [(each.before[0], each.after[0], each.short[0], each.row_bytes) for each in arrays]
-        befores, afters, shorts, widths = np.array(numbers).T
-        last_rows = np.maximum(self._part_rows[parts, None] - shorts - 1, 0)
-        firsts = (starts[:, None] + befores).clip(0, last_rows)
-        counts = (stops[:, None] - 1 + afters).clip(0, last_rows) + 1 - firsts
-        row_bytes, more = np.tile(widths, (len(blocks), 1)), np.zeros_like(counts)
-        members = self.member_of_part[parts]
-        for index, array in enumerate(arrays):
-            if array.constant:
-                firsts[:, index], counts[:, index] = 0, 1
-            if array.rows == "grid":
-                counts[:, index] = self.boxes(group, blocks, array)[1].prod(axis=1)
-            elif array.rows == "by part":
-                row_bytes[:, index] = own.shapes[array.arrays[0]][members].prod(axis=1) * array.dtype.itemsize
-            elif array.rows == "varying":
-                rows = firsts[:, index], firsts[:, index] + counts[:, index]
-                more[:, index] = BOUNDARY.itemsize + own.value_totals[array.arrays[0]].at_most(members, *rows)
-        return Pieces(firsts, counts, row_bytes, counts * row_bytes + more)
-
-    def boxes(self, group: int, blocks: Rows, array: CachedArray) -> tuple[Rows, Rows]:
-        """On a grid: the corner and the lengths of what each block holds of an array, as (blocks, axes)."""
-        own, parts, rank = self._groups[group], self.part_of_block[blocks], len(array.short)
-        members, origins, edges = self.member_of_part[parts], self._part_starts[parts], self.block_of.edges
-        last_rows = own.lengths(members, array.short) - 1
-        lows = (own.starts(members, edges[blocks] - origins)[:, :rank] + array.before).clip(0, last_rows)
-        highs = (own.starts(members, edges[blocks + 1] - 1 - origins)[:, :rank] + array.after).clip(0, last_rows)
-        return lows, highs + 1 - lows
-
-    def starts(self, group: int, addresses: Rows, pieces: Pieces) -> Rows:
-        """Where each piece begins, for blocks that lie at `addresses` of the cache."""
-        grids = _grids(self.arrays[group]) if self._aligned else np.ones(1, np.int64)
-        rooms = pieces.nbytes + grids - 1
-        starts: Rows = addresses[:, None] + rooms.cumsum(axis=1) - rooms
-        return starts + -starts % grids
-
-
-def _grids(arrays: Sequence[CachedArray]) -> Rows:
-    """What each array's address is a multiple of, if blocks are aligned."""
-    return np.array([each.row_bytes if each.rows == "fixed" and not each.constant else 1 for each in arrays])
-
-
-def _long_rows(arrays: Sequence[CachedArray], chunk_rows: Rows) -> Rows:
-    """For each part, the fewest rows of a long block."""
-    total = max(1, sum(each.row_bytes for each in arrays))
-    shared_rows = sum((each.after[0] - each.before[0]) * each.row_bytes for each in arrays) / total
-    moved = sum(each.row_bytes for each in arrays if each.before[0] or each.after[0]) / total
-    return np.maximum(int(shared_rows / _MAX_SHARED), chunk_rows * round(_MIN_CHUNKS * moved))
-
-
-def _merged(arrays: Sequence[CachedArray]) -> list[CachedArray]:
-    """Fewer arrays that take the same room, so that sizing a million blocks does not take time for each field."""
-    merged = [each for each in arrays if each.rows != "fixed"]
-    by_reach: dict[tuple[object, ...], list[CachedArray]] = {}
-    for each in arrays:
-        if each.rows == "fixed":
-            by_reach.setdefault((each.before, each.after, each.short, each.constant), []).append(each)
-    for alike in by_reach.values():
-        shape = (sum(each.row_bytes for each in alike),)
-        merged.append(dataclasses.replace(alike[0], dtype=np.dtype(np.uint8), shape=shape))
-    return merged
+        A block may come several times. The samples of a live source need none.
+        """
+        fixed = np.flatnonzero(starts < self.groups.n_samples)
+        blocks = []
+        owners = []
+        for number, places, stretches in self.groups.split(starts[fixed], stops[fixed] - 1):
+            for bundle_blocks in self.of_group[number]:
+                needed, stretch_of_block = bundle_blocks.bundle.blocks_for(stretches)
+                blocks.append(bundle_blocks.first + needed)
+                owners.append(fixed[places[stretch_of_block]])
+        return join(blocks), join(owners)

@@ -1,4 +1,4 @@
-"""Choose the quickest placement that fits the memory."""
+"""Choose the quickest way to the stored arrays that fits the memory."""
 
 import math
 from collections.abc import Sequence
@@ -6,66 +6,78 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 from dataprovider.array_types import Rows
 from dataprovider.catalog.contents import Contents
 from dataprovider.catalog.part_table import PartTable
-from dataprovider.catalog.placement.cache_blocks import CacheBlocks
-from dataprovider.catalog.placement.cached_arrays import cached_arrays
+from dataprovider.catalog.placement.bundles import Stretches, bundles_of
+from dataprovider.catalog.placement.cache_blocks import CacheBlocks, Groups
+from dataprovider.catalog.placement.cached_form import CachedForm, cached_form
+from dataprovider.catalog.placement.demand import Demand
 from dataprovider.catalog.placement.extents import Extents
-from dataprovider.catalog.placement.fetches import Fetch, fetches_of
-from dataprovider.catalog.placement.groups import PartGroup, group_parts
+from dataprovider.catalog.placement.grouping import group_parts, offers_arrays
 from dataprovider.catalog.placement.routes import Caching, Route, Router
-from dataprovider.plan.layout import Layout, rows_in_block
+from dataprovider.plan.layout import Layout
+from dataprovider.samples.fetches import FetchPlan
+from dataprovider.samples.like_parts import LikeParts
 from dataprovider.sources.source import Source
-from dataprovider.sources.stored import View
+
+# In a cache, however small the shuffle window is. One that is cut at exact rows can touch so many.
+_MIN_STRETCHES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupPlan:
-    """How the fields of one group of parts are gathered."""
+    """How the fields of some like parts are gathered."""
 
-    group: PartGroup
-    routes: dict[str, Route]
-    extents: dict[str, Extents]  # of the stored arrays that are mapped
-    fetches: list[Fetch]
-    on_demand: list[str]  # the cached fields whose rows are decoded as they are first read
-
-    def fields_by(self, *routes: Route) -> list[str]:
-        return [name for name, route in self.routes.items() if route in routes]
+    like_parts: LikeParts
+    has_arrays: bool  # Otherwise their sources only offer fields.
+    routes: dict[str, Route]  # of the stored arrays
+    form: CachedForm
+    extents: dict[str, Extents]  # of those that are mapped
 
     @cached_property
-    def from_source(self) -> list[str]:
-        return self.fields_by("source")
+    def read_as_fields(self) -> list[str]:
+        """The fields that come from `Source.read`, and pass the gatherer by."""
+        if self.has_arrays:
+            return []
+        return self._in_scratch
 
     @cached_property
-    def gathered(self) -> dict[str, View]:
-        """The fields and masks of one shape that fetches make."""
-        return {
-            name: view
-            for name, view in self.group.layout.views.items()
-            if self.routes.get(name) != "source" and -1 not in view.shape and view.dtype.itemsize
-        }
+    def _in_scratch(self) -> list[str]:
+        return [name for name, route in self.routes.items() if route == "scratch"]
+
+    @cached_property
+    def fetches(self) -> FetchPlan:
+        fields = [name for name in self.form.layout.views if name not in self.read_as_fields]
+        return FetchPlan(self.form.layout, fields, self._in_scratch)
+
+    @cached_property
+    def fetches_without_cache(self) -> FetchPlan:
+        """For the samples whose blocks failed to decode, or found no room."""
+        layout = self.like_parts.layout
+        return FetchPlan.through_scratch(layout, layout.views)
+
+    @property
+    def calls_sources(self) -> bool:
+        return bool(self._in_scratch)
 
     @cached_property
     def decodes_rows(self) -> bool:
-        """Whether some field is decoded row by row, past the cache."""
-        layout = self.group.layout
-        terms = (term for name in self.fields_by("source") for term in layout.views[name].terms)
-        return any(layout.arrays[term.array].access == "by row" for term in terms)
+        """Whether some array is decoded row by row, past the cache."""
+        arrays = self.like_parts.layout.arrays
+        return any(arrays[name].access == "by row" for name in self._in_scratch)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """The way that each group is read, and what that asks of the cache."""
+    """The way that each set of like parts is read, and what that asks of the cache."""
 
     plans: list[GroupPlan]
     blocks: CacheBlocks
-    wanted: Rows  # the cache blocks that hold anything for a sample
+    wanted: Rows  # the blocks that hold anything for a sample
     reachable: Rows  # those, and any that other weights would add
     total_bytes: int  # of the reachable ones
-    working_bytes: int  # that must be at hand for no block to be decoded twice in one shuffle window
+    working_bytes: int  # that must be at hand for no block to be decoded twice in a shuffle window
     automatic_bytes: int  # that one consumer's cache gets by default
     needed_rows: int  # like `working_bytes`, but counting classes that are in step and lie apart
     needed_bytes: int
@@ -73,112 +85,116 @@ class Placement:
 
 class _Way(NamedTuple):
     caching: Caching
-    whole: bool  # all blocks stay in the cache, and so can be long
-    aligned: bool = True
+    all_stay: bool  # whether every block stays in the cache
 
 
 _WAYS = (
-    _Way(Caching.LASTING, whole=True),
-    _Way(Caching.QUICKER, whole=True),
-    _Way(Caching.QUICKER, whole=False),
-    _Way(Caching.NEEDED, whole=True),
-    _Way(Caching.NEEDED, whole=False),
-    _Way(Caching.NEEDED, whole=True, aligned=False),
-    _Way(Caching.NEEDED, whole=False, aligned=False),
+    _Way(Caching.LASTING, all_stay=True),
+    _Way(Caching.QUICKER, all_stay=True),
+    _Way(Caching.QUICKER, all_stay=False),
+    _Way(Caching.NEEDED, all_stay=True),
+    _Way(Caching.NEEDED, all_stay=False),
 )
-
-
-_MIN_BLOCKS = 3  # in a cache, however small the shuffle window is: one that is cut at exact rows can touch so many
+"""The quickest first."""
 
 
 class _Trial(NamedTuple):
+    way: _Way
     routes: list[dict[str, Route]]
+    forms: list[CachedForm]
     blocks: CacheBlocks
-    wanted: Rows
-    working_bytes: int
+    demand: Demand
 
 
 def place(
-    sources: Sequence[Source], table: PartTable, contents: Contents, row_bytes: int, cache_size: int | None, memory: int
+    sources: Sequence[Source],
+    table: PartTable,
+    contents: Contents,
+    row_bytes: int,
+    cache_size: int | None,
+    memory: int,
 ) -> Placement:
-    """If no way fits, this gives the smallest, for the sizing to refuse."""
-    groups, layout = group_parts(sources, table), contents.layout
-    router, block_rows = Router(groups), rows_in_block(table.chunk_rows, contents.target_block_rows)
-    shuffle_window_bytes = layout.shuffle_window_rows * row_bytes if layout.windowed else math.inf
+    """Return the first way that fits. If none does, return the smallest, for the sizing to refuse."""
+    order = contents.layout
+    groups = Groups(group_parts(sources, table), table.sizes)
+    router = Router(groups.all)
+    edges = order.block_of.edges[order.block_of.edges <= table.n_rows]
+    stretches = [of_group for _, _, of_group in groups.split(edges[:-1], edges[1:] - 1)]
+
     trials = []
     for way in _WAYS:
-        routes = [router.routes(group, way.caching) for group in groups]
-        trials.append(trial := _try(way, table, groups, routes, block_rows, layout))
-        room = cache_size or (2 * shuffle_window_bytes if way.whole else math.inf)
-        if trial.working_bytes <= min(room, memory // 2):
+        trial = _try(way, groups, router, stretches, order)
+        trials.append(trial)
+        # Rows that are cut from all over a flat array can need all of it for any shuffle window.
+        may_grow = not way.all_stay and not trial.blocks.has_cuts
+        room = cache_size or (math.inf if may_grow else _two_windows(order, row_bytes))
+        if trial.demand.working_bytes <= min(room, memory // 2):
             break
     else:
-        trial = min(trials, key=lambda each: each.working_bytes)
+        trial = min(trials, key=lambda trial: trial.demand.working_bytes)
+
+    demand = trial.demand
+    automatic_bytes = _automatic_bytes(demand, order, row_bytes, memory)
+    reachable = demand
+    widest = contents.widest_layout
+    if widest is not order:  # The cache takes no memory until it is used.
+        reachable = Demand(trial.blocks, widest, all_stay=not widest.windowed)
+        widest_bytes = min(memory // 2, _automatic_bytes(reachable, widest, row_bytes, memory))
+        automatic_bytes = max(automatic_bytes, widest_bytes)
 
     plans = []
-    for group, own, arrays in zip(groups, trial.routes, trial.blocks.arrays, strict=True):
-        mapped = [name for name, route in own.items() if route == "map"]
-        names = {term.array for name in mapped for term in group.layout.views[name].terms}
-        extents = {name: Extents(group, name, contents.part_of.edges) for name in names}
-        fetches = fetches_of(group.layout, mapped, arrays)
-        on_demand = [name for array in arrays if array.on_demand for name in array.fields]
-        plans.append(GroupPlan(group=group, routes=own, extents=extents, fetches=fetches, on_demand=on_demand))
-    sizes, rows = trial.blocks.sizes[trial.wanted], np.diff(trial.blocks.block_of.edges)[trial.wanted]
-    needed_rows, reachable = layout.rows_needed_at_once(), trial.wanted
-    automatic = _automatic_bytes(trial, layout, row_bytes, memory)
-    if (widest := contents.widest_layout) is not layout:  # the cache takes no memory until it is used
-        wide = _with_blocks(trial.routes, trial.blocks, widest, whole=not widest.windowed)
-        automatic = max(automatic, min(memory // 2, _automatic_bytes(wide, widest, row_bytes, memory)))
-        reachable = wide.wanted
+    for group, routes, form in zip(groups.all, trial.routes, trial.forms, strict=True):
+        source = sources[table.source_of[group.part_numbers[0]]]
+        extents = {name: Extents(group, name) for name, route in routes.items() if route == "map"}
+        plans.append(
+            GroupPlan(
+                like_parts=group,
+                has_arrays=offers_arrays(source),
+                routes=routes,
+                form=form,
+                extents=extents,
+            )
+        )
+    needed_rows = order.rows_needed_at_once()
     return Placement(
         plans=plans,
         blocks=trial.blocks,
-        wanted=trial.wanted,
-        reachable=reachable,
-        total_bytes=int(trial.blocks.sizes[reachable].sum()),
-        working_bytes=trial.working_bytes,
-        automatic_bytes=automatic,
+        wanted=demand.wanted,
+        reachable=reachable.wanted,
+        total_bytes=reachable.total_bytes,
+        working_bytes=demand.working_bytes,
+        automatic_bytes=automatic_bytes,
         needed_rows=needed_rows,
-        needed_bytes=_heaviest(sizes, rows, needed_rows),
+        needed_bytes=demand.bytes_for(needed_rows),
     )
 
 
-def _automatic_bytes(trial: _Trial, layout: Layout, row_bytes: int, memory: int) -> int:
-    """With room for the next shuffle window, so that it is decoded while this one is in use."""
-    sizes, rows = trial.blocks.sizes[trial.wanted], np.diff(trial.blocks.block_of.edges)[trial.wanted]
-    one_window = min(trial.working_bytes, _heaviest(sizes, rows, layout.shuffle_window_rows))
-    two_windows = 2 * layout.shuffle_window_rows * row_bytes if layout.windowed else math.inf
-    most = max(two_windows, one_window, _MIN_BLOCKS * int(sizes.max(initial=0)))
-    return int(min(int(sizes.sum()), most, max(trial.working_bytes, min(memory // 2, 2 * trial.working_bytes))))
+def _try(way: _Way, groups: Groups, router: Router, stretches: Sequence[Stretches], order: Layout) -> _Trial:
+    all_routes = []
+    forms = []
+    bundles = []
+    for group, group_stretches in zip(groups.all, stretches, strict=True):
+        routes = router.routes(group, way.caching)
+        cached = {name for name, route in routes.items() if route == "cache"}
+        mapped = {name for name, route in routes.items() if route == "map"}
+        form = cached_form(group.layout, cached, mapped)
+        all_routes.append(routes)
+        forms.append(form)
+        bundles.append(bundles_of(group, form, group_stretches, all_stay=way.all_stay))
+    blocks = CacheBlocks(groups, bundles)
+    return _Trial(way, all_routes, forms, blocks, Demand(blocks, order, all_stay=way.all_stay))
 
 
-def _try(
-    way: _Way,
-    table: PartTable,
-    groups: list[PartGroup],
-    routes: list[dict[str, Route]],
-    block_rows: Rows,
-    layout: Layout,
-) -> _Trial:
-    arrays = []
-    for group, own in zip(groups, routes, strict=True):
-        views = {name: group.layout.views[name] for name, route in own.items() if route == "cache"}
-        arrays.append(cached_arrays(group.layout, views, math.inf if way.whole else block_rows[group.numbers].min()))
-    blocks = CacheBlocks(table, groups, arrays, block_rows, long=way.whole, aligned=way.aligned)
-    return _with_blocks(routes, blocks, layout, whole=way.whole)
+def _two_windows(order: Layout, row_bytes: int) -> float:
+    if not order.windowed:
+        return math.inf
+    return 2 * order.shuffle_window_rows * row_bytes
 
 
-def _with_blocks(routes: list[dict[str, Route]], blocks: CacheBlocks, layout: Layout, *, whole: bool) -> _Trial:
-    edges = layout.block_of.edges
-    wanted = np.unique(blocks.holding(edges[layout.blocks], edges[layout.blocks + 1]))
-    sizes, rows = blocks.sizes[wanted], np.diff(blocks.block_of.edges)[wanted]
-    working_bytes = int(sizes.sum()) if whole else _heaviest(sizes, rows, layout.working_rows)
-    return _Trial(routes, blocks, wanted, working_bytes)
-
-
-def _heaviest(sizes: Rows, rows: Rows, n_rows: int) -> int:
-    """The most bytes that blocks with `n_rows` rows in all can have."""
-    order = np.argsort(-sizes / rows)
-    sizes, rows = sizes[order], rows[order]
-    taken = (n_rows - (rows.cumsum() - rows)).clip(0, rows)
-    return round(float((sizes * (taken / rows)).sum()))
+def _automatic_bytes(demand: Demand, order: Layout, row_bytes: int, memory: int) -> int:
+    """Leave room for the next shuffle window, so that it is decoded while this one is in use."""
+    one_window = min(demand.working_bytes, demand.bytes_for(order.shuffle_window_rows))
+    fewest = demand.bytes_for(_MIN_STRETCHES * order.largest_block)
+    most = max(_two_windows(order, row_bytes), one_window, fewest)
+    with_next = max(demand.working_bytes, min(memory // 2, 2 * demand.working_bytes))
+    return int(min(demand.total_bytes, most, with_next))

@@ -1,4 +1,4 @@
-"""The one place that says which fields pay for their room in the cache."""
+"""The one place that says which stored arrays pay for their room in the cache."""
 
 import math
 from collections import Counter
@@ -8,97 +8,128 @@ from typing import Literal
 
 import numpy as np
 
-from dataprovider.catalog.placement.groups import PartGroup
 from dataprovider.files import maps
+from dataprovider.samples.like_parts import LikeParts
+from dataprovider.samples.stored import Term, View
 from dataprovider.sizes import KIB
-from dataprovider.sources.stored import Term, View
 
-Route = Literal["map", "cache", "source"]
+Route = Literal["map", "cache", "scratch"]
+"""Where rows are gathered from. Scratch memory is filled by their source, for one read."""
 
-_WIDE_BYTES = 2 * KIB  # copying so much takes far longer than finding it, wherever it lies
+_WIDE_BYTES = 2 * KIB  # Copying so much takes far longer than finding it, wherever it lies.
 # Narrow rows in more places than this come quicker from the cache, where they lie side by side.
-_MAX_RUNS, _MAX_STACKED = 32, 2
-_MIN_ROWS_OF_A_BLOCK = 128  # fewer take longer to put into the cache than they would gain there in many epochs
+_MAX_PLACES = 32
+_MAX_STACKED = 2
+# Fewer rows take longer to put into the cache than they would gain there in many epochs.
+_MIN_ROWS_OF_A_BLOCK = 128
 _EXTENT_BYTES = 3 * 8
 
 
 class Caching(IntEnum):
     """What is cached. Each level includes those below it."""
 
-    NEEDED = 0  # rows that cannot be decoded without their neighbours
-    QUICKER = 1  # rows that vary in length, and narrow ones that take a call for each part or each column
-    LASTING = 2  # narrow rows that are scattered over files, and rows that are decoded one by one: these gain only if
-    # they all stay for the next epoch
+    NEEDED = 0
+    """Rows that cannot be decoded without their neighbours."""
+    QUICKER = 1
+    """Rows that vary in length, and narrow ones that take a call for each part or each column."""
+    LASTING = 2
+    """Narrow rows that are scattered over files, and rows that are decoded one by one. These gain
+    only if they all stay for the next epoch."""
 
 
 class Router:
-    """Gives each field of each group its route, by how its rows lie in all the groups together."""
+    """Gives each stored array its route, by how the rows of its fields lie in all parts together."""
 
-    def __init__(self, groups: Sequence[PartGroup]) -> None:
-        self._runs = Counter[str]()  # for each field, the separate places that its rows lie in
+    def __init__(self, groups: Sequence[LikeParts]) -> None:
+        self._n_places = Counter[str]()  # for each field, the separate places that its rows lie in
         for group in groups:
-            storages = [part.storage for part in group.parts if part.storage]
-            for name, view in group.layout.views.items():
-                array = view.terms[0].array if view.terms else None
-                if array and group.layout.arrays[array].access == "in place":
-                    self._runs[name] += sum(len(storage.extents[array]) for storage in storages) // _EXTENT_BYTES
-                else:
-                    self._runs[name] += len(group.parts)
-        stamps = {id(part.stamps): part.stamps for group in groups for part in group.parts}
-        sizes = {stamp.path: stamp.size for each in stamps.values() for stamp in each}
-        self._all_stay_mapped = len(sizes) <= maps.MAX_MAPS and sum(sizes.values()) <= maps.budget()
+            for field, view in group.layout.views.items():
+                self._n_places[field] += _n_places(group, view)
+
         parts = [part for group in groups for part in group.parts]
+        stamp_sets = {id(part.stamps): part.stamps for part in parts}
+        file_sizes = {stamp.path: stamp.size for stamps in stamp_sets.values() for stamp in stamps}
+        self._all_stay_mapped = len(file_sizes) <= maps.MAX_MAPS and sum(file_sizes.values()) <= maps.budget()
         self._has_tiny_parts = (
             self._all_stay_mapped
-            and len(sizes) <= _MAX_RUNS < len(parts)
+            and len(file_sizes) <= _MAX_PLACES < len(parts)
             and sum(part.n_rows for part in parts) < _MIN_ROWS_OF_A_BLOCK * len(parts)
         )
+        self._levels = {group: self._least_levels(group) for group in groups}
 
-    def routes(self, group: PartGroup, caching: Caching) -> dict[str, Route]:
-        """For each field but the masks."""
-        arrays = group.layout.arrays
-        views = {name: view for name, view in group.layout.views.items() if view.terms}
-        uses = Counter(term.array for view in views.values() for term in view.terms)
-        accesses = {name: {arrays[term.array].access for term in view.terms} for name, view in views.items()}
-        wide = {name for name in views if accesses[name] <= {"in place", "by part"} and _is_wide(group, views[name])}
-        # The files of wide rows are mapped and checked anyway, so a few narrow fields in them cost next to nothing.
-        beside_wide = any(accesses[name] == {"in place"} for name in wide) and self._all_stay_mapped
-
-        def least_caching(name: str, view: View) -> Caching | None:
-            access = accesses[name]
-            if not math.prod(view.shape):
-                return None
-            if "by block" in access:
-                return Caching.QUICKER if arrays[view.terms[0].array].rows == "varying" else Caching.NEEDED
-            if "by row" in access:
-                decoded_once = view.reach.length == 1 and all(uses[term.array] == 1 for term in view.terms)
-                return Caching.LASTING if decoded_once else Caching.NEEDED
-            if "direct" in access or name in wide or view.window_axes is not None:
-                return None
-            if len(view.terms) > _MAX_STACKED and access == {"in place"} and not self._has_tiny_parts:
-                return Caching.QUICKER
-            stays_mapped = access == {"in place"} and (beside_wide or self._has_tiny_parts)
-            scattered = self._runs[name] > _MAX_RUNS and not stays_mapped
-            if not scattered:
-                return None
-            return Caching.LASTING if access == {"in place"} and self._all_stay_mapped else Caching.QUICKER
-
+    def routes(self, group: LikeParts, caching: Caching) -> dict[str, Route]:
+        """Return the route of each stored array that a field draws on."""
         routes: dict[str, Route] = {}
-        for name, view in views.items():
-            if (least := least_caching(name, view)) is not None and caching >= least:
+        for name, least in self._levels[group].items():
+            if least is not None and caching >= least:
                 routes[name] = "cache"
+            elif group.layout.arrays[name].access == "in place" and self._all_stay_mapped:
+                routes[name] = "map"
             else:
-                routes[name] = "map" if accesses[name] == {"in place"} and self._all_stay_mapped else "source"
+                routes[name] = "scratch"
         return routes
 
+    def _least_levels(self, group: LikeParts) -> dict[str, Caching | None]:
+        """Return the level from which each array is cached. One field that wants it is enough."""
+        layout = group.layout
+        uses = Counter(term.array for view in layout.views.values() for term in view.terms)
+        wide_fields = {field for field, view in layout.views.items() if _is_wide(group, view)}
+        # The files of wide rows are mapped and checked anyway, so a few narrow fields in them cost
+        # next to nothing.
+        narrow_rows_stay_mapped = self._has_tiny_parts or (
+            self._all_stay_mapped and any(_is_in_place(group, layout.views[field]) for field in wide_fields)
+        )
 
-def _is_wide(group: PartGroup, view: View) -> bool:
-    in_one_piece = view.reach.length if view.reach.step == 1 else 1
-    return sum(_picked_bytes(group, term) for term in view.terms) * in_one_piece >= _WIDE_BYTES * len(view.terms)
+        levels: dict[str, list[Caching]] = {name: [] for name in uses}
+        for field, view in layout.views.items():
+            for term in view.terms if 0 not in view.shape else ():
+                array = layout.arrays[term.array]
+                if array.access == "by block":
+                    is_varying = array.rows == "varying"
+                    levels[term.array].append(Caching.QUICKER if is_varying else Caching.NEEDED)
+                elif array.access == "by row":
+                    is_decoded_once = view.reach.length == 1 and uses[term.array] == 1
+                    levels[term.array].append(Caching.LASTING if is_decoded_once else Caching.NEEDED)
+                elif array.access != "direct" and array.rows != "grid" and field not in wide_fields:
+                    is_mapped = array.access == "in place"
+                    levels[term.array] += self._for_narrow_rows(field, view, is_mapped, narrow_rows_stay_mapped)
+        return {name: min(wanted, default=None) for name, wanted in levels.items()}
+
+    def _for_narrow_rows(self, field: str, view: View, is_in_place: bool, stays_mapped: bool) -> list[Caching]:
+        """Return the level from which narrow rows that need no decoding are cached, if any."""
+        if is_in_place and len(view.terms) > _MAX_STACKED and not self._has_tiny_parts:
+            return [Caching.QUICKER]
+        if self._n_places[field] <= _MAX_PLACES or (is_in_place and stays_mapped):
+            return []
+        if is_in_place and self._all_stay_mapped:
+            return [Caching.LASTING]
+        return [Caching.QUICKER]
 
 
-def _picked_bytes(group: PartGroup, term: Term) -> float:
-    """Of one stored row, on average."""
+def _n_places(group: LikeParts, view: View) -> int:
+    if not view.terms or group.layout.arrays[view.terms[0].array].access != "in place":
+        return len(group)
+    name = view.terms[0].array
+    n_bytes = sum(len(part.storage.extents[name]) for part in group.parts if part.storage)
+    return n_bytes // _EXTENT_BYTES
+
+
+def _is_in_place(group: LikeParts, view: View) -> bool:
+    return all(group.layout.arrays[term.array].access == "in place" for term in view.terms)
+
+
+def _is_wide(group: LikeParts, view: View) -> bool:
+    """Return whether a field needs no decoding, and is copied in wide pieces."""
+    accesses = {group.layout.arrays[term.array].access for term in view.terms}
+    if not view.terms or not accesses <= {"in place", "by part"}:
+        return False
+    rows_in_a_piece = view.reach.length if view.reach.step == 1 else 1
+    row_bytes = sum(_picked_bytes(group, term) for term in view.terms)
+    return row_bytes * rows_in_a_piece >= _WIDE_BYTES * len(view.terms)
+
+
+def _picked_bytes(group: LikeParts, term: Term) -> float:
+    """Return the bytes that a term takes of one stored row, on average."""
     array = group.layout.arrays[term.array]
     if array.rows == "by part":
         return float(np.mean(group.row_bytes(term.array)))

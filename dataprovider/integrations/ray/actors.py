@@ -15,8 +15,8 @@ import ray
 from dataprovider.array_types import Array
 from dataprovider.comm.messages import Failure
 from dataprovider.errors import ConfigError, WorkerError, blame
-from dataprovider.workers.span import raw
-from dataprovider.workers.span.process import Process, initialise
+from dataprovider.reading import raw
+from dataprovider.reading.process import Process, initialise
 
 _DEPTH = 2  # batches for each actor, so that the next is there when one is done
 _USUAL_OPTIONS: dict[str, Any] = {"num_cpus": 1, "max_restarts": -1, "max_task_retries": 1}

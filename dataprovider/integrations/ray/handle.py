@@ -16,7 +16,7 @@ from dataprovider.generator.position import Relay
 from dataprovider.integrations.ray.actors import Actors, Job, Settings
 from dataprovider.integrations.wrapper import Wrapper
 from dataprovider.plan.stream import Stream
-from dataprovider.workers.span.process import batch_key
+from dataprovider.reading.process import batch_key
 
 
 class RayHandle(Wrapper):

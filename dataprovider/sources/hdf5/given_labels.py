@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, blame
 from dataprovider.plan.ranges import edges_of
-from dataprovider.sources.label_arrays import categories_of, label_array
-from dataprovider.sources.labels import ClassName, Labels, read_labels
-from dataprovider.sources.source import Part
-from dataprovider.sources.stored import decode_layout
+from dataprovider.samples.label_arrays import categories_of, label_array
+from dataprovider.samples.labels import ClassName, Labels, read_labels
+from dataprovider.samples.part import Part
+from dataprovider.samples.stored import decode_layout
 
 
 def from_function(function: Callable[[Any], Any], node: Any, part: Part) -> Labels:

@@ -8,8 +8,8 @@ from typing import Any
 from dataprovider.errors import ConfigError, shown
 from dataprovider.files.paths import natural
 from dataprovider.files.urls import is_url
-from dataprovider.sources.field import Field
-from dataprovider.sources.source import Part
+from dataprovider.samples.field import Field
+from dataprovider.samples.part import Part
 
 GroupAddress = tuple[str, int]
 """Where a group is stored: the real path of a file or else `THIS_FILE`, and the offset of its header there."""

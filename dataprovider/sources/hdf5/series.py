@@ -10,15 +10,16 @@ import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.errors import DataError, combined
-from dataprovider.sources import disagreement, records, rounding, times
+from dataprovider.samples import disagreement, records, rounding, times
+from dataprovider.samples.labels import join_labels
+from dataprovider.samples.part import FieldInfo, Part
+from dataprovider.samples.regions import Region
+from dataprovider.samples.split_keys import join_keys
+from dataprovider.samples.stored import Access, Storage, StoredArray, StoredLayout, Term, decode_layout
 from dataprovider.sources.hdf5.scanning import sampling, tiles
 from dataprovider.sources.hdf5.scanning.parts import Wanted
 from dataprovider.sources.hdf5.scanning.stored_arrays import add_presence, derived_array
 from dataprovider.sources.hdf5.stored import Derived, Member, Origin, decode_origins
-from dataprovider.sources.labels import join_labels
-from dataprovider.sources.regions import Region
-from dataprovider.sources.source import FieldInfo, Part
-from dataprovider.sources.stored import Access, Storage, StoredArray, StoredLayout, Term, decode_layout
 
 _TINY_CONSTANT = 64  # bytes; a file's constant of this size is cached for each of its rows
 
@@ -43,9 +44,7 @@ def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
         checksum=zlib.crc32(repr([(part.n_rows, part.checksum) for part in parts]).encode()),
         stamps=tuple({stamp: None for part in parts for stamp in part.stamps}),
         labels=join_labels([(part.labels, _n_entries(part, wanted.label)) for part in own if part.labels]),
-        split_keys=join_labels(
-            [(keys, _n_entries(part, wanted.split_by)) for part in own if (keys := part.split_keys)]
-        ),
+        split_keys=join_keys([(keys, _n_entries(part, wanted.split_by)) for part in own if (keys := part.split_keys)]),
         meanings={subject: meaning for part in reversed(own) for subject, meaning in part.meanings.items()},
         time_units=tuple({units: None for part in own for units in part.time_units}),
         gaps=_gaps_in_time(filled),
@@ -130,7 +129,7 @@ def _add_storage(
         stored_rows = Region.end_to_end(regions, [file.start for file in files])
         add_presence(joiner.layout, joiner.origins, name, field, stored_rows, joiner.on_grid)
     series.key = records.encode(joiner.origins)
-    series.storage = Storage(records.encode(joiner.layout), joiner.extents, joiner.sizes)
+    series.storage = Storage(records.encode(joiner.layout), joiner.extents, joiner.sizes, joiner.cuts)
     return joiner.layout, joiner.origins
 
 
@@ -150,6 +149,7 @@ class _Joiner:
         self.origins: dict[str, Origin] = {}
         self.extents: dict[str, bytes] = {}
         self.sizes: dict[str, bytes] = {}
+        self.cuts: dict[str, bytes] = {}
 
     def add_field(self, name: str) -> None:
         info = self._series.fields[name]
@@ -175,7 +175,29 @@ class _Joiner:
                 self.extents[joined] = _joined_extents(self._series, self._files, names)
             elif array.access == "by block" and array.rows == "varying":
                 self.sizes[joined] = _joined_sizes(self._files, names)
+                flat_names = [array.cut_from for array in arrays if array.cut_from]
+                if len(flat_names) == len(arrays):
+                    self.layout.arrays[joined] = replace(array, cut_from=self._join_flat_arrays(flat_names))
         return self._joined_names[names]
+
+    def _join_flat_arrays(self, names: list[str]) -> str:
+        """Lay the files' flat arrays end to end, as far as rows are cut from them."""
+        members = []
+        joined_cuts = []
+        start = 0
+        for file, name in zip(self._files, names, strict=True):
+            assert file.part.storage
+            cuts = np.frombuffer(file.part.storage.cuts[name], np.int64)
+            stop = start + int(cuts.max())
+            dtype = file.layout.arrays[name].dtype
+            members.append(Member(start, stop, file.origins[name], dtype, file.part.stamps))
+            joined_cuts.append(start + cuts)
+            start = stop
+        joined = str(len(self.origins))
+        self.layout.arrays[joined] = self._files[0].layout.arrays[names[0]]
+        self.origins[joined] = Origin(series=tuple(members))
+        self.cuts[joined] = np.concatenate(joined_cuts).tobytes()
+        return joined
 
     def _join_fields(self, name: str, info: FieldInfo, row: tuple[int, ...]) -> str:
         arrays = []
@@ -200,7 +222,8 @@ class _Joiner:
         dtypes = {array.dtype for array in arrays}
         dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
         name = str(len(self.origins))
-        self.layout.arrays[name] = replace(arrays[0], dtype=dtype, access=_access(arrays, self.on_grid), constant=False)
+        access = _access(arrays, self.on_grid)
+        self.layout.arrays[name] = replace(arrays[0], dtype=dtype, access=access, constant=False, cut_from=None)
         self.origins[name] = Origin(series=members)
         return name
 

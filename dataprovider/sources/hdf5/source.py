@@ -14,8 +14,13 @@ from dataprovider.files.pairs import check_pairs
 from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.urls import is_url, plain_path
 from dataprovider.fingerprint import fingerprint_of
-from dataprovider.sources import masks, overlaps
-from dataprovider.sources.field import Field
+from dataprovider.samples import masks, overlaps
+from dataprovider.samples.field import Field
+from dataprovider.samples.label_arrays import categories_of, label_array
+from dataprovider.samples.labels import ClassName, Labels
+from dataprovider.samples.part import Part
+from dataprovider.samples.split import shares_of
+from dataprovider.samples.stored import Box, FlatRows
 from dataprovider.sources.hdf5 import given_labels
 from dataprovider.sources.hdf5.groups import (
     GroupAddress,
@@ -25,12 +30,7 @@ from dataprovider.sources.hdf5.groups import (
     with_keys_of,
     without_linked_repeats,
 )
-from dataprovider.sources.label_arrays import categories_of, label_array
-from dataprovider.sources.labels import ClassName, Labels
-from dataprovider.sources.source import Part
-from dataprovider.sources.split import shares_of
-from dataprovider.sources.stored import Box
-from dataprovider.sources.stored_source import FlatRows, StoredSource
+from dataprovider.sources.stored_source import StoredSource
 
 if TYPE_CHECKING:
     from dataprovider.sources.hdf5.open_files import OpenFiles

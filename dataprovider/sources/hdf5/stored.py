@@ -10,11 +10,11 @@ from msgspec import Struct
 from dataprovider.array_types import Rows
 from dataprovider.files.contiguous import Contiguous
 from dataprovider.files.stamps import Stamp
-from dataprovider.sources import records
-from dataprovider.sources.packing import Packing
-from dataprovider.sources.regions import Region
-from dataprovider.sources.stand_ins import Default
-from dataprovider.sources.stored import Columns, StoredArray, StoredLayout, View
+from dataprovider.samples import records
+from dataprovider.samples.packing import Packing
+from dataprovider.samples.regions import Region
+from dataprovider.samples.stand_ins import Default
+from dataprovider.samples.stored import Columns, StoredArray, StoredLayout, View
 
 FORMAT = 1
 FORMAT_ATTRIBUTE = "dataprovider_format"  # of a file from `H5Writer`

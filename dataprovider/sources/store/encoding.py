@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dataprovider.memory import dtypes
-from dataprovider.sources.source import TEXT, FieldInfo
+from dataprovider.samples.part import TEXT, FieldInfo
 
 SampleFields = dict[str, FieldInfo]
 _SIZE = np.dtype("<u4")

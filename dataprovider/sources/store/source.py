@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from dataprovider.array_types import Rows
 from dataprovider.comm.messages import Seat
 from dataprovider.errors import ConfigError, DataError, nearest, shown
-from dataprovider.sources.labels import Labels
-from dataprovider.sources.source import LiveSource, Part, Ragged
+from dataprovider.samples.labels import Labels
+from dataprovider.samples.part import Part, Ragged
+from dataprovider.sources.source import LiveSource
 from dataprovider.sources.store import agreements, encoding, reservoir
 from dataprovider.sources.store.database import Database
 from dataprovider.sources.store.reservoir import NUMBERS, SHIFT

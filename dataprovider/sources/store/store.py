@@ -10,10 +10,12 @@ from msgspec.structs import replace
 
 from dataprovider.errors import ConfigError, DataError, shown
 from dataprovider.files import paths
-from dataprovider.sources import items, values
-from dataprovider.sources.field import Field
-from dataprovider.sources.labels import ClassName
-from dataprovider.sources.source import TEXT, FieldInfo, Ragged, Source
+from dataprovider.samples import values
+from dataprovider.samples.field import Field
+from dataprovider.samples.labels import ClassName
+from dataprovider.samples.part import TEXT, FieldInfo, Ragged
+from dataprovider.sources import items
+from dataprovider.sources.source import Source
 from dataprovider.sources.store import encoding, reservoir
 from dataprovider.sources.store.database import Database
 from dataprovider.sources.store.source import StoreSource, layout_at

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from dataprovider.fingerprint import fingerprint_of
-from dataprovider.sources.meaning import Meaning
+from dataprovider.samples.meaning import Meaning
 from dataprovider.sources.text import tables
 
 _CURE = (

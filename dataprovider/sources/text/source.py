@@ -19,11 +19,12 @@ from dataprovider.files import maps, paths
 from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.urls import plain_path
 from dataprovider.fingerprint import fingerprint_of
+from dataprovider.samples.field import Field
+from dataprovider.samples.label_arrays import label_array
+from dataprovider.samples.labels import MISSING, ClassName, join_labels, read_labels
+from dataprovider.samples.part import TEXT, FieldInfo, Part
 from dataprovider.sources import items, label_fields
-from dataprovider.sources.field import Field
-from dataprovider.sources.label_arrays import label_array
-from dataprovider.sources.labels import MISSING, ClassName, join_labels, read_labels
-from dataprovider.sources.source import TEXT, FieldInfo, Part, Source
+from dataprovider.sources.source import Source
 from dataprovider.sources.text import headers, pieces
 from dataprovider.sources.text.pieces import Piece, Text
 from dataprovider.sources.text.tables import RECORD_LIMIT

@@ -4,11 +4,11 @@ import itertools
 
 from dataprovider.files.maps import SMALL_GAP
 from dataprovider.files.remote.fetched import Range, joined
+from dataprovider.samples.stored import Box
 from dataprovider.sizes import KIB
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.remote_nodes import announce_chunks
 from dataprovider.sources.hdf5.stored import StoredDataset
-from dataprovider.sources.stored import Box
 
 _PAGE = 64 * KIB  # of a dataset that is kept
 

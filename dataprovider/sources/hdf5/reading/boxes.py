@@ -13,6 +13,7 @@ import numpy as np
 
 from dataprovider.array_types import Array, Bytes, Rows
 from dataprovider.memory.copying import assign
+from dataprovider.samples.stored import Box
 from dataprovider.sizes import MIB
 from dataprovider.sources.hdf5.heap_guard import guarded
 from dataprovider.sources.hdf5.open_files import OpenFiles, open_file
@@ -20,7 +21,6 @@ from dataprovider.sources.hdf5.reading import filters
 from dataprovider.sources.hdf5.reading.announce import announce
 from dataprovider.sources.hdf5.reading.raw_chunks import fetcher
 from dataprovider.sources.hdf5.stored import StoredDataset
-from dataprovider.sources.stored import Box
 
 _MAX_CHUNKS_A_CALL = 1024  # HDF5 takes 6 kB for each chunk of a selection, and keeps it
 _FEW_CHUNKS = 4

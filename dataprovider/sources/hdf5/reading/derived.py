@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from dataprovider.array_types import Array, Rows
-from dataprovider.sources import rounding
+from dataprovider.samples import rounding
+from dataprovider.samples.stored import Box
 from dataprovider.sources.hdf5.stored import Derived
-from dataprovider.sources.stored import Box
 
 
 def fill(derived: Derived, box: Box | tuple[Rows], out: Array, read_view: Callable[[Array], None]) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import DataError
 from dataprovider.plan.ranges import edges_of, expand
+from dataprovider.samples.stored import FlatRows
 from dataprovider.sizes import KIB
 from dataprovider.sources.hdf5.stored import Flat
-from dataprovider.sources.stored_source import FlatRows
 
 Read = Callable[[str, range], Array]
 """Takes the name of a view of the flat arrays, and a stretch of them."""

@@ -7,10 +7,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.array_types import Array, Mask, Rows
+from dataprovider.samples.stored import FlatRows
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading.rows import read_kept
 from dataprovider.sources.hdf5.stored import Origin, TextCoding
-from dataprovider.sources.stored_source import FlatRows
 
 
 def as_pandas_text(strings: Array, coding: TextCoding) -> Array:

@@ -13,15 +13,15 @@ from dataprovider.array_types import Array, Rows
 from dataprovider.errors import DataError
 from dataprovider.files import stamps
 from dataprovider.plan.ranges import edges_of, expand, split_by
-from dataprovider.sources import records, rounding
+from dataprovider.samples import records, rounding
+from dataprovider.samples.stand_ins import Default
+from dataprovider.samples.stored import Box, FlatRows, StoredLayout
+from dataprovider.samples.values import decoded, densify, select
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import derived, flat, missing_values, varying
 from dataprovider.sources.hdf5.reading.rows import read_kept, read_kept_box
 from dataprovider.sources.hdf5.stored import Derived, Flat, Member, Origin
-from dataprovider.sources.stand_ins import Default
-from dataprovider.sources.stored import Box, StoredLayout
-from dataprovider.sources.stored_source import FlatRows, fill_views
-from dataprovider.sources.values import decoded, densify, select
+from dataprovider.sources.stored_source import fill_views
 
 
 def read_rows(files: OpenFiles, origin: Origin, rows: Rows | range, out: Array) -> None:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dataprovider.samples.stored import Box
 from dataprovider.sizes import KIB
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import boxes, origins, varying
 from dataprovider.sources.hdf5.reading.announce import announce
 from dataprovider.sources.hdf5.reading.rows import WIDE_COLUMN
 from dataprovider.sources.hdf5.stored import Flat, Origin, StoredDataset
-from dataprovider.sources.stored import Box
 
 # Such as labels beside images. A request for each block's few bytes of them would double the requests.
 _MINOR_SHARE, _MINOR_BYTES = 1 / 16, 16 * KIB

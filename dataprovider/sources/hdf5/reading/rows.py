@@ -11,14 +11,14 @@ import numpy as np
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import DataError, some
 from dataprovider.memory.copying import as_bytes
+from dataprovider.samples import values
+from dataprovider.samples.stored import Box
 from dataprovider.sizes import KIB, MIB
-from dataprovider.sources import values
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.problems import explain
 from dataprovider.sources.hdf5.reading import boxes
 from dataprovider.sources.hdf5.reading.announce import announce
 from dataprovider.sources.hdf5.stored import Origin, StoredDataset
-from dataprovider.sources.stored import Box
 
 WIDE_COLUMN = 4 * KIB  # columns of this size are fetched one by one, and narrower ones with their whole row
 _SLAB_BYTES = 4 * MIB  # of whole rows that are in memory together while some of their columns are picked

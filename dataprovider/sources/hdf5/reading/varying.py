@@ -9,13 +9,13 @@ import numpy as np
 
 from dataprovider.array_types import Array, Bytes, Rows
 from dataprovider.plan.ranges import edges_of
-from dataprovider.sources import values
+from dataprovider.samples import values
+from dataprovider.samples.stored import FlatRows
 from dataprovider.sources.hdf5.heap_guard import guarded
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import boxes, heap, remote_heap
 from dataprovider.sources.hdf5.reading.rows import read_kept, reading
 from dataprovider.sources.hdf5.stored import Origin
-from dataprovider.sources.stored_source import FlatRows
 
 
 def read_varying(files: OpenFiles, origin: Origin, rows: Rows | range) -> list[Any]:

@@ -12,9 +12,9 @@ import numpy as np
 
 from dataprovider.array_types import Array
 from dataprovider.errors import DataError
+from dataprovider.samples import values
+from dataprovider.samples.field import Field
 from dataprovider.sizes import MIB
-from dataprovider.sources import values
-from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.heap_guard import guarded
 
 _SLAB_BYTES = 16 * MIB

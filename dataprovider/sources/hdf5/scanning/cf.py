@@ -6,8 +6,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dataprovider.sources import clocks, packing, times
-from dataprovider.sources.field import Field
+from dataprovider.samples import clocks, packing, times
+from dataprovider.samples.field import Field
 from dataprovider.sources.hdf5.heap_guard import dimension_scales
 from dataprovider.sources.hdf5.open_files import child
 from dataprovider.sources.hdf5.scanning import names

@@ -10,17 +10,17 @@ from msgspec.structs import replace
 
 from dataprovider.array_types import Mask
 from dataprovider.errors import ConfigError, DataError
-from dataprovider.sources import values
-from dataprovider.sources.field import Field
+from dataprovider.samples import values
+from dataprovider.samples.field import Field
+from dataprovider.samples.part import FieldInfo
+from dataprovider.samples.regions import Region
+from dataprovider.samples.stand_ins import LackingError, Unwritten
+from dataprovider.samples.stored import View
 from dataprovider.sources.hdf5.scanning.fields import FoundField, StandIn, find_stored_field, find_variable
 from dataprovider.sources.hdf5.scanning.row_types import columns_of
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
 from dataprovider.sources.hdf5.scanning.terms import FoundTerm
 from dataprovider.sources.hdf5.stored import Hole
-from dataprovider.sources.regions import Region
-from dataprovider.sources.source import FieldInfo
-from dataprovider.sources.stand_ins import LackingError, Unwritten
-from dataprovider.sources.stored import View
 
 
 def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -> FoundField:

@@ -16,11 +16,11 @@ import numpy as np
 
 from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError
+from dataprovider.samples.packing import DEFAULT_FILL_VALUES, SCALING_ATTRIBUTES
 from dataprovider.sources.hdf5.heap_guard import dimension_scales
 from dataprovider.sources.hdf5.open_files import OpenFiles, child, find
 from dataprovider.sources.hdf5.scanning import names
 from dataprovider.sources.hdf5.stored import StoredDataset
-from dataprovider.sources.packing import DEFAULT_FILL_VALUES, SCALING_ATTRIBUTES
 
 RENAMED_PREFIX = "_nc4_non_coord_"
 _STUB_NAME = "This is a netCDF dimension but not a netCDF variable"

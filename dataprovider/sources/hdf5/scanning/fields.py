@@ -9,8 +9,12 @@ from msgspec.structs import replace
 
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, nearest
-from dataprovider.sources import rounding, values
-from dataprovider.sources.field import UNSET, Field
+from dataprovider.samples import rounding, values
+from dataprovider.samples.field import UNSET, Field
+from dataprovider.samples.part import BYTES, TEXT, FieldInfo
+from dataprovider.samples.regions import Region
+from dataprovider.samples.stand_ins import LackingError, OpenType
+from dataprovider.samples.stored import View
 from dataprovider.sources.hdf5.heap_guard import read_attribute
 from dataprovider.sources.hdf5.scanning import dimensions, flat_rows, names
 from dataprovider.sources.hdf5.scanning.flat_rows import Bounds
@@ -24,10 +28,6 @@ from dataprovider.sources.hdf5.scanning.row_types import (
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
 from dataprovider.sources.hdf5.scanning.terms import FoundTerm, has_names, places_of, terms_of
 from dataprovider.sources.hdf5.stored import FORMAT, FORMAT_ATTRIBUTE, SHAPE_ATTRIBUTE, Hole
-from dataprovider.sources.regions import Region
-from dataprovider.sources.source import BYTES, TEXT, FieldInfo
-from dataprovider.sources.stand_ins import LackingError, OpenType
-from dataprovider.sources.stored import View
 
 
 class StandIn(Struct):

@@ -9,7 +9,7 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError, blame
 from dataprovider.plan.ranges import edges_of
-from dataprovider.sources.field import Field
+from dataprovider.samples.field import Field
 from dataprovider.sources.hdf5.open_files import child, find
 from dataprovider.sources.hdf5.scanning import dimensions, names
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner

@@ -5,15 +5,18 @@ On a grid they have an entry for each stored position on the field's own sample 
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.array_types import Array
 from dataprovider.errors import DataError
+from dataprovider.samples import values
+from dataprovider.samples.labels import MISSING, Labels, NoClass, as_label, read_labels
+from dataprovider.samples.part import FieldInfo, Part
+from dataprovider.samples.split_keys import SplitKeys, keys_from_names, read_keys
 from dataprovider.sizes import MIB
-from dataprovider.sources import values
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import origins
 from dataprovider.sources.hdf5.scanning import names, order_sizes
@@ -21,10 +24,9 @@ from dataprovider.sources.hdf5.scanning.defaults import find_field
 from dataprovider.sources.hdf5.scanning.fields import FoundField
 from dataprovider.sources.hdf5.scanning.storage import Examiner
 from dataprovider.sources.hdf5.scanning.stored_arrays import Extent, StoredArrays
-from dataprovider.sources.labels import MISSING, Labels, NoClass, as_label, read_keys, read_labels
-from dataprovider.sources.source import FieldInfo, Part
 
 Read = Callable[[range], Any]
+Coded = TypeVar("Coded", Labels, SplitKeys)
 
 
 def labels_of(examiner: Examiner, part: Part, found: FoundField, path: str, group: str | None) -> Labels:
@@ -107,29 +109,30 @@ def _checking_cast(read: Read, read_uncast: Read, markers: Array) -> Read:
     return read_checked
 
 
-def keys_of(files: OpenFiles, part: Part, found: FoundField) -> Labels:
+def keys_of(files: OpenFiles, part: Part, found: FoundField) -> SplitKeys:
     if -1 in found.info.shape or found.bounds:
         raise DataError(f"{part.name}: split_by needs one value for each row, and {found.field} has many.")
     if found.terms and found.terms[0].categories is not None and not found.stacked:
-        return _of_categorical(files, part, found, as_codes=found.terms[0].counts_as_codes)
+        named = _of_categorical(files, part, found, as_codes=found.terms[0].counts_as_codes)
+        return keys_from_names(list(map(str, named.names)), named.codes)
     # A key decides a row's side, and so must never change. pandas' text counts as it is stored.
     found = replace(found, terms=[replace(term, text=None) for term in found.terms])
     return _for_every_row(part, found, _reader(files, part, found), read_keys)
 
 
-def _for_every_row(part: Part, found: FoundField, read: Read, classify: Callable[..., Labels]) -> Labels:
+def _for_every_row(part: Part, found: FoundField, read: Read, classify: Callable[..., Coded]) -> Coded:
     field = found.field
     where = f"{part.name}: {f'attribute {field.attribute!r}' if field.attribute else repr(field.dataset)}"
     chunk_rows = order_sizes.chunk_rows([found]) * math.prod(found.lengths[1:])
     labels = classify(read, math.prod(found.lengths), where, chunk_rows)
     if labels.codes is None:
         return labels
-    if not found.axes:  # one row that is one-hot
+    if isinstance(labels, Labels) and not found.axes:  # one row that is one-hot
         labels.names.insert(0, labels.names.pop(int(labels.codes[0])))
-        return Labels(labels.names, None)
+        return replace(labels, codes=None)
     lengths = part.grid.shape if part.grid else (part.n_rows,)
     missing = [(0, most - own) for most, own in zip(lengths, found.lengths, strict=False)]  # those are no samples
-    return Labels(labels.names, np.pad(labels.codes.reshape(found.lengths), missing, "edge").ravel())
+    return replace(labels, codes=np.pad(labels.codes.reshape(found.lengths), missing, "edge").ravel())
 
 
 def _of_categorical(files: OpenFiles, part: Part, found: FoundField, as_codes: bool = False) -> Labels:

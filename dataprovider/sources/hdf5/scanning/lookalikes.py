@@ -9,15 +9,15 @@ import h5py
 from msgspec.structs import replace
 
 from dataprovider.errors import DataProviderError
-from dataprovider.sources import records
-from dataprovider.sources.field import Field
+from dataprovider.samples import records
+from dataprovider.samples.field import Field
+from dataprovider.samples.part import Part
+from dataprovider.samples.stored import Storage
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.scanning import addresses, names, storage
 from dataprovider.sources.hdf5.scanning.parts import Wanted, checksum_of, chunks_to_list, scan_part
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
 from dataprovider.sources.hdf5.stored import Origin, decode_origins
-from dataprovider.sources.source import Part
-from dataprovider.sources.stored import Storage
 
 
 class _Seen(NamedTuple):

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from dataprovider.samples.meaning import Meaning
 from dataprovider.sources.hdf5.scanning import names
 from dataprovider.sources.hdf5.scanning.fields import FoundField
 from dataprovider.sources.hdf5.scanning.row_types import columns_of
 from dataprovider.sources.hdf5.scanning.terms import FoundTerm
-from dataprovider.sources.meaning import Meaning
 
 
 def meanings_of(subjects: Mapping[str, FoundField]) -> dict[str, Meaning]:

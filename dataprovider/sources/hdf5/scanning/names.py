@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dataprovider.sources import packing, values
+from dataprovider.samples import packing, values
 from dataprovider.sources.hdf5.heap_guard import dimension_scales, guarded, read_attribute
 from dataprovider.sources.hdf5.open_files import child
 from dataprovider.sources.hdf5.scanning import cells, pickles

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dataprovider.sources import values
+from dataprovider.samples import values
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import varying
 from dataprovider.sources.hdf5.scanning.fields import FoundField

@@ -12,9 +12,15 @@ from msgspec.structs import replace
 from dataprovider import machine
 from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined
+from dataprovider.samples import overlaps, records
+from dataprovider.samples.field import Field
+from dataprovider.samples.packing import SCALING_ATTRIBUTES
+from dataprovider.samples.part import FieldInfo, Part
+from dataprovider.samples.regions import Region
+from dataprovider.samples.rounding import RoundingError
+from dataprovider.samples.stored import Storage, View, mask_of
+from dataprovider.samples.times import Times, TimeUnits
 from dataprovider.sizes import MIB, TIB, format_size
-from dataprovider.sources import overlaps, records
-from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import origins
 from dataprovider.sources.hdf5.scanning import (
@@ -30,13 +36,13 @@ from dataprovider.sources.hdf5.scanning import (
     value_sizes,
 )
 from dataprovider.sources.hdf5.scanning.fields import FoundField
-from dataprovider.sources.hdf5.scanning.stored_arrays import SMALL_CONSTANT, Extent, StoredArrays, add_presence
-from dataprovider.sources.packing import SCALING_ATTRIBUTES
-from dataprovider.sources.regions import Region
-from dataprovider.sources.rounding import RoundingError
-from dataprovider.sources.source import FieldInfo, Part
-from dataprovider.sources.stored import Storage, View, mask_of
-from dataprovider.sources.times import Times, TimeUnits
+from dataprovider.sources.hdf5.scanning.stored_arrays import (
+    SMALL_CONSTANT,
+    Extent,
+    StoredArrays,
+    add_flat_arrays,
+    add_presence,
+)
 
 # A file that holds next to nothing is believed up to here.
 _MAX_SPARSE_ROWS, _MAX_SPARSE_BYTES, _MAX_SPARSE_LABELS = 1 << 32, 4 * TIB, 1 << 27
@@ -279,8 +285,10 @@ def _add_storage(
         if found.field.default is not None:
             stand_in_rows = found.stand_in.rows if found.stand_in else Region.uniform(False, len(found.field.reaches))
             add_presence(layout, arrays.origins, output, found.field, ~stand_in_rows, extent.on_grid)
+    cuts = add_flat_arrays(layout, arrays.origins, part.name)
     _look_for_rounding(files, arrays, _MAX_CHECKED_BYTES // n_parts)
-    part.key, part.storage = records.encode(arrays.origins), Storage(records.encode(layout), arrays.extents, sizes)
+    part.key = records.encode(arrays.origins)
+    part.storage = Storage(records.encode(layout), arrays.extents, sizes, cuts)
 
     if extent.on_grid:
         part.grid, part.row_bytes = tiles.grid_of(layout, arrays.origins, extent.lengths, starts, strides)

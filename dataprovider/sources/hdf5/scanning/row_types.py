@@ -7,11 +7,11 @@ import h5py
 import numpy as np
 
 from dataprovider.errors import ConfigError, DataError, nearest
-from dataprovider.sources import rounding, values
-from dataprovider.sources.field import Field
-from dataprovider.sources.source import BYTES, TEXT
-from dataprovider.sources.stand_ins import LackingError
-from dataprovider.sources.stored import Columns
+from dataprovider.samples import rounding, values
+from dataprovider.samples.field import Field
+from dataprovider.samples.part import BYTES, TEXT
+from dataprovider.samples.stand_ins import LackingError
+from dataprovider.samples.stored import Columns
 
 
 def columns_of(field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Columns:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from dataprovider.errors import ConfigError
-from dataprovider.sources.field import Field
+from dataprovider.samples.field import Field
 from dataprovider.sources.hdf5.scanning.fields import FoundField, unequal_lengths
 from dataprovider.sources.hdf5.scanning.stored_arrays import Extent
 

@@ -8,17 +8,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.files.stamps import Stamp
+from dataprovider.samples import values
+from dataprovider.samples.field import Field
+from dataprovider.samples.part import TEXT, FieldInfo
+from dataprovider.samples.regions import Region
+from dataprovider.samples.stored import Access, Columns, Reach, StoredArray, StoredLayout, Term, View, mask_of
 from dataprovider.sizes import KIB
-from dataprovider.sources import values
-from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.scanning import addresses
 from dataprovider.sources.hdf5.scanning.fields import FoundField, StandIn
 from dataprovider.sources.hdf5.scanning.row_types import columns_of, rounded_columns
 from dataprovider.sources.hdf5.scanning.terms import FoundTerm
 from dataprovider.sources.hdf5.stored import Derived, Flat, Origin, Presence, StoredDataset
-from dataprovider.sources.regions import Region
-from dataprovider.sources.source import TEXT, FieldInfo
-from dataprovider.sources.stored import Access, Columns, Reach, StoredArray, StoredLayout, Term, View, mask_of
 
 _WIDE_ROW = 16 * KIB  # from here on, decoding a row takes longer than the calls that lead to it
 SMALL_CONSTANT = 4 * KIB  # each cache block may hold a copy of it; a larger one is kept once by each reader
@@ -250,6 +250,30 @@ def add_presence(
     layout.arrays[name] = array
     layout.views[name] = view
     origins[name] = Origin(presence=Presence(stored_rows, samples))
+
+
+def add_flat_arrays(layout: StoredLayout, origins: dict[str, Origin], where: str) -> dict[str, bytes]:
+    """Add the flat array behind each varying one whose rows overlap or are out of order.
+
+    Return `Storage.cuts`. The cache would hold such rows many times over, or decode much more than it holds.
+    """
+    cuts = {}
+    for name, array in list(layout.arrays.items()):
+        flat = origins[name].flat
+        if flat is None or not flat.paired or array.access != "by block" or 0 in array.shape:
+            continue
+        starts, stops = flat.ranges(slice(None))
+        if (starts[1:] >= stops[:-1]).all() or (starts == stops).all():
+            continue
+        view = flat.layout.views["values"]
+        first_dataset = next(origins[name].datasets())
+        chunk_rows = first_dataset.chunks[0] if first_dataset.chunks else 1
+        flat_name = f"values of {name}"
+        layout.arrays[name] = replace(array, cut_from=flat_name)
+        layout.arrays[flat_name] = StoredArray(view.dtype, view.shape, "flat", "by block", chunk_rows=chunk_rows)
+        origins[flat_name] = Origin(derived=Derived(where, view, flat.layout.arrays, flat.origins))
+        cuts[flat_name] = bytes(flat.bounds)
+    return cuts
 
 
 def varying_origin(found: FoundField) -> Origin:

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest, some
-from dataprovider.sources.field import UNSET, Field
+from dataprovider.samples.field import UNSET, Field
+from dataprovider.samples.packing import Packing, as_unsigned, is_unsigned
+from dataprovider.samples.stand_ins import LackingError
 from dataprovider.sources.hdf5.heap_guard import guarded
 from dataprovider.sources.hdf5.open_files import child
 from dataprovider.sources.hdf5.scanning import categories, cells, cf, frames, names
 from dataprovider.sources.hdf5.scanning.storage import Examined, Examiner
 from dataprovider.sources.hdf5.stored import StoredDataset, TextCoding
-from dataprovider.sources.packing import Packing, as_unsigned, is_unsigned
-from dataprovider.sources.stand_ins import LackingError
 
 
 class FoundTerm(Struct):

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataprovider.samples.grid import Grid
+from dataprovider.samples.stored import StoredLayout
 from dataprovider.sizes import KIB, MIB
-from dataprovider.sources.grid import Grid
 from dataprovider.sources.hdf5.stored import Origin
-from dataprovider.sources.stored import StoredLayout
 
 _WASTE_ON_AN_AXIS = 1.39  # times the data may be decoded, for each axis along which samples overlap; 2.7 for three
 _MIN_TILE_BYTES, _USUAL_TILE_BYTES = 64 * KIB, MIB
@@ -54,7 +54,9 @@ def grid_of(
         unstrided, _ = grid_of(layout, origins, shape, starts, (1,) * len(shape))
     firsts = tuple(axis_starts.start for axis_starts in on_stride)
     counts = tuple(map(len, on_stride))
-    return Grid(shape, firsts, strides, counts, tile, _reaches(layout, len(shape)), unstrided), row_bytes
+    reaches = _reaches(layout, len(shape))
+    chunks = tuple(_chunk_span(arrays, axis) for axis in range(len(shape)))
+    return Grid(shape, firsts, strides, counts, tile, reaches, chunks, unstrided), row_bytes
 
 
 def _reaches(layout: StoredLayout, n_axes: int) -> tuple[tuple[int, int], ...]:
@@ -135,10 +137,17 @@ def _choose(
     return tuple(tile), max(1, -(-held(tile) // math.prod(tile)))
 
 
+def _chunk_span(arrays: Sequence[_Array], axis: int) -> int:
+    """Return the stored rows in a chunk of the largest array that has this axis."""
+    with_axis = [array for array in arrays if len(array.axes) > axis]
+    if not with_axis:
+        return 1
+    return max(with_axis, key=lambda array: (len(array.axes), array.row_bytes)).axes[axis][2]
+
+
 def _unit(arrays: Sequence[_Array], axis: int, stride: int) -> int:
     """The starts that fill whole chunks of the largest array on this axis."""
-    own = [array for array in arrays if len(array.axes) > axis]
-    span = max(own, key=lambda array: (len(array.axes), array.row_bytes)).axes[axis][2] if own else 1
+    span = _chunk_span(arrays, axis)
     exact = math.lcm(span, stride)
     return exact // stride if exact <= 4 * max(span, stride) else -(-span // stride)
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from dataprovider.samples.part import Part
+from dataprovider.samples.stored import Reach
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.reading import boxes
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.hdf5.stored import Origin
-from dataprovider.sources.source import Part
-from dataprovider.sources.stored import Reach
 
 _FILES = 8  # of each source; they are opened beforehand, which favours h5py
 

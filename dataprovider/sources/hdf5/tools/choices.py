@@ -11,7 +11,7 @@ import numpy as np
 
 from dataprovider.errors import DataProviderError
 from dataprovider.files.urls import is_url
-from dataprovider.sources.field import Field
+from dataprovider.samples.field import Field
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.scanning import placeholders
 from dataprovider.sources.hdf5.scanning.parts import Wanted, scan_part

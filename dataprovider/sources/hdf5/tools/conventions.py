@@ -7,7 +7,8 @@ from typing import Any
 import h5py
 
 from dataprovider.errors import some
-from dataprovider.sources.field import Field
+from dataprovider.samples.field import Field
+from dataprovider.samples.packing import SCALING_ATTRIBUTES
 from dataprovider.sources.hdf5.heap_guard import dimension_scales
 from dataprovider.sources.hdf5.open_files import OpenFiles, child
 from dataprovider.sources.hdf5.scanning import dimensions, flat_rows, frames, names
@@ -15,7 +16,6 @@ from dataprovider.sources.hdf5.scanning.storage import Examiner
 from dataprovider.sources.hdf5.tools import outline
 from dataprovider.sources.hdf5.tools.choices import Choice, Survey, named, surveys_of
 from dataprovider.sources.hdf5.tools.outline import Tree
-from dataprovider.sources.packing import SCALING_ATTRIBUTES
 
 _SPARSE = {"data", "indices", "indptr"}
 

@@ -12,6 +12,7 @@ from dataprovider.errors import DataProviderError
 from dataprovider.files import paths
 from dataprovider.files.access import FileAccess
 from dataprovider.files.urls import is_url
+from dataprovider.samples.packing import SCALING_ATTRIBUTES
 from dataprovider.sizes import GIB, KIB, MIB, format_size
 from dataprovider.sources.hdf5 import open_files, remote_nodes
 from dataprovider.sources.hdf5.open_files import OpenFiles
@@ -21,7 +22,6 @@ from dataprovider.sources.hdf5.scanning.row_types import references_in
 from dataprovider.sources.hdf5.source import is_hdf5
 from dataprovider.sources.hdf5.stored import StoredDataset, chunk_grid
 from dataprovider.sources.hdf5.tools import outline
-from dataprovider.sources.packing import SCALING_ATTRIBUTES
 
 _ROUTES = {"map": "memory map", "chunks": "direct decoding", "pieces": "its sources", "h5py": "h5py"}
 _REPACK = "`dataprovider pack` rewrites it with chunks that suit shuffling."

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from dataprovider.array_types import Array
-from dataprovider.sources.field import Field
+from dataprovider.samples.field import Field
 from dataprovider.sources.hdf5.group_matches import match_groups
 from dataprovider.sources.hdf5.open_files import OpenFiles
 from dataprovider.sources.hdf5.tools import outline

@@ -14,14 +14,14 @@ from dataprovider.errors import ConfigError, DataProviderError, some
 from dataprovider.files.paths import as_given
 from dataprovider.files.remote import collector
 from dataprovider.files.urls import Url
+from dataprovider.samples.field import Field
+from dataprovider.samples.part import Part
+from dataprovider.samples.stand_ins import Default
 from dataprovider.sizes import MIB
-from dataprovider.sources.field import Field
 from dataprovider.sources.hdf5.scanning.dimensions import RENAMED_PREFIX
 from dataprovider.sources.hdf5.source import H5Source
 from dataprovider.sources.hdf5.tools import conventions, inspection, outline, patterns
 from dataprovider.sources.hdf5.tools.choices import Choice
-from dataprovider.sources.source import Part
-from dataprovider.sources.stand_ins import Default
 from dataprovider.text import printable
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 64 * MIB  # a suggested batch is no larger than either

@@ -10,8 +10,8 @@ import imagecodecs
 import numpy as np
 
 from dataprovider.array_types import Array
+from dataprovider.samples import values
 from dataprovider.sizes import KIB, MIB
-from dataprovider.sources import values
 from dataprovider.sources.hdf5.stored import FORMAT, FORMAT_ATTRIBUTE, SHAPE_ATTRIBUTE
 
 _CHUNK_BYTES = 256 * KIB  # of whole rows: a few make a block, and a small window can still hold many

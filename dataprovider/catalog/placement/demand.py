@@ -1,0 +1,78 @@
+"""How much of the cache an order needs: in all, and for so many rows at a time."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from dataprovider.array_types import Rows
+from dataprovider.catalog.placement.cache_blocks import CacheBlocks
+from dataprovider.plan.layout import Layout
+
+_NEEDS_AT_A_TIME = 1 << 19  # pairs of a stretch and a block, which bounds the arrays on the way
+
+
+class Demand:
+    """What the blocks of the order, each a stretch of samples, need of the cache.
+
+    Args:
+        all_stay: Whether the cache is to hold every block at once.
+    """
+
+    def __init__(self, blocks: CacheBlocks, order: Layout, *, all_stay: bool) -> None:
+        self._blocks = blocks
+        self._all_stay = all_stay
+        self._starts = order.block_of.edges[order.blocks]
+        self._stops = order.block_of.edges[order.blocks + 1]
+        self._stretches_at_a_time = _NEEDS_AT_A_TIME
+        for bundle_blocks in blocks.bundles:
+            bundle = bundle_blocks.bundle
+            n_needs = order.largest_block if bundle.cuts else math.prod(map(len, bundle.spans))
+            at_a_time = max(1, _NEEDS_AT_A_TIME // n_needs)
+            self._stretches_at_a_time = min(self._stretches_at_a_time, at_a_time)
+
+        self.wanted = self._find_wanted()
+        """The blocks that any sample needs."""
+        self.total_bytes = int(blocks.sizes[self.wanted].sum())
+        self.working_bytes = self.bytes_for(order.working_rows)
+        """What must be at hand for no block to be decoded twice in one shuffle window."""
+
+    def bytes_for(self, n_rows: int) -> int:
+        """Return the most bytes that stretches with `n_rows` samples in all can need."""
+        if self._all_stay or not self.total_bytes:
+            return self.total_bytes
+        sizes, lengths = self._heaviest_first
+        taken = (n_rows - (lengths.cumsum() - lengths)).clip(0, lengths)
+        return min(self.total_bytes, round(float((sizes * (taken / lengths)).sum())))
+
+    def _find_wanted(self) -> Rows:
+        is_wanted = np.zeros(len(self._blocks.sizes), bool)
+        if not len(is_wanted):
+            return np.flatnonzero(is_wanted)
+        starts = self._starts
+        stops = self._stops
+        groups = self._blocks.groups
+        if not self._blocks.has_cuts and not any(group.on_grid for group in groups.all):
+            # Neighbours in one part need what one long stretch does, which is far quicker to find.
+            is_head = np.append(True, starts[1:] != stops[:-1])
+            is_head |= np.isin(starts, groups.part_of.edges)
+            stops = stops[np.append(is_head[1:], True)]
+            starts = starts[is_head]
+        for first in range(0, len(starts), self._stretches_at_a_time):
+            some = slice(first, first + self._stretches_at_a_time)
+            is_wanted[self._blocks.needed_by(starts[some], stops[some])[0]] = True
+        return np.flatnonzero(is_wanted)
+
+    @cached_property
+    def _heaviest_first(self) -> tuple[Rows, Rows]:
+        """The bytes and the samples of each stretch. Of very many, some stand for their neighbours."""
+        step = -(-len(self._starts) // self._stretches_at_a_time)
+        starts = self._starts[::step]
+        stops = self._stops[::step]
+        n_blocks = len(self._blocks.sizes)
+        blocks, owners = self._blocks.needed_by(starts, stops)
+        owners, blocks = np.divmod(np.unique(owners * n_blocks + blocks), n_blocks)
+        sizes = np.bincount(owners, self._blocks.sizes[blocks], len(starts)).astype(np.int64)
+        lengths = stops - starts
+        order = np.argsort(-sizes / lengths)
+        return sizes[order] * step, lengths[order] * step

@@ -1,0 +1,77 @@
+"""Stored arrays that are gathered straight from the maps of their files."""
+
+from functools import cached_property
+
+import numpy as np
+
+from dataprovider.array_types import Array, Rows
+from dataprovider.catalog.placement.extents import Extents
+from dataprovider.files.maps import FileMaps
+from dataprovider.memory.copying import address_of
+from dataprovider.samples.in_memory import BoxesInMemory, RowsInMemory, Runs
+
+_MAX_MAPPED_AT_ONCE = 32  # More files than this are mapped as their rows are wanted.
+
+
+class MappedArray:
+    """One stored array of some like parts. It keeps the maps that it has used alive."""
+
+    def __init__(self, extents: Extents, maps: FileMaps) -> None:
+        self.extents = extents
+        self._maps = maps
+        self._file_addresses = np.zeros(len(extents.files), np.int64)  # 0 until a file is mapped
+        self._held: list[Array] = []
+
+    @property
+    def is_all_mapped(self) -> bool:
+        return len(self._held) == len(self._file_addresses)
+
+    def addresses(self, boxes: Rows) -> Rows:
+        """Return the address of each box of the extents, and map its file if need be."""
+        files = self.extents.file_of_box.take(boxes)
+        if not self.is_all_mapped:
+            for file in np.unique(files[self._file_addresses.take(files) == 0]).tolist():
+                memory = self._maps.bytes_of(self.extents.files[file])
+                self._held.append(memory)
+                self._file_addresses[file] = address_of(memory)
+        addresses: Rows = self._file_addresses.take(files) + self.extents.offsets.take(boxes)
+        return addresses
+
+    @cached_property
+    def boxes(self) -> BoxesInMemory:
+        return BoxesInMemory(self.extents.partition, self.addresses)
+
+    @property
+    def rows(self) -> RowsInMemory:
+        if self.is_all_mapped or len(self.extents.files) <= _MAX_MAPPED_AT_ONCE:
+            return self._all_rows
+        return _RowsMappedOnDemand(self)
+
+    @cached_property
+    def _all_rows(self) -> RowsInMemory:
+        extents = self.extents
+        (axis,) = extents.partition.axes
+        origins = self.addresses(np.arange(len(axis.starts))) - axis.starts * extents.row_bytes
+        ends = self._file_addresses + [stamp.size for stamp in extents.files]
+        limits = (int(self._file_addresses.min()), int(ends.max()))
+        return RowsInMemory(axis.slice_of, Runs(origins, extents.row_bytes, axis.stops), limits)
+
+
+class _RowsMappedOnDemand(RowsInMemory):
+    """The rows of many files, of which not all are mapped yet."""
+
+    def __init__(self, array: MappedArray) -> None:
+        (self._axis,) = array.extents.partition.axes
+        self._array = array
+        self._run_of = self._axis.slice_of
+        self._is_one_run = False
+        self.runs = Runs(self._axis.starts[:0], array.extents.row_bytes, self._axis.stops)
+
+    def addresses(self, rows: Rows) -> Rows:
+        runs = self.run_of(rows)
+        within_run = (rows - self._axis.starts.take(runs)) * self.runs.widths.take(runs)
+        addresses: Rows = self._array.addresses(runs) + within_run
+        return addresses
+
+    def take(self, rows: Rows, out: Array) -> bool:
+        return False

@@ -1,0 +1,72 @@
+"""The first half of reading a span: which rows, and which blocks of the cache."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dataprovider.array_types import Rows
+from dataprovider.catalog.catalog import Catalog
+from dataprovider.catalog.contents import Contents
+from dataprovider.comm.messages import Span
+from dataprovider.memory.requests import ReadRequest
+
+_ROWS_THAT_MISS_NO_BLOCK = 16  # for each block; with more, it is not worth finding out which they touch
+
+
+class Planned(NamedTuple):
+    request: ReadRequest  # whose addresses are still to be filled in
+    ahead: tuple[Rows, Rows]  # the starts and stops of the runs of rows that later spans will draw on
+
+
+def plan_span(catalog: Catalog, contents: Contents, span: Span, *, fresh: bool, look_ahead: bool) -> Planned:
+    """`fresh` says that the batches before the span were not asked for."""
+    order = contents.order_of(span.stream)
+    rows, sizes, ahead = order.batches(span.epoch, span.first, span.count, fresh)
+    ahead, edges = ahead if look_ahead else ahead[:0], order.block_edges
+    starts, stops = edges[ahead], edges[ahead + 1]
+    blocks = _cache_blocks(catalog, contents, rows, reweighed=span.stream.mix is not None)
+    blocks_ahead = _blocks_in_order(catalog, starts, stops)
+    return Planned(ReadRequest(rows, np.array(sizes), blocks, np.full(len(blocks), -1), blocks_ahead), (starts, stops))
+
+
+def _cache_blocks(catalog: Catalog, contents: Contents, rows: Rows, *, reweighed: bool) -> Rows:
+    """Return the blocks that some samples need, ascending, and perhaps a few of their neighbours."""
+    placement = catalog.placement
+    rules = contents.rules
+    if not placement.total_bytes:
+        return placement.wanted
+    draws_on_all = rules.shuffle and not rules.windowed and not reweighed
+    if draws_on_all and len(rows) > _ROWS_THAT_MISS_NO_BLOCK * len(placement.wanted):
+        return placement.wanted
+
+    if placement.blocks.has_cuts:
+        blocks, _ = placement.blocks.needed_by(rows, rows + 1)
+    else:
+        # There are far fewer stretches than samples, and those of a stretch need much the same.
+        stretch_of = catalog.at_start.layout.block_of
+        if catalog.live:
+            rows = rows[rows < catalog.fixed.n_rows]
+        stretches = _distinct(stretch_of(rows), len(stretch_of.edges))
+        edges = stretch_of.edges
+        blocks, _ = placement.blocks.needed_by(edges[stretches], edges[stretches + 1])
+    return _distinct(blocks, len(placement.blocks.sizes))
+
+
+def _distinct(numbers: Rows, limit: int) -> Rows:
+    """Return each of some numbers below `limit` once, ascending."""
+    if limit > 16 * len(numbers):
+        return np.unique(numbers)
+    is_among = np.zeros(limit, bool)
+    is_among.put(numbers, True, mode="clip")
+    return np.flatnonzero(is_among)
+
+
+def _blocks_in_order(catalog: Catalog, starts: Rows, stops: Rows) -> Rows:
+    """Return the blocks that some stretches need, those of the first stretch first."""
+    if not (len(starts) and catalog.placement.total_bytes):
+        return starts[:0]
+    blocks, owners = catalog.placement.blocks.needed_by(starts, stops)
+    blocks = blocks[np.argsort(owners, kind="stable")]
+    if catalog.placement.blocks.has_cuts:
+        return blocks[np.sort(np.unique(blocks, return_index=True)[1])]
+    return blocks

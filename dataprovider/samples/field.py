@@ -1,0 +1,236 @@
+"""`Field`: a description of one field, which a reader carries out."""
+
+import copy
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dataprovider.errors import ConfigError, shown
+from dataprovider.files import paths
+from dataprovider.fingerprint import fingerprint_of
+from dataprovider.samples.stand_ins import Default
+from dataprovider.samples.stored import Reach
+
+Ragged = Literal["pad", "list", "concat"]
+UNSET: Any = "unset"  # MATLAB files must say which axis they mean, so the default must differ from 0
+_DEFAULTS = {"sample_axis": UNSET, "offset": 0, "step": 1}
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Field:
+    """One field of an `H5Source`.
+
+    Args:
+        dataset: The name of a dataset, a sparse matrix, a categorical or a pandas frame. A list of names is stacked on
+            a new last axis. `{}` stands for what the `*` of `groups` matched.
+        columns: Members of a compound type or columns by name, stacked on a new last axis, or indices on a row's first
+            axis. A single name or index adds no axis.
+        dtype: A type to cast to. `bytes` leaves strings undecoded.
+        file: A parallel file to read from. Several pair up with the source's files in order.
+        attribute: Deliver this attribute of the dataset or group, the same for all its rows.
+        sample_axis: The axis that rows run along, 0 unless given. With several, samples lie on a grid. None makes the
+            whole dataset one row, which is repeated beside fields that have rows.
+        window: Deliver this many stored rows, on a new first axis. On a grid, each axis keeps its place.
+        offset: Start this many stored rows on, or back.
+        step: The distance between the stored rows of a window.
+        pad: `"edge"` or `"zero"` keeps samples that cross the edge of their file, and adds `<name>_mask`.
+        ragged: `"pad"` pads rows to the batch's longest, and `"concat"` joins them; both add `<name>_length`. `"list"`
+            hands them to `process_function` as a list.
+        row_splits: Cut rows from a flat array: a dataset of N + 1 boundaries, or `f(h5py file or group)` that gives
+            those, or (N, 2) starts and stops.
+        row_lengths: The same, from a dataset of N lengths.
+        unpack: By default, a variable with netCDF's `scale_factor` or `add_offset`, and a float variable that can
+            have missing values, comes as the netCDF4 library gives it, with NaN where a value is missing. True does
+            that for plain integers too. False gives the stored numbers.
+        default: Stands in for rows that were never written, and for a dataset, an attribute or a named column that
+            some files or groups lack. It adds `<name>_present`, which is false for a sample that is all stand-in.
+    """
+
+    dataset: str | tuple[str, ...]
+    columns: str | int | tuple[str, ...] | tuple[int, ...] | None
+    dtype: np.dtype[Any] | None
+    file: tuple[str, ...] | None
+    attribute: str | None
+    sample_axis: int | tuple[int, ...] | None
+    window: int | tuple[int | None, ...] | None
+    offset: int | tuple[int, ...]
+    step: int | tuple[int, ...]
+    pad: Literal["edge", "zero"] | None
+    ragged: Ragged | None
+    row_splits: str | Callable[[Any], Any] | None
+    row_lengths: str | None
+    unpack: bool | None
+    default: Default | None
+
+    def __init__(
+        self,
+        dataset: str | Sequence[str],
+        *,
+        columns: str | int | Sequence[str] | Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+        file: paths.Paths | None = None,
+        attribute: str | None = None,
+        sample_axis: int | Sequence[int] | None = UNSET,
+        window: int | Sequence[int | None] | None = None,
+        offset: int | Sequence[int] = 0,
+        step: int | Sequence[int] = 1,
+        pad: Literal["edge", "zero"] | None = None,
+        ragged: Ragged | None = None,
+        row_splits: str | Callable[[Any], Any] | None = None,
+        row_lengths: str | None = None,
+        unpack: bool | None = None,
+        default: Any = None,
+    ) -> None:
+        names = _one_or_more(dataset, str)
+        chosen = None if columns is None else _one_or_more(columns, str) or _one_or_more(columns, numbers.Integral)
+        is_single = chosen and isinstance(columns, str | bytes | numbers.Integral)
+        vars(self).update(
+            dataset=names[0] if isinstance(dataset, str | bytes) else names,
+            columns=chosen[0] if chosen and is_single else chosen,
+            dtype=None if dtype is None else _as_dtype(dtype),
+            file=None if file is None else paths.absolute(file, "file"),
+            attribute=attribute,
+            sample_axis=_plain(sample_axis),
+            window=_plain(window),
+            offset=_plain(offset),
+            step=_plain(step),
+            pad=pad,
+            ragged=ragged,
+            row_splits=row_splits,
+            row_lengths=row_lengths,
+            unpack=unpack,
+            default=None if default is None else _as_default(dataset, default),
+        )
+        given = {"dataset": dataset, "columns": columns, "dtype": dtype}
+        if problem := self._bad_argument(given) or self._bad_combination():
+            raise ConfigError(f"Field({shown(dataset)}): {problem}.")
+
+    def _bad_argument(self, given: dict[str, Any]) -> str | None:
+        rank = len(self.sample_axis) if isinstance(self.sample_axis, tuple) else None
+
+        def on_each_axis(value: Any, holds: Callable[[Any], bool]) -> bool:
+            return len(value) == rank and all(map(holds, value)) if isinstance(value, tuple) else holds(value)
+
+        per_axis = ", or with several sample axes one for each"
+        rules = {
+            "dataset": (self.datasets and all(self.datasets), "a name or a list of names"),
+            "columns": (self.columns != (), "member names or indices"),
+            "dtype": (self.dtype is None or not (self.dtype.hasobject or self.dtype.subdtype), "a type to cast to"),
+            "attribute": (isinstance(self.attribute, str | None), "a name"),
+            "sample_axis": (
+                self.sample_axis is None
+                or self.sample_axis is UNSET
+                or (rank != 0 and on_each_axis(self.sample_axis, _whole)),
+                "an axis, several, or None",
+            ),
+            "window": (on_each_axis(self.window, lambda n: n is None or (_whole(n) and n > 0)), f"1 or more{per_axis}"),
+            "offset": (on_each_axis(self.offset, _whole), f"an integer{per_axis}"),
+            "step": (on_each_axis(self.step, lambda n: _whole(n) and n > 0), f"1 or more{per_axis}"),
+            "pad": (self.pad in (None, "edge", "zero"), "'edge' or 'zero'"),
+            "ragged": (self.ragged in (None, "pad", "list", "concat"), "'pad', 'concat' or 'list'"),
+            "row_splits": (
+                isinstance(self.row_splits, str | None) or callable(self.row_splits),
+                "a name or a function",
+            ),
+            "row_lengths": (isinstance(self.row_lengths, str | None), "a name"),
+            "unpack": (isinstance(self.unpack, bool | None), "True or False"),
+        }
+        bad = ((name, wanted) for name, (holds, wanted) in rules.items() if not holds)
+        return next((f"{name} must be {wanted}, not {shown((vars(self) | given)[name])}" for name, wanted in bad), None)
+
+    def _bad_combination(self) -> str | None:
+        has_rows = self.attribute is None and self.sample_axis is not None
+        is_float = self.dtype is None or self.dtype.kind == "f"
+        problems = {
+            "pad needs a window or an offset; for rows that differ in length, use ragged": self.pad and not self.moves,
+            "a window or offset needs stored rows": self.moves and not has_rows,
+            "step needs a window; for fewer samples, use the source's stride": self.step != 1
+            and not any(reach.window for reach in self.reaches),
+            "an attribute belongs to one dataset or group": self.attribute and not isinstance(self.dataset, str),
+            "an attribute has no grid, and is not packed": self.attribute and (self.on_grid or self.unpack),
+            "give row_splits or row_lengths, not both": self.row_splits and self.row_lengths,
+            "rows that are cut from a flat array lie along its first axis, and take no window or offset": self.is_flat
+            and (self.moves or not has_rows or self.sample_axis not in (UNSET, 0)),
+            "unpacked values are floats, so dtype must be one": self.unpack and not is_float,
+        }
+        return next((problem for problem, found in problems.items() if found), None)
+
+    def _with(self, **changes: Any) -> "Field":
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        return (self.dataset,) if isinstance(self.dataset, str) else self.dataset
+
+    @property
+    def on_grid(self) -> bool:
+        return isinstance(self.sample_axis, tuple)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether rows are cut from a flat array."""
+        return self.row_splits is not None or self.row_lengths is not None
+
+    @property
+    def reaches(self) -> tuple[Reach, ...]:
+        """For each sample axis."""
+        rank = len(self.sample_axis) if isinstance(self.sample_axis, tuple) else 1
+        each = [
+            value if isinstance(value, tuple) else (value,) * rank for value in (self.window, self.offset, self.step)
+        ]
+        return tuple(map(Reach, *each))
+
+    @property
+    def moves(self) -> bool:
+        return any(reach.moves for reach in self.reaches)
+
+    def __repr__(self) -> str:
+        values = {each.name: getattr(self, each.name) for each in fields(self)[1:]}
+        texts = {name: fingerprint_of(value) if callable(value) else repr(value) for name, value in values.items()}
+        given = [f"{name}={text}" for name, text in texts.items() if text != repr(_DEFAULTS.get(name))]
+        return f"Field({', '.join([repr(self.dataset), *given])})"
+
+
+def _as_default(dataset: Any, given: Any) -> Default:
+    try:
+        return Default.of(given)
+    except ValueError as error:
+        raise ConfigError(
+            f"Field({shown(dataset)}): default must be a number, a string or an array of them, but {error}."
+        ) from None
+
+
+def _as_dtype(given: Any) -> np.dtype[Any]:
+    try:
+        dtype: np.dtype[Any] = np.dtype(given).newbyteorder("=")
+    except (TypeError, ValueError, SyntaxError):
+        return np.dtype(object)
+    return dtype
+
+
+def _whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _plain(value: Any) -> Any:
+    """With Python's integers, and a tuple for any list."""
+    if isinstance(value, list | tuple | range | np.ndarray) and np.ndim(np.asarray(value, object)) == 1:
+        return tuple(map(_plain, value))
+    return UNSET if isinstance(value, str) and value == UNSET else int(value) if _whole(value) else value
+
+
+def _one_or_more(value: Any, kind: type) -> tuple[Any, ...]:
+    """`value` as a tuple of `kind`, or an empty one if it is something else. h5py gives some names as bytes."""
+    many = hasattr(value, "__iter__") and not isinstance(value, str | bytes | set | dict)
+    items = [
+        each.decode(errors="replace") if isinstance(each, bytes) else each for each in (value if many else [value])
+    ]
+    if not all(isinstance(item, kind) and not isinstance(item, bool) for item in items):
+        return ()
+    return tuple(map(str if kind is str else int, items))

@@ -1,0 +1,84 @@
+"""Samples that share stored values. A split by row would put those values on both of its sides."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dataprovider.array_types import Rows
+from dataprovider.plan.overlaps import owners_overlap
+from dataprovider.samples.field import Field
+from dataprovider.samples.part import Part
+
+
+def samples_overlap(part: Part, fields: Sequence[Field]) -> bool:
+    """Return whether two samples of a part have a stored value in common."""
+    if part.overlapping_cuts is not None:
+        return True
+    if part.grid:
+        strides = part.grid.strides
+        n_starts = part.grid.counts
+    else:
+        first, stop = part.samples or (0, part.n_rows)
+        first += -first % part.stride
+        strides = (part.stride,)
+        n_starts = (len(range(first, stop, part.stride)),)
+    if not all(n_starts):
+        return False
+    return any(span > strides[axis] and n_starts[axis] > 1 for axis, span in _spans(fields))
+
+
+def _spans(fields: Sequence[Field]) -> list[tuple[int, int]]:
+    """For each dataset and sample axis, the axis and how many stored rows one sample spans there."""
+    reached: dict[tuple[object, str, int], list[int]] = {}
+    for field in fields:
+        if field.attribute is not None or field.sample_axis is None:
+            continue
+        for name in field.datasets:
+            dataset = posixpath.normpath(name).lstrip("/")
+            for axis, reach in enumerate(field.reaches):
+                rows = reached.setdefault((field.file, dataset, axis), [])
+                rows += [reach.offset, reach.last]
+    return [(axis, max(rows) - min(rows) + 1) for (_, _, axis), rows in reached.items()]
+
+
+def overlapping_cuts(bounds_by_array: Mapping[object, Sequence[Rows]]) -> Rows | None:
+    """Return `Part.overlapping_cuts` for rows that are cut from flat arrays.
+
+    Args:
+        bounds_by_array: For each flat array, the bounds of every field that is cut from it: N + 1
+            boundaries, or (N, 2) starts and stops.
+    """
+    overlapping = []
+    for every_bounds in bounds_by_array.values():
+        if len(every_bounds) == 1 and every_bounds[0].ndim == 1:
+            continue  # Boundaries never go backwards, so their rows cannot overlap.
+        cuts = np.concatenate([_as_cuts(bounds) for bounds in every_bounds])
+        if owners_overlap(*cuts.T):
+            overlapping.append((cuts, 0))
+    return join_cuts(overlapping)
+
+
+def _as_cuts(bounds: Rows) -> Rows:
+    if bounds.ndim == 1:
+        bounds = np.column_stack([bounds[:-1], bounds[1:]])
+    cuts = np.column_stack([bounds, np.arange(len(bounds))])
+    not_empty: Rows = cuts[cuts[:, 0] < cuts[:, 1]]
+    return not_empty
+
+
+def join_cuts(pieces: Sequence[tuple[Rows | None, int]]) -> Rows | None:
+    """Join the cuts of different flat arrays, as if those lay end to end.
+
+    Args:
+        pieces: Each array's cuts, and the number that its first row has among the joined rows.
+    """
+    joined = []
+    first_value = 0
+    for cuts, first_row in pieces:
+        if cuts is not None:
+            joined.append(cuts + np.array([first_value, first_value, first_row]))
+            first_value += int(cuts[:, 1].max())
+    if not joined:
+        return None
+    return np.concatenate(joined)

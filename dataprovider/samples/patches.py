@@ -1,0 +1,242 @@
+"""Carry out a fetch on a grid. Each sample is a *patch*: a strided box of stored rows.
+
+A patch that lies within one box of memory is a view of it. Any other is put together: a large one
+from a piece of each box, and small ones from the address of each of their values.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dataprovider.array_types import Array, Rows
+from dataprovider.memory.copying import STAGE_BYTES, as_bytes, copy_rows, memory_between
+from dataprovider.samples import values
+from dataprovider.samples.fetches import Fetch
+from dataprovider.samples.in_memory import BoxesInMemory
+from dataprovider.samples.like_parts import Samples
+from dataprovider.samples.outputs import Destination
+from dataprovider.samples.stored import View
+from dataprovider.sizes import KIB
+
+_LOOPED_BYTES = 16 * KIB  # in a patch, from which a turn of a loop costs less than a second copy
+_LOOPED_CELLS = 4096  # in a patch, from which a call for each piece costs less than their addresses
+_CELLS_AT_A_TIME = 1 << 15
+
+
+def fetch_patches(
+    fetch: Fetch,
+    memory: BoxesInMemory,
+    samples: Samples,
+    views: Mapping[str, View],
+    out: Mapping[str, Destination],
+) -> None:
+    """Fill the fetch's targets. A row beyond the edge of its part comes as the row at that edge."""
+    reaches = fetch.view.reaches
+    starts = samples.starts[:, : len(reaches)]
+    lowest, highest = samples.bounds(fetch.view.short)
+    firsts = starts + np.array([reach.offset for reach in reaches], np.int64)
+    lasts = starts + [reach.last for reach in reaches]
+
+    partition = memory.partition
+    corners = firsts.clip(lowest, highest).T
+    slices = [axis.slice_of(rows) for axis, rows in zip(partition.axes, corners, strict=True)]
+    box_numbers = partition.box_at(samples.members, slices)
+    boxes = partition.describe(box_numbers)
+    is_in_one_box = ((firsts >= boxes.corners) & (lasts < boxes.corners + boxes.lengths)).all(axis=1)
+
+    delivery = _Delivery(fetch, views, out)
+    if len(chosen := np.flatnonzero(is_in_one_box)):
+        addresses = memory.addresses(box_numbers[chosen])
+        within_box = firsts[chosen] - boxes.corners[chosen]
+        _deliver_views(fetch, addresses, boxes.lengths[chosen], within_box, chosen, delivery)
+
+    chosen = np.flatnonzero(~is_in_one_box)
+    members = samples.members[chosen]
+    rows = []  # for each axis, as (samples, window)
+    for axis, reach in enumerate(reaches):
+        axis_rows = reach.stored_rows(starts[chosen, axis])
+        rows.append(axis_rows.clip(lowest[chosen, axis, None], highest[chosen, axis, None]))
+    patch_shape = fetch.array.box_shape([reach.length for reach in reaches], fetch.shape)
+    n_cells = math.prod(patch_shape[: max(fetch.array.axes) + 1])
+    if n_cells >= _LOOPED_CELLS:
+        for at, sample in enumerate(chosen.tolist()):
+            for piece, box in _pieces(fetch, memory, members[at], [each[at] for each in rows]):
+                delivery.put_piece(piece, sample, box)
+        return
+    step = _CELLS_AT_A_TIME // n_cells
+    step = max(1, min(step, STAGE_BYTES // (math.prod(patch_shape) * fetch.dtype.itemsize)))
+    for start in range(0, len(chosen), step):
+        some = slice(start, start + step)
+        patches = _cell_by_cell(fetch, memory, members[some], [each[some] for each in rows])
+        delivery.put_patches(patches, chosen[some])
+
+
+def put_patches(
+    fetch: Fetch,
+    patches: Iterable[Array],
+    views: Mapping[str, View],
+    out: Mapping[str, Destination],
+) -> None:
+    """Fill the fetch's targets from a patch for each sample, which has its sample axes first."""
+    delivery = _Delivery(fetch, views, out)
+    for sample, patch in enumerate(patches):
+        delivery.put_piece(patch, sample, ())
+
+
+def _box_at(fetch: Fetch, memory: Array, offset: int, lengths: Sequence[int]) -> Array:
+    """Return a box that lies in `memory`, with its sample axes first."""
+    box = np.ndarray(fetch.array.box_shape(lengths, fetch.shape), fetch.dtype, memory, offset)
+    return np.moveaxis(box, fetch.array.axes, range(len(lengths)))
+
+
+def _deliver_views(
+    fetch: Fetch,
+    addresses: Rows,
+    box_lengths: Rows,
+    within_box: Rows,
+    chosen: Rows,
+    delivery: "_Delivery",
+) -> None:
+    """Deliver patches that each lie within one box.
+
+    Args:
+        addresses: Of each patch's box.
+        box_lengths: Of that box, as (patches, axes).
+        within_box: The patch's first row in that box, as (patches, axes).
+        chosen: The place of each patch among the samples.
+    """
+    reaches = fetch.view.reaches
+    at_corner = tuple(slice(0, reach.last - reach.offset + 1, reach.step) for reach in reaches)
+    distinct_lengths, lengths_of_patch = np.unique(box_lengths, axis=0, return_inverse=True)
+    for number, lengths in enumerate(distinct_lengths.tolist()):
+        alike = np.flatnonzero(lengths_of_patch.ravel() == number)
+        low = int(addresses[alike].min())
+        high = int(addresses[alike].max()) + math.prod(lengths) * fetch.row_bytes
+        memory = memory_between(low, high)
+        box = _box_at(fetch, memory, 0, lengths)
+        patch = box[at_corner]
+        offsets = addresses[alike] - low + within_box[alike] @ box.strides[: len(reaches)]
+        # A patch starts at every byte, so that NumPy's indexing reaches each wherever it lies.
+        shape = (int(offsets.max()) + 1, *patch.shape)
+        every_patch = np.ndarray(shape, fetch.dtype, memory, 0, (1, *patch.strides))
+
+        samples = chosen[alike]
+        if patch.nbytes >= _LOOPED_BYTES:
+            for offset, sample in zip(offsets.tolist(), samples.tolist(), strict=True):
+                delivery.put_piece(every_patch[offset], sample, ())
+            continue
+        step = STAGE_BYTES // patch.nbytes
+        for start in range(0, len(samples), step):
+            some = slice(start, start + step)
+            delivery.put_patches(every_patch[offsets[some]], samples[some])
+
+
+def _pieces(
+    fetch: Fetch, memory: BoxesInMemory, member: Rows, rows: Sequence[Rows]
+) -> Iterator[tuple[Array, tuple[slice, ...]]]:
+    """Yield what each box holds of one patch, and where in the patch that belongs.
+
+    Args:
+        rows: The patch's stored rows on each axis. A piece of one row may stand for several.
+    """
+    on_each_axis = []
+    for axis, axis_rows, reach in zip(memory.partition.axes, rows, fetch.view.reaches, strict=True):
+        slices = axis.slice_of(axis_rows)
+        steps = np.diff(axis_rows)
+        stretches = []
+        start = 0
+        while start < len(axis_rows):
+            # A stretch stays in one slice, and either walks on or repeats the row at an edge.
+            step = 0 if steps[start : start + 1].sum() == 0 else reach.step
+            goes_on = (steps[start:] == step) & (slices[start + 1 :] == slices[start])
+            stop = start + 1 + int(np.append(goes_on, False).argmin())
+            number = slices[start]
+            first, last = (axis_rows[[start, stop - 1]] - axis.starts[number]).tolist()
+            length = int(axis.stops[number] - axis.starts[number])
+            source = slice(first, last + 1, reach.step)
+            stretches.append((number, length, source, slice(start, stop)))
+            start = stop
+        on_each_axis.append(stretches)
+
+    combinations = list(itertools.product(*on_each_axis))
+    slice_numbers = np.array([[stretch[0] for stretch in each] for each in combinations])
+    addresses = memory.addresses(memory.partition.box_at(member, list(slice_numbers.T)))
+    for address, combination in zip(addresses.tolist(), combinations, strict=True):
+        _, lengths, sources, places = zip(*combination, strict=True)
+        box_memory = memory_between(address, address + math.prod(lengths) * fetch.row_bytes)
+        yield _box_at(fetch, box_memory, 0, lengths)[sources], places
+
+
+def _cell_by_cell(fetch: Fetch, memory: BoxesInMemory, members: Rows, rows: Sequence[Rows]) -> Array:
+    """Return small patches, as (samples, windows..., row).
+
+    A *cell* is all that lies behind the last sample axis, and so is in one piece.
+
+    Args:
+        rows: The stored rows on each axis, as (samples, window).
+    """
+    sample_axes = fetch.array.axes
+    patch_shape = fetch.array.box_shape([each.shape[1] for each in rows], fetch.shape)
+    n_outer = max(sample_axes) + 1
+    cell_bytes = math.prod(patch_shape[n_outer:]) * fetch.dtype.itemsize
+
+    slices: dict[int, Rows] = {}
+    cells_before: Rows | int = 0  # in the cell's box; it grows to (samples, outer axes...)
+    for stored_axis, patch_length in enumerate(patch_shape[:n_outer]):
+        along = [1] * n_outer
+        along[stored_axis] = patch_length
+        if stored_axis not in sample_axes:
+            cells_before = cells_before * patch_length + np.arange(patch_length).reshape(along)
+            continue
+        number = sample_axes.index(stored_axis)
+        axis = memory.partition.axes[number]
+        axis_rows = rows[number].reshape(-1, *along)
+        slices[number] = axis.slice_of(axis_rows.ravel()).reshape(axis_rows.shape)
+        corners = axis.starts[slices[number]]
+        cells_before = cells_before * (axis.stops[slices[number]] - corners) + (axis_rows - corners)
+
+    members = members.reshape(-1, *[1] * n_outer)
+    boxes = memory.partition.box_at(members, [slices[number] for number in range(len(rows))])
+    addresses = memory.addresses(boxes) + cells_before * cell_bytes
+    patches = np.empty((len(members), *patch_shape), fetch.dtype)
+    copy_rows(addresses.ravel(), cell_bytes, as_bytes(patches).reshape(-1, cell_bytes))
+    return np.moveaxis(patches, [1 + axis for axis in sample_axes], range(1, 1 + len(rows)))
+
+
+def with_sample_axes_first(view: View, delivered: Array) -> Array:
+    """Return delivered samples as (samples, windows..., row), with an axis for each sample axis."""
+    window_axes = [1 + axis for axis in view.window_axes or ()]
+    delivered = np.moveaxis(delivered, window_axes, range(1, 1 + len(window_axes)))
+    index: Any = [slice(None) if reach.window else None for reach in view.reaches]
+    return delivered[(slice(None), *index)]
+
+
+class _Delivery:
+    """Converts patches into the fields of one fetch. A patch has an axis for each sample axis."""
+
+    def __init__(self, fetch: Fetch, views: Mapping[str, View], out: Mapping[str, Destination]) -> None:
+        self._n_axes = len(fetch.view.reaches)
+        self._targets = []
+        for target in fetch.targets:
+            array, places = out[target.field]
+            array = with_sample_axes_first(views[target.field], array)
+            if target.slot is not None:
+                array = array[..., target.slot]
+            self._targets.append((target.columns, array, places))
+
+    def put_piece(self, piece: Array, sample: int, box: tuple[slice, ...]) -> None:
+        """Put all or some of one patch into its place."""
+        for columns, array, places in self._targets:
+            place = sample if places is None else int(places[sample])
+            values.select(piece, columns, array[place][box], self._n_axes)
+
+    def put_patches(self, patches: Array, samples: Rows) -> None:
+        for columns, array, places in self._targets:
+            converted = patches
+            if columns is not None or patches.dtype != array.dtype:
+                converted = np.empty((len(samples), *array.shape[1:]), array.dtype)
+                values.select(patches, columns, converted, 1 + self._n_axes)
+            array[samples if places is None else places[samples]] = converted

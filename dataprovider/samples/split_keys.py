@@ -1,0 +1,111 @@
+"""The values that a source is split by.
+
+A value's side depends only on its hash, so no value is kept. A split by an event number would
+otherwise need a Python string for each row.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from dataprovider.array_types import Array
+from dataprovider.errors import DataError
+from dataprovider.plan.permutation import derive
+from dataprovider.samples.class_names import tidied
+from dataprovider.samples.labels import slabs_of, storable
+from dataprovider.samples.values import text
+
+_AT_A_TIME = 4096  # values that are Python objects together
+
+
+class SplitKeys(Struct, array_like=True, gc=False):
+    """The values of some rows."""
+
+    hashes: np.ndarray  # of the distinct values, ascending
+    codes: np.ndarray | None  # each row's place in `hashes`; None if all rows have the first
+    # (values, 2): the hash of each value that has outer space or the like, and that of its tidy form.
+    untidy: np.ndarray
+
+
+def read_keys(read: Callable[[range], Any], n_rows: int, where: str, chunk_rows: int = 1) -> SplitKeys:
+    """Read any single values. Equal ones have one hash, whatever their type."""
+    hash_of_row = np.empty(n_rows, np.uint64)
+    untidy: dict[int, int] = {}
+    for rows, values in slabs_of(read, n_rows, chunk_rows):
+        if values.size != len(values) or values.dtype.kind not in "biufSUMO":
+            raise DataError(
+                f"{where}: split_by needs one number or string for each row, not {values.dtype} {values.shape[1:]}."
+            )
+        distinct, places = np.unique(values.ravel(), return_inverse=True)
+        hash_of_row[rows.start : rows.stop] = _hashes(_spellings(distinct), untidy)[places]
+    return _from_hashes(hash_of_row, _as_pairs(untidy))
+
+
+def keys_from_names(names: Sequence[str], codes: Array | None) -> SplitKeys:
+    """Return the keys of rows that each have a code for one of some names."""
+    untidy: dict[int, int] = {}
+    keys = _from_hashes(_hashes(names, untidy), _as_pairs(untidy))
+    if codes is None:
+        return SplitKeys(_hashes(names[:1], {}), None, keys.untidy)
+    if keys.codes is not None:
+        keys.codes = keys.codes[codes]
+    return keys
+
+
+def join_keys(pieces: Sequence[tuple[SplitKeys, int]]) -> SplitKeys | None:
+    """Return the keys of consecutive runs of rows, given with their lengths."""
+    if not pieces:
+        return None
+    hashes = []
+    for keys, n_rows in pieces:
+        hashes.append(keys.hashes.repeat(n_rows) if keys.codes is None else keys.hashes[keys.codes])
+    return _from_hashes(np.concatenate(hashes), np.concatenate([keys.untidy for keys, _ in pieces]))
+
+
+def _spellings(distinct: Array) -> Iterator[str]:
+    for start in range(0, len(distinct), _AT_A_TIME):
+        for value in distinct[start : start + _AT_A_TIME].tolist():
+            if isinstance(value, float) and value.is_integer():
+                value = int(value)
+            yield storable(str(text(value)))
+
+
+def _hashes(spellings: Iterable[str], untidy: dict[int, int]) -> Array:
+    """Return the hash of each, and add those that are not tidy to `untidy`."""
+
+    def hash_of(spelling: str) -> int:
+        hashed = derive("split", spelling)
+        tidy = tidied(spelling)
+        if tidy != spelling:
+            untidy[hashed] = derive("split", tidy)
+        return hashed
+
+    return np.fromiter(map(hash_of, spellings), np.uint64)
+
+
+def _as_pairs(untidy: dict[int, int]) -> Array:
+    return np.array(list(untidy.items()), np.uint64).reshape(-1, 2)
+
+
+def _from_hashes(hash_of_row: Array, untidy: Array) -> SplitKeys:
+    hashes = distinct(hash_of_row)
+    if len(hashes) == 1:
+        return SplitKeys(hashes, None, untidy)
+    codes = np.empty(len(hash_of_row), np.min_scalar_type(len(hashes)))
+    for start in range(0, len(codes), _AT_A_TIME):
+        rows = slice(start, start + _AT_A_TIME)
+        codes[rows] = hashes.searchsorted(hash_of_row[rows])
+    return SplitKeys(hashes, codes, untidy)
+
+
+def distinct(hashes: Array) -> Array:
+    """Return each hash once, ascending. `np.unique` takes several times the memory for it."""
+    ordered = np.sort(hashes)
+    is_first = np.ones(len(ordered), bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    if is_first.all():
+        return ordered
+    firsts: Array = ordered[is_first]
+    return firsts

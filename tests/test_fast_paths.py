@@ -1,0 +1,185 @@
+"""Paths that change no byte and only save time. Each is held in place by counting its work."""
+
+import itertools
+import sys
+import threading
+from collections import defaultdict
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import h5py
+import numpy as np
+import pytest
+
+import dataprovider as dp
+from dataprovider.comm.messages import Done, Read, Seek
+from dataprovider.files import maps
+from dataprovider.plan.stream import Stream
+from dataprovider.scheduler.cache_policy import CachePolicy
+from dataprovider.scheduler.scheduler import Scheduler, Send, Settle
+from dataprovider.scheduler.sizing import CacheSizes, Sizing
+from tests.support import joined, numbered, row_numbers, write
+
+GZIP = dict(compression="gzip", compression_opts=1)
+
+
+@contextmanager
+def calls_in_this_thread():
+    """Yield the arguments of every call of the package's functions, by qualified name."""
+    calls = defaultdict(list)
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("dataprovider."):
+            calls[frame.f_code.co_qualname].append(dict(frame.f_locals))
+
+    sys.setprofile(note)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
+
+
+def an_epoch(source, **options):
+    """Return the batches of an epoch that is read in this process, the calls for it, and the statistics."""
+    with dp.DataProvider(source, **dict(batch_size=500, n_readers=0) | options) as provider:
+        with calls_in_this_thread() as calls:
+            batches = list(provider)
+        return batches, calls, provider.statistics()
+
+
+def copied_bytes(calls):
+    return sum(len(call["addresses"]) * call["width"] for call in calls["copy_rows"])
+
+
+def statistics_once(provider, holds):
+    """Each question is a round trip to the coordinator, so this waits without a sleep."""
+    while not holds(statistics := provider.statistics()):
+        pass
+    return statistics
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns", "patches"])
+def test_the_disk_is_asked_for_rows_before_they_are_gathered(tmp_path, monkeypatch, layout):
+    path = write(tmp_path / "a.h5", x=np.zeros((64, 4, 2048), "f4"))
+    field = {
+        "rows": dp.Field("x"),
+        "columns": dp.Field("x", columns=2),
+        "patches": dp.Field("x", sample_axis=(0, 1), window=2),
+    }[layout]
+    with h5py.File(path) as file:
+        start = file["x"].id.get_offset()
+    is_asked = np.zeros(path.stat().st_size, bool)
+    is_wanted = is_asked.copy()
+    rows = is_wanted[start : start + 64 * 4 * 8192].reshape(64, 4, -1)
+    rows[:, 2 if layout == "columns" else slice(None)] = True
+    all_are_asked = threading.Event()
+
+    def note(_, ranges):
+        for first, stop in ranges:
+            is_asked[first:stop] = True
+        if is_asked[is_wanted].all():
+            all_are_asked.set()
+
+    monkeypatch.setattr(maps, "read_ahead", note)
+    with dp.DataProvider(dp.H5Source(path, field), batch_size=2, read_multiplier=1, n_readers=0) as provider:
+        next(iter(provider))
+        assert all_are_asked.wait(60)
+
+
+def test_an_idle_reader_decodes_the_next_shuffle_window(tmp_path):
+    path = numbered(tmp_path / "a.h5", 1 << 17, chunks=(64, 4), **GZIP)
+    window_rows = 1 << 13
+    options = dict(batch_size=256, read_multiplier=1, n_buckets=2, n_readers=1, shuffle_window=window_rows * 32)
+    with dp.DataProvider(dp.H5Source(path, "x"), **options) as provider:
+        list(itertools.islice(provider, window_rows * 3 // 4 // 256))
+        statistics = statistics_once(provider, lambda now: now.rows_decoded > 1.5 * window_rows)
+    assert statistics.rows_read < 0.9 * window_rows
+
+
+def test_a_cache_that_has_everything_pins_no_more_blocks():
+    """A read then carries no addresses, and the coordinator does not look at its blocks."""
+    blocks = np.arange(4)
+    sizes = Sizing(
+        n_readers=1,
+        n_fillers=1,
+        n_buckets=1,
+        read_multiplier=1,
+        bucket_bytes=100,
+        row_bytes=1,
+        plain=True,
+        cache=CacheSizes(total=400, working=400, usual=400, most=400),
+        worker_timeout=None,
+    )
+    scheduler = Scheduler(sizes, CachePolicy(np.full(4, 100), blocks, sizes), expect_company=False)
+    for peer, role in enumerate(["filler", "reader"]):
+        scheduler.worker_spawned(peer, role)
+        scheduler.worker_started(peer)
+    scheduler.positions.join(2)
+    request = SimpleNamespace(blocks=blocks, ahead=blocks[:0])
+    seen = []
+    for token in range(2):
+        scheduler.seek(2, Seek(token, Stream(0, 1, 0, 1), 0, token, 9, 9, 1, []))
+        while commands := scheduler.commands():
+            seen += [command.message if isinstance(command, Send) else command for command in commands]
+            for command in commands:
+                if isinstance(command, Send) and command.peer < 2:
+                    scheduler.done(command.peer, Done(good=1, rows=1, n_blocks=4), lambda _: request)
+    assert sum(isinstance(command, Settle) for command in seen) == 1
+    assert [command.settled for command in seen if isinstance(command, Read)] == [False, True]
+
+
+@pytest.mark.parametrize("storage", [{}, GZIP | dict(chunks=(500, 4))], ids=["mapped", "cached"])
+def test_whole_rows_of_each_field_come_with_a_single_take(tmp_path, storage):
+    values = np.arange(80_000).reshape(-1, 4)
+    path = write(tmp_path / "a.h5", storage, x=values, y=values.astype("f4"), z=values.astype("u1"))
+    batches, calls, statistics = an_epoch(dp.H5Source(path, ["x", "y", "z"]), shuffle_window="all")
+    assert sorted(row_numbers(batches)) == list(range(20_000))
+    assert len(calls["RowRuns.take"]) == 3 * statistics.buckets_filled and not calls["copy_rows"]
+
+
+def test_blocks_anywhere_in_the_cache_still_allow_a_single_take(tmp_path):
+    values = np.arange(300_000).reshape(-1, 3)
+    path = write(tmp_path / "a.h5", GZIP | dict(chunks=(333, 3)), x=values, y=values.astype("u1"))
+    batches, calls, statistics = an_epoch(dp.H5Source(path, ["x", "y"]), shuffle_window="512KiB")
+    assert np.array_equal(joined(batches, "x").astype("u1"), joined(batches, "y"))
+    assert len(calls["RowRuns.take"]) == 2 * statistics.buckets_filled and not calls["copy_rows"]
+
+
+@pytest.mark.parametrize("columns", [3, [200, 7], "energy"], ids=str)
+def test_a_few_columns_of_wide_rows_are_fetched_alone(tmp_path, columns):
+    values = np.zeros((1000, 256), "f8")
+    if columns == "energy":
+        values = np.zeros(1000, [("hits", "f8", (255,)), ("energy", "f8")])
+    batches, calls, _ = an_epoch(dp.H5Source(write(tmp_path / "a.h5", x=values), dp.Field("x", columns=columns)))
+    assert copied_bytes(calls) == joined(batches, "x").nbytes
+
+
+def test_a_window_is_copied_in_one_piece(tmp_path):
+    source = dp.H5Source(write(tmp_path / "a.h5", x=np.arange(1063)), dp.Field("x", window=64))
+    _, calls, _ = an_epoch(source)
+    assert sum(len(call["addresses"]) for call in calls["copy_rows"]) == 1000
+
+
+@pytest.mark.parametrize(("n_files", "is_cached"), [(4, False), (40, True)])
+def test_narrow_rows_that_are_scattered_over_many_files_are_cached(tmp_path, n_files, is_cached):
+    for number in range(n_files):
+        numbered(tmp_path / f"{number}.h5", 200, start=200 * number)
+    batches, _, statistics = an_epoch(dp.H5Source(tmp_path, "x"))
+    assert sorted(row_numbers(batches)) == list(range(200 * n_files))
+    assert statistics.cache_bytes == is_cached * 200 * n_files * 32
+
+
+@pytest.mark.parametrize("dtype", [None, "f8"])
+def test_stacked_columns_are_cached_side_by_side(tmp_path, dtype):
+    columns = {f"c{number}": np.arange(2000, dtype="f4") + number for number in range(8)}
+    source = dp.H5Source(write(tmp_path / "a.h5", **columns), {"x": dp.Field(list(columns), dtype=dtype)})
+    batches, calls, statistics = an_epoch(source)
+    assert (np.diff(joined(batches, "x")) == 1).all()
+    assert len(calls["RowRuns.take"]) == statistics.buckets_filled and statistics.cache_bytes == 2000 * 8 * 4
+
+
+def test_rows_with_a_chunk_each_are_decoded_straight_into_the_batch(tmp_path):
+    path = numbered(tmp_path / "a.h5", 200, width=4096, chunks=(1, 4096), **GZIP)
+    batches, calls, statistics = an_epoch(dp.H5Source(path, "x"), batch_size=20, shuffle_window="1MiB")
+    assert sorted(row_numbers(batches)) == list(range(200)) and statistics.rows_decoded == 200
+    assert not (calls["copy_rows"] or calls["RowRuns.take"] or calls["scatter"] or calls["Chunks._decode"])
