@@ -3,6 +3,7 @@ import os
 import shutil
 import tempfile
 
+import hdf5plugin  # noqa: F401  (netCDF4 would point HDF5 at its own filters, which cannot write Blosc for h5py)
 import psutil
 import pytest
 from click.testing import CliRunner

@@ -3,8 +3,10 @@
 import asyncio
 import threading
 import time
+import warnings
 from email.utils import formatdate
 
+import aiohttp
 import pytest
 
 import dataprovider as dp
@@ -223,6 +225,10 @@ def test_an_expired_token_is_named(serve, refusal):
 
 # Redirects and proxies
 
+with warnings.catch_warnings(action="ignore"):  # aiohttp has deprecated what fsspec's users still write
+    MY_PASSWORD = aiohttp.BasicAuth("me", "hunter2")
+    OTHER_PASSWORD = aiohttp.BasicAuth("all", "usual")
+
 
 @pytest.mark.parametrize("n_readers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_redirect_is_followed_as_it_is_spelt_and_remembered(serve, h5_bytes, n_readers):
@@ -261,8 +267,11 @@ def test_a_redirect_that_has_expired_is_asked_for_again(serve, h5_bytes, refusal
         ("me:hunter2@", {}),
         ("", {"headers": {"authorization": "Bearer hunter2", "Cookie": "a=hunter2"}}),
         ("", {"client_kwargs": {"headers": {"Authorization": "Bearer hunter2"}}}),
+        ("", {"auth": MY_PASSWORD, "cookies": {"a": "hunter2"}}),
+        ("", {"client_kwargs": {"auth": MY_PASSWORD, "cookies": {"a": "hunter2"}}}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The 'auth' parameter is deprecated")
 def test_credentials_stay_with_their_origin(serve, h5_bytes, user, options):
     data = h5_bytes(900, 64)
     storage = serve(lambda request: part_of(data, request))
@@ -275,6 +284,16 @@ def test_credentials_stay_with_their_origin(serve, h5_bytes, user, options):
     origin = serve(answer)
     assert rows_at(f"http://{user}{origin.host}/a.h5", options) == list(range(900))
     assert not any(request.headers["Authorization"] or request.headers["Cookie"] for request in storage.asked)
+
+
+def test_a_request_has_the_sessions_cookies_and_its_own_password(serve, h5_bytes):
+    data = h5_bytes(3)
+    server = serve(lambda request: part_of(data, request))
+    session = {"auth": OTHER_PASSWORD, "cookies": {"a": "1", "b": "1"}}
+    options = {"client_kwargs": session, "cookies": {"b": "2"}}
+    assert rows_at(f"http://me:hunter2@{server.host}/a.h5", options) == [0, 1, 2]
+    sent = {(request.headers["Authorization"], request.headers["Cookie"]) for request in server.asked}
+    assert sent == {(MY_PASSWORD.encode(), "a=1; b=2")}
 
 
 def test_redirects_in_a_circle_are_refused(serve):

@@ -87,6 +87,23 @@ def test_a_state_resumes_while_its_snapshot_lasts(tmp_path):
         assert provider.epoch == 1 and numbers(provider) == held(store)
 
 
+def test_a_loop_that_sets_the_epoch_of_lost_samples_does_not_repeat_it(tmp_path):
+    add(store := dp.SampleStore(tmp_path), 0, 100)
+    with dp.DataProvider(store.source("set"), batch_size=10) as provider:
+        next(provider.generate())
+        saved = provider.state_dict()
+    store.clear()
+    add(store, 100, 130)
+    with dp.DataProvider(store.source("set"), batch_size=10) as provider:
+        with pytest.warns(UserWarning, match="resumes at the start of epoch 1"):
+            provider.load_state_dict(saved)
+        provider.set_epoch(0)
+        assert list(provider) == []
+        provider.set_epoch(1)
+        assert numbers(provider) == list(range(100, 130))
+        assert provider.epoch == 2
+
+
 def test_lengths_may_begin_to_vary():
     (store := dp.SampleStore()).add("set", [(np.ones((2, 3)), "é")] * 2)
     with dp.DataProvider(store.source("set", longest_first=True), batch_size=9, make_file_index=True) as provider:
