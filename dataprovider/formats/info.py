@@ -1,0 +1,139 @@
+"""What a format says about one dataset, as plain data."""
+
+import math
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from dataprovider.array_types import Rows
+from dataprovider.files.contiguous import Contiguous
+from dataprovider.files.stamps import Stamp
+
+Box = tuple[range, ...]
+"""A rectangular piece of an array: one range of step 1 for each axis."""
+
+
+class DatasetInfo(Struct, array_like=True, gc=False, omit_defaults=True):
+    """All that a reader needs in order to read one dataset. It is sent to other processes.
+
+    Args:
+        path: The file, as it was given to `Format.open`.
+        name: The dataset's name in that file, such as `"train/images"`.
+        dtype: The type of its values, in their stored byte order. See also `varying_type`.
+        shape: Its length on each axis.
+        file: The stamp of the file that holds its bytes, from `format.access.stamp_of`.
+        chunks: The shape of the pieces that are decoded as a whole, if it has such pieces.
+        offset: Where the values begin in `file`, if they lie there uncompressed and in C order.
+            The package then reads them by itself, and never calls `Format.read_box`.
+        is_compressed: Whether its chunks must be decoded, and not only copied.
+        has_cheap_chunks: Whether a single chunk is found in a few microseconds. Large rows that
+            each have chunks of their own are then read one by one, and not in blocks.
+        key: Anything else that the format needs to find the values again: bytes, text, numbers,
+            or lists of those.
+
+    Example:
+        >>> file = Stamp("/data/a.raw", size=4000, modified=0, inode=0, changed=0)
+        >>> DatasetInfo(file.path, "x", np.dtype("<f4"), (100, 10), file, offset=0).nbytes
+        4000
+    """
+
+    path: str
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    file: Stamp
+    chunks: tuple[int, ...] | None = None
+    offset: int | None = None
+    is_compressed: bool = False
+    has_cheap_chunks: bool = False
+    key: Any = None
+    # The package sets this where it takes the same bytes for another type. Formats never see that.
+    original: "DatasetInfo | None" = None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all values, once they are decoded."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def where(self) -> str:
+        """What a message calls the dataset."""
+        return f"{self.path}: {self.name!r}"
+
+    @property
+    def contiguous(self) -> Contiguous:
+        """The reader for a dataset that has an `offset`."""
+        assert self.offset is not None
+        return Contiguous(self.file, self.offset, self.dtype, self.shape)
+
+    def row_shape(self, *sample_axes: int | None) -> tuple[int, ...]:
+        """Return the shape without the axes that the rows run along."""
+        return tuple(length for axis, length in enumerate(self.shape) if axis not in sample_axes)
+
+    def chunk_length(self, axis: int | None) -> int:
+        """Return how many positions on one axis are decoded together."""
+        if self.chunks is None or axis is None:
+            return 1
+        return self.chunks[axis]
+
+
+class Description(Struct):
+    """A `DatasetInfo`, and what only the scan needs to know of the dataset.
+
+    Args:
+        info: What the readers get.
+        stamps: Every file that the values depend on. A change to one of them stops the run.
+        checksum: Of a little of the content, so that a saved state can tell other data from this.
+        absent: Paths at which a new file would change the dataset.
+        written: As `(boxes, 2, axes)`, the start and stop of each box that was ever written. None
+            if all of the dataset was, or if the format gives the rest a fill value on purpose.
+        has_netcdf_fill: Whether the rest holds netCDF's default integer, which unpacking turns
+            into NaN.
+        is_hollow: Whether the dataset declares so much more than its files hold that it may be
+            damaged. The package then refuses sizes that would exhaust the memory.
+    """
+
+    info: DatasetInfo
+    stamps: list[Stamp]
+    checksum: int = 0
+    absent: list[str] = []
+    written: Rows | None = None
+    has_netcdf_fill: bool = False
+    is_hollow: bool = False
+
+
+def varying_type(element: Any) -> np.dtype[Any]:
+    """Return the type of a dataset whose values each have a length of their own.
+
+    Such a dataset is read with `Format.read_varying`. h5py spells these types in the same way.
+
+    Args:
+        element: `str` for text, or else the type of the numbers in each value.
+
+    Example:
+        >>> element_of(varying_type("int32"))
+        dtype('int32')
+    """
+    if element is not str:
+        element = np.dtype(element)
+    return np.dtype(object, metadata={"vlen": element})
+
+
+def marks_of(dtype: np.dtype[Any]) -> dict[str, Any]:
+    """Return what h5py or `varying_type` has noted on a type."""
+    return dict(dtype.metadata or {})
+
+
+def element_of(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    """Return the type of the numbers in a `varying_type`. Return None for text and other types."""
+    element = marks_of(dtype).get("vlen")
+    if isinstance(element, np.dtype):
+        return element
+    return None
+
+
+def is_text(dtype: np.dtype[Any]) -> bool:
+    """Return whether this is a type of strings, of a fixed width or of any length."""
+    element = marks_of(dtype).get("vlen")
+    return dtype.kind in "SU" or element is str or element is bytes

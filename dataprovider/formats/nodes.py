@@ -1,0 +1,271 @@
+"""The groups and datasets of a file, as the scan sees them.
+
+These classes work as they are for a format that lists a whole file at once. A format that opens
+things only when they are asked for subclasses them. Nodes never leave the process that made them.
+"""
+
+import posixpath
+import zlib
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+
+from dataprovider.array_types import Array, Rows
+from dataprovider.files.stamps import Stamp
+from dataprovider.formats.info import DatasetInfo, Description
+
+if TYPE_CHECKING:
+    from dataprovider.formats.format import Format
+
+_CHECKSUM_VALUES = 256  # at each end of a dataset
+
+LinkKind = Literal["hard", "soft", "external"]
+
+
+class Glance(NamedTuple):
+    """As much of a dataset as it takes to tell that it is like one that was scanned before."""
+
+    likeness: Hashable  # equal for datasets that differ only in where their bytes lie
+    info: DatasetInfo
+    checksum: int
+    extents: Rows | None  # as from `Dataset.extents`, with 0 for the file
+
+
+class Node:
+    """A group or a dataset.
+
+    Attributes:
+        format: The format that opened it.
+        path: Its file, as that was given to `Format.open`.
+        name: Its name in the file, such as `"train/images"`. The root's is `"/"`.
+        attrs: Its attributes: text, numbers, and arrays or lists of those.
+    """
+
+    def __init__(self, format: "Format", path: str, name: str, attrs: Mapping[str, Any] | None = None) -> None:
+        self.format = format
+        self.path = path
+        self.name = name
+        self.attrs: Mapping[str, Any] = {} if attrs is None else attrs
+
+    @property
+    def where(self) -> str:
+        """What a message calls it."""
+        return f"{self.path}: {self.name!r}"
+
+    @property
+    def stored_name(self) -> str:
+        """Its name from the root of the file that holds it. Behind a link, that is another than `name`."""
+        return "/" + self.name.strip("/")
+
+    @property
+    def parent(self) -> "Group":
+        """The group that holds it. The root is its own parent."""
+        parent = self.format.open(self.path).child(posixpath.dirname(self.stored_name))
+        assert isinstance(parent, Group)
+        return parent
+
+    @property
+    def native(self) -> Any:
+        """What users' functions get for it, such as an h5py group. By default, the node itself."""
+        return self
+
+
+class Group(Node):
+    """A file, or a folder of datasets in it.
+
+    Args:
+        format: The format that opens it.
+        path: Its file.
+        name: Its name in the file, or `"/"` for the file itself.
+        children: The groups and datasets right below it.
+        attrs: Its attributes.
+    """
+
+    def __init__(
+        self,
+        format: "Format",
+        path: str,
+        name: str = "/",
+        children: Iterable[Node] = (),
+        attrs: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(format, path, name, attrs)
+        self._children = {posixpath.basename(child.name): child for child in children}
+
+    def names(self) -> Sequence[str]:
+        """Return the last names of the groups and datasets right below this group."""
+        return list(self._children)
+
+    def child(self, name: str) -> Node | None:
+        """Return what a name such as `"a/b"` leads to from here, or None if it leads nowhere."""
+        first, _, rest = name.strip("/").partition("/")
+        if first in ("", "."):
+            return self
+        node = self._children.get(first)
+        if not rest:
+            return node
+        if isinstance(node, Group):
+            return node.child(rest)
+        return None
+
+    def __contains__(self, name: str) -> bool:
+        return self.child(name) is not None
+
+    def __getitem__(self, name: str) -> Any:
+        node = self.child(name)
+        if node is None:
+            raise KeyError(name)
+        return node
+
+    def find(self, name: str) -> Node | None:
+        """Like `child`, for a name that a user gave. Override it to raise `DataError` for a broken link."""
+        return self.child(name)
+
+    def is_empty(self) -> bool:
+        """Return whether nothing lies below this group."""
+        return not self.names()
+
+    # Only a format with links, or with very many groups in a file, needs the rest.
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for all names of one group, so that a cycle of links is noticed."""
+        return self.path, self.stored_name
+
+    def link_kind(self, name: str) -> LinkKind:
+        """Return whether an entry is stored here, or leads to another name or to another file."""
+        return "hard"
+
+    def glance(self, name: str, telling_attributes: Sequence[str]) -> Glance | None:
+        """Take a quick look at a dataset below the root, to spare a full scan of its group.
+
+        Return None if it has one of `telling_attributes`, or if only a full scan can describe it.
+        """
+        return None
+
+
+class Dataset(Node):
+    """An array in a file.
+
+    Args:
+        format: The format that opens it.
+        info: Its type and shape, and where its bytes are.
+        attrs: Its attributes.
+        dimension_names: A name for each axis, as netCDF and xarray have them. A dataset of that
+            name in the same group is taken for the axis's coordinate.
+    """
+
+    def __init__(
+        self,
+        format: "Format",
+        info: DatasetInfo,
+        attrs: Mapping[str, Any] | None = None,
+        dimension_names: Sequence[str | None] = (),
+    ) -> None:
+        super().__init__(format, info.path, info.name, attrs)
+        self._info = info
+        self._dimension_names = tuple(dimension_names)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._info.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._info.shape
+
+    def describe(self) -> Description:
+        """Say how the dataset is stored. This is called only for datasets whose rows are wanted.
+
+        Raise `DataError` for anything that would keep them from being read.
+        """
+        return Description(self._info, [self._info.file], self._checksum_of_ends())
+
+    def _checksum_of_ends(self) -> int:
+        info = self._info
+        if not info.nbytes or info.dtype.hasobject:
+            return 0
+        first_box = tuple(range(1) for _ in info.shape)
+        last_box = tuple(range(length - 1, length) for length in info.shape)
+        if info.shape:
+            count = min(info.shape[-1], _CHECKSUM_VALUES)
+            first_box = (*first_box[:-1], range(count))
+            last_box = (*last_box[:-1], range(info.shape[-1] - count, info.shape[-1]))
+        checksum = 0
+        for box in (first_box, last_box):
+            values = np.zeros([len(axis) for axis in box], info.dtype)
+            self.format.read_any_box(info, box, values)
+            checksum = zlib.crc32(values.tobytes(), checksum)
+        return checksum
+
+    def read(self, rows: range | None = None, member: str | None = None) -> Array:
+        """Return some rows or all values, of the dataset or of one member of its records.
+
+        The scan reads small things in this way: names, categories, times and boundaries.
+        """
+        info = self._info
+        box = tuple(map(range, info.shape))
+        if rows is not None:
+            box = (box[0][rows.start : rows.stop], *box[1:])
+        values = np.empty([len(axis) for axis in box], info.dtype)
+        if values.size and info.dtype.hasobject:
+            wanted = box[0] if box else range(1)
+            values = self.format.read_varying(info, wanted).reshape(values.shape)
+        elif values.size:
+            self.format.read_any_box(info, box, values)
+        if member is None:
+            return values
+        return values[member]
+
+    def extents(self, info: DatasetInfo, file_numbers: Mapping[Stamp, int]) -> Rows | None:
+        """Say where the rows of the first axis lie in files as they are, so that they can be mapped.
+
+        Returns:
+            As `(runs, 3)`, each run's first row, its file among `file_numbers` and its offset there.
+            None unless all rows lie so.
+        """
+        if info.offset is None:
+            return None
+        return np.array([[0, file_numbers[info.file], info.offset]])
+
+    # The conventions of netCDF and xarray need these.
+
+    @property
+    def dimension_names(self) -> tuple[str | None, ...]:
+        """A name or None for each axis. It may be empty if no axis has one."""
+        return self._dimension_names
+
+    def coordinates(self, axis: int) -> Sequence["Dataset"]:
+        """Return the datasets that give the positions along one axis. A coordinate is its own."""
+        dimension = dict(enumerate(self.dimension_names)).get(axis)
+        if dimension is None:
+            return []
+        coordinate = self.parent.child(dimension)
+        if isinstance(coordinate, Dataset) and coordinate.dimension_names == (dimension,):
+            return [coordinate]
+        return []
+
+    @property
+    def netcdf_fill_value(self) -> Any:
+        """The fill value of a netCDF variable of floats, or else None."""
+        return None
+
+    # Few formats need the rest.
+
+    @property
+    def has_reversed_axes(self) -> bool:
+        """Whether the program that wrote it shows its axes in the opposite order, as MATLAB does."""
+        return False
+
+    def sources(self) -> Iterable["Dataset"]:
+        """Yield the datasets whose stored numbers a virtual dataset passes on."""
+        return ()
+
+    def info_of_members(self, members: Sequence[str]) -> DatasetInfo:
+        """Describe some members of records that also have members of a `varying_type`.
+
+        The members either all have a fixed size, and the result's type has at least those. Or they
+        are a single one that varies, whose values `Format.read_varying` then gives.
+        """
+        raise NotImplementedError(f"{self.where} has members of variable length, which its format cannot read.")
