@@ -149,7 +149,7 @@ def test_a_damaged_chunk_is_an_error(tmp_path, options, chunk, problem):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         x = file.create_dataset("x", data=np.arange(16, dtype="i4"), chunks=(4,), **options)
         x.id.write_direct_chunk((4,), chunk)
-    with pytest.raises(dp.DataError, match=rf"a\.h5: 'x', rows 0 to 15.*{problem}"):
+    with pytest.raises(dp.DataError, match=rf"a\.h5: 'x', rows 4 to 7.*{problem}"):
         read(tmp_path / "a.h5", dp.Field("x"))
 
 
