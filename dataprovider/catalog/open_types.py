@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.errors import ConfigError, DataProviderError, combined
-from dataprovider.samples import records
+from dataprovider.memory import records
 from dataprovider.samples.part import TEXT, FieldInfo, Part
 from dataprovider.samples.stand_ins import OpenType
 from dataprovider.samples.stored import StoredLayout, decode_layout, mask_of

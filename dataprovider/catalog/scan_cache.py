@@ -17,7 +17,7 @@ import msgspec
 from dataprovider import machine
 from dataprovider.errors import DataError
 from dataprovider.files import maps
-from dataprovider.samples import records
+from dataprovider.memory import records
 from dataprovider.samples.part import Part
 from dataprovider.sources.source import Source
 from dataprovider.version import __version__

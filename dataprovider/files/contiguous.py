@@ -27,6 +27,10 @@ class Contiguous(NamedTuple):
     shape: tuple[int, ...]
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
     def _strides(self) -> list[int]:
         return [math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(self.shape))]
 
@@ -74,7 +78,7 @@ class Contiguous(NamedTuple):
         """Rows of the width that `out` has, which is C-contiguous."""
         width = out.nbytes // len(out)
         if not self.file.is_remote:
-            stop = self.offset + math.prod(self.shape) * self.dtype.itemsize
+            stop = self.offset + self.nbytes
             take_rows(access.maps.bytes_of(self.file, out.nbytes)[self.offset : stop].reshape(-1, width), rows, out)
             return
         heads = np.flatnonzero(np.diff(rows, prepend=-2) != 1)

@@ -1,11 +1,9 @@
 """`Format`: opens the files of one kind, and reads boxes of their datasets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, NamedTuple
-
-import numpy as np
 
 from dataprovider.array_types import Array, Bytes, Rows
 from dataprovider.files.access import FileAccess
@@ -121,24 +119,17 @@ class Format(ABC):
         return None
 
     def measure_varying(self, dataset: DatasetInfo, rows: range) -> Rows | None:
-        """Return the bytes of each value that `read_varying` would give, without reading the values."""
+        """Return the bytes of each value that `read_varying` would give, without reading the values.
+
+        Whether the result is None must not depend on `rows`, which may be empty.
+        """
         return None
 
-    # For the package's own use
+    def extents(self, dataset: DatasetInfo, file_numbers: Mapping[Stamp, int]) -> Rows | None:
+        """Say where the rows of a dataset without an `offset` lie as they are, so that they can be mapped.
 
-    def read_any_box(self, dataset: DatasetInfo, box: Box, out: Array) -> None:
-        """Read a box that may be empty, of a dataset that may be contiguous or seen as another type."""
-        if not out.size:
-            return
-        if dataset.offset is not None:
-            dataset.contiguous.read_box(self.access, box, out)
-        elif dataset.original is None:
-            self.read_box(dataset, box, out)
-        elif dataset.original.shape == dataset.shape:
-            self.read_box(dataset.original, box, out.view(dataset.original.dtype))
-        else:
-            # Each opaque value is seen as a last axis of bytes.
-            opaque = np.empty(out.shape[:-1], dataset.original.dtype)
-            self.read_box(dataset.original, box[:-1], opaque)
-            as_bytes = opaque.reshape(*opaque.shape, 1).view(np.uint8)
-            out[...] = as_bytes[..., box[-1].start : box[-1].stop]
+        Returns:
+            As `(runs, 3)`, each run's first row, its file among `file_numbers` and its offset there.
+            None unless all rows of the first axis lie so.
+        """
+        return None

@@ -1,7 +1,8 @@
 """What a format says about one dataset, as plain data."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -10,11 +11,13 @@ from dataprovider.array_types import Rows
 from dataprovider.files.contiguous import Contiguous
 from dataprovider.files.stamps import Stamp
 
+Prepared = TypeVar("Prepared")
+
 Box = tuple[range, ...]
 """A rectangular piece of an array: one range of step 1 for each axis."""
 
 
-class DatasetInfo(Struct, array_like=True, gc=False, omit_defaults=True):
+class DatasetInfo(Struct, array_like=True, omit_defaults=True, dict=True):
     """All that a reader needs in order to read one dataset. It is sent to other processes.
 
     Args:
@@ -31,6 +34,10 @@ class DatasetInfo(Struct, array_like=True, gc=False, omit_defaults=True):
             each have chunks of their own are then read one by one, and not in blocks.
         key: Anything else that the format needs to find the values again: bytes, text, numbers,
             or lists of those.
+        chunk_table: Likewise, for bytes that may be many, such as the place of each chunk. Readers
+            share them without a copy.
+        address: A number that tells the dataset from all others in `file`, if links give it several
+            names. A constant that many files link to is then read only once.
 
     Example:
         >>> file = Stamp("/data/a.raw", size=4000, modified=0, inode=0, changed=0)
@@ -48,6 +55,8 @@ class DatasetInfo(Struct, array_like=True, gc=False, omit_defaults=True):
     is_compressed: bool = False
     has_cheap_chunks: bool = False
     key: Any = None
+    chunk_table: memoryview | None = None
+    address: int = 0
     # The package sets this where it takes the same bytes for another type. Formats never see that.
     original: "DatasetInfo | None" = None
 
@@ -66,6 +75,14 @@ class DatasetInfo(Struct, array_like=True, gc=False, omit_defaults=True):
         """The reader for a dataset that has an `offset`."""
         assert self.offset is not None
         return Contiguous(self.file, self.offset, self.dtype, self.shape)
+
+    def prepared(self, prepare: Callable[["DatasetInfo"], Prepared]) -> Prepared:
+        """Return `prepare(self)`, which is worked out once and then kept with this object."""
+        kept = vars(self)
+        if "_prepared" not in kept:
+            kept["_prepared"] = prepare(self)
+        result: Prepared = kept["_prepared"]
+        return result
 
     def row_shape(self, *sample_axes: int | None) -> tuple[int, ...]:
         """Return the shape without the axes that the rows run along."""
@@ -92,6 +109,7 @@ class Description(Struct):
             into NaN.
         is_hollow: Whether the dataset declares so much more than its files hold that it may be
             damaged. The package then refuses sizes that would exhaust the memory.
+        has_shape: False for a dataset that is no array at all, as with HDF5's null dataspace.
     """
 
     info: DatasetInfo
@@ -101,6 +119,7 @@ class Description(Struct):
     written: Rows | None = None
     has_netcdf_fill: bool = False
     is_hollow: bool = False
+    has_shape: bool = True
 
 
 def varying_type(element: Any) -> np.dtype[Any]:

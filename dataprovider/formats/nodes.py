@@ -4,6 +4,7 @@ These classes work as they are for a format that lists a whole file at once. A f
 things only when they are asked for subclasses them. Nodes never leave the process that made them.
 """
 
+import math
 import posixpath
 import zlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from dataprovider.array_types import Array, Rows
-from dataprovider.files.stamps import Stamp
+from dataprovider.formats import reads
 from dataprovider.formats.info import DatasetInfo, Description
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Glance(NamedTuple):
     likeness: Hashable  # equal for datasets that differ only in where their bytes lie
     info: DatasetInfo
     checksum: int
-    extents: Rows | None  # as from `Dataset.extents`, with 0 for the file
+    extents: Rows | None  # as from `Format.extents`, with 0 for the file
 
 
 class Node:
@@ -96,6 +97,10 @@ class Group(Node):
     def names(self) -> Sequence[str]:
         """Return the last names of the groups and datasets right below this group."""
         return list(self._children)
+
+    def first_names(self, count: int) -> Sequence[str]:
+        """Return some of `names`. Override it if listing a large group takes long."""
+        return self.names()[:count]
 
     def child(self, name: str) -> Node | None:
         """Return what a name such as `"a/b"` leads to from here, or None if it leads nowhere."""
@@ -175,6 +180,14 @@ class Dataset(Node):
     def shape(self) -> tuple[int, ...]:
         return self._info.shape
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def describe(self) -> Description:
         """Say how the dataset is stored. This is called only for datasets whose rows are wanted.
 
@@ -195,7 +208,7 @@ class Dataset(Node):
         checksum = 0
         for box in (first_box, last_box):
             values = np.zeros([len(axis) for axis in box], info.dtype)
-            self.format.read_any_box(info, box, values)
+            reads.read_box(self.format, info, box, values)
             checksum = zlib.crc32(values.tobytes(), checksum)
         return checksum
 
@@ -213,21 +226,10 @@ class Dataset(Node):
             wanted = box[0] if box else range(1)
             values = self.format.read_varying(info, wanted).reshape(values.shape)
         elif values.size:
-            self.format.read_any_box(info, box, values)
+            reads.read_box(self.format, info, box, values)
         if member is None:
             return values
         return values[member]
-
-    def extents(self, info: DatasetInfo, file_numbers: Mapping[Stamp, int]) -> Rows | None:
-        """Say where the rows of the first axis lie in files as they are, so that they can be mapped.
-
-        Returns:
-            As `(runs, 3)`, each run's first row, its file among `file_numbers` and its offset there.
-            None unless all rows lie so.
-        """
-        if info.offset is None:
-            return None
-        return np.array([[0, file_numbers[info.file], info.offset]])
 
     # The conventions of netCDF and xarray need these.
 

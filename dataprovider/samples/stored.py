@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dataprovider.array_types import Bytes, Rows
-from dataprovider.samples import records
+from dataprovider.memory import records
 
 Columns = int | str | tuple[int | str, ...] | None
 """Indices on a row's first axis, or members of a compound type. A single one, not in a tuple, adds no axis."""

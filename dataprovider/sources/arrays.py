@@ -19,8 +19,9 @@ from dataprovider.files.pairs import check_pairs
 from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.urls import plain_path
 from dataprovider.fingerprint import fingerprint_of
+from dataprovider.memory import records
 from dataprovider.memory.copying import as_bytes, take_rows
-from dataprovider.samples import records, values
+from dataprovider.samples import values
 from dataprovider.samples.field import Field
 from dataprovider.samples.label_arrays import categories_of, label_array
 from dataprovider.samples.labels import ClassName, Labels

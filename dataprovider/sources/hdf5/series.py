@@ -10,7 +10,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.errors import DataError, combined
-from dataprovider.samples import disagreement, records, rounding, times
+from dataprovider.memory import records
+from dataprovider.samples import disagreement, rounding, times
 from dataprovider.samples.labels import join_labels
 from dataprovider.samples.part import FieldInfo, Part
 from dataprovider.samples.regions import Region

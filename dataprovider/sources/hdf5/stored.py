@@ -10,7 +10,7 @@ from msgspec import Struct
 from dataprovider.array_types import Rows
 from dataprovider.files.contiguous import Contiguous
 from dataprovider.files.stamps import Stamp
-from dataprovider.samples import records
+from dataprovider.memory import records
 from dataprovider.samples.packing import Packing
 from dataprovider.samples.regions import Region
 from dataprovider.samples.stand_ins import Default

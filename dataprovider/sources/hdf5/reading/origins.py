@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import DataError
 from dataprovider.files import stamps
+from dataprovider.memory import records
 from dataprovider.plan.ranges import edges_of, expand, split_by
-from dataprovider.samples import records, rounding
+from dataprovider.samples import rounding
 from dataprovider.samples.stand_ins import Default
 from dataprovider.samples.stored import Box, FlatRows, StoredLayout
 from dataprovider.samples.values import decoded, densify, select

@@ -9,7 +9,7 @@ import h5py
 from msgspec.structs import replace
 
 from dataprovider.errors import DataProviderError
-from dataprovider.samples import records
+from dataprovider.memory import records
 from dataprovider.samples.field import Field
 from dataprovider.samples.part import Part
 from dataprovider.samples.stored import Storage

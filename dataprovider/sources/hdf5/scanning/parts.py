@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from dataprovider import machine
 from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined
-from dataprovider.samples import overlaps, records
+from dataprovider.memory import records
+from dataprovider.samples import overlaps
 from dataprovider.samples.field import Field
 from dataprovider.samples.packing import SCALING_ATTRIBUTES
 from dataprovider.samples.part import FieldInfo, Part
