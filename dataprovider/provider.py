@@ -12,9 +12,9 @@ from typing import Any, Literal, Self
 
 import cloudpickle
 
-from dataprovider import pickling
+from dataprovider import checks, pickling
 from dataprovider.comm.driver import CommDriver
-from dataprovider.config import launcher, options, specifications, toml
+from dataprovider.config import specifications, toml
 from dataprovider.config.recipe import Recipe
 from dataprovider.errors import ConfigError, shown, some
 from dataprovider.files.paths import PathLike
@@ -25,6 +25,7 @@ from dataprovider.generator.handle import UNKNOWN, GeneratorHandle
 from dataprovider.generator.launch import Coordinator, sending
 from dataprovider.generator.local_feed import LocalProvider
 from dataprovider.generator.position import Position
+from dataprovider.options import OPTIONS, Options
 from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.source import Source
 from dataprovider.text import warn
@@ -79,13 +80,11 @@ class DataProvider(GeneratorHandle):
         worker_timeout: float | None = 600,
         **misspelt: Any,
     ) -> None:
-        given = {name: value for name, value in locals().items() if name in options.NAMES} | misspelt
+        given = {name: value for name, value in locals().items() if name in OPTIONS} | misspelt
         self._given = given | {"sources": sources}
         resolved, given["class_weights"] = specifications.resolve(sources, class_weights)
-        shard = launcher.shard_option(given.pop("rank"), given.pop("world_size"))
-        checked, functions = options.check(given)
-        self._recipe = Recipe(resolved, checked, functions, shard)
-        self._delivery = functions.delivery_function
+        self._recipe = Recipe(resolved, Options.checked(given))
+        self._delivery = self._recipe.options.delivery_function
         self._coordinator: Coordinator | None = None
         self._running = False
         self._positions: list[Position] = []
@@ -101,7 +100,7 @@ class DataProvider(GeneratorHandle):
             provider = cls(sources, **given)
         except ConfigError as error:
             raise ConfigError(f"{file}: {error}") from None
-        provider._recipe = dataclasses.replace(provider._recipe, config=file)
+        provider._recipe = dataclasses.replace(provider._recipe, config_file=file)
         return provider
 
     def start(self) -> Self:
@@ -115,7 +114,7 @@ class DataProvider(GeneratorHandle):
                 for position in self._positions:
                     position.reopen(open_feed, self._coordinator)
                 while len(self._positions) < self._recipe.options.n_generators:
-                    shard, is_for_ray = self._recipe.shard, self._recipe.functions.initialise_late
+                    shard, is_for_ray = self._recipe.options.shard, self._recipe.options.uses_ray
                     position = Position(open_feed, shard, keep_alive=self._coordinator, prefetches=not is_for_ray)
                     self._positions.append(position)
                     self._handles.append(GeneratorHandle(self._positions[-1], self._delivery))
@@ -133,7 +132,7 @@ class DataProvider(GeneratorHandle):
         if recipe.options.n_readers == 0:
             return LocalProvider(recipe)
         if self._positions:  # the writers have had their turn
-            recipe = dataclasses.replace(recipe, functions=dataclasses.replace(recipe.functions, writers=()))
+            recipe = recipe.with_options(writers=())
         self._coordinator = Coordinator(recipe)
         return partial(CoordinatorFeed, self._coordinator.folder)
 
@@ -175,8 +174,8 @@ class DataProvider(GeneratorHandle):
         Args:
             actor_options: Ray's own, such as `num_cpus` or `resources`. By default each actor takes one CPU.
         """
-        recipe, functions = self._recipe, self._recipe.functions
-        n_actors = options.whole("n_actors", n_actors)
+        recipe, functions = self._recipe, self._recipe.options
+        n_actors = checks.integer("n_actors", n_actors)
         if refused := sorted({"name", "get_if_exists", "lifetime"} & actor_options.keys()):
             raise ConfigError(f"ray() makes and ends actors of its own, so it does not take {', '.join(refused)}.")
         if importlib.util.find_spec("ray") is None:
@@ -189,7 +188,7 @@ class DataProvider(GeneratorHandle):
         with sending("process_function or worker_init_function"):
             code = (functions.process_function, functions.worker_init_function)
             pickled = pickling.dumps(pickling.with_hdf5_plugins(code))
-        self._recipe = dataclasses.replace(recipe, functions=dataclasses.replace(functions, initialise_late=True))
+        self._recipe = recipe.with_options(uses_ray=True)
         for position in self._positions[:1]:
             position.prefetches = False
         settings = Settings(

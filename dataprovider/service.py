@@ -1,6 +1,5 @@
 """Named services: find them, start them, connect to them and stop them."""
 
-import dataclasses
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +10,6 @@ from typing import Any, Literal
 from dataprovider.comm import control, runtime
 from dataprovider.comm.control import ServiceInfo
 from dataprovider.comm.statistics import Statistics
-from dataprovider.config import launcher, options
 from dataprovider.config.modules import import_beside
 from dataprovider.config.recipe import Recipe
 from dataprovider.errors import ConfigError, ServiceError, nearest, shown
@@ -21,6 +19,7 @@ from dataprovider.generator.coordinator_feed import CoordinatorFeed
 from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.generator.launch import Coordinator, NameTaken
 from dataprovider.generator.position import Position
+from dataprovider.options import check_option, shard_of
 from dataprovider.provider import DataProvider
 from dataprovider.text import warn
 
@@ -45,13 +44,16 @@ def connect(
             service ends a minute after its last consumer left. One that runs must have the same sources and options.
         rank, world_size, seed, batch_size, delivery_function: This consumer's own, in place of the service's.
     """
-    folder, shard = runtime.folder_of(runtime.check_name(name)), launcher.shard_option(rank, world_size)
-    delivery = options.function("delivery_function", delivery_function)
-    own = {} if seed is None else {"seed": options.seed("seed", seed)}
-    own |= {} if batch_size is None else {"batch_size": options.whole("batch_size", batch_size)}
+    folder, shard = (
+        runtime.folder_of(runtime.check_name(name)),
+        shard_of(check_option("rank", rank), check_option("world_size", world_size)),
+    )
+    delivery = check_option("delivery_function", delivery_function)
+    own = {} if seed is None else {"seed": check_option("seed", seed)}
+    own |= {} if batch_size is None else {"batch_size": check_option("batch_size", batch_size)}
     recipe = None if start is None else _recipe_of(start)
     if recipe:
-        shard, delivery = shard or recipe.shard, delivery or recipe.functions.delivery_function
+        shard, delivery = shard or recipe.options.shard, delivery or recipe.options.delivery_function
 
     def check(info: ServiceInfo) -> None:
         if recipe:
@@ -65,7 +67,7 @@ def connect(
                 raise _not_running(name, " Run `dataprovider serve`, or give connect() a start=.") from None
             with suppress(NameTaken):
                 # The shard is this consumer's alone, and no default for others.
-                Coordinator(dataclasses.replace(recipe, shard=None), name, "on demand")
+                Coordinator(recipe.with_options(rank=None, world_size=None), name, "on demand")
         else:
             for text in position.info.warnings:
                 warn(text)

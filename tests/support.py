@@ -15,8 +15,8 @@ import psutil
 
 import dataprovider as dp
 from dataprovider.catalog import scan
-from dataprovider.catalog.options import CatalogOptions
 from dataprovider.files.resources import Resources
+from dataprovider.options import Options
 
 PIDFD_OPEN = 434  # conda's Python has no os.pidfd_open
 ROOT = Path(__file__).parents[1]
@@ -52,7 +52,7 @@ def frozen(batches):
 
 def catalog_of(source, **choices):
     """Scan in this process, which is quicker than starting a provider."""
-    return scan.Scan([source], Resources()).catalog(CatalogOptions(**choices))
+    return scan.Scan([source], Resources()).catalog(Options(**choices))
 
 
 def everything(sources, **options):

@@ -7,12 +7,12 @@ from dataprovider.array_types import Mask
 from dataprovider.catalog import clumping, schema, start_warnings
 from dataprovider.catalog.class_indices import number_classes
 from dataprovider.catalog.contents import Contents, Overlay
-from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.part_table import PartTable
 from dataprovider.catalog.placement.choice import place
 from dataprovider.catalog.shared_rows import refuse_rows_in_two_classes
 from dataprovider.comm.messages import Traffic
 from dataprovider.errors import ConfigError, DataError, combined, some
+from dataprovider.options import Options
 from dataprovider.samples.part import Part
 from dataprovider.sources.source import LiveSource, Source
 
@@ -36,7 +36,7 @@ class Catalog:
         memory: The bytes that this provider may plan with.
     """
 
-    def __init__(self, sources: Sequence[Source], found: Found, options: CatalogOptions, memory: int) -> None:
+    def __init__(self, sources: Sequence[Source], found: Found, options: Options, memory: int) -> None:
         self.options = options
         self.classes = number_classes(sources, found.parts, found.filters, options)
         self.live = [number for number, source in enumerate(sources) if isinstance(source, LiveSource)]
@@ -90,7 +90,7 @@ def _row_bytes(part: Part) -> int:
     return sum(info.nbytes for info in part.fields.values()) if part.row_bytes is None else part.row_bytes
 
 
-def _extras(options: CatalogOptions, sources: Sequence[Source], filled: list[tuple[Source, Part]]) -> list[str]:
+def _extras(options: Options, sources: Sequence[Source], filled: list[tuple[Source, Part]]) -> list[str]:
     """The fields that a batch has beside those of the sources."""
     classless = [part.name for owner, part in filled if owner.class_name is None and owner.label is None]
     labelled = any(source.label is not None for source in sources)

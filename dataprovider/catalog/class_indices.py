@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from dataprovider.array_types import Mask
 from dataprovider.catalog.classes import Classes, lookup
-from dataprovider.catalog.options import CatalogOptions
 from dataprovider.errors import ConfigError, nearest, some
+from dataprovider.options import Options
 from dataprovider.samples.class_names import ClassName, look_of, whole_number
 from dataprovider.samples.labels import MISSING, NoClass
 from dataprovider.samples.part import Part
@@ -15,7 +15,7 @@ from dataprovider.sources.source import Source
 _MAX_CLASSES = 1 << 24
 
 
-def settle_spellings(parts: Sequence[Part], options: CatalogOptions) -> None:
+def settle_spellings(parts: Sequence[Part], options: Options) -> None:
     """Rename labels, so that each class has one name in all parts."""
     every_labels = [part.labels for part in parts if part.labels]
     new_names: dict[ClassName | NoClass, ClassName | NoClass] = {}
@@ -51,7 +51,7 @@ class _Mentions:
 
 
 def number_classes(
-    sources: Sequence[Source], parts: Sequence[Part], filters: Mapping[int, Mask], options: CatalogOptions
+    sources: Sequence[Source], parts: Sequence[Part], filters: Mapping[int, Mask], options: Options
 ) -> Classes:
     """Find the classes and number them.
 
@@ -172,7 +172,7 @@ def _counted(names: Sequence[ClassName], mentions: _Mentions) -> list[int]:
 
 
 def _names_by_index(
-    index_of: Mapping[ClassName, int], options: CatalogOptions, left_out: Collection[ClassName]
+    index_of: Mapping[ClassName, int], options: Options, left_out: Collection[ClassName]
 ) -> list[ClassName | None]:
     """Where classes share an index, the first one names it."""
     name_of: dict[int, ClassName] = {}

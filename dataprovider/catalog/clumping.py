@@ -15,9 +15,9 @@ import numpy as np
 
 from dataprovider.array_types import Rows
 from dataprovider.catalog.classes import Classes
-from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.part_table import PartTable
 from dataprovider.errors import ConfigError
+from dataprovider.options import Options
 from dataprovider.plan.layout import Layout, Pool, ShuffleWindow, block_bytes, rows_in_block
 from dataprovider.plan.permutation import Cycle, derive, hashes
 from dataprovider.plan.ranges import Locator, Runs
@@ -38,7 +38,7 @@ class MixingSizes(NamedTuple):
     usual_window_bytes: int
 
 
-def choose_sizes(table: PartTable, classes: Classes, options: CatalogOptions, row_bytes: int) -> MixingSizes | None:
+def choose_sizes(table: PartTable, classes: Classes, options: Options, row_bytes: int) -> MixingSizes | None:
     """Return the sizes that mix the classes of the files, or None if the usual ones do.
 
     Weighted batches hold each class's share anyway, and a size that the user gave is obeyed.

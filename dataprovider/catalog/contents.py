@@ -10,10 +10,10 @@ import numpy as np
 from dataprovider.array_types import Kind, Rows
 from dataprovider.catalog.classes import Classes, weigh
 from dataprovider.catalog.clumping import MixingSizes
-from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.part_table import PartTable
 from dataprovider.catalog.schema import BatchField
 from dataprovider.errors import ConfigError, some
+from dataprovider.options import Options
 from dataprovider.plan.layout import Layout, Pool, block_bytes, rows_in_block
 from dataprovider.plan.order import Order
 from dataprovider.plan.ranges import Locator, edges_of, split_by
@@ -53,7 +53,7 @@ class Contents:
         fixed: PartTable,
         overlay: Overlay,
         classes: Classes,
-        options: CatalogOptions,
+        options: Options,
         row_bytes: int,
         mixing_sizes: MixingSizes | None,
     ) -> None:

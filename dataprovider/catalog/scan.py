@@ -16,13 +16,13 @@ from dataprovider.catalog.class_indices import settle_spellings
 from dataprovider.catalog.classes import match_names
 from dataprovider.catalog.contents import Overlay
 from dataprovider.catalog.open_types import with_types_settled
-from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.parallel import Progress, run_all
 from dataprovider.catalog.placement.grouping import offers_arrays
 from dataprovider.catalog.scan_cache import ScanCache
 from dataprovider.comm.messages import Seat, Traffic
 from dataprovider.errors import DataProviderError, WorkerError, blame, combined
 from dataprovider.files.resources import Resources
+from dataprovider.options import Options
 from dataprovider.samples import disagreement, times
 from dataprovider.samples.field import Field
 from dataprovider.samples.labels import ClassName
@@ -55,7 +55,7 @@ class Scan:
 
     def catalog(
         self,
-        options: CatalogOptions,
+        options: Options,
         filters: Filter | None = None,
         *,
         memory: int | None = None,
@@ -72,7 +72,7 @@ class Scan:
         self._errors.clear()
         return self._catalog(options, filters, memory)
 
-    def _catalog(self, options: CatalogOptions, filters: Filter | None, memory: int | None) -> Catalog:
+    def _catalog(self, options: Options, filters: Filter | None, memory: int | None) -> Catalog:
         try:
             source_of, parts = self._parts(check_labels=filters is None)
             settle_spellings(parts, options)
@@ -137,7 +137,7 @@ class Scan:
             cache.put(*items[at], parts)
         return [parts or [] for parts in known]
 
-    def _filter_masks(self, found: Found, filters: Filter, options: CatalogOptions) -> dict[int, Mask]:
+    def _filter_masks(self, found: Found, filters: Filter, options: Options) -> dict[int, Mask]:
         if isinstance(filters, Mapping):
             labels = [name for part in found.parts if part.labels for name in part.labels.names]
             mentioned = dict.fromkeys([*labels, *(source.class_name for source in self._sources)])

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from dataprovider.catalog.contents import Contents
-from dataprovider.catalog.options import CatalogOptions
 from dataprovider.catalog.placement.choice import Placement
 from dataprovider.errors import some
+from dataprovider.options import Options
 from dataprovider.samples.part import Part
 from dataprovider.sizes import MIB, format_size
 
@@ -21,7 +21,7 @@ def of_missing_labels(parts: Sequence[Part]) -> Iterator[str]:
         )
 
 
-def of_order(contents: Contents, placement: Placement, options: CatalogOptions, row_bytes: int) -> Iterator[str]:
+def of_order(contents: Contents, placement: Placement, options: Options, row_bytes: int) -> Iterator[str]:
     order = contents.layout
     if not order.windowed:
         return

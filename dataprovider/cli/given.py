@@ -1,6 +1,5 @@
 """The argument FILE_OR_CONFIG."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,8 +26,8 @@ def provider_for(
         if batch_size:
             overrides["batch_size"] = batch_size
         provider = DataProvider.from_config(file_or_config, **overrides)
-        if provider._recipe.shard is None:
-            provider._recipe = dataclasses.replace(provider._recipe, shard=(0, 1))
+        if provider._recipe.options.shard is None:
+            provider._recipe = provider._recipe.with_options(world_size=1)
         return provider
     overrides["world_size"] = 1
     if fields:

@@ -4,34 +4,13 @@ import glob
 import os
 import re
 import sys
-from typing import Any, Literal
 
 from dataprovider import machine
-from dataprovider.config.options import whole
 from dataprovider.errors import ConfigError
-
-Shard = tuple[int, int]
-"""(rank, world size)"""
-ShardOption = Shard | Literal["auto"] | None
+from dataprovider.options import Shard, ShardOption
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # SLURM numbers its batch, interactive and external steps from here on
 _LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE")
-
-
-def shard_option(rank: Any, world_size: Any) -> ShardOption:
-    """The options `rank` and `world_size`, checked."""
-    if isinstance(world_size, str) and world_size == "auto":
-        if rank is not None:
-            raise ConfigError("world_size='auto' finds the rank too. Leave rank out, or give both as numbers.")
-        return "auto"
-    if rank is None and world_size is None:
-        return None
-    if world_size is None or (rank is None and whole("world_size", world_size, otherwise=", or 'auto'") != 1):
-        raise ConfigError("rank and world_size go together. Give both, or world_size='auto'.")
-    shard = whole("rank", 0 if rank is None else rank, 0), whole("world_size", world_size, otherwise=", or 'auto'")
-    if shard[0] >= shard[1]:
-        raise ConfigError(f"rank must be below world_size, which is {shard[1]}, and not {shard[0]}.")
-    return shard
 
 
 def resolve(wanted: ShardOption) -> Shard:

@@ -1,56 +1,66 @@
-"""Everything that a coordinator is started with."""
+"""Everything that a provider is started with."""
 
+import dataclasses
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from dataprovider.catalog.options import CatalogOptions
-from dataprovider.config.launcher import ShardOption
-from dataprovider.config.options import Functions, Options
 from dataprovider.fingerprint import fingerprint_of
+from dataprovider.options import OPTIONS, Options
 from dataprovider.sources.source import Source
 
 
 def import_path() -> list[str]:
-    """`sys.path` as it is meant now, since the working folder may change."""
-    return [str(Path(each).absolute()) for each in sys.path if isinstance(each, str | Path)]
+    """Return `sys.path` with absolute entries, since the working folder may change."""
+    return [str(Path(entry).absolute()) for entry in sys.path if isinstance(entry, str | Path)]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Recipe:
+    """A provider's sources and options, and where the code that they name can be imported from."""
+
     sources: Sequence[Source]
     options: Options
-    functions: Functions
-    shard: ShardOption
-    config: str | None = None  # the file that it came from
-    import_path: list[str] = field(default_factory=import_path)
+    config_file: str | None = None
+    import_path: list[str] = dataclasses.field(default_factory=import_path)
+
+    def with_options(self, **changes: Any) -> Self:
+        """Return a copy with other options. The new values are not checked."""
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
 
     @property
     def has_users_code(self) -> bool:
-        """Whether the workers may run any. A source whose scan can be kept has none."""
-        in_workers = replace(self.functions, delivery_function=None)
-        return in_workers != Functions() or not all(source.scan_cached for source in self.sources)
+        """Whether the workers may run any of the user's code."""
+        options = self.options.without("delivery_function")  # That runs in the training job.
+        for name, info in OPTIONS.items():
+            if info.is_code and getattr(options, name) != info.default:
+                return True
+        # Only a source that runs no such code lets its scan be cached.
+        return not all(source.scan_cached for source in self.sources)
 
     def summary(self) -> dict[str, str]:
-        """What decides the rows, as text that two jobs can compare. Each consumer has its own shard."""
-        names = [each.name for each in fields(CatalogOptions) if each.name != "cache_size"] + [
-            "batch_size",
-            "seed",
-            "max_batches",
-        ]
-        summary = {name: repr(_sorted(getattr(self.options, name))) for name in names}
+        """Return what two jobs must agree on to share a service, as text that an error can show."""
+        summary = {}
+        for name, info in OPTIONS.items():
+            if info.decides_batches:
+                value = _in_key_order(getattr(self.options, name))
+                summary[name] = fingerprint_of(value) if info.is_code else repr(value)
+
         summary["number of sources"] = str(len(self.sources))
         for number, source in enumerate(self.sources, 1):
             summary[f"source {number}"] = source.full_recipe()
             for name in ("class_name", "split", "split_by"):
                 summary[f"{name} of source {number}"] = repr(getattr(source, name))
-        for name in ("filter_function", "process_function", "worker_init_function"):
-            summary[name] = fingerprint_of(_sorted(getattr(self.functions, name)))
-        writers = [f"{writer.path} ({fingerprint_of(writer)})" for writer in self.functions.writers]
-        return summary | {"writers": repr(writers)}
+
+        # Writers change no batch, but a job that asks for a file must get it.
+        writers = [f"{writer.path} ({fingerprint_of(writer)})" for writer in self.options.writers]
+        summary["writers"] = repr(writers)
+        return summary
 
 
-def _sorted(value: Any) -> Any:
-    return {str(key): value[key] for key in sorted(value, key=str)} if isinstance(value, dict) else value
+def _in_key_order(value: Any) -> Any:
+    """Sort a dict by its keys, since the order in which a user lists classes means nothing."""
+    if not isinstance(value, dict):
+        return value
+    return {str(key): value[key] for key in sorted(value, key=str)}

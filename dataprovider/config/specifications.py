@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from dataprovider.config import options
+from dataprovider import checks
 from dataprovider.errors import ConfigError, shown
 from dataprovider.samples.class_names import ClassName, tidied
 from dataprovider.sources.arrays import ArraySource, is_npy
@@ -71,7 +71,7 @@ def add_weight(weights: dict[ClassName, float], class_name: ClassName | None, we
         return
     if class_name is None:
         raise ConfigError(f"The weight {shown(weight)} belongs to no class. Give its source a class_name.")
-    weight = options.weight(f"The weight of {class_name!r}", weight)
+    weight = checks.weight(f"The weight of {class_name!r}", weight)
     if weights.setdefault(class_name, weight) != weight:
         raise ConfigError(
             f"The class {class_name!r} has the weights {weights[class_name]:g} and {weight:g}. A weight is that of "

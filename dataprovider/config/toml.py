@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from dataprovider.comm import drivers
-from dataprovider.config import options, specifications
+from dataprovider.config import specifications
 from dataprovider.config.modules import import_beside
 from dataprovider.errors import ConfigError, nearest, shown
 from dataprovider.files.paths import PathLike, absolute
 from dataprovider.files.urls import is_url
+from dataprovider.options import OPTIONS
 from dataprovider.samples.field import Field
 from dataprovider.samples.labels import ClassName
 from dataprovider.sources.arrays import ArraySource
@@ -94,7 +95,7 @@ class _Reader:
     def provider(self, table: dict[str, Any], overrides: Mapping[str, Any]) -> tuple[list[Source], dict[str, Any]]:
         if (version := table.pop("version", VERSION)) != VERSION:
             raise ConfigError(f"it has version = {version!r}, and this release reads version {VERSION}.")
-        _known(table, ["sources", *options.NAMES], "")
+        _known(table, ["sources", *OPTIONS], "")
         entries = table.pop("sources", None)
         if not isinstance(entries, list) or not entries or not all(isinstance(each, dict) for each in entries):
             raise ConfigError("it needs one [[sources]] table for each source, with double brackets.")
@@ -131,7 +132,7 @@ class _Reader:
         """A keyword is a Python value already, unless it is the name of some code."""
         if key == "filter_function" and isinstance(value, Mapping):
             return {name: self._override(key, function) for name, function in value.items()}
-        if not isinstance(value, str) or key not in options.NAMES:
+        if not isinstance(value, str) or key not in OPTIONS:
             return value
         if key.endswith("_function"):
             return self._named(key, value)
@@ -224,5 +225,5 @@ def _none_or(value: Any) -> Any:
 def _known(table: Mapping[str, Any], valid: list[str], misplaced: str) -> None:
     for key in table:
         if key not in valid:
-            offer = misplaced if key in options.NAMES else f" {nearest(key, valid)}"
+            offer = misplaced if key in OPTIONS else f" {nearest(key, valid)}"
             raise ConfigError(f"there is no key {key!r} here.{offer}")

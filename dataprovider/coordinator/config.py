@@ -8,9 +8,8 @@ from typing import Literal
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.identity import identity_of
 from dataprovider.comm.control import ServiceInfo
-from dataprovider.config.launcher import ShardOption
-from dataprovider.config.options import Options
 from dataprovider.errors import ConfigError
+from dataprovider.options import Options
 from dataprovider.plan.stream import ORDER_VERSION
 
 Life = Literal["owned", "detached", "on demand"]
@@ -22,7 +21,6 @@ class CoordinatorConfig:
     """The options, and what is known of the user's code. That itself travels apart, and only to the workers."""
 
     options: Options
-    shard: ShardOption
     processed: bool  # whether there is a `process_function`
     folder: Path = Path()
     life: Life = "owned"
@@ -37,7 +35,7 @@ class CoordinatorConfig:
     @property
     def is_one_rank(self) -> bool:
         """Whether other ranks on this machine have providers of their own."""
-        return self.name is None and self.shard is not None
+        return self.name is None and self.options.shard is not None
 
     @property
     def expects_company(self) -> bool:
@@ -73,7 +71,7 @@ class CoordinatorConfig:
             warnings=catalog.warnings,
             seed=self.options.seed,
             batch_size=self.options.batch_size,
-            shard=self.shard,
+            shard=self.options.shard,
             max_batches=self.options.max_batches,
             n_buckets=n_buckets,
             live=bool(catalog.live),

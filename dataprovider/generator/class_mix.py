@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from dataprovider import checks
 from dataprovider.catalog.classes import Classes, weigh
 from dataprovider.comm.control import ServiceInfo
-from dataprovider.config import options
 from dataprovider.errors import ConfigError
 from dataprovider.plan.stream import Rules
 
@@ -28,6 +28,6 @@ def by_place(info: ServiceInfo, rules: Rules, given: Any) -> tuple[float, ...]:
             "set_class_weights needs a provider that has class_weights, since only that keeps the classes apart. "
             "Start it with class_weights='balanced', or with weights of your own."
         )
-    checked = options.class_weights("class_weights", {} if given is None else given)
+    checked = checks.class_weights("class_weights", {} if given is None else given)
     names, indices = map(list, zip(*info.class_places, strict=True))
     return tuple(weigh(Classes(names, indices, info.classes, frozenset(info.left_out)), checked, rules.class_counts))

@@ -8,12 +8,13 @@ from typing import Any, Literal, Self
 
 import cloudpickle
 
+from dataprovider import checks
 from dataprovider.comm.statistics import Statistics
-from dataprovider.config.options import NAMES, whole
 from dataprovider.errors import ConfigError
 from dataprovider.generator import class_mix, display
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.position import Position, Relay
+from dataprovider.options import OPTIONS
 
 UNKNOWN = object()
 """An option of a provider that has not been given its options yet."""
@@ -42,7 +43,7 @@ class GeneratorHandle:
     def __setattr__(self, name: str, value: Any) -> None:
         """Options are fixed, and an assignment that looks like a change would be ignored."""
         if (
-            name in (*NAMES, "sources")
+            name in (*OPTIONS, "sources")
             and (current := self._option_in_force(name)) is not UNKNOWN
             and not _same(value, current)
         ):
@@ -134,7 +135,7 @@ class GeneratorHandle:
         The epoch of a state that was just loaded is not begun again: the next loop is what is left
         of it. If the state was saved at that epoch's last batch, nothing is left.
         """
-        epoch = whole("epoch", epoch, 0, 1 << 40)
+        epoch = checks.integer("epoch", epoch, 0, 1 << 40)
         position = self._position
         position.state_in_training = None
         if position.resumed:

@@ -4,7 +4,6 @@ It is a fresh interpreter and never a fork, so it inherits no CUDA state, thread
 `__main__` guard. It has a session of its own, so Ctrl-C reaches only the job; it ends when the job's socket closes.
 """
 
-import dataclasses
 import errno
 import json
 import os
@@ -23,7 +22,7 @@ import cloudpickle
 
 from dataprovider.comm import control, runtime
 from dataprovider.comm.control import Lifeline
-from dataprovider.config.launcher import Shard, resolve
+from dataprovider.config.launcher import resolve
 from dataprovider.config.recipe import Recipe, import_path
 from dataprovider.coordinator.config import CoordinatorConfig, Life
 from dataprovider.errors import ConfigError, DataProviderError, ServiceError
@@ -31,6 +30,7 @@ from dataprovider.generator.coordinator_feed import CoordinatorFeed
 from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.generator.position import Position
 from dataprovider.memory import segment, shared_pickle
+from dataprovider.options import Shard
 from dataprovider.pickling import with_hdf5_plugins
 
 _BOOT = """
@@ -73,9 +73,9 @@ class Coordinator:
             pickles = {
                 "comm_driver": config,
                 "The sources": recipe.sources,
-                "filter_function": recipe.functions.filter_function,
-                "process_function, worker_init_function or a writer": dataclasses.replace(
-                    recipe.functions, filter_function=None, delivery_function=None
+                "filter_function": recipe.options.filter_function,
+                "process_function, worker_init_function or a writer": recipe.options.without(
+                    "filter_function", "delivery_function"
                 ),
             }
             for what, value in pickles.items():
@@ -146,21 +146,20 @@ class Coordinator:
 
 
 def _config_of(recipe: Recipe, folder: Path, name: str | None, life: Life) -> CoordinatorConfig:
-    functions, delivery = recipe.functions, None
-    if name and functions.delivery_function:
+    options, delivery = recipe.options, None
+    if name and options.delivery_function:
         with sending("delivery_function"):
-            delivery = cloudpickle.dumps(functions.delivery_function)
+            delivery = cloudpickle.dumps(options.delivery_function)
     return CoordinatorConfig(
-        options=recipe.options,
-        shard=recipe.shard,
-        processed=functions.process_function is not None,
+        options=options.without_code(),
+        processed=options.process_function is not None,
         folder=folder,
         life=life,
-        n_writers=len(functions.writers),
-        writers_batches=partial(batches_to_write, folder, resolve(recipe.shard) if functions.writers else (0, 1)),
+        n_writers=len(options.writers),
+        writers_batches=partial(batches_to_write, folder, resolve(recipe.options.shard) if options.writers else (0, 1)),
         name=name,
         summary=recipe.summary() if name else {},
-        config_file=recipe.config,
+        config_file=recipe.config_file,
         delivery=delivery,
     )
 

@@ -36,8 +36,8 @@ class LocalReader:
     """It has one bucket and a cache of its own. Between calls it has no file open, so the job may write to them."""
 
     def __init__(self, recipe: Recipe) -> None:
-        processed = recipe.functions.process_function is not None
-        self.config = CoordinatorConfig(options=recipe.options, shard=recipe.shard, processed=processed)
+        processed = recipe.options.process_function is not None
+        self.config = CoordinatorConfig(options=recipe.options.without_code(), processed=processed)
         self.totals = Totals()
         self._snapshots: dict[bool, Contents] = {}  # by whether an epoch is bound to it
         with ExitStack() as stack, keeping_globals():
@@ -58,7 +58,7 @@ class LocalReader:
             self._untouched = 0
             cache = BlockCache(cache_fd, self.sizing.cache.usual)
             gatherer = Gatherer(catalog, self._sources, self._resources, cache, check_first=True)
-            process = recipe.functions.process_function
+            process = recipe.options.process_function
             self._tools = Tools(catalog, gatherer, Process(process) if process else None)
             self._read_ahead = ReadAhead(catalog, list(map(copy.copy, recipe.sources)))
             stack.callback(self._read_ahead.close)
@@ -66,7 +66,7 @@ class LocalReader:
 
     def _scan(self, recipe: Recipe) -> Catalog:
         """`worker_init_function` is called once, and only during the scan if that needs it."""
-        pending = [recipe.functions.worker_init_function]
+        pending = [recipe.options.worker_init_function]
 
         def initialise_once(number: int) -> None:
             if pending:
@@ -74,12 +74,12 @@ class LocalReader:
 
         catalog = Scan(self._sources, self._resources).catalog(
             recipe.options,
-            recipe.functions.filter_function,
+            recipe.options.filter_function,
             memory=sizing.memory_share(self.config),
             worker_init=lambda: initialise_once if pending[0] else None,
         )
         self._initialise = initialise_once
-        if catalog.seeded or not recipe.functions.initialise_late:
+        if catalog.seeded or not recipe.options.uses_ray:
             initialise_once(0)
         return catalog
 

@@ -13,6 +13,7 @@ from dataprovider.config import launcher
 from dataprovider.errors import ConfigError, ServiceError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.feed import Feed
+from dataprovider.options import Shard, ShardOption
 from dataprovider.plan import state
 from dataprovider.plan.stream import Detour, Progress, Rules, Stream
 from dataprovider.plan.weighted import Weighted, schedule_of
@@ -42,7 +43,7 @@ class Position:
     def __init__(
         self,
         open_feed: Callable[[], Feed],
-        shard: launcher.ShardOption,
+        shard: ShardOption,
         own: Mapping[str, int] | None = None,
         check: Callable[[ServiceInfo], None] = lambda info: None,
         keep_alive: object = None,
@@ -80,7 +81,7 @@ class Position:
         elif not self.under_way:
             self.move_to_shard(shard)
 
-    def _join_ranks(self, shard: launcher.Shard) -> None:
+    def _join_ranks(self, shard: Shard) -> None:
         """Stand where the ranks do that knew their shard from the start, and ran the same program."""
         stream = replace(self.stream, rank=shard[0], world_size=shard[1])
         if self.resumed and self._loaded_state is not None:
@@ -92,7 +93,7 @@ class Position:
                 self.start_epoch(self.epoch + 1)
         self._check_usable()
 
-    def move_to_shard(self, shard: launcher.Shard) -> None:
+    def move_to_shard(self, shard: Shard) -> None:
         """With another world size, the rest of the epoch is dealt out again."""
         stream = replace(self.stream, rank=shard[0], world_size=shard[1])
         if stream.world_size != self.stream.world_size:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dataprovider.array_types import Array
-from dataprovider.config.options import Function
+from dataprovider.checks import Function
 from dataprovider.errors import WorkerError, blame, shown
 from dataprovider.plan.permutation import derive
 from dataprovider.plan.stream import Stream

@@ -8,11 +8,11 @@ from typing import Any
 
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
-from dataprovider.config.options import Functions
 from dataprovider.errors import DataError, blame
 from dataprovider.files.remote.disk_cache import DiskCache
 from dataprovider.files.resources import Resources
 from dataprovider.memory import overlays, shared_pickle
+from dataprovider.options import Options
 from dataprovider.sources.source import Source
 
 
@@ -46,9 +46,10 @@ class Context:
         return sources
 
     @cached_property
-    def functions(self) -> Functions:
-        functions: Functions = load(self.segments.functions, "the functions")
-        return functions
+    def options(self) -> Options:
+        """The options, with the user's code that runs in readers and writers."""
+        options: Options = load(self.segments.functions, "the functions")
+        return options
 
     def contents_at(self, snapshot: tuple[int, ...], slot: int | None) -> Contents:
         """What is in a slot takes the place of what was there, so no more snapshots are kept than are in use."""

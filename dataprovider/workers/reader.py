@@ -26,11 +26,11 @@ class Reader:
         self._requests = Requests(context.segments.requests)
         blocks = BlockCache(context.segments.cache, context.cache_bytes)
         gatherer = Gatherer(context.catalog, context.sources, context.resources, blocks)
-        functions = context.functions
-        process = Process(functions.process_function) if functions.process_function else None
+        options = context.options
+        process = Process(options.process_function) if options.process_function else None
         self._tools = Tools(context.catalog, gatherer, process)
-        self._initialise = cache(partial(initialise, functions.worker_init_function, number))
-        if context.catalog.seeded or not functions.initialise_late:
+        self._initialise = cache(partial(initialise, options.worker_init_function, number))
+        if context.catalog.seeded or not options.uses_ray:
             self._initialise()
 
     def __call__(self, task: Task) -> None:

@@ -13,7 +13,7 @@ from dataprovider.workers.context import Context
 def run(context: Context, number: int, batches: Callable[[], Iterable[object]], lifeline: socket.socket) -> None:
     what = "A writer"
     try:
-        writer = context.functions.writers[number]
+        writer = context.options.writers[number]
         what = f"The writer of {writer.path}"
         writer.check(stamp.path for part in context.catalog.fixed.parts for stamp in part.stamps)
         writer.write(batches())

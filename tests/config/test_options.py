@@ -1,3 +1,4 @@
+import inspect
 import re
 
 import h5py
@@ -5,8 +6,9 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
+from dataprovider.options import OPTIONS, Options
 from dataprovider.sizes import parse_size
-from tests.support import numbered, write
+from tests.support import ROOT, numbered, write
 
 
 @pytest.mark.parametrize(
@@ -94,3 +96,18 @@ def test_assigning_to_an_option_raises():
         with pytest.raises(dp.ConfigError, match=f"{name} cannot be changed"):
             setattr(provider, name, value)
     provider.batch_size, provider.world_size, provider.note = 3, 2, "a subclass may keep what it likes"
+
+
+def test_the_signature_and_the_reference_agree_with_the_record():
+    parameters = inspect.signature(dp.DataProvider).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+    assert defaults.keys() == OPTIONS.keys()
+    assert Options.checked(defaults | {"batch_size": 7}) == Options(batch_size=7)
+    first_cells = re.findall(r"^\| (.*?) \|", (ROOT / "docs/reference.md").read_text(), re.M)
+    assert OPTIONS.keys() <= set(re.findall(r"`(\w+)`", " ".join(first_cells)))
+
+
+def test_the_coordinator_gets_no_code_of_the_user(tmp_path):
+    functions = {name: print for name in OPTIONS if name.endswith("_function")}
+    options = Options.checked(functions | dict(batch_size=2, writers=dp.H5Writer(tmp_path / "a.h5")))
+    assert options.without_code() == Options(batch_size=2)

@@ -18,9 +18,9 @@ import pytest
 import dataprovider as dp
 from dataprovider import machine
 from dataprovider.comm.queue import QueueDriver
-from dataprovider.config.options import Options
 from dataprovider.coordinator import sizing
 from dataprovider.coordinator.config import CoordinatorConfig
+from dataprovider.options import Options
 from tests.support import catalog_of, frozen, gone, numbered, output_of, python, row_numbers, workers_of
 
 GZIP = dict(compression="gzip", chunks=(64, 4))
@@ -309,7 +309,7 @@ def test_a_cgroups_limits_are_found(tmp_path, monkeypatch):
     with pytest.raises(
         dp.ConfigError, match=r"cache of 9.8 MiB do not fit in the 8.0 MiB.*cache_size or shuffle_window"
     ):
-        sizing.size(CoordinatorConfig(options=Options(batch_size=10), shard=None, processed=False), catalog)
+        sizing.size(CoordinatorConfig(options=Options(batch_size=10), processed=False), catalog)
 
 
 def footprint(process):
