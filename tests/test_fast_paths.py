@@ -1,9 +1,11 @@
 """Paths that change no byte and only save time. Each is held in place by counting its work."""
 
+import ast
+import functools
 import itertools
+import os
 import sys
 import threading
-from collections import defaultdict
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -15,22 +17,43 @@ import dataprovider as dp
 from dataprovider.comm.messages import Done, Read, Seek
 from dataprovider.files import maps
 from dataprovider.plan.stream import Stream
+from dataprovider.reading import read_ahead
 from dataprovider.scheduler.cache_policy import CachePolicy
 from dataprovider.scheduler.scheduler import Scheduler, Send, Settle
 from dataprovider.scheduler.sizing import CacheSizes, Sizing
-from tests.support import joined, numbered, row_numbers, write
+from tests.support import ROOT, joined, numbered, row_numbers, write
 
 GZIP = dict(compression="gzip", compression_opts=1)
+
+
+@functools.cache
+def function_names():
+    names = set()
+    for path in (ROOT / "dataprovider").rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.FunctionDef):
+                names.add(node.name)
+            elif isinstance(node, ast.ClassDef):
+                methods = [member for member in node.body if isinstance(member, ast.FunctionDef)]
+                names.update(f"{node.name}.{method.name}" for method in methods)
+    return names
+
+
+class Calls(dict):
+    def __missing__(self, name):
+        # Otherwise a test that a function is never called would pass for good once it is renamed.
+        assert name in function_names(), f"The package has no function {name}."
+        return []
 
 
 @contextmanager
 def calls_in_this_thread():
     """Yield the arguments of every call of the package's functions, by qualified name."""
-    calls = defaultdict(list)
+    calls = Calls()
 
     def note(frame, event, _):
         if event == "call" and frame.f_globals.get("__name__", "").startswith("dataprovider."):
-            calls[frame.f_code.co_qualname].append(dict(frame.f_locals))
+            calls.setdefault(frame.f_code.co_qualname, []).append(dict(frame.f_locals))
 
     sys.setprofile(note)
     try:
@@ -86,6 +109,50 @@ def test_the_disk_is_asked_for_rows_before_they_are_gathered(tmp_path, monkeypat
         assert all_are_asked.wait(60)
 
 
+class Announcing(dp.Source):
+    """It writes a line to a pipe for each range of rows that it is asked to prefetch."""
+
+    def __init__(self, pipe):
+        super().__init__()
+        self.pipe = pipe
+
+    def scan(self, item):
+        return [dp.Part("rows", 1000, {"x": dp.FieldInfo("i8")})]
+
+    def read(self, part, rows, fields):
+        return {"x": rows}
+
+    def prefetch(self, part, rows, fields):
+        self.pipe.write_text(f"{rows.start} {rows.stop}\n")
+
+
+def test_a_filler_asks_the_source_for_rows_before_they_are_read(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDWR)) as lines:
+        with dp.DataProvider(Announcing(pipe), batch_size=10, n_readers=1) as provider:
+            next(iter(provider))
+            assert lines.readline() == "0 1000\n"
+
+
+def test_rows_that_stay_in_memory_are_asked_for_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(read_ahead, "_STAYS_SECONDS", 1e9)
+    asked = []
+    fetch = read_ahead.ReadAhead.fetch
+
+    def fetch_and_note(self, starts, stops):
+        with monkeypatch.context() as patch:
+            patch.setattr(self, "_queue", SimpleNamespace(put=asked.append))
+            fetch(self, starts, stops)
+
+    # The thread stays out of it, so that all requests are there to be counted when the epoch ends.
+    monkeypatch.setattr(read_ahead.ReadAhead, "_work", lambda self: None)
+    monkeypatch.setattr(read_ahead.ReadAhead, "fetch", fetch_and_note)
+    source = dp.H5Source(numbered(tmp_path / "a.h5", 4000), "x")
+    with dp.DataProvider(source, batch_size=500, read_multiplier=1, n_readers=0) as provider:
+        assert len([*provider, *provider]) == 16
+    assert sum((stops - starts).sum() for starts, stops in asked) == 4000
+
+
 def test_an_idle_reader_decodes_the_next_shuffle_window(tmp_path):
     path = numbered(tmp_path / "a.h5", 1 << 17, chunks=(64, 4), **GZIP)
     window_rows = 1 << 13
@@ -135,6 +202,7 @@ def test_whole_rows_of_each_field_come_with_a_single_take(tmp_path, storage):
     batches, calls, statistics = an_epoch(dp.H5Source(path, ["x", "y", "z"]), shuffle_window="all")
     assert sorted(row_numbers(batches)) == list(range(20_000))
     assert len(calls["RowRuns.take"]) == 3 * statistics.buckets_filled and not calls["copy_rows"]
+    assert not calls["fetch_windows"]
 
 
 def test_blocks_anywhere_in_the_cache_still_allow_a_single_take(tmp_path):
@@ -183,3 +251,121 @@ def test_rows_with_a_chunk_each_are_decoded_straight_into_the_batch(tmp_path):
     batches, calls, statistics = an_epoch(dp.H5Source(path, "x"), batch_size=20, shuffle_window="1MiB")
     assert sorted(row_numbers(batches)) == list(range(200)) and statistics.rows_decoded == 200
     assert not (calls["copy_rows"] or calls["RowRuns.take"] or calls["scatter"] or calls["Chunks._decode"])
+
+
+def test_rows_that_lie_in_one_run_need_no_search(tmp_path):
+    _, calls, _ = an_epoch(dp.H5Source(numbered(tmp_path / "a.h5", 2000), "x"))
+    assert {call["runs"] is None for call in calls["RowRuns.take"]} == {True}
+
+
+def test_cached_fields_share_one_search_for_their_blocks(tmp_path):
+    def searches(n_fields):
+        columns = {f"c{number}": np.arange(40_000) for number in range(n_fields)}
+        path = write(tmp_path / f"{n_fields}.h5", GZIP | dict(chunks=(1000,)), **columns)
+        options = dict(shuffle_window=n_fields * 8 * 10_000, read_multiplier=4)
+        _, calls, _ = an_epoch(dp.H5Source(path, list(columns)), **options)
+        return len(calls["Locator.__call__"])
+
+    assert searches(8) == searches(2) > 0
+
+
+def test_fields_of_one_dataset_share_one_copy_of_its_rows(tmp_path):
+    fields = {f"c{number}": dp.Field("x", columns=number) for number in range(4)}
+    _, calls, _ = an_epoch(dp.H5Source(numbered(tmp_path / "a.h5", 2000), fields))
+    assert sum(len(call["rows"]) for call in calls["RowRuns.take"]) == 2000
+
+
+def test_rows_are_cached_in_the_type_that_they_are_delivered_in(tmp_path):
+    path = numbered(tmp_path / "a.h5", 2000, chunks=(500, 4), **GZIP)
+    batches, calls, statistics = an_epoch(dp.H5Source(path, dp.Field("x", dtype="i4")))
+    assert statistics.cache_bytes == joined(batches, "x").nbytes and not calls["fetch_windows"]
+
+
+def test_the_batches_of_a_bucket_are_gathered_at_once_and_in_place(tmp_path):
+    _, calls, _ = an_epoch(dp.H5Source(numbered(tmp_path / "a.h5", 4000), "x"), read_multiplier=4)
+    assert len(calls["Gatherer.gather"]) == 2 and not calls["in_private_memory"]
+
+
+class TellingReadSizes(dp.Source):
+    """Each row is the number of rows that were read with it."""
+
+    cacheable = False
+
+    def scan(self, item):
+        return [dp.Part("rows", 1000, {"x": dp.FieldInfo("i8")})]
+
+    def read(self, part, rows, fields):
+        return {"x": np.full(len(rows), len(rows))}
+
+
+def test_the_batches_of_a_bucket_are_read_at_once_for_a_process_function():
+    options = dict(batch_size=50, read_multiplier=4, n_readers=1, process_function=lambda batch: batch)
+    with dp.DataProvider(TellingReadSizes(), **options) as provider:
+        assert joined(list(provider), "x").max() == 200
+
+
+def test_a_large_read_of_data_that_all_fits_does_not_look_up_its_blocks(tmp_path):
+    path = numbered(tmp_path / "a.h5", 4000, chunks=(500, 4), **GZIP)
+    _, calls, statistics = an_epoch(dp.H5Source(path, "x"))
+    assert statistics.cache_bytes and not calls["_distinct"]
+
+
+def test_blocks_that_stay_where_they_are_are_located_once(tmp_path):
+    path = numbered(tmp_path / "a.h5", 4000, chunks=(500, 4), **GZIP)
+    _, calls, statistics = an_epoch(dp.H5Source(path, "x"), read_multiplier=1)
+    assert statistics.buckets_filled == 8 and len(calls["CachedBundle.__init__"]) == 1
+
+
+def test_fresh_pages_of_the_cache_are_fetched_in_bulk_and_once(tmp_path):
+    path = numbered(tmp_path / "a.h5", 40_000, chunks=(500, 4), **GZIP)
+    _, calls, statistics = an_epoch(dp.H5Source(path, "x"), shuffle_window="128KiB")
+    fetched = sum(call["size"] for call in calls["BlockCache.prefault"])
+    assert statistics.cache_bytes / 2 <= fetched <= statistics.cache_bytes
+
+
+def test_only_the_files_of_a_read_are_mapped_if_there_are_many(tmp_path):
+    for number in range(40):
+        numbered(tmp_path / f"{number}.h5", 2, width=512)
+    _, calls, _ = an_epoch(dp.H5Source(tmp_path, "x"), batch_size=4, max_batches=1, shuffle=False)
+    assert len(calls["FileMaps.bytes_of"]) == 2
+
+
+@pytest.mark.parametrize("shuffle_window", ["all", "256KiB"])
+def test_a_window_takes_a_piece_for_each_block_and_not_for_each_row(tmp_path, shuffle_window):
+    series = np.arange(100_000)
+    path = write(tmp_path / "a.h5", GZIP | dict(chunks=(100,)), x=series)
+    source = dp.H5Source(path, dp.Field("x", window=256), stride=100)
+    batches, calls, _ = an_epoch(source, shuffle_window=shuffle_window)
+    windows = joined(batches, "x")
+    assert np.array_equal(windows, windows[:, :1] + np.arange(256))
+    pieces = [call["addresses"] for call in calls["copy_rows"] + calls["copy_pieces"]]
+    most_pieces = 1.1 if shuffle_window == "all" else 4
+    assert len(windows) <= sum(map(len, pieces)) <= most_pieces * len(windows)
+
+
+@pytest.mark.parametrize("storage", [{}, GZIP | dict(chunks=(8, 8))], ids=["mapped", "cached"])
+def test_a_patch_within_one_block_needs_no_address_for_each_value(tmp_path, storage):
+    path = write(tmp_path / "a.h5", storage, x=np.zeros((40, 40), "f4"))
+    batches, calls, _ = an_epoch(dp.H5Source(path, dp.Field("x", sample_axis=(0, 1), window=(8, 8))))
+    assert len(joined(batches, "x")) == 33 * 33
+    assert not (calls["_cell_by_cell"] or calls["_Delivery.put_piece"])
+
+
+def test_a_large_patch_across_an_edge_is_put_together_from_boxes(tmp_path):
+    path = write(tmp_path / "a.h5", x=np.zeros((128, 128), "u1"))
+    field = dp.Field("x", sample_axis=(0, 1), window=(64, 64), offset=(-8, -8), pad="edge")
+    _, calls, _ = an_epoch(dp.H5Source(path, field, stride=(64, 64)))
+    assert calls["_pieces"] and not calls["_cell_by_cell"]
+
+
+@pytest.mark.parametrize("ragged", ["pad", "concat", "text"])
+def test_rows_that_vary_reach_their_batch_without_an_object_for_each(tmp_path, ragged):
+    if ragged == "text":
+        rows = np.array(["é" * (row % 5) for row in range(2000)], h5py.string_dtype())
+        field = dp.Field("x")
+    else:
+        rows = np.array([np.arange(row % 5) for row in range(2000)], h5py.vlen_dtype("i8"))
+        field = dp.Field("x", ragged=ragged)
+    _, calls, _ = an_epoch(dp.H5Source(write(tmp_path / "a.h5", x=rows), field))
+    assert calls["VaryingRows.in_blocks"]
+    assert not (calls["VaryingRows.as_list"] or calls["_copy_one_by_one"] or calls["views_of"])
