@@ -75,6 +75,8 @@ def test_pandas_frames(tmp_path, options):
     rng = np.random.default_rng(0)
     table = {"a b": rng.random(30), "n": np.arange(30), "é": rng.random(30), "ok": rng.random(30) < 0.5}
     frame = pd.DataFrame(table | {"when": pd.date_range("2020", periods=30)})
+    if "complib" in options:
+        del frame["when"]  # pandas 2 fails to write compressed times with PyTables 3.12.
     for number, order in enumerate([list(frame), list(frame)[::-1]]):
         frame[order].to_hdf(tmp_path / f"{number}.h5", key="df", **options)
     fields = {name: dp.Field("df", columns=name) for name in frame} | {"x": dp.Field("df", columns=["é", "n", "a b"])}

@@ -11,7 +11,7 @@ import dataprovider as dp
 from dataprovider.sources.hdf5.scanning import pickles
 from tests.support import everything, joined
 
-pd, _ = map(pytest.importorskip, ["pandas", "tables"])
+pd, tables = map(pytest.importorskip, ["pandas", "tables"])
 both_formats = pytest.mark.parametrize("form", ["fixed", "table"])
 
 
@@ -37,6 +37,9 @@ EVENTS = pd.DataFrame(
 @pytest.mark.filterwarnings("ignore::pandas.errors.PerformanceWarning")
 def test_an_empty_frame_is_passed_over(tmp_path, empty, options):
     read = saved(tmp_path / "1.h5", EVENTS, "fixed")
+    if options:
+        # pandas 2 fails to write compressed times with PyTables 3.12.
+        empty = empty.drop(columns="t", errors="ignore")
     assert not len(saved(tmp_path / "0.h5", empty, "fixed", **options))
     fields = {name: dp.Field("df", columns=name) for name in EVENTS} | {"x": dp.Field("df", columns=["e", "n"])}
     batch = everything(dp.H5Source(tmp_path, fields, label=dp.Field("df", columns="n")))
@@ -228,3 +231,24 @@ def test_the_config_for_levels_and_series(tmp_path, suggested, form):
 def test_the_config_takes_no_categories_for_samples(tmp_path, suggested):
     saved(tmp_path / "a.h5", pd.DataFrame({"x": [1.0, 2], "c": pd.Categorical(["a", "b"])}))
     assert suggested(tmp_path / "a.h5")[1].df.tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_booleans_of_pytables_are_read_in_arrays_and_tables(tmp_path, web, is_remote):
+    """PyTables stores them as bit fields, and from version 3.12 on h5py cannot convert those."""
+    flags = np.random.default_rng(0).random((300, 3)) < 0.5
+    records = np.zeros(300, [("n", "i4"), ("ok", "?"), ("cuts", "?", (3,)), ("word", "S3")])
+    records["n"] = np.arange(300)
+    records["ok"] = flags[:, 1]
+    records["cuts"] = flags
+    with tables.open_file(tmp_path / "a.h5", "w") as file:
+        file.create_array("/", "plain", flags)
+        file.create_carray("/", "packed", obj=flags, chunkshape=(7, 2), filters=tables.Filters(1))
+        file.create_table("/", "events", obj=records)
+        file.create_array("/", "constant", np.True_)
+    fields = {name: dp.Field("events", columns=name) for name in ("n", "ok", "cuts")}
+    fields |= {"plain": "plain", "packed": "packed", "constant": dp.Field("constant", sample_axis=None)}
+    batch = everything(dp.H5Source(f"{web.url}/a.h5" if is_remote else tmp_path / "a.h5", fields), shuffle=True)
+    for name in ("plain", "packed", "cuts"):
+        assert np.array_equal(batch[name], flags[batch.n])
+    assert np.array_equal(batch.ok, flags[batch.n, 1]) and batch.constant.all()
