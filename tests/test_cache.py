@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from tests.support import joined, write
+from tests.support import catalog_of, joined, write
 
 ROWS = 1 << 16
 GZIP = dict(compression="gzip", compression_opts=1)
@@ -275,6 +275,21 @@ def test_patches_come_from_blocks_that_share_no_value(tmp_path, window, shuffle_
             assert np.array_equal(y, volume[:, 1][np.ix_((t + 9).clip(0, 119), (h - 5).clip(0), (w + 3).clip(0, 95))])
         cache_bytes = provider.statistics().cache_bytes
     assert cache_bytes == volume.nbytes if shuffle_window > volume.nbytes else 0 < cache_bytes < volume.nbytes
+
+
+def test_a_shuffle_window_below_the_chunks_takes_those_of_three_tiles(tmp_path):
+    volume = np.arange(64 * 256 * 256, dtype="i4").reshape(64, 256, 256)
+    path = write(tmp_path / "a.h5", GZIP | dict(chunks=(16, 16, 16)), x=volume)
+    source = dp.H5Source(path, dp.Field("x", sample_axis=(0, 1, 2), window=(9, 9, 9)), stride=(8, 8, 8))
+    options = dict(shuffle_window=16 << 10, n_readers=0, batch_size=64, read_multiplier=1)
+    batches, _, statistics = read(source, **options)
+    _, *starts = joined(batches, "file_index").T
+    assert np.array_equal(joined(batches, "x")[:, 8, 8, 8], volume[8:, 8:, 8:][tuple(starts)])
+
+    tile = np.array(catalog_of(source).fixed.parts[0].grid.tile)
+    chunks_of_a_tile = np.ceil(((tile - 1) * 8 + 9) / 16).prod()
+    assert 2 * (16 << 10) < statistics.cache_bytes <= 3 * chunks_of_a_tile * 16**3 * 4 < volume.nbytes
+    assert statistics.rows_decoded < 3 * len(starts[0])
 
 
 @pytest.mark.parametrize("concatenate", [False, True])
