@@ -220,6 +220,8 @@ def test_what_workers_print_stays_text_in_the_log():
 def test_too_many_changes_of_size_are_refused_by_name():
     source = dp.ArraySource({"n": range(20_000)})
     one, other = (dp.DataProvider(source, batch_size=size, n_readers=0) for size in (3, 4))
-    state = one.state_dict() | {"batch": 1, "detour": [0, [[1, 3, 1]] * 1000, [], 0]}
+    state = one.state_dict()
+    details = json.loads(state["detour"]) | {"changes": [0, [[1, 3, 1]] * 1000, [], 0]}
+    state |= {"batch": 1, "detour": json.dumps(details)}
     with pytest.raises(dp.ConfigError, match="changed 1,001 times"):
         other.load_state_dict(state)
