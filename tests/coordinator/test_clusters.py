@@ -1,6 +1,7 @@
 """What batch systems and containers do to a job, none of which may end it or leave anything behind."""
 
 import contextlib
+import json
 import os
 import resource
 import shutil
