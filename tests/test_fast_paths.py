@@ -148,9 +148,12 @@ def test_rows_that_stay_in_memory_are_asked_for_once(tmp_path, monkeypatch):
     monkeypatch.setattr(read_ahead.ReadAhead, "_work", lambda self: None)
     monkeypatch.setattr(read_ahead.ReadAhead, "fetch", fetch_and_note)
     source = dp.H5Source(numbered(tmp_path / "a.h5", 4000), "x")
-    with dp.DataProvider(source, batch_size=500, read_multiplier=1, n_readers=0) as provider:
+    options = dict(batch_size=500, read_multiplier=1, n_readers=0, shuffle_window=32_000)
+    with dp.DataProvider(source, **options) as provider:
         assert len([*provider, *provider]) == 16
-    assert sum((stops - starts).sum() for starts, stops in asked) == 4000
+    # The thread drops a range that one request has twice, as at the border of two shuffle windows.
+    ranges = [pair for starts, stops in asked for pair in set(zip(starts, stops, strict=True))]
+    assert sum(stop - start for start, stop in ranges) == 4000
 
 
 def test_an_idle_reader_decodes_the_next_shuffle_window(tmp_path):
@@ -334,8 +337,8 @@ def test_only_the_files_of_a_read_are_mapped_if_there_are_many(tmp_path):
 def test_a_window_takes_a_piece_for_each_block_and_not_for_each_row(tmp_path, shuffle_window):
     series = np.arange(100_000)
     path = write(tmp_path / "a.h5", GZIP | dict(chunks=(100,)), x=series)
-    source = dp.H5Source(path, dp.Field("x", window=256), stride=100)
-    batches, calls, _ = an_epoch(source, shuffle_window=shuffle_window)
+    source = dp.H5Source(path, dp.Field("x", window=256))
+    batches, calls, _ = an_epoch(source, shuffle_window=shuffle_window, max_batches=2)
     windows = joined(batches, "x")
     assert np.array_equal(windows, windows[:, :1] + np.arange(256))
     pieces = [call["addresses"] for call in calls["copy_rows"] + calls["copy_pieces"]]

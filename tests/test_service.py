@@ -15,7 +15,7 @@ from dataprovider import service
 from dataprovider.comm import control, runtime
 from dataprovider.comm.messages import Advance
 from dataprovider.generator import connection
-from tests.support import cli, frozen, gone, numbered, output_of, python, row_numbers, workers_of
+from tests.support import ROOT, cli, frozen, gone, numbered, output_of, python, row_numbers, workers_of
 
 STEPS = """
 import os, pathlib
@@ -119,7 +119,7 @@ def test_a_killed_service_does_not_block_the_next(config):
 @pytest.mark.slow
 def test_a_service_started_on_demand_ends_after_its_last_consumer(config, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("from dataprovider.coordinator import server\nserver.LINGER_SECONDS = 2")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}")
     with dp.connect("jets", start=config()) as handle:
         everyone = workers_of(handle)
         assert not gone(everyone, timeout=2.5)
