@@ -11,12 +11,13 @@ from dataprovider.samples.part import FieldInfo, Part
 from dataprovider.service import connect
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.dataset import DatasetSource
-from dataprovider.sources.hdf5.source import H5Source
-from dataprovider.sources.hdf5.writing.writer import H5Writer
+from dataprovider.sources.format_source import FormatSource
+from dataprovider.sources.hdf5 import H5Source
 from dataprovider.sources.source import Source
 from dataprovider.sources.store.store import SampleStore
 from dataprovider.sources.text.source import TextSource
 from dataprovider.version import __version__
+from dataprovider.writing.writer import H5Writer
 
 __all__ = [
     "ArraySource",
@@ -30,6 +31,7 @@ __all__ = [
     "DatasetSource",
     "Field",
     "FieldInfo",
+    "FormatSource",
     "GeneratorHandle",
     "H5Source",
     "H5Writer",

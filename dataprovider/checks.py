@@ -19,7 +19,7 @@ from dataprovider.errors import ConfigError, shown
 from dataprovider.files import paths
 from dataprovider.samples.class_names import ClassName, tidied
 from dataprovider.sizes import parse_size
-from dataprovider.sources.hdf5.writing.writer import H5Writer
+from dataprovider.writing.writer import H5Writer
 
 Check = Callable[[str, Any], Any]
 Function = Callable[..., Any]

@@ -19,8 +19,8 @@ from dataprovider.errors import ConfigError, nearest
 from dataprovider.files.remote.disk_cache import DiskCache
 from dataprovider.plan.layout import ShuffleWindow
 from dataprovider.samples.class_names import ClassName
-from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.source import Source
+from dataprovider.writing.writer import H5Writer
 
 Shard = tuple[int, int]
 """A rank, and the world size."""

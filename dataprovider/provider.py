@@ -26,9 +26,9 @@ from dataprovider.generator.launch import Coordinator, sending
 from dataprovider.generator.local_feed import LocalProvider
 from dataprovider.generator.position import Position
 from dataprovider.options import OPTIONS, Options
-from dataprovider.sources.hdf5.writing.writer import H5Writer
 from dataprovider.sources.source import Source
 from dataprovider.text import warn
+from dataprovider.writing.writer import H5Writer
 
 Auto = Literal["auto"]
 Function = Callable[..., Any]

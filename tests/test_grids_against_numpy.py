@@ -11,7 +11,7 @@ from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
 
 import dataprovider as dp
-from dataprovider.sources.hdf5.scanning import tiles
+from dataprovider.samples.planning import tiles
 from tests.support import frozen, joined, write
 from tests.test_against_numpy import DRAWS, LAYOUTS, one_in, pick, random_values
 
@@ -186,7 +186,7 @@ def patches(path, **options):
 
 
 def test_patches_beyond_the_shuffle_window_decode_at_most_three_volumes(volume, monkeypatch):
-    from dataprovider.sources.hdf5.reading import filters
+    from dataprovider.formats.hdf5 import filters
 
     (path, values), decoded, decode = volume, [], filters.decode
     monkeypatch.setattr(filters, "decode", lambda *given: decoded.append(len(given[-1])) or decode(*given))

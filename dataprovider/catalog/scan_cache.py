@@ -22,7 +22,7 @@ from dataprovider.samples.part import Part
 from dataprovider.sources.source import Source
 from dataprovider.version import __version__
 
-_FORMAT = 5
+_FORMAT = 6
 _WORTH_SECONDS = 0.25  # a quicker scan leaves nothing behind
 _WORTH_PARTS = 100
 _MAX_FILES = 64

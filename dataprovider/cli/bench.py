@@ -15,7 +15,7 @@ from dataprovider.cli.output import table
 from dataprovider.files.remote import collector
 from dataprovider.provider import DataProvider
 from dataprovider.sizes import format_size
-from dataprovider.sources.hdf5.source import H5Source
+from dataprovider.sources.hdf5 import H5Source
 
 _SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few milliseconds
 
@@ -34,7 +34,7 @@ _SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few 
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, seconds: float, as_json: bool) -> None:
     """Measure the speed and memory of HDF5 files, or of a TOML config, beside plain h5py."""
-    from dataprovider.sources.hdf5.tools import baseline
+    from dataprovider.inspection import baseline
 
     provider = provider_for(file_or_config, fields, batch_size)
     with _peak_memory() as peak:

@@ -8,8 +8,8 @@ import click
 import numpy as np
 
 from dataprovider.provider import DataProvider
-from dataprovider.sources.hdf5.source import H5Source
-from dataprovider.sources.hdf5.writing.writer import H5Writer
+from dataprovider.sources.hdf5 import H5Source
+from dataprovider.writing.writer import H5Writer
 
 _ROWS = {"electron": 300_000, "muon": 60_000, "pion": 15_000}
 _FEATURES = 16

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from dataprovider.provider import DataProvider
-from dataprovider.sources.hdf5.source import H5Source
+from dataprovider.sources.hdf5 import H5Source
 from dataprovider.text import printable
 
 
@@ -18,7 +18,7 @@ def provider_for(
 
     It gets every row also under a launcher, unless a config asks for a shard.
     """
-    from dataprovider.sources.hdf5.tools import inspection, suggestion
+    from dataprovider.inspection import inspection, suggestion
 
     if Path(file_or_config).suffix.lower() == ".toml":
         if fields:

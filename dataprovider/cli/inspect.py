@@ -16,19 +16,19 @@ _HEADINGS = ["dataset", "shape", "type", "chunks", "filters", "read path"]
 @click.option("--config", is_flag=True, help="Print a TOML config for these files instead.")
 def inspect(files: Sequence[str], config: bool) -> None:
     """Show each dataset of HDF5 files, and how it would be read."""
-    from dataprovider.sources.hdf5.tools import conventions, inspection, outline, suggestion
+    from dataprovider.inspection import conventions, inspection, outline, suggestion
 
     paths = inspection.expand(files)
     if config:
         click.echo(suggestion.suggest(paths).as_toml().encode(), nl=False)  # TOML is UTF-8, whatever the terminal is
         return
-    (files_open, paths), errors = inspection.open_files_for(paths), []
+    (format, paths), errors = inspection.open_files_for(paths), []
     for path in paths:
         try:
-            with files_open.confirmed():
-                tree = outline.tree_of(files_open, path)
-                entries = inspection.entries(files_open, path, tree)
-                convention = conventions.format_of(files_open, path, tree)
+            with format.checked():
+                tree = outline.tree_of(format, path)
+                entries = inspection.entries(format, path, tree)
+                convention = conventions.format_of(format, path, tree)
         except DataProviderError as error:
             errors.append(error)
             continue

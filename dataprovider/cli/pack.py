@@ -7,8 +7,8 @@ import click
 
 from dataprovider.provider import DataProvider
 from dataprovider.sizes import format_size
-from dataprovider.sources.hdf5.writing.writer import COMPRESSIONS, H5Writer
 from dataprovider.text import printable
+from dataprovider.writing.writer import COMPRESSIONS, H5Writer
 
 
 @click.command()

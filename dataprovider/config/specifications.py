@@ -8,7 +8,7 @@ from dataprovider import checks
 from dataprovider.errors import ConfigError, shown
 from dataprovider.samples.class_names import ClassName, tidied
 from dataprovider.sources.arrays import ArraySource, is_npy
-from dataprovider.sources.hdf5.source import H5Source
+from dataprovider.sources.hdf5 import H5Source
 from dataprovider.sources.source import Source
 from dataprovider.sources.text.source import TextSource, is_text
 

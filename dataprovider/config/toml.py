@@ -24,12 +24,12 @@ from dataprovider.samples.field import Field
 from dataprovider.samples.labels import ClassName
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.dataset import DatasetSource
-from dataprovider.sources.hdf5.source import H5Source
-from dataprovider.sources.hdf5.writing.writer import H5Writer
+from dataprovider.sources.hdf5 import H5Source
 from dataprovider.sources.source import Source
 from dataprovider.sources.store.store import SampleStore
 from dataprovider.sources.text.source import TextSource
 from dataprovider.text import encoding_of
+from dataprovider.writing.writer import H5Writer
 
 VERSION = 1
 

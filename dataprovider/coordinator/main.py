@@ -103,7 +103,7 @@ def _prepare_process() -> None:
     with suppress(ValueError, OSError):
         most = _MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MAX_DESCRIPTORS)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
-    for module in ("dataprovider.sources.hdf5.scanning.parts", "numpy.random"):
+    for module in ("dataprovider.formats.hdf5.format", "numpy.random"):
         importlib.import_module(module)  # once, for every child
     gc.freeze()
     gc.enable()

@@ -1,7 +1,7 @@
 """What one process keeps open for the sources of one provider."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from dataprovider.files.access import FileAccess
@@ -55,12 +55,12 @@ class Resources:
         access.learn(given_urls)
         return access
 
-    def pool(self, kind: Callable[[FileAccess], P], access: FileAccess) -> P:
-        """This process's one pool of a format's open files."""
-        if (kind, access) not in self._pools:
-            self._pools[kind, access] = kind(access)
-        found: P = self._pools[kind, access]
-        return found
+    def pool(self, key: Hashable, make: Callable[[], P]) -> P:
+        """Return this process's one pool of open files for a key, and make it on first use."""
+        if key not in self._pools:
+            self._pools[key] = make()
+        pool: P = self._pools[key]
+        return pool
 
     def close_files(self) -> None:
         """They are opened again when they are needed."""

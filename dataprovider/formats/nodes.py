@@ -7,7 +7,7 @@ things only when they are asked for subclasses them. Nodes never leave the proce
 import math
 import posixpath
 import zlib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -102,6 +102,14 @@ class Group(Node):
         """Return some of `names`. Override it if listing a large group takes long."""
         return self.names()[:count]
 
+    def all_names(self) -> Iterator[str]:
+        """Yield the names of everything below this group, at any depth, without following links."""
+        for name in self.names():
+            yield name
+            node = self.child(name)
+            if isinstance(node, Group):
+                yield from (f"{name}/{inner}" for inner in node.all_names())
+
     def child(self, name: str) -> Node | None:
         """Return what a name such as `"a/b"` leads to from here, or None if it leads nowhere."""
         first, _, rest = name.strip("/").partition("/")
@@ -114,10 +122,17 @@ class Group(Node):
             return node.child(rest)
         return None
 
+    def name_of(self, name: str) -> str:
+        """Return the name in the file of what is called `name` from here."""
+        if self.name == "/":
+            return name
+        return posixpath.join(self.name, name)
+
     def __contains__(self, name: str) -> bool:
         return self.child(name) is not None
 
     def __getitem__(self, name: str) -> Any:
+        """Like `child`, but raise `KeyError` for a name that leads nowhere."""
         node = self.child(name)
         if node is None:
             raise KeyError(name)

@@ -21,10 +21,11 @@ from dataprovider.samples.like_parts import Samples
 from dataprovider.samples.part import Part
 from dataprovider.samples.scratch import checked_read
 from dataprovider.samples.stored import Box, StoredArray, Term, View
+from dataprovider.samples.views import fill_views
 from dataprovider.sizes import MIB
 from dataprovider.sources.fields_as_arrays import FieldsAsArrays
 from dataprovider.sources.source import Source
-from dataprovider.sources.stored_source import StoredSource, fill_views
+from dataprovider.sources.stored_source import StoredSource
 
 _SLAB_BYTES = 8 * MIB  # of a long block that are decoded at a time, which bounds temporary arrays
 _STAGED_BYTES = 2 * MIB  # of rows that are decoded on demand

@@ -22,7 +22,7 @@ _DEFAULTS = {"sample_axis": UNSET, "offset": 0, "step": 1}
 
 @dataclass(frozen=True, init=False, repr=False)
 class Field:
-    """One field of an `H5Source`.
+    """One field of a source of arrays, such as an `H5Source`.
 
     Args:
         dataset: The name of a dataset, a sparse matrix, a categorical or a pandas frame. A list of names is stacked on

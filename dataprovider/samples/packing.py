@@ -13,26 +13,15 @@ from msgspec import Struct
 
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError
+from dataprovider.formats.netcdf import DEFAULT_FILL_VALUES, SCALING_ATTRIBUTES
 from dataprovider.samples.field import Field
 
-SCALING_ATTRIBUTES = ("scale_factor", "add_offset")
 _MISSING_ATTRIBUTES = ("_FillValue", "missing_value")
 _RANGE_ATTRIBUTES = ("valid_range", "valid_min", "valid_max")
 _NETCDF_ATTRIBUTES = ("_Netcdf4Coordinates", "_Netcdf4Dimid")
 ATTRIBUTES = (*SCALING_ATTRIBUTES, *_MISSING_ATTRIBUTES, *_RANGE_ATTRIBUTES, *_NETCDF_ATTRIBUTES, "_Unsigned")
 """All the attributes that this module looks at."""
 
-# What netCDF writes for a missing value of a variable that has no `_FillValue`. Bytes have no such number.
-DEFAULT_FILL_VALUES = {
-    "i2": -32767,
-    "u2": 65535,
-    "i4": -2147483647,
-    "u4": 4294967295,
-    "i8": -9223372036854775806,
-    "u8": 18446744073709551614,
-    "f4": 9.969209968386869e36,
-    "f8": 9.969209968386869e36,
-}
 _VALUES_AT_A_TIME = 1 << 15  # as doubles, so many stay in the CPU's cache
 _STORED_NUMBERS = "Field(unpack=False) gives the stored numbers."
 

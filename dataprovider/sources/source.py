@@ -154,7 +154,7 @@ class Source(ABC):
     def _read_as_declared(self, part: Part, rows: Rows, fields: Sequence[str]) -> Mapping[str, Any]:
         """Call `read`. If that is a user's, refuse any value that the field's type would change."""
         values = self.read(part, rows, fields)
-        if _is_ours(next(kind for kind in type(self).__mro__ if "read" in vars(kind))):
+        if is_ours(next(kind for kind in type(self).__mro__ if "read" in vars(kind))):
             return values
         return {name: _as_declared(values[name], part, name) for name in fields}
 
@@ -239,7 +239,7 @@ class Source(ABC):
         scope = self.storage_options.scope_of_all(self._given_paths())
         place = scope and f" at {scope}"
         author = next(kind for kind in type(self).__mro__ if "recipe" in vars(kind))
-        if _is_ours(type(self)) or not _is_ours(author):
+        if is_ours(type(self)) or not is_ours(author):
             return self.recipe() + place
         own = {name: value for name, value in sorted(vars(self).items()) if name not in _NOT_OF_THE_RECIPE}
         return f"{self.recipe()}{place}, {fingerprint_of((type(self), own))}"
@@ -264,7 +264,7 @@ class LiveSource(Source):
         return [self.snapshot(None, ())]
 
 
-def _is_ours(kind: type) -> bool:
+def is_ours(kind: type) -> bool:
     return kind.__module__.startswith("dataprovider.")
 
 

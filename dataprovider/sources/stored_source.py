@@ -1,7 +1,6 @@
 """The base of sources that say how their rows are stored, so that the readers can take the quickest way to them."""
 
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -9,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from dataprovider.array_types import Array, Rows
-from dataprovider.samples import values
 from dataprovider.samples.fetches import FetchPlan
 from dataprovider.samples.gather import gather
 from dataprovider.samples.like_parts import LikeParts, Samples
 from dataprovider.samples.outputs import Outputs
 from dataprovider.samples.part import Part
 from dataprovider.samples.scratch import Scratch
-from dataprovider.samples.stored import Box, FlatRows, StoredLayout, View, decode_layout
+from dataprovider.samples.stored import Box, FlatRows, StoredLayout, decode_layout
 from dataprovider.sources.source import Source
 
 _LAYOUTS = 1024  # that are kept decoded
@@ -94,26 +92,3 @@ class StoredSource(Source):
         out = Outputs(arrays, len(rows))
         gather(plan, samples, out, None, Scratch(plan, samples, lambda _: self))
         return out.varying
-
-
-def fill_views(
-    layout: StoredLayout, targets: Sequence[tuple[View, Array]], read: Callable[[Mapping[str, Array]], None]
-) -> None:
-    """Give each target its view of some stored rows, without any window. Each stored array is read once, by `read`."""
-    uses = Counter(term.array for view, _ in targets for term in view.terms)
-    stored: dict[str, Array] = {}
-    conversions = []
-    for view, target in targets:
-        for index, term in enumerate(view.terms):
-            array = layout.arrays[term.array]
-            dtype, shape = array.kept_row
-            columns = array.among_kept(term.columns)
-            if columns is None and not view.stacked and dtype == target.dtype and uses[term.array] == 1:
-                stored[term.array] = target
-                continue
-            if term.array not in stored:
-                stored[term.array] = np.empty(target.shape if array.rows == "by part" else (len(target), *shape), dtype)
-            conversions.append((stored[term.array], columns, target[..., index] if view.stacked else target))
-    read(stored)
-    for rows, columns, target in conversions:
-        values.select(rows, columns, target)

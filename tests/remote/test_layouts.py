@@ -13,7 +13,7 @@ import pytest
 from hypothesis import assume, given, note, settings
 
 import dataprovider as dp
-from dataprovider.sources.hdf5.scanning import storage
+from dataprovider.formats.hdf5 import storage
 from tests import test_against_numpy as drawn
 from tests.support import cli, draws, everything, frozen, joined, numbered, output_of, python, row_numbers, write
 from tests.web_server import WebServer

@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 
 import dataprovider as dp
-from dataprovider.sources.hdf5.reading import origins
+from dataprovider.samples.origins import read as origins
 from tests.support import everything, write
 
 GZIP = dict(compression="gzip")

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
+from dataprovider.samples.planning import lookalikes, parts
 from dataprovider.samples.regions import Region
 from dataprovider.samples.stored import Reach
-from dataprovider.sources.hdf5.scanning import lookalikes, parts
 from tests.support import everything, frozen, joined, write
 
 TEXT = h5py.string_dtype()

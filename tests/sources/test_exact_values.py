@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from dataprovider.sources.hdf5.scanning import parts
+from dataprovider.samples.planning import parts
 from tests.support import everything, write
 
 LARGE = 2**60 + 1

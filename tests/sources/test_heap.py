@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from dataprovider.sources.hdf5.reading import varying
+from dataprovider.formats.hdf5 import varying
 from tests.support import joined, write
 
 TEXT = h5py.string_dtype()
@@ -18,7 +18,7 @@ def without_h5py(monkeypatch):
     def refuse(*_):
         raise AssertionError("h5py was asked for values")
 
-    return lambda: monkeypatch.setattr(varying, "_read_objects", refuse)
+    return lambda: monkeypatch.setattr(varying.VaryingValues, "_read_through_h5py", refuse)
 
 
 def sentences(count, longest):

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import dataprovider as dp
-from dataprovider.sources.hdf5.scanning import lookalikes
-from dataprovider.sources.hdf5.scanning.parts import scan_part
+from dataprovider.samples.planning import lookalikes
+from dataprovider.samples.planning.examiner import Examiner
+from dataprovider.samples.planning.parts import scan_part
 from tests.support import draws, everything
 
 STORAGES = [{}, dict(chunks=(2, 3)), dict(chunks=(4, 3), compression="gzip"), dict(chunks=(4, 1), compression="lzf")]
@@ -40,9 +41,8 @@ def test_a_copy_equals_a_full_scan(tmp_path_factory, kinds, fields, user_block):
             x[: rows if written or number < 2 else 0] = rng.random(3)
     source = dp.H5Source(path, fields, groups="g*")
     (piece,) = source.divide(source.locate()[0])
-    options = dict(n_parts=piece.n_groups)
     assert source.scan(piece) == [
-        replace(scan_part(source._files, str(path), name, source._wanted, **options), group_address=address)
+        replace(scan_part(Examiner(source._context), str(path), name, source._wanted), group_address=address)
         for name, address in piece.groups
     ]
 

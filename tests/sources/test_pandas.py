@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from dataprovider.sources.hdf5.scanning import pickles
+from dataprovider.samples.conventions import pickles
 from tests.support import everything, joined
 
 pd, tables = map(pytest.importorskip, ["pandas", "tables"])

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dataprovider as dp
-from dataprovider.sources.hdf5.reading import boxes
-from dataprovider.sources.hdf5.stored import decode_origins
+from dataprovider.formats.hdf5 import boxes
+from dataprovider.formats.hdf5.stored import stored_of
+from dataprovider.samples.origins.origin import decode_origins
 from tests.support import catalog_of, draws
 
 TYPES = [
@@ -46,7 +47,9 @@ def read(path, field, rows=None):
     out = np.empty((len(rows), *part.fields["x"].shape), part.fields["x"].dtype)
     source.read_into(part, rows, {"x": out})
     (origin,) = decode_origins(part.key).values()
-    return origin.dataset.route, out
+    if origin.dataset.offset is not None:
+        return "map", out
+    return stored_of(origin.dataset.original or origin.dataset).route, out
 
 
 @given(st.data())

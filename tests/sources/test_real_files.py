@@ -11,7 +11,7 @@ import pytest
 
 import dataprovider as dp
 from dataprovider import machine
-from dataprovider.sources.hdf5.scanning import lookalikes, parts
+from dataprovider.samples.planning import lookalikes, parts
 from tests.support import catalog_of, joined, numbered, output_of, python, row_numbers, write
 
 

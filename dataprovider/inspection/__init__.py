@@ -1,0 +1,1 @@
+"""What the commands `inspect` and `bench` find out about a user's files."""

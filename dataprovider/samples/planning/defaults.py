@@ -1,0 +1,216 @@
+"""A field as found in a file that lacks some of it, or that has rows of it which were never written."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import and_
+
+import numpy as np
+from msgspec.structs import replace
+
+from dataprovider.array_types import Mask
+from dataprovider.errors import ConfigError, DataError
+from dataprovider.formats.info import Description
+from dataprovider.samples import values
+from dataprovider.samples.field import Field
+from dataprovider.samples.origins.origin import Hole
+from dataprovider.samples.part import FieldInfo
+from dataprovider.samples.planning.examiner import Examiner
+from dataprovider.samples.planning.fields import FoundField, StandIn, find_stored_field
+from dataprovider.samples.planning.row_types import columns_of
+from dataprovider.samples.planning.terms import FoundTerm
+from dataprovider.samples.regions import Region
+from dataprovider.samples.stand_ins import LackingError, Unwritten
+from dataprovider.samples.stored import View
+
+
+def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -> FoundField:
+    """Describe a field in one file or group, with its default in the place of what is not there."""
+    try:
+        return _with_default_in_holes(find_stored_field(examiner, field, path, group))
+    except LackingError as error:
+        lack = error
+    if field.default is None:
+        raise ConfigError(f"{lack} If only some files lack it, give Field(default=...).")
+
+    wanted = field.columns if lack.columns else field.dataset
+    if not isinstance(wanted, tuple):
+        return _absent(field, str(lack))
+    if lack.columns:
+        lacking = set(lack.columns)
+        places = [place for place, name in enumerate(wanted) if name not in lacking]
+    else:
+        places = [place for place, name in enumerate(field.datasets) if _exists(examiner, path, group, name)]
+    if not places:
+        return _absent(field, str(lack))
+    present = tuple(wanted[place] for place in places)
+    narrowed = field._with(columns=present) if lack.columns else field._with(dataset=present)
+    try:
+        real = find_stored_field(examiner, narrowed, path, group)
+    except LackingError as error:
+        raise ConfigError(str(error)) from None
+    if all(real.lengths) and not _has_on_last_axis(real, len(places)):
+        raise ConfigError(f"{lack} A default stands in only for a whole field, or for entries of its last axis.")
+    return _with_default_in_holes(real, tuple(places), len(wanted))
+
+
+def with_lengths_of_others(name: str, fields: dict[Field, FoundField]) -> dict[Field, FoundField]:
+    """Give each field that a part lacks altogether as many rows as the longest of the others."""
+    completed = dict(fields)
+    for field, found in fields.items():
+        if not (found.stand_in and found.is_absent and found.axes):
+            continue
+        lengths = []
+        for axis in range(len(found.axes)):
+            known = [other.lengths[axis] for other in fields.values() if not other.is_absent and len(other.axes) > axis]
+            if not known:
+                raise DataError(
+                    f"{name}: a default cannot stand in, since no other field tells how many rows there are. Add one "
+                    f"that does, or leave this file or group out. {found.stand_in.lack}"
+                )
+            lengths.append(max(known))
+        completed[field] = replace(found, lengths=tuple(lengths))
+    return completed
+
+
+def unwritten_rows(found: FoundField) -> Iterator[Unwritten]:
+    """Yield the rows of a field that were never written, and for which nothing stands in."""
+    if found.field.default is None:
+        for where, hole in _holes(found):
+            yield Unwritten(where, hole.rows, found.field.reaches)
+
+
+def _exists(examiner: Examiner, path: str, group: str | None, name: str) -> bool:
+    try:
+        examiner.find(path, posixpath.normpath(posixpath.join(group or "", name)))
+    except LackingError:
+        return False
+    return True
+
+
+def _has_on_last_axis(found: FoundField, n_entries: int) -> bool:
+    """Whether the field's last axis has exactly the datasets or the columns that were found."""
+    if found.row[-1:] != (n_entries,):
+        return False
+    picks_indices = any(
+        isinstance(term.field.columns, tuple) and isinstance(term.field.columns[0], int) for term in found.terms
+    )
+    return found.stacked or not picks_indices or len(found.row) == 1
+
+
+def _absent(field: Field, lack: str) -> FoundField:
+    """The type and the shape are guesses, until those of the other parts are known. So are the lengths."""
+    assert field.default is not None
+    dtype = values.delivered(field.default.dtype)
+    if field.dtype is not None and field.dtype.itemsize:
+        dtype = field.dtype
+    field.default.check(f"{field.dataset!r}", dtype, field.default.shape)
+    row = field.default.shape
+    for names in (field.columns, field.dataset):
+        if isinstance(names, tuple) and not field.default.shape:
+            row = (*row, len(names))
+
+    has_rows = field.attribute is None and field.sample_axis is not None
+    axes = tuple(range(len(field.reaches))) if has_rows else ()
+    window_axes = tuple(range(sum(reach.window is not None for reach in field.reaches)))
+    shape = View((), dtype, row, reaches=field.reaches, window_axes=window_axes).sample_shape
+    return FoundField(
+        field,
+        FieldInfo(field.default.widened(dtype), shape, field.ragged),
+        row=row,
+        axes=axes,
+        window_axes=window_axes,
+        name=field.datasets[0],
+        lengths=(1,) * len(axes),
+        stand_in=StandIn(None, Region.uniform(True, len(field.reaches)), lack=lack),
+    )
+
+
+def _with_default_in_holes(real: FoundField, places: tuple[int, ...] | None = None, width: int = 0) -> FoundField:
+    """`places` has those of the last axis, of so many, that `real` fills. None stands for all."""
+    default = real.field.default
+    if default is None or not all(real.lengths):
+        return real
+    row = real.row
+    shape = real.info.shape
+    if places is not None:
+        row = (*row[:-1], width)
+        shape = View((), real.info.dtype, row, reaches=real.field.reaches, window_axes=real.window_axes).sample_shape
+    where = real.terms[0].where if real.terms else repr(real.field.attribute or real.field.dataset)
+    may_get_wider = places is not None and real.field.dtype is None and real.info.dtype.kind in "biufc"
+    if not may_get_wider:  # or else it is checked once the other parts have told the type
+        default.check(where, real.info.dtype, row)
+    holes = [hole for _, hole in _holes(real)]
+    if places is None and not holes:
+        return real
+
+    has_holes_in_all = len(holes) == (len(real.terms) if real.stacked else 1)
+    rows = Region.uniform(False, len(real.field.reaches))
+    if has_holes_in_all:
+        rows = reduce(and_, [hole.rows for hole in holes])
+    if places is not None:
+        holes = [hole if hole.slot is None else replace(hole, slot=places[hole.slot]) for hole in holes]
+    return FoundField(
+        real.field,
+        replace(real.info, dtype=default.widened(real.info.dtype), shape=shape),
+        row=row,
+        axes=real.axes,
+        window_axes=real.window_axes,
+        name=real.name,
+        lengths=real.lengths,
+        row_shape=real.row_shape,
+        stand_in=StandIn(real, rows, places, tuple(holes)),
+    )
+
+
+def _holes(found: FoundField) -> Iterator[tuple[str, Hole]]:
+    """Yield the rows of each of a field's datasets that were never written, with that dataset for a message."""
+    if all(examined.written is None for examined in found.examined) or not all(found.lengths):
+        return
+    if found.bounds:
+        yield from _holes_of_cut_rows(found)
+    for slot, term in enumerate(found.terms):
+        if term.packing and term.examined.has_netcdf_fill:
+            continue
+        axes = found.axes_in(term)
+        rows = _unwritten(term.examined, axes, _picked_columns(term, axes))
+        if not rows.is_empty:
+            yield term.where, Hole(rows, slot if found.stacked else None)
+
+
+def _holes_of_cut_rows(found: FoundField) -> Iterator[tuple[str, Hole]]:
+    """A row that is cut from flat arrays counts as unwritten if any of its values is, or its length or boundary."""
+    assert found.bounds
+    numbers = found.bounds.numbers
+    starts, stops = numbers.T if numbers.ndim == 2 else (numbers[:-1], numbers[1:])
+    masks: dict[str, Mask] = {}
+    for inner in found.inner.values():
+        for where, hole in _holes(inner):
+            masks[where] = hole.rows.meets(starts, stops) | masks.get(where, False)
+    for examined in found.bounds.examined:
+        rows = np.arange(len(starts))
+        rows += examined.info.shape[0] - len(starts)  # of N + 1 boundaries, a row's own is its stop
+        where = f"{examined.info.path}: {examined.info.name!r}"
+        masks[where] = _unwritten(examined, (0,)).mask_of((rows,))
+    if damaged := [where for where, mask in masks.items() if mask.any()]:
+        yield damaged[0], Hole(Region.of_mask(np.logical_or.reduce(list(masks.values()))), None)
+
+
+def _picked_columns(term: FoundTerm, axes: tuple[int, ...]) -> Sequence[int] | None:
+    columns = columns_of(term.plain_field, term.dtype, term.stored.row_shape(*axes))
+    picked = columns if isinstance(columns, tuple) else (columns,)
+    return [column for column in picked if isinstance(column, int)] or None
+
+
+def _unwritten(examined: Description, axes: tuple[int, ...], columns: Sequence[int] | None = None) -> Region:
+    """Return the stored rows of which no value was ever written, or none in `columns`."""
+    boxes, stored = examined.written, examined.info
+    if boxes is None:
+        return Region.uniform(False, len(axes) or 1)
+    column_axis = min(set(range(len(stored.shape))) - set(axes), default=None)
+    if columns is not None and column_axis is not None:
+        n_columns_before = np.unique(columns).searchsorted(boxes[:, :, column_axis])
+        boxes = boxes[n_columns_before[:, 0] < n_columns_before[:, 1]]
+    if not axes or not len(boxes):
+        return Region.uniform(not len(boxes), len(axes) or 1)
+    return Region.outside_of(boxes[:, 0, axes], boxes[:, 1, axes], [stored.shape[axis] for axis in axes])

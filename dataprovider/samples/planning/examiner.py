@@ -1,0 +1,91 @@
+"""`Examiner`: finds and describes the datasets of one part, each once."""
+
+from dataprovider.errors import ConfigError, nearest
+from dataprovider.files.stamps import Stamp
+from dataprovider.formats.info import DatasetInfo, Description
+from dataprovider.formats.nodes import Dataset, Group, Node
+from dataprovider.samples.conventions import cf, placeholders
+from dataprovider.samples.origins.context import ReadContext
+from dataprovider.samples.stand_ins import LackingError
+from dataprovider.sizes import format_size
+
+_MAX_SUGGESTIONS = 2000
+_ENOUGH_SUGGESTIONS = 200  # from here on, no further group is looked into
+_GROUPS_LOOKED_INTO = 32  # below each group
+
+
+class Examiner:
+    """The planner's way to the files, while it scans one part."""
+
+    def __init__(self, context: ReadContext) -> None:
+        self.context = context
+        self.format = context.format
+        self._roots: dict[str, Group] = {}
+        self._descriptions: dict[tuple[str, str], Description] = {}
+        self._misread_sources: dict[tuple[str, str], str | None] = {}
+
+    def stamp_of(self, path: str) -> Stamp:
+        return self.format.stamp_of(path)
+
+    def root(self, path: str) -> Group:
+        if path not in self._roots:
+            self._roots[path] = self.format.open(path)
+        return self._roots[path]
+
+    def find(self, path: str, name: str) -> Node:
+        """Return what a user calls `name`. A broken link is damage, and so raises no `LackingError`."""
+        root = self.root(path)
+        try:
+            node = root.find(name)
+        except ConfigError as error:
+            raise LackingError(str(error)) from None
+        if node is None:
+            raise LackingError(f"{path} has no dataset {name!r}. {nearest(name, names_near(root, name))}")
+        return node
+
+    def describe(self, dataset: Dataset) -> Description:
+        key = (dataset.path, dataset.name)
+        if key not in self._descriptions:
+            self._descriptions[key] = _describe(dataset)
+        return self._descriptions[key]
+
+    def misread_source(self, dataset: Dataset) -> str | None:
+        """Return `cf.misread_source`, which opens every source of a virtual dataset."""
+        key = (dataset.path, dataset.name)
+        if key not in self._misread_sources:
+            self._misread_sources[key] = cf.misread_source(dataset)
+        return self._misread_sources[key]
+
+
+def _describe(dataset: Dataset) -> Description:
+    description = dataset.describe()
+    empty = placeholders.empty_array_of(dataset)
+    if empty is None:
+        return description
+    info = DatasetInfo(dataset.path, dataset.name, empty.dtype, empty.shape, description.info.file)
+    return Description(info, description.stamps)
+
+
+def declared(dataset: DatasetInfo) -> str:
+    """Return the start of a message about a dataset that is too large."""
+    return f"{dataset.where} declares the shape {dataset.shape} ({format_size(dataset.nbytes)})"
+
+
+def names_near(root: Group, name: str) -> list[str]:
+    """Return some names in a file, first those in the deepest group on the way to `name`."""
+    deepest = name.strip("/").rpartition("/")[0]
+    while deepest and not isinstance(root.child(deepest), Group):
+        deepest = deepest.rpartition("/")[0]
+
+    waiting = [deepest]
+    names: list[str] = []
+    while waiting and len(names) < _MAX_SUGGESTIONS:
+        prefix = waiting.pop(0)
+        group = root.child(prefix or "/")
+        if not isinstance(group, Group):
+            continue
+        inside = [f"{prefix}/{last}".lstrip("/") for last in group.first_names(_MAX_SUGGESTIONS)]
+        names += inside
+        if len(names) < _ENOUGH_SUGGESTIONS:
+            waiting += inside[:_GROUPS_LOOKED_INTO]
+    return names

@@ -1,0 +1,98 @@
+"""The boundaries of rows that are cut from flat arrays, which are read and checked whole."""
+
+import posixpath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataprovider.array_types import Rows
+from dataprovider.errors import ConfigError, DataError, blame
+from dataprovider.formats.info import Description
+from dataprovider.formats.nodes import Dataset, Node
+from dataprovider.plan.ranges import edges_of
+from dataprovider.samples.field import Field
+from dataprovider.samples.planning.examiner import Examiner
+from dataprovider.samples.stand_ins import LackingError
+
+
+class Bounds(NamedTuple):
+    numbers: Rows  # N + 1 boundaries, or (N, 2) starts and stops
+    name: str  # of their dataset
+    examined: list[Description]
+
+    @property
+    def lengths(self) -> Rows:
+        return np.diff(self.numbers).reshape(-1)
+
+
+def bounds_of(examiner: Examiner, field: Field, path: str, group: str | None, n_values: int) -> Bounds:
+    given = field.row_splits or field.row_lengths
+    if callable(given):
+        name, examined = "row_splits", []
+        try:
+            numbers = np.asarray(given(examiner.find(path, group or "/").native))
+        except Exception as error:
+            raise blame(f"row_splits, on {path}{f'::{group}' if group else ''},", error) from None
+    else:
+        name = posixpath.normpath(posixpath.join(group or "", str(given)))
+        dataset = _find_boundaries(examiner, path, name)
+        if not isinstance(dataset, Dataset):
+            raise ConfigError(f"{dataset.where} is not a dataset.")
+        name = dataset.name
+        examined = [examiner.describe(dataset)]
+        numbers = dataset.read() if examined[0].info.nbytes else np.zeros(0, np.int64)
+    where = f"{path}: {name!r}"
+    numbers = _whole_numbers(where, numbers, may_be_pairs=field.row_splits is not None)
+    if field.row_lengths is not None:
+        if (numbers < 0).any():
+            raise DataError(f"{where} has the negative length {numbers.min()} in row {numbers.argmin():,}.")
+        numbers = edges_of(numbers)
+        if numbers[-1] < n_values:
+            raise DataError(
+                f"{where} adds up to {numbers[-1]:,}, but {field.datasets[0]!r} has {n_values:,} entries. Are these "
+                "its lengths? To use only a part of it, give row_splits."
+            )
+    elif numbers.ndim == 1 and len(numbers) and not callable(given):
+        _refuse_if_not_boundaries(where, numbers, n_values)
+    bounds = Bounds(numbers, name, examined)
+    check(where, bounds, n_values)
+    return bounds
+
+
+def _find_boundaries(examiner: Examiner, path: str, name: str) -> Node:
+    try:
+        return examiner.find(path, name)
+    except LackingError as error:  # No default can stand in for boundaries.
+        raise ConfigError(str(error)) from None
+
+
+def _whole_numbers(where: str, numbers: Any, may_be_pairs: bool) -> Rows:
+    if numbers.ndim == 2 and numbers.shape[1] == 1:
+        numbers = numbers[:, 0]
+    is_whole = numbers.dtype.kind in "iu" or (numbers.dtype.kind == "f" and (numbers == np.floor(numbers)).all())
+    if not is_whole or not (numbers.ndim == 1 or (may_be_pairs and numbers.shape[1:] == (2,))):
+        wanted = "N + 1 boundaries, or (N, 2) starts and stops" if may_be_pairs else "N lengths"
+        raise DataError(f"{where} has {numbers.dtype} values of shape {numbers.shape}, and should have {wanted}.")
+    return np.ascontiguousarray(numbers, np.int64)
+
+
+def _refuse_if_not_boundaries(where: str, numbers: Rows, n_values: int) -> None:
+    """N stops, as in NWB, would shift every row by one."""
+    if numbers[0] > 0 and numbers[-1] == n_values and (np.diff(numbers) >= 0).all():
+        raise DataError(
+            f"{where} begins with {numbers[0]:,}, so it seems to have each row's stop and not N + 1 boundaries. Give "
+            "row_splits a function that puts a 0 before it, or that returns it as it is if that is meant."
+        )
+
+
+def check(where: str, bounds: Bounds, n_values: int) -> None:
+    numbers = bounds.numbers
+    if (backwards := bounds.lengths < 0).any():
+        row = int(backwards.argmax())
+        start, stop = numbers[row] if numbers.ndim == 2 else numbers[row : row + 2]
+        raise DataError(
+            f"{where} goes backwards in row {row:,}, from {start:,} to {stop:,}. For lengths, use row_lengths."
+        )
+    if numbers.size and not 0 <= numbers.min() <= numbers.max() <= n_values:
+        outside = numbers.min() if numbers.min() < 0 else numbers.max()
+        raise DataError(f"{where} reaches {outside:,}, which is past the end: the flat array has {n_values:,} entries.")

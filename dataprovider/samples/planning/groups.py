@@ -1,0 +1,90 @@
+"""The argument `groups`, the keys that its `*` match, and groups that several files lead to."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dataprovider.errors import ConfigError, shown
+from dataprovider.files.paths import natural
+from dataprovider.files.urls import is_url
+from dataprovider.formats.format import THIS_FILE
+from dataprovider.samples.field import Field
+from dataprovider.samples.part import Part
+
+KEY = "{}"
+_WILDCARDS = re.compile(r"(\*\*|\*|\?|\[!?\]?[^\]]*\])")
+
+
+def checked_groups(groups: Any) -> tuple[str, ...]:
+    """h5py gives stored names, such as robomimic's masks, as bytes."""
+    given = [groups] if isinstance(groups, str | bytes) else list(groups) if hasattr(groups, "__iter__") else []
+    names = [name.decode(errors="surrogateescape") if isinstance(name, bytes) else name for name in given]
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise ConfigError(f"groups must be a glob or a list of names, not {shown(groups)}.")
+    return tuple(map(str, names))
+
+
+def without_linked_repeats(parts: list[Part]) -> list[Part]:
+    """Leave out each group behind an external link that is also a part by another name.
+
+    Such a group stays a part of the file that holds it, if that is listed, or else of the first in natural order
+    that links to it.
+    """
+    if not any(part.group_address and part.group_address[0] != THIS_FILE for part in parts):
+        return parts
+    paths = {part.stamps[0].path for part in parts}
+    real_paths = {path: path if is_url(path) else os.path.realpath(path) for path in paths}
+    counted = set()
+    for part in parts:
+        if part.group_address and part.group_address[0] == THIS_FILE:
+            counted.add((real_paths[part.stamps[0].path], part.group_address[1]))
+    repeats = set()
+    for number in sorted(range(len(parts)), key=lambda number: natural(parts[number].stamps[0].path)):
+        address = parts[number].group_address
+        if address and address[0] != THIS_FILE:
+            if address in counted:
+                repeats.add(number)
+            counted.add(address)
+    return [part for number, part in enumerate(parts) if number not in repeats]
+
+
+def _names_in(field: Field) -> list[str]:
+    return [name for name in (*field.datasets, field.row_splits, field.row_lengths) if isinstance(name, str)]
+
+
+def has_key(field: Field) -> bool:
+    return any(KEY in name for name in _names_in(field))
+
+
+def check_keys(fields: Sequence[Field], patterns: Sequence[str] | None) -> None:
+    """A name has one `{}` for each `*`, or any number of them for a single one."""
+    for name in (name for field in fields for name in _names_in(field) if KEY in name):
+        for pattern in patterns or ("",):
+            if (n_stars := len(re.findall(r"\*+", pattern))) not in (1, name.count(KEY)):
+                raise ConfigError(
+                    f"The {KEY} in {name!r} stands for what a * of groups matched, so groups needs one * for each, and "
+                    f"{pattern!r} has {n_stars}."
+                )
+
+
+def with_keys_of(group: str, patterns: Sequence[str]) -> Callable[[Field], Field]:
+    """A function that puts what the `*` matched in `group` into the names of a field."""
+    keys = next(found.groups() for pattern in patterns if (found := re.fullmatch(_as_regex(pattern), group, re.S)))
+
+    def filled(name: Any) -> Any:
+        if not isinstance(name, str):
+            return tuple(map(filled, name)) if isinstance(name, tuple) else name
+        first, *rest = name.split(KEY)
+        return first + "".join(keys[at % len(keys)] + piece for at, piece in enumerate(rest))
+
+    return lambda field: field._with(
+        **{name: filled(getattr(field, name)) for name in ("dataset", "row_splits", "row_lengths")}
+    )
+
+
+def _as_regex(pattern: str) -> str:
+    special = {"**": "(.*)", "*": "([^/]*)", "?": "[^/]"}
+    pieces = _WILDCARDS.split(pattern.strip("/"))
+    regex = "".join(special.get(piece, "[^/]") if at % 2 else re.escape(piece) for at, piece in enumerate(pieces))
+    return regex.replace("(.*)/", "(.*?)/?")

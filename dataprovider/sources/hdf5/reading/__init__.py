@@ -1,1 +1,0 @@
-"""Reads stored rows. Every route here must equal h5py."""

@@ -1,1 +1,0 @@
-"""Finds out, once, what each file holds and where its bytes are."""

@@ -1,1 +1,0 @@
-"""What the commands `inspect` and `bench` need to know of HDF5."""
