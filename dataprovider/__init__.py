@@ -4,7 +4,7 @@ from dataprovider.comm.driver import Channel, CommDriver
 from dataprovider.comm.statistics import Statistics
 from dataprovider.errors import ConfigError, DataError, DataProviderError, ServiceError, WorkerError
 from dataprovider.generator.batch import Batch
-from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.handle import GeneratorHandle
 from dataprovider.provider import DataProvider
 from dataprovider.samples.field import Field
 from dataprovider.samples.part import FieldInfo, Part

@@ -1,4 +1,4 @@
-"""`DataProvider`: a coordinator of this job's own, and its handles."""
+"""`DataProvider`: starts the workers for one job, and owns its handles."""
 
 import dataclasses
 import importlib.util
@@ -8,11 +8,12 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import cloudpickle
 
 from dataprovider import checks, pickling
+from dataprovider.checks import Function
 from dataprovider.comm.driver import CommDriver
 from dataprovider.config import specifications, toml
 from dataprovider.config.recipe import Recipe
@@ -20,27 +21,73 @@ from dataprovider.errors import ConfigError, shown, some
 from dataprovider.files.paths import PathLike
 from dataprovider.generator import display, running_providers
 from dataprovider.generator.coordinator_feed import CoordinatorFeed
-from dataprovider.generator.feed import Feed
-from dataprovider.generator.handle import UNKNOWN, GeneratorHandle
-from dataprovider.generator.launch import Coordinator, sending
+from dataprovider.generator.feed import ProviderFeed
 from dataprovider.generator.local_feed import LocalProvider
-from dataprovider.generator.position import Position
+from dataprovider.generator.position import Position, Relay
+from dataprovider.handle import NOT_SET_YET, GeneratorHandle, HandleView
+from dataprovider.launch import Coordinator, explaining_pickle_errors
 from dataprovider.options import OPTIONS, Options
 from dataprovider.sources.source import Source
 from dataprovider.text import warn
 from dataprovider.writing.writer import H5Writer
 
+if TYPE_CHECKING:
+    from dataprovider.integrations.ray.actors import Settings
+
 Auto = Literal["auto"]
-Function = Callable[..., Any]
+
+_STOPPED = "The provider has been stopped. Use it inside its `with` block, or call start() again."
 
 
 class DataProvider(GeneratorHandle):
-    """Shuffled, class-mixed batches, read by worker processes. docs/reference.md describes every option.
+    """Shuffled, class-mixed batches, read by worker processes.
 
-    `with`, `start()` or the first use starts it. It stands in for its first handle.
+    `with`, `start()` or the first use starts it. A provider is also its own first handle, so it has
+    all the methods of `GeneratorHandle`. docs/reference.md has the details of each option.
 
     Args:
-        sources: One source or a list. A row `[path, datasets, class_name, weight]` is short for a source.
+        sources: A source or a list. A row `[path, datasets, class_name, weight]` is short for one.
+        batch_size: The rows in a batch, for each rank. It is required.
+        shuffle: True for a new order in each pass, `"once"` for the same one, False for file order.
+        seed: The seed of the order, and of all that is random in the readers.
+        shuffle_window: Data up to this decoded size is shuffled as a whole, and larger data in
+            blocks. Give a size such as `"256MiB"`, or `"all"`.
+        drop_last: Whether to leave out an epoch's short batch.
+        class_weights: Each class's share of a batch, as `{class: weight}` or `"balanced"`.
+        class_index_map: The classes in index order, or `{class: index}`. An index of None leaves
+            a class out.
+        epoch_size: The rows in an epoch, over all ranks. By default, all of them.
+        wrap_examples: Whether rows may come round again.
+        max_batches: Each handle ends for good after this many batches.
+        rank: This consumer's rank in a distributed job.
+        world_size: The number of ranks, or `"auto"` to ask the launcher for this and the rank.
+        even_batches: Whether all ranks get the same number of batches.
+        make_class_index: Whether batches have a `class_index`. By default, if there is a `label`.
+        make_one_hot: Whether batches have a `one_hot`.
+        make_file_index: Whether batches have a `file_index`: each row's file, and its row there.
+        filter_function: `f(file, dataset_names)` returns the rows to keep. Or `{class: f}`.
+        process_function: Runs in the readers, once for each batch, and returns its arrays.
+        delivery_function: Runs in the consumer, and what it returns for a batch is yielded.
+        n_readers: The processes that read rows. With 0, the caller reads them itself.
+        n_fillers: The processes that work out which rows come next.
+        read_multiplier: The batches that a reader hands over at once, in one bucket.
+        n_buckets: The buckets that are read ahead for each consumer.
+        cache_size: The shared memory for decoded blocks, in bytes or as `"8GiB"`.
+        disk_cache: A folder that keeps the bytes that have been fetched from URLs.
+        disk_cache_size: The bound of that folder. By default, half of the free space.
+        comm_driver: What carries the messages between the processes.
+        n_generators: The handles in `generators`. Each gets the whole stream.
+        worker_init_function: Called once in each reader, with its number.
+        writers: `H5Writer` objects that save the stream in the background.
+        worker_timeout: The seconds after which a worker that hangs is replaced, or None.
+
+    Example:
+        >>> source = dp.ArraySource({"x": range(1000)})  # or dp.H5Source("train.h5", ["x"])
+        >>> with dp.DataProvider(source, batch_size=256, seed=1) as provider:
+        ...     for epoch in range(2):
+        ...         print([len(batch.x) for batch in provider])
+        [256, 256, 256, 232]
+        [256, 256, 256, 232]
     """
 
     def __init__(
@@ -80,20 +127,29 @@ class DataProvider(GeneratorHandle):
         worker_timeout: float | None = 600,
         **misspelt: Any,
     ) -> None:
+        # The keywords are spelt out above for editors and `help()`. `Options` checks them all.
         given = {name: value for name, value in locals().items() if name in OPTIONS} | misspelt
         self._given = given | {"sources": sources}
-        resolved, given["class_weights"] = specifications.resolve(sources, class_weights)
-        self._recipe = Recipe(resolved, Options.checked(given))
-        self._delivery = self._recipe.options.delivery_function
+        source_list, given["class_weights"] = specifications.resolve(sources, class_weights)
+        self._recipe = Recipe(source_list, Options.checked(given))
+        self._delivery_function = self._recipe.options.delivery_function
         self._coordinator: Coordinator | None = None
         self._running = False
-        self._positions: list[Position] = []
         self._handles: list[GeneratorHandle] = []
-        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._pid = os.getpid()  # of the process that has started the provider
+        self._lock = threading.RLock()
 
     @classmethod
     def from_config(cls, path: PathLike, **overrides: Any) -> Self:
-        """A provider from a TOML file. Keyword arguments take the place of the file's options."""
+        """Make a provider from a TOML file.
+
+        Args:
+            path: The file. Paths and modules that it names are relative to its folder.
+            overrides: Options that take the place of the file's.
+
+        Example:
+            >>> provider = dp.DataProvider.from_config("jets.toml", seed=2)  # doctest: +SKIP
+        """
         sources, given = toml.load(path, overrides)
         file = str(Path(path).expanduser().absolute())
         try:
@@ -103,63 +159,96 @@ class DataProvider(GeneratorHandle):
         provider._recipe = dataclasses.replace(provider._recipe, config_file=file)
         return provider
 
+    # Starting and stopping
+
     def start(self) -> Self:
-        """Scan the sources and start the workers. After `stop()`, the handles go on from where they were."""
+        """Scan the sources and start the workers, unless they are running.
+
+        After `stop()`, the handles go on from where they were.
+
+        Example:
+            >>> provider.stop()
+            >>> batch = next(provider.start().generate())
+        """
         with self._lock:
             if self._running:
                 return self
-            open_feed, self._pid = self._launch(), os.getpid()
-            self._running, is_first_start = True, not self._positions
+            is_first_start = not self._handles
+            open_feed = self._launch(is_first_start)
+            self._pid = os.getpid()
+            self._running = True
             try:
-                for position in self._positions:
-                    position.reopen(open_feed, self._coordinator)
-                while len(self._positions) < self._recipe.options.n_generators:
-                    shard, is_for_ray = self._recipe.options.shard, self._recipe.options.uses_ray
-                    position = Position(open_feed, shard, keep_alive=self._coordinator, prefetches=not is_for_ray)
-                    self._positions.append(position)
-                    self._handles.append(GeneratorHandle(self._positions[-1], self._delivery))
-                running_providers.add(self, self._positions[0].info, self._recipe)
-                for text in self._positions[0].info.warnings if is_first_start else ():
-                    warn(text)
+                self._connect_handles(open_feed)
+                info = self._position.info
+                running_providers.add(self, info, self._recipe)
+                if is_first_start:
+                    for warning in info.warnings:
+                        warn(warning)
             except BaseException:
                 self.hard_stop()
                 raise
         return self
 
-    def _launch(self) -> Callable[[], Feed]:
-        """Start whatever reads, and return the way to a feed of it."""
+    def _launch(self, is_first_start: bool) -> Callable[[], ProviderFeed]:
+        """Start whatever reads, and return a function that opens a feed of it."""
         recipe = self._recipe
         if recipe.options.n_readers == 0:
             return LocalProvider(recipe)
-        if self._positions:  # the writers have had their turn
-            recipe = recipe.with_options(writers=())
+        if not is_first_start:
+            recipe = recipe.with_options(writers=())  # They have had their turn.
         self._coordinator = Coordinator(recipe)
         return partial(CoordinatorFeed, self._coordinator.folder)
 
+    def _connect_handles(self, open_feed: Callable[[], ProviderFeed]) -> None:
+        options = self._recipe.options
+        for handle in self._handles:
+            handle._position.reopen(open_feed, keep_alive=self._coordinator)
+        while len(self._handles) < options.n_generators:
+            position = Position(
+                open_feed,
+                options.shard,
+                keep_alive=self._coordinator,
+                prefetches=not options.uses_ray,
+            )
+            self._handles.append(GeneratorHandle(position, self._delivery_function))
+
     def stop(self) -> None:
-        """Let the writers finish, and end every process. Batches stay valid, and so does `state_dict()`."""
+        """Let the writers finish, and end every process.
+
+        Batches stay valid, and so does `state_dict()`.
+        """
         self._stop(wait_for_writers=True)
 
     def hard_stop(self) -> None:
-        """End every process at once."""
+        """End every process at once. A writer that has not finished leaves no file."""
         self._stop(wait_for_writers=False)
 
     def _stop(self, wait_for_writers: bool) -> None:
-        coordinator, self._coordinator, self._running = self._coordinator, None, False
+        coordinator = self._coordinator
+        self._coordinator = None
+        self._running = False
         running_providers.remove(self)
         try:
-            for position in self._positions:
-                position.close("The provider has been stopped. Use it inside its `with` block, or call start() again.")
+            for handle in self._handles:
+                handle._position.close(_STOPPED)
         finally:
-            if coordinator and self._pid == os.getpid():
+            if coordinator and self._pid == os.getpid():  # A forked child leaves it running.
                 coordinator.stop(wait_for_writers)
 
     def close(self) -> None:
-        """Detach the first handle, and stop the provider if it has no other."""
-        if self._positions:
-            self._positions[0].close()
-        if all(position.closed for position in self._positions):
+        """Detach the first handle, and stop the provider if no other is attached."""
+        if self._handles:
+            self._handles[0].close()
+        if all(handle._position.closed_because for handle in self._handles):
             self.stop()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, exception_class: object = None, *_: object) -> None:
+        self._stop(wait_for_writers=exception_class is None)
+
+    # Handles
 
     @property
     def generators(self) -> list[GeneratorHandle]:
@@ -168,77 +257,108 @@ class DataProvider(GeneratorHandle):
             self.start()
         return list(self._handles)
 
+    @property
+    def _position(self) -> Position:
+        if not self._handles:
+            self.start()
+        return self._handles[0]._own_position
+
     def ray(self, n_actors: int, **actor_options: Any) -> GeneratorHandle:
-        """The same stream and position, with `process_function` and `worker_init_function` run in Ray actors.
+        """Return a handle on the same position, whose `process_function` runs in Ray actors.
+
+        `worker_init_function` runs in each actor too. The rows are still read on this machine.
 
         Args:
-            actor_options: Ray's own, such as `num_cpus` or `resources`. By default each actor takes one CPU.
+            n_actors: How many actors to start.
+            actor_options: Ray's own, such as `num_cpus`. By default each actor takes one CPU.
+
+        Example:
+            >>> for batch in provider.ray(32, num_cpus=2):  # doctest: +SKIP
+            ...     train_on(batch)
         """
-        recipe, functions = self._recipe, self._recipe.options
         n_actors = checks.integer("n_actors", n_actors)
-        if refused := sorted({"name", "get_if_exists", "lifetime"} & actor_options.keys()):
+        refused = sorted({"name", "get_if_exists", "lifetime"} & actor_options.keys())
+        if refused:
             raise ConfigError(f"ray() makes and ends actors of its own, so it does not take {', '.join(refused)}.")
         if importlib.util.find_spec("ray") is None:
             raise ConfigError("ray() needs Ray. Run `pip install ray`, or install the extra 'ray'.")
         from dataprovider.integrations.ray.actors import Settings
-        from dataprovider.integrations.ray.handle import RayHandle
 
-        if functions.process_function is None:
-            return self  # the actors would have nothing to do
-        with sending("process_function or worker_init_function"):
-            code = (functions.process_function, functions.worker_init_function)
-            pickled = pickling.dumps(pickling.with_hdf5_plugins(code))
-        self._recipe = recipe.with_options(uses_ray=True)
-        for position in self._positions[:1]:
-            position.prefetches = False
+        options = self._recipe.options
+        if options.process_function is None:
+            return self  # The actors would have nothing to do.
+        with explaining_pickle_errors("process_function or worker_init_function"):
+            functions = (options.process_function, options.worker_init_function)
+            pickled_functions = pickling.dumps(pickling.with_hdf5_plugins(functions))
+
+        # The readers must not run `process_function` on batches that nobody will ask them for.
+        self._recipe = self._recipe.with_options(uses_ray=True)
+        if self._handles:
+            self._position.prefetches = False
         settings = Settings(
             n_actors=n_actors,
             actor_options=actor_options,
-            functions=pickled,
-            import_path=recipe.import_path,
-            timeout=recipe.options.worker_timeout,
+            functions=pickled_functions,
+            import_path=self._recipe.import_path,
+            timeout=options.worker_timeout,
         )
         return RayHandle(self, settings)
 
-    @property
-    def _position(self) -> Position:
-        if not self._positions:
-            self.start()
-        return self._positions[0]
+    # As an object
 
     def _option_in_force(self, name: str) -> Any:
-        return vars(self).get("_given", {}).get(name, UNKNOWN)
+        return vars(self).get("_given", {}).get(name, NOT_SET_YET)
 
     def __repr__(self) -> str:
-        defaults = inspect.signature(DataProvider).parameters
-        given = [
-            f"{name}={shown(value)}"
-            for name, value in self._given.items()
-            if name != "sources"
-            and not (type(value) is type(defaults[name].default) and value == defaults[name].default)
-        ]
-        state = display.place_of(self._positions[0]) if self._positions else "not started"
-        return f"<{type(self).__name__}({', '.join([some(self._recipe.sources, 3), *given])}): {state}>"
+        parameters = inspect.signature(DataProvider).parameters
+        arguments = [some(self._recipe.sources, 3)]
+        for name, value in self._given.items():
+            default = parameters[name].default
+            is_default = type(value) is type(default) and value == default
+            if name != "sources" and not is_default:
+                arguments.append(f"{name}={shown(value)}")
+        state = display.as_text(self._position) if self._handles else "not started"
+        return f"<{type(self).__name__}({', '.join(arguments)}): {state}>"
 
     def _repr_html_(self) -> str | None:
-        return super()._repr_html_() if self._positions else None
-
-    def __enter__(self) -> Self:
-        return self.start()
-
-    def __exit__(self, kind: object = None, *_: object) -> None:
-        self._stop(wait_for_writers=kind is None)
+        if not self._handles:
+            return None
+        return super()._repr_html_()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A provider that has started is pickled as its first handle, and one that has not as itself."""
-        return (
-            super().__reduce__()
-            if self._positions
-            else (_restore, (type(self), cloudpickle.dumps(vars(self) | {"_lock": None})))
-        )
+        """Pickle a provider that has started as its first handle, and any other as itself."""
+        if self._handles:
+            return super().__reduce__()
+        members = vars(self) | {"_lock": None}
+        return _restore, (type(self), cloudpickle.dumps(members))
 
 
-def _restore(kind: type[DataProvider], members: bytes) -> DataProvider:
-    provider = kind.__new__(kind)
+def _restore(provider_class: type[DataProvider], members: bytes) -> DataProvider:
+    provider = provider_class.__new__(provider_class)
     vars(provider).update(cloudpickle.loads(members), _lock=threading.RLock())
     return provider
+
+
+class RayHandle(HandleView):
+    """What `DataProvider.ray` returns.
+
+    Its actors start with its first batch. They end when it is closed or dropped, or when the
+    provider stops.
+    """
+
+    def __init__(self, handle: GeneratorHandle, settings: "Settings") -> None:
+        from dataprovider.integrations.ray.feed import ActorRelay
+
+        super().__init__(handle)
+        self._settings = settings
+        self._actor_relay = ActorRelay(settings, handle)
+
+    @property
+    def _relay(self) -> Relay:
+        return self._actor_relay
+
+    def __repr__(self) -> str:
+        return f"{self._handle!r}.ray({self._settings.n_actors})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RayHandle, (self._handle, self._settings)

@@ -16,15 +16,15 @@ from dataprovider.errors import ConfigError, ServiceError, nearest, shown
 from dataprovider.files.paths import PathLike
 from dataprovider.generator import connection
 from dataprovider.generator.coordinator_feed import CoordinatorFeed
-from dataprovider.generator.handle import GeneratorHandle
-from dataprovider.generator.launch import Coordinator, NameTaken
 from dataprovider.generator.position import Position
+from dataprovider.handle import GeneratorHandle
+from dataprovider.launch import Coordinator, NameTaken
 from dataprovider.options import check_option, shard_of
 from dataprovider.provider import DataProvider
 from dataprovider.text import warn
 
-_ATTEMPTS = 10  # a service can end between one job's start of it and another's connection
-_ANSWER_SECONDS = 10.0
+_ATTEMPTS = 10  # A service can end between one job's start of it and another job's connection.
+_SECONDS_TO_ANSWER = 10.0
 
 
 def connect(
@@ -37,48 +37,72 @@ def connect(
     batch_size: int | None = None,
     delivery_function: Callable[..., Any] | None = None,
 ) -> GeneratorHandle:
-    """A handle on the service called `name`.
+    """Return a handle on a service, which several jobs on one machine can share.
+
+    What is left out is as in `start`, or else as in the service.
 
     Args:
-        start: A config path or an unstarted provider. It starts the service if none of this name runs, and such a
-            service ends a minute after its last consumer left. One that runs must have the same sources and options.
-        rank, world_size, seed, batch_size, delivery_function: This consumer's own, in place of the service's.
+        name: The service's name.
+        start: A config file, or a provider that has not been started. If no service has the name,
+            this starts one, which ends a minute after its last consumer has left. A service that
+            is running must have the same sources and options.
+        rank: This consumer's rank.
+        world_size: The number of ranks in this consumer's job, or `"auto"`.
+        seed: This consumer's seed.
+        batch_size: This consumer's batch size.
+        delivery_function: This consumer's `delivery_function`.
+
+    Example:
+        >>> with dp.connect("jets", start="jets.toml", seed=2) as handle:  # doctest: +SKIP
+        ...     for batch in handle:
+        ...         train_on(batch)
     """
-    folder, shard = (
-        runtime.folder_of(runtime.check_name(name)),
-        shard_of(check_option("rank", rank), check_option("world_size", world_size)),
-    )
-    delivery = check_option("delivery_function", delivery_function)
-    own = {} if seed is None else {"seed": check_option("seed", seed)}
-    own |= {} if batch_size is None else {"batch_size": check_option("batch_size", batch_size)}
-    recipe = None if start is None else _recipe_of(start)
-    if recipe:
-        shard, delivery = shard or recipe.options.shard, delivery or recipe.options.delivery_function
+    folder = runtime.folder_of(runtime.check_name(name))
+    shard = shard_of(check_option("rank", rank), check_option("world_size", world_size))
+    delivery_function = check_option("delivery_function", delivery_function)
+    overrides = {}
+    if seed is not None:
+        overrides["seed"] = check_option("seed", seed)
+    if batch_size is not None:
+        overrides["batch_size"] = check_option("batch_size", batch_size)
+    recipe = None
+    if start is not None:
+        recipe = _recipe_of(start)
+        shard = shard or recipe.options.shard
+        delivery_function = delivery_function or recipe.options.delivery_function
 
     def check(info: ServiceInfo) -> None:
         if recipe:
-            _compare(name, info.recipe, recipe.summary())
+            _refuse_other_recipe(name, theirs=info.recipe, ours=recipe.summary())
 
     for _ in range(_ATTEMPTS):
         try:
-            position = Position(partial(CoordinatorFeed, folder), shard, own, check)
+            position = Position(partial(CoordinatorFeed, folder), shard, overrides, check)
+            break
         except connection.Unreachable:
             if recipe is None:
-                raise _not_running(name, " Run `dataprovider serve`, or give connect() a start=.") from None
-            with suppress(NameTaken):
+                cure = "Run `dataprovider serve`, or give connect() a start=."
+                raise _not_running(name, cure) from None
+            with suppress(NameTaken):  # Another job was quicker.
                 # The shard is this consumer's alone, and no default for others.
                 Coordinator(recipe.with_options(rank=None, world_size=None), name, "on demand")
-        else:
-            for text in position.info.warnings:
-                warn(text)
-            return GeneratorHandle(position, delivery if delivery or recipe else _delivery_of(position.info))
-    raise ServiceError(f"The service {name!r} keeps ending as soon as it starts. See {runtime.log_file(folder)}.")
+    else:
+        raise ServiceError(f"The service {name!r} keeps ending as soon as it starts. See {runtime.log_file(folder)}.")
+
+    for warning in position.info.warnings:
+        warn(warning)
+    if delivery_function is None and recipe is None:
+        delivery_function = _delivery_function_of(position.info)
+    return GeneratorHandle(position, delivery_function)
 
 
 def _recipe_of(start: PathLike | DataProvider) -> Recipe:
-    if not isinstance(start, str | Path | DataProvider):
+    if isinstance(start, DataProvider):
+        provider = start
+    elif isinstance(start, str | Path):
+        provider = DataProvider.from_config(start)
+    else:
         raise ConfigError(f"start= takes a config path or a DataProvider, not {shown(start)}.")
-    provider = start if isinstance(start, DataProvider) else DataProvider.from_config(start)
     if provider._recipe.options.n_readers == 0:
         raise ConfigError("A service needs readers of its own, so it cannot have n_readers=0. Leave n_readers out.")
     if provider._running:
@@ -86,18 +110,21 @@ def _recipe_of(start: PathLike | DataProvider) -> Recipe:
     return provider._recipe
 
 
-def _compare(name: str, theirs: dict[str, str], ours: dict[str, str]) -> None:
-    differences = [
-        f"{key} is {theirs[key]} there and {ours[key]} here" for key in ours if theirs.get(key, ours[key]) != ours[key]
-    ]
+def _refuse_other_recipe(name: str, theirs: dict[str, str], ours: dict[str, str]) -> None:
+    differences = []
+    for key in ours:
+        # A key is missing only if the number of sources differs, and that has a key of its own.
+        if key in theirs and theirs[key] != ours[key]:
+            differences.append(f"{key} is {theirs[key]} there and {ours[key]} here")
     if differences:
         raise ServiceError(
-            f"The service {name!r} runs with other sources or options: {'; '.join(differences)}. Use another name, or "
-            f"run `dataprovider stop {name}`."
+            f"The service {name!r} runs with other sources or options: {'; '.join(differences)}. "
+            f"Use another name, or run `dataprovider stop {name}`."
         )
 
 
-def _delivery_of(info: ServiceInfo) -> Callable[..., Any] | None:
+def _delivery_function_of(info: ServiceInfo) -> Callable[..., Any] | None:
+    """Load the service's own `delivery_function`. Its module may lie beside the config file."""
     if info.delivery is None:
         return None
     try:
@@ -112,22 +139,25 @@ def _delivery_of(info: ServiceInfo) -> Callable[..., Any] | None:
 
 
 def serve(config: PathLike, name: str, detach: bool) -> Coordinator:
-    return Coordinator(_recipe_of(config), runtime.check_name(name), "detached" if detach else "owned")
+    """Start a service. Unless it is detached, it ends with this process."""
+    recipe = _recipe_of(config)
+    return Coordinator(recipe, runtime.check_name(name), "detached" if detach else "owned")
 
 
 def running() -> list[str]:
+    """Return the names of this user's services."""
     return [name for name in runtime.names() if runtime.claimed(runtime.folder_of(name))]
 
 
 def status(name: str) -> Statistics:
     try:
-        return connection.ask(runtime.folder_of(name), _ANSWER_SECONDS)
+        return connection.ask_for_statistics(runtime.folder_of(name), _SECONDS_TO_ANSWER)
     except connection.Unreachable:
         raise _not_running(name) from None
 
 
 def stop(name: str) -> None:
-    """Return once the service has ended."""
+    """Stop a service, and return once it has ended."""
     folder = runtime.folder_of(name)
     try:
         lifeline = connection.dial(folder, generator=False)
@@ -138,8 +168,10 @@ def stop(name: str) -> None:
         lifeline.receive()
 
 
-def _not_running(name: str, cure: str = "") -> ServiceError:
-    others = running()
-    return connection.Unreachable(
-        f"No service named {name!r} is running.{f' {nearest(name, others)}' if others else ''}{cure}"
-    )
+def _not_running(name: str, cure: str | None = None) -> ServiceError:
+    sentences = [f"No service named {name!r} is running."]
+    if other_names := running():
+        sentences.append(nearest(name, other_names))
+    if cure:
+        sentences.append(cure)
+    return connection.Unreachable(" ".join(sentences))

@@ -16,6 +16,7 @@ import pytest
 import dataprovider as dp
 from dataprovider.comm.messages import Done, Read, Seek
 from dataprovider.files import maps
+from dataprovider.plan.cursor import Cursor
 from dataprovider.plan.stream import Stream
 from dataprovider.reading import read_ahead
 from dataprovider.scheduler.cache_policy import CachePolicy
@@ -188,7 +189,7 @@ def test_a_cache_that_has_everything_pins_no_more_blocks():
     request = SimpleNamespace(blocks=blocks, ahead=blocks[:0])
     seen = []
     for token in range(2):
-        scheduler.seek(2, Seek(token, Stream(0, 1, 0, 1), 0, token, 9, 9, 1, []))
+        scheduler.seek(2, Seek(token, Cursor(Stream(0, 1, 0, 1), 0, token, 9, 9, 1), []))
         while commands := scheduler.commands():
             seen += [command.message if isinstance(command, Send) else command for command in commands]
             for command in commands:

@@ -81,7 +81,7 @@ def _measure(provider: DataProvider, seconds: float, epochs: int | None) -> dict
         position.epoch + bool(position.batch),
     )
     position.start_epoch(epoch)
-    while position.left != 0 and position.has_next() and position.epoch - epoch != epochs:
+    while position.batches_left != 0 and position.has_next() and position.epoch - epoch != epochs:
         nbytes += sum(map(attrgetter("nbytes"), position.fetch()))
         position.step()
         if time.perf_counter() - started > seconds:

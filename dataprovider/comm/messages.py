@@ -4,6 +4,7 @@ import msgspec
 from msgspec import Struct
 
 from dataprovider import errors
+from dataprovider.plan.cursor import Cursor
 from dataprovider.plan.stream import Count, Stream
 
 _TEXT_LIMIT = 3400  # bytes, so that a failure fits in any message
@@ -67,12 +68,7 @@ class Seek(Message):
     """Deliver from here on. Buckets that were announced before are given up, except those in `held`."""
 
     token: Count  # repeated in each answer, so that answers to an earlier seek can be told apart
-    stream: Stream
-    epoch: Count
-    batch: Count
-    length: Count  # batches in this epoch
-    later_length: Count  # and in each later one
-    limit: Count | None  # batches that will be wanted at most
+    cursor: Cursor
     held: list[int]
 
 

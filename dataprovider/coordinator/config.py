@@ -12,7 +12,7 @@ from dataprovider.errors import ConfigError
 from dataprovider.options import Options
 from dataprovider.plan.stream import ORDER_VERSION
 
-Life = Literal["owned", "detached", "on demand"]
+Lifetime = Literal["owned", "detached", "on demand"]
 """A coordinator ends with the process that started it, or when told to, or once it has had no consumer for a while."""
 
 
@@ -23,7 +23,7 @@ class CoordinatorConfig:
     options: Options
     processed: bool  # whether there is a `process_function`
     folder: Path = Path()
-    life: Life = "owned"
+    lifetime: Lifetime = "owned"
     n_writers: int = 0
     writers_batches: Callable[[], Iterable[object]] = tuple  # connects to this coordinator, in a writer's process
     # Of a named service:

@@ -81,11 +81,16 @@ class Consumers:
                     self._scheduler.positions.advance(peer, message)
                     consumer.progress, consumer.place = message, (message.epoch, message.batch)
                 elif isinstance(message, Seek):
-                    if consumer.seek is None or consumer.seek.stream.batch_size != message.stream.batch_size:
+                    if (
+                        consumer.seek is None
+                        or consumer.seek.cursor.stream.batch_size != message.cursor.stream.batch_size
+                    ):
                         rules = self._info.rules
-                        check_batch(self._scheduler.sizing, message.stream.batch_size, rules.epoch_size or rules.n_rows)
+                        check_batch(
+                            self._scheduler.sizing, message.cursor.stream.batch_size, rules.epoch_size or rules.n_rows
+                        )
                     self._scheduler.seek(peer, message)
-                    consumer.seek, consumer.place = message, (message.epoch, message.batch)
+                    consumer.seek, consumer.place = message, (message.cursor.epoch, message.cursor.batch)
                 elif isinstance(message, Attach):
                     self._channels.connected(peer)
                 else:

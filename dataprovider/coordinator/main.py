@@ -45,15 +45,15 @@ def main(owner_fd: int, config_fd: int, sources_fd: int, filters_fd: int, functi
                 if server and isinstance(message, control.Stop):
                     server.answer(owner, message)
         except EOFError:
-            if config.life == "owned" or not serving:
+            if config.lifetime == "owned" or not serving:
                 raise Stopped from None
             owner.close()
 
     def on_request_to_end() -> None:
         """A job's own provider ends with the job, and one on demand with its consumers. They may have more to read."""
-        if config.life == "on demand" and server:
+        if config.lifetime == "on demand" and server:
             server.end_when_idle()
-        elif config.life != "on demand" and config.name:
+        elif config.lifetime != "on demand" and config.name:
             raise Stopped
 
     owner = Line(loop, socket.socket(fileno=owner_fd), on_owner)

@@ -54,7 +54,7 @@ def report(
 
 def _consumer(consumer: Consumer) -> ConsumerStatistics:
     seek, progress = consumer.seek, consumer.progress
-    rank, world_size = (seek.stream.rank, seek.stream.world_size) if seek else (0, 1)
+    rank, world_size = (seek.cursor.stream.rank, seek.cursor.stream.world_size) if seek else (0, 1)
     epoch, batch = consumer.place
     rows, seconds, waited = (progress.rows, max(progress.seconds, 1e-9), progress.waited) if progress else (0, 1, 0)
     return ConsumerStatistics(consumer.pid, rank, world_size, epoch, batch, rows, rows / seconds, waited / seconds)

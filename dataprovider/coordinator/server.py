@@ -98,7 +98,7 @@ class Server:
     def run(self) -> None:
         self._consumers.alone_since = time.monotonic()
         while not self._stopping or self._writers.running:
-            idle = self._config.life == "on demand" and not self._consumers.all
+            idle = self._config.lifetime == "on demand" and not self._consumers.all
             left = self._consumers.alone_since + LINGER_SECONDS - time.monotonic()
             if idle and (left <= 0 or self._warned):
                 return

@@ -1,1 +1,1 @@
-"""All that runs in the training job: the handle, its position, its connection, the batch, and the launch."""
+"""What stands behind a handle in the training job: its position, its feed and its batches."""

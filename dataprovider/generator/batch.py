@@ -9,35 +9,47 @@ from dataprovider.errors import nearest
 
 
 class Batch(tuple[Any, ...]):
-    """The fields in order. `batch["train/data"]` works for any name, and `batch.jets` for plain ones.
+    """One array for each field, in the order of the fields. Handles yield these.
 
-    It has a dict's `keys`, `items` and `in`, but iterating gives the arrays.
+    `batch["train/data"]` works for any name, and `batch.jets` for plain ones. A batch has a dict's
+    `keys`, `items` and `in`, but iterating gives the arrays, so that it can be unpacked.
+
+    Example:
+        >>> source = dp.ArraySource({"x": [1, 2, 3], "y": [4, 5, 6]})
+        >>> batch = dp.DataProvider(source, batch_size=2, shuffle=False)[0]
+        >>> x, y = batch
+        >>> x, batch.y, batch["y"]
+        (array([1, 2]), array([4, 5]), array([4, 5]))
     """
 
     __slots__ = ()
-    _names: dict[str, int]
+    _index_of: dict[str, int]
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
-            if key not in self._names:
-                raise KeyError(f"The batch has no field {key!r}. {nearest(key, self._names)}")
-            key = self._names[key]
+            if key not in self._index_of:
+                raise KeyError(f"The batch has no field {key!r}. {nearest(key, self._index_of)}")
+            key = self._index_of[key]
         return tuple.__getitem__(self, key)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._names if isinstance(key, str) else tuple.__contains__(self, key)
+        if isinstance(key, str):
+            return key in self._index_of
+        return tuple.__contains__(self, key)
 
     def keys(self) -> KeysView[str]:
-        return self._names.keys()
+        """Return the names of the fields."""
+        return self._index_of.keys()
 
     def items(self) -> ItemsView[str, Any]:
+        """Return each field's name with its array."""
         return self._asdict().items()
 
     def _asdict(self) -> dict[str, Any]:
-        return dict(zip(self._names, self, strict=True))
+        return dict(zip(self._index_of, self, strict=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return make_batch, (tuple(self._names), list(self))
+        return make_batch, (tuple(self._index_of), list(self))
 
     if TYPE_CHECKING:
 
@@ -46,12 +58,23 @@ class Batch(tuple[Any, ...]):
 
 @cache
 def batch_maker(names: tuple[str, ...]) -> Callable[[Iterable[Any]], Batch]:
-    """One class for each list of fields, since JAX compares types to decide whether to compile again."""
-    members = {"__slots__": (), "__module__": __name__, "_names": {name: index for index, name in enumerate(names)}}
-    named = namedtuple("Batch", names, rename=True)  # type: ignore[misc]
-    members |= {name: getattr(named, name) for name in ("keys", "items") if name in names}  # a field comes first
-    return partial(tuple.__new__, type("Batch", (Batch, named), members))
+    """Return a function that makes a batch of these fields from their arrays.
+
+    Equal names must give the same class, since JAX compiles again whenever a type changes.
+    """
+    named_tuple = namedtuple("Batch", names, rename=True)  # type: ignore[misc]
+    members = {
+        "__slots__": (),
+        "__module__": __name__,
+        "_index_of": {name: index for index, name in enumerate(names)},
+    }
+    for method in ("keys", "items"):
+        if method in names:  # A field of that name hides the method.
+            members[method] = getattr(named_tuple, method)
+    batch_class = type("Batch", (Batch, named_tuple), members)
+    return partial(tuple.__new__, batch_class)
 
 
 def make_batch(names: tuple[str, ...], arrays: list[Any]) -> Batch:
+    """Make a batch. Pickles that users have saved name this function, so it must stay here."""
     return batch_maker(names)(arrays)

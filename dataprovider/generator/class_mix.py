@@ -1,4 +1,4 @@
-"""The classes as a handle shows them, and the weights that it is given."""
+"""The classes as a handle shows them, and the weights that it is given for them."""
 
 from typing import Any
 
@@ -9,25 +9,26 @@ from dataprovider.errors import ConfigError
 from dataprovider.plan.stream import Rules
 
 
-def counts(info: ServiceInfo, rules: Rules) -> dict[str | int, int]:
-    """A class that no row has, but that has an index, counts 0."""
-    mentioned = {
-        name: (index, count) for (name, index), count in zip(info.class_places, rules.class_counts, strict=True)
-    }
-    known = set(map(str, mentioned))
-    others = {
-        name: (index, 0) for index, name in enumerate(info.classes) if name is not None and str(name) not in known
-    }
-    return {name: count for name, (_, count) in sorted((mentioned | others).items(), key=lambda pair: pair[1][0])}
+def class_counts(info: ServiceInfo, rules: Rules) -> dict[str | int, int]:
+    """Return the rows of each class, in index order. A class with an index but no rows has 0."""
+    index_of = dict(info.class_places)
+    count_of = dict(zip(index_of, rules.class_counts, strict=True))
+    in_the_data = {str(name) for name in index_of}
+    for index, name in enumerate(info.classes):
+        if name is not None and str(name) not in in_the_data:
+            index_of[name] = index
+    return {name: count_of.get(name, 0) for name in sorted(index_of, key=index_of.__getitem__)}
 
 
-def by_place(info: ServiceInfo, rules: Rules, given: Any) -> tuple[float, ...]:
-    """Checked as the option `class_weights` is."""
+def checked_weights(info: ServiceInfo, rules: Rules, given: Any) -> tuple[float, ...]:
+    """Check weights as `class_weights` is checked. Return them in the order of `class_places`."""
     if not info.weights:
         raise ConfigError(
-            "set_class_weights needs a provider that has class_weights, since only that keeps the classes apart. "
-            "Start it with class_weights='balanced', or with weights of your own."
+            "set_class_weights needs a provider that has class_weights, since only that keeps the "
+            "classes apart. Start it with class_weights='balanced', or with weights of your own."
         )
-    checked = checks.class_weights("class_weights", {} if given is None else given)
-    names, indices = map(list, zip(*info.class_places, strict=True))
-    return tuple(weigh(Classes(names, indices, info.classes, frozenset(info.left_out)), checked, rules.class_counts))
+    weights = checks.class_weights("class_weights", {} if given is None else given)
+    names = [name for name, _ in info.class_places]
+    indices = [index for _, index in info.class_places]
+    classes = Classes(names, indices, info.classes, frozenset(info.left_out))
+    return tuple(weigh(classes, weights, rules.class_counts))

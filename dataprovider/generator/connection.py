@@ -141,7 +141,7 @@ def dial(folder: Path, *, generator: bool, timeout: float | None = None) -> Life
         raise ServiceError(f"Cannot connect to the provider in {folder}: {error.strerror}.") from None
 
 
-def ask(folder: Path, timeout: float | None = None) -> Statistics:
+def ask_for_statistics(folder: Path, timeout: float | None = None) -> Statistics:
     with dial(folder, generator=False, timeout=timeout) as lifeline:
         lifeline.send(control.Ask())
         if not isinstance(answer := lifeline.receive(), control.Report):

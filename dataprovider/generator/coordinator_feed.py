@@ -1,4 +1,9 @@
-"""The feed of a provider or a service that has a coordinator."""
+"""The feed of a provider or a service that has workers.
+
+The feed sends a `Seek`, and the coordinator answers with a `Ready` for each bucket from there on,
+in order. The feed sends an `Advance` whenever it has finished a bucket, which makes room for
+another. Every request has a new token, and answers with an older one are passed over.
+"""
 
 import os
 import threading
@@ -13,152 +18,191 @@ from dataprovider.comm.statistics import Statistics
 from dataprovider.errors import ServiceError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.connection import Connection
-from dataprovider.generator.feed import Feed, Snapshot, rows_in, unpack
+from dataprovider.generator.feed import ProviderFeed, Snapshot
+from dataprovider.generator.unpack import unpack
 from dataprovider.memory import overlays
-from dataprovider.plan.stream import Stream
+from dataprovider.plan.cursor import Cursor
 
-_REPORT_SECONDS = 0.25  # within a bucket, between reports to the coordinator and checks that it lives
+# Within a long bucket, the feed reports this often, and checks that the coordinator lives.
+_REPORT_SECONDS = 0.25
 
 
-class CoordinatorFeed(Feed):
+class CoordinatorFeed(ProviderFeed):
     """Takes the buckets that the coordinator announces, and tells it which are finished."""
 
     def __init__(self, folder: Path) -> None:
-        self.connection = Connection(folder)
-        self.info = self.connection.info
-        self._pid, self._lock = os.getpid(), threading.RLock()
-        self._seek: Seek | None = None
-        self._ready: Ready | None = None
-        self._batches: Iterator[Batch] | None = None
-        self._token = self._finished = self._epoch = self._batch = 0
-        self._began = self._waited = self._report_at = 0.0
+        super().__init__()
+        self._connection = Connection(folder)
+        self.info = self._connection.info
+        self._pid = os.getpid()
+        self._lock = threading.RLock()  # Other threads may call `statistics` and `close`.
+        self._token = 0
+        self._has_sought = False
+        self._bucket: Ready | None = None  # the one that batches are being taken from
+        self._batches: Iterator[Batch] | None = None  # that are left in it
+        self._n_finished = 0  # buckets, since the seek
+        self._first_asked_at = 0.0
+        self._seconds_waited = 0.0
+        self._next_report_at = 0.0
 
-    def seek(self, stream: Stream, epoch: int, batch: int, length: int, later_length: int, limit: int | None) -> None:
+    def seek(self, cursor: Cursor) -> None:
+        connection = self._connection
         with self._lock:
             self._check_open()
-            self.place = self._ready = self._batches = None
-            while self.connection.receive(block=False):
-                pass
+            self.must_seek = True
+            self._drop_bucket()
+            while connection.receive(block=False):
+                pass  # These buckets were announced for the old place.
             self._token += 1
-            self._seek = Seek(
-                self._token, stream, epoch, batch, length, later_length, limit, self.connection.loans.open()
-            )
-            self.connection.send(replace(self._seek, stream=self.connection.stream_slot.shortened(stream)))
-            self._finished, self._epoch, self._batch, self.limit = 0, epoch, batch, limit
-            self.place = stream, epoch, batch
+            short_stream = connection.stream_slot.shortened(cursor.stream)
+            sent_cursor = replace(cursor, stream=short_stream)
+            connection.send(Seek(self._token, sent_cursor, connection.loans.in_use()))
+            self._has_sought = True
+            self._n_finished = 0
+            self.cursor = cursor
+            self.must_seek = False
 
     def next(self, block: bool = True) -> Batch | None:
         with self._lock:
-            seek, self.place = self._seek, None
-            assert seek
+            self.must_seek = True
             now = time.monotonic()
-            if self._ready is None:
-                self._check_open()
-                self.connection.check()
-                self._began = self._began or now
-                if not self._take_bucket(block):
-                    self.place = seek.stream, self._epoch, self._batch
-                    return None
-            ready = self._ready
-            assert ready
-            if self._batches is None or self._batch >= ready.first + ready.count:
-                assert ready.failure
-                raise ready.failure.error()
-            if now > self._report_at:
-                self._check_open()
-                self.connection.check()
-                self.report()
+            if self._bucket is None:
+                self._check_alive()
+                self._first_asked_at = self._first_asked_at or now
+                self._take_bucket(block)
+            bucket = self._bucket
+            if bucket is None:
+                self.must_seek = False
+                return None
+
+            n_left_in_bucket = bucket.first + bucket.count - self.cursor.batch
+            if self._batches is None or n_left_in_bucket <= 0:
+                # A bucket is kept past its last batch only if an error stands in the next's place.
+                assert bucket.failure
+                raise bucket.failure.error()
+            if now > self._next_report_at:
+                self._check_alive()
+                self._report()
+
             batch = next(self._batches)
-            self.rows += rows_in(batch, seek.stream)
-            self._batch += 1
-            emptied = self._batch == ready.first + ready.count and not ready.failure
-            if self._batch == (seek.length if self._epoch == seek.epoch else seek.later_length):
-                self._epoch, self._batch = self._epoch + 1, 0
-            if emptied:
-                self._ready = self._batches = None
-                self._finished += 1
-                self.report()
-            if self.limit is not None:
-                self.limit -= 1
-            self.place = seek.stream, self._epoch, self._batch
+            self._count_rows(batch)
+            self.cursor.advance()
+            if n_left_in_bucket == 1 and not bucket.failure:
+                self._drop_bucket()
+                self._n_finished += 1
+                self._report()
+            self.must_seek = False
             return batch
 
-    def _take_bucket(self, block: bool) -> bool:
-        assert self._seek
-        ready = self.connection.receive(block=False)
-        while not (isinstance(ready, Ready) and ready.token == self._seek.token):
-            if ready is not None:
-                ready = self.connection.receive(block=False)
-            elif block:
-                started = time.monotonic()
-                if self.info.shared:
-                    self.report(waiting=True)
-                ready = self.connection.receive(block=True)
-                self._waited += time.monotonic() - started
-            else:
-                return False
-        self._ready = ready
-        if ready.count:
-            # Half of the buckets at most are lent, so the rest keep the stream going whatever the consumer keeps.
-            lent = ready.lent and len(self.connection.loans.open()) < self.info.n_buckets // 2
-            connection = self.connection
-            memory = (
-                connection.loans.borrow(ready.bucket, ready.size)
-                if lent
-                else connection.buckets.map(ready.bucket, ready.size).array()
-            )
-            self._batches = unpack(memory, self._batch - ready.first, lent)
-        return True
+    def _take_bucket(self, block: bool) -> None:
+        """Make the next bucket the current one. Without `block`, only if it is ready."""
+        connection = self._connection
+        bucket = self._receive_bucket(block)
+        self._bucket = bucket
+        if bucket is None or not bucket.count:
+            return
+        # Half of the buckets at most are borrowed, so the rest keep the stream going however many
+        # batches the user keeps.
+        borrows = bucket.lent and len(connection.loans.in_use()) < self.info.n_buckets // 2
+        if borrows:
+            memory = connection.loans.borrow(bucket.bucket, bucket.size)
+        else:
+            memory = connection.buckets.map(bucket.bucket, bucket.size).array()
+        self._batches = unpack(memory, skip=self.cursor.batch - bucket.first, lent=borrows)
 
-    def report(self, waiting: bool = False) -> None:
-        with self._lock:
-            if self._seek and not self.connection.closed:
-                now = time.monotonic()
-                self._report_at, seconds = now + _REPORT_SECONDS, now - (self._began or now)
-                held, place = self.connection.loans.open(), (self._epoch, self._batch)
-                self.connection.send(Advance(self._finished, held, *place, self.rows, seconds, self._waited, waiting))
+    def _receive_bucket(self, block: bool) -> Ready | None:
+        while True:
+            message = self._connection.receive(block=False)
+            if message is None:
+                if not block:
+                    return None
+                message = self._wait_for_message()
+            if isinstance(message, Ready) and message.token == self._token:
+                return message
+
+    def _wait_for_message(self) -> Ready | Refreshed | None:
+        started = time.monotonic()
+        if self.info.shared:  # Then a slower consumer may be the cause, and can be left behind.
+            self._report(waiting=True)
+        message = self._connection.receive(block=True)
+        self._seconds_waited += time.monotonic() - started
+        return message
+
+    def _drop_bucket(self) -> None:
+        self._bucket = None
+        self._batches = None
+
+    def _report(self, waiting: bool = False) -> None:
+        """Tell the coordinator how far this feed has come. The caller holds the lock."""
+        if not self._has_sought or self._connection.closed:
+            return
+        now = time.monotonic()
+        self._next_report_at = now + _REPORT_SECONDS
+        advance = Advance(
+            finished=self._n_finished,
+            held=self._connection.loans.in_use(),
+            epoch=self.cursor.epoch,
+            batch=self.cursor.batch,
+            rows=self.rows,
+            seconds=now - (self._first_asked_at or now),
+            waited=self._seconds_waited,
+            waiting=waiting,
+        )
+        self._connection.send(advance)
 
     def refresh(
-        self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True, seat: Seat | None = None
+        self,
+        epoch: int,
+        versions: tuple[int, ...] | None,
+        binding: bool = True,
+        seat: Seat | None = None,
     ) -> Snapshot | None:
         with self._lock:
             self._check_open()
-            self.place = None  # buckets that are announced meanwhile are passed over
+            self.must_seek = True  # Buckets that are announced meanwhile are passed over.
             self._token += 1
-            self.connection.send(Refresh(self._token, epoch, versions, binding, seat))
-            while not (
-                isinstance(answer := self.connection.receive(block=True), Refreshed) and answer.token == self._token
-            ):
-                pass
+            self._connection.send(Refresh(self._token, epoch, versions, binding, seat))
+            while True:
+                answer = self._connection.receive(block=True)
+                if isinstance(answer, Refreshed) and answer.token == self._token:
+                    break
             if answer.failure:
                 raise answer.failure.error()
             if answer.snapshot is None:
                 return None
-            return Snapshot(answer.snapshot, overlays.read_rules(self.connection.overlays_fd, answer.slot))
+            rules = overlays.read_rules(self._connection.overlays_fd, answer.slot)
+            return Snapshot(answer.snapshot, rules)
 
     def statistics(self) -> Statistics:
-        if self._lock.acquire(blocking=False):  # or another thread is waiting for a batch
+        # If the lock is taken, another thread is waiting for a batch. Its last report must do.
+        if self._lock.acquire(blocking=False):
             try:
-                self.connection.check()
-                self.report()
+                self._connection.check()
+                self._report()
             finally:
                 self._lock.release()
-        if (found := self.connection.statistics()) is None:
+        statistics = self._connection.statistics()
+        if statistics is None:
             raise ServiceError("The coordinator has ended, or this generator was closed.")
-        return found
+        return statistics
 
     @property
     def closed(self) -> bool:
-        return self.connection.closed
+        return self._connection.closed
 
     def _check_open(self) -> None:
-        if self.connection.closed:
+        if self._connection.closed:
             raise ServiceError("This generator has been closed.")
+
+    def _check_alive(self) -> None:
+        self._check_open()
+        self._connection.check()
 
     def close(self) -> None:
         if os.getpid() != self._pid:
-            return  # a fork has closed the connection already
-        self.connection.interrupt()
+            return  # The fork has closed the connection already.
+        self._connection.interrupt()
         with self._lock:
-            self.place = self._ready = self._batches = None
-            self.connection.close()
+            self.must_seek = True
+            self._drop_bucket()
+            self._connection.close()

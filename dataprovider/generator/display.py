@@ -1,47 +1,78 @@
-"""How a handle shows itself, at a prompt and in a notebook. Nothing here starts a process or asks one."""
+"""How a handle shows itself, at a prompt and in a notebook. Nothing here talks to a process."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from dataprovider.generator import class_mix
+from dataprovider.generator.class_mix import class_counts
 from dataprovider.generator.position import Position
 from dataprovider.text import printable
 
-_MAX_LINES = 50  # of a table
+_MAX_TABLE_LINES = 50
 
 
-def place_of(position: Position) -> str:
-    stream, (epoch, step) = position.stream, position.step_in_epoch
-    words = [f"{position.rules.n_rows:,} rows in batches of {stream.batch_size:,}", f"epoch {epoch}, batch {step:,}"]
-    words += [f"rank {stream.rank} of {stream.world_size}"] if stream.world_size > 1 else []
-    return ", ".join([*words, *(["closed"] if position.closed else [])])
+def as_text(position: Position) -> str:
+    """Return the sizes and the place, for a `repr`."""
+    stream = position.stream
+    epoch, step = position.step_in_epoch
+    phrases = [
+        f"{position.rules.n_rows:,} rows in batches of {stream.batch_size:,}",
+        f"epoch {epoch}, batch {step:,}",
+    ]
+    if stream.world_size > 1:
+        phrases.append(f"rank {stream.rank} of {stream.world_size}")
+    if position.closed_because:
+        phrases.append("closed")
+    return ", ".join(phrases)
 
 
 def as_html(title: str, position: Position) -> str:
-    info, rules, stream = position.info, position.rules, position.stream
-    sizes = [f"{rules.n_rows:,}", f"{len(info.files):,}", f"{position.schedule.usual.batches(stream.rank):,}"]
-    fields = [
-        (name, dtype, str(tuple(length if length >= 0 else None for length in shape)))
-        for name, (dtype, shape) in info.fields.items()
-    ]
-    tables = [
-        _table(["rows", "files", "batches in an epoch"], [sizes]),
-        _table(["field, before process_function" if info.processed else "field", "type", "shape of a row"], fields),
-    ]
-    if counts := class_mix.counts(info, rules):
-        weights = stream.mix.weights if stream.mix else info.weights
-        weight_of = {name: weight for (name, _), weight in zip(info.class_places, weights, strict=False)}
-        shares, total = weight_of or counts, sum(weights) or rules.n_rows
-        lines = [(name, f"{count:,}", f"{shares.get(name, 0) / total:.1%}") for name, count in counts.items()]
-        tables.append(_table(["class", "rows", "share of a batch"], lines))
-    return f'<div class="tex2jax_ignore mathjax_ignore"><code>{_text(title)}</code>{"".join(tables)}</div>'
+    """Return tables of the sizes, the fields and the classes."""
+    tables = _size_table(position) + _field_table(position) + _class_table(position)
+    # These classes keep a notebook from taking a `$` in a name for mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore"><code>{_text(title)}</code>{tables}</div>'
+
+
+def _size_table(position: Position) -> str:
+    sizes = [position.rules.n_rows, len(position.info.files), position.usual_length]
+    return _table(["rows", "files", "batches in an epoch"], [[f"{size:,}" for size in sizes]])
+
+
+def _field_table(position: Position) -> str:
+    lines = []
+    for name, (type_name, shape) in position.info.fields.items():
+        shown_shape = tuple(None if length < 0 else length for length in shape)
+        lines.append((name, type_name, shown_shape))
+    heading = "field, before process_function" if position.info.processed else "field"
+    return _table([heading, "type", "shape of a row"], lines)
+
+
+def _class_table(position: Position) -> str:
+    counts = class_counts(position.info, position.rules)
+    if not counts:
+        return ""
+    share_of: dict[str | int, float] = {}
+    if position.weights:
+        total = sum(position.weights)
+        for (name, _), weight in zip(position.info.class_places, position.weights, strict=True):
+            share_of[name] = weight / total
+    else:
+        for name, count in counts.items():
+            share_of[name] = count / max(1, position.rules.n_rows)
+    lines = [(name, f"{count:,}", f"{share_of.get(name, 0):.1%}") for name, count in counts.items()]
+    return _table(["class", "rows", "share of a batch"], lines)
 
 
 def _table(headings: Sequence[str], lines: Sequence[Iterable[object]]) -> str:
-    more = [[f"and {len(lines) - _MAX_LINES:,} more"]] if len(lines) > _MAX_LINES else []
-    head = "".join(f"<th>{heading}</th>" for heading in headings)
-    body = ("".join(f"<td>{_text(cell)}</td>" for cell in line) for line in [*lines[:_MAX_LINES], *more])
-    return f"<table><tr>{head}</tr>{''.join(f'<tr>{line}</tr>' for line in body)}</table>"
+    rows = [_row("th", headings)]
+    for line in lines[:_MAX_TABLE_LINES]:
+        rows.append(_row("td", line))
+    if len(lines) > _MAX_TABLE_LINES:
+        rows.append(_row("td", [f"and {len(lines) - _MAX_TABLE_LINES:,} more"]))
+    return f"<table>{''.join(rows)}</table>"
+
+
+def _row(tag: str, cells: Iterable[object]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
 def _text(value: object) -> str:

@@ -1,59 +1,77 @@
-"""Where a position gets its batches: from a coordinator's buckets, or from a read in this process."""
+"""Where a position gets its batches.
 
-import math
+There are three feeds: `CoordinatorFeed` takes buckets from the workers, `LocalFeed` reads in this
+process, and Ray's `ActorFeed` stands in front of either. All are used in the same way: `seek` says
+where to start, and each `next` then returns one batch.
+"""
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-import numpy as np
-
-from dataprovider.array_types import Array, Bytes
 from dataprovider.comm.control import ServiceInfo
 from dataprovider.comm.messages import Seat
 from dataprovider.comm.statistics import Statistics
-from dataprovider.generator.batch import Batch, batch_maker
-from dataprovider.memory import buckets
-from dataprovider.plan.stream import Rules, Stream
-from dataprovider.sizes import KIB
-
-# Arrays up to this size are copied. It costs a microsecond, and a list of kept labels then pins no bucket.
-_COPIED_UP_TO = 16 * KIB
+from dataprovider.generator.batch import Batch
+from dataprovider.plan.cursor import Cursor
+from dataprovider.plan.stream import Rules
 
 
 class Snapshot(NamedTuple):
+    """The live sources at one moment."""
+
     versions: tuple[int, ...]  # of each live source
     rules: Rules
 
 
 class Feed(ABC):
-    """Batches one after another, as arrays that belong to their receiver."""
+    """Gives batches one after another, as arrays that belong to their receiver."""
 
-    info: ServiceInfo
-    place: tuple[Stream, int, int] | None = None
-    """The stream, epoch and number of the next batch. None if a seek must come first."""
-    limit: int | None = None
-    """Batches that are still wanted since the seek."""
-    rows = 0
-    """Delivered so far."""
+    def __init__(self) -> None:
+        self.cursor = Cursor()
+        """The place of the batch that `next` returns."""
+
+        self.must_seek = True
+        """A feed sets this while it works. An exception, even Ctrl-C, then leaves it set, so that
+        half-done work is thrown away and never delivered."""
+
+    def stands_at(self, cursor: Cursor) -> bool:
+        """Whether this feed has come to the same batch as `cursor`."""
+        here = self.cursor
+        is_same_number = here.batch == cursor.batch and here.epoch == cursor.epoch
+        return is_same_number and here.stream == cursor.stream and not self.must_seek
 
     @abstractmethod
-    def seek(self, stream: Stream, epoch: int, batch: int, length: int, later_length: int, limit: int | None) -> None:
-        """This epoch has `length` batches, and each later one `later_length`."""
+    def seek(self, cursor: Cursor) -> None:
+        """Go on from `cursor`, which belongs to this feed from now on."""
 
     @abstractmethod
     def next(self, block: bool = True) -> Batch | None:
-        """The batch at `place`. After an exception, even Ctrl-C, a seek must come first."""
+        """Return the batch at the cursor, and advance. Without `block`, None if it is not there."""
+
+
+class ProviderFeed(Feed):
+    """A feed that is also the line to a provider, for all else that a position needs of one."""
+
+    info: ServiceInfo
+
+    rows = 0
+    """The rows that have been delivered so far."""
 
     @abstractmethod
     def refresh(
-        self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True, seat: Seat | None = None
+        self,
+        epoch: int,
+        versions: tuple[int, ...] | None,
+        binding: bool = True,
+        seat: Seat | None = None,
     ) -> Snapshot | None:
-        """The live sources as they are now, or as of `versions`; None if those are gone.
+        """Return a snapshot of the live sources, or None if the one that is asked for is gone.
 
-        With `binding` the epoch is starting. Otherwise only the sizes are wanted. With a `seat`, "now" is when
-        the job's first rank started the epoch.
+        Args:
+            epoch: The epoch that the snapshot is for.
+            versions: Those of an earlier snapshot, or None for the sources as they are now.
+            binding: Whether the epoch is starting. Otherwise only its sizes are wanted.
+            seat: With this, "now" is when the job's first rank started the epoch.
         """
 
     @abstractmethod
@@ -62,49 +80,14 @@ class Feed(ABC):
     @property
     @abstractmethod
     def closed(self) -> bool:
-        """Also true in a forked child."""
+        """Whether the feed was closed, or was inherited by a forked child."""
 
     @abstractmethod
     def close(self) -> None: ...
 
-
-def rows_in(batch: Batch, stream: Stream) -> int:
-    """A `process_function` may return any shapes, so this is only for statistics."""
-    return len(last) if batch and (last := tuple.__getitem__(batch, -1)).ndim else stream.batch_size
-
-
-class _ParsedSection(NamedTuple):
-    make_batch: Callable[[Iterable[Array]], Batch]
-    layout: buckets.ArrayLayout
-    batches: list[slice]  # in an array that has the rows of all
-    # For each field: its arrays among the section's, whether each is one batch, and whether those are small.
-    fields: list[tuple[int, int, bool, bool]]
-
-
-@lru_cache(buckets.REMEMBERED_LAYOUTS)
-def _parsed(description: bytes) -> list[_ParsedSection]:
-    found = []
-    for section in buckets.decode_sections(description):
-        layout, edges = buckets.ArrayLayout.of(section.arrays), list(accumulate(section.sizes or [0], initial=0))
-        batches, fields = list(map(slice, edges, edges[1:])), []
-        nbytes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(layout.shapes, layout.types, strict=True)]
-        for start, stop in pairwise(accumulate(section.counts, initial=0)):
-            is_small = sum(nbytes[start:stop]) // len(batches) <= _COPIED_UP_TO
-            fields.append((start, stop, stop - start == len(batches), is_small))
-        found.append(_ParsedSection(batch_maker(section.fields), layout, batches, fields))
-    return found
-
-
-def unpack(memory: Bytes, skip: int, lent: bool) -> Iterator[Batch]:
-    """The batches of a bucket after the first `skip`. They are copies, unless the bucket is `lent`."""
-    for make_batch, layout, batches, fields in _parsed(buckets.description_of(memory)):
-        if skip >= len(batches):
-            skip -= len(batches)
-            continue
-        # Built-in iterators do the work of each batch. After a training step, every line of Python is a cache miss.
-        arrays, wanted, columns = layout.views(memory), batches[skip:], []
-        for start, stop, by_batch, is_small in fields:
-            pieces = arrays[start + skip : stop] if by_batch else map(arrays[start].__getitem__, wanted)
-            columns.append(pieces if lent and not is_small else map(np.ndarray.copy, pieces))
-        yield from map(make_batch, zip(*columns, strict=True) if columns else [()])
-        skip = 0
+    def _count_rows(self, batch: Batch) -> None:
+        """A `process_function` may return any shapes, so the count is good only for statistics."""
+        if batch and (last_array := tuple.__getitem__(batch, -1)).ndim:
+            self.rows += len(last_array)
+        else:
+            self.rows += self.cursor.stream.batch_size

@@ -32,7 +32,7 @@ class Loans:
             self._loans[bucket] = weakref.ref(memory), mapping
             return memory
 
-    def open(self) -> list[int]:
+    def in_use(self) -> list[int]:
         """The buckets that are still in use."""
         with _lock:
             self._loans = {bucket: loan for bucket, loan in self._loans.items() if loan[0]() is not None}
@@ -41,7 +41,7 @@ class Loans:
     def settle(self) -> None:
         """End every loan, keeping a private copy of what is in use."""
         with _lock:
-            for bucket in self.open():
+            for bucket in self.in_use():
                 self._buckets.forget(bucket)
                 self._loans[bucket][1].make_private(self._buckets.fd)
                 del self._loans[bucket]

@@ -1,4 +1,9 @@
-"""`n_readers=0`: the same batches, read by the process that asks for them."""
+"""`n_readers=0`: the same batches, read by the process that asks for them.
+
+This shares the cursor, the reading itself and the cache's table with the workers, but not their
+scheduler. That exists to read ahead, to share buckets and to outlive dead workers. Here nothing may
+be read before it is asked for, errors keep their cause, and Ctrl-C may strike at any line.
+"""
 
 import dataclasses
 import os
@@ -14,8 +19,10 @@ from dataprovider.comm.statistics import ConsumerStatistics, Statistics
 from dataprovider.config.recipe import Recipe
 from dataprovider.errors import DataProviderError, ServiceError
 from dataprovider.generator.batch import Batch
-from dataprovider.generator.feed import Feed, Snapshot, rows_in, unpack
+from dataprovider.generator.feed import ProviderFeed, Snapshot
 from dataprovider.generator.local_reader import LocalReader
+from dataprovider.generator.unpack import unpack
+from dataprovider.plan.cursor import Cursor
 from dataprovider.plan.stream import Stream
 from dataprovider.scheduler.sizing import FIELD_BYTES
 from dataprovider.sizes import MIB
@@ -25,12 +32,13 @@ _MAX_SPAN_ROWS = 1 << 14
 
 
 class LocalProvider:
-    """Opens feeds that read for themselves. A copy of a handle, forked or pickled, scans the sources anew."""
+    """Opens local feeds. A copy of a handle, forked or pickled, scans the sources anew."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = dataclasses.replace(recipe, sources=[source.frozen() for source in recipe.sources])
+        sources = [source.frozen() for source in recipe.sources]
+        self._recipe = dataclasses.replace(recipe, sources=sources)
 
-    def __call__(self) -> Feed:
+    def __call__(self) -> ProviderFeed:
         return LocalFeed(self._recipe)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,87 +49,113 @@ def _restore(recipe: bytes) -> LocalProvider:
     return LocalProvider(cloudpickle.loads(recipe))
 
 
-class LocalFeed(Feed):
-    """Nothing is read until a batch is asked for, and a user's code runs only for that batch."""
+class LocalFeed(ProviderFeed):
+    """Reads nothing until a batch is asked for, and runs the user's code only for that batch."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._pid, self._started = os.getpid(), time.monotonic()
+        super().__init__()
+        self._pid = os.getpid()
+        self._started_at = time.monotonic()
         self._reader: LocalReader | None = LocalReader(recipe)
         self.info = self._reader.config.service_info(self._reader.catalog, n_buckets=1)
-        self._batches: Iterator[Batch] = iter(())
-        self._error: DataProviderError | None = None
-        self._length = self._later_length = self._bucket_bytes = 0
-        self._fresh = self._in_order = True
-        self._began = self._waited = 0.0
-        self._last_place = Stream(0, 1, 0, 1), 0, 0
+        self._batches: Iterator[Batch] = iter(())  # that are left of the last read
+        self._error: DataProviderError | None = None  # of the batch after those
+        self._is_first_read = True  # since the seek
+        self._is_random_access = False
+        self._largest_bucket = 0
+        self._first_asked_at = 0.0
+        self._seconds_waited = 0.0
 
-    def seek(self, stream: Stream, epoch: int, batch: int, length: int, later_length: int, limit: int | None) -> None:
-        self.place = self._last_place = stream, epoch, batch
-        self.limit, self._length, self._later_length = limit, length, later_length
-        self._batches, self._error, self._fresh, self._in_order = iter(()), None, True, limit != 1
+    def seek(self, cursor: Cursor) -> None:
+        self.must_seek = True
+        self.cursor = cursor
+        self._batches = iter(())
+        self._error = None
+        self._is_first_read = True
+        self._is_random_access = cursor.limit == 1
+        self.must_seek = False
 
     def next(self, block: bool = True) -> Batch | None:
-        place, started = self.place, time.monotonic()
-        assert place
-        stream, epoch, number = place
-        self.place, self._began = None, self._began or started
-        if (batch := next(self._batches, None)) is None and not block:
-            self.place = place
-            return None
-        if batch is None and self._error is None:
-            self._read(stream, epoch, number)
-            batch = next(self._batches, None)
-        if batch is None:
-            assert self._error
-            raise self._error
-        if number + 1 == self._length:
-            epoch, number, self._length = epoch + 1, -1, self._later_length
-        self.place = self._last_place = stream, epoch, number + 1
-        self.limit = None if self.limit is None else self.limit - 1
-        self.rows += rows_in(batch, stream)
-        self._waited += time.monotonic() - started
+        started = time.monotonic()
+        self._first_asked_at = self._first_asked_at or started
+        self.must_seek = True
+        batch = next(self._batches, None)
+        if batch is None and block:
+            batch = self._read_on()
+        if batch is not None:
+            self.cursor.advance()
+            self._count_rows(batch)
+            self._seconds_waited += time.monotonic() - started
+        self.must_seek = False
         return batch
 
-    def _read(self, stream: Stream, epoch: int, first: int) -> None:
-        reader, count = self._open_reader(), 1
-        if reader.sizing.plain:
-            span_bytes = max(_SPAN_BYTES, FIELD_BYTES * len(reader.catalog.at_start.fields))
-            rows = min(_MAX_SPAN_ROWS, span_bytes // max(1, reader.sizing.row_bytes))
-            count = reader.sizing.read_multiplier or max(1, rows // stream.batch_size)
-        span = Span(stream, epoch, first, min(count, self._length - first, self.limit or count))
-        memory, done, self._error = reader.read(span, fresh=self._fresh, look_ahead=self._in_order)
-        self._batches = unpack(memory, 0, lent=False) if done.good else iter(())
-        self._fresh, self._bucket_bytes = False, max(self._bucket_bytes, done.size)
+    def _read_on(self) -> Batch:
+        """Read a span from the cursor on, and return its first batch."""
+        if self._error:
+            raise self._error
+        cursor = self.cursor
+        count = cursor.wanted_in_epoch(at_most=self._batches_in_a_span())
+        memory, done, self._error = self._open_reader().read(
+            Span(cursor.stream, cursor.epoch, cursor.batch, count),
+            fresh=self._is_first_read,
+            look_ahead=not self._is_random_access,
+        )
+        self._is_first_read = False
+        self._largest_bucket = max(self._largest_bucket, done.size)
+        if not done.good:
+            assert self._error
+            raise self._error
+        self._batches = unpack(memory, skip=0, lent=False)
+        return next(self._batches)
+
+    def _batches_in_a_span(self) -> int:
+        reader = self._open_reader()
+        if not reader.sizing.plain:
+            return 1  # The user's code may run, and must not run for a batch that is not wanted.
+        if reader.sizing.read_multiplier:
+            return reader.sizing.read_multiplier
+        span_bytes = max(_SPAN_BYTES, FIELD_BYTES * len(reader.catalog.at_start.fields))
+        n_rows = min(_MAX_SPAN_ROWS, span_bytes // max(1, reader.sizing.row_bytes))
+        return max(1, n_rows // self.cursor.stream.batch_size)
 
     def refresh(
-        self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True, seat: Seat | None = None
+        self,
+        epoch: int,
+        versions: tuple[int, ...] | None,
+        binding: bool = True,
+        seat: Seat | None = None,
     ) -> Snapshot | None:
-        self.place = None
+        self.must_seek = True
         contents = self._open_reader().refresh(versions, binding, seat)
-        return None if contents is None else Snapshot(contents.overlay.snapshot, contents.rules)
+        if contents is None:
+            return None
+        return Snapshot(contents.overlay.snapshot, contents.rules)
 
     def contents_of(self, stream: Stream) -> Contents:
         return self._open_reader().contents_at(stream.snapshot)
 
     def statistics(self) -> Statistics:
-        reader, now = self._open_reader(), time.monotonic()
-        (stream, epoch, batch), seconds = self._last_place, max(1e-9, now - (self._began or now))
+        reader = self._open_reader()
+        now = time.monotonic()
+        seconds = max(1e-9, now - (self._first_asked_at or now))
         consumer = ConsumerStatistics(
             pid=self._pid,
-            rank=stream.rank,
-            world_size=stream.world_size,
-            epoch=epoch,
-            batch=batch,
+            rank=self.cursor.stream.rank,
+            world_size=self.cursor.stream.world_size,
+            epoch=self.cursor.epoch,
+            batch=self.cursor.batch,
             rows=self.rows,
             rows_per_second=self.rows / seconds,
-            waiting_share=self._waited / seconds,
+            waiting_share=self._seconds_waited / seconds,
         )
         return Statistics(
             name=None,
             pid=self._pid,
             log_file=None,
-            uptime_seconds=now - self._started,
-            bottleneck="With n_readers=0, each batch is read while the consumer waits. Leave n_readers out for speed.",
+            uptime_seconds=now - self._started_at,
+            bottleneck=(
+                "With n_readers=0, each batch is read while the consumer waits. Leave n_readers out for speed."
+            ),
             consumers=(consumer,),
             workers=(),
             cache_hits=reader.cache_table.hits,
@@ -129,7 +163,7 @@ class LocalFeed(Feed):
             n_readers=0,
             n_fillers=0,
             n_buckets=1,
-            bucket_bytes=self._bucket_bytes,
+            bucket_bytes=self._largest_bucket,
             cache_bytes=reader.cache_table.capacity,
             **reader.totals.for_statistics(),
         )
@@ -144,6 +178,10 @@ class LocalFeed(Feed):
         return self._reader is None or os.getpid() != self._pid
 
     def close(self) -> None:
-        reader, self._reader, self.place, self._batches = self._reader, None, None, iter(())
-        if reader and os.getpid() == self._pid:  # a forked child must not let go of what its parent holds
+        reader = self._reader
+        self._reader = None
+        self.must_seek = True
+        self._batches = iter(())
+        # A forked child must not let go of what its parent holds.
+        if reader and os.getpid() == self._pid:
             reader.close()

@@ -1,8 +1,14 @@
-"""A generator's position in its stream, and the fetching of the batch there."""
+"""A consumer's place in its stream, and the fetching of the batch there.
+
+The position is the truth, and the feed only follows it. Whatever moves the position (a new epoch, a
+loaded state, another shard, new weights) just changes its cursor. The next fetch then finds that
+the feed stands elsewhere, and tells it to seek.
+"""
 
 import os
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,338 +18,472 @@ from dataprovider.comm.messages import Seat
 from dataprovider.config import launcher
 from dataprovider.errors import ConfigError, ServiceError
 from dataprovider.generator.batch import Batch
-from dataprovider.generator.feed import Feed
+from dataprovider.generator.feed import Feed, ProviderFeed
 from dataprovider.options import Shard, ShardOption
 from dataprovider.plan import state
+from dataprovider.plan.cursor import Cursor
 from dataprovider.plan.stream import Detour, Progress, Rules, Stream
 from dataprovider.plan.weighted import Weighted, schedule_of
 from dataprovider.text import warn
 
 Relay = Callable[[Feed], Feed] | None
-"""Gives what stands between a feed and one of the handles on a position."""
+"""Puts another feed in front of the provider's, for one handle. Ray's actors come in this way."""
+
+# What a pickled position keeps. It opens a feed of its own when it is first used.
+_PICKLED = (
+    "_open_feed",
+    "_loaded_state",
+    "info",
+    "rules",
+    "closed_because",
+    "n_yielded",
+    "resumed",
+    "after_last_batch",
+    "asks_launcher",
+    "shard_was_given",
+    "shard_is_unset",
+    "prefetches",
+)
+
+
+@dataclass(eq=False)
+class Loop:
+    """One `for` loop over a handle."""
+
+    epoch: int
 
 
 class Position:
-    """The position is always that of the next batch, and the end of an epoch is the start of the next."""
+    """Where a consumer stands. A handle shares its position with the `torch()` and `ray()` of it.
 
-    loop: list[int] | None = None
-    """The epoch of the `for` loop that is running. Each loop has its own list, and ends when that is replaced."""
+    Args:
+        open_feed: Connects to the provider. It is called again after a fork or pickling.
+        shard: This consumer's shard, or None for the provider's.
+        overrides: This consumer's `seed` and `batch_size`, where they are not the provider's.
+        check: May refuse the provider, by raising.
+        keep_alive: An object that the provider ends with.
+        prefetches: Whether the feed starts to read before the first batch is asked for.
+    """
+
+    loop: Loop | None = None
+    """The loop that is running. An older one ends when it finds that it has been replaced."""
 
     after_last_batch = False
-    """`set_epoch` has named the epoch that a loaded state had finished, so the next loop is empty."""
+    """`set_epoch` has named the epoch that a loaded state had finished. The next loop is empty."""
 
     state_in_training: Callable[[], dict[str, Any]] | None = None
-    """Set by a framework that reads ahead. It gives the state after the last batch that was trained on."""
+    """A framework that reads ahead sets this. It gives the state after the last trained batch."""
 
     _loaded_state: object = None
-    _reweighed_at: int | None = None  # in batches yielded
-    _horizon: int | None = None  # the batches that the next seek asks for at most
-    _lost = False  # the samples of the epoch under way were deleted while this position had no feed
+    _weights_changed_at: int | None = None  # what `n_yielded` was then
+    _next_seek_limit: int | None = None
+    _samples_are_lost = False  # Those of this epoch were deleted while there was no feed.
 
     def __init__(
         self,
-        open_feed: Callable[[], Feed],
+        open_feed: Callable[[], ProviderFeed],
         shard: ShardOption,
-        own: Mapping[str, int] | None = None,
+        overrides: Mapping[str, int] | None = None,
         check: Callable[[ServiceInfo], None] = lambda info: None,
         keep_alive: object = None,
         prefetches: bool = True,
     ) -> None:
-        """`own` has the seed and the batch size, where they are not the provider's. `check` may refuse the provider."""
-        self._open_feed, self._keep_alive, self.prefetches = open_feed, keep_alive, prefetches
+        self._open_feed = open_feed
+        self._keep_alive = keep_alive
+        self._feed: ProviderFeed | None = None
+        self.prefetches = prefetches
         self.on_close: list[Callable[[], object]] = []
-        self.closed: str | None = None  # why
-        self._feed: Feed | None = None
-        self.info = info = self._connect().info
-        self.epoch = self.batch = self.yielded = 0
-        self.resumed = False  # a state was loaded, and nothing has been taken since
-        shard = shard or info.shard
-        self.automatic, self.shard_was_given = shard == "auto", isinstance(shard, tuple)
+        self.closed_because: str | None = None
+        self.info = self._connect().info
+
+        self.cursor = Cursor()
+        """The place of the next batch. It is changed in place, and never replaced."""
+
+        self.n_yielded = 0
+        self.resumed = False
+        """A state has been loaded, and no batch has been taken since."""
+
+        shard = shard or self.info.shard
+        self.asks_launcher = shard == "auto"
+        self.shard_was_given = isinstance(shard, tuple)
         self.shard_is_unset = shard is None
         try:
-            check(info)
-            stream = Stream(info.seed, info.batch_size, *launcher.resolve(shard))
-            self._follow(replace(stream, **own or {}), info.rules)
-            self._check_usable()
+            check(self.info)
+            stream = Stream(self.info.seed, self.info.batch_size, *launcher.resolve(shard))
+            self._follow(replace(stream, **(overrides or {})), self.info.rules)
+            self._refuse_empty_epochs()
             self.prefetch()
         except BaseException:
             self.close()
             raise
 
-    def find_shard(self) -> None:
-        """Ask the launcher again. Lightning sets its first process up only when `fit` is called."""
-        if self.shard_is_unset:
-            launcher.refuse_several_ranks()
-        if not self.automatic or (shard := launcher.detect()) is None:
-            return
-        if self.stream.world_size == 1 and shard[1] > 1:
-            self._join_ranks(shard)
-        elif not self.under_way:
-            self.move_to_shard(shard)
-
-    def _join_ranks(self, shard: Shard) -> None:
-        """Stand where the ranks do that knew their shard from the start, and ran the same program."""
-        stream = replace(self.stream, rank=shard[0], world_size=shard[1])
-        if self.resumed and self._loaded_state is not None:
-            self._follow(replace(stream, detour=Detour()), self.rules)
-            self.load(self._loaded_state)
-        else:
-            self._follow(stream, self.rules)
-            if self.batch and self.batch >= self._length:
-                self.start_epoch(self.epoch + 1)
-        self._check_usable()
-
-    def move_to_shard(self, shard: Shard) -> None:
-        """With another world size, the rest of the epoch is dealt out again."""
-        stream = replace(self.stream, rank=shard[0], world_size=shard[1])
-        if stream.world_size != self.stream.world_size:
-            stream, self.batch = replace(stream, detour=self.schedule.changed(self.epoch, self.batch, shard[1])), 0
-        if stream != self.stream:
-            self._follow(stream, self.rules)
-            self._check_usable()
-
-    def reweigh(self, weights: tuple[float, ...]) -> None:
-        """Go on with other weights. Those in force change nothing, so a resumed loop may set them again."""
-        in_force = self.stream.mix.weights if self.stream.mix else self.info.weights
-        if weights == in_force:
-            return
-        assert isinstance(self.schedule, Weighted)
-        self._follow(self.schedule.reweighed(self.epoch, self.batch, weights), self.rules)
-        self.batch = 0
-        # Whatever was read ahead is lost at each change. So where changes come often, less is asked for.
-        lasted = None if self._reweighed_at is None else self.yielded - self._reweighed_at
-        self._horizon, self._reweighed_at = lasted or None, self.yielded
-
-    def _follow(self, stream: Stream, rules: Rules) -> None:
-        self.schedule = schedule_of(rules, stream)
-        self.stream, self.rules, self._length = stream, rules, self.schedule.length(self.epoch)
-
-    def _check_usable(self) -> None:
-        deal = self.schedule.usual
-        if not deal.batches(0) and not self.info.live:
-            raise ConfigError(
-                f"drop_last=True leaves no batch: an epoch has {deal.rows:,} rows, and a batch on each of "
-                f"{deal.world_size} ranks takes {deal.batch_size:,}. Lower batch_size, or set drop_last=False."
-            )
-
-    # The connection
-
-    def _connect(self) -> Feed:
-        self._feed = feed = self._open_feed()
-        self._finalizer = weakref.finalize(self, feed.close)
-        return feed
+    # Where it stands
 
     @property
-    def feed(self) -> Feed:
-        return self._ready_feed()
+    def stream(self) -> Stream:
+        return self.cursor.stream
 
-    def _ready_feed(self) -> Feed:
-        """After a fork or pickling, the position connects anew."""
-        if self.closed:
-            raise ServiceError(self.closed)
-        if self._feed is None or self._feed.closed:
-            feed = self._connect()
-            if (feed.info.identity, feed.info.recipe) != (self.info.identity, self.info.recipe):
-                self.close("The service has been restarted with other data or options. Connect again.")
-                raise ServiceError(self.closed)
-            self.info = feed.info
-            self._hold_snapshot(feed)
-            return feed
-        return self._feed
+    @property
+    def epoch(self) -> int:
+        return self.cursor.epoch
 
-    def _hold_snapshot(self, feed: Feed) -> None:
-        """A new feed knows nothing of the snapshot that an epoch under way has."""
-        self._lost = False
-        if self.info.live and self.under_way:
-            self._lost = feed.refresh(self.epoch, self.stream.snapshot) is None
+    @property
+    def batch(self) -> int:
+        """The number of the next batch, counted from the latest change of sizes or weights."""
+        return self.cursor.batch
 
-    def close(self, why: str = "This generator has been closed.") -> None:
-        self.closed = self.closed or why
-        while self.on_close:
-            self.on_close.pop()()
-        if self._feed:
-            self._finalizer()
-        self._feed = self._keep_alive = None
+    @property
+    def step_in_epoch(self) -> tuple[int, int]:
+        """The epoch, and all the batches that it has had, also before any such change."""
+        return self.epoch, self.stream.detour.steps_before(self.epoch) + self.batch
 
-    def reopen(self, open_feed: Callable[[], Feed], keep_alive: object) -> None:
-        self._open_feed, self._keep_alive, self.closed = open_feed, keep_alive, None
-        self._ready_feed()
-        self.prefetch()
+    @property
+    def under_way(self) -> bool:
+        """Whether this epoch has had a batch."""
+        detour = self.stream.detour
+        return bool(self.batch or (detour.history and detour.epoch == self.epoch))
 
-    def __getstate__(self) -> dict[str, Any]:
-        kept: tuple[str, ...] = (
-            "_open_feed",
-            "info",
-            "closed",
-            "epoch",
-            "batch",
-            "yielded",
-            "resumed",
-            "stream",
-            "rules",
-        )
-        kept += ("shard_is_unset", "after_last_batch", "_loaded_state")
-        return {name: getattr(self, name) for name in (*kept, "automatic", "shard_was_given", "prefetches")}
+    @property
+    def usual_length(self) -> int:
+        """The batches of a whole epoch, for this rank."""
+        return self.schedule.usual.batches(self.stream.rank)
 
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        vars(self).update(saved, _feed=None, _keep_alive=None, on_close=[])
-        self._follow(self.stream, self.rules)
+    @property
+    def batches_left(self) -> int | None:
+        """The batches until `max_batches` is reached, or None without that option."""
+        if self.info.max_batches is None:
+            return None
+        return max(0, self.info.max_batches - self.n_yielded)
 
     # Moving
 
-    @property
-    def left(self) -> int | None:
-        """Batches until `max_batches`."""
-        return None if self.info.max_batches is None else max(0, self.info.max_batches - self.yielded)
+    def step(self) -> None:
+        """Move past the batch that has just been fetched."""
+        self.cursor.advance()
+        self.n_yielded += 1
+        self.resumed = False
+        if self.cursor.batch == 0:
+            self.start_epoch(self.cursor.epoch)
 
     def start_epoch(self, epoch: int) -> None:
-        self.epoch, self.batch, self.resumed, self._lost = epoch, 0, False, False
-        self.after_last_batch, self._loaded_state = False, None
+        self.cursor.epoch = epoch
+        self.cursor.batch = 0
+        self.resumed = False
+        self.after_last_batch = False
+        self._samples_are_lost = False
+        self._loaded_state = None
         if self.stream.detour != Detour():
             self._follow(self.schedule.at_start_of(epoch), self.rules)
-        self._length = self.schedule.length(epoch)
+        self.cursor.length = self.schedule.length(epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start an epoch, unless it is that of a state which has just been loaded."""
+        self.state_in_training = None
+        if self.resumed:
+            # A state from an epoch's last batch stands at the start of the next epoch.
+            self.after_last_batch = epoch == self.epoch - 1 and not self.under_way
+            if self.after_last_batch or epoch == self.epoch:
+                return
+        self.start_epoch(epoch)
+        self.loop = None
 
     def begin_loop(self) -> bool:
-        """A `for` loop takes the rest of an epoch only if that was loaded. Returns False if it is to be empty."""
+        """Go to where a `for` loop begins. Returns False if that loop is to be empty.
+
+        A loop takes the rest of an epoch only if that was loaded. After a `break` it takes the
+        next epoch.
+        """
         if self.after_last_batch:
             self.find_shard()
             self.start_epoch(self.epoch)
             return False
-        if self.under_way and not self.resumed and self.left != 0:
+        if self.under_way and not self.resumed and self.batches_left != 0:
             self.start_epoch(self.epoch + 1)
         self.find_shard()
         return True
 
     def skip(self, count: int) -> None:
-        """From the start of an epoch, as if a state from there had been loaded."""
-        if count >= self._length:
+        """Move from an epoch's start past `count` batches, as if a state had been loaded there."""
+        if count >= self.cursor.length:
             self.start_epoch(self.epoch + 1)
         else:
-            self.batch, self.resumed = count, True
+            self.cursor.batch = count
+            self.resumed = True
 
     def has_next(self) -> bool:
-        """Whether this epoch has another batch. At an epoch's start, live sources are looked at anew."""
+        """Whether this epoch has another batch. At its start, this takes a snapshot for it."""
         if self.info.live:
-            self._ready_feed()
-            if self._lost:
+            self._connected_feed()
+            if self._samples_are_lost:
                 _warn_of_lost_samples(self.epoch)
                 return False
             if not self.under_way:
-                self._refresh(self.epoch, None)
-        return self.batch < self._length
+                self._follow_snapshot(self.epoch, None)
+        return self.cursor.batch < self.cursor.length
+
+    # Changing the stream
+
+    def _follow(self, stream: Stream, rules: Rules) -> None:
+        """Take another stream or other rules, at the same epoch and batch number."""
+        self.schedule = schedule_of(rules, stream)
+        self.rules = rules
+        self.cursor.stream = stream
+        self.cursor.length = self.schedule.length(self.epoch)
+        # The length of a live source's epoch is known only once that has its snapshot.
+        self.cursor.later_length = 0 if self.info.live else self.usual_length
+
+    def _refuse_empty_epochs(self) -> None:
+        split = self.schedule.usual
+        if not split.batches(0) and not self.info.live:
+            raise ConfigError(
+                f"drop_last=True leaves no batch: an epoch has {split.rows:,} rows, and a batch on "
+                f"each of {split.world_size} ranks takes {split.batch_size:,}. Lower batch_size, "
+                "or set drop_last=False."
+            )
+
+    def update_sizes(self) -> None:
+        """Bring the shard and the sizes up to date, without fixing the rows of the next epoch."""
+        self.find_shard()
+        if self.info.live and not self.under_way and not self.closed_because:
+            self._follow_snapshot(self.epoch, None, binding=False)
+
+    def find_shard(self) -> None:
+        """Ask the launcher again. Lightning sets its first process up only when `fit` is called."""
+        if self.shard_is_unset:
+            launcher.refuse_several_ranks()
+        if not self.asks_launcher:
+            return
+        shard = launcher.detect()
+        if shard is None:
+            return
+        _, world_size = shard
+        if self.stream.world_size == 1 and world_size > 1:
+            self._join_ranks(shard)
+        elif not self.under_way:
+            self.move_to_shard(shard)
+
+    def _join_ranks(self, shard: Shard) -> None:
+        """Go to where this rank would stand if it had known its shard from the start."""
+        rank, world_size = shard
+        stream = replace(self.stream, rank=rank, world_size=world_size)
+        if self.resumed and self._loaded_state is not None:
+            self._follow(replace(stream, detour=Detour()), self.rules)
+            self.load(self._loaded_state)
+        else:
+            self._follow(stream, self.rules)
+            if self.batch and self.batch >= self.cursor.length:
+                self.start_epoch(self.epoch + 1)
+        self._refuse_empty_epochs()
+
+    def move_to_shard(self, shard: Shard) -> None:
+        """Take another shard. With another world size, the rest of the epoch is split anew."""
+        rank, world_size = shard
+        stream = replace(self.stream, rank=rank, world_size=world_size)
+        if world_size != self.stream.world_size:
+            detour = self.schedule.changed(self.epoch, self.batch, world_size)
+            stream = replace(stream, detour=detour)
+            self.cursor.batch = 0
+        if stream != self.stream:
+            self._follow(stream, self.rules)
+            self._refuse_empty_epochs()
 
     @property
-    def under_way(self) -> bool:
-        return bool(self.batch or (self.stream.detour.history and self.stream.detour.epoch == self.epoch))
+    def weights(self) -> tuple[float, ...]:
+        """The weights that are in force, in the order of `info.class_places`."""
+        if self.stream.mix:
+            return self.stream.mix.weights
+        return self.info.weights
 
-    @property
-    def step_in_epoch(self) -> tuple[int, int]:
-        """The epoch, and the batches that it has had, also before any change of sizes or weights."""
-        return self.epoch, self.stream.detour.steps_before(self.epoch) + self.batch
+    def set_weights(self, weights: tuple[float, ...]) -> None:
+        """Go on with other weights. Setting the current weights again does nothing."""
+        if weights == self.weights:
+            return
+        assert isinstance(self.schedule, Weighted)
+        self._follow(self.schedule.reweighed(self.epoch, self.batch, weights), self.rules)
+        self.cursor.batch = 0
+        # Each change throws away what has been read ahead. So ask only for as many batches as the
+        # last weights lasted.
+        if self._weights_changed_at is not None:
+            self._next_seek_limit = (self.n_yielded - self._weights_changed_at) or None
+        self._weights_changed_at = self.n_yielded
 
-    def step(self) -> None:
-        self.batch, self.yielded, self.resumed = self.batch + 1, self.yielded + 1, False
-        if self.batch >= self._length:
-            self.start_epoch(self.epoch + 1)
-
-    def _refresh(self, epoch: int, snapshot: tuple[int, ...] | None, binding: bool = True) -> bool:
-        found = self.feed.refresh(epoch, snapshot, binding, self._seat(epoch, binding))
-        if found is not None:
-            self._follow(replace(self.stream, snapshot=found.versions), found.rules)
-        return found is not None
+    def _follow_snapshot(self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True) -> bool:
+        """Follow the snapshot that `ProviderFeed.refresh` gives. Returns False if it is gone."""
+        snapshot = self.feed.refresh(epoch, versions, binding, self._seat(epoch, binding))
+        if snapshot is None:
+            return False
+        self._follow(replace(self.stream, snapshot=snapshot.versions), snapshot.rules)
+        return True
 
     def _seat(self, epoch: int, binding: bool) -> Seat | None:
-        """Ranks with providers of their own agree on a snapshot through the store. A service sees to that itself."""
+        """Return what ranks with providers of their own need to agree on a snapshot.
+
+        They do that through the store. A service gives all its ranks the same snapshot anyway.
+        """
         stream = self.stream
         if stream.world_size == 1 or self.info.named:
             return None
         rules = self.rules
-        options = (stream.seed, stream.batch_size, rules.shuffle, rules.epoch_size, bool(rules.weights))
-        return Seat(
-            f"{stream.world_size} ranks with {options}", epoch, stream.rank, stream.world_size, os.getpid(), binding
-        )
-
-    def look(self) -> None:
-        """Bring the sizes up to date between epochs, without fixing the next one's rows."""
-        self.find_shard()
-        if self.info.live and not self.under_way and not self.closed:
-            self._refresh(self.epoch, None, binding=False)
+        options = (stream.seed, stream.batch_size, rules.shuffle, rules.epoch_size)
+        job = f"{stream.world_size} ranks with {(*options, bool(rules.weights))}"
+        return Seat(job, epoch, stream.rank, stream.world_size, os.getpid(), binding)
 
     # Fetching
 
     def prefetch(self) -> None:
-        if self.prefetches and not self.info.live and self.batch < self._length and self.left != 0:
-            self._aim(None)
-
-    def _aim(self, relay: Relay) -> Feed:
-        feed = relay(self.feed) if relay else self.feed
-        if feed.place != (self.stream, self.epoch, self.batch) or feed.limit == 0:
-            later = 0 if self.info.live else self.schedule.usual.batches(self.stream.rank)
-            limit = min((each for each in (self.left, self._horizon) if each is not None), default=None)
-            feed.seek(self.stream, self.epoch, self.batch, self._length, later, limit)
-            self._horizon = None
-        return feed
+        """Let the feed start to read at the position."""
+        if not self.prefetches or self.info.live:
+            return
+        if self.cursor.wants_more and self.batches_left != 0:
+            self._feed_at_position(None)
 
     def fetch(self, relay: Relay = None) -> Batch:
-        """The batch at the position, which stays."""
-        feed, place = self._feed, (self.stream, self.epoch, self.batch)
-        if relay or feed is None or feed.closed or feed.place != place or feed.limit == 0:  # most follow the last one
-            feed = self._aim(relay)
-        found = feed.next()
-        assert found is not None
-        return found
+        """Return the batch at the position, which does not move."""
+        batch = self._feed_at_position(relay).next()
+        assert batch is not None
+        return batch
 
     def fetch_if_ready(self, relay: Relay) -> Batch | None:
-        """Likewise, if that takes no waiting and no new snapshot."""
-        if self.left == 0 or self.batch >= self._length or (self.info.live and not self.under_way):
+        """Return the batch at the position, if that takes no waiting and no new snapshot."""
+        needs_snapshot = self.info.live and not self.under_way
+        if needs_snapshot or self.batches_left == 0 or not self.cursor.wants_more:
             return None
-        return self._aim(relay).next(block=False)
+        return self._feed_at_position(relay).next(block=False)
 
-    def fetch_at(self, epoch: int, batch: int, relay: Relay) -> Batch:
-        """Any batch of a whole epoch. The one after it is read ahead only once they are asked for in order."""
-        feed, stream = relay(self.feed) if relay else self.feed, self.schedule.at_start_of(epoch)
-        length = self.schedule.usual.batches(stream.rank)
-        if not (in_order := feed.place == (stream, epoch, batch)) or feed.limit == 0:
-            feed.seek(stream, epoch, batch, length, 0, length - batch if in_order else 1)
-        found = feed.next()
-        assert found is not None
-        return found
+    def _feed_at_position(self, relay: Relay) -> Feed:
+        feed: Feed = self._connected_feed()
+        if relay:
+            feed = relay(feed)
+        if feed.stands_at(self.cursor) and feed.cursor.wants_more:
+            return feed
+        limits = [n for n in (self.batches_left, self._next_seek_limit) if n is not None]
+        feed.seek(replace(self.cursor, limit=min(limits, default=None)))
+        self._next_seek_limit = None
+        return feed
+
+    def fetch_at(self, epoch: int, number: int, relay: Relay) -> Batch:
+        """Return any batch of a whole epoch. The position does not move."""
+        feed: Feed = self._connected_feed()
+        if relay:
+            feed = relay(feed)
+        stream = self.schedule.at_start_of(epoch)
+        cursor = Cursor(stream, epoch, number, length=self.usual_length)
+        if not feed.stands_at(cursor):
+            feed.seek(replace(cursor, limit=1))
+        elif not feed.cursor.wants_more:
+            # The batches are being asked for in order, so reading ahead pays.
+            feed.seek(replace(cursor, limit=cursor.length - number))
+        batch = feed.next()
+        assert batch is not None
+        return batch
 
     # Saved states
 
     def save(self) -> dict[str, Any]:
-        stream = self.stream if self.under_way else replace(self.stream, snapshot=())
-        return state.save(self.info.identity_in(stream.order_version), stream, self.epoch, self.batch)
+        stream = self.stream
+        if not self.under_way:
+            stream = replace(stream, snapshot=())  # The epoch will take its own.
+        identity = self.info.identity_in(stream.order_version)
+        return state.save(identity, stream, self.epoch, self.batch)
 
-    def load(self, saved: object) -> None:
-        found = state.parse(saved)
-        state.check(found, self.info.identity_in(found.order_version), self.stream.seed)
+    def load(self, state_dict: object) -> None:
+        saved = state.parse(state_dict)
+        state.check(saved, self.info.identity_in(saved.order_version), self.stream.seed)
         self.find_shard()
-        if self.info.live and found.snapshot and not self._refresh(found.epoch, found.snapshot):
-            _warn_of_lost_samples(found.epoch)
-            self._follow(replace(self.stream, detour=Detour(progress=Progress()), mix=found.mix).afresh(), self.rules)
-            self.start_epoch(found.epoch + 1)
-            self.resumed = True  # so `set_epoch` of the saved epoch does not begin that again
-            return
-        stream, epoch, batch = state.resume(found, self.rules, self.stream)
-        try:
-            schedule_of(self.rules, stream)
-        except ConfigError:
-            raise ConfigError(
-                f"The rest of epoch {epoch} cannot make the same number of batches on each of {stream.world_size} "
-                f"ranks with batch_size={stream.batch_size}, and rows are never repeated as padding. Resume with the "
-                f"sizes of the state, or call set_epoch({epoch + 1}) to leave the rest out. A run with drop_last=True "
-                "or even_batches=False can be resumed at any size."
-            ) from None
-        self.epoch, self.batch, self.resumed, self._lost = epoch, batch, True, False
-        self._loaded_state = saved
+        if self.info.live and saved.snapshot:
+            if not self._follow_snapshot(saved.epoch, saved.snapshot):
+                _warn_of_lost_samples(saved.epoch)
+                stream = replace(self.stream, detour=Detour(progress=Progress()), mix=saved.mix)
+                self._follow(stream.afresh(), self.rules)
+                self.start_epoch(saved.epoch + 1)
+                self.resumed = True  # so that `set_epoch` does not begin the lost epoch again
+                return
+
+        stream, epoch, batch = state.resume(saved, self.rules, self.stream)
+        _refuse_uneven_rest(self.rules, stream, epoch)
+        self.cursor.epoch = epoch
+        self.cursor.batch = batch
+        self.resumed = True
+        self._samples_are_lost = False
+        self._loaded_state = state_dict
         self._follow(stream, self.rules)
-        if not self.closed:
+        if not self.closed_because:
             self.prefetch()
+
+    # The connection
+
+    @property
+    def feed(self) -> ProviderFeed:
+        return self._connected_feed()
+
+    def _connected_feed(self) -> ProviderFeed:
+        """Return the feed. After a fork or pickling, this connects anew."""
+        if self.closed_because:
+            raise ServiceError(self.closed_because)
+        if self._feed is not None and not self._feed.closed:
+            return self._feed
+
+        feed = self._connect()
+        if feed.info.identity != self.info.identity or feed.info.recipe != self.info.recipe:
+            self.close("The service has been restarted with other data or options. Connect again.")
+            raise ServiceError(self.closed_because)
+        self.info = feed.info
+        self._samples_are_lost = False
+        if self.info.live and self.under_way:
+            # The new feed knows nothing yet of this epoch's snapshot.
+            self._samples_are_lost = feed.refresh(self.epoch, self.stream.snapshot) is None
+        return feed
+
+    def _connect(self) -> ProviderFeed:
+        feed = self._open_feed()
+        self._feed = feed
+        self._close_feed = weakref.finalize(self, feed.close)
+        return feed
+
+    def close(self, reason: str = "This generator has been closed.") -> None:
+        """Disconnect. `reason` is the error that any later fetch gets."""
+        self.closed_because = self.closed_because or reason
+        while self.on_close:
+            self.on_close.pop()()
+        if self._feed:
+            self._close_feed()
+        self._feed = None
+        self._keep_alive = None
+
+    def reopen(self, open_feed: Callable[[], ProviderFeed], keep_alive: object) -> None:
+        """Go on from the same place, with a provider that has been started again."""
+        self._open_feed = open_feed
+        self._keep_alive = keep_alive
+        self.closed_because = None
+        self._connected_feed()
+        self.prefetch()
+
+    def __getstate__(self) -> dict[str, Any]:
+        members = {name: getattr(self, name) for name in _PICKLED}
+        members["cursor"] = self.cursor.copy()
+        return members
+
+    def __setstate__(self, members: dict[str, Any]) -> None:
+        vars(self).update(members, _feed=None, _keep_alive=None, on_close=[])
+        self._follow(self.stream, self.rules)
+
+
+def _refuse_uneven_rest(rules: Rules, stream: Stream, epoch: int) -> None:
+    """Raise unless the rest of a resumed epoch can be split among the ranks as the rules ask."""
+    try:
+        schedule_of(rules, stream)
+    except ConfigError:
+        raise ConfigError(
+            f"The rest of epoch {epoch} cannot make the same number of batches on each of "
+            f"{stream.world_size} ranks with batch_size={stream.batch_size}, and rows are never "
+            "repeated as padding. Resume with the sizes of the state, or call "
+            f"set_epoch({epoch + 1}) to leave the rest out. A run with drop_last=True or "
+            "even_batches=False can be resumed at any size."
+        ) from None
 
 
 def _warn_of_lost_samples(epoch: int) -> None:
     warn(
-        f"The samples of epoch {epoch} are no longer all in the store, so training resumes at the start of epoch "
-        f"{epoch + 1}."
+        f"The samples of epoch {epoch} are no longer all in the store, so training resumes at the "
+        f"start of epoch {epoch + 1}."
     )

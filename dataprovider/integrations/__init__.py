@@ -1,1 +1,1 @@
-"""Adapters for frameworks. Each is imported only when it is used."""
+"""Adapters for frameworks. A module that imports its framework is imported only when it is used."""

@@ -1,43 +1,45 @@
-"""Hugging Face Accelerate. Its `prepare` passes a handle through, so the handle tells it of each loop."""
+"""Hugging Face Accelerate.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+Its `prepare` passes a handle through unchanged, so the handle itself tells it of each loop.
+"""
+
+from collections.abc import Generator
+from contextlib import closing
 from typing import Any
 
-from accelerate.data_loader import IterableDatasetShard
+from accelerate.data_loader import DataLoaderStateMixin, IterableDatasetShard
 from accelerate.state import GradientState
 
 from dataprovider.errors import ConfigError
-from dataprovider.generator.handle import GeneratorHandle
-from dataprovider.generator.position import Position
+from dataprovider.integrations.protocol import Handle
 
 
-class _Loop:
+class _LoaderState(DataLoaderStateMixin):  # type: ignore[misc]
     """What `accumulate` and `gather_for_metrics` ask of the loader that is running."""
 
-    remainder = 0  # no row is repeated as padding, so there is none to cut off
-
-    def __init__(self, position: Position) -> None:
-        self._position, self._epoch = position, position.epoch
-
-    @property
-    def end_of_dataloader(self) -> bool:
-        return self._position.epoch != self._epoch or self._position.left == 0
+    def __init__(self) -> None:
+        self.gradient_state = GradientState()
 
 
-@contextmanager
-def running_loop(handle: GeneratorHandle) -> Iterator[None]:
-    """While this lasts, gradients are synced on the epoch's last batch."""
-    state = GradientState()
-    _refuse_prepared_dataloader(state.active_dataloader, handle)
-    state._add_dataloader(loop := _Loop(handle._position))
+def as_running_loader(handle: Handle, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    """Yield one epoch of a handle's batches, so that gradients are synced on the last one."""
+    position = handle._position
+    epoch = position.epoch
+    state = _LoaderState()
+    _refuse_prepared_dataloader(state.gradient_state.active_dataloader, handle)
+    state.begin()
+    state.remainder = 0  # No row is repeated as padding, so there is none to cut off.
     try:
-        yield
+        with closing(batches):
+            for batch in batches:
+                state.end_of_dataloader = position.epoch != epoch or position.batches_left == 0
+                yield batch
     finally:
-        GradientState()._remove_dataloader(loop)
+        state.gradient_state = GradientState()  # Accelerate may have reset the earlier one.
+        state.end()
 
 
-def _refuse_prepared_dataloader(dataloader: Any, handle: GeneratorHandle) -> None:
+def _refuse_prepared_dataloader(dataloader: Any, handle: Handle) -> None:
     """Raise if `dataloader`, which Accelerate is running, has the handle for its dataset.
 
     Such a loader reads a batch ahead, sets the epoch back to 0 after a resume, and shards again.

@@ -9,8 +9,8 @@ import numpy as np
 
 from dataprovider.errors import ConfigError
 from dataprovider.generator.batch import Batch
-from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.integrations.keras_read_ahead import ReadAhead, variables_of_running_fit
+from dataprovider.integrations.protocol import Handle
 
 _PEEK = 3  # batches that Keras may take to build a model, before it starts again
 _LOOKED_AT = 32  # batches of a process_function, to learn which of their axes vary
@@ -24,7 +24,7 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
     TensorFlow reads ahead in a thread of its own, also during such a pause.
     """
 
-    def __init__(self, handle: GeneratorHandle, parts: tuple[Any, ...]) -> None:
+    def __init__(self, handle: Handle, parts: tuple[Any, ...]) -> None:
         super().__init__()
         self._handle, self._parts = handle, parts
         self._within = self._ended = self._asked = self._trained = False
@@ -55,7 +55,7 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         position, shard = self._handle._position, _keras_shard()
         if shard[1] > 1 and not position.shard_was_given:
             position.find_shard()
-            position.automatic = False  # with model parallelism, several processes want the same rows
+            position.asks_launcher = False  # with model parallelism, several processes want the same rows
             position.move_to_shard(shard)
 
     def on_epoch_begin(self) -> None:
@@ -71,7 +71,7 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
     def _catch_up(self, n_batches: int) -> None:
         """A `fit` that resumes, as with `initial_epoch`, must not give an unused handle's first rows again."""
         position = self._handle._position
-        if position.yielded or position.step_in_epoch != (0, 0):
+        if position.n_yielded or position.step_in_epoch != (0, 0):
             return
         epoch, batch = divmod(n_batches, len(self))
         self._handle.set_epoch(epoch)
@@ -137,16 +137,16 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         handle, position = self._handle, self._handle._position
         untouched = self._start is not None and self._place == position.step_in_epoch
         complete = untouched and self._taken >= len(self)
-        was_peek = untouched and self._taken <= _PEEK and not (self._trained and position.left != 0)
-        if self._start and was_peek and (not complete or position.left == 0):
+        was_peek = untouched and self._taken <= _PEEK and not (self._trained and position.batches_left != 0)
+        if self._start and was_peek and (not complete or position.batches_left == 0):
             handle.load_state_dict(self._start[0])
-            position.yielded = self._start[1]
+            position.n_yielded = self._start[1]
         elif position.under_way and not position.resumed and not complete:
             handle.set_epoch(position.epoch + 1)
         position.after_last_batch = False  # A pass of Keras cannot be empty.
         self._read_ahead.forget()
         self._pass_length = len(self)
-        self._start, self._taken, self._trained = (position.save(), position.yielded), 0, False
+        self._start, self._taken, self._trained = (position.save(), position.n_yielded), 0, False
 
 
 def _keras_shard() -> tuple[int, int]:

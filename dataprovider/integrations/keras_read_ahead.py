@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import keras
 
-from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.integrations.callers import running_methods
+from dataprovider.integrations.protocol import Handle
 
 
 class _WaitingBatch(NamedTuple):
@@ -31,7 +31,7 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
         on_end: Called under that lock when `fit` ends.
     """
 
-    def __init__(self, handle: GeneratorHandle, lock: AbstractContextManager[Any], on_end: Callable[[], None]) -> None:
+    def __init__(self, handle: Handle, lock: AbstractContextManager[Any], on_end: Callable[[], None]) -> None:
         super().__init__()
         self._handle = handle
         self._lock = lock
@@ -118,7 +118,7 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
         if self._is_ahead():
             n_unused = len(self._waiting)
             position = self._handle._position
-            position.yielded -= n_unused
+            position.n_yielded -= n_unused
             self._handle.load_state_dict(self._waiting[0].state_before)
             # After training, the handle stands as after a `break`. A mere look has begun nothing.
             position.resumed = not self._has_trained

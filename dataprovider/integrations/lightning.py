@@ -16,11 +16,30 @@ from contextlib import suppress
 from typing import Any
 
 from dataprovider.errors import ConfigError
-from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.generator.position import Position
 from dataprovider.integrations.callers import running_methods
+from dataprovider.integrations.protocol import Handle
 
 
-def running_trainer() -> Any:
+class Sampler:
+    """What trainers find where a DataLoader has its sampler. It passes `set_epoch` on to a handle.
+
+    Lightning calls `set_epoch` unasked, with a count of its own that need not be the handle's.
+    That count is translated, and any other number is taken as it is.
+    """
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    def set_epoch(self, epoch: int) -> None:
+        trainer = _running_trainer()
+        if trainer is not None and _begins_training_on(trainer, self._handle, epoch):
+            _begin_epoch(trainer, self._handle, epoch)
+        else:
+            self._handle.set_epoch(epoch)
+
+
+def _running_trainer() -> Any:
     """Return the `Trainer` from within which this is called, or None."""
     trainer_classes = []
     for package in ("lightning.pytorch", "pytorch_lightning"):
@@ -31,14 +50,14 @@ def running_trainer() -> Any:
     return None
 
 
-def begins_training_on(trainer: Any, handle: GeneratorHandle, epoch: int) -> bool:
+def _begins_training_on(trainer: Any, handle: Handle, epoch: int) -> bool:
     """Whether `epoch` is the trainer's own count, and `handle` is one of its training loaders."""
     if not trainer.training or epoch != trainer.fit_loop.epoch_progress.current.processed:
         return False
     return any(loader is handle for loader in _training_loaders(trainer))
 
 
-def begin_epoch(trainer: Any, handle: GeneratorHandle, trainers_epoch: int) -> None:
+def _begin_epoch(trainer: Any, handle: Handle, trainers_epoch: int) -> None:
     """Put a training loader where an unbroken run would have it. A second call changes nothing."""
     position = handle._position
     batch_progress = trainer.fit_loop.epoch_loop.batch_progress
@@ -55,7 +74,7 @@ def begin_epoch(trainer: Any, handle: GeneratorHandle, trainers_epoch: int) -> N
     epoch = position.epoch
     if position.under_way:
         epoch += 1
-    if not position.yielded and not position.resumed:
+    if not position.n_yielded and not position.resumed:
         passes_in_an_epoch = math.ceil(_steps_in_an_epoch(trainer, handle) / max(1, len(handle)))
         epoch = max(epoch, trainers_epoch * passes_in_an_epoch)
     handle.set_epoch(epoch)
@@ -66,14 +85,14 @@ def _training_loaders(trainer: Any) -> list[Any]:
     return loaders
 
 
-def _steps_in_an_epoch(trainer: Any, handle: GeneratorHandle) -> int:
+def _steps_in_an_epoch(trainer: Any, handle: Handle) -> int:
     """Beside a loader of unknown length, an epoch is taken to be one pass."""
     if math.isinf(trainer.num_training_batches):
         return len(handle)
     return int(trainer.num_training_batches)
 
 
-def _load_state_of_finished_epoch(trainer: Any, handle: GeneratorHandle) -> bool:
+def _load_state_of_finished_epoch(trainer: Any, handle: Handle) -> bool:
     """Load the handle's state from a checkpoint that was saved after an epoch's end.
 
     Lightning keeps such states without loading them. They still hold what its count of epochs
@@ -108,11 +127,9 @@ def _correct_batch_count(trainer: Any, epoch_is_over: bool) -> None:
         # Only a loader that is as long as the epoch can say how much of the epoch is left.
         remainders = []
         for loader in _training_loaders(trainer):
-            if not isinstance(loader, GeneratorHandle):
-                continue
-            position = loader._position
-            if len(loader) == n_steps and position.under_way:
-                remainders.append(position.schedule.length(position.epoch) - position.batch)
+            position = getattr(loader, "_position", None)
+            if isinstance(position, Position) and len(loader) == n_steps and position.under_way:
+                remainders.append(position.cursor.length - position.batch)
         if not remainders:
             return
         n_remaining = max(remainders)

@@ -1,22 +1,27 @@
 """The `dataset` and `batch_sampler` of a torch handle.
 
-Accelerate's `skip_first_batches` builds a DataLoader from these, and drops the sampler's first entries. So an entry
-stands for a step of one loop over the handle, and skipped batches are never read.
+Accelerate's `skip_first_batches` builds a DataLoader from these two, and drops the first entries of
+the batch sampler. So an entry stands for one step of a loop over the handle. The dataset moves the
+handle to the first step that it is asked for, and the skipped batches are never read.
 """
 
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dataprovider.generator.handle import GeneratorHandle
+from dataprovider.integrations.protocol import Handle
 from dataprovider.integrations.transformers import refuse_resume_at_other_size
 
 
 class _Loop:
-    """It begins at the first step that is taken, unless a loaded state has gone into the epoch already."""
+    """One loop over a handle.
 
-    def __init__(self, handle: GeneratorHandle) -> None:
-        self._handle, self._position = handle, handle._position
+    It begins at the first step that is taken, unless a loaded state has gone into the epoch.
+    """
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._position = handle._position
         self._is_empty = not self._position.begin_loop()
         self._epoch = self._position.epoch
         self._batches: Iterator[Any] | None = None
@@ -25,11 +30,13 @@ class _Loop:
         position = self._position
         if self._is_empty:
             return False
-        if self._batches is None and not position.under_way and number >= len(self._handle):
-            if not position.resumed:  # a state from after the last batch is at the next epoch already
+        has_begun = self._batches is not None or position.under_way
+        if not has_begun and number >= len(self._handle):
+            # The whole epoch was skipped. A state from its last batch is at the next one already.
+            if not position.resumed:
                 position.skip(number)
             return False
-        return position.epoch == self._epoch and position.left != 0
+        return position.epoch == self._epoch and position.batches_left != 0
 
     def take(self, number: int) -> Any:
         if self._batches is None:
@@ -39,10 +46,10 @@ class _Loop:
         return next(self._batches)
 
 
-class Steps:
-    """The batch sampler."""
+class BatchSampler:
+    """Yields a list of one entry for each batch: the loop, and the number of its step."""
 
-    def __init__(self, handle: GeneratorHandle) -> None:
+    def __init__(self, handle: Handle) -> None:
         self._handle = handle
 
     def __len__(self) -> int:
@@ -60,14 +67,14 @@ class Steps:
 
 
 class Dataset:
-    """Its `len` is the rows."""
+    """Gives the batch for an entry of the batch sampler. Its `len` is the rows."""
 
-    def __init__(self, handle: GeneratorHandle) -> None:
+    def __init__(self, handle: Handle) -> None:
         self._handle = handle
 
     def __len__(self) -> int:
         return self._handle.n_rows
 
-    def __getitems__(self, steps: Sequence[tuple[_Loop, int]]) -> Any:
-        ((loop, number),) = steps
+    def __getitems__(self, entries: Sequence[tuple[_Loop, int]]) -> Any:
+        [(loop, number)] = entries
         return loop.take(number)

@@ -1,14 +1,26 @@
-"""Hugging Face's Trainer, which resumes a loader from its count of steps alone."""
+"""Hugging Face's Trainer: an exact resume, and evaluation that counts every row once.
+
+The Trainer resumes a loader from its count of steps alone, which is right only at the same sizes.
+
+To evaluate, it counts on loaders that pad an epoch's last batches with repeated rows: it gathers
+tensors of one size from all processes, and weighs each loss as that of a full batch. A provider
+never pads. So while the Trainer evaluates on a handle, its `gather_function` is one that takes
+batches of any size.
+"""
 
 import math
 import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
 
 from dataprovider.errors import ConfigError
-from dataprovider.generator.handle import GeneratorHandle
 from dataprovider.integrations.callers import running_methods
+from dataprovider.integrations.protocol import Handle
 
 
-def refuse_resume_at_other_size(handle: GeneratorHandle) -> None:
+def refuse_resume_at_other_size(handle: Handle) -> None:
     """Raise if a Trainer is about to skip batches of epochs that had another length when it saved.
 
     A checkpoint has the steps, and the epochs that they made. The Trainer works its place out from
@@ -32,3 +44,134 @@ def refuse_resume_at_other_size(handle: GeneratorHandle) -> None:
                 f"ignore_data_skip=True to begin epoch {epoch} afresh."
             )
         return
+
+
+def with_exact_evaluation(handle: Handle, batches: Iterator[Any]) -> Iterator[Any]:
+    """Return one epoch of a handle's batches. If a Trainer is evaluating on it, gather exactly."""
+    trainer = _evaluating_trainer(handle)
+    if trainer is None:
+        return batches
+    return _gathered_exactly(trainer, handle, batches)
+
+
+def _evaluating_trainer(handle: Handle) -> Any:
+    """Return the Trainer whose evaluation loop is asking for the handle's batches, or None."""
+    module = sys.modules.get("transformers.trainer")
+    if module is None:
+        return None
+    for frame in running_methods(module.Trainer):
+        trainer = frame.f_locals["self"]
+        is_evaluating = frame.f_code.co_name == "evaluation_loop"
+        if is_evaluating and trainer.callback_handler.eval_dataloader is handle:
+            return trainer
+    return None
+
+
+def _gathered_exactly(trainer: Any, handle: Handle, batches: Iterator[Any]) -> Iterator[Any]:
+    """Yield one epoch of the handle's `batches`, and gather the Trainer's results for each."""
+    from transformers.trainer_pt_utils import find_batch_size
+
+    _refuse_uneven_batches(handle)
+    _refuse_predictions_out_of_order(trainer, handle)
+    is_alone = trainer.accelerator.num_processes == 1 or _has_the_rows_of_all_processes(handle)
+    usual_function = trainer.gather_function
+    try:
+        for batch in batches:
+            trainer.gather_function = _Gatherer(trainer, find_batch_size(batch), is_alone)
+            yield batch
+    finally:
+        trainer.gather_function = usual_function
+
+
+def _refuse_uneven_batches(handle: Handle) -> None:
+    """Raise on every rank if some would wait for ever for a rank that has finished."""
+    position = handle._position
+    position.update_sizes()
+    epoch = position.schedule.usual
+    if epoch.batches(0) != epoch.batches(position.stream.world_size - 1):
+        raise ConfigError(
+            "The Trainer gathers the results of each batch from all processes, and these have "
+            "different numbers of batches. Leave even_batches=False out of the provider that it "
+            "evaluates on."
+        )
+
+
+def _refuse_predictions_out_of_order(trainer: Any, handle: Handle) -> None:
+    """Each rank has a stretch of the rows, so gathering by batch would break the file order."""
+    position = handle._position
+    if position.rules.shuffle or position.stream.world_size == 1:
+        return
+    if any(frame.f_code.co_name == "predict" for frame in running_methods(type(trainer))):
+        raise ConfigError(
+            "The Trainer would mix the predictions of the processes, and they would not be in file "
+            "order. Give the provider that it predicts on world_size=1."
+        )
+
+
+def _has_the_rows_of_all_processes(handle: Handle) -> bool:
+    """Return whether every process reads the same stream, so that gathering would repeat rows."""
+    from accelerate.utils import gather_object
+
+    if handle._position.stream.world_size > 1:
+        return False
+    state = handle.state_dict()
+    return all(other == state for other in gather_object([state]))
+
+
+class _Gatherer:
+    """Gathers one batch's results. The Trainer passes the loss first, if the batch has one.
+
+    Args:
+        n_rows: The rows of this process's batch, if the Trainer can tell.
+        is_alone: Whether the other processes have nothing to add.
+    """
+
+    def __init__(self, trainer: Any, n_rows: int | None, is_alone: bool) -> None:
+        self._accelerator = trainer.accelerator
+        self._arguments = trainer.args
+        self._n_rows = n_rows
+        self._is_alone = is_alone
+        self._is_first_result = True
+
+    def __call__(self, result: Any) -> Any:
+        from accelerate.utils import recursively_apply
+
+        if self._is_first_result and self._n_rows and self._is_repeated_loss(result):
+            result = result[:1].repeat(self._n_rows)
+        self._is_first_result = False
+        if self._is_alone:
+            return result
+
+        is_list_of_samples = self._arguments.eval_use_gather_object and isinstance(result, list)
+        if is_list_of_samples or not _has_only_tensors(result):
+            return self._accelerator.gather_for_metrics(result, use_gather_object=True)
+        return recursively_apply(self._gather_rows, result)
+
+    def _is_repeated_loss(self, result: Any) -> bool:
+        """The Trainer repeats a batch's loss once for each row that it takes a batch to have."""
+        if not isinstance(result, torch.Tensor) or not result.is_floating_point():
+            return False
+        if result.shape != (self._arguments.eval_batch_size,):
+            return False
+        return bool(result.isclose(result[0], rtol=0, atol=0, equal_nan=True).all())
+
+    def _gather_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the rows of all processes, in the order of their ranks."""
+        tensor = torch.atleast_1d(tensor)
+        length = torch.tensor([len(tensor)], device=tensor.device)
+        lengths = self._accelerator.gather(length).tolist()
+        longest = max(lengths)
+        padded = tensor.new_zeros((longest, *tensor.shape[1:]))
+        padded[: len(tensor)] = tensor
+        shards = self._accelerator.gather(padded).split(longest)
+        return torch.cat([shard[:n_rows] for shard, n_rows in zip(shards, lengths, strict=True)])
+
+
+def _has_only_tensors(result: Any) -> bool:
+    from accelerate.utils import recursively_apply
+
+    try:
+        recursively_apply(lambda tensor: tensor, result, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True

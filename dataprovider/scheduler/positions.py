@@ -1,8 +1,11 @@
 """Each generator's place in its stream, and how generators at the same place stay together.
 
-A position claims the buckets ahead of it, `n_buckets` at most. It does not ask for a new one while a companion in the
-same stream cannot claim it too. A companion that keeps others waiting uses up its patience and is left behind; from
-then on it gets reads of its own, and loses nothing.
+A generator claims the buckets ahead of it, `n_buckets` at most. Generators on the same stream are
+companions, and share their buckets, so that each batch is read once. To keep it so, no generator
+asks for a new bucket while a companion has no room to claim it too.
+
+A companion that keeps others waiting uses up its patience, and is then left behind. From then on it
+gets reads of its own, so it loses no batch.
 """
 
 from collections import deque
@@ -10,209 +13,254 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from dataprovider.comm.messages import Advance, Ready, Seek, Span
-from dataprovider.plan.stream import Stream
+from dataprovider.plan.cursor import Cursor
 from dataprovider.scheduler.watcher import Bucket, State, Watcher
 
-PATIENCE = 2.0  # seconds that one generator may keep others waiting
-_RECOVERY = 0.05  # seconds of that regained in each second
-_MAX_ANNOUNCED = 64  # keeps a stalled generator's channel from filling up
+PATIENCE = 2.0  # The seconds for which one generator may keep others waiting.
+_PATIENCE_REGAINED = 0.05  # The seconds of that which it regains in each second.
+_MAX_ANNOUNCED = 64  # This keeps a stalled generator's channel from filling up.
 
 
 @dataclass(eq=False)
 class TrackedPosition:
-    """What the coordinator knows of one generator."""
+    """What the scheduler knows of one generator."""
 
     peer: int
-    seek: Seek | None = None
-    epoch: int = 0  # the first batch that it has not claimed
-    batch: int = 0
-    left: int | None = 0  # batches that it still wants
-    queue: deque[Bucket] = field(default_factory=deque)  # claimed and not finished
-    joined: dict[Bucket, tuple[int, int | None]] = field(
-        default_factory=dict
-    )  # in its middle, at this batch and `left`
-    announced: int = 0  # of the queue
-    finished: int = 0
-    held: list[Bucket] = field(default_factory=list)  # finished, but its batches are still in use
-    waiting: bool = False
+    seek: Seek | None = None  # the latest; None while the generator is not being served
+    cursor: Cursor = field(default_factory=Cursor)  # at the first batch that it has not claimed
+
+    queue: deque[Bucket] = field(default_factory=deque)
+    """The buckets that it has claimed and not finished. They follow each other in its stream."""
+
+    joined_at: dict[Bucket, Cursor] = field(default_factory=dict)
+    """For a bucket in the queue that it wants only from the middle on: its cursor there."""
+
+    held: list[Bucket] = field(default_factory=list)  # finished, but their batches are still in use
+    n_announced: int = 0  # buckets at the front of the queue
+    n_finished: int = 0  # buckets, since the seek
+    is_waiting: bool = False
     patience: float = PATIENCE
-    left_behind: bool = False
+    is_left_behind: bool = False
 
     @property
-    def stream(self) -> Stream | None:
-        return self.seek.stream if self.seek else None
+    def progress(self) -> tuple[int, int]:
+        """The epoch and batch of the cursor, which sort generators from last to first."""
+        return self.cursor.epoch, self.cursor.batch
 
     @property
-    def place(self) -> tuple[int, int]:
-        return self.epoch, self.batch
-
-    @property
-    def length(self) -> int:
-        assert self.seek
-        return self.seek.length if self.epoch == self.seek.epoch else self.seek.later_length
-
-    @property
-    def sociable(self) -> bool:
-        """Random access neither waits nor is waited for."""
-        return self.left != 0 and self.seek is not None and self.seek.limit != 1
-
-    def move(self, count: int) -> None:
-        self.batch += count
-        if self.left is not None:
-            self.left = max(0, self.left - count)
-        if self.batch >= self.length:
-            self.epoch, self.batch = self.epoch + 1, 0
-            if not self.length:
-                self.left = 0
+    def reads_in_order(self) -> bool:
+        """False for random access, which neither waits for companions nor is waited for."""
+        return self.cursor.wants_more and self.seek is not None and self.seek.cursor.limit != 1
 
 
 class Positions:
-    """Each generator's queue holds consecutive buckets of its stream, from the one that it is reading on."""
+    """Decides which buckets each generator gets, and when new ones are asked for."""
 
     def __init__(self, watcher: Watcher, n_buckets: int, expect_company: bool) -> None:
-        self.all: dict[int, TrackedPosition] = {}
-        self._watcher, self._n_buckets, self._expect_company = watcher, n_buckets, expect_company
-        self._delaying: set[TrackedPosition] = set()
+        self.all: dict[int, TrackedPosition] = {}  # by peer
+        self._watcher = watcher
+        self._n_buckets = n_buckets
+        self._expect_company = expect_company
+        self._delaying: set[TrackedPosition] = set()  # those that keep another waiting right now
         self._now = 0.0
+
+    # Events
 
     def join(self, peer: int) -> None:
         self.all[peer] = TrackedPosition(peer)
 
     def leave(self, peer: int) -> None:
         position = self.all.pop(peer)
-        self._finish(position, len(position.queue), [])
+        self._finish_buckets(position, len(position.queue), held=[])
         self._delaying.discard(position)
 
     def suspend(self, peer: int) -> None:
-        """Serve it no more, but leave it what it may be reading."""
-        self.all[peer].left = 0
-        self.all[peer].seek = None
+        """Serve a generator no more, but leave it the buckets that it may be reading."""
+        position = self.all[peer]
+        position.seek = None
+        position.cursor.limit = 0
 
     def seek(self, peer: int, seek: Seek) -> None:
         position = self.all[peer]
-        self._finish(position, len(position.queue), seek.held)
-        position.seek, position.epoch, position.batch, position.left = seek, seek.epoch, seek.batch, seek.limit
-        position.finished, position.left_behind, position.waiting = 0, False, False
-        position.move(0)
+        self._finish_buckets(position, len(position.queue), seek.held)
+        position.seek = seek
+        position.cursor = seek.cursor.copy()
+        position.cursor.advance(0)  # The end of an epoch is the start of the next.
+        position.n_finished = 0
+        position.is_left_behind = False
+        position.is_waiting = False
 
     def advance(self, peer: int, advance: Advance) -> None:
         position = self.all[peer]
-        count = advance.finished - position.finished
-        if not 0 <= count <= position.announced:
+        count = advance.finished - position.n_finished
+        if not 0 <= count <= position.n_announced:
             raise ValueError("A generator finished a bucket that it was not given.")
-        self._finish(position, count, advance.held)
-        position.finished, position.waiting = advance.finished, advance.waiting
+        self._finish_buckets(position, count, advance.held)
+        position.n_finished = advance.finished
+        position.is_waiting = advance.waiting
 
-    def _finish(self, position: TrackedPosition, count: int, held: list[int]) -> None:
-        done = [*position.held, *(position.queue.popleft() for _ in range(count))]
-        position.announced = max(0, position.announced - count)
-        position.joined = {bucket: place for bucket, place in position.joined.items() if bucket in position.queue}
-        position.held = [bucket for bucket in done if bucket.lent and bucket.number in held]
-        for bucket in done:
-            if bucket not in position.held:
+    def _finish_buckets(self, position: TrackedPosition, count: int, held: list[int]) -> None:
+        """Take `count` buckets off the queue. Let go of all finished ones but those in `held`."""
+        finished = position.held
+        position.held = []
+        for _ in range(count):
+            bucket = position.queue.popleft()
+            position.joined_at.pop(bucket, None)
+            finished.append(bucket)
+        position.n_announced = max(0, position.n_announced - count)
+        for bucket in finished:
+            if bucket.lent and bucket.number in held:
+                position.held.append(bucket)
+            else:
                 self._watcher.finish(bucket)
 
     def pass_time(self, now: float) -> None:
-        elapsed, self._now = now - self._now, now
+        elapsed = now - self._now
+        self._now = now
         for position in self.all.values():
             if position in self._delaying:
                 position.patience = max(0, position.patience - elapsed)
-                position.left_behind |= position.patience < 1e-3
+                if position.patience < 1e-3:
+                    position.is_left_behind = True
             else:
-                position.patience = min(PATIENCE, position.patience + _RECOVERY * elapsed)
+                position.patience = min(PATIENCE, position.patience + _PATIENCE_REGAINED * elapsed)
 
     def deadline(self) -> float | None:
+        """Return the time at which the next generator is left behind."""
         return min((self._now + position.patience for position in self._delaying), default=None)
 
+    # Claiming buckets
+
     def claim(
-        self, count_for: Callable[[int], int], batch_seconds: Callable[[int], float]
+        self, batches_in_bucket: Callable[[int], int], batch_seconds: Callable[[int], float]
     ) -> Iterator[tuple[Bucket, TrackedPosition]]:
-        """Let every position claim what it has room for, and yield the buckets that are new."""
+        """Let every generator claim what it has room for. Yield each new bucket with its owner.
+
+        Args:
+            batches_in_bucket: Gives the batches that a new bucket should hold, for a batch size.
+            batch_seconds: Gives the time that the readers take for a batch, for a batch size.
+        """
         self._delaying = set()
-        hungry = [position for position in self.all.values() if self._has_room(position)]
-        while hungry:
-            position = min(hungry, key=lambda each: each.place)
-            assert position.stream
-            if bucket := self._watcher.find(position.stream, *position.place):
-                position.left_behind &= not bucket.wanted
-            elif laggards := self._laggards(position, batch_seconds):
-                if position.waiting and not position.queue:
-                    self._delaying.update(laggards)
-                hungry.remove(position)
+        claimants = [position for position in self.all.values() if self._has_room(position)]
+        while claimants:
+            # The hindmost goes first, so that those ahead of it can share what it asks for.
+            position = min(claimants, key=lambda claimant: claimant.progress)
+            cursor = position.cursor
+            bucket = self._watcher.find(*cursor.place)
+            if bucket:
+                if bucket.wanted:  # It has caught up with another generator.
+                    position.is_left_behind = False
+            elif slow_companions := self._worth_waiting_for(position, batch_seconds):
+                if position.is_waiting and not position.queue:
+                    self._delaying.update(slow_companions)
+                claimants.remove(position)
                 continue
             else:
-                count = min(
-                    count_for(position.stream.batch_size), position.length - position.batch, position.left or 1 << 62
-                )
-                bucket = self._watcher.allocate(Span(position.stream, *position.place, count), position.peer)
+                count = cursor.wanted_in_epoch(batches_in_bucket(cursor.stream.batch_size))
+                bucket = self._watcher.allocate(Span(*cursor.place, count), position.peer)
                 yield bucket, position
-            if position.batch > bucket.span.first:
-                position.joined[bucket] = position.batch, position.left
-            bucket.started += 1
-            position.queue.append(bucket)
-            position.move(bucket.span.first + bucket.span.count - position.batch)
+
+            self._add_to_queue(position, bucket)
             if not self._has_room(position):
-                hungry.remove(position)
+                claimants.remove(position)
 
-    def leave_failed_buckets(self) -> None:
-        for position in self.all.values():
-            self._leave_failed(position)
-
-    def _leave_failed(self, position: TrackedPosition) -> None:
-        """A shared bucket that has failed before the batch that a generator wants of it has no error for that one."""
-        for bucket, (batch, left) in position.joined.items():
-            if position.seek and bucket.failure and batch > bucket.span.first + bucket.good:
-                for _ in range(len(position.queue) - position.queue.index(bucket)):
-                    self._watcher.finish(position.queue.pop())
-                position.epoch, position.batch, position.left = bucket.span.epoch, batch, left
-                position.joined = {each: place for each, place in position.joined.items() if each in position.queue}
-                return
+    def _add_to_queue(self, position: TrackedPosition, bucket: Bucket) -> None:
+        cursor = position.cursor
+        if cursor.batch > bucket.span.first:
+            position.joined_at[bucket] = cursor.copy()
+        bucket.n_started += 1
+        position.queue.append(bucket)
+        cursor.advance(bucket.span.first + bucket.span.count - cursor.batch)
 
     def _has_room(self, position: TrackedPosition) -> bool:
-        return position.left != 0 and len(position.queue) + len(position.held) < self._n_buckets
+        n_buckets = len(position.queue) + len(position.held)
+        return n_buckets < self._n_buckets and position.cursor.wants_more
 
-    def _companions(self, position: TrackedPosition) -> list[TrackedPosition]:
-        others = (other for other in self.all.values() if other is not position and other.stream == position.stream)
-        return [other for other in others if other.sociable and not other.left_behind]
+    def _companions(self, position: TrackedPosition) -> Iterator[TrackedPosition]:
+        for other in self.all.values():
+            if other is not position and other.cursor.stream == position.cursor.stream:
+                if other.reads_in_order and not other.is_left_behind:
+                    yield other
 
-    def _laggards(self, position: TrackedPosition, batch_seconds: Callable[[int], float]) -> list[TrackedPosition]:
-        """Companions that could not claim a new bucket now, but that the readers could bring here in time."""
-        assert position.seek
-        laggards = []
-        for other in self._companions(position) if position.sociable else ():
-            distance = (position.epoch - other.epoch) * position.seek.later_length + position.batch - other.batch
-            behind = other.place < position.place or (other.place == position.place and not self._has_room(other))
-            if behind and distance * batch_seconds(position.seek.stream.batch_size) <= other.patience:
-                laggards.append(other)
-        return laggards
+    def _worth_waiting_for(
+        self, position: TrackedPosition, batch_seconds: Callable[[int], float]
+    ) -> list[TrackedPosition]:
+        """Return the companions that could not claim a new bucket now, but could catch up soon."""
+        if not position.reads_in_order:
+            return []
+        cursor = position.cursor
+        slow_companions = []
+        for other in self._companions(position):
+            is_level_but_full = other.progress == position.progress and not self._has_room(other)
+            if other.progress < position.progress or is_level_but_full:
+                n_epochs = cursor.epoch - other.cursor.epoch
+                n_batches = n_epochs * cursor.later_length + cursor.batch - other.cursor.batch
+                if n_batches * batch_seconds(cursor.stream.batch_size) <= other.patience:
+                    slow_companions.append(other)
+        return slow_companions
+
+    def leave_failed_buckets(self) -> None:
+        """Take generators out of shared buckets that failed before the batches which they want.
+
+        The error is another batch's, so such a generator goes back, and gets a read of its own.
+        """
+        for position in self.all.values():
+            for bucket, cursor in position.joined_at.items():
+                is_cut_off = bucket.failure and cursor.batch > bucket.span.first + bucket.good
+                if is_cut_off and position.seek:
+                    self._give_up_from(position, bucket)
+                    position.cursor = cursor
+                    break
+
+    def _give_up_from(self, position: TrackedPosition, first: Bucket) -> None:
+        """Take `first` off a generator's queue, and all the buckets after it."""
+        while first in position.queue:
+            bucket = position.queue.pop()
+            position.joined_at.pop(bucket, None)
+            self._watcher.finish(bucket)
+
+    # Announcing buckets
 
     def announce(self) -> Iterator[tuple[int, Ready]]:
-        """Tell each generator of its ready buckets, in order."""
+        """Yield the messages that tell each generator of its ready buckets, in order."""
         for position in self.all.values():
-            while position.seek and position.announced < min(len(position.queue), _MAX_ANNOUNCED):
-                bucket = position.queue[position.announced]
-                if bucket.state is not State.READY or (
-                    position.announced and position.queue[position.announced - 1].failure
-                ):
-                    break
-                position.announced += 1
-                position.waiting = False
-                bucket.lent = self._is_alone(position, bucket)
+            while position.seek and (bucket := _next_to_announce(position)):
+                position.n_announced += 1
+                position.is_waiting = False
+                bucket.lent = self._is_only_receiver(position, bucket)
                 if bucket.failure:
-                    position.left = 0
-                first, token = bucket.span.first, position.seek.token
-                yield (
-                    position.peer,
-                    Ready(token, bucket.number, first, bucket.good, bucket.size, bucket.lent, bucket.failure),
+                    position.cursor.limit = 0  # It must seek before it gets more.
+                ready = Ready(
+                    token=position.seek.token,
+                    bucket=bucket.number,
+                    first=bucket.span.first,
+                    count=bucket.good,
+                    size=bucket.size,
+                    lent=bucket.lent,
+                    failure=bucket.failure,
                 )
+                yield position.peer, ready
 
-    def _is_alone(self, position: TrackedPosition, bucket: Bucket) -> bool:
-        """Where others may still join, the first buckets stay unspoilt for them."""
-        if bucket.started - bucket.finished > 1 or (self._expect_company and not position.finished):
+    def _is_only_receiver(self, position: TrackedPosition, bucket: Bucket) -> bool:
+        """Whether no other generator will want a bucket, so that this one may write to it."""
+        if bucket.n_started - bucket.n_finished > 1:
             return False
+        if self._expect_company and not position.n_finished:
+            return False  # Others may still connect, and they will want the first buckets.
         end = bucket.span.epoch, bucket.span.first + bucket.span.count
-        return all(other.place >= end for other in self._companions(position))
+        return all(other.progress >= end for other in self._companions(position))
 
     def n_places(self) -> int:
-        """How many groups of generators read on their own."""
-        return max(1, len({(position.stream, position.place) for position in self.all.values() if position.left != 0}))
+        """Return how many groups of generators read on their own."""
+        cursors = [position.cursor for position in self.all.values()]
+        return max(1, len({cursor.place for cursor in cursors if cursor.wants_more}))
+
+
+def _next_to_announce(position: TrackedPosition) -> Bucket | None:
+    number = position.n_announced
+    if number >= min(len(position.queue), _MAX_ANNOUNCED):
+        return None
+    if number and position.queue[number - 1].failure:
+        return None
+    bucket = position.queue[number]
+    return bucket if bucket.state is State.READY else None

@@ -241,8 +241,8 @@ class Scheduler:
         commands += [answer for answer in self._answers if answer.peer in self.positions.all]  # some have left since
         self._answers = []
         for bucket, position in self.positions.claim(self._batches_in_bucket, self._batch_seconds):
-            fresh = not position.finished and not position.queue
-            task = Plan(bucket.number, bucket.span, fresh, position.sociable, self._slot_of(bucket))
+            fresh = not position.n_finished and not position.queue
+            task = Plan(bucket.number, bucket.span, fresh, position.reads_in_order, self._slot_of(bucket))
             self._queues["filler"].append(Assignment(task, bucket))
         if self.cache_policy and (everything := self.cache_policy.settle()):
             commands.append(Settle(*everything))

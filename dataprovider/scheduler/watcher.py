@@ -22,8 +22,8 @@ class Bucket:
     span: Span
     owner: int  # the generator that asked for it first
     state: State = State.FILLING
-    started: int = 0  # generators that have claimed it
-    finished: int = 0  # and those that are done with it
+    n_started: int = 0  # generators that have claimed it
+    n_finished: int = 0  # and those that are done with it
     working: int = 0  # tasks that a worker holds
     reads_left: int = 0
     lent: bool = False  # its receiver may write to it, so nobody else can have it
@@ -33,7 +33,7 @@ class Bucket:
 
     @property
     def wanted(self) -> bool:
-        return self.started > self.finished
+        return self.n_started > self.n_finished
 
 
 class Watcher:
@@ -63,7 +63,7 @@ class Watcher:
         return None
 
     def finish(self, bucket: Bucket) -> None:
-        bucket.finished += 1
+        bucket.n_finished += 1
         self.review(bucket)
 
     def review(self, bucket: Bucket) -> None:

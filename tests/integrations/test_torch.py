@@ -64,7 +64,7 @@ def test_a_state_does_not_count_the_batch_that_is_moved_ahead(device):
         kept, moved_ahead = [], 0
         for count, batch in enumerate(itertools.islice(loader.generate(), 30), 1):
             kept.append(batch)
-            moved_ahead += loader._ahead is not None
+            moved_ahead += loader._tensors._ahead is not None
             assert batch.x.device.type == sys.argv[1] and loader.state_dict()["batch"] == count % 20
             provider.statistics()  # the readers get ahead meanwhile
             if count == 7:
@@ -109,7 +109,7 @@ def test_dataclasses_and_bfloat16_are_moved_also_in_a_forked_child():
         provider = dp.DataProvider(source, batch_size=100, delivery_function=deliver)
         assert provider.torch()[0].x.float().tolist() == provider[0].x.astype("f4").tolist()
         loader = provider.torch("meta")
-        assert loader._own_mover is None
+        assert loader._tensors._mover is None
         first = next(loader.generate())
         assert (type(first), first.x.dtype, first.x.device.type) == (Inputs, torch.bfloat16, "meta")
         if not (child := os.fork()):

@@ -25,6 +25,7 @@ from dataprovider.comm.messages import (
     Working,
 )
 from dataprovider.memory.requests import ReadRequest
+from dataprovider.plan.cursor import Cursor
 from dataprovider.plan.stream import Stream
 from dataprovider.scheduler.cache_policy import CachePolicy
 from dataprovider.scheduler.positions import PATIENCE
@@ -208,7 +209,7 @@ class Simulation:
         own = self.generators[peer]
         own.token, own.place, own.finished = own.token + 1, place, 0
         own.inbox.clear()
-        self.scheduler.seek(peer, Seek(own.token, own.stream, *place, LENGTH, LENGTH, None, list(own.held)))
+        self.scheduler.seek(peer, Seek(own.token, Cursor(own.stream, *place, LENGTH, LENGTH), list(own.held)))
         self.step()
 
     def report(self, peer, waiting=False):
@@ -387,7 +388,7 @@ def test_messages_may_wait_only_while_that_keeps_nobody_idle():
 
     scheduler.positions.join(100)
     assert not scheduler.is_waiting_for_readers  # the newcomer's seek is on its way
-    scheduler.seek(100, Seek(1, sim.generators[first].stream, 9, 0, LENGTH, LENGTH, 1, []))
+    scheduler.seek(100, Seek(1, Cursor(sim.generators[first].stream, 9, 0, LENGTH, LENGTH, 1), []))
     sim.step()
     assert not scheduler.is_waiting_for_readers  # it asks for one batch at a time
     scheduler.leave(100)
