@@ -277,6 +277,16 @@ def test_patches_come_from_blocks_that_share_no_value(tmp_path, window, shuffle_
     assert cache_bytes == volume.nbytes if shuffle_window > volume.nbytes else 0 < cache_bytes < volume.nbytes
 
 
+def test_two_shuffle_windows_are_the_limit_while_they_hold_the_tiles_of_one(tmp_path):
+    frames = np.zeros((2000, 32, 32), "f4")
+    path = write(tmp_path / "a.h5", GZIP | dict(chunks=(1, 32, 32)), x=frames)
+    patch = dict(sample_axis=(0, 1, 2), window=(None, 16, 16))
+    fields = {"x": dp.Field("x", **patch), "y": dp.Field("x", offset=(168, 0, 0), **patch)}
+    options = dict(shuffle_window=1 << 20, n_readers=0, max_batches=1)
+    _, _, statistics = read(dp.H5Source(path, fields), **options)
+    assert 0 < statistics.cache_bytes <= 2 << 20
+
+
 def test_a_shuffle_window_below_the_chunks_takes_those_of_three_tiles(tmp_path):
     volume = np.arange(64 * 256 * 256, dtype="i4").reshape(64, 256, 256)
     path = write(tmp_path / "a.h5", GZIP | dict(chunks=(16, 16, 16)), x=volume)

@@ -21,7 +21,8 @@ from dataprovider.samples.fetches import FetchPlan
 from dataprovider.samples.like_parts import LikeParts
 from dataprovider.sources.source import Source
 
-# In a cache, however small the shuffle window is. One that is cut at exact rows can touch so many.
+# In the cache of a shuffle window that is small beside its stretches. It touches two at a time, and
+# the room of a third lets blocks of uneven sizes always find a place.
 _MIN_STRETCHES = 3
 
 
@@ -193,8 +194,10 @@ def _two_windows(order: Layout, row_bytes: int) -> float:
 
 def _automatic_bytes(demand: Demand, order: Layout, row_bytes: int, memory: int) -> int:
     """Leave room for the next shuffle window, so that it is decoded while this one is in use."""
-    one_window = min(demand.working_bytes, demand.bytes_for(order.shuffle_window_rows))
-    fewest = demand.bytes_for(_MIN_STRETCHES * order.largest_block)
-    most = max(_two_windows(order, row_bytes), one_window, fewest)
+    most = _two_windows(order, row_bytes)
+    if most < demand.working_bytes:
+        one_window = min(demand.working_bytes, demand.bytes_for(order.shuffle_window_rows))
+        fewest = demand.bytes_for(_MIN_STRETCHES * order.largest_block)
+        most = max(most, one_window, fewest)
     with_next = max(demand.working_bytes, min(memory // 2, 2 * demand.working_bytes))
     return int(min(demand.total_bytes, most, with_next))
