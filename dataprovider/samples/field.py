@@ -143,7 +143,7 @@ class Field:
         return next((f"{name} must be {wanted}, not {shown((vars(self) | given)[name])}" for name, wanted in bad), None)
 
     def _bad_combination(self) -> str | None:
-        has_rows = self.attribute is None and self.sample_axis is not None
+        has_rows = self.has_rows
         is_float = self.dtype is None or self.dtype.kind == "f"
         problems = {
             "pad needs a window or an offset; for rows that differ in length, use ragged": self.pad and not self.moves,
@@ -167,6 +167,11 @@ class Field:
     @property
     def datasets(self) -> tuple[str, ...]:
         return (self.dataset,) if isinstance(self.dataset, str) else self.dataset
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether the field has a value for each row, and not one for its whole file or group."""
+        return self.attribute is None and self.sample_axis is not None
 
     @property
     def on_grid(self) -> bool:

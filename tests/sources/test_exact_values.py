@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from dataprovider.samples.planning import parts
+from dataprovider.samples.planning import part_storage
 from tests.support import everything, write
 
 LARGE = 2**60 + 1
@@ -67,7 +67,7 @@ def test_the_scan_looks_at_the_first_rows_and_readers_at_all(tmp_path, monkeypat
     source = dp.H5Source(table(tmp_path / "a.h5", [1, 2, 3, LARGE]), {"x": ["id", "energy"]})
     with pytest.raises(dp.DataError, match=ROUNDED):
         dp.DataProvider(source, batch_size=2, n_readers=0).start()
-    monkeypatch.setattr(parts, "_MAX_CHECKED_BYTES", 8)
+    monkeypatch.setattr(part_storage, "_MAX_CHECKED_BYTES", 8)
     with dp.DataProvider(source, batch_size=2, n_readers=0, shuffle=False) as provider:
         assert provider[0].x.tolist() == [[1, 1], [2, 1]]
         with pytest.raises(dp.DataError, match=ROUNDED):

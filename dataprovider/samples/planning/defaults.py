@@ -16,15 +16,15 @@ from dataprovider.samples.field import Field
 from dataprovider.samples.origins.origin import Hole
 from dataprovider.samples.part import FieldInfo
 from dataprovider.samples.planning.examiner import Examiner
-from dataprovider.samples.planning.fields import FoundField, StandIn, find_stored_field
-from dataprovider.samples.planning.row_types import columns_of
-from dataprovider.samples.planning.terms import FoundTerm
+from dataprovider.samples.planning.fields import ScannedField, StandIn, find_stored_field
+from dataprovider.samples.planning.row_types import as_tuple, columns_of
+from dataprovider.samples.planning.terms import ScannedTerm
 from dataprovider.samples.regions import Region
 from dataprovider.samples.stand_ins import LackingError, Unwritten
 from dataprovider.samples.stored import View
 
 
-def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -> FoundField:
+def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -> ScannedField:
     """Describe a field in one file or group, with its default in the place of what is not there."""
     try:
         return _with_default_in_holes(find_stored_field(examiner, field, path, group))
@@ -54,30 +54,30 @@ def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -
     return _with_default_in_holes(real, tuple(places), len(wanted))
 
 
-def with_lengths_of_others(name: str, fields: dict[Field, FoundField]) -> dict[Field, FoundField]:
+def with_lengths_of_others(name: str, fields: dict[Field, ScannedField]) -> dict[Field, ScannedField]:
     """Give each field that a part lacks altogether as many rows as the longest of the others."""
     completed = dict(fields)
-    for field, found in fields.items():
-        if not (found.stand_in and found.is_absent and found.axes):
+    for field, scanned in fields.items():
+        if not (scanned.stand_in and scanned.is_absent and scanned.axes):
             continue
         lengths = []
-        for axis in range(len(found.axes)):
+        for axis in range(len(scanned.axes)):
             known = [other.lengths[axis] for other in fields.values() if not other.is_absent and len(other.axes) > axis]
             if not known:
                 raise DataError(
                     f"{name}: a default cannot stand in, since no other field tells how many rows there are. Add one "
-                    f"that does, or leave this file or group out. {found.stand_in.lack}"
+                    f"that does, or leave this file or group out. {scanned.stand_in.lack}"
                 )
             lengths.append(max(known))
-        completed[field] = replace(found, lengths=tuple(lengths))
+        completed[field] = replace(scanned, lengths=tuple(lengths))
     return completed
 
 
-def unwritten_rows(found: FoundField) -> Iterator[Unwritten]:
+def unwritten_rows(scanned: ScannedField) -> Iterator[Unwritten]:
     """Yield the rows of a field that were never written, and for which nothing stands in."""
-    if found.field.default is None:
-        for where, hole in _holes(found):
-            yield Unwritten(where, hole.rows, found.field.reaches)
+    if scanned.field.default is None:
+        for where, hole in _holes(scanned):
+            yield Unwritten(where, hole.rows, scanned.field.reaches)
 
 
 def _exists(examiner: Examiner, path: str, group: str | None, name: str) -> bool:
@@ -88,17 +88,17 @@ def _exists(examiner: Examiner, path: str, group: str | None, name: str) -> bool
     return True
 
 
-def _has_on_last_axis(found: FoundField, n_entries: int) -> bool:
+def _has_on_last_axis(scanned: ScannedField, n_entries: int) -> bool:
     """Whether the field's last axis has exactly the datasets or the columns that were found."""
-    if found.row[-1:] != (n_entries,):
+    if scanned.row[-1:] != (n_entries,):
         return False
     picks_indices = any(
-        isinstance(term.field.columns, tuple) and isinstance(term.field.columns[0], int) for term in found.terms
+        isinstance(term.field.columns, tuple) and isinstance(term.field.columns[0], int) for term in scanned.terms
     )
-    return found.stacked or not picks_indices or len(found.row) == 1
+    return scanned.stacked or not picks_indices or len(scanned.row) == 1
 
 
-def _absent(field: Field, lack: str) -> FoundField:
+def _absent(field: Field, lack: str) -> ScannedField:
     """The type and the shape are guesses, until those of the other parts are known. So are the lengths."""
     assert field.default is not None
     dtype = values.delivered(field.default.dtype)
@@ -110,11 +110,10 @@ def _absent(field: Field, lack: str) -> FoundField:
         if isinstance(names, tuple) and not field.default.shape:
             row = (*row, len(names))
 
-    has_rows = field.attribute is None and field.sample_axis is not None
-    axes = tuple(range(len(field.reaches))) if has_rows else ()
+    axes = tuple(range(len(field.reaches))) if field.has_rows else ()
     window_axes = tuple(range(sum(reach.window is not None for reach in field.reaches)))
     shape = View((), dtype, row, reaches=field.reaches, window_axes=window_axes).sample_shape
-    return FoundField(
+    return ScannedField(
         field,
         FieldInfo(field.default.widened(dtype), shape, field.ragged),
         row=row,
@@ -126,7 +125,7 @@ def _absent(field: Field, lack: str) -> FoundField:
     )
 
 
-def _with_default_in_holes(real: FoundField, places: tuple[int, ...] | None = None, width: int = 0) -> FoundField:
+def _with_default_in_holes(real: ScannedField, places: tuple[int, ...] | None = None, width: int = 0) -> ScannedField:
     """`places` has those of the last axis, of so many, that `real` fills. None stands for all."""
     default = real.field.default
     if default is None or not all(real.lengths):
@@ -150,7 +149,7 @@ def _with_default_in_holes(real: FoundField, places: tuple[int, ...] | None = No
         rows = reduce(and_, [hole.rows for hole in holes])
     if places is not None:
         holes = [hole if hole.slot is None else replace(hole, slot=places[hole.slot]) for hole in holes]
-    return FoundField(
+    return ScannedField(
         real.field,
         replace(real.info, dtype=default.widened(real.info.dtype), shape=shape),
         row=row,
@@ -163,48 +162,47 @@ def _with_default_in_holes(real: FoundField, places: tuple[int, ...] | None = No
     )
 
 
-def _holes(found: FoundField) -> Iterator[tuple[str, Hole]]:
+def _holes(scanned: ScannedField) -> Iterator[tuple[str, Hole]]:
     """Yield the rows of each of a field's datasets that were never written, with that dataset for a message."""
-    if all(examined.written is None for examined in found.examined) or not all(found.lengths):
+    if all(description.written is None for description in scanned.descriptions) or not all(scanned.lengths):
         return
-    if found.bounds:
-        yield from _holes_of_cut_rows(found)
-    for slot, term in enumerate(found.terms):
-        if term.packing and term.examined.has_netcdf_fill:
+    if scanned.bounds:
+        yield from _holes_of_cut_rows(scanned)
+    for slot, term in enumerate(scanned.terms):
+        if term.packing and term.description.has_netcdf_fill:
             continue
-        axes = found.axes_in(term)
-        rows = _unwritten(term.examined, axes, _picked_columns(term, axes))
+        axes = scanned.axes_in(term)
+        rows = _unwritten(term.description, axes, _picked_columns(term, axes))
         if not rows.is_empty:
-            yield term.where, Hole(rows, slot if found.stacked else None)
+            yield term.where, Hole(rows, slot if scanned.stacked else None)
 
 
-def _holes_of_cut_rows(found: FoundField) -> Iterator[tuple[str, Hole]]:
+def _holes_of_cut_rows(scanned: ScannedField) -> Iterator[tuple[str, Hole]]:
     """A row that is cut from flat arrays counts as unwritten if any of its values is, or its length or boundary."""
-    assert found.bounds
-    numbers = found.bounds.numbers
+    assert scanned.bounds
+    numbers = scanned.bounds.numbers
     starts, stops = numbers.T if numbers.ndim == 2 else (numbers[:-1], numbers[1:])
     masks: dict[str, Mask] = {}
-    for inner in found.inner.values():
+    for inner in scanned.inner.values():
         for where, hole in _holes(inner):
             masks[where] = hole.rows.meets(starts, stops) | masks.get(where, False)
-    for examined in found.bounds.examined:
+    for description in scanned.bounds.descriptions:
         rows = np.arange(len(starts))
-        rows += examined.info.shape[0] - len(starts)  # of N + 1 boundaries, a row's own is its stop
-        where = f"{examined.info.path}: {examined.info.name!r}"
-        masks[where] = _unwritten(examined, (0,)).mask_of((rows,))
+        rows += description.info.shape[0] - len(starts)  # of N + 1 boundaries, a row's own is its stop
+        masks[description.info.where] = _unwritten(description, (0,)).mask_of((rows,))
     if damaged := [where for where, mask in masks.items() if mask.any()]:
         yield damaged[0], Hole(Region.of_mask(np.logical_or.reduce(list(masks.values()))), None)
 
 
-def _picked_columns(term: FoundTerm, axes: tuple[int, ...]) -> Sequence[int] | None:
+def _picked_columns(term: ScannedTerm, axes: tuple[int, ...]) -> Sequence[int] | None:
     columns = columns_of(term.plain_field, term.dtype, term.stored.row_shape(*axes))
-    picked = columns if isinstance(columns, tuple) else (columns,)
-    return [column for column in picked if isinstance(column, int)] or None
+    return [column for column in as_tuple(columns) if isinstance(column, int)] or None
 
 
-def _unwritten(examined: Description, axes: tuple[int, ...], columns: Sequence[int] | None = None) -> Region:
+def _unwritten(description: Description, axes: tuple[int, ...], columns: Sequence[int] | None = None) -> Region:
     """Return the stored rows of which no value was ever written, or none in `columns`."""
-    boxes, stored = examined.written, examined.info
+    boxes = description.written
+    stored = description.info
     if boxes is None:
         return Region.uniform(False, len(axes) or 1)
     column_axis = min(set(range(len(stored.shape))) - set(axes), default=None)

@@ -15,9 +15,9 @@ from dataprovider.samples.conventions import names, sparse, written_files
 from dataprovider.samples.field import UNSET, Field
 from dataprovider.samples.origins.origin import Hole
 from dataprovider.samples.part import BYTES, TEXT, FieldInfo
-from dataprovider.samples.planning import flat_rows
+from dataprovider.samples.planning import boundaries
+from dataprovider.samples.planning.boundaries import Bounds
 from dataprovider.samples.planning.examiner import Examiner
-from dataprovider.samples.planning.flat_rows import Bounds
 from dataprovider.samples.planning.row_types import (
     columns_of,
     references_error,
@@ -26,7 +26,7 @@ from dataprovider.samples.planning.row_types import (
     row_type,
     stacked_type,
 )
-from dataprovider.samples.planning.terms import FoundTerm, has_names, places_of, terms_of
+from dataprovider.samples.planning.terms import ScannedTerm, has_names, places_of, terms_of
 from dataprovider.samples.regions import Region
 from dataprovider.samples.stand_ins import LackingError, OpenType
 from dataprovider.samples.stored import View
@@ -35,19 +35,19 @@ from dataprovider.samples.stored import View
 class StandIn(Struct):
     """Where a field's default takes the place of stored values."""
 
-    real: "FoundField | None"  # what the file has of the field
+    real: "ScannedField | None"  # what the file has of the field
     rows: Region  # the stored rows that are all stand-in
     places: tuple[int, ...] | None = None  # these two are as in `Derived`
     holes: tuple[Hole, ...] = ()
     lack: str = ""  # without `real`: what the file lacks, for a message
 
 
-class FoundField(Struct):
+class ScannedField(Struct):
     """A field, and the datasets or the attribute behind it."""
 
     field: Field
     info: FieldInfo
-    terms: list[FoundTerm] = []
+    terms: list[ScannedTerm] = []
     stacked: bool = False
     row: tuple[int, ...] = ()  # the shape that one stored row is delivered in
     axes: tuple[int, ...] = ()  # the sample axes; none if the whole dataset is one row
@@ -59,7 +59,7 @@ class FoundField(Struct):
     constant: Array | None = None  # an attribute, as it is delivered
     # Of rows that are cut from flat arrays:
     bounds: Bounds | None = None
-    inner: "dict[str, FoundField]" = {}  # as in `Flat`
+    inner: "dict[str, ScannedField]" = {}  # as in `Flat`
     n_columns: int | None = None
     sparse_columns: tuple[int, ...] | None = None
     node: Node | None = None  # the group of a sparse matrix
@@ -71,31 +71,41 @@ class FoundField(Struct):
         return self.stand_in is not None and self.stand_in.real is None
 
     @property
-    def real(self) -> "FoundField":
+    def real(self) -> "ScannedField":
         """The field without its default. An absent one, which has no terms, stays as it is."""
-        return self.stand_in.real if self.stand_in and self.stand_in.real else self
+        if self.stand_in and self.stand_in.real:
+            return self.stand_in.real
+        return self
 
-    def axes_in(self, term: FoundTerm) -> tuple[int, ...]:
+    def axes_in(self, term: ScannedTerm) -> tuple[int, ...]:
         """Stacked datasets may differ in their number of axes, and so in what a negative axis means."""
         given = term.field.sample_axis
-        return (given % len(term.examined.info.shape),) if isinstance(given, int) else self.axes
+        if isinstance(given, int):
+            return (given % len(term.description.info.shape),)
+        return self.axes
 
     @property
     def axis(self) -> int | None:
         return self.axes[0] if self.axes else None
 
     @property
-    def value_terms(self) -> list[FoundTerm]:
+    def n_rows(self) -> int:
+        """The length of the first sample axis. Without one, the whole dataset is one row."""
+        return self.lengths[0] if self.lengths else 1
+
+    @property
+    def value_terms(self) -> list[ScannedTerm]:
         """The terms that its values come from, also where those lie in flat arrays."""
         real = self.real
         return real.inner["values"].terms if real.inner else real.terms
 
     @property
-    def packed_terms(self) -> list[FoundTerm]:
+    def packed_terms(self) -> list[ScannedTerm]:
         return [term for term in self.value_terms if term.packing]
 
     @property
     def open_type(self) -> OpenType | None:
+        """Why the field's type may still be made to agree with that of other parts, if it may."""
         if self.is_absent:
             return OpenType("absent", self.field.default, self.field.dtype)
         if self.field.dtype is not None:
@@ -107,76 +117,99 @@ class FoundField(Struct):
         return OpenType("unpacked") if self.packed_terms else None
 
     @property
-    def examined(self) -> list[Description]:
-        """Of all datasets that it reads."""
-        if self.real is not self:
-            return self.real.examined
-        inner = [each for found in self.inner.values() for each in found.examined]
-        return [*(term.examined for term in self.terms), *inner, *(self.bounds.examined if self.bounds else ())]
+    def descriptions(self) -> list[Description]:
+        """The description of each dataset that the field reads."""
+        real = self.real
+        descriptions = [term.description for term in real.terms]
+        for inner in real.inner.values():
+            descriptions += inner.descriptions
+        if real.bounds:
+            descriptions += real.bounds.descriptions
+        return descriptions
 
 
-def find_stored_field(examiner: Examiner, field: Field, path: str, group: str | None) -> FoundField:
+def find_stored_field(examiner: Examiner, field: Field, path: str, group: str | None) -> ScannedField:
     """Describe a field in one file or group, without regard to its default."""
     nodes = [examiner.find(path, posixpath.normpath(posixpath.join(group or "", name))) for name in field.datasets]
     if field.attribute is not None:
         constant = _attribute(nodes[0], field)
-        return FoundField(
+        return ScannedField(
             field, FieldInfo(constant.dtype, constant.shape, field.ragged), row=constant.shape, constant=constant
         )
     if shape := sparse.shape_of(nodes[0]):
         return _sparse(examiner, field, nodes[0], shape)
     if field.is_flat:
         return _cut_from_flat(examiner, field, path, group)
-    found = [terms_of(examiner, field, node) for node in nodes]
-    stacked = not isinstance(field.dataset, str) or found[0][1]
-    return _of_terms(examiner, field, [term for terms, _ in found for term in terms], stacked, path)
+
+    terms = []
+    is_stacked = isinstance(field.dataset, tuple)
+    for node in nodes:
+        terms_of_node, has_many_columns = terms_of(examiner, field, node)
+        terms += terms_of_node
+        is_stacked |= has_many_columns
+    return _of_terms(examiner, field, terms, is_stacked)
 
 
-def _of_terms(examiner: Examiner, field: Field, terms: list[FoundTerm], stacked: bool, path: str) -> FoundField:
-    first, axes = terms[0], [_sample_axes(term) for term in terms]
-    lengths = [tuple(term.stored.shape[axis] for axis in own) for term, own in zip(terms, axes, strict=True)]
-    for term, own in zip(terms, lengths, strict=True):
-        if own != lengths[0]:
-            raise unequal_lengths(path, (term.stored.name, own[0]), (first.stored.name, lengths[0][0]))
-    found = FoundField(
-        field,
-        FieldInfo(TEXT, (), field.ragged),
-        terms,
-        stacked,
-        axes=axes[0],
-        name=first.stored.name,
-        lengths=lengths[0],
+def _of_terms(examiner: Examiner, field: Field, terms: list[ScannedTerm], is_stacked: bool) -> ScannedField:
+    first = terms[0]
+    path = first.stored.path
+    axes = [_sample_axes(term) for term in terms]
+    lengths = _lengths_along(first, axes[0])
+    for term, term_axes in zip(terms, axes, strict=True):
+        other_lengths = _lengths_along(term, term_axes)
+        if other_lengths != lengths:
+            raise unequal_lengths(path, (term.stored.name, other_lengths[0]), (first.stored.name, lengths[0]))
+    unknown_type = FieldInfo(TEXT, (), field.ragged)
+    scanned = ScannedField(
+        field, unknown_type, terms, is_stacked, axes=axes[0], name=first.stored.name, lengths=lengths
     )
-    if not all(found.lengths):
-        return found
+    if not all(lengths):
+        return scanned  # The type of a dataset without rows does not count.
 
-    rows = [
-        row_type(term.where, term.plain_field, term.dtype, term.stored.row_shape(*own))
-        for term, own in zip(terms, axes, strict=True)
-    ]
-    dtype, found.row = stacked_type(f"{path}: {[term.stored.name for term in terms][:8]}", rows) if stacked else rows[0]
-    if first.stored.dtype.hasobject and found.axes == (0,):
-        found.row_shape = written_files.row_shape_of(first.dataset)
-    if found.row_shape and found.row_shape.count(-1) > 1:
-        found.shapes = examiner.describe(written_files.shapes_of(first.dataset)).info
-    found.row, found.window_axes = found.row_shape or found.row, _window_axes(found)
-    shape = View((), dtype, found.row, reaches=field.reaches, window_axes=found.window_axes).sample_shape
+    rows = [term.row_type(term_axes) for term, term_axes in zip(terms, axes, strict=True)]
+    dtype, scanned.row = rows[0]
+    if is_stacked:
+        first_names = [term.stored.name for term in terms[:8]]
+        dtype, scanned.row = stacked_type(f"{path}: {first_names}", rows)
+    if first.stored.dtype.hasobject and scanned.axes == (0,):
+        _apply_written_shape(examiner, scanned)
+    scanned.window_axes = _window_axes(scanned)
+    shape = View((), dtype, scanned.row, reaches=field.reaches, window_axes=scanned.window_axes).sample_shape
+
     varies = FieldInfo(dtype, shape).varies
-    if varies and (field.moves or found.axes not in ((), (0,)) or stacked):
+    if varies and (field.moves or scanned.axes not in ((), (0,)) or is_stacked):
         raise ConfigError(
             f"{first.where} has a variable-length type, which cannot be stacked, windowed, offset or read along "
             "another axis."
         )
     if field.ragged == "concat" and not shape:
         raise ConfigError(f"{first.where} has a single value in each row, so ragged='concat' has no axis to join.")
-    blockwise = not varies and any(
-        term.stored.offset is None or found.axis or term.stored.file.is_remote for term in terms
-    )
-    found.info = FieldInfo(dtype, shape, field.ragged, blockwise)
-    return found
+    is_in_place = not scanned.axis and all(_lies_in_a_local_file(term.stored) for term in terms)
+    scanned.info = FieldInfo(dtype, shape, field.ragged, blockwise=not (varies or is_in_place))
+    return scanned
+
+
+def _lengths_along(term: ScannedTerm, axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(term.stored.shape[axis] for axis in axes)
+
+
+def _lies_in_a_local_file(dataset: DatasetInfo) -> bool:
+    return dataset.offset is not None and not dataset.file.is_remote
+
+
+def _apply_written_shape(examiner: Examiner, scanned: ScannedField) -> None:
+    """Give rows that `H5Writer` stored flat their shape again."""
+    dataset = scanned.terms[0].dataset
+    scanned.row_shape = written_files.row_shape_of(dataset)
+    if not scanned.row_shape:
+        return
+    scanned.row = scanned.row_shape
+    if scanned.row_shape.count(-1) > 1:
+        scanned.shapes = examiner.describe(written_files.shapes_of(dataset)).info
 
 
 def unequal_lengths(where: str, one: tuple[str, int], other: tuple[str, int], axis: int = 0) -> DataError:
+    """Return the error for two datasets, which are each given by their name and length."""
     along = f" on sample axis {axis}, so their grids do not agree" if axis else ""
     return DataError(
         f"{where}: {one[0]!r} has {one[1]:,} rows but {other[0]!r} has {other[1]:,}{along}. The fields of a source "
@@ -185,29 +218,32 @@ def unequal_lengths(where: str, one: tuple[str, int], other: tuple[str, int], ax
     )
 
 
-def _window_axes(found: FoundField) -> tuple[int, ...]:
+def _window_axes(scanned: ScannedField) -> tuple[int, ...]:
     """With one sample axis a window comes first. With several, each stays in its place among the other axes."""
-    field, term = found.field, found.terms[0]
-    windowed = [axis for axis, reach in zip(found.axes, field.reaches, strict=False) if reach.window]
+    field = scanned.field
+    term = scanned.terms[0]
+    windowed = [axis for axis, reach in zip(scanned.axes, field.reaches, strict=False) if reach.window]
     if not field.on_grid:
         return (0,) * len(windowed)
-    of_a_row = [axis for axis in range(len(term.stored.shape)) if axis not in found.axes]
-    delivered = sorted([*windowed, *of_a_row[isinstance(term.field.columns, int) :]])
-    return tuple(map(delivered.index, windowed))
+    row_axes = [axis for axis in range(len(term.stored.shape)) if axis not in scanned.axes]
+    if isinstance(term.field.columns, int):
+        row_axes = row_axes[1:]  # A single column drops its axis.
+    delivered_axes = sorted([*windowed, *row_axes])
+    return tuple(map(delivered_axes.index, windowed))
 
 
-def _cut_from_flat(examiner: Examiner, field: Field, path: str, group: str | None) -> FoundField:
+def _cut_from_flat(examiner: Examiner, field: Field, path: str, group: str | None) -> ScannedField:
     inner = find_stored_field(examiner, field._with(row_splits=None, row_lengths=None, ragged=None), path, group)
     (n_values,) = inner.lengths
     if inner.bounds or (inner.info.varies and n_values):
         raise ConfigError(
             f"{path}: {inner.name!r} has entries that vary in length themselves, and cannot be cut into rows."
         )
-    bounds = flat_rows.bounds_of(examiner, field, path, group, n_values)
-    inner = inner if n_values else _typed_although_empty(inner)
+    bounds = boundaries.bounds_of(examiner, field, path, group, n_values)
+    inner = _typed_even_if_empty(inner)
     info = FieldInfo(inner.info.dtype, (-1, *inner.row), field.ragged)
     n_rows = len(bounds.lengths)
-    return FoundField(
+    return ScannedField(
         field,
         info,
         row=info.shape,
@@ -219,14 +255,16 @@ def _cut_from_flat(examiner: Examiner, field: Field, path: str, group: str | Non
     )
 
 
-def _typed_although_empty(found: FoundField) -> FoundField:
+def _typed_even_if_empty(flat: ScannedField) -> ScannedField:
     """The type of a dataset without rows does not count, but rows that are all empty still have one."""
-    rows = [row_type(term.where, term.plain_field, term.dtype, term.stored.row_shape(0)) for term in found.terms]
-    dtype, shape = stacked_type(found.terms[0].where, rows) if found.stacked else rows[0]
-    return replace(found, info=FieldInfo(dtype, shape), row=shape)
+    if flat.n_rows:
+        return flat
+    rows = [term.row_type((0,)) for term in flat.terms]
+    dtype, shape = stacked_type(flat.terms[0].where, rows) if flat.stacked else rows[0]
+    return replace(flat, info=FieldInfo(dtype, shape), row=shape)
 
 
-def _sparse(examiner: Examiner, field: Field, node: Node, shape: tuple[int, int]) -> FoundField:
+def _sparse(examiner: Examiner, field: Field, node: Node, shape: tuple[int, int]) -> ScannedField:
     path = node.path
     name = node.name
     where = node.where
@@ -235,20 +273,20 @@ def _sparse(examiner: Examiner, field: Field, node: Node, shape: tuple[int, int]
     plain = plain._with(file=field.file, unpack=field.unpack, default=field.default)
     if not isinstance(field.dataset, str) or field not in (plain, plain._with(sample_axis=0)):
         raise ConfigError(f"{where} is a sparse matrix, whose rows are its samples. It takes only columns and dtype.")
-    inner = {
-        "values": find_stored_field(examiner, Field("data", unpack=field.unpack), path, name),
-        "indices": find_stored_field(examiner, Field("indices", unpack=False), path, name),
-    }
-    inner = {own: found if found.lengths[0] else _typed_although_empty(found) for own, found in inner.items()}
-    n_values = min(found.lengths[0] for found in inner.values())
-    bounds = flat_rows.bounds_of(examiner, Field("data", row_splits="indptr"), path, name, n_values)
+    flat_fields = {"values": Field("data", unpack=field.unpack), "indices": Field("indices", unpack=False)}
+    inner = {}
+    for role, flat_field in flat_fields.items():
+        inner[role] = _typed_even_if_empty(find_stored_field(examiner, flat_field, path, name))
+    n_values = min(flat.n_rows for flat in inner.values())
+    bounds = boundaries.bounds_of(examiner, Field("data", row_splits="indptr"), path, name, n_values)
     if len(bounds.lengths) != n_rows or inner["indices"].info.dtype.kind not in "iu":
         raise DataError(f"{where} says that it has {n_rows:,} rows, but its indptr or its indices do not fit that.")
     if has_names(field):
-        field = field._with(columns=places_of(where, field, (names.columns_of(node) or ("", []))[1]))
+        _, column_names = names.columns_of(node) or ("", [])
+        field = field._with(columns=places_of(where, field, column_names))
     dtype, row = row_type(where, field, inner["values"].info.dtype, (n_columns,))
     columns = columns_of(field, dtype, (n_columns,))
-    return FoundField(
+    return ScannedField(
         field,
         FieldInfo(dtype, row),
         row=row,
@@ -263,19 +301,23 @@ def _sparse(examiner: Examiner, field: Field, node: Node, shape: tuple[int, int]
     )
 
 
-def _sample_axes(term: FoundTerm) -> tuple[int, ...]:
-    given, stored = term.field.sample_axis, term.stored
-    if given == UNSET and len(term.examined.info.shape) > 1 and term.dataset.has_reversed_axes:
+def _sample_axes(term: ScannedTerm) -> tuple[int, ...]:
+    """Return the axes of a term's dataset that rows run along, with none negative."""
+    given = term.field.sample_axis
+    stored = term.stored
+    if given == UNSET and len(term.description.info.shape) > 1 and term.dataset.has_reversed_axes:
         raise ConfigError(
             f"{term.where} is in a MATLAB file, which stores axes reversed: its shape here is {stored.shape}. Say "
             "which axis the rows run along with Field(sample_axis=...); -1 is MATLAB's first."
         )
     if given is None:
-        if not term.examined.has_shape:
+        if not term.description.has_shape:
             raise DataError(f"{term.where} is empty: it has no shape.")
         return ()
-    rank = len(term.examined.info.shape)
-    axes = given if isinstance(given, tuple) else (0 if given == UNSET else given,)
+    rank = len(term.description.info.shape)
+    if given == UNSET:
+        given = 0
+    axes = given if isinstance(given, tuple) else (given,)
     for axis in axes:
         if not -rank <= axis < rank:
             raise ConfigError(
@@ -297,7 +339,7 @@ def _attribute(node: Node, field: Field) -> Array:
         raise references_error(where, "object references")
     value = np.asarray(stored_value)
     refuse_references(where, value.dtype)
-    if value.dtype == object and all(isinstance(each, str | bytes) for each in value.ravel().tolist()):
+    if value.dtype == object and all(isinstance(entry, str | bytes) for entry in value.ravel().tolist()):
         value = values.text(value)
     if value.dtype.kind == "U" and field.dtype is not None and field.dtype == BYTES:
         value = values.encoded(value)

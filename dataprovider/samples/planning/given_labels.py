@@ -16,6 +16,7 @@ from dataprovider.samples.stored import decode_layout
 
 
 def from_function(function: Callable[[Any], Any], node: Any, part: Part) -> Labels:
+    """Call a user's function on a file or group. It gives one class, or one for each row or sample."""
     try:
         result = function(node)
     except Exception as error:
@@ -30,8 +31,11 @@ def from_function(function: Callable[[Any], Any], node: Any, part: Part) -> Labe
 def _of_result(given: Array, part: Part) -> Labels:
     if not given.ndim or (len(given) == 1 and given.size == 1):
         return Labels(_read(given.reshape(1), part).names, None)
-    if part.grid and given.shape == part.grid.counts != part.grid.shape[: given.ndim]:
-        given = given[np.ix_(*map(_nearest_start, part.grid.starts_within(0, part.n_rows), part.grid.shape))]
+    grid = part.grid
+    if grid and given.shape == grid.counts and given.shape != grid.shape[: given.ndim]:
+        # There is a label for each sample. Each stored position takes that of the start before it.
+        starts = grid.starts_within(0, part.n_rows)
+        given = given[np.ix_(*map(_nearest_start, starts, grid.shape))]
     if _covers_grid(given, part):
         return _read(given.ravel(), part)
     if not _n_needed(part) <= len(given) <= part.n_rows:
@@ -76,12 +80,11 @@ def _covers_grid(given: Array, part: Part) -> bool:
 
 
 def _n_needed(part: Part) -> int:
-    short = (
-        max((array.short[0] for array in decode_layout(part.storage.layout).arrays.values()), default=0)
-        if part.storage
-        else 0
-    )
-    return part.n_rows - int(short)
+    """Return the length of the part's shortest dataset."""
+    if not part.storage:
+        return part.n_rows
+    arrays = decode_layout(part.storage.layout).arrays.values()
+    return part.n_rows - int(max((array.short[0] for array in arrays), default=0))
 
 
 def _nearest_start(starts: range, length: int) -> Array:
@@ -89,7 +92,10 @@ def _nearest_start(starts: range, length: int) -> Array:
 
 
 def _padded(given: Array, part: Part) -> Array:
-    return given if len(given) == part.n_rows else given[np.minimum(np.arange(part.n_rows), len(given) - 1)]
+    """Repeat the last label for rows at which no sample starts."""
+    if len(given) == part.n_rows:
+        return given
+    return given[np.minimum(np.arange(part.n_rows), len(given) - 1)]
 
 
 def _read(given: Array, part: Part) -> Labels:

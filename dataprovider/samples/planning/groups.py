@@ -1,25 +1,28 @@
 """The argument `groups`, the keys that its `*` match, and groups that several files lead to."""
 
+import itertools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dataprovider.errors import ConfigError, shown
 from dataprovider.files.paths import natural
 from dataprovider.files.urls import is_url
 from dataprovider.formats.format import THIS_FILE
+from dataprovider.samples import values
 from dataprovider.samples.field import Field
 from dataprovider.samples.part import Part
 
 KEY = "{}"
+_CAPTURES = {"**": "(.*)", "*": "([^/]*)"}
 _WILDCARDS = re.compile(r"(\*\*|\*|\?|\[!?\]?[^\]]*\])")
 
 
 def checked_groups(groups: Any) -> tuple[str, ...]:
-    """h5py gives stored names, such as robomimic's masks, as bytes."""
-    given = [groups] if isinstance(groups, str | bytes) else list(groups) if hasattr(groups, "__iter__") else []
-    names = [name.decode(errors="surrogateescape") if isinstance(name, bytes) else name for name in given]
+    """Return `groups` as names. h5py gives stored names, such as robomimic's masks, as bytes."""
+    is_many = isinstance(groups, Iterable) and not isinstance(groups, str | bytes)
+    names = [values.text(name) for name in (groups if is_many else [groups])]
     if not names or not all(isinstance(name, str) and name for name in names):
         raise ConfigError(f"groups must be a glob or a list of names, not {shown(groups)}.")
     return tuple(map(str, names))
@@ -57,34 +60,45 @@ def has_key(field: Field) -> bool:
     return any(KEY in name for name in _names_in(field))
 
 
-def check_keys(fields: Sequence[Field], patterns: Sequence[str] | None) -> None:
-    """A name has one `{}` for each `*`, or any number of them for a single one."""
-    for name in (name for field in fields for name in _names_in(field) if KEY in name):
-        for pattern in patterns or ("",):
-            if (n_stars := len(re.findall(r"\*+", pattern))) not in (1, name.count(KEY)):
-                raise ConfigError(
-                    f"The {KEY} in {name!r} stands for what a * of groups matched, so groups needs one * for each, and "
-                    f"{pattern!r} has {n_stars}."
-                )
+def check_keys(fields: Sequence[Field], patterns: Sequence[str]) -> None:
+    """Raise unless a name has one `{}` for each `*`, or any number of them for a single `*`."""
+    keyed_names = [name for field in fields for name in _names_in(field) if KEY in name]
+    for name, pattern in itertools.product(keyed_names, patterns):
+        n_stars = len(re.findall(r"\*+", pattern))
+        if n_stars not in (1, name.count(KEY)):
+            raise ConfigError(
+                f"The {KEY} in {name!r} stands for what a * of groups matched, so groups needs one * for each, and "
+                f"{pattern!r} has {n_stars}."
+            )
 
 
 def with_keys_of(group: str, patterns: Sequence[str]) -> Callable[[Field], Field]:
-    """A function that puts what the `*` matched in `group` into the names of a field."""
-    keys = next(found.groups() for pattern in patterns if (found := re.fullmatch(_as_regex(pattern), group, re.S)))
+    """Return a function that puts what the `*` matched in `group` into the names of a field."""
+    matches = (re.fullmatch(_as_regex(pattern), group, re.S) for pattern in patterns)
+    keys = next(filter(None, matches)).groups()
 
     def filled(name: Any) -> Any:
+        if isinstance(name, tuple):
+            return tuple(map(filled, name))
         if not isinstance(name, str):
-            return tuple(map(filled, name)) if isinstance(name, tuple) else name
-        first, *rest = name.split(KEY)
-        return first + "".join(keys[at % len(keys)] + piece for at, piece in enumerate(rest))
+            return name
+        result, *rest = name.split(KEY)
+        for key, piece in zip(itertools.cycle(keys), rest):
+            result += key + piece
+        return result
 
-    return lambda field: field._with(
-        **{name: filled(getattr(field, name)) for name in ("dataset", "row_splits", "row_lengths")}
-    )
+    def with_keys(field: Field) -> Field:
+        return field._with(
+            dataset=filled(field.dataset), row_splits=filled(field.row_splits), row_lengths=filled(field.row_lengths)
+        )
+
+    return with_keys
 
 
 def _as_regex(pattern: str) -> str:
-    special = {"**": "(.*)", "*": "([^/]*)", "?": "[^/]"}
-    pieces = _WILDCARDS.split(pattern.strip("/"))
-    regex = "".join(special.get(piece, "[^/]") if at % 2 else re.escape(piece) for at, piece in enumerate(pieces))
+    """Translate a glob into a regular expression that captures what each `*` or `**` matches."""
+    regex = ""
+    for number, piece in enumerate(_WILDCARDS.split(pattern.strip("/"))):
+        is_wildcard = number % 2 == 1
+        regex += _CAPTURES.get(piece, "[^/]") if is_wildcard else re.escape(piece)
     return regex.replace("(.*)/", "(.*?)/?")

@@ -21,8 +21,9 @@ from dataprovider.samples.part import FieldInfo, Part
 from dataprovider.samples.planning import order_sizes
 from dataprovider.samples.planning.defaults import find_field
 from dataprovider.samples.planning.examiner import Examiner
-from dataprovider.samples.planning.fields import FoundField
-from dataprovider.samples.planning.stored_arrays import Extent, StoredArrays
+from dataprovider.samples.planning.fields import ScannedField
+from dataprovider.samples.planning.sampling import PartShape
+from dataprovider.samples.planning.stored_arrays import StoredArrays
 from dataprovider.samples.split_keys import SplitKeys, keys_from_names, read_keys
 from dataprovider.sizes import MIB
 
@@ -30,25 +31,27 @@ Read = Callable[[range], Any]
 Coded = TypeVar("Coded", Labels, SplitKeys)
 
 
-def labels_of(examiner: Examiner, part: Part, found: FoundField, path: str, group: str | None) -> Labels:
-    label, info = found.field, found.info
-    if -1 in info.shape or info.nbytes > MIB or found.bounds:
+def labels_of(examiner: Examiner, part: Part, scanned: ScannedField, path: str, group: str | None) -> Labels:
+    """Read the class of each stored row."""
+    label = scanned.field
+    info = scanned.info
+    if -1 in info.shape or info.nbytes > MIB or scanned.bounds:
         raise DataError(f"{part.name}: {label.dataset!r} has rows of shape {info.shape}, which cannot be labels.")
-    if found.terms and found.terms[0].categories is not None and not found.stacked:
-        labels = _of_categorical(examiner.context, part, found)
+    if scanned.terms and scanned.terms[0].categories is not None and not scanned.stacked:
+        labels = _of_categorical(examiner.context, part, scanned)
         labels.names = [as_label(name) for name in labels.names if not isinstance(name, NoClass)]
-        categories = [name.decode(errors="backslashreplace") for name in found.terms[0].categories]
+        categories = [name.decode(errors="backslashreplace") for name in scanned.terms[0].categories]
         return labels.with_categories(categories)
 
-    read = _reader(examiner.context, part, found)
-    markers = _missing_markers(found)
+    read = _reader(examiner.context, part, scanned)
+    markers = _missing_markers(scanned)
     is_cast = label.dtype is not None and label.dtype.kind in "biu"
     if is_cast:
         uncast = find_field(examiner, label._with(dtype=np.dtype(np.float64)), path, group)
         read = _checking_cast(read, _reader(examiner.context, part, uncast), _missing_markers(uncast))
     elif markers.size and info.dtype.kind in "iuf":
         read = _masking(read, markers)
-    labels = _for_every_row(part, found, read, read_labels)
+    labels = _for_every_row(part, scanned, read, read_labels)
 
     marking_texts = set(map(as_label, markers.tolist())) if markers.dtype.kind == "U" else set()
     for code, name in enumerate(labels.names):
@@ -59,11 +62,11 @@ def labels_of(examiner: Examiner, part: Part, found: FoundField, path: str, grou
     return labels
 
 
-def _missing_markers(found: FoundField) -> Array:
+def _missing_markers(scanned: ScannedField) -> Array:
     """Return the values that, as the field delivers them, stand for a missing label."""
-    if len(found.real.terms) != 1:
+    if len(scanned.real.terms) != 1:
         return np.empty(0)
-    term = found.real.terms[0]
+    term = scanned.real.terms[0]
     if term.packing or term.mask:
         return np.array([np.nan])
     markers: list[Any] = []
@@ -110,39 +113,45 @@ def _checking_cast(read: Read, read_uncast: Read, markers: Array) -> Read:
     return read_checked
 
 
-def keys_of(context: ReadContext, part: Part, found: FoundField) -> SplitKeys:
-    if -1 in found.info.shape or found.bounds:
-        raise DataError(f"{part.name}: split_by needs one value for each row, and {found.field} has many.")
-    if found.terms and found.terms[0].categories is not None and not found.stacked:
-        named = _of_categorical(context, part, found, as_codes=found.terms[0].counts_as_codes)
+def keys_of(context: ReadContext, part: Part, scanned: ScannedField) -> SplitKeys:
+    """Read the value that each stored row is split by."""
+    if -1 in scanned.info.shape or scanned.bounds:
+        raise DataError(f"{part.name}: split_by needs one value for each row, and {scanned.field} has many.")
+    if scanned.terms and scanned.terms[0].categories is not None and not scanned.stacked:
+        named = _of_categorical(context, part, scanned, as_codes=scanned.terms[0].counts_as_codes)
         return keys_from_names(list(map(str, named.names)), named.codes)
     # A key decides a row's side, and so must never change. pandas' text counts as it is stored.
-    found = replace(found, terms=[replace(term, text=None) for term in found.terms])
-    return _for_every_row(part, found, _reader(context, part, found), read_keys)
+    scanned = replace(scanned, terms=[replace(term, text=None) for term in scanned.terms])
+    return _for_every_row(part, scanned, _reader(context, part, scanned), read_keys)
 
 
-def _for_every_row(part: Part, found: FoundField, read: Read, classify: Callable[..., Coded]) -> Coded:
-    field = found.field
-    where = f"{part.name}: {f'attribute {field.attribute!r}' if field.attribute else repr(field.dataset)}"
-    chunk_rows = order_sizes.chunk_rows([found]) * math.prod(found.lengths[1:])
-    labels = classify(read, math.prod(found.lengths), where, chunk_rows)
+def _for_every_row(part: Part, scanned: ScannedField, read: Read, classify: Callable[..., Coded]) -> Coded:
+    """Have `classify` go through all of a field, and give the result an entry for each stored row."""
+    field = scanned.field
+    subject = f"attribute {field.attribute!r}" if field.attribute else repr(field.dataset)
+    chunk_rows = order_sizes.chunk_rows([scanned]) * math.prod(scanned.lengths[1:])
+    labels = classify(read, math.prod(scanned.lengths), f"{part.name}: {subject}", chunk_rows)
     if labels.codes is None:
         return labels
-    if isinstance(labels, Labels) and not found.axes:  # one row that is one-hot
-        labels.names.insert(0, labels.names.pop(int(labels.codes[0])))
+    if isinstance(labels, Labels) and not scanned.axes:  # The whole part has one label, which is one-hot.
+        its_class = labels.names.pop(int(labels.codes[0]))
+        labels.names.insert(0, its_class)
         return replace(labels, codes=None)
-    lengths = part.grid.shape if part.grid else (part.n_rows,)
-    missing = [(0, most - own) for most, own in zip(lengths, found.lengths, strict=False)]  # those are no samples
-    return replace(labels, codes=np.pad(labels.codes.reshape(found.lengths), missing, "edge").ravel())
+
+    # The field may be shorter than its part. No sample starts there, so any code will do.
+    part_lengths = part.grid.shape if part.grid else (part.n_rows,)
+    padding = [(0, longest - length) for longest, length in zip(part_lengths, scanned.lengths, strict=False)]
+    codes = np.pad(labels.codes.reshape(scanned.lengths), padding, "edge")
+    return replace(labels, codes=codes.ravel())
 
 
-def _of_categorical(context: ReadContext, part: Part, found: FoundField, as_codes: bool = False) -> Labels:
-    """By its codes, since only their few names need be decoded."""
-    term = found.terms[0]
+def _of_categorical(context: ReadContext, part: Part, scanned: ScannedField, as_codes: bool = False) -> Labels:
+    """Go by the codes, since then only their few names need be decoded."""
+    term = scanned.terms[0]
     assert term.categories is not None
-    dtype = values.delivered(term.stored.dtype if term.member is None else term.stored.dtype[term.member])
+    dtype = values.delivered(term.stored_type)
     plain = replace(term, categories=None, category_numbers=None, field=term.field._with(dtype=None))
-    codes = replace(found, terms=[plain], info=FieldInfo(dtype, found.info.shape))
+    codes = replace(scanned, terms=[plain], info=FieldInfo(dtype, scanned.info.shape))
     labels = _for_every_row(part, codes, _reader(context, part, codes), read_labels)
     if as_codes:
         return Labels([str(code) for code in labels.names], labels.codes)
@@ -154,30 +163,32 @@ def _of_categorical(context: ReadContext, part: Part, found: FoundField, as_code
     return Labels(categories, labels.codes)
 
 
-def _reader(context: ReadContext, part: Part, found: FoundField) -> Read:
-    """A function that gives some entries of a field, while the part is being scanned."""
-    found = replace(found, field=found.field._with(ragged=None))  # Within one part, its rows have one shape.
-    arrays = StoredArrays(context.format, {"": found}, part.stamps, Extent(on_grid=len(found.axes) > 1))
-    layout, section = arrays.layout, math.prod(found.lengths[1:])
-    term = layout.views[""].terms[0]
-    array, origin = layout.arrays[term.array], arrays.origins[term.array]
+def _reader(context: ReadContext, part: Part, scanned: ScannedField) -> Read:
+    """Return a function that gives some entries of a field, while the part is being scanned."""
+    scanned = replace(scanned, field=scanned.field._with(ragged=None))  # One part's rows have one shape.
+    arrays = StoredArrays(context.format, {"": scanned}, part.stamps, PartShape(on_grid=len(scanned.axes) > 1))
+    term = arrays.layout.views[""].terms[0]
+    array = arrays.layout.arrays[term.array]
+    origin = arrays.origins[term.array]
 
-    def read(own: range) -> Any:
-        if found.info.varies:
-            return origins.read_varying(context, origin, own)
+    def read(entries: range) -> Any:
+        if scanned.info.varies:
+            return origins.read_varying(context, origin, entries)
         with np.errstate(invalid="ignore"):
-            return (
-                read_grid(own) if array.rows == "grid" else origins.read_view(context, layout, arrays.origins, "", own)
-            )
+            if array.rows == "grid":
+                return read_grid(entries)
+            return origins.read_view(context, arrays.layout, arrays.origins, "", entries)
 
-    def read_grid(own: range) -> Array:
-        box = (range(own.start // section, own.stop // section), *map(range, found.lengths[1:]))
+    def read_grid(entries: range) -> Array:
+        """The entries are always whole positions on the first sample axis."""
+        section = math.prod(scanned.lengths[1:])
+        box = (range(entries.start // section, entries.stop // section), *map(range, scanned.lengths[1:]))
         dtype, row_shape = array.kept_row
-        origins.read_box(
-            context, origin, box, stored := np.empty(array.box_shape(list(map(len, box)), row_shape), dtype)
-        )
-        rows = np.moveaxis(stored, array.axes, range(len(box))).reshape(len(own), *row_shape)
-        values.select(rows, array.among_kept(term.columns), out := np.empty((len(own), *found.row), found.info.dtype))
+        stored = np.empty(array.box_shape([len(axis) for axis in box], row_shape), dtype)
+        origins.read_box(context, origin, box, stored)
+        rows = np.moveaxis(stored, array.axes, range(len(box))).reshape(len(entries), *row_shape)
+        out = np.empty((len(entries), *scanned.row), scanned.info.dtype)
+        values.select(rows, array.among_kept(term.columns), out)
         return out
 
     return read

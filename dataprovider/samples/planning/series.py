@@ -4,6 +4,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from dataprovider.errors import DataError, combined
 from dataprovider.memory import records
 from dataprovider.samples import disagreement, rounding, times
+from dataprovider.samples.field import Field
 from dataprovider.samples.labels import join_labels
 from dataprovider.samples.origins.origin import Derived, Member, Origin, decode_origins
 from dataprovider.samples.part import FieldInfo, Part
@@ -25,83 +27,6 @@ from dataprovider.samples.stored import Access, Storage, StoredArray, StoredLayo
 _TINY_CONSTANT = 64  # bytes; a file's constant of this size is cached for each of its rows
 
 
-def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
-    edges = list(itertools.accumulate((part.n_rows for part in parts), initial=0))
-    filled = [(part, start) for part, start in zip(parts, edges, strict=False) if part.n_rows]
-    first, own = filled[0][0], [part for part, _ in filled]
-    decoded = {layout: decode_layout(layout) for layout in {part.storage.layout for part in own if part.storage}}
-    layouts = [decoded[part.storage.layout] for part in own if part.storage]
-    problems = [DataError(problem) for pair in zip(own, layouts, strict=True) for problem in _misfits(*pair, first)]
-    problems += times.conflicts((part.name, part.time_units) for part in own)
-    if errors := [*problems, *disagreement.conflicts(own)]:
-        raise combined(errors)
-
-    series = Part(
-        f"{first.name} and the {len(parts) - 1:,} after it",
-        edges[-1],
-        {name: _widest([part.fields[name] for part in own]) for name in first.fields},
-        chunk_rows=first.chunk_rows,
-        row_bytes=max(part.row_bytes or 0 for part in own),
-        checksum=zlib.crc32(repr([(part.n_rows, part.checksum) for part in parts]).encode()),
-        stamps=tuple({stamp: None for part in parts for stamp in part.stamps}),
-        labels=join_labels([(part.labels, _n_entries(part, wanted.label)) for part in own if part.labels]),
-        split_keys=join_keys([(keys, _n_entries(part, wanted.split_by)) for part in own if (keys := part.split_keys)]),
-        meanings={subject: meaning for part in reversed(own) for subject, meaning in part.meanings.items()},
-        time_units=tuple({units: None for part in own for units in part.time_units}),
-        gaps=_gaps_in_time(filled),
-        unwritten=tuple(
-            replace(rows, first_row=start, n_rows=part.n_rows) for part, start in filled for rows in part.unwritten
-        ),
-        reach=first.reach,
-        stride=first.stride,
-        members=tuple((part.name, start) for part, start in zip(parts, edges, strict=False)),
-    )
-    layout, origins = _add_storage(series, filled, layouts, wanted)
-    with_rows = [field for field in wanted.every_field if field.sample_axis is not None and field.attribute is None]
-    starts = (
-        sampling.starts_along(0, [(field, series.n_rows) for field in with_rows]) if with_rows else range(series.n_rows)
-    )
-    series.samples = starts.start, starts.stop
-    if grid := first.grid:
-        others, shape = grid.without_stride.starts_within(0, 0), (series.n_rows, *grid.shape[1:])
-        series.grid, series.row_bytes = tiles.grid_of(layout, origins, shape, [starts, *others[1:]], grid.strides)
-    return series
-
-
-def _n_entries(part: Part, field: object) -> int:
-    """Of the labels that a field gives a part."""
-    rank = len(getattr(field, "reaches", [None]))
-    return math.prod(part.grid.shape[:rank]) if part.grid else part.n_rows
-
-
-def _misfits(part: Part, layout: StoredLayout, first: Part) -> Iterator[str]:
-    start = f"{part.name} cannot be one series with {first.name}:"
-    if part.grid and first.grid and part.grid.shape[1:] != first.grid.shape[1:]:
-        yield f"{start} its grid has the shape {part.grid.shape}, and the other's {first.grid.shape}."
-    if any(array.short[0] for array in layout.arrays.values()):
-        yield f"{start} its datasets differ in length, so their rows would drift apart."
-    for name in layout.views:
-        own, other = part.fields[name], first.fields[name]
-        alike = own.dtype == other.dtype or own.dtype.kind + other.dtype.kind in ("UU", "SS")
-        if own.shape != other.shape or not alike or own.varies != other.varies:
-            cure = "Choose one type with Field(dtype=...)." if own.shape == other.shape else "Leave concatenate out."
-            yield (
-                f"{start} {name!r} has rows of {own.dtype} {own.shape}, and there of {other.dtype} {other.shape}. "
-                f"{cure}"
-            )
-
-
-def _widest(infos: Sequence[FieldInfo]) -> FieldInfo:
-    return max(infos, key=lambda info: info.dtype.itemsize)
-
-
-def _gaps_in_time(filled: list[tuple[Part, int]]) -> tuple[int, ...]:
-    """Return the rows of the series that come right after a gap, within a file or between two."""
-    gaps = [start + row for part, start in filled for row in part.gaps]
-    gaps += times.gaps_of_series([(part.name, start, part.times) for part, start in filled])
-    return tuple(sorted(set(gaps)))
-
-
 class _File(NamedTuple):
     """One file or group of a series that has rows."""
 
@@ -111,17 +36,111 @@ class _File(NamedTuple):
     origins: dict[str, Origin]
 
 
-def _add_storage(
-    series: Part, filled: list[tuple[Part, int]], layouts: list[StoredLayout], wanted: Wanted
-) -> tuple[StoredLayout, dict[str, Origin]]:
-    files = [
-        _File(part, start, layout, decode_origins(part.key))
-        for (part, start), layout in zip(filled, layouts, strict=True)
-    ]
+def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
+    """Return one part that has the stored rows of all `parts`, of which some may be empty."""
+    edges = list(itertools.accumulate((part.n_rows for part in parts), initial=0))
+    files = _files_with_rows(parts, edges)
+    filled = [file.part for file in files]
+    first = filled[0]
+    problems = [DataError(problem) for file in files for problem in _misfits(file.part, file.layout, first)]
+    problems += times.conflicts((part.name, part.time_units) for part in filled)
+    if errors := [*problems, *disagreement.conflicts(filled)]:
+        raise combined(errors)
+
+    labels = [(part.labels, _n_entries(part, wanted.label)) for part in filled if part.labels]
+    keys = [(part.split_keys, _n_entries(part, wanted.split_by)) for part in filled if part.split_keys]
+    unwritten = []
+    for file in files:
+        unwritten += [replace(rows, first_row=file.start, n_rows=file.part.n_rows) for rows in file.part.unwritten]
+    series = Part(
+        f"{first.name} and the {len(parts) - 1:,} after it",
+        edges[-1],
+        {name: _widest([part.fields[name] for part in filled]) for name in first.fields},
+        chunk_rows=first.chunk_rows,
+        row_bytes=max(part.row_bytes or 0 for part in filled),
+        checksum=zlib.crc32(repr([(part.n_rows, part.checksum) for part in parts]).encode()),
+        stamps=tuple(dict.fromkeys(stamp for part in parts for stamp in part.stamps)),
+        labels=join_labels(labels),
+        split_keys=join_keys(keys),
+        meanings={subject: meaning for part in reversed(filled) for subject, meaning in part.meanings.items()},
+        time_units=tuple(dict.fromkeys(units for part in filled for units in part.time_units)),
+        gaps=_gaps_in_time(files),
+        unwritten=tuple(unwritten),
+        reach=first.reach,
+        stride=first.stride,
+        members=tuple((part.name, start) for part, start in zip(parts, edges, strict=False)),
+    )
+    layout, origins = _add_storage(series, files, wanted)
+    starts = _starts(wanted, series.n_rows)
+    series.samples = (starts.start, starts.stop)
+    if grid := first.grid:
+        shape = (series.n_rows, *grid.shape[1:])
+        other_starts = grid.without_stride.starts_within(0, 0)[1:]
+        series.grid, series.row_bytes = tiles.grid_of(layout, origins, shape, [starts, *other_starts], grid.strides)
+    return series
+
+
+def _files_with_rows(parts: Sequence[Part], edges: list[int]) -> list[_File]:
+    decode_once = cache(decode_layout)  # Most files have the same layout.
+    files = []
+    for part, start in zip(parts, edges, strict=False):
+        if part.n_rows:
+            assert part.storage
+            files.append(_File(part, start, decode_once(part.storage.layout), decode_origins(part.key)))
+    return files
+
+
+def _starts(wanted: Wanted, n_rows: int) -> range:
+    """Return the rows of the series at which samples can start."""
+    with_rows = [(field, n_rows) for field in wanted.every_field if field.has_rows]
+    if not with_rows:
+        return range(n_rows)
+    return sampling.starts_along(0, with_rows)
+
+
+def _n_entries(part: Part, field: Field | None) -> int:
+    """Return how many labels or split keys a field gives a part."""
+    if not part.grid:
+        return part.n_rows
+    n_axes = len(field.reaches) if field else 1
+    return math.prod(part.grid.shape[:n_axes])
+
+
+def _misfits(part: Part, layout: StoredLayout, first: Part) -> Iterator[str]:
+    """Yield each reason why a part cannot follow the first in a series."""
+    start = f"{part.name} cannot be one series with {first.name}:"
+    if part.grid and first.grid and part.grid.shape[1:] != first.grid.shape[1:]:
+        yield f"{start} its grid has the shape {part.grid.shape}, and the other's {first.grid.shape}."
+    if any(array.short[0] for array in layout.arrays.values()):
+        yield f"{start} its datasets differ in length, so their rows would drift apart."
+    for name in layout.views:
+        here = part.fields[name]
+        there = first.fields[name]
+        is_like_type = here.dtype == there.dtype or here.dtype.kind + there.dtype.kind in ("UU", "SS")
+        if here.shape != there.shape or not is_like_type or here.varies != there.varies:
+            cure = "Choose one type with Field(dtype=...)." if here.shape == there.shape else "Leave concatenate out."
+            yield (
+                f"{start} {name!r} has rows of {here.dtype} {here.shape}, and there of {there.dtype} {there.shape}. "
+                f"{cure}"
+            )
+
+
+def _widest(infos: Sequence[FieldInfo]) -> FieldInfo:
+    return max(infos, key=lambda info: info.dtype.itemsize)
+
+
+def _gaps_in_time(files: list[_File]) -> tuple[int, ...]:
+    """Return the rows of the series that come right after a gap, within a file or between two."""
+    gaps = [file.start + row for file in files for row in file.part.gaps]
+    gaps += times.gaps_of_series([(file.part.name, file.start, file.part.times) for file in files])
+    return tuple(sorted(set(gaps)))
+
+
+def _add_storage(series: Part, files: list[_File], wanted: Wanted) -> tuple[StoredLayout, dict[str, Origin]]:
     with_default = {name: field for name, field in wanted.fields.items() if field.default is not None}
     presences = {f"{name}_present" for name in with_default}
     joiner = _Joiner(series, files)
-    for name in layouts[0].views:
+    for name in files[0].layout.views:
         if name not in presences:
             joiner.add_field(name)
     for name, field in with_default.items():
@@ -254,7 +273,9 @@ def _have_exact_common_type(dtypes: set[np.dtype[Any]]) -> bool:
 
 
 def _access(arrays: Sequence[StoredArray], on_grid: bool) -> Access:
-    accesses, first = {array.access for array in arrays}, arrays[0]
+    """Return what it takes to get the rows of an array that runs on through several files."""
+    accesses = {array.access for array in arrays}
+    first = arrays[0]
     if any(array.constant for array in arrays):
         tiny = first.rows == "fixed" and first.nbytes <= _TINY_CONSTANT
         return "by block" if tiny and not on_grid else "direct"  # on a grid, a sample's number is no stored row

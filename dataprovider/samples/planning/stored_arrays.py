@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from dataprovider.array_types import Rows
 from dataprovider.files.stamps import Stamp
 from dataprovider.formats import reads
 from dataprovider.formats.format import Format
@@ -14,9 +15,10 @@ from dataprovider.samples import values
 from dataprovider.samples.field import Field
 from dataprovider.samples.origins.origin import Derived, Flat, Origin, Presence
 from dataprovider.samples.part import TEXT, FieldInfo
-from dataprovider.samples.planning.fields import FoundField, StandIn
-from dataprovider.samples.planning.row_types import columns_of, rounded_columns
-from dataprovider.samples.planning.terms import FoundTerm
+from dataprovider.samples.planning.fields import ScannedField, StandIn
+from dataprovider.samples.planning.row_types import as_tuple, columns_of, rounded_columns
+from dataprovider.samples.planning.sampling import PartShape
+from dataprovider.samples.planning.terms import ScannedTerm
 from dataprovider.samples.regions import Region
 from dataprovider.samples.stored import Access, Columns, Reach, StoredArray, StoredLayout, Term, View, mask_of
 from dataprovider.sizes import KIB
@@ -25,191 +27,220 @@ _WIDE_ROW = 16 * KIB  # from here on, decoding a row takes longer than the calls
 SMALL_CONSTANT = 4 * KIB  # each cache block may hold a copy of it; a larger one is kept once by each reader
 
 
-class Extent(NamedTuple):
-    """What the fields of a part have in common."""
-
-    lengths: tuple[int, ...] = ()  # the longest on each sample axis; none if each field is taken by itself
-    on_grid: bool = False
-
-    def repeats(self, found: FoundField) -> bool:
-        return not found.axes and (self.on_grid or self.lengths not in ((), (1,)))
-
-    def short(self, found: FoundField) -> tuple[int, ...]:
-        return tuple(most - own for most, own in zip(self.lengths, found.lengths, strict=False)) or (0,)
-
-    def cuts_boxes(self, found: FoundField) -> bool:
-        has_boxes = bool(found.real.terms) or found.is_absent
-        return self.on_grid and has_boxes and bool(found.axes) and not found.info.varies
-
-
 class _Use(NamedTuple):
-    found: FoundField
-    term: FoundTerm
+    scanned: ScannedField
+    term: ScannedTerm
     columns: Columns
 
 
 class StoredArrays:
-    """For a part that has rows. A varying array is "by block" here, whether it can be measured or not."""
+    """Builds the layout of a part that has rows.
+
+    Attributes:
+        layout: The stored arrays and the views. A varying array is "by block" here, whether it can be
+            measured or not.
+        origins: Where each stored array comes from.
+        extents: As in `Storage`.
+    """
 
     def __init__(
-        self, format: Format, fields: Mapping[str, FoundField], stamps: Sequence[Stamp], extent: Extent
+        self, format: Format, fields: Mapping[str, ScannedField], stamps: Sequence[Stamp], shape: PartShape
     ) -> None:
-        self.layout, self._extent = StoredLayout({}, {}), extent
         self._format = format
+        self._shape = shape
+        self.layout = StoredLayout({}, {})
         self.origins: dict[str, Origin] = {}
         self.extents: dict[str, bytes] = {}
         self._stamps = stamps
         self._files = {stamp: number for number, stamp in enumerate(stamps)}
         self._names: dict[tuple[Any, ...], str] = {}
         self._uses: dict[str, list[_Use]] = {}
-        terms = {output: self._terms(output, found) for output, found in fields.items()}
+        terms = {output: self._terms(output, scanned) for output, scanned in fields.items()}
         for name, uses in self._uses.items():
             self._add_fixed(name, uses)
-        for output, found in fields.items():
-            self._add_views(output, found, terms[output])
+        for output, scanned in fields.items():
+            self._add_views(output, scanned, terms[output])
 
     def _name(self, *key: Any) -> str:
+        """Return the name of a stored array. Uses with equal keys share one array."""
         return self._names.setdefault(key, str(len(self._names)))
 
-    def _terms(self, output: str, found: FoundField) -> tuple[Term, ...]:
-        if found.stand_in:
-            return (Term(self._add_derived(output, found, found.stand_in)),)
-        if found.constant is not None:
-            name, constant = self._name(output), found.constant
+    def _terms(self, output: str, scanned: ScannedField) -> tuple[Term, ...]:
+        if scanned.stand_in:
+            return (Term(self._add_derived(output, scanned, scanned.stand_in)),)
+        if scanned.constant is not None:
+            name = self._name(output)
+            constant = scanned.constant
             self.origins[name] = Origin(constant=constant)
             self.layout.arrays[name] = StoredArray(constant.dtype, constant.shape, "fixed", "by part", constant=True)
             return (Term(name),)
-        if found.bounds or found.info.varies:
-            origin = replace(varying_origin(self._format, found), repeated=self._extent.repeats(found))
-            if found.bounds:
+        if scanned.bounds or scanned.info.varies:
+            origin = replace(varying_origin(self._format, scanned), repeated=self._shape.repeats(scanned))
+            if scanned.bounds:
                 name = self._name(output)
             else:
-                term = found.terms[0]
-                name = self._name(id(term.examined), origin.axis, term.field.columns, origin.mask is not None)
-            self.origins[name], self.layout.arrays[name] = origin, self._varying_array(found, origin)
+                term = scanned.terms[0]
+                name = self._name(id(term.description), origin.axis, term.field.columns, origin.mask is not None)
+            self.origins[name] = origin
+            self.layout.arrays[name] = self._varying_array(scanned, origin)
             return (Term(name),)
         terms = []
-        for term in found.terms:
-            stored, axes = term.stored, found.axes_in(term)
+        for term in scanned.terms:
+            stored = term.stored
+            axes = scanned.axes_in(term)
             conversion = term.packing, term.categories is not None, term.text, term.mask is not None, term.member
-            name = self._name(id(term.examined), stored.dtype, axes, term.dtype, *conversion)
+            name = self._name(id(term.description), stored.dtype, axes, term.dtype, *conversion)
             columns = columns_of(term.plain_field, term.dtype, stored.row_shape(*axes))
-            self._uses.setdefault(name, []).append(_Use(found, term, columns))
+            self._uses.setdefault(name, []).append(_Use(scanned, term, columns))
             terms.append(Term(name, columns))
         return tuple(terms)
 
-    def _add_derived(self, output: str, found: FoundField, stand_in: StandIn) -> str:
+    def _add_derived(self, output: str, scanned: ScannedField, stand_in: StandIn) -> str:
         """Add the one stored array of a field whose default stands in somewhere, and return its name."""
-        derived = Derived(f"{self._stamps[0].path}: {output!r}", None, {}, {}, found.field.default, stand_in.holes)
+        derived = Derived(f"{self._stamps[0].path}: {output!r}", None, {}, {}, scanned.field.default, stand_in.holes)
         if stand_in.real:
-            inner = StoredArrays(self._format, {"": stand_in.real}, self._stamps, self._extent)
+            inner = StoredArrays(self._format, {"": stand_in.real}, self._stamps, self._shape)
             derived.view = inner.layout.views[""]
             derived.arrays = inner.layout.arrays
             derived.origins = inner.origins
         if stand_in.places is not None:
             derived.places = stand_in.places
-            derived.width = found.row[-1]
+            derived.width = scanned.row[-1]
 
-        is_constant = found.field.attribute is not None or self._extent.repeats(found)
+        is_constant = scanned.field.attribute is not None or self._shape.repeats(scanned)
         like = StoredArray(
-            found.info.dtype, (), "fixed", "direct", constant=is_constant, short=self._extent.short(found)
+            scanned.info.dtype, (), "fixed", "direct", constant=is_constant, short=self._shape.short(scanned)
         )
-        if self._extent.cuts_boxes(found):
-            like = replace(like, rows="grid", axes=found.axes)
-        array = derived_array(found.info, found.row, like, on_grid=self._extent.on_grid, has_data=not found.is_absent)
+        if self._shape.cuts_boxes(scanned):
+            like = replace(like, rows="grid", axes=scanned.axes)
+        array = derived_array(
+            scanned.info, scanned.row, like, on_grid=self._shape.on_grid, has_data=not scanned.is_absent
+        )
         name = self._name(output)
         self.layout.arrays[name] = array
         self.origins[name] = Origin(axes=array.axes, derived=derived)
         return name
 
-    def _varying_array(self, found: FoundField, origin: Origin) -> StoredArray:
+    def _varying_array(self, scanned: ScannedField, origin: Origin) -> StoredArray:
         # `H5Writer` stores ragged lists of text as JSON, which is parsed row by row.
         element = element_of(origin.dataset.dtype) if origin.dataset else None
         is_json = origin.row_shape and element is None
-        access: Access = "direct" if is_json or (self._extent.on_grid and found.axes) else "by block"
+        access: Access = "direct" if is_json or (self._shape.on_grid and scanned.axes) else "by block"
         if origin.flat:
             dtype = origin.flat.element
         elif element is None:
             dtype = TEXT
         else:
             dtype = values.delivered(element.base)
-        shape = found.row if found.n_columns is None else (-1,)
-        return StoredArray(dtype, shape, "varying", access, constant=origin.repeated, short=self._extent.short(found))
+        shape = scanned.row if scanned.n_columns is None else (-1,)
+        return StoredArray(dtype, shape, "varying", access, constant=origin.repeated, short=self._shape.short(scanned))
 
     def _add_fixed(self, name: str, uses: list[_Use]) -> None:
-        found, term, _ = uses[0]
-        axes, kept = found.axes_in(term), _union([use.columns for use in uses])
-        stored = _readable(term, (term.member,) if term.member else kept)
-        shape = stored.row_shape(*axes)
-        if kept is not None and len(kept) == (shape[0] if isinstance(kept[0], int) else len(stored.dtype.names or ())):
+        """Add a stored array whose rows have one shape, with the columns that any of its uses wants."""
+        scanned, term, _ = uses[0]
+        axes = scanned.axes_in(term)
+        kept = _union([use.columns for use in uses])
+        dataset = _readable(term, (term.member,) if term.member else kept)
+        row_shape = dataset.row_shape(*axes)
+        if kept is not None and _is_whole_row(kept, dataset.dtype, row_shape):
             kept = None
-        boxes, repeated = self._extent.cuts_boxes(found), self._extent.repeats(found)
-        self.origins[name] = origin = Origin(
-            stored,
-            axes[0] if axes else None,
-            (term.member,) if term.member else kept,
-            axes=axes if boxes else (),
-            repeated=repeated,
+        has_boxes = self._shape.cuts_boxes(scanned)
+
+        array = StoredArray(
+            term.dtype if term.is_converted else dataset.dtype,
+            row_shape,
+            "fixed",
+            "direct",
+            kept=kept,
+            constant=self._shape.repeats(scanned),
+            short=self._shape.short(scanned),
+            computed=term.packing is not None,
+        )
+        unrounded = []
+        for use in uses:
+            for columns in rounded_columns(use.scanned.field, term.dtype, use.columns, use.scanned.info.dtype):
+                unrounded.append(array.among_kept(columns))
+        origin = Origin(
+            dataset,
+            axis=axes[0] if axes else None,
+            kept=(term.member,) if term.member else kept,
+            axes=axes if has_boxes else (),
+            repeated=array.constant,
             packing=term.packing,
             categories=term.values_by_code,
             text=term.text,
             mask=term.mask,
             member=term.member,
+            unrounded=tuple(unrounded),
         )
-        is_converted = term.is_converted
-        array = StoredArray(term.dtype if is_converted else stored.dtype, shape, "fixed", "direct", kept, repeated)
-        origin.unrounded = tuple(
-            array.among_kept(columns)
-            for use in uses
-            for columns in rounded_columns(use.found.field, term.dtype, use.columns, use.found.info.dtype)
-        )
-        needs_a_look = is_converted or bool(origin.unrounded)
-        array = replace(array, access=self._access(name, origin, needs_a_look), short=self._extent.short(found))
-        array = replace(array, computed=term.packing is not None)
-        if boxes:
+
+        needs_a_look = term.is_converted or bool(unrounded)
+        array = replace(array, access=self._choose_access(name, origin, needs_a_look))
+        if has_boxes:
             array = replace(array, rows="grid", axes=axes)
-        elif shape and all(_is_only_ragged(use) for use in uses):  # then parts of any shape are alike
-            array = replace(array, shape=(-1,) * len(shape), rows="by part")
+        elif row_shape and all(map(_is_only_ragged, uses)):  # Parts of any shape are then alike.
+            array = replace(array, shape=(-1,) * len(row_shape), rows="by part")
+        self.origins[name] = origin
         self.layout.arrays[name] = array
 
-    def _access(self, name: str, origin: Origin, needs_a_look: bool) -> Access:
-        """It also notes the extents of an array that is in place: one whose values need not be converted or checked."""
-        stored, axis = origin.dataset, origin.axis
-        assert stored is not None
-        if not stored.nbytes:
+    def _choose_access(self, name: str, origin: Origin, needs_a_look: bool) -> Access:
+        """Return what it takes to get an array's rows, and note the extents of one that is in place.
+
+        Args:
+            needs_a_look: Whether its values must be converted or checked, and so cannot just be copied.
+        """
+        dataset = origin.dataset
+        assert dataset is not None
+        if not dataset.nbytes:
             return "direct"
-        if stored.file.is_remote:
-            return "direct" if origin.repeated and stored.nbytes > SMALL_CONSTANT else "by block"
-        by_rows = axis == 0 and not origin.axes
-        extents = reads.extents_of(self._format, stored, self._files) if origin.axes or not axis else None
-        is_whole = extents is not None and (by_rows or len(extents) == 1)
-        if extents is not None and is_whole and not needs_a_look:
+        is_large_constant = origin.repeated and dataset.nbytes > SMALL_CONSTANT
+        if dataset.file.is_remote:
+            return "direct" if is_large_constant else "by block"
+
+        extents = self._usable_extents(origin)
+        if extents is not None and not needs_a_look:
             self.extents[name] = extents.astype(np.int64).tobytes()
             return "in place"
         if origin.repeated:
-            return "by block" if stored.nbytes <= SMALL_CONSTANT else "direct"
-        n_rows = 1 if axis is None else stored.shape[0]
-        if origin.axes or axis or stored.nbytes // n_rows < _WIDE_ROW:
-            return "by block"
-        if is_whole:
-            return "direct"
-        if not stored.has_cheap_chunks or (n_rows > 1 and stored.chunk_length(0) > 1):
-            return "by block"
-        return "by row" if stored.is_compressed else "direct"
+            return "direct" if is_large_constant else "by block"
 
-    def _add_views(self, output: str, found: FoundField, terms: tuple[Term, ...]) -> None:
-        field, array = found.field, self.layout.arrays[terms[0].array]
-        self.layout.views[output] = view = View(
+        # Only wide rows along the first axis can be worth reading one by one.
+        n_rows = 1 if origin.axis is None else dataset.shape[0]
+        if origin.axes or origin.axis or dataset.nbytes // n_rows < _WIDE_ROW:
+            return "by block"
+        if extents is not None:
+            return "direct"
+        rows_share_chunks = n_rows > 1 and dataset.chunk_length(0) > 1
+        if rows_share_chunks or not dataset.has_cheap_chunks:
+            return "by block"
+        return "by row" if dataset.is_compressed else "direct"
+
+    def _usable_extents(self, origin: Origin) -> Rows | None:
+        """Return where an array's rows lie in files, if every sample can be copied from there."""
+        assert origin.dataset is not None
+        if origin.axis and not origin.axes:
+            return None
+        extents = reads.extents_of(self._format, origin.dataset, self._files)
+        is_read_by_rows = origin.axis == 0 and not origin.axes
+        if extents is None or (len(extents) > 1 and not is_read_by_rows):
+            return None
+        return extents
+
+    def _add_views(self, output: str, scanned: ScannedField, terms: tuple[Term, ...]) -> None:
+        field = scanned.field
+        array = self.layout.arrays[terms[0].array]
+        view = View(
             terms,
-            found.info.dtype,
-            array.shape if array.rows == "by part" else found.row,
-            stacked=found.stacked,
+            scanned.info.dtype,
+            array.shape if array.rows == "by part" else scanned.row,
+            stacked=scanned.stacked,
             reaches=field.reaches,
             pad=field.pad,
             short=array.short,
-            window_axes=found.window_axes if array.rows == "grid" else None,
-            dense=found.n_columns is not None,
+            window_axes=scanned.window_axes if array.rows == "grid" else None,
+            dense=scanned.n_columns is not None,
         )
+        self.layout.views[output] = view
         if field.pad:
             self.layout.views[f"{output}_mask"] = mask_of(view)
 
@@ -231,7 +262,8 @@ def derived_array(
         return replace(array, rows="grid", axes=tuple(range(len(like.axes))))
     if not has_data:
         return replace(array, access="by part")
-    if array.nbytes > SMALL_CONSTANT if like.constant else on_grid:
+    is_large_constant = like.constant and array.nbytes > SMALL_CONSTANT
+    if is_large_constant or (on_grid and not like.constant):
         return replace(array, access="direct")
     return array
 
@@ -280,23 +312,23 @@ def add_flat_arrays(layout: StoredLayout, origins: dict[str, Origin], where: str
     return cuts
 
 
-def varying_origin(format: Format, found: FoundField) -> Origin:
-    if found.bounds:
-        inner, numbers = (
-            StoredArrays(format, found.inner, [stamp for each in found.examined for stamp in each.stamps], Extent()),
-            found.bounds.numbers,
-        )
+def varying_origin(format: Format, scanned: ScannedField) -> Origin:
+    """Return the origin of a field whose rows vary, or are cut from flat arrays."""
+    if scanned.bounds:
+        stamps = [stamp for description in scanned.descriptions for stamp in description.stamps]
+        inner = StoredArrays(format, scanned.inner, stamps, PartShape())
+        numbers = scanned.bounds.numbers
         bounds = memoryview(numbers.tobytes())
-        flat = Flat(bounds, numbers.ndim == 2, inner.layout, inner.origins, found.n_columns, found.sparse_columns)
+        flat = Flat(bounds, numbers.ndim == 2, inner.layout, inner.origins, scanned.n_columns, scanned.sparse_columns)
         return Origin(flat=flat)
-    term = found.terms[0]
+    term = scanned.terms[0]
     dataset = term.stored
     if isinstance(term.field.columns, str):
         dataset = term.dataset.info_of_members([term.field.columns])
-    return Origin(dataset, found.axis, mask=term.mask, row_shape=found.row_shape, shapes=found.shapes)
+    return Origin(dataset, scanned.axis, mask=term.mask, row_shape=scanned.row_shape, shapes=scanned.shapes)
 
 
-def _readable(term: FoundTerm, kept: tuple[int | str, ...] | None) -> DatasetInfo:
+def _readable(term: ScannedTerm, kept: tuple[int | str, ...] | None) -> DatasetInfo:
     """Describe the dataset without its members that vary in length, which must not be read along."""
     if not term.stored.dtype.hasobject:
         return term.stored
@@ -305,15 +337,22 @@ def _readable(term: FoundTerm, kept: tuple[int | str, ...] | None) -> DatasetInf
 
 
 def _union(picks: list[Columns]) -> tuple[int | str, ...] | None:
-    """All that any of `picks` wants, or None if that takes whole rows."""
-    wanted: set[Any] = set()
-    for columns in picks:
-        if columns is None:
-            return None
-        wanted.update(columns if isinstance(columns, tuple) else [columns])
-    return tuple(sorted(wanted)) if len(set(map(type, wanted))) == 1 else None
+    """Return all columns that any of `picks` wants, or None if that takes whole rows."""
+    if None in picks:
+        return None
+    wanted: set[Any] = {column for columns in picks for column in as_tuple(columns)}
+    if len(set(map(type, wanted))) != 1:  # Some want members, and others indices.
+        return None
+    return tuple(sorted(wanted))
+
+
+def _is_whole_row(kept: tuple[int | str, ...], dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> bool:
+    if isinstance(kept[0], int):
+        return len(kept) == row_shape[0]
+    return len(kept) == len(dtype.names or ())
 
 
 def _is_only_ragged(use: _Use) -> bool:
-    field = use.found.field
-    return field.ragged is not None and use.columns is None and not use.found.stacked and not field.moves
+    """Return whether a field takes whole rows as they are, to be padded or joined."""
+    field = use.scanned.field
+    return field.ragged is not None and use.columns is None and not use.scanned.stacked and not field.moves

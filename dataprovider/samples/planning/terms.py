@@ -18,14 +18,15 @@ from dataprovider.samples.field import UNSET, Field
 from dataprovider.samples.origins.origin import TextCoding
 from dataprovider.samples.packing import Packing, as_unsigned, is_unsigned
 from dataprovider.samples.planning.examiner import Examiner
+from dataprovider.samples.planning.row_types import RowType, as_tuple, row_type
 from dataprovider.samples.stand_ins import LackingError
 
 
-class FoundTerm(Struct):
+class ScannedTerm(Struct):
     """One dataset that a field draws on."""
 
     field: Field  # with the columns that it has in this dataset
-    examined: Description
+    description: Description
     dataset: Dataset
     stored: DatasetInfo  # as the field sees it
     packing: Packing | None = None
@@ -42,21 +43,40 @@ class FoundTerm(Struct):
 
     @property
     def where(self) -> str:
-        return f"{self.stored.path}: {self.stored.name!r}"
+        return self.stored.where
 
     @property
     def plain_field(self) -> Field:
         """The field, as it applies to the stored array. That has picked a converted member already."""
-        return self.field._with(columns=None) if self.member else self.field
+        if self.member:
+            return self.field._with(columns=None)
+        return self.field
 
     @property
     def member(self) -> str | None:
+        """The member of records that the term picks, if that is converted, and so is read alone."""
         is_read_alone = self.categories is not None or self.text is not None
-        return self.field.columns if is_read_alone and isinstance(self.field.columns, str) else None
+        if is_read_alone and isinstance(self.field.columns, str):
+            return self.field.columns
+        return None
+
+    @property
+    def stored_type(self) -> np.dtype[Any]:
+        """The type of the values before they are converted."""
+        if self.member is None:
+            return self.stored.dtype
+        return self.stored.dtype[self.member]
+
+    def row_type(self, sample_axes: tuple[int, ...]) -> RowType:
+        """Return the type and shape that the term delivers one stored row in."""
+        return row_type(self.where, self.plain_field, self.dtype, self.stored.row_shape(*sample_axes))
 
     @property
     def values_by_code(self) -> Array | None:
-        return self.categories if self.category_numbers is None else self.category_numbers
+        """What each code is delivered as, if the term has categories."""
+        if self.category_numbers is None:
+            return self.categories
+        return self.category_numbers
 
     @property
     def is_converted(self) -> bool:
@@ -65,12 +85,12 @@ class FoundTerm(Struct):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of the stored array, which has its values unpacked and its codes named."""
+        """The type of the stored array, which has its values unpacked and its codes named."""
         if self.packing:
             return self.packing.dtype
         if self.values_by_code is not None:
             return self.values_by_code.dtype
-        dtype = self.stored.dtype if self.member is None else self.stored.dtype[self.member]
+        dtype = self.stored_type
         if self.text and not self.text.is_usual:
             return np.dtype(f"U{dtype.itemsize}")
         if self.mask and dtype.kind in "biu":
@@ -78,8 +98,8 @@ class FoundTerm(Struct):
         return dtype
 
 
-def terms_of(examiner: Examiner, field: Field, node: Node) -> tuple[list[FoundTerm], bool]:
-    """The terms, and whether they are to be stacked."""
+def terms_of(examiner: Examiner, field: Field, node: Node) -> tuple[list[ScannedTerm], bool]:
+    """Return the terms behind one name of a field, and whether they are to be stacked."""
     if isinstance(node, Dataset):
         if has_names(field) and cells.is_old_frame(node):
             return _of_old_anndata_frame(examiner, field, node)
@@ -103,7 +123,7 @@ def terms_of(examiner: Examiner, field: Field, node: Node) -> tuple[list[FoundTe
     raise ConfigError(f"{node.where} is not a dataset. {nearest(node.name, inside)}")
 
 
-def _with_categories(term: FoundTerm, stored_categories: Array, member: str | None = None) -> FoundTerm:
+def _with_categories(term: ScannedTerm, stored_categories: Array, member: str | None = None) -> ScannedTerm:
     """Make a term of codes deliver their categories. `member` has the codes in a dataset of records."""
     term = replace(term, categories=categories.names_by_code(stored_categories), by_name=True)
     cast_kind = "" if term.field.dtype is None else term.field.dtype.kind
@@ -121,7 +141,7 @@ def _with_categories(term: FoundTerm, stored_categories: Array, member: str | No
     return term
 
 
-def _of_nullable(examiner: Examiner, field: Field, group: Group) -> FoundTerm:
+def _of_nullable(examiner: Examiner, field: Field, group: Group) -> ScannedTerm:
     """AnnData's nullable arrays have any value at all where their mask is true."""
     term = _of_dataset(examiner, field, group["values"])
     mask = examiner.describe(group["mask"])
@@ -137,10 +157,10 @@ def _of_nullable(examiner: Examiner, field: Field, group: Group) -> FoundTerm:
     return replace(term, mask=mask.info, has_missing_numbers=is_numeric)
 
 
-def _of_old_anndata_frame(examiner: Examiner, field: Field, records: Dataset) -> tuple[list[FoundTerm], bool]:
+def _of_old_anndata_frame(examiner: Examiner, field: Field, records: Dataset) -> tuple[list[ScannedTerm], bool]:
     """Members of records, of which some may be codes. See `cells`."""
     terms = []
-    for member in map(str, field.columns if isinstance(field.columns, tuple) else [field.columns]):
+    for member in map(str, as_tuple(field.columns)):
         term = _of_dataset(examiner, field._with(columns=member), records)
         if (stored_categories := cells.older_categories_of(records, member)) is not None:
             entries = np.ravel(stored_categories.read())
@@ -154,14 +174,18 @@ def _of_old_anndata_frame(examiner: Examiner, field: Field, records: Dataset) ->
     return terms, isinstance(field.columns, tuple)
 
 
-def _of_dataset(examiner: Examiner, field: Field, dataset: Dataset) -> FoundTerm:
-    examined = examiner.describe(dataset)
-    term = FoundTerm(field, examined, dataset, stored := examined.info)
-    if stored.dtype.kind == "V" and not stored.dtype.names and field.ragged:
+def _of_dataset(examiner: Examiner, field: Field, dataset: Dataset) -> ScannedTerm:
+    description = examiner.describe(dataset)
+    stored = description.info
+    term = ScannedTerm(field, description, dataset, stored)
+    is_opaque = stored.dtype.kind == "V" and not stored.dtype.names
+    if is_opaque and field.ragged:
         term.stored = reads.seen_as_bytes(stored)
     if has_names(field) and not stored.dtype.names and (named := names.columns_of(dataset)):
-        _need_rows_across(term.where, field, names.named_axis(named[0]))
-        term.field, term.by_name = field._with(columns=places_of(term.where, field, named[1])), True
+        kind, column_names = named
+        _need_rows_across(term.where, field, names.named_axis(kind))
+        term.field = field._with(columns=places_of(term.where, field, column_names))
+        term.by_name = True
     if field.unpack is not False and (misread := examiner.misread_source(dataset)):
         raise DataError(
             f"{term.where} is virtual, and so passes on only the stored numbers of its sources. But "
@@ -187,26 +211,27 @@ def _need_rows_across(where: str, field: Field, named_axis: int) -> None:
 
 
 def has_names(field: Field) -> bool:
-    return isinstance(field.columns[0] if isinstance(field.columns, tuple) else field.columns, str)
+    """Return whether a field picks its columns by name."""
+    return any(isinstance(column, str) for column in as_tuple(field.columns)[:1])
 
 
 def places_of(where: str, field: Field, every: Sequence[str]) -> int | tuple[int, ...]:
-    """A field's columns, by their names in one file."""
+    """Return a field's columns as indices, given the names of all columns in one file."""
     places: dict[str, list[int]] = {}
     for place, name in enumerate(every):
         places.setdefault(name, []).append(place)
-    wanted = list(map(str, field.columns if isinstance(field.columns, tuple) else [field.columns]))
+    wanted = list(map(str, as_tuple(field.columns)))
     if missing := [name for name in wanted if name not in places]:
         more = f", nor {len(missing) - 1:,} more of those asked for" if len(missing) > 1 else ""
         message = f"{where} has no column {missing[0]!r}{more}. {nearest(missing[0], every)}"
         raise LackingError.of_columns(message, missing)
     if twice := [name for name in wanted if len(places[name]) > 1]:
         raise combined([DataError(f"{where} has several columns named {name!r}. Give its index.") for name in twice])
-    found = tuple(places[name][0] for name in wanted)
-    return found if isinstance(field.columns, tuple) else found[0]
+    indices = tuple(places[name][0] for name in wanted)
+    return indices if isinstance(field.columns, tuple) else indices[0]
 
 
-def _of_frame(examiner: Examiner, field: Field, group: Group) -> list[FoundTerm]:
+def _of_frame(examiner: Examiner, field: Field, group: Group) -> list[ScannedTerm]:
     where = group.where
     frame = frames.frame_of(where, group)
     try:
@@ -218,19 +243,19 @@ def _of_frame(examiner: Examiner, field: Field, group: Group) -> list[FoundTerm]
         wanted = [("index", frames.Column(frame.empty_index, None))]
 
     terms = []
-    views: dict[str, DatasetInfo] = {}
+    as_meant: dict[str, DatasetInfo] = {}  # each dataset, with the types that pandas means
     for column_name, column in wanted:
         if isinstance(column.place, int):
             _need_rows_across(where, field, 1)
         dataset = group[column.dataset]
-        examined = examiner.describe(dataset)
-        if column.dataset not in views:
+        description = examiner.describe(dataset)
+        if column.dataset not in as_meant:
+            as_meant[column.dataset] = description.info
             dtype = frames.type_of(dataset)
-            views[column.dataset] = (
-                examined.info if dtype == examined.info.dtype else reads.seen_as(examined.info, dtype)
-            )
-        stored = views[column.dataset]
-        term = FoundTerm(field._with(columns=column.place), examined, dataset, stored, column=column_name)
+            if dtype != description.info.dtype:
+                as_meant[column.dataset] = reads.seen_as(description.info, dtype)
+        stored = as_meant[column.dataset]
+        term = ScannedTerm(field._with(columns=column.place), description, dataset, stored, column=column_name)
         value_type = stored.dtype[column.place] if isinstance(column.place, str) else stored.dtype
         if column.categories is not None:
             term = _with_categories(term, frames.values_in(where, group, column.categories), column.member)

@@ -1,7 +1,8 @@
 """The size of a grid's tiles. Saved states depend on it, so it must never change.
 
-A tile is cached with the rows beyond it that its windows reach, and is decoded in whole chunks. Small tiles shuffle
-best, so they are only as large as it takes to keep that waste down.
+The order shuffles a grid tile by tile. A tile needs the rows beyond it that its windows reach, and is
+decoded in whole chunks. Small tiles shuffle best, so they are only as large as it takes to keep that
+waste down.
 """
 
 import math
@@ -17,13 +18,23 @@ from dataprovider.samples.stored import StoredLayout
 from dataprovider.sizes import KIB, MIB
 
 _WASTE_ON_AN_AXIS = 1.39  # times the data may be decoded, for each axis along which samples overlap; 2.7 for three
-_MIN_TILE_BYTES, _USUAL_TILE_BYTES = 64 * KIB, MIB
-_USUAL_TILES, _MAX_TILES = 1024, 1 << 18  # in a part
+_MIN_TILE_BYTES = 64 * KIB
+_USUAL_TILE_BYTES = MIB
+_USUAL_TILES = 1024  # in a part
+_MAX_TILES = 1 << 18
+
+
+class _Axis(NamedTuple):
+    """One sample axis of a stored array."""
+
+    first: int  # the first and the last stored row that a sample reaches, counted from its start
+    last: int
+    span: int  # of a chunk
 
 
 class _Array(NamedTuple):
     row_bytes: int
-    axes: tuple[tuple[int, int, int], ...]  # on each: the first and last row that a sample reaches, and a chunk's span
+    axes: tuple[_Axis, ...]
 
 
 def grid_of(
@@ -33,22 +44,14 @@ def grid_of(
     starts: Sequence[range],
     strides: tuple[int, ...],
 ) -> tuple[Grid, int]:
-    """The grid, and the bytes that a tile holds for each of its samples."""
-    on_stride = tuple(
-        range(own.start + -own.start % stride, own.stop, stride) for own, stride in zip(starts, strides, strict=True)
-    )
-    arrays = []
-    for name, array in layout.arrays.items():
-        if array.rows == "grid":
-            views = [view for view in layout.views.values() if any(term.array == name for term in view.terms)]
-            spans = _chunk_spans(origins[name], len(array.axes))
-            axes = tuple(
-                (min(own.offset for own in reaches), max(own.last for own in reaches), span)
-                for span, *reaches in zip(spans, *(view.reaches for view in views), strict=True)
-            )
-            dtype, row = array.kept_row
-            arrays.append(_Array(_counted_itemsize(origins[name], dtype) * math.prod(row), axes))
-    tile, row_bytes = _choose(tuple(arrays), shape, on_stride) if all(on_stride) else ((1,) * len(shape), 1)
+    """Return the grid, and the bytes that a tile holds for each of its samples."""
+    on_stride = tuple(map(_multiples_among, starts, strides))
+    on_grid = [name for name, array in layout.arrays.items() if array.rows == "grid"]
+    arrays = tuple(_describe(layout, name, origins[name]) for name in on_grid)
+    tile = (1,) * len(shape)
+    row_bytes = 1
+    if all(on_stride):
+        tile, row_bytes = _choose(arrays, shape, on_stride)
     unstrided = None
     if max(strides) > 1:
         unstrided, _ = grid_of(layout, origins, shape, starts, (1,) * len(shape))
@@ -57,6 +60,22 @@ def grid_of(
     reaches = _reaches(layout, len(shape))
     chunks = tuple(_chunk_span(arrays, axis) for axis in range(len(shape)))
     return Grid(shape, firsts, strides, counts, tile, reaches, chunks, unstrided), row_bytes
+
+
+def _multiples_among(starts: range, stride: int) -> range:
+    return range(starts.start + -starts.start % stride, starts.stop, stride)
+
+
+def _describe(layout: StoredLayout, name: str, origin: Origin) -> _Array:
+    array = layout.arrays[name]
+    views = [view for view in layout.views.values() if any(term.array == name for term in view.terms)]
+    axes = []
+    for axis, span in enumerate(_chunk_spans(origin, len(array.axes))):
+        first = min(view.reaches[axis].offset for view in views)
+        last = max(view.reaches[axis].last for view in views)
+        axes.append(_Axis(first, last, span))
+    dtype, row_shape = array.kept_row
+    return _Array(_counted_itemsize(origin, dtype) * math.prod(row_shape), tuple(axes))
 
 
 def _reaches(layout: StoredLayout, n_axes: int) -> tuple[tuple[int, int], ...]:
@@ -89,51 +108,60 @@ def _counted_itemsize(origin: Origin, dtype: np.dtype[Any]) -> int:
 def _choose(
     arrays: tuple[_Array, ...], shape: tuple[int, ...], starts: tuple[range, ...]
 ) -> tuple[tuple[int, ...], int]:
-    rank, counts = len(shape), tuple(map(len, starts))
+    """Return the samples of a tile on each axis, and the bytes that it holds for each sample."""
+    n_axes = len(shape)
+    counts = tuple(map(len, starts))
+    units = [_unit(arrays, axis, starts[axis].step) for axis in range(n_axes)]
+    overlapping_axes = set()
+    for array in arrays:
+        for axis, (first, last, _) in enumerate(array.axes):
+            if last - first >= starts[axis].step:
+                overlapping_axes.add(axis)
 
     def decoded(tile: Sequence[int]) -> int:
-        """The bytes that a pass over all tiles decodes."""
-        return sum(
-            array.row_bytes
-            * math.prod(_decoded_along(array, axis, shape[axis], starts[axis], tile[axis]) for axis in range(rank))
-            for array in arrays
-        )
+        """Return the bytes that a pass over all tiles decodes."""
+        total = 0
+        for array in arrays:
+            rows = [_decoded_along(array, axis, shape[axis], starts[axis], tile[axis]) for axis in range(n_axes)]
+            total += array.row_bytes * math.prod(rows)
+        return total
 
     def held(tile: Sequence[int]) -> int:
-        return sum(
-            array.row_bytes
-            * math.prod(
-                min(shape[a], (tile[a] - 1) * starts[a].step + last - first + 1)
-                for a, (first, last, _) in enumerate(array.axes)
-            )
-            for array in arrays
-        )
+        """Return the bytes that the samples of one tile reach."""
+        total = 0
+        for array in arrays:
+            nbytes = array.row_bytes
+            for axis, (first, last, _) in enumerate(array.axes):
+                nbytes *= min(shape[axis], (tile[axis] - 1) * starts[axis].step + last - first + 1)
+            total += nbytes
+        return total
 
     def grown(tile: Sequence[int], axis: int) -> list[int]:
-        length = min(counts[axis], tile[axis] + max(1, tile[axis] // units[axis] // 4) * units[axis])
-        return [*tile[:axis], length, *tile[axis + 1 :]]
+        """Return the tile with a quarter more on one axis, in whole units."""
+        added = max(1, tile[axis] // units[axis] // 4) * units[axis]
+        return [*tile[:axis], min(counts[axis], tile[axis] + added), *tile[axis + 1 :]]
 
-    units = [_unit(arrays, axis, starts[axis].step) for axis in range(rank)]
+    most_decoded = decoded(counts) * _WASTE_ON_AN_AXIS ** min(3, max(1, len(overlapping_axes)))
+    all_bytes = held(counts)
+    least_bytes = max(_MIN_TILE_BYTES, min(_USUAL_TILE_BYTES, all_bytes // _USUAL_TILES), all_bytes // _MAX_TILES)
     tile = list(map(min, units, counts))
-    overlapping = {
-        a for array in arrays for a, (first, last, _) in enumerate(array.axes) if last - first >= starts[a].step
-    }
-    most = decoded(counts) * _WASTE_ON_AN_AXIS ** min(3, max(1, len(overlapping)))
-    total = held(counts)
-    least_bytes = max(_MIN_TILE_BYTES, min(_USUAL_TILE_BYTES, total // _USUAL_TILES), total // _MAX_TILES)
-    while open_axes := [axis for axis in reversed(range(rank)) if tile[axis] < counts[axis]]:
-        now = decoded(tile)
-        if now <= most and held(tile) >= least_bytes:
+    while open_axes := [axis for axis in reversed(range(n_axes)) if tile[axis] < counts[axis]]:
+        decoded_now = decoded(tile)
+        if decoded_now <= most_decoded and held(tile) >= least_bytes:
             break
-        # The axis that saves most for the samples that it adds. Among equals, the last, whose rows lie together.
-        gains = [
-            (now - decoded(grown(tile, axis))) * tile[axis] // (grown(tile, axis)[axis] - tile[axis])
-            for axis in open_axes
-        ]
-        shortest = min(open_axes, key=lambda axis: (axis not in overlapping, tile[axis] * starts[axis].step))
-        tile = grown(
-            tile, open_axes[gains.index(max(gains))] if max(gains) > 0 else shortest if now > most else open_axes[0]
-        )
+        # Grow along the axis that saves most for the samples that it adds. Among equals that is the
+        # last axis, whose rows lie together.
+        gains = []
+        for axis in open_axes:
+            larger = grown(tile, axis)
+            gains.append((decoded_now - decoded(larger)) * tile[axis] // (larger[axis] - tile[axis]))
+        if max(gains) > 0:
+            chosen = open_axes[gains.index(max(gains))]
+        elif decoded_now > most_decoded:
+            chosen = min(open_axes, key=lambda axis: (axis not in overlapping_axes, tile[axis] * starts[axis].step))
+        else:
+            chosen = open_axes[0]
+        tile = grown(tile, chosen)
     return tuple(tile), max(1, -(-held(tile) // math.prod(tile)))
 
 
@@ -142,18 +170,18 @@ def _chunk_span(arrays: Sequence[_Array], axis: int) -> int:
     with_axis = [array for array in arrays if len(array.axes) > axis]
     if not with_axis:
         return 1
-    return max(with_axis, key=lambda array: (len(array.axes), array.row_bytes)).axes[axis][2]
+    return max(with_axis, key=lambda array: (len(array.axes), array.row_bytes)).axes[axis].span
 
 
 def _unit(arrays: Sequence[_Array], axis: int, stride: int) -> int:
-    """The starts that fill whole chunks of the largest array on this axis."""
+    """Return how many starts fill whole chunks of the largest array on this axis."""
     span = _chunk_span(arrays, axis)
     exact = math.lcm(span, stride)
     return exact // stride if exact <= 4 * max(span, stride) else -(-span // stride)
 
 
 def _decoded_along(array: _Array, axis: int, length: int, starts: range, tile: int) -> int:
-    """The stored rows that all tiles decode along one axis."""
+    """Return how many stored rows all tiles decode along one axis."""
     n_tiles = -(-len(starts) // tile)
     if axis >= len(array.axes):
         return n_tiles
@@ -161,5 +189,8 @@ def _decoded_along(array: _Array, axis: int, length: int, starts: range, tile: i
     step = -(-n_tiles // _USUAL_TILES)  # of very many, some stand for all
     lows = starts.start + np.arange(0, n_tiles, step) * (tile * starts.step)
     highs = np.minimum(lows + (tile - 1) * starts.step, starts[-1])
-    lows, highs = (lows + first).clip(0, length - 1), (highs + last).clip(0, length - 1)
-    return int((np.minimum((highs // span + 1) * span, length) - lows // span * span).sum()) * n_tiles // len(lows)
+    lows = (lows + first).clip(0, length - 1)
+    highs = (highs + last).clip(0, length - 1)
+    chunk_starts = lows // span * span
+    chunk_stops = np.minimum((highs // span + 1) * span, length)
+    return int((chunk_stops - chunk_starts).sum()) * n_tiles // len(lows)

@@ -26,7 +26,7 @@ _ENTRY_BYTES = 16  # what a file is taken to spend on each value beside its cont
 
 
 def measure(format: Format, origin: Origin, n_rows: int, usual_bytes: int, n_places: int) -> bytes | None:
-    """An entry of `Storage.sizes`, with `n_places` totals or more. None if the rows cannot be measured quickly."""
+    """Return an entry of `Storage.sizes` with `n_places` totals or more, or None if that takes long."""
     if origin.flat:
         return _from_bounds(origin.flat, n_places)
     stored = origin.dataset
@@ -44,18 +44,23 @@ def measure(format: Format, origin: Origin, n_rows: int, usual_bytes: int, n_pla
     step = max(1, _SLAB_BYTES // max(1, row_bytes) // span) * span
     totals = np.zeros(-(-n_rows // spacing) + 1, np.int64)
     for start in range(0, n_rows, step):
-        own = range(start, min(n_rows, start + step))
+        rows = range(start, min(n_rows, start + step))
         try:
-            sizes = _sizes(format, origin, own).reshape(len(own), -1).sum(axis=1)
-        except DataError:  # the read that needs these rows reports it in their place
+            sizes = _sizes(format, origin, rows).reshape(len(rows), -1).sum(axis=1)
+        except DataError:  # The read that needs these rows reports the error in their place.
             return None
-        heads = np.unique(np.append(0, np.arange(-start % spacing, len(own), spacing)))
-        totals[(start + heads) // spacing + 1] += np.add.reduceat(sizes, heads)
-    return np.stack([np.append(np.arange(0, n_rows, spacing), n_rows), totals.cumsum()], axis=1).tobytes()
+        # The slab is summed in pieces that each lie between two noted rows.
+        firsts = np.unique(np.append(0, np.arange(-start % spacing, len(rows), spacing)))
+        totals[(start + firsts) // spacing + 1] += np.add.reduceat(sizes, firsts)
+    noted_rows = np.append(np.arange(0, n_rows, spacing), n_rows)
+    return np.stack([noted_rows, totals.cumsum()], axis=1).tobytes()
 
 
 def _spacing(n_rows: int, usual_bytes: int, n_places: int) -> int:
-    return max(1, min(n_rows // max(_MIN_PLACES, n_places), _MAX_SPACING // (usual_bytes + _ENTRY_BYTES)))
+    """Return how many rows lie between two at which the total is noted."""
+    for_enough_places = n_rows // max(_MIN_PLACES, n_places)
+    for_small_errors = _MAX_SPACING // (usual_bytes + _ENTRY_BYTES)
+    return max(1, min(for_enough_places, for_small_errors))
 
 
 def _from_bounds(flat: Flat, n_places: int) -> bytes:
@@ -70,7 +75,7 @@ def _from_bounds(flat: Flat, n_places: int) -> bytes:
 
 
 def _sizes(format: Format, origin: Origin, rows: range) -> Rows:
-    """The bytes of each value of some rows."""
+    """Return the bytes of each value of some rows."""
     assert origin.dataset is not None
     with reads.naming_rows(format, origin.dataset, rows):
         sizes = format.measure_varying(origin.dataset, varying.rows_of_dataset(origin, rows))

@@ -1,14 +1,15 @@
 """The boundaries of rows that are cut from flat arrays, which are read and checked whole."""
 
 import posixpath
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataprovider.array_types import Rows
+from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError, blame
 from dataprovider.formats.info import Description
-from dataprovider.formats.nodes import Dataset, Node
+from dataprovider.formats.nodes import Dataset
 from dataprovider.plan.ranges import edges_of
 from dataprovider.samples.field import Field
 from dataprovider.samples.planning.examiner import Examiner
@@ -16,9 +17,11 @@ from dataprovider.samples.stand_ins import LackingError
 
 
 class Bounds(NamedTuple):
+    """Where the rows of a field begin and end in its flat arrays."""
+
     numbers: Rows  # N + 1 boundaries, or (N, 2) starts and stops
     name: str  # of their dataset
-    examined: list[Description]
+    descriptions: list[Description]
 
     @property
     def lengths(self) -> Rows:
@@ -26,44 +29,54 @@ class Bounds(NamedTuple):
 
 
 def bounds_of(examiner: Examiner, field: Field, path: str, group: str | None, n_values: int) -> Bounds:
+    """Read a field's `row_splits` or `row_lengths`, and check them against so many flat values."""
     given = field.row_splits or field.row_lengths
     if callable(given):
-        name, examined = "row_splits", []
-        try:
-            numbers = np.asarray(given(examiner.find(path, group or "/").native))
-        except Exception as error:
-            raise blame(f"row_splits, on {path}{f'::{group}' if group else ''},", error) from None
+        bounds = Bounds(_call(given, examiner, path, group), "row_splits", [])
     else:
-        name = posixpath.normpath(posixpath.join(group or "", str(given)))
-        dataset = _find_boundaries(examiner, path, name)
-        if not isinstance(dataset, Dataset):
-            raise ConfigError(f"{dataset.where} is not a dataset.")
-        name = dataset.name
-        examined = [examiner.describe(dataset)]
-        numbers = dataset.read() if examined[0].info.nbytes else np.zeros(0, np.int64)
-    where = f"{path}: {name!r}"
-    numbers = _whole_numbers(where, numbers, may_be_pairs=field.row_splits is not None)
+        bounds = _read(examiner, path, posixpath.normpath(posixpath.join(group or "", str(given))))
+
+    where = f"{path}: {bounds.name!r}"
+    numbers = _whole_numbers(where, bounds.numbers, may_be_pairs=field.row_splits is not None)
     if field.row_lengths is not None:
-        if (numbers < 0).any():
-            raise DataError(f"{where} has the negative length {numbers.min()} in row {numbers.argmin():,}.")
-        numbers = edges_of(numbers)
-        if numbers[-1] < n_values:
-            raise DataError(
-                f"{where} adds up to {numbers[-1]:,}, but {field.datasets[0]!r} has {n_values:,} entries. Are these "
-                "its lengths? To use only a part of it, give row_splits."
-            )
+        numbers = _from_lengths(where, numbers, field, n_values)
     elif numbers.ndim == 1 and len(numbers) and not callable(given):
         _refuse_if_not_boundaries(where, numbers, n_values)
-    bounds = Bounds(numbers, name, examined)
-    check(where, bounds, n_values)
+    bounds = bounds._replace(numbers=numbers)
+    _check(where, bounds, n_values)
     return bounds
 
 
-def _find_boundaries(examiner: Examiner, path: str, name: str) -> Node:
+def _call(function: Callable[[Any], Any], examiner: Examiner, path: str, group: str | None) -> Array:
     try:
-        return examiner.find(path, name)
+        return np.asarray(function(examiner.find(path, group or "/").native))
+    except Exception as error:
+        name = f"{path}::{group}" if group else path
+        raise blame(f"row_splits, on {name},", error) from None
+
+
+def _read(examiner: Examiner, path: str, name: str) -> Bounds:
+    try:
+        dataset = examiner.find(path, name)
     except LackingError as error:  # No default can stand in for boundaries.
         raise ConfigError(str(error)) from None
+    if not isinstance(dataset, Dataset):
+        raise ConfigError(f"{dataset.where} is not a dataset.")
+    description = examiner.describe(dataset)
+    numbers = dataset.read() if description.info.nbytes else np.zeros(0, np.int64)
+    return Bounds(numbers, dataset.name, [description])
+
+
+def _from_lengths(where: str, lengths: Rows, field: Field, n_values: int) -> Rows:
+    if (lengths < 0).any():
+        raise DataError(f"{where} has the negative length {lengths.min()} in row {lengths.argmin():,}.")
+    edges = edges_of(lengths)
+    if edges[-1] < n_values:
+        raise DataError(
+            f"{where} adds up to {edges[-1]:,}, but {field.datasets[0]!r} has {n_values:,} entries. Are these "
+            "its lengths? To use only a part of it, give row_splits."
+        )
+    return edges
 
 
 def _whole_numbers(where: str, numbers: Any, may_be_pairs: bool) -> Rows:
@@ -85,7 +98,7 @@ def _refuse_if_not_boundaries(where: str, numbers: Rows, n_values: int) -> None:
         )
 
 
-def check(where: str, bounds: Bounds, n_values: int) -> None:
+def _check(where: str, bounds: Bounds, n_values: int) -> None:
     numbers = bounds.numbers
     if (backwards := bounds.lengths < 0).any():
         row = int(backwards.argmax())
