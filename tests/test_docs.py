@@ -42,3 +42,10 @@ def test_every_link_leads_somewhere():
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "design.md", "contributing.md"])
+def test_every_file_that_a_page_names_exists(page):
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / page).read_text())
+    missing = [path for path in paths if not (ROOT / "dataprovider" / path).exists() and not (ROOT / path).exists()]
+    assert paths and not missing
