@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import dataprovider as dp
+from dataprovider.options import OPTIONS
 from tests.support import everything, numbered, output_of, python, write
 
 
@@ -108,7 +109,7 @@ HUGE = list(range(10**5))
     [
         *(
             lambda name=name: dp.DataProvider(source(), **{"batch_size": 1, name: HUGE})
-            for name in dp.config.options.NAMES
+            for name in [*OPTIONS, "rank", "world_size"]
             if name != "class_index_map"  # a long list is a good one
         ),
         lambda: dp.DataProvider(source(), batch_size=1, class_index_map=[HUGE]),
