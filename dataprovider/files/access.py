@@ -140,18 +140,23 @@ class FileAccess:
         """Have these bytes fetched, without waiting for them. With `keep`, later tasks will want them too."""
         if file.is_remote:
             self.network.fetched.want(self.remote(file), ranges, keep=keep)
-        else:
+        elif not file.is_in_memory:
             maps.read_ahead(file.path, ranges)
 
     def read(self, file: Stamp, offset: int, size: int) -> memoryview:
         """Fewer bytes only at the end of the file."""
         if file.is_remote:
             return self.network.fetched.read(self.remote(file), offset, offset + size)
+        if file.is_in_memory:
+            return self.maps.bytes_of(file)[offset : offset + size].data
         with maps.opened(file.path) as fd:
             return memoryview(os.pread(fd, size, offset))
 
     def read_into(self, file: Stamp, offset: int, out: Array) -> None:
         """Fill a C-contiguous array."""
+        if file.is_in_memory:
+            as_bytes(out).reshape(-1)[:] = self.maps.bytes_of(file)[offset : offset + out.nbytes]
+            return
         if not file.is_remote:
             maps.read_exactly(file.path, offset, out)
             return

@@ -5,10 +5,14 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from dataprovider import machine
 from dataprovider.array_types import Array, Bytes
+from dataprovider.errors import ConfigError
+from dataprovider.files.held import HeldArray
 from dataprovider.files.stamps import Stamp, check
-from dataprovider.memory.copying import as_bytes
+from dataprovider.memory.copying import address_of, as_bytes
 from dataprovider.memory.mapping import Mapping
 from dataprovider.sizes import GIB, KIB
 
@@ -38,10 +42,23 @@ class FileMaps:
     def __init__(self) -> None:
         self._maps: OrderedDict[Stamp, Bytes] = OrderedDict()
         self._mapped = self._gathered = 0
+        self._held: dict[Stamp, Bytes] = {}
         self.generation = 0
+
+    def hold(self, array: HeldArray) -> None:
+        """Let an array in memory be read by its stamp, as if it were a mapped file."""
+        memory = array.as_bytes
+        known = self._held.setdefault(array.stamp, memory)
+        if address_of(known) != address_of(memory) and not np.array_equal(known, memory):
+            raise ConfigError(
+                "One source is a copy of another, and an array of theirs has been changed since. "
+                "Make each source from its own arrays."
+            )
 
     def bytes_of(self, file: Stamp, wanted: int = 0) -> Bytes:
         """The whole file, of which about `wanted` bytes will be read."""
+        if file.is_in_memory:
+            return self._held[file]
         self.count(wanted)
         if (found := self._maps.get(file)) is None:
             while self._maps and (len(self._maps) >= MAX_MAPS or self._mapped + file.size > budget()):

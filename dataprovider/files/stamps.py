@@ -21,6 +21,7 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
     version: str | None = None
     is_weak: bool = False
     scope: str = ""
+    is_in_memory: bool = False  # It stands for a `HeldArray`, and `path` leads nowhere.
 
     @property
     def is_remote(self) -> bool:
@@ -44,7 +45,7 @@ def check(stamps: Iterable[Stamp]) -> None:
     A remote file is checked with each answer of its server instead.
     """
     for stamp in stamps:
-        if stamp.is_remote:
+        if stamp.is_remote or stamp.is_in_memory:
             continue
         try:
             now = os.stat(stamp.path)

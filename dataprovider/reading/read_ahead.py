@@ -101,6 +101,8 @@ def _wanted_of(plan: GroupPlan) -> tuple[list[tuple[Extents, Reach]], list[str]]
     for fetch in [*plan.fetches.from_memory, *plan.fetches.from_scratch]:
         has_rows = not (fetch.array.constant or plan.like_parts.on_grid)
         is_mapped = fetch.name in plan.extents
+        if is_mapped and all(file.is_in_memory for file in plan.extents[fetch.name].files):
+            continue
         if is_mapped and has_rows and fetch.offsets is None:
             mapped.append((plan.extents[fetch.name], fetch.view.reach))
         elif fetch.name not in plan.form.cached or fetch.array.access == "by row":
@@ -110,6 +112,8 @@ def _wanted_of(plan: GroupPlan) -> tuple[list[tuple[Extents, Reach]], list[str]]
 
 def _ask_files(extents: Extents, files: Rows, lows: Rows, highs: Rows) -> None:
     for file, own in split_by(files, len(extents.files)):
+        if extents.files[file].is_in_memory:
+            continue
         own = own[np.argsort(lows[own])]
         reached = np.maximum.accumulate(highs[own])
         heads = np.flatnonzero(np.append(True, lows[own[1:]] - reached[:-1] > maps.SMALL_GAP))

@@ -13,6 +13,7 @@ from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.comm.messages import Seat
 from dataprovider.errors import ConfigError, DataError, nearest, shown
 from dataprovider.files.access import FileAccess
+from dataprovider.files.held import HeldArray
 from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.resources import Resources
 from dataprovider.files.urls import is_url
@@ -98,10 +99,18 @@ class Source(ABC):
     @cached_property
     def _resources(self) -> Resources:
         """What this process keeps open. A provider gives all of its sources the same, through `use`."""
-        return Resources()
+        resources = Resources()
+        self.use(resources)
+        return resources
 
     def use(self, resources: Resources) -> None:
         vars(self).update(_resources=resources, _own_access=None)
+        for array in self._held_arrays():
+            resources.maps.hold(array)
+
+    def _held_arrays(self) -> Iterable[HeldArray]:
+        """Return the arrays in memory whose stamps its parts may have. `frozen` must copy them."""
+        return ()
 
     def _given_paths(self) -> Iterable[str]:
         return ()

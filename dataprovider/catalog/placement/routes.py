@@ -48,7 +48,8 @@ class Router:
 
         parts = [part for group in groups for part in group.parts]
         stamp_sets = {id(part.stamps): part.stamps for part in parts}
-        file_sizes = {stamp.path: stamp.size for stamps in stamp_sets.values() for stamp in stamps}
+        all_stamps = (stamp for stamps in stamp_sets.values() for stamp in stamps)
+        file_sizes = {stamp.path: stamp.size for stamp in all_stamps if not stamp.is_in_memory}
         self._all_stay_mapped = len(file_sizes) <= maps.MAX_MAPS and sum(file_sizes.values()) <= maps.budget()
         self._has_tiny_parts = (
             self._all_stay_mapped
