@@ -105,7 +105,9 @@ def _entry(root: Group, name: str) -> Entry:
         dtype=dtype,
         chunks=str(dataset.chunks or "-"),
         filters="+".join(filters.name_of(number) for number, _ in stored.pipeline) or "-",
-        read_path="ranged reads" if stored.route == "map" and stored.holder.is_remote else _ROUTES[stored.route],
+        read_path="ranged reads"
+        if stored.read_path == "map" and stored.holder.is_remote
+        else _ROUTES[stored.read_path],
         reason=examined.reason,
         warnings=[*_warnings(stored), *_notes(dataset, examined)],
     )
@@ -147,7 +149,7 @@ def _warnings(stored: StoredDataset) -> list[str]:
     return found
 
 
-def _notes(dataset: Any, examined: storage.Examined) -> Iterator[str]:
+def _notes(dataset: Any, examined: storage.ExaminedStorage) -> Iterator[str]:
     if any(name in dataset.attrs for name in SCALING_ATTRIBUTES):
         yield "It is packed with scale_factor or add_offset, and comes unpacked unless a Field has unpack=False."
     if examined.stored.written_shape is not None:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from dataprovider.formats.hdf5 import varying
+from dataprovider.formats.hdf5 import heap, varying
 from tests.support import joined, write
 
 TEXT = h5py.string_dtype()
@@ -129,3 +129,54 @@ def test_values_that_look_like_headers_are_not_taken_for_them(tmp_path):
     (part,) = source.scan(source.divide(source.locate()[0])[0])
     for number, row in enumerate(rows):
         assert np.array_equal(source.read(part, np.array([number]), ["t"])["t"][0], row)
+
+
+def write_out_of_order(path, values):
+    """Store the values in order, and then shuffle the references to them."""
+    with h5py.File(path, "w") as file:
+        dataset = file.create_dataset("t", data=values)
+        offset = dataset.id.get_offset()
+    references = np.memmap(path, "V16", "r+", offset, len(values))
+    references[:] = references[np.random.default_rng(0).permutation(len(values))]
+    references.flush()
+
+
+def short_sequences(count):
+    values = np.empty(count, h5py.vlen_dtype("i8"))
+    values[:] = [np.arange(row % 100, row % 100 + 1 + row % 3) for row in range(count)]
+    return values
+
+
+@pytest.mark.parametrize("count", [4_000, 40_000])
+@pytest.mark.parametrize("make", [lambda count: sentences(count, 20), short_sequences], ids=["text", "numbers"])
+def test_values_out_of_order_cost_a_few_passes_over_the_heap(tmp_path, monkeypatch, without_h5py, make, count):
+    """Every read comes back to every collection. Going through each anew would be quadratic."""
+    path = tmp_path / "a.h5"
+    write_out_of_order(path, make(count))
+    with h5py.File(path) as file:
+        expected = [np.asarray(value).tolist() for value in file["t"][:]]
+    source = dp.H5Source(path, "t")
+    (part,) = source.scan(source.divide(source.locate()[0])[0])
+    without_h5py()
+
+    passed_bytes = {"_search_object": 0, "_list_objects": 0}
+
+    def count_bytes(name):
+        original = getattr(heap, name)
+
+        def counting(collection, *index):
+            passed_bytes[name] += len(collection)
+            return original(collection, *index)
+
+        monkeypatch.setattr(heap, name, counting)
+
+    for name in passed_bytes:
+        count_bytes(name)
+    got = []
+    for rows in np.arange(count).reshape(-1, 200):
+        for value in source.read(part, rows, ["t"])["t"]:
+            got.append(value.encode() if isinstance(value, str) else value.tolist())
+
+    assert got == expected
+    assert 0 < passed_bytes["_list_objects"] <= path.stat().st_size
+    assert passed_bytes["_search_object"] <= 16 * path.stat().st_size

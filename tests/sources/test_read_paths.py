@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dataprovider as dp
-from dataprovider.formats.hdf5 import boxes
+from dataprovider.formats.hdf5 import chunks as hdf5_chunks
 from dataprovider.formats.hdf5.stored import stored_of
 from dataprovider.samples.origins.origin import decode_origins
 from tests.support import catalog_of, draws
@@ -49,7 +49,7 @@ def read(path, field, rows=None):
     (origin,) = decode_origins(part.key).values()
     if origin.dataset.offset is not None:
         return "map", out
-    return stored_of(origin.dataset.original or origin.dataset).route, out
+    return stored_of(origin.dataset.original or origin.dataset).read_path, out
 
 
 @given(st.data())
@@ -100,7 +100,7 @@ def test_large_plain_chunks_are_read_directly(tmp_path):
 @pytest.mark.parametrize("band_bytes", [600, 1 << 20])
 @pytest.mark.parametrize(("shape", "chunks"), [((40, 32), (10, 1)), ((41, 53), (7, 3)), ((9, 5, 20), (4, 2, 2))])
 def test_many_thin_chunks_equal_h5py(tmp_path, monkeypatch, shape, chunks, band_bytes):
-    monkeypatch.setattr(boxes, "_MAX_BAND_BYTES", band_bytes)
+    monkeypatch.setattr(hdf5_chunks, "_MAX_BAND_BYTES", band_bytes)
     values = np.arange(np.prod(shape), dtype=">i2").reshape(shape)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=values, chunks=chunks, compression="gzip")

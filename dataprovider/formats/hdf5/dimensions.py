@@ -17,7 +17,7 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError
 from dataprovider.formats.hdf5.heap_guard import dimension_scales, read_attribute
-from dataprovider.formats.hdf5.open_files import child
+from dataprovider.formats.hdf5.open_files import NOT_FOUND, child
 from dataprovider.formats.hdf5.stored import StoredDataset
 from dataprovider.formats.netcdf import DEFAULT_FILL_VALUES, SCALING_ATTRIBUTES
 
@@ -48,7 +48,7 @@ def name_of_variable(group: Any, name: str, where: str) -> str:
 
 
 class UnlimitedDimensions:
-    """Finds the lengths of unlimited dimensions, each once, since that opens all of its variables."""
+    """Finds the length of each unlimited dimension once, since that opens all of its variables."""
 
     def __init__(self) -> None:
         self._lengths: dict[tuple[str, str], int] = {}
@@ -59,7 +59,9 @@ class UnlimitedDimensions:
         if not h5py.h5a.get_num_attrs(dataset.id):
             return tuple(shape)
         for axis, most in enumerate(dataset.maxshape):
-            dimension = _dimension_of(dataset, axis) if most is None else None
+            if most is not None:
+                continue
+            dimension = _dimension_of(dataset, axis)
             if dimension is None:
                 continue
             key = (path, dimension.name)
@@ -70,13 +72,13 @@ class UnlimitedDimensions:
 
 
 def _dimension_of(dataset: Any, axis: int) -> Any:
-    """Return None unless netCDF wrote it. Other programs' dimension scales bind no lengths."""
+    """Return an axis's dimension if netCDF wrote it. Other programs' scales bind no lengths."""
     if axis == 0 and dataset.is_scale and not is_stub(dataset):
         dimension = dataset
     elif "DIMENSION_LIST" in dataset.attrs:
         try:
             dimension = dimension_scales(dataset)[axis][0]
-        except (IndexError, KeyError, OSError, RuntimeError, ValueError):
+        except (IndexError, *NOT_FOUND):
             return None  # A dataset that was copied without its dimensions still refers to them.
     else:
         return None
@@ -90,48 +92,51 @@ def _dimension_of(dataset: Any, axis: int) -> Any:
 def _length_of(dimension: Any) -> int:
     lengths = [0 if is_stub(dimension) else dimension.shape[0]]
     for reference, axis in dimension.attrs.get("REFERENCE_LIST", ()):
-        with suppress(IndexError, KeyError, OSError, RuntimeError, ValueError):  # It may have been deleted.
+        with suppress(IndexError, *NOT_FOUND):  # The variable may have been deleted.
             lengths.append(dimension.file[reference].shape[axis])
     return int(max(lengths))
 
 
-def fill_up(where: str, stored: StoredDataset, dataset: Any, shape: tuple[int, ...]) -> None:
+def fill_up(stored: StoredDataset, dataset: Any, shape: tuple[int, ...]) -> None:
     """Give a variable the shape of its dimensions, if it is shorter than those."""
     if shape == dataset.shape:
         return
     if dataset.dtype.hasobject or dataset.dtype.shape:
         raise DataError(
-            f"{where} was written only up to the shape {dataset.shape}, and its netCDF dimensions have "
-            f"{shape}. Values of its type cannot be filled in. Write the rest, or copy the file with `nccopy`."
+            f"{stored.where} was written only up to the shape {dataset.shape}, and its netCDF "
+            f"dimensions have {shape}. Values of its type cannot be filled in. Write the rest, or "
+            "copy the file with `nccopy`."
         )
     stored.written_shape = stored.shape
     stored.shape = shape
     stored.filling = np.array(_fill_value_of(dataset), dataset.dtype).tobytes()
-    stored.route = "h5py"
+    stored.read_path = "h5py"
     stored.chunk_list = None
 
 
 def _fill_value_of(dataset: Any) -> Any:
-    """netCDF reads its default past the end even of a variable that was told to use no fill value."""
+    """Return what netCDF reads past the end, even of a variable that has filling turned off."""
     if "_FillValue" in dataset.attrs:
         return np.ravel(dataset.attrs["_FillValue"])[0]
     return DEFAULT_FILL_VALUES.get(dataset.dtype.str[1:], dataset.fillvalue)
 
 
 def fills_with_default_integer(stored: StoredDataset, dataset: Any) -> bool:
-    """Return whether netCDF chose what a variable of plain integers holds where it was never written.
+    """Return whether netCDF chose the value for the unwritten parts of a plain integer variable.
 
-    That number, such as -32767, would be taken for data. Floats and packed integers come as NaN there.
+    That number, such as -32767, would be taken for data. Floats and packed integers come as NaN.
     """
     if stored.dtype.kind not in "iu" or "DIMENSION_LIST" not in dataset.attrs:
         return False
     if any(name in dataset.attrs for name in ("_FillValue", *SCALING_ATTRIBUTES)):
         return False
-    return stored.written_shape is not None or bool(dataset.fillvalue == DEFAULT_FILL_VALUES.get(stored.dtype.str[1:]))
+    if stored.written_shape is not None:
+        return True
+    return bool(dataset.fillvalue == DEFAULT_FILL_VALUES.get(stored.dtype.str[1:]))
 
 
 def cut_to_extent(stored: StoredDataset, boxes: Rows | None) -> Rows:
-    """Return the written chunks of a short variable, as in `written`, without what lies past its end."""
+    """Return the written boxes of a short variable, without what lies past its end."""
     extent = np.array(stored.written_shape)
     if boxes is None:
         boxes = np.array([[np.zeros_like(extent), extent]])

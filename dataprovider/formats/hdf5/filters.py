@@ -1,9 +1,8 @@
-"""HDF5's filters, undone without HDF5. libdeflate is two to three times as fast as the zlib that HDF5 uses."""
+"""Undo HDF5's filters without HDF5. libdeflate is two to three times as fast as HDF5's zlib."""
 
 import importlib
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -14,7 +13,11 @@ import numpy as np
 from dataprovider.array_types import Bytes
 from dataprovider.formats.hdf5.stored import Filter
 
-DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
+DEFLATE = 1
+SHUFFLE = 2
+FLETCHER32 = 3
+
+# imagecodecs' name for each compressor that it can undo.
 _CODECS = {DEFLATE: "deflate", 32000: "lzf", 32001: "blosc", 32004: "lz4h5", 32015: "zstd"}
 _NAMES = {
     DEFLATE: "gzip",
@@ -41,46 +44,67 @@ def name_of(number: int) -> str:
 
 
 def decodable(filters: Sequence[Filter]) -> bool:
-    """Whether `decode` can undo these. With two compressors, the size between them would be unknown."""
-    codecs = [number for number, _ in filters if number not in (SHUFFLE, FLETCHER32)]
-    return len(codecs) <= 1 and all(
-        number in _CODECS and getattr(imagecodecs, _CODECS[number].upper()).available for number in codecs
-    )
+    """Return whether `decode` can undo these filters."""
+    compressors = [number for number, _ in filters if number not in (SHUFFLE, FLETCHER32)]
+    if not compressors:
+        return True
+    if len(compressors) > 1:
+        return False  # The size between two of them would be unknown.
+    codec = _CODECS.get(compressors[0])
+    return codec is not None and bool(getattr(imagecodecs, codec.upper()).available)
 
 
 def available(number: int) -> bool:
-    """Whether HDF5 itself has this filter."""
+    """Return whether HDF5 itself has a filter, after loading the plugins if it lacks it."""
     if not h5py.h5z.filter_avail(number):
         load_plugins()
     return bool(h5py.h5z.filter_avail(number))
 
 
 def load_plugins() -> bool:
-    """Whether that gave HDF5 more filters. hdf5plugin is large, so it is loaded only when it is needed."""
-    with suppress(ImportError):
-        return "hdf5plugin" not in sys.modules and bool(importlib.import_module("hdf5plugin"))
-    return False
+    """Import hdf5plugin, and return whether that gave HDF5 more filters.
+
+    It is large, so it is loaded only when it is needed.
+    """
+    if "hdf5plugin" in sys.modules:
+        return False
+    try:
+        importlib.import_module("hdf5plugin")
+    except ImportError:
+        return False
+    return True
 
 
 def decode(raw: memoryview, filters: Sequence[Filter], skipped: int, out: Bytes) -> None:
-    """Fill the flat array `out` from a stored chunk. Bit `i` of `skipped` says that it did not pass filter `i`."""
+    """Undo the filters of a stored chunk, last to first, into the flat array `out`.
+
+    Bit `i` of `skipped` says that the chunk did not pass through filter `i`.
+    """
     if skipped:
-        filters = [each for index, each in enumerate(filters) if not skipped >> index & 1]
+        filters = [filter for index, filter in enumerate(filters) if not skipped >> index & 1]
     data = raw
-    for index in range(len(filters) - 1, -1, -1):
-        number, element = filters[index]
+    for index in reversed(range(len(filters))):
+        number, element_bytes = filters[index]
         if number == FLETCHER32:
-            data = _verified(data)
+            data = _without_checksum(data)
             continue
-        size = len(data)
-        if number != SHUFFLE:
-            size = len(out) + (index and _CHECKSUM_BYTES * sum(earlier == FLETCHER32 for earlier, _ in filters[:index]))
-        target = out if index == 0 and size == len(out) else np.empty(size, np.uint8)
         if number == SHUFFLE:
-            _unshuffle(np.frombuffer(data, np.uint8), element, target)
-        elif (got := len(_decoder(number)(data, out=target.data))) != size:
-            raise ValueError(f"a chunk decodes to {got:,} bytes, and should have {size:,}")
-        if target is out:
+            size = len(data)
+        else:
+            size = len(out)
+            for earlier_number, _ in filters[:index]:
+                if earlier_number == FLETCHER32:  # Its checksum was compressed too.
+                    size += _CHECKSUM_BYTES
+
+        is_last_step = index == 0 and size == len(out)
+        target = out if is_last_step else np.empty(size, np.uint8)
+        if number == SHUFFLE:
+            _unshuffle(np.frombuffer(data, np.uint8), element_bytes, target)
+        else:
+            decoded = _decompressor(number)(data, out=target.data)
+            if len(decoded) != size:
+                raise ValueError(f"a chunk decodes to {len(decoded):,} bytes, and should have {size:,}")
+        if is_last_step:
             return
         data = target.data
     if len(data) != len(out):
@@ -89,39 +113,49 @@ def decode(raw: memoryview, filters: Sequence[Filter], skipped: int, out: Bytes)
 
 
 def decoder_for(filters: Sequence[Filter]) -> Any:
-    """`f(raw, out=buffer)`, which returns what it has filled. For a lone compressor, that is the codec itself."""
-    if len(filters) == 1 and filters[0][0] in _CODECS:
-        return _decoder(filters[0][0])
+    """Return a function `f(raw, out=buffer)` that decodes a chunk, and returns what it filled.
 
-    def undo(raw: memoryview, out: memoryview) -> memoryview:
+    For a lone compressor that is the codec itself, so that no Python runs for a chunk.
+    """
+    if len(filters) == 1:
+        number, _ = filters[0]
+        if number in _CODECS:
+            return _decompressor(number)
+
+    def decode_chunk(raw: memoryview, out: memoryview) -> memoryview:
         decode(raw, filters, 0, np.frombuffer(out, np.uint8))
         return out
 
-    return undo
+    return decode_chunk
 
 
 @cache
-def _decoder(number: int) -> Any:
+def _decompressor(number: int) -> Any:
     return getattr(imagecodecs, _CODECS[number] + "_decode")
 
 
-def _verified(data: memoryview) -> memoryview:
-    body, stored = data[:-_CHECKSUM_BYTES], bytes(data[-_CHECKSUM_BYTES:])
+def _without_checksum(data: memoryview) -> memoryview:
+    """Return a chunk's bytes up to its Fletcher32 checksum, and raise if that does not match."""
+    body = data[:-_CHECKSUM_BYTES]
+    stored = bytes(data[-_CHECKSUM_BYTES:])
     computed = imagecodecs.h5checksum_fletcher32(body).to_bytes(_CHECKSUM_BYTES, "little")
     # Before 1.6.3, HDF5 wrote each half with its bytes swapped, and it still accepts that.
-    if stored not in (computed, bytes(computed[index] for index in (1, 0, 3, 2))):
+    swapped = bytes([computed[1], computed[0], computed[3], computed[2]])
+    if stored not in (computed, swapped):
         raise ValueError("a chunk fails its Fletcher32 checksum")
     return body
 
 
-def _unshuffle(data: Bytes, element: int, out: Bytes) -> None:
-    element = max(1, element)
-    count = len(data) // element
-    whole = count * element
-    planes, elements = data[:whole].reshape(element, count), out[:whole].reshape(count, element)
-    if element < count:
-        for index in range(element):  # four times as fast as one transposed copy
-            elements[:, index] = planes[index]
+def _unshuffle(data: Bytes, element_bytes: int, out: Bytes) -> None:
+    """Undo the shuffle filter, which stores one plane for each byte of an element."""
+    element_bytes = max(1, element_bytes)
+    n_elements = len(data) // element_bytes
+    shuffled_bytes = n_elements * element_bytes
+    planes = data[:shuffled_bytes].reshape(element_bytes, n_elements)
+    elements = out[:shuffled_bytes].reshape(n_elements, element_bytes)
+    if element_bytes < n_elements:
+        for byte in range(element_bytes):  # This is four times as fast as one transposed copy.
+            elements[:, byte] = planes[byte]
     else:
         elements[...] = planes.T
-    out[whole:] = data[whole:]
+    out[shuffled_bytes:] = data[shuffled_bytes:]

@@ -11,10 +11,10 @@ from dataprovider.files.access import FileAccess
 from dataprovider.files.stamps import Stamp
 from dataprovider.formats.format import Format, LinkTarget
 from dataprovider.formats.hdf5 import addresses, boxes, links, problems
-from dataprovider.formats.hdf5.announce import announce
+from dataprovider.formats.hdf5.chunks import ChunkReader
 from dataprovider.formats.hdf5.nodes import Hdf5Group
 from dataprovider.formats.hdf5.open_files import OpenFiles
-from dataprovider.formats.hdf5.storage import Examiner
+from dataprovider.formats.hdf5.storage import StorageExaminer
 from dataprovider.formats.hdf5.stored import stored_of
 from dataprovider.formats.hdf5.varying import VaryingValues
 from dataprovider.formats.info import Box, DatasetInfo
@@ -37,16 +37,16 @@ class Hdf5Format(Format):
 
     def open(self, path: str) -> Hdf5Group:
         most_chunks = max(_MIN_LISTED_CHUNKS, MAX_LISTED_CHUNKS // self.n_parts)
-        return Hdf5Group(self, Examiner(self.files, most_chunks), path, "/", self.files.file(path))
+        return Hdf5Group(self, StorageExaminer(self.files, most_chunks), path, "/", self.files.file(path))
 
     def read_box(self, dataset: DatasetInfo, box: Box, out: Array) -> None:
         boxes.read_box(self.files, stored_of(dataset), box, out)
 
     def read_rows(self, dataset: DatasetInfo, rows: Rows, out: Array) -> bool:
         stored = stored_of(dataset)
-        if stored.route != "chunks" or dataset.chunk_length(0) != 1:
+        if stored.read_path != "chunks" or dataset.chunk_length(0) != 1:
             return False
-        chunks = boxes.Chunks(self.files, stored, out.nbytes)
+        chunks = ChunkReader(self.files, stored, out.nbytes)
         for place in chunks.read_ordinary(rows, as_bytes(out)):
             chunks.read_row(int(rows[place]), out[place : place + 1])
         return True
@@ -68,7 +68,7 @@ class Hdf5Format(Format):
 
     def will_read(self, dataset: DatasetInfo, box: Box, keep: bool) -> None:
         if stored_of(dataset).references is None:
-            announce(self.files, stored_of(dataset), box, keep)
+            boxes.announce(self.files, stored_of(dataset), box, keep)
             return
         # Reading the references may be broken off, and so takes the files' second opening.
         scout = Hdf5Format(self.access)

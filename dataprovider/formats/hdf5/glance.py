@@ -9,7 +9,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dataprovider.formats.hdf5 import addresses, storage
+from dataprovider.formats.hdf5 import addresses, raw_records, storage
+from dataprovider.formats.hdf5.storage import StorageExaminer
 from dataprovider.formats.hdf5.stored import info_of
 from dataprovider.formats.info import DatasetInfo
 from dataprovider.formats.nodes import Glance
@@ -17,7 +18,7 @@ from dataprovider.formats.nodes import Glance
 _NETCDF_ATTRIBUTES = ("DIMENSION_LIST", "NAME")
 
 
-def glance_at(examiner: storage.Examiner, path: str, name: str, telling_attributes: Sequence[str]) -> Glance | None:
+def glance_at(examiner: StorageExaminer, path: str, name: str, telling_attributes: Sequence[str]) -> Glance | None:
     """Carry out `Group.glance` for a local file."""
     dataset = h5py.h5d.open(examiner.files.file(path).id, name.encode())
     if h5py.h5f.get_name(dataset) != path.encode():
@@ -31,9 +32,7 @@ def glance_at(examiner: storage.Examiner, path: str, name: str, telling_attribut
     return contiguous or _of_chunked(examiner, path, name, dataset, encoded_type)
 
 
-def _of_contiguous(
-    examiner: storage.Examiner, path: str, name: str, dataset: Any, encoded_type: bytes
-) -> Glance | None:
+def _of_contiguous(examiner: StorageExaminer, path: str, name: str, dataset: Any, encoded_type: bytes) -> Glance | None:
     offset = dataset.get_offset()
     dtype = _exact_type(encoded_type)
     if not offset or dtype is None:
@@ -54,16 +53,16 @@ def _exact_type(encoded_type: bytes) -> np.dtype[Any] | None:
     """Return NumPy's type for one of HDF5's, if that has the very same bytes."""
     type_id = h5py.h5t.decode(encoded_type)
     dtype: np.dtype[Any] = type_id.dtype
-    if dtype.hasobject or not type_id.equal(h5py.h5t.py_create(dtype, logical=True)):
+    if dtype.hasobject or not raw_records.is_exact(type_id):
         return None
     return dtype
 
 
-def _of_chunked(examiner: storage.Examiner, path: str, name: str, dataset: Any, encoded_type: bytes) -> Glance | None:
+def _of_chunked(examiner: StorageExaminer, path: str, name: str, dataset: Any, encoded_type: bytes) -> Glance | None:
     stamp = examiner.stamp_of(path)
     examined = examiner.examine(path, name, h5py.Dataset(dataset, readonly=True))
     stored = examined.stored
-    if stored.route != "chunks" or examined.stamps != [stamp] or examined.written is not None:
+    if stored.read_path != "chunks" or examined.stamps != [stamp] or examined.written is not None:
         return None
     extents = addresses.extents_of(stored, {stamp: 0})
     is_one_run = None if extents is None else len(extents) == 1

@@ -1,28 +1,27 @@
 """Keeps HDF5 from looping for ever on a damaged heap.
 
-Strings and other values of variable length lie in *collections* (see `heap.py`). HDF5 loads one by stepping
-from each object's header to the next. A header of zeros, as a crash or a broken download leaves it, is a step of no
-length, and nothing can interrupt the loop that follows.
+Strings and other values of variable length lie in *collections* (see `heap.py`). HDF5 loads one by
+stepping from each object's header to the next. A header of zeros, as a crash or a broken download
+leaves it, is a step of no length, and nothing can interrupt the loop that follows.
 
-So h5py is never asked for such values in a file that HDF5 reads by itself. It is asked in a second opening of the file,
-through a Python file object that checks each collection before HDF5 gets it. A remote file is opened that way anyway.
+So h5py is never asked for such values in a file that HDF5 reads by itself. It is asked in a second
+opening of the file, through a Python file object that checks each collection before HDF5 gets it.
+A remote file is opened that way anyway.
 """
 
 import atexit
 import io
 import os
-import struct
 from collections.abc import Callable
 from typing import Any
 
 import h5py
 
 from dataprovider.errors import DataError
-from dataprovider.formats.hdf5.heap import HEADER_BYTES, SIGNATURE
+from dataprovider.formats.hdf5.heap import HEADER_BYTES, OBJECT_HEADER, SIGNATURE
 from dataprovider.formats.hdf5.problems import explain
 from dataprovider.sizes import KIB
 
-_OBJECT_HEADER = struct.Struct("<H6xQ")  # the index and the size; a collection's header has its size in the same place
 _BYTES_AT_A_TIME = 64 * KIB
 _VALUES_AT_A_TIME = 4096
 _MAX_OPENINGS = 4
@@ -32,11 +31,13 @@ _latest_openings: dict[object, Any] = {}
 
 
 def guarded(dataset: Any) -> Any:
-    """Return the dataset in a form that is safe to read values from. Anything but a dataset is returned as it is."""
-    # A virtual dataset must open other files, which it cannot do through a file object. See `check_every_value`.
-    if isinstance(dataset, h5py.Dataset) and dataset.dtype.hasobject and not (dataset.is_virtual or dataset.external):
-        return _in_second_opening(dataset)
-    return dataset
+    """Return a dataset in a form that is safe to read from, and any other object as it is."""
+    if not isinstance(dataset, h5py.Dataset) or not dataset.dtype.hasobject:
+        return dataset
+    if dataset.is_virtual or dataset.external:
+        # HDF5 cannot open other files through a file object. See `check_every_value`.
+        return dataset
+    return _in_second_opening(dataset)
 
 
 def read_attribute(node: Any, name: str) -> Any:
@@ -51,14 +52,15 @@ def dimension_scales(dataset: Any) -> Any:
     if "DIMENSION_LIST" in dataset.attrs:
         try:
             read_attribute(dataset, "DIMENSION_LIST")
-        except OSError as error:  # Callers pass over links that lead nowhere, but must not pass over this.
+        except OSError as error:
+            # Callers pass over links that lead nowhere, but must not pass over this.
             where = f"{dataset.file.filename}: {dataset.name!r}"
             raise DataError(f"{where} has dimensions that cannot be read: {explain(error)}") from None
     return dataset.dims
 
 
 def check_every_value(dataset: Any) -> None:
-    """For a source of a virtual dataset, which HDF5 will read without the guard."""
+    """Read all of a virtual dataset's source through the guard, as HDF5 will go without it."""
     safe = guarded(dataset)
     if safe is dataset or not dataset.size:
         return
@@ -71,7 +73,7 @@ def check_every_value(dataset: Any) -> None:
 
 
 def check_collection(read: Callable[[int, int], bytes | memoryview], start: int, length_bytes: int) -> None:
-    """Take the steps that HDF5 would take through one collection, and raise `OSError` if they miss its end.
+    """Step through one collection as HDF5 would, and raise `OSError` if that misses its end.
 
     Args:
         read: Returns the file's bytes, given an offset and a count.
@@ -79,8 +81,11 @@ def check_collection(read: Callable[[int, int], bytes | memoryview], start: int,
         length_bytes: The size of a length in this file, which is 8 in nearly all.
     """
     length_mask = (1 << 8 * length_bytes) - 1
-    damage = OSError(f"the heap of its strings or other values of variable length is damaged near byte {start:,}")
-    end = start + (_OBJECT_HEADER.unpack(read(start, HEADER_BYTES))[1] & length_mask)
+    heap = "the heap of its strings or other values of variable length"
+    damage = OSError(f"{heap} is damaged near byte {start:,}")
+    # A collection's header has its size in the same place as an object's header.
+    _, collection_size = OBJECT_HEADER.unpack(read(start, HEADER_BYTES))
+    end = start + (collection_size & length_mask)
     position = start + HEADER_BYTES
     while position + HEADER_BYTES <= end:
         data = read(position, min(_BYTES_AT_A_TIME, end - position))
@@ -88,7 +93,7 @@ def check_collection(read: Callable[[int, int], bytes | memoryview], start: int,
             raise damage
         offset = 0
         while offset + HEADER_BYTES <= len(data):
-            index, size = _OBJECT_HEADER.unpack_from(data, offset)
+            index, size = OBJECT_HEADER.unpack_from(data, offset)
             size &= length_mask
             if index:  # Index 0 is free space, whose size includes its header.
                 size = HEADER_BYTES + (size + 7) // 8 * 8
@@ -125,14 +130,18 @@ class _CheckedFile(io.RawIOBase):
         with open(self._path, "rb") as file:
             file.seek(self._position)
             count = file.readinto(target)
+
+            def read(offset: int, size: int) -> bytes:
+                return os.pread(file.fileno(), size, offset)
+
             if starts_a_collection(target[:count]):
-                check_collection(lambda at, size: os.pread(file.fileno(), size, at), self._position, self._length_bytes)
+                check_collection(read, self._position, self._length_bytes)
         self._position += count
         return count
 
 
 def _in_second_opening(node: Any) -> Any:
-    # HDF5 numbers every opening anew, so none is taken for that of a file which has changed since.
+    # HDF5 numbers every opening anew, so a file that has changed gets a new second opening.
     number = node.id.fileno
     file = _latest_openings.get(number)
     if file is None:

@@ -13,7 +13,7 @@ from dataprovider.formats.hdf5.open_files import NOT_FOUND, address_of, child
 
 
 class LinkFollower:
-    """Follows the names in one file. A hard link has its target's address, so most are not opened."""
+    """Follows the names in one file. A hard link has its target's address, and is not opened."""
 
     def __init__(self, file: Any, path: str) -> None:
         self._file = file

@@ -20,7 +20,7 @@ from dataprovider.formats.hdf5 import dimensions, filters, heap_guard
 from dataprovider.formats.hdf5.bit_fields import has_bit_fields, read_slices
 from dataprovider.formats.hdf5.glance import glance_at
 from dataprovider.formats.hdf5.open_files import NOT_FOUND, child, refuse_broken_link
-from dataprovider.formats.hdf5.storage import Examined, Examiner
+from dataprovider.formats.hdf5.storage import ExaminedStorage, StorageExaminer
 from dataprovider.formats.hdf5.stored import StoredDataset, info_of
 from dataprovider.formats.info import DatasetInfo, Description
 from dataprovider.formats.nodes import Dataset, Glance, Group, LinkKind, Node
@@ -36,7 +36,7 @@ class Hdf5Node(Node):
         opened: h5py's object.
     """
 
-    def __init__(self, format: Format, examiner: Examiner, path: str, name: str, opened: Any) -> None:
+    def __init__(self, format: Format, examiner: StorageExaminer, path: str, name: str, opened: Any) -> None:
         Node.__init__(self, format, path, name, _Attributes(format, examiner, path, opened))
         self.examiner = examiner
         self.opened = opened
@@ -70,7 +70,7 @@ def _holder_of(path: str, opened: Any) -> str:
     return path
 
 
-def _wrap(format: Format, examiner: Examiner, path: str, name: str, opened: Any) -> Hdf5Node:
+def _wrap(format: Format, examiner: StorageExaminer, path: str, name: str, opened: Any) -> Hdf5Node:
     if isinstance(opened, h5py.Dataset):
         return Hdf5Dataset(format, examiner, path, name, opened)
     if isinstance(opened, h5py.Group):
@@ -84,7 +84,7 @@ class _Attributes(Mapping[str, Any]):
     A reference comes as the node that it leads to.
     """
 
-    def __init__(self, format: Format, examiner: Examiner, path: str, opened: Any) -> None:
+    def __init__(self, format: Format, examiner: StorageExaminer, path: str, opened: Any) -> None:
         self._format = format
         self._examiner = examiner
         self._path = path
@@ -192,7 +192,7 @@ class Hdf5Dataset(Hdf5Node, Dataset):
         return (*self.opened.shape, *self._whole_type.shape)
 
     @property
-    def examined(self) -> Examined:
+    def examined(self) -> ExaminedStorage:
         """All that the scan finds out about how the dataset is stored."""
         return self.examiner.examine(self.path, self.name, self.opened)
 
@@ -214,7 +214,7 @@ class Hdf5Dataset(Hdf5Node, Dataset):
             absent=examined.absent,
             written=written,
             has_netcdf_fill=examined.has_netcdf_fill,
-            is_hollow=examined.sparse,
+            is_hollow=examined.is_hollow,
             has_shape=stored.shape != (0,) or self.opened.shape is not None,
         )
 
@@ -287,7 +287,7 @@ class Hdf5Dataset(Hdf5Node, Dataset):
 
     @property
     def netcdf_fill_value(self) -> Any:
-        # Older netCDF files can be told only by their fill value. Their variables all have dimensions.
+        # Only the fill value tells an older netCDF file. Its variables all have dimensions.
         if "DIMENSION_LIST" in self.attrs and self._whole_type.kind == "f":
             return self.opened.fillvalue
         return None

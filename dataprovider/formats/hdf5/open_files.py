@@ -1,4 +1,4 @@
-"""Opening HDF5 files: read-only, a bounded number at a time, and with errors that say what is wrong."""
+"""Open HDF5 files: read-only, a bounded number at a time, and with errors that name the cause."""
 
 import errno
 import fcntl
@@ -17,12 +17,14 @@ from dataprovider.files.remote import collector
 from dataprovider.files.stamps import Stamp
 from dataprovider.files.urls import is_url
 from dataprovider.formats.hdf5 import stale_openings
+from dataprovider.formats.hdf5.heap import ObjectFinder
 from dataprovider.formats.hdf5.problems import BEING_WRITTEN, explain, why_not_opened
 from dataprovider.formats.hdf5.remote_nodes import RemoteFile
+from dataprovider.sizes import MIB
 
-_MAX_FILES = 24  # with their external links, these stay well within a limit of 256 descriptors
+_MAX_FILES = 24  # With their external links, these stay well within 256 descriptors.
 _MAX_DATASETS = 256
-_CHUNK_CACHE = 4 << 20
+_CHUNK_CACHE = 4 * MIB
 _HEAD_BYTES = 64
 
 NOT_FOUND = (KeyError, OSError, RuntimeError, ValueError)
@@ -30,39 +32,52 @@ NOT_FOUND = (KeyError, OSError, RuntimeError, ValueError)
 
 
 def open_file(path: str, locking: bool | None = None, *, is_retry: bool = False) -> Any:
-    """Open with HDF5's lock, which tells whether someone is writing, and then give the lock up.
+    """Open a local file with HDF5's lock, to tell whether someone is writing, and then unlock it.
 
-    Keeping it would make a user's own writes fail for no visible reason. `locking=False` would clash with any other
-    opening of the file in this process, such as by a `process_function`. If `locking` is given, nothing else is tried.
+    Keeping the lock would make a user's own writes fail for no visible reason. `locking=False`
+    would clash with any other opening of the file in this process, such as by a `process_function`.
+
+    Args:
+        locking: If it is given, no other setting for locks is tried.
+        is_retry: The file was stale before, and all its openings have been closed.
     """
     try:
-        try:
-            file = h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE, locking=None if locking else locking)
-        except OSError as error:
-            if locking or "lock" not in str(error) or error.errno in (errno.EAGAIN, errno.EACCES, errno.ENOENT):
-                raise
-            file = h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE, locking=False)  # a file system without locks
+        file = _open_with_h5py(path, locking)
     except OSError as error:
-        head = partial(FileAccess().read, Stamp(path, 0, 0, 0, 0), 0, _HEAD_BYTES)
-        raise DataError(f"{path} {why_not_opened(head, error)}") from None
+        read_head = partial(FileAccess().read, Stamp(path, 0, 0, 0, 0), 0, _HEAD_BYTES)
+        raise DataError(f"{path} {why_not_opened(read_head, error)}") from None
     try:
         refuse_if_being_written(path, file)
     except DataError:
-        file.close()  # the error's traceback would keep the writer's file open
+        file.close()  # The error's traceback would keep the writer's file open.
         raise
     if stale_openings.is_stale(path, file):
         stale_openings.close_all_openings(file)
-        if is_retry:  # HDF5 itself holds it, as the source of a virtual dataset
-            raise DataError(f"{path} was changed while this process had it open. Stop the provider that has it.")
+        if is_retry:  # HDF5 itself holds it, as the source of a virtual dataset.
+            problem = "was changed while this process had it open. Stop the provider that has it."
+            raise DataError(f"{path} {problem}")
         return open_file(path, locking, is_retry=True)
-    if h5py.h5f.get_obj_count(file.id) == 1:  # or else it is the lock of another opening in this process
+    # If this process has the file open in another way too, the lock belongs to that opening.
+    if h5py.h5f.get_obj_count(file.id) == 1:
         with suppress(OSError, NotImplementedError):
             fcntl.flock(file.id.get_vfd_handle(), fcntl.LOCK_UN)
     return file
 
 
+def _open_with_h5py(path: str, locking: bool | None) -> Any:
+    if locking:
+        return h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE)
+    try:
+        return h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE, locking=locking)
+    except OSError as error:
+        if "lock" not in str(error) or error.errno in (errno.EAGAIN, errno.EACCES, errno.ENOENT):
+            raise
+    # The file system has no locks.
+    return h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE, locking=False)
+
+
 def refuse_if_being_written(path: str, node: Any) -> None:
-    """Raise if this process has opened the file of a group or dataset for writing. HDF5 then shares that opening."""
+    """Raise if this process is writing the file of a group or dataset. HDF5 shares that opening."""
     if h5py.h5i.get_file_id(node.id).get_intent() & h5py.h5f.ACC_RDWR:
         raise DataError(f"{path} {BEING_WRITTEN}")
 
@@ -71,18 +86,24 @@ class OpenFiles:
     """The files and datasets that one process used last, and its way to their bytes."""
 
     def __init__(self, access: FileAccess) -> None:
-        self.access, self.maps = access, access.maps
+        self.access = access
+        self.maps = access.maps
+        self.heap_objects = ObjectFinder()
         self.failure: DataError | None = None
-        """Of a remote read, which h5py or a user's function may have swallowed."""
+        """The error of a remote read, which h5py or a user's function may have swallowed."""
         self._scout: OpenFiles | None = None
         self._files: OrderedDict[str, Any] = OrderedDict()
         self._datasets: OrderedDict[tuple[str, str], Any] = OrderedDict()
 
     def file(self, path: str) -> Any:
+        """Return h5py's file. To make room, the one that was used longest ago is closed."""
         if path not in self._files:
             if len(self._files) >= _MAX_FILES:
                 self.close(next(iter(self._files)))
-            self._files[path] = self._open_remote(path) if is_url(path) else open_file(path)
+            if is_url(path):
+                self._files[path] = self._open_remote(path)
+            else:
+                self._files[path] = open_file(path)
         self._files.move_to_end(path)
         return self._files[path]
 
@@ -91,14 +112,12 @@ class OpenFiles:
         try:
             return RemoteFile(self, stamp, _CHUNK_CACHE)
         except OSError as error:
-            raise DataError(f"{path} {why_not_opened(lambda: self.head(path), error)}") from None
-
-    def head(self, path: str) -> bytes:
-        return bytes(self.access.read(self.access.stamp_of(path), 0, _HEAD_BYTES))
+            read_head = partial(self.access.read, stamp, 0, _HEAD_BYTES)
+            raise DataError(f"{path} {why_not_opened(read_head, error)}") from None
 
     @property
     def scout(self) -> "OpenFiles":
-        """The same files opened again, for reads that are broken off. No row ever comes from these."""
+        """The same files opened again, for reads that may be broken off. They deliver no rows."""
         if self._scout is None:
             self._scout = OpenFiles(self.access)
             self._scout._scout = self._scout
@@ -106,7 +125,7 @@ class OpenFiles:
 
     @contextmanager
     def confirmed(self) -> Iterator[None]:
-        """For any use of h5py outside a reader's task. It raises the failure of a remote read in here."""
+        """Wrap any use of h5py outside a reader's task, to raise a swallowed remote failure."""
         self.failure = None
         try:
             with collector.paused() if self.access.urls else nullcontext():
@@ -120,13 +139,17 @@ class OpenFiles:
         if (path, name) not in self._datasets:
             if len(self._datasets) >= _MAX_DATASETS:
                 self._datasets.popitem(last=False)
-            self._datasets[path, name] = file[name] if is_url(path) else _open_dataset(file, name, external_folder)
+            if is_url(path):
+                self._datasets[path, name] = file[name]
+            else:
+                self._datasets[path, name] = _open_dataset(file, name, external_folder)
         return self._datasets[path, name]
 
     def close(self, path: str) -> None:
         for key in [key for key in self._datasets if key[0] == path]:
             del self._datasets[key]
-        self._files.pop(path, None)  # it closes with its last object, so one that is still in use stays valid
+        # HDF5 closes a file with its last object, so one that is still in use stays valid.
+        self._files.pop(path, None)
 
     def clear(self) -> None:
         self._datasets.clear()
@@ -143,7 +166,7 @@ def _open_dataset(file: Any, name: str, external_folder: str | None) -> Any:
 
 
 def refuse_broken_link(group: Any, name: str, where: str) -> None:
-    """For a name that cannot be opened: raise if the group has it all the same."""
+    """Raise if a group has a link of this name, but that leads to nothing that can be opened."""
     try:
         group[name]
         return
@@ -162,8 +185,9 @@ def refuse_broken_link(group: Any, name: str, where: str) -> None:
 
 
 def address_of(node: Any) -> int:
-    """Return where the header of a group or dataset lies in the file that holds it. All its names share that."""
-    address: int = h5py.h5g.get_objinfo(node.id).objno[0]  # h5o.get_info would read a dataset's whole index
+    """Return where the header of a group or dataset lies in its file. All its names share that."""
+    # `h5o.get_info` would read a dataset's whole index of chunks.
+    address: int = h5py.h5g.get_objinfo(node.id).objno[0]
     return address
 
 

@@ -1,7 +1,11 @@
 """h5py's files, groups and datasets, over a remote file.
 
-HDF5 takes a file object for *every* file: it would follow a link, or read a virtual dataset's source, in the very file
-that names it. So such an opening is made to fail. Links are then followed here, and anything else is refused.
+HDF5 uses the one file object that it was given for *every* file. It would follow an external link,
+or read a virtual dataset's source, in the very file that names it. So such an opening is made to
+fail. Links are then followed here, and anything else is refused.
+
+HDF5 also asks for one thing after another, which costs a round trip each. So what it will ask for
+is announced first, and fetched all at once.
 """
 
 import atexit
@@ -20,17 +24,21 @@ import numpy as np
 
 from dataprovider.errors import DataError
 from dataprovider.files.access import FileAccess, Stream
+from dataprovider.files.remote.fetched import Range
 from dataprovider.files.stamps import Stamp
 from dataprovider.formats.hdf5.heap_guard import check_collection, starts_a_collection
+from dataprovider.formats.hdf5.stored import Corner, chunk_grid
 from dataprovider.memory.copying import address_of
 from dataprovider.sizes import KIB
 
-Corner = tuple[int, ...]
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_MAX_LINKS = 16  # in a row, as in HDF5
-_MAX_ANNOUNCED = 1 << 17  # chunks of one read
-_CHUNKS_IN_A_LEAF = 28  # of an index, at least; asking for one in so many has all of it fetched
-_HEADER_BYTES = KIB
+_MAX_LINKS = 16  # HDF5 too follows only so many links in a row.
+_MAX_ANNOUNCED_CHUNKS = 1 << 17
+# A leaf of an index has at least so many chunks. Asking for one in so many fetches all leaves.
+_CHUNKS_IN_A_LEAF = 28
+_CHILD_BYTES = KIB  # So much is fetched of each child of a node in a group's index.
+# By the signature of such a node: where its first child's address is, and the step to the next.
+_CHILD_ADDRESSES = {b"TREE\0": (32, 16), b"SNOD\1": (16, 40)}
 
 
 class Opener(Protocol):
@@ -47,51 +55,73 @@ class Opener(Protocol):
     def dataset(self, path: str, name: str) -> Any: ...
 
 
-class _Stream(Stream):
-    """What HDF5 reads from."""
+class _Hdf5Input(Stream):
+    """The file object that HDF5 reads from. It watches what HDF5 asks for."""
 
     def __init__(self, files: Opener, stamp: Stamp) -> None:
         super().__init__(files.access, stamp)
         self.files = files
         self.length_bytes = 8
-        self.is_open = self.has_strayed = False
-        self.marker, self.marked_offset = 0, 0
-        """A read into the buffer at this address is not carried out. Only its offset is noted."""
-        self._base = self._refused = -1  # where the signature is, and where HDF5 looks for it next
+        self.is_open = False
+        self.has_strayed = False  # HDF5 has tried to open another file through this object.
+        # A read into the buffer at this address is not carried out. Only its offset is noted.
+        self.probe_address = 0
+        self.probed_offset = 0
+        self._signature_offset = -1
+        self._next_search_offset = -1  # HDF5 looks for a signature at 0, 512, 1024, 2048...
 
     def readinto(self, buffer: Any) -> int:
-        target, offset = memoryview(buffer).cast("B"), self.position
-        if self.marker and address_of(np.frombuffer(target, np.uint8)) == self.marker:
-            self.marked_offset = offset
+        target = memoryview(buffer).cast("B")
+        offset = self.position
+        if self.probe_address and address_of(np.frombuffer(target, np.uint8)) == self.probe_address:
+            self.probed_offset = offset
             return len(target)
-        if self.is_open and len(target) == len(_SIGNATURE) and offset in (self._base, self._refused):
-            self.has_strayed, self._refused, count = True, max(512, 2 * offset), 0
+
+        if self._is_opening_another_file(offset, len(target)):
+            self.has_strayed = True
+            self._next_search_offset = max(512, 2 * offset)
+            count = 0
         else:
-            try:
-                count = super().readinto(target)
-                if starts_a_collection(target[:count]):
-                    check_collection(partial(self.access.read, self.stamp), offset, self.length_bytes)
-            except DataError as error:
-                self.files.failure = error
-                raise
+            count = self._read_checked(offset, target)
         target[count:] = bytes(len(target) - count)
-        if not self.is_open and bytes(target[:8]) == _SIGNATURE and self._base < 0:
-            self._base = offset
-        if bytes(target[:5]) in (b"TREE\0", b"SNOD\1"):
+
+        if not self.is_open and self._signature_offset < 0 and bytes(target[:8]) == _SIGNATURE:
+            self._signature_offset = offset
+        if bytes(target[:5]) in _CHILD_ADDRESSES:
             self._announce_children(target)
         return len(target)
 
+    def _is_opening_another_file(self, offset: int, size: int) -> bool:
+        """Once this file is open, HDF5 looks for a signature only to open another one."""
+        if not self.is_open or size != len(_SIGNATURE):
+            return False
+        return offset in (self._signature_offset, self._next_search_offset)
+
+    def _read_checked(self, offset: int, target: memoryview) -> int:
+        try:
+            count = super().readinto(target)
+            if starts_a_collection(target[:count]):
+                check_collection(partial(self.access.read, self.stamp), offset, self.length_bytes)
+        except DataError as error:
+            self.files.failure = error
+            raise
+        return count
+
     def _announce_children(self, node: memoryview) -> None:
-        """HDF5 would go through a group's index one node after another. A wrong guess here costs only a request."""
-        (count,) = struct.unpack_from("<H", node.tobytes().ljust(8), 6)
-        first, step = (32, 16) if bytes(node[:4]) == b"TREE" else (16, 40)
-        places = range(first, min(len(node) - 7, first + count * step), step)
-        starts = [self._base + struct.unpack_from("<Q", node, at)[0] for at in places]
-        self.access.will_read(self.stamp, [(start, start + _HEADER_BYTES) for start in starts], keep=True)
+        """Have the children of a node in a group's index fetched. A wrong guess costs a request."""
+        (n_children,) = struct.unpack_from("<H", node.tobytes().ljust(8), 6)
+        first, step = _CHILD_ADDRESSES[bytes(node[:5])]
+        stop = min(len(node) - 7, first + n_children * step)
+        ranges = []
+        for offset in range(first, stop, step):
+            (address,) = struct.unpack_from("<Q", node, offset)
+            start = self._signature_offset + address
+            ranges.append((start, start + _CHILD_BYTES))
+        self.access.will_read(self.stamp, ranges, keep=True)
 
 
-class _Node:
-    stream: _Stream
+class _RemoteNode:
+    stream: _Hdf5Input
     _root: "RemoteFile | None" = None
 
     @property
@@ -99,7 +129,7 @@ class _Node:
         return self if self._root is None else self._root
 
 
-class _Container(_Node):
+class _Container(_RemoteNode):
     """A remote group or file, which follows external links itself."""
 
     def __getitem__(self, name: Any) -> Any:
@@ -113,25 +143,36 @@ class _Container(_Node):
             if not (self.stream.has_strayed and links_left):
                 raise
             self.stream.has_strayed = False
-            return self._through_link(name.decode() if isinstance(name, bytes) else name, links_left - 1)
-        if isinstance(node, h5py.Group | h5py.Dataset):
-            node.__class__ = RemoteGroup if isinstance(node, h5py.Group) else RemoteDataset
-            node.stream, node._root = self.stream, self.file
+            if isinstance(name, bytes):
+                name = name.decode()
+            return self._through_link(name, links_left - 1)
+        if isinstance(node, h5py.Group):
+            node.__class__ = RemoteGroup
+        elif isinstance(node, h5py.Dataset):
+            node.__class__ = RemoteDataset
+        else:
+            return node
+        node.stream = self.stream
+        node._root = self.file
         return node
 
     def _through_link(self, name: str, links_left: int) -> Any:
-        """The first link on the way to `name` is followed here."""
+        """Follow the first link on the way to `name`, and look for the rest behind it."""
         group: Any = self.file if name.startswith("/") else self
         steps = [step for step in name.split("/") if step]
-        while not isinstance(link := group.get(steps[0], getlink=True), h5py.SoftLink | h5py.ExternalLink):
-            group = group[steps.pop(0)]
+        while True:
+            step = steps.pop(0)
+            link = group.get(step, getlink=True)
+            if isinstance(link, h5py.SoftLink | h5py.ExternalLink):
+                break
+            group = group[step]
         if isinstance(link, h5py.ExternalLink):
             files = self.stream.files
             path = files.access.linked(self.stream.stamp.path, link.filename)
             if not files.access.exists(path):
                 raise KeyError(f"{path} does not exist")
             group = files.file(path)
-        return group._find(posixpath.join(link.path, *steps[1:]), links_left)
+        return group._find(posixpath.join(link.path, *steps), links_left)
 
 
 class RemoteGroup(_Container, h5py.Group):  # type: ignore[misc]
@@ -140,19 +181,19 @@ class RemoteGroup(_Container, h5py.Group):  # type: ignore[misc]
 
 class RemoteFile(_Container, h5py.File):  # type: ignore[misc]
     def __init__(self, files: Opener, stamp: Stamp, chunk_cache: int) -> None:
-        self.stream = _Stream(files, stamp)
+        self.stream = _Hdf5Input(files, stamp)
         h5py.File.__init__(self, self.stream, "r", rdcc_nbytes=chunk_cache)
         self.stream.is_open = True
         self.stream.length_bytes = self.id.get_create_plist().get_sizes()[1]
-        _open[id(self)] = self
+        _open_files[id(self)] = self
 
     @property
     def filename(self) -> str:
         return self.stream.stamp.path
 
 
-class RemoteDataset(_Node, h5py.Dataset):  # type: ignore[misc]
-    """It announces the chunks of each read, which HDF5 would fetch one after another."""
+class RemoteDataset(_RemoteNode, h5py.Dataset):  # type: ignore[misc]
+    """A remote dataset, which has all chunks of a read fetched at once."""
 
     def __getitem__(self, index: Any, *rest: Any, **options: Any) -> Any:
         self._refuse_other_files()
@@ -169,83 +210,129 @@ class RemoteDataset(_Node, h5py.Dataset):  # type: ignore[misc]
         return super().__array__(*arguments, **options)
 
     def _announce(self, index: Any) -> None:
-        if self.chunks:
-            with suppress(TypeError, ValueError, IndexError):  # h5py says what is wrong with it
-                starts = _chunk_starts(index, self.shape, self.chunks)
-                if 1 < math.prod(map(len, starts)) <= _MAX_ANNOUNCED:
-                    announce_chunks(self.stream.files, self.stream.stamp.path, self.name, itertools.product(*starts))
+        if not self.chunks:
+            return
+        with suppress(TypeError, ValueError, IndexError):  # h5py says what is wrong with the index.
+            starts = _chunk_starts(index, self.shape, self.chunks)
+            if 1 < math.prod(map(len, starts)) <= _MAX_ANNOUNCED_CHUNKS:
+                corners = itertools.product(*starts)
+                announce_chunks(self.stream.files, self.stream.stamp.path, self.name, corners)
 
     def _refuse_other_files(self) -> None:
         path = self.stream.stamp.path
         if self.id.get_create_plist().get_external_count():
             raise refusal(path, self.name, "must be read from external raw files")
-        if self.is_virtual and any(each.file_name != "." for each in self.virtual_sources()):
+        if self.is_virtual and maps_other_files(self):
             raise refusal(path, self.name, "is virtual, and HDF5 would have to open its sources")
 
-    def locate(self, corner: Corner) -> tuple[int, int] | None:
-        """The bytes of a chunk in the file, for which only the index is read. None if it was never written."""
+    def locate(self, corner: Corner) -> Range | None:
+        """Return the range of a chunk's bytes in the file, or None if it was never written.
+
+        Only the index is fetched: HDF5 is asked to read the chunk, but that read is only noted.
+        """
         buffer = np.empty(2 * math.prod(self.chunks) * self.dtype.itemsize + KIB, np.uint8)
-        self.stream.marker, self.stream.marked_offset = address_of(buffer), 0
+        self.stream.probe_address = address_of(buffer)
+        self.stream.probed_offset = 0
         try:
-            size = len(self.id.read_direct_chunk(corner, out=buffer)[1])
+            _, data = self.id.read_direct_chunk(corner, out=buffer)
         except (RuntimeError, ValueError, OSError):
             return None
         finally:
-            self.stream.marker = 0
-        return (self.stream.marked_offset, self.stream.marked_offset + size) if self.stream.marked_offset else None
+            self.stream.probe_address = 0
+        offset = self.stream.probed_offset
+        if not offset:
+            return None
+        return offset, offset + len(data)
+
+
+def maps_other_files(virtual_dataset: Any) -> bool:
+    return any(mapping.file_name != "." for mapping in virtual_dataset.virtual_sources())
 
 
 def refusal(path: str, name: str, what: str) -> DataError:
-    return DataError(f"{path}: {name!r} {what}, which cannot be done through a URL. Read a local copy, or the sources.")
+    """Return the error for a dataset that can be read only from a local file."""
+    cure = "Read a local copy, or the sources."
+    return DataError(f"{path}: {name!r} {what}, which cannot be done through a URL. {cure}")
 
 
 def _chunk_starts(index: Any, shape: tuple[int, ...], chunks: tuple[int, ...]) -> list[Sequence[int]]:
-    given = [each for each in (index if isinstance(index, tuple) else (index,)) if not isinstance(each, str)]
-    at = next((at for at, each in enumerate(given) if each is ...), len(given))
-    given[at : at + 1] = [slice(None)] * (len(shape) - len(given) + (at < len(given)))
-    starts: list[Sequence[int]] = []
-    for each, length, span in zip(given, shape, chunks, strict=True):
-        if isinstance(each, slice) and (rows := range(length)[each]).step <= span:
-            starts.append(range(rows.start - rows.start % span, rows.stop, span) if rows else ())
-        else:
-            picked = np.asarray(range(length)[each] if isinstance(each, slice) else each)
-            starts.append(
-                (np.unique((picked.nonzero()[0] if picked.dtype == bool else picked) % length // span) * span).tolist()
-            )
+    """Return for each axis where the chunks start that `dataset[index]` reads."""
+    if not isinstance(index, tuple):
+        index = (index,)
+    of_axes = [entry for entry in index if not isinstance(entry, str)]  # A string names a member.
+    # An ellipsis stands for all axes that are not named. Without one, those are the last.
+    gap = len(of_axes)
+    for place, entry in enumerate(of_axes):
+        if entry is ...:
+            gap = place
+            del of_axes[place]
+            break
+    of_axes[gap:gap] = [slice(None)] * (len(shape) - len(of_axes))
+    return [_chunk_starts_on_axis(*axis) for axis in zip(of_axes, shape, chunks, strict=True)]
+
+
+def _chunk_starts_on_axis(index: Any, length: int, chunk_length: int) -> Sequence[int]:
+    if isinstance(index, slice):
+        index = range(length)[index]
+        if not index:
+            return ()
+        if index.step <= chunk_length:  # No chunk is stepped over.
+            return range(index.start - index.start % chunk_length, index.stop, chunk_length)
+    picked = np.asarray(index)
+    if picked.dtype == bool:
+        picked = picked.nonzero()[0]
+    numbers = np.unique(picked % length // chunk_length)
+    starts: list[int] = (numbers * chunk_length).tolist()
     return starts
 
 
 def announce_chunks(
-    files: Opener, path: str, name: str, corners: Iterable[Corner], *, keep: bool = False, only_index: bool = False
+    files: Opener,
+    path: str,
+    name: str,
+    corners: Iterable[Corner],
+    *,
+    keep: bool = False,
+    only_index: bool = False,
 ) -> None:
-    """Have chunks fetched whose places are not known yet."""
-    prepare, wanted = files.access.network.fetched.prepare, list(corners)
+    """Have chunks fetched whose addresses are not known yet.
 
-    def one(dataset: RemoteDataset, corner: Corner) -> None:
-        if (found := dataset.locate(corner)) and not only_index:
-            files.access.will_read(dataset.stream.stamp, [found], keep=keep)
+    `prepare` breaks a function off when it needs bytes that are not there, fetches those for all
+    its functions at once, and tries again. So the index is fetched a whole level at a time.
+    """
+    prepare = files.access.network.fetched.prepare
+    wanted = list(corners)
 
-    def every() -> None:
+    def announce_one(dataset: RemoteDataset, corner: Corner) -> None:
+        byte_range = dataset.locate(corner)
+        if byte_range and not only_index:
+            files.access.will_read(dataset.stream.stamp, [byte_range], keep=keep)
+
+    def announce_all() -> None:
         dataset = files.scout.dataset(path, name)
-        prepare([partial(one, dataset, corner) for corner in wanted])
+        prepare([partial(announce_one, dataset, corner) for corner in wanted])
 
-    prepare([every])
+    prepare([announce_all])
 
 
 def fetch_index(dataset: RemoteDataset) -> None:
-    """All the nodes on each of its levels at once. HDF5 would list its chunks one node after another."""
-    counts = [-(-length // span) for length, span in zip(dataset.shape, dataset.chunks, strict=True)]
-    if (total := math.prod(counts)) > _CHUNKS_IN_A_LEAF:
-        places = np.unravel_index(np.append(np.arange(0, total, _CHUNKS_IN_A_LEAF), total - 1), counts)
-        corners = map(tuple, (np.transpose(places) * dataset.chunks).tolist())
-        announce_chunks(dataset.stream.files, dataset.stream.stamp.path, dataset.name, corners, only_index=True)
+    """Have a dataset's whole index of chunks fetched, before HDF5 lists it node by node."""
+    counts = chunk_grid(dataset.shape, dataset.chunks)
+    n_chunks = math.prod(counts)
+    if n_chunks <= _CHUNKS_IN_A_LEAF:
+        return
+    numbers = np.append(np.arange(0, n_chunks, _CHUNKS_IN_A_LEAF), n_chunks - 1)
+    on_grid = np.transpose(np.unravel_index(numbers, counts))  # (chunks, axes)
+    corners = map(tuple, (on_grid * dataset.chunks).tolist())
+    stream = dataset.stream
+    announce_chunks(stream.files, stream.stamp.path, dataset.name, corners, only_index=True)
 
 
-_open: "weakref.WeakValueDictionary[int, RemoteFile]" = weakref.WeakValueDictionary()
+_open_files: "weakref.WeakValueDictionary[int, RemoteFile]" = weakref.WeakValueDictionary()
 
 
 @atexit.register
 def _close_all() -> None:
-    """HDF5 would close them after Python has ended, and crash on their file objects."""
-    for file in list(_open.values()):
+    """HDF5 would close these files after Python has ended, and crash on their file objects."""
+    for file in list(_open_files.values()):
         file.close()

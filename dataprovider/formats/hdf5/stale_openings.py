@@ -21,7 +21,7 @@ _first_openings: dict[tuple[int, int], _FirstOpening] = {}  # by device and inod
 
 
 def is_stale(path: str, file: Any) -> bool:
-    """Return whether a file that was just opened has changed since an opening whose cache it shares."""
+    """Return whether a newly opened file has changed since an opening whose cache it shares."""
     status = os.stat(path)
     key = (status.st_dev, status.st_ino)
     now = _FirstOpening(file.id.fileno, status.st_size, status.st_mtime_ns)
@@ -33,8 +33,9 @@ def is_stale(path: str, file: Any) -> bool:
 
 
 def close_all_openings(file: Any) -> None:
-    """Close all that this process has open of a stale file. None of it can be read correctly any more."""
-    kinds = h5py.h5f.OBJ_ALL & ~h5py.h5f.OBJ_FILE
-    for identifier in [*h5py.h5f.get_obj_ids(file.id, kinds), *h5py.h5f.get_obj_ids(file.id, h5py.h5f.OBJ_FILE)]:
+    """Close all that this process has open of a stale file, since none of it reads correctly."""
+    objects = h5py.h5f.get_obj_ids(file.id, h5py.h5f.OBJ_ALL & ~h5py.h5f.OBJ_FILE)
+    openings = h5py.h5f.get_obj_ids(file.id, h5py.h5f.OBJ_FILE)
+    for identifier in [*objects, *openings]:
         while identifier.valid:
             h5py.h5i.dec_ref(identifier)

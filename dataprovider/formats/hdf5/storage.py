@@ -1,4 +1,4 @@
-"""How a dataset is stored, and from that the way to read it."""
+"""Find out how a dataset is stored, and choose the way to read it from that."""
 
 import math
 import os
@@ -16,45 +16,63 @@ from dataprovider.errors import DataError
 from dataprovider.files import maps
 from dataprovider.files.access import FileAccess
 from dataprovider.files.stamps import Stamp
-from dataprovider.formats.hdf5 import addresses, dimensions, filters, raw_records, remote_nodes, virtual, written
+from dataprovider.formats.hdf5 import (
+    addresses,
+    dimensions,
+    filters,
+    raw_records,
+    remote_nodes,
+    virtual,
+    written,
+)
 from dataprovider.formats.hdf5.bit_fields import read_slices
 from dataprovider.formats.hdf5.open_files import OpenFiles, address_of, refuse_if_being_written
-from dataprovider.formats.hdf5.stored import Filter, StoredDataset, chunk_grid
+from dataprovider.formats.hdf5.stored import Filter, StoredDataset
+from dataprovider.formats.hdf5.virtual_sources import SourceName
 from dataprovider.formats.hdf5.written import Boxes
 from dataprovider.sizes import KIB
 
-_SAMPLE_BYTES = 4 * KIB  # at each end of a dataset, for its checksum
-_SMALL_CHUNK = 2 * KIB  # below this, HDF5's loop over plain chunks beats one in Python
-MAX_REMOTE_CHUNKS = 1 << 18  # that are listed; of a larger index, only the parts that are needed are fetched
-_SPARSE = 10_000  # ten times what deflate can achieve
-# HDF5 keeps a virtual dataset's source files open, and gives fill values when it cannot open one more.
+MAX_REMOTE_CHUNKS = 1 << 18
+"""The most chunks that are listed through a URL. A larger index is fetched as it is needed."""
+
+_FINGERPRINT_BYTES = 4 * KIB  # They are taken from each end of a dataset, for its checksum.
+_SMALL_CHUNK = 2 * KIB  # Below this, HDF5's loop over plain chunks beats one in Python.
+_HOLLOW_RATIO = 10_000  # This is ten times what deflate can achieve.
+# HDF5 keeps a virtual dataset's source files open, and gives fill values when it cannot open one
+# more. So it is asked for no more than so many at one opening.
 _VIRTUAL_FILES = 32
 _CONVERTED = "its type in the file is not a NumPy type, so HDF5 converts it"
 
 
-class Examined(Struct):
-    """A dataset, and what the scan has found out beside the way to its bytes."""
+class ExaminedStorage(Struct):
+    """All that the scan finds out about one dataset. Readers get only `stored`."""
 
     stored: StoredDataset
-    stamps: list[Stamp]  # of every file that it depends on
-    reason: str = ""  # for the route
+    stamps: list[Stamp]  # of every file that the dataset depends on
+    reason: str = ""  # why it has its read path, for `inspect`
     checksum: int = 0
-    sparse: bool = False  # far more is declared than the files hold
-    raw: StoredDataset | None = None  # of a type that varies in length; see `raw_records`
-    absent: list[str] = []  # as in `Part`
-    written: Boxes | None = None  # None if all of it was written, or if its fill value is meant for the rest
-    has_netcdf_fill: bool = False  # the rest holds netCDF's default integer, which only unpacking marks as missing
-    source_names: list[virtual.SourceName] = []  # of a virtual dataset
+    is_hollow: bool = False  # It declares far more bytes than its files hold.
+    raw: StoredDataset | None = None  # for a type of variable length; see `raw_records`
+    absent: list[str] = []  # the files that would make it longer if they appeared
+    written: Boxes | None = None  # None if all was written, or if its fill value means the rest
+    # The unwritten rest holds netCDF's default integer, which only unpacking marks as missing.
+    has_netcdf_fill: bool = False
+    source_names: list[SourceName] = []  # of a virtual dataset
 
 
-class Examiner:
-    """Examines the datasets of one part, each once, and lists as many of their chunks as `most_chunks` allows."""
+class StorageExaminer:
+    """Examines the datasets of one part, each once.
+
+    Args:
+        most_chunks: How many chunks it may list, over all datasets.
+    """
 
     def __init__(self, files: OpenFiles, most_chunks: int = 0) -> None:
-        self.files, self._chunks_left = files, most_chunks
-        self._known: dict[tuple[str, str], Examined] = {}
+        self.files = files
+        self._chunks_left = most_chunks
+        self._examined: dict[tuple[str, str], ExaminedStorage] = {}
         self._dimensions = dimensions.UnlimitedDimensions()
-        self._heads: dict[str, bytes] = {}
+        self._is_matlab: dict[str, bool] = {}
         self._stamps: dict[str, Stamp] = {}
 
     def stamp_of(self, path: str) -> Stamp:
@@ -63,207 +81,158 @@ class Examiner:
         return self._stamps[path]
 
     def is_matlab(self, path: str) -> bool:
-        if path not in self._heads:
-            self._heads[path] = bytes(self.files.access.read(self.stamp_of(path), 0, 6))
-        return self._heads[path] == b"MATLAB"
+        if path not in self._is_matlab:
+            head = self.files.access.read(self.stamp_of(path), 0, len(b"MATLAB"))
+            self._is_matlab[path] = bytes(head) == b"MATLAB"
+        return self._is_matlab[path]
 
-    def examine(self, path: str, name: str, dataset: Any = None) -> Examined:
-        if (path, name) not in self._known:
+    def examine(self, path: str, name: str, dataset: Any = None) -> ExaminedStorage:
+        """Return what is known of a dataset. `dataset` is h5py's, if the caller has opened it."""
+        if (path, name) not in self._examined:
             stamp = self.stamp_of(path)
             if dataset is None:
                 dataset = self.files.file(path)[name]
-            self._known[path, name] = self._examine(path, name, dataset, stamp)
-        return self._known[path, name]
+            self._examined[path, name] = self._examine(path, name, dataset, stamp)
+        return self._examined[path, name]
 
-    def _examine(self, path: str, name: str, dataset: Any, stamp: Stamp) -> Examined:
+    def _examine(self, path: str, name: str, dataset: Any, stamp: Stamp) -> ExaminedStorage:
         where = f"{path}: {name!r}"
         try:
             dtype = dataset.dtype
         except (TypeError, ValueError) as error:
             raise DataError(f"{where} has a type that h5py cannot read: {error}") from None
-        if stamp.is_remote:
-            holder = dataset.stream.stamp
+        holder = self._holder_of(path, dataset, stamp)
+        properties = dataset.id.get_create_plist()
+        layout = properties.get_layout()
+
+        mapped = None
+        if layout == h5py.h5d.VIRTUAL:
+            mapped = virtual.layout_of(self.files, where, dataset, holder.path)
+            space = mapped.shape
         else:
-            real = os.fsdecode(h5py.h5f.get_name(dataset.id))
-            holder = stamp if real == path else self.stamp_of(str(Path(real).absolute()))
-        plist = dataset.id.get_create_plist()
-        layout = plist.get_layout()
-        mappings = virtual.mappings_of(self.files, where, dataset, holder.path) if layout == h5py.h5d.VIRTUAL else None
-        space = mappings.shape if mappings else dataset.shape
-        space = (0,) if space is None else space
-        stored = StoredDataset(path, name, dtype.base, (*space, *dtype.shape), len(space), "h5py", holder)
-        stored.pipeline = _pipeline(plist)
+            space = dataset.shape
+        if space is None:  # HDF5's null dataspace
+            space = (0,)
+        shape = (*space, *dtype.shape)
+        stored = StoredDataset(path, name, dtype.base, shape, len(space), "h5py", holder)
+        stored.pipeline = _pipeline(properties)
         if holder != stamp:
             refuse_if_being_written(holder.path, dataset)
             stored.linked_address = address_of(dataset)
 
-        found = Examined(stored, [stamp, holder])
-        if mappings:
-            sample = self._virtual(found, dataset, mappings)
-        elif plist.get_external_count():
-            if holder.is_remote:
-                raise remote_nodes.refusal(path, name, "must be read from external raw files")
-            found.reason = "its bytes are in external files"
-            stored.external_folder, external = _external_files(where, plist, holder.path, stored.nbytes)
-            found.stamps += external
-            _, offset, size = plist.get_external(0)
-            sample = ends_of(self.files.access, external[0], offset, min(stored.nbytes, size))
+        # Each of these chooses the read path, and returns some bytes for the checksum.
+        examined = ExaminedStorage(stored, [stamp, holder])
+        if mapped:
+            fingerprint = self._examine_virtual(examined, dataset, mapped)
+        elif properties.get_external_count():
+            fingerprint = _examine_external(self.files.access, examined, properties)
         elif layout == h5py.h5d.COMPACT:
-            found.reason = "it is stored in its header"
-            sample = b"" if dtype.hasobject or not stored.nbytes else np.asarray(read_slices(dataset)).tobytes()
+            fingerprint = _examine_compact(examined, dataset)
         elif layout == h5py.h5d.CHUNKED:
-            stored.chunks = (*plist.get_chunk(), *dtype.shape)
-            sample = self._chunked(found, dataset)
+            stored.chunks = (*properties.get_chunk(), *dtype.shape)
+            fingerprint = self._examine_chunked(examined, dataset)
         else:
-            sample = _contiguous(self.files.access, found, dataset, where)
-        if layout == h5py.h5d.CHUNKED:
-            dimensions.fill_up(where, stored, dataset, self._dimensions.shape_of(holder.path, dataset))
-            if stored.written_shape:
-                found.reason = "it ends before its netCDF dimension does"
-        _check_readable(found, dataset, where)
+            fingerprint = _examine_contiguous(self.files.access, examined, dataset)
+        _check_readable(examined, dataset)
 
-        found.stamps, found.checksum = list(dict.fromkeys(found.stamps)), zlib.crc32(sample)
-        found.sparse = stored.nbytes > _SPARSE * sum(each.size for each in found.stamps)
-        found.raw = raw_records.raw_form(stored, dataset) if dtype.hasobject and is_in_reach(holder) else None
-        if found.raw and found.raw.chunks:
-            self._list_chunks(found.raw, dataset)
-        if stored.nbytes:
-            found.written = self._written(found, dataset, plist, mappings)
-        return found
+        examined.checksum = zlib.crc32(fingerprint)
+        examined.stamps = list(dict.fromkeys(examined.stamps))
+        file_bytes = sum(file.size for file in examined.stamps)
+        examined.is_hollow = stored.nbytes > _HOLLOW_RATIO * file_bytes
+        if dtype.hasobject and is_in_reach(holder):
+            examined.raw = raw_records.raw_form(stored, dataset)
+        if examined.raw and examined.raw.chunks:
+            self._list_chunks(examined.raw, dataset)
+        # The usual contiguous dataset was written as a whole, which takes no further call to tell.
+        if stored.nbytes and not stored.offset and not stored.external_folder:
+            has_fill_value = written.sets_fill_value(properties)
+            if mapped:
+                of_sources = [self.examine(*source).written for source in mapped.sources]
+                examined.written = written.written_of_virtual(stored, mapped, of_sources, has_fill_value)
+            else:
+                examined.has_netcdf_fill = dimensions.fills_with_default_integer(stored, dataset)
+                if examined.has_netcdf_fill or not has_fill_value:
+                    examined.written = _written_boxes(examined, dataset)
+        return examined
 
-    def _written(self, found: Examined, dataset: Any, plist: Any, mappings: virtual.Mappings | None) -> Boxes | None:
-        stored = found.stored
-        if stored.offset or stored.external_folder:  # the usual contiguous dataset, which needs no further call
-            return None
-        if mappings:
-            of_sources = [self.examine(*source).written for source in mappings.sources]
-            return written.written_of_virtual(stored, mappings, of_sources, written.sets_fill_value(plist))
-        found.has_netcdf_fill = dimensions.fills_with_default_integer(stored, dataset)
-        if written.sets_fill_value(plist) and not found.has_netcdf_fill:
-            return None
-        if stored.written_shape is not None:
-            within_extent = replace(stored, shape=stored.written_shape)
-            boxes = written.written_chunks(within_extent, dataset, listed=stored) if dataset.size else None
-            return dimensions.cut_to_extent(stored, boxes) if found.has_netcdf_fill else boxes
-        if stored.chunks:
-            return written.written_chunks(stored, dataset, listed=found.raw or stored)
-        return None if dataset.id.get_storage_size() else written.nothing(stored)
+    def _holder_of(self, path: str, dataset: Any, stamp: Stamp) -> Stamp:
+        """Return the file that has a dataset's bytes. An external link leads away from `path`."""
+        if stamp.is_remote:
+            holder: Stamp = dataset.stream.stamp
+            return holder
+        holder_path = os.fsdecode(h5py.h5f.get_name(dataset.id))
+        if holder_path == path:
+            return stamp
+        return self.stamp_of(str(Path(holder_path).absolute()))
 
-    # Each of these chooses the route, and returns some of the dataset's bytes for its checksum.
+    def _examine_virtual(self, examined: ExaminedStorage, dataset: Any, mapped: virtual.VirtualLayout) -> bytes:
+        stored = examined.stored
+        sources = [self.examine(path, name) for path, name in mapped.sources]
+        examined.source_names = mapped.sources
+        examined.absent = list(mapped.absent)
+        source_filters: list[Filter] = []
+        for source in sources:
+            examined.stamps += source.stamps
+            examined.absent += source.absent
+            source_filters += source.stored.pipeline
+        stored.pipeline = tuple(dict.fromkeys(source_filters))
+        # The order of a numbered series is cut without regard to its sources' chunks.
+        if not mapped.is_numbered:
+            for source in sources:
+                if len(source.stored.shape) == len(stored.shape):
+                    stored.chunks = source.stored.chunks
+                    break
 
-    def _virtual(self, found: Examined, dataset: Any, mappings: virtual.Mappings) -> bytes:
-        stored, sources = found.stored, [self.examine(*each) for each in mappings.sources]
-        found.stamps += [each for source in sources for each in source.stamps]
-        found.absent = [*mappings.absent, *(each for source in sources for each in source.absent)]
-        stored.pipeline = tuple({each: None for source in sources for each in source.stored.pipeline})
-        found.source_names = mappings.sources
-        numbered = mappings.numbered  # the order of such a dataset is cut without regard to its sources' chunks
-        alike = (each.stored.chunks for each in sources if len(each.stored.shape) == len(stored.shape) and not numbered)
-        stored.chunks = next(alike, None)
-        if mappings.pieces and not stored.dtype.hasobject:
-            stored.route, found.reason = "pieces", "it is virtual, and made of whole rows"
-            stored.sources, stored.pieces = tuple(source.stored for source in sources), mappings.pieces
+        if mapped.pieces and not stored.dtype.hasobject:
+            examined.reason = "it is virtual, and made of whole rows"
+            stored.read_path = "pieces"
+            stored.sources = tuple(source.stored for source in sources)
+            stored.pieces = mapped.pieces
         else:
-            found.reason = "it is virtual"
-            if stored.holder.is_remote and any(each.file_name != "." for each in dataset.virtual_sources()):
-                what = "is virtual, and not made of whole rows of fixed size. So HDF5 must open its sources"
-                raise remote_nodes.refusal(stored.path, stored.name, what)
-            paths = [tuple(stamp.path for stamp in source.stamps) for source in sources]
-            stored.regions = tuple((low, high, paths[number]) for low, high, number in mappings.bounds)
-            if dataset.shape != mappings.shape:
-                raise DataError(
-                    f"{stored.path}: {stored.name!r} is virtual, and HDF5 cannot open its {len(sources):,} sources at "
-                    "once. Raise ulimit -n, or read the sources themselves."
-                )
-            if len({each.path for each in found.stamps}) > _VIRTUAL_FILES and not numbered:
-                lengths = np.array([np.subtract(high, low) + 1 for low, high, _ in mappings.bounds])
-                stored.most_at_once = tuple((lengths.min(axis=0) * _VIRTUAL_FILES).tolist())
-        return b"[]" if numbered else repr([source.checksum for source in sources]).encode()
+            examined.reason = "it is virtual"
+            _leave_virtual_to_hdf5(examined, dataset, mapped, sources)
 
-    def _chunked(self, found: Examined, dataset: Any) -> bytes:
-        stored = found.stored
-        assert stored.chunks is not None
-        first = addresses.first_chunk(dataset) if stored.nbytes else None
-        chunk_bytes = math.prod(stored.chunks) * stored.dtype.itemsize
-        found.reason = _needs_conversion(dataset) or _needs_library(stored.pipeline, first)
-        if not (found.reason or stored.pipeline or stored.holder.is_remote) and chunk_bytes < _SMALL_CHUNK:
-            found.reason = "its chunks are small"
-        if not found.reason:
-            stored.route, found.reason = "chunks", "its chunks are decoded directly"
+        if mapped.is_numbered:
+            return b"[]"
+        return repr([source.checksum for source in sources]).encode()
+
+    def _examine_chunked(self, examined: ExaminedStorage, dataset: Any) -> bytes:
+        stored = examined.stored
+        first_chunk = addresses.first_chunk(dataset) if stored.nbytes else None
+        examined.reason = _why_converted(dataset) or _why_hdf5_reads_chunks(stored, first_chunk)
+        if not examined.reason:
+            examined.reason = "its chunks are decoded directly"
+            stored.read_path = "chunks"
             self._list_chunks(stored, dataset)
-        if first is None or first.size > stored.holder.size:
-            return b""
-        with suppress(RuntimeError):  # an index that turns its axes names another chunk, which may be absent
-            sample: bytes = dataset.id.read_direct_chunk(first.chunk_offset)[1]
-            return sample
-        return b""
+
+        fingerprint = b""
+        if first_chunk is not None and first_chunk.size <= stored.holder.size:
+            # An index that turns its axes names another chunk, which may be absent.
+            with suppress(RuntimeError):
+                _, fingerprint = dataset.id.read_direct_chunk(first_chunk.chunk_offset)
+
+        dimensions.fill_up(stored, dataset, self._dimensions.shape_of(stored.holder.path, dataset))
+        if stored.written_shape:
+            examined.reason = "it ends before its netCDF dimension does"
+        return fingerprint
 
     def _list_chunks(self, stored: StoredDataset, dataset: Any) -> None:
-        assert stored.chunks is not None
-        count = math.prod(chunk_grid(stored.shape[: stored.rank], stored.chunks))
-        most = min(self._chunks_left, MAX_REMOTE_CHUNKS) if stored.holder.is_remote else self._chunks_left
-        if count <= most and is_in_reach(stored.holder):
+        count = math.prod(stored.chunk_counts)
+        if stored.holder.is_remote and count > MAX_REMOTE_CHUNKS:
+            return
+        if count <= self._chunks_left and is_in_reach(stored.holder):
             self._chunks_left -= count
             stored.chunk_list = addresses.list_chunks(stored, dataset)
 
 
 def is_in_reach(file: Stamp) -> bool:
-    """Whether its bytes can be had without HDF5."""
+    """Return whether a file's bytes can be had without HDF5."""
     return file.is_remote or maps.can_map(file)
 
 
-def _contiguous(access: FileAccess, found: Examined, dataset: Any, where: str) -> bytes:
-    stored, size = found.stored, dataset.id.get_storage_size()
-    # Behind a user block, storage that was never allocated has an offset all the same.
-    if not (stored.nbytes and size):
-        found.reason = _needs_conversion(dataset) or "it was never written"
-        return b""
-    stored.offset = dataset.id.get_offset()
-    if not stored.dtype.hasobject and stored.offset + size > stored.holder.size:
-        raise DataError(f"{where} reaches beyond the end of the file, which is truncated or damaged.")
-    found.reason = _needs_conversion(dataset) or ("" if is_in_reach(stored.holder) else "ulimit -v forbids a map of it")
-    if not found.reason:
-        stored.route, found.reason = "map", "it is contiguous and uncompressed"
-    return ends_of(access, stored.holder, stored.offset, size)
-
-
-def _check_readable(found: Examined, dataset: Any, where: str) -> None:
-    stored = found.stored
-    if stored.route == "h5py" and (missing := [n for n, _ in stored.pipeline if not filters.available(n)]):
-        raise DataError(
-            f"{where} needs the HDF5 filter {filters.name_of(missing[0])}, which is not installed. Most filters "
-            "come with `pip install hdf5plugin`; for others, set HDF5_PLUGIN_PATH."
-        )
-    if found.reason == _CONVERTED and stored.nbytes:
-        try:
-            read_slices(dataset, (slice(1),) * stored.rank)
-        except (OSError, TypeError) as error:
-            raise DataError(f"{where} has a type that h5py cannot read: {error}") from None
-
-
-def _pipeline(plist: Any) -> tuple[Filter, ...]:
-    found = [plist.get_filter(index) for index in range(plist.get_nfilters())]
-    return tuple((number, values[0] if values else 0) for number, _, values, _ in found)
-
-
-def _needs_conversion(dataset: Any) -> str:
-    if dataset.dtype.hasobject:
-        holds_references = dataset.id.get_type().detect_class(h5py.h5t.REFERENCE)
-        return "it has members that are references" if holds_references else "its rows vary in length"
-    # h5py reports bfloat16, for one, as float32.
-    if not dataset.id.get_type().equal(h5py.h5t.py_create(dataset.dtype, logical=True)):
-        return _CONVERTED
-    return ""
-
-
-def _needs_library(pipeline: tuple[Filter, ...], first: Any) -> str:
-    if not filters.decodable(pipeline):
-        return f"only HDF5 can undo its filters ({', '.join(filters.name_of(number) for number, _ in pipeline)})"
-    return "no chunk of it was found" if first is None else ""
-
-
 def ends_of(access: FileAccess, file: Stamp, offset: int, size: int) -> bytes:
-    count = min(size, _SAMPLE_BYTES)
+    """Return the first and the last bytes of a stretch of a file, for a checksum."""
+    count = min(size, _FINGERPRINT_BYTES)
     starts = (offset, offset + size - count)
     if file.is_remote:
         access.will_read(file, [(start, start + count) for start in starts])
@@ -272,18 +241,167 @@ def ends_of(access: FileAccess, file: Stamp, offset: int, size: int) -> bytes:
     return b"".join([access.read(file, start, count) for start in starts])
 
 
-def _external_files(where: str, plist: Any, path: str, nbytes: int) -> tuple[str, list[Stamp]]:
-    """HDF5 looks for external storage from the working folder. Beside the file is where people expect it."""
-    entries = [plist.get_external(index) for index in range(plist.get_external_count())]
-    prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", os.path.dirname(path))
-    folders = [str(Path(prefix).absolute())] if prefix else [os.path.dirname(path), os.getcwd()]
-    first = os.fsdecode(entries[0][0])
-    folder = next((each for each in folders if os.path.exists(os.path.join(each, first))), folders[0])
+def _leave_virtual_to_hdf5(
+    examined: ExaminedStorage,
+    dataset: Any,
+    mapped: virtual.VirtualLayout,
+    sources: list[ExaminedStorage],
+) -> None:
+    """Note which files lie behind which region, or raise if HDF5 could not open them."""
+    stored = examined.stored
+    if stored.holder.is_remote and remote_nodes.maps_other_files(dataset):
+        what = "is virtual, and not made of whole rows of fixed size. So HDF5 must open its sources"
+        raise remote_nodes.refusal(stored.path, stored.name, what)
+    if dataset.shape != mapped.shape:
+        raise DataError(
+            f"{stored.where} is virtual, and HDF5 cannot open its {len(sources):,} sources at "
+            "once. Raise ulimit -n, or read the sources themselves."
+        )
+    paths_of_sources = []
+    for source in sources:
+        paths_of_sources.append(tuple(stamp.path for stamp in source.stamps))
+    regions = []
+    for first, last, source_number in mapped.bounds:
+        regions.append((first, last, paths_of_sources[source_number]))
+    stored.regions = tuple(regions)
+
+    n_files = len({stamp.path for stamp in examined.stamps})
+    if n_files > _VIRTUAL_FILES and not mapped.is_numbered:
+        shapes = np.array([np.subtract(last, first) + 1 for first, last, _ in mapped.bounds])
+        stored.most_at_once = tuple((shapes.min(axis=0) * _VIRTUAL_FILES).tolist())
+
+
+def _examine_contiguous(access: FileAccess, examined: ExaminedStorage, dataset: Any) -> bytes:
+    stored = examined.stored
+    size = dataset.id.get_storage_size()
+    examined.reason = _why_converted(dataset)
+    # The size must tell: behind a user block, storage that was never allocated has an offset too.
+    if not stored.nbytes or not size:
+        examined.reason = examined.reason or "it was never written"
+        return b""
+    stored.offset = dataset.id.get_offset()
+    if not stored.dtype.hasobject and stored.offset + size > stored.holder.size:
+        raise DataError(f"{stored.where} reaches beyond the end of the file, which is truncated or damaged.")
+    if not examined.reason and not is_in_reach(stored.holder):
+        examined.reason = "ulimit -v forbids a map of it"
+    if not examined.reason:
+        examined.reason = "it is contiguous and uncompressed"
+        stored.read_path = "map"
+    return ends_of(access, stored.holder, stored.offset, size)
+
+
+def _examine_compact(examined: ExaminedStorage, dataset: Any) -> bytes:
+    examined.reason = "it is stored in its header"
+    if examined.stored.dtype.hasobject or not examined.stored.nbytes:
+        return b""
+    return np.asarray(read_slices(dataset)).tobytes()
+
+
+def _examine_external(access: FileAccess, examined: ExaminedStorage, properties: Any) -> bytes:
+    """Examine a dataset whose bytes lie in raw files beside the HDF5 file."""
+    stored = examined.stored
+    if stored.holder.is_remote:
+        raise remote_nodes.refusal(stored.path, stored.name, "must be read from external raw files")
+    examined.reason = "its bytes are in external files"
+    first_name, first_offset, first_size = properties.get_external(0)
+    stored.external_folder = _external_folder(stored.holder.path, os.fsdecode(first_name))
+
     stamps: list[Stamp] = []
-    for name, offset, size in entries:
-        file, used = os.path.join(folder, os.fsdecode(name)), min(size, nbytes)
-        if (used or not stamps) and (not os.path.exists(file) or os.path.getsize(file) < offset + used):
-            raise DataError(f"{where} keeps its bytes in {file}, which is missing or truncated.")
-        stamps += [Stamp.of(file)] if used or not stamps else []
-        nbytes -= used
-    return folder, stamps
+    bytes_left = stored.nbytes
+    for index in range(properties.get_external_count()):
+        name, offset, size = properties.get_external(index)
+        used_bytes = min(size, bytes_left)
+        if index > 0 and not used_bytes:
+            continue
+        path = os.path.join(stored.external_folder, os.fsdecode(name))
+        if not os.path.exists(path) or os.path.getsize(path) < offset + used_bytes:
+            raise DataError(f"{stored.where} keeps its bytes in {path}, which is missing or truncated.")
+        stamps.append(Stamp.of(path))
+        bytes_left -= used_bytes
+    examined.stamps += stamps
+    return ends_of(access, stamps[0], first_offset, min(stored.nbytes, first_size))
+
+
+def _external_folder(path: str, first_name: str) -> str:
+    """Return the folder that has the raw files of a dataset in the file at `path`.
+
+    HDF5 looks only in the working folder, but people expect them beside the HDF5 file.
+    """
+    beside = os.path.dirname(path)
+    prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", beside)
+    if prefix:
+        return str(Path(prefix).absolute())
+    for folder in (beside, os.getcwd()):
+        if os.path.exists(os.path.join(folder, first_name)):
+            return folder
+    return beside
+
+
+def _written_boxes(examined: ExaminedStorage, dataset: Any) -> Boxes | None:
+    """Return the written boxes of a dataset that is not virtual, or None if all was written."""
+    stored = examined.stored
+    if stored.written_shape is not None:
+        boxes = None
+        if dataset.size:
+            within_extent = replace(stored, shape=stored.written_shape)
+            boxes = written.written_chunks(within_extent, dataset, listed=stored)
+        if examined.has_netcdf_fill:
+            return dimensions.cut_to_extent(stored, boxes)
+        return boxes
+    if stored.chunks:
+        return written.written_chunks(stored, dataset, listed=examined.raw or stored)
+    if dataset.id.get_storage_size():
+        return None
+    return written.nothing(stored)
+
+
+def _check_readable(examined: ExaminedStorage, dataset: Any) -> None:
+    """Raise during the scan if HDF5 will have to read the dataset, and cannot."""
+    stored = examined.stored
+    for number, _ in stored.pipeline:
+        if stored.read_path == "h5py" and not filters.available(number):
+            raise DataError(
+                f"{stored.where} needs the HDF5 filter {filters.name_of(number)}, which is not "
+                "installed. Most filters come with `pip install hdf5plugin`; for others, set "
+                "HDF5_PLUGIN_PATH."
+            )
+    if examined.reason == _CONVERTED and stored.nbytes:
+        try:
+            read_slices(dataset, (slice(1),) * stored.rank)
+        except (OSError, TypeError) as error:
+            raise DataError(f"{stored.where} has a type that h5py cannot read: {error}") from None
+
+
+def _pipeline(properties: Any) -> tuple[Filter, ...]:
+    pipeline = []
+    for index in range(properties.get_nfilters()):
+        number, _, parameters, _ = properties.get_filter(index)
+        first_parameter = parameters[0] if parameters else 0
+        pipeline.append((number, first_parameter))
+    return tuple(pipeline)
+
+
+def _why_converted(dataset: Any) -> str:
+    """Return why HDF5 must convert a dataset's values, or "" if NumPy can take their bytes."""
+    type_id = dataset.id.get_type()
+    if dataset.dtype.hasobject:
+        if type_id.detect_class(h5py.h5t.REFERENCE):
+            return "it has members that are references"
+        return "its rows vary in length"
+    if not raw_records.is_exact(type_id):
+        return _CONVERTED
+    return ""
+
+
+def _why_hdf5_reads_chunks(stored: StoredDataset, first_chunk: Any) -> str:
+    """Return why a dataset's chunks are left to HDF5, or "" if they are not."""
+    assert stored.chunks is not None
+    if not filters.decodable(stored.pipeline):
+        names = ", ".join(filters.name_of(number) for number, _ in stored.pipeline)
+        return f"only HDF5 can undo its filters ({names})"
+    if first_chunk is None:
+        return "no chunk of it was found"
+    chunk_bytes = math.prod(stored.chunks) * stored.dtype.itemsize
+    if chunk_bytes < _SMALL_CHUNK and not stored.pipeline and not stored.holder.is_remote:
+        return "its chunks are small"
+    return ""

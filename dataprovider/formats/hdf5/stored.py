@@ -29,6 +29,10 @@ Filter = tuple[int, int]
 """A filter's number, and its first parameter: for shuffle, the bytes in an element."""
 
 Corner = tuple[int, ...]
+"""An index on each axis, such as that of the first value of a chunk."""
+
+Piece = tuple[int, int, int]
+"""Whole rows of a virtual dataset: their start, their source's number, and their start in that."""
 
 _NO_FILE = Stamp("", 0, 0, 0, 0)
 
@@ -44,7 +48,7 @@ class StoredDataset(Struct, array_like=True, gc=False, omit_defaults=True):
     dtype: np.dtype  # as h5py gives it
     shape: tuple[int, ...]
     rank: int  # the number of axes that HDF5 itself knows
-    route: ReadPath
+    read_path: ReadPath
     holder: Stamp  # the file that has the bytes; an external link leads to another than `path`
     offset: int = 0
     chunks: tuple[int, ...] | None = None
@@ -54,14 +58,13 @@ class StoredDataset(Struct, array_like=True, gc=False, omit_defaults=True):
     # Of a dataset behind an external link: its header in `holder`, where `name` means nothing.
     linked_address: int = 0
 
-    # Of a virtual dataset that h5py reads: each mapping's first and last corner and the files behind
-    # it, and if those are many, the largest box to read at one opening.
+    # Of a virtual dataset that h5py reads: each mapping's first and last corner and the files
+    # behind it. If those are many, also the largest box to read at one opening.
     regions: tuple[tuple[Corner, Corner, tuple[str, ...]], ...] = ()
     most_at_once: tuple[int, ...] | None = None
-    # Of a virtual dataset that maps whole rows: its sources, and for each piece of it, in order, its
-    # first row, its source, and its first row there.
+    # Of a virtual dataset that maps whole rows: its sources, and its pieces in order.
     sources: "tuple[StoredDataset, ...]" = ()
-    pieces: tuple[tuple[int, int, int], ...] = ()
+    pieces: tuple[Piece, ...] = ()
 
     # Of a netCDF variable that is shorter than its dimensions: the shape in the file, and one value
     # to fill the rest with.
@@ -73,6 +76,17 @@ class StoredDataset(Struct, array_like=True, gc=False, omit_defaults=True):
     references: DatasetInfo | None = None  # the raw form of the dataset, if that is within reach
     heap_base: int = 0  # the offset from which the references count
     member: str | None = None  # the one member of its records that `dtype` and `shape` describe
+
+    @property
+    def where(self) -> str:
+        """The file and the name, for the start of a message."""
+        return f"{self.path}: {self.name!r}"
+
+    @property
+    def chunk_counts(self) -> list[int]:
+        """How many chunks lie along each axis that HDF5 knows."""
+        assert self.chunks is not None
+        return chunk_grid(self.shape[: self.rank], self.chunks)
 
     @property
     def nbytes(self) -> int:
@@ -88,9 +102,8 @@ class StoredDataset(Struct, array_like=True, gc=False, omit_defaults=True):
 
         A chunk that was never written has the size 0.
         """
-        assert self.chunks is not None and self.chunk_list is not None
-        grid = chunk_grid(self.shape[: self.rank], self.chunks)
-        return np.frombuffer(self.chunk_list, np.int64).reshape(*grid, 3)
+        assert self.chunk_list is not None
+        return np.frombuffer(self.chunk_list, np.int64).reshape(*self.chunk_counts, 3)
 
 
 def chunk_grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> list[int]:
@@ -98,24 +111,33 @@ def chunk_grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> list[int]:
     return [-(-length // span) for length, span in zip(shape, chunks, strict=False)]
 
 
+def stops_of(pieces: tuple[Piece, ...], n_rows: int) -> list[int]:
+    """Return the row at which each piece stops, in a virtual dataset of `n_rows`."""
+    return [start for start, _, _ in pieces[1:]] + [n_rows]
+
+
 def pieces_of(virtual: StoredDataset, rows: range) -> Iterator[tuple[StoredDataset, range, slice]]:
-    """For each piece that holds some of `rows`: its source, the rows there, and their places among `rows`."""
+    """Yield each source that holds some of `rows`, those rows in it, and their places in `rows`."""
     pieces = virtual.pieces
-    for index in range(bisect_right(pieces, rows.start, key=itemgetter(0)) - 1, len(pieces)):
-        first, source, first_there = pieces[index]
-        if first >= rows.stop:
+    first_index = bisect_right(pieces, rows.start, key=itemgetter(0)) - 1
+    for index in range(first_index, len(pieces)):
+        piece_start, source, source_start = pieces[index]
+        if piece_start >= rows.stop:
             return
-        start = max(first, rows.start)
-        stop = min(rows.stop, pieces[index + 1][0]) if index + 1 < len(pieces) else rows.stop
-        there = range(start - first + first_there, stop - first + first_there)
-        yield virtual.sources[source], there, slice(start - rows.start, stop - rows.start)
+        start = max(piece_start, rows.start)
+        stop = rows.stop
+        if index + 1 < len(pieces):
+            stop = min(stop, pieces[index + 1][0])
+        shift = source_start - piece_start
+        places = slice(start - rows.start, stop - rows.start)
+        yield virtual.sources[source], range(start + shift, stop + shift), places
 
 
 def info_of(stored: StoredDataset) -> DatasetInfo:
     """Describe a dataset for the package. What only this format understands goes into the key."""
     info = DatasetInfo(stored.path, stored.name, stored.dtype, stored.shape, stored.holder)
     info.address = stored.linked_address
-    if stored.route == "map":
+    if stored.read_path == "map":
         info.offset = stored.offset
         return info
     info.chunks = stored.chunks

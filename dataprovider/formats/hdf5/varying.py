@@ -1,5 +1,7 @@
-"""Values of variable length. They come straight from the heap where possible, or else through h5py."""
+"""Read values of variable length: straight from the heap where possible, or else through h5py."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -7,9 +9,10 @@ import h5py
 import numpy as np
 
 from dataprovider.array_types import Array, Bytes, Rows
+from dataprovider.files.remote.fetched import Range
 from dataprovider.formats import reads
 from dataprovider.formats.format import Format
-from dataprovider.formats.hdf5 import boxes, heap, remote_heap
+from dataprovider.formats.hdf5 import heap, through_h5py
 from dataprovider.formats.hdf5.heap_guard import guarded
 from dataprovider.formats.hdf5.open_files import OpenFiles
 from dataprovider.formats.hdf5.stored import StoredDataset
@@ -44,7 +47,7 @@ class VaryingValues:
         return objects.reshape(len(rows), *self._stored.shape[1:])
 
     def read_from_heap(self, rows: Rows | range) -> tuple[Bytes, Rows] | None:
-        """Return the values end to end and the bytes of each, or None if only HDF5 can read them."""
+        """Return the values end to end and the bytes of each. None means that HDF5 must read."""
         stored = self._stored
         if stored.references is None:
             return None
@@ -52,11 +55,14 @@ class VaryingValues:
         total = int(sizes.sum())
         if total > stored.holder.size:
             return None
+        collection_at: Callable[[int], memoryview]
         if stored.holder.is_remote:
-            file, references = remote_heap.excerpt(self._files.access, stored, references, sizes)
+            collection_at = self._fetch_collections(references, sizes).__getitem__
         else:
             file = self._files.maps.bytes_of(stored.holder, total)[stored.heap_base :]
-        data = heap.values_of(file, references, sizes)
+            collection_at = partial(heap.collection_in, file.data)
+        file_heap = heap.Heap(stored.holder, collection_at, self._files.heap_objects)
+        data = file_heap.read(references, sizes)
         if data is None:
             return None
         if self._element is None and not data.min(initial=1):
@@ -64,7 +70,7 @@ class VaryingValues:
         return data, sizes
 
     def read_references(self, rows: Rows | range) -> tuple[Array, Rows]:
-        """Return the references into the heap as a flat array, and the bytes of each one's value."""
+        """Return the references into the heap as a flat array, and the bytes of each value."""
         raw = self._stored.references
         assert raw is not None
         records = np.empty((len(rows), *raw.shape[1:]), raw.dtype)
@@ -85,13 +91,43 @@ class VaryingValues:
         reads.will_read(self._format, stored.references, box, keep)
         if stored.holder.is_remote:
             references, sizes = self.read_references(box[0] if box else range(1))
-            remote_heap.announce(self._files.access, stored, references, sizes, keep)
+            self._announce_collections(references, sizes, keep)
+
+    def _announce_collections(self, references: Array, sizes: Rows, keep: bool) -> list[Range]:
+        """Have the collections that hold these values fetched, and return their bytes' ranges."""
+        access = self._files.access
+        file = self._stored.holder
+        has_object = sizes > 0
+        addresses, collection_of_value = np.unique(references["address"][has_object], return_inverse=True)
+        starts = (addresses + self._stored.heap_base).tolist()
+
+        # A collection's size is in its header. A guess lets most of it arrive in the same request.
+        wanted_bytes = np.bincount(collection_of_value, sizes[has_object] + heap.HEADER_BYTES)
+        guesses = np.maximum(wanted_bytes.astype(np.int64) + heap.HEADER_BYTES, heap.SMALLEST_COLLECTION)
+        stops = (addresses + self._stored.heap_base + guesses).tolist()
+        access.will_read(file, zip(starts, stops, strict=True), keep=keep)
+
+        def read_header(start: int) -> memoryview:
+            return access.read(file, max(0, start), heap.HEADER_BYTES)
+
+        access.network.fetched.prepare([partial(read_header, start) for start in starts])
+        ranges = [(start, start + heap.size_of_collection(read_header(start))) for start in starts]
+        access.will_read(file, ranges, keep=keep)
+        return ranges
+
+    def _fetch_collections(self, references: Array, sizes: Rows) -> dict[int, memoryview]:
+        """Return the collections of a remote file that hold these values, by their addresses."""
+        collections = {}
+        for start, stop in self._announce_collections(references, sizes, keep=False):
+            address = start - self._stored.heap_base
+            collections[address] = self._files.access.read(self._stored.holder, start, stop - start)
+        return collections
 
     def _read_through_h5py(self, rows: Rows | range) -> Array:
         stored = self._stored
         reached = (range(rows[0], rows[-1] + 1),) if stored.rank else ()
-        with boxes.sources_held(self._files, stored, reached):
-            objects = self._select(guarded(boxes.dataset_of(self._files, stored)), rows)
+        with through_h5py.sources_held(self._files, stored, reached):
+            objects = self._select(guarded(through_h5py.dataset_of(self._files, stored)), rows)
         if self._element is not None and not self._element.isnative:
             for place, value in np.ndenumerate(objects):
                 objects[place] = _in_stored_order(value, self._element)
@@ -117,7 +153,7 @@ class VaryingValues:
 
 
 def _read_points(dataset: Any, member: str | None, rows: Rows) -> Array:
-    """h5py's own way with a list of rows takes time that grows with the square of its length."""
+    """Read scattered rows. h5py's own way takes time that grows with the square of their number."""
     dtype = dataset.dtype if member is None else np.dtype([(member, dataset.dtype[member])])
     objects = np.empty(len(rows), dtype)
     selection = dataset.id.get_space()
@@ -129,7 +165,7 @@ def _read_points(dataset: Any, member: str | None, rows: Rows) -> Array:
 
 
 def _in_stored_order(value: Array, element: np.dtype[Any]) -> Array:
-    """h5py labels the numbers in a value as native without swapping their bytes."""
+    """Give a value its true byte order. h5py labels it as native without swapping its bytes."""
     if value.dtype.isnative and value.dtype == element.newbyteorder("="):
         return value.view(element)
     return value

@@ -1,54 +1,48 @@
-"""The sources of a virtual dataset. For one that is missing or short, HDF5 would give fill values without a word.
+"""Work out which part of a virtual dataset comes from which source, and refuse short sources.
 
-A mapping may be *unlimited*: it goes on as far as its source does, or over sources that are numbered with `%b`. HDF5
-then takes the dataset's length from the sources that it happens to be able to open, so that is worked out here too.
+A virtual dataset is a list of *mappings*, each from a selection in a source to one in the dataset.
+A mapping may be *unlimited*: it goes on as far as its source does, or over a numbered series of
+sources. HDF5 then takes the dataset's length from the sources that it happens to be able to open,
+so the true length is worked out here too.
 """
 
-import glob
-import itertools
 import math
-import os
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
 
 from dataprovider.errors import DataError
-from dataprovider.files import urls
-from dataprovider.formats.hdf5.heap_guard import check_every_value
-from dataprovider.formats.hdf5.open_files import OpenFiles, child
-
-SourceName = tuple[str, str]
-"""A file, and a dataset in it."""
-
-_LOOKED_BEYOND_A_GAP = 16  # numbers that are tried one by one, where the files cannot be listed
+from dataprovider.formats.hdf5.open_files import OpenFiles
+from dataprovider.formats.hdf5.stored import Corner, Piece
+from dataprovider.formats.hdf5.virtual_sources import OpenedSource, SourceFinder, SourceName
 
 
-class Mapping(NamedTuple):
-    """One source, and a bounded selection on either side."""
-
-    source: SourceName
-    target: Any
-    selection: Any
-
-
-class Mappings(NamedTuple):
+class VirtualLayout(NamedTuple):
     """Where each part of a virtual dataset comes from, and the shape that this gives it."""
 
     shape: tuple[int, ...]
     sources: list[SourceName]
-    bounds: list[tuple[tuple[int, ...], tuple[int, ...], int]]  # of each mapping: its corners, and its source's number
-    pieces: tuple[tuple[int, int, int], ...]  # as in `StoredDataset`; none unless the sources' rows make up all of it
-    numbered: bool
-    absent: list[str]  # the files that would make a numbered series longer
+    bounds: list[tuple[Corner, Corner, int]]  # each mapping's first and last corner, and source
+    pieces: tuple[Piece, ...]  # none unless whole rows of the sources make up all of the dataset
+    is_numbered: bool  # Some of its sources are a numbered series.
+    absent: list[str]  # the files that would make such a series longer
+
+
+class _BoundedMapping(NamedTuple):
+    """One source, and h5py's selection on either side. Neither is unlimited."""
+
+    source: SourceName
+    in_virtual: Any
+    in_source: Any
 
 
 @dataclass(frozen=True)
-class _Slab:
-    """A regular selection that is unlimited along one axis. Its *steps* are the indices that it selects there."""
+class _UnlimitedSelection:
+    """A regular hyperslab that is unlimited along `axis`. The lists are as HDF5 has them.
+
+    Its *steps* are the indices that it selects along that axis, counted from 0.
+    """
 
     start: list[int]
     stride: list[int]
@@ -56,222 +50,195 @@ class _Slab:
     block: list[int]
     axis: int
 
+    @classmethod
+    def of(cls, space: Any) -> "_UnlimitedSelection | None":
+        """Return None if h5py's selection is bounded."""
+        if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+            return None
+        start, stride, count, block = map(list, space.get_regular_hyperslab())
+        for axis in range(len(start)):
+            if h5py.h5s.UNLIMITED in (count[axis], block[axis]):
+                return cls(start, stride, count, block, axis)
+        return None
+
+    @property
+    def block_length(self) -> int:
+        return self.block[self.axis]
+
     def steps_within(self, length: int) -> int:
-        start, stride, block = (each[self.axis] for each in (self.start, self.stride, self.block))
-        if block == h5py.h5s.UNLIMITED:
-            return max(0, length - start)
-        blocks, rest = divmod(max(0, length - start), stride)
-        return blocks * block + min(rest, block)
+        """Return how many steps lie on an axis of this length."""
+        after_start = max(0, length - self.start[self.axis])
+        if self.block_length == h5py.h5s.UNLIMITED:
+            return after_start
+        n_blocks, rest = divmod(after_start, self.stride[self.axis])
+        return n_blocks * self.block_length + min(rest, self.block_length)
 
-    def _index_of(self, step: int) -> int:
-        blocks, rest = divmod(step, self.block[self.axis])
-        return self.start[self.axis] + blocks * self.stride[self.axis] + rest
-
-    def bounded(self, skip: int, steps: int) -> Any:
-        """A selection of so many steps, after the first `skip`, which are whole blocks."""
-        start, count, block, axis = self.start.copy(), self.count.copy(), self.block.copy(), self.axis
-        shape = [a + (n - 1) * stride + b for a, n, stride, b in zip(start, count, self.stride, block, strict=True)]
-        shape[axis] = self._index_of(skip + steps - 1) + 1
+    def bounded(self, first_step: int, n_steps: int) -> Any:
+        """Return h5py's selection of some steps. The first of them must begin a block."""
+        shape = []
+        for start, stride, count, block in zip(self.start, self.stride, self.count, self.block, strict=True):
+            shape.append(start + (count - 1) * stride + block)
+        shape[self.axis] = self._index_of(first_step + n_steps - 1) + 1
         space = h5py.h5s.create_simple(tuple(shape))
         space.select_none()
-        n_whole, rest = divmod(steps, self.block[axis])
-        for first, n_blocks, length in ((skip, n_whole, self.block[axis]), (skip + steps - rest, 1, rest)):
-            if n_blocks and length:
-                start[axis], count[axis], block[axis] = self._index_of(first), n_blocks, length
-                space.select_hyperslab(*map(tuple, (start, count, self.stride, block)), op=h5py.h5s.SELECT_OR)
+        n_blocks, rest = divmod(n_steps, self.block_length)
+        if n_blocks:
+            self._add_blocks(space, first_step, n_blocks, self.block_length)
+        if rest:
+            self._add_blocks(space, first_step + n_steps - rest, 1, rest)
         return space
 
+    def _add_blocks(self, space: Any, first_step: int, n_blocks: int, length: int) -> None:
+        start = self._with_value(self.start, self._index_of(first_step))
+        count = self._with_value(self.count, n_blocks)
+        block = self._with_value(self.block, length)
+        space.select_hyperslab(start, count, tuple(self.stride), block, op=h5py.h5s.SELECT_OR)
 
-def mappings_of(files: OpenFiles, where: str, dataset: Any, own_path: str) -> Mappings:
-    return _Sources(files, where, dataset, own_path).mappings()
+    def _with_value(self, of_axes: list[int], value: int) -> tuple[int, ...]:
+        return (*of_axes[: self.axis], value, *of_axes[self.axis + 1 :])
+
+    def _index_of(self, step: int) -> int:
+        n_blocks, rest = divmod(step, self.block_length)
+        return self.start[self.axis] + n_blocks * self.stride[self.axis] + rest
 
 
-class _Sources:
-    """Looks at each source of one virtual dataset once."""
+class _End(NamedTuple):
+    """Where an unlimited mapping runs out."""
 
-    def __init__(self, files: OpenFiles, where: str, dataset: Any, own_path: str) -> None:
-        self._files, self._where, self._dataset, self._own_path = files, where, dataset, own_path
-        self._known: dict[SourceName, tuple[int, tuple[int, ...], bool]] = {}  # number, shape, whether of the same type
-        self._absent: list[str] = []
-        self._taken_for: dict[str, str] = {}  # the absolute path that each file was taken for
+    selection: _UnlimitedSelection  # in the virtual dataset
+    n_steps: int  # that its sources fill
+    source: SourceName  # that would have to hold the next step
 
-    def mappings(self) -> Mappings:
-        stored = self._dataset.virtual_sources()
-        slabs = [_unlimited(each.vspace) for each in stored]
-        if urls.is_url(self._own_path):
-            self._files.access.look_at(self._resolve(each.file_name, each.dset_name)[0] for each in stored)
-        found: list[Mapping] = []
-        ends: list[tuple[_Slab, int, SourceName]] = []  # the steps that each unlimited one has, and what it lacks next
-        for (target, file_name, name, selection), slab in zip(stored, slabs, strict=True):
-            if slab is None:
-                found += (
-                    [Mapping(self._resolve(file_name, name), target, selection)] if target.get_select_npoints() else []
-                )
-            elif (there := _unlimited(selection)) is None:
-                series = list(self._numbered(file_name, name))
-                block = slab.block[slab.axis]
-                found += [Mapping(each, slab.bounded(n * block, block), selection) for n, each in enumerate(series)]
-                ends.append((slab, len(series) * block, self._resolve(file_name, name, len(series))))
-            else:
-                source = self._resolve(file_name, name)
-                steps = there.steps_within(self._look_at(source)[1][there.axis])
-                found += [Mapping(source, slab.bounded(0, steps), there.bounded(0, steps))] if steps else []
-                ends.append((slab, steps, source))
-        shape = self._shape(stored[0].vspace.shape, found, ends) if ends else self._dataset.shape
-        runs = [self._check(mapping, shape) for mapping in found]
-        bounds = [(*_bounds(each.target), self._known[each.source][0]) for each in found]
-        numbered = any(slab and not _unlimited(each.src_space) for each, slab in zip(stored, slabs, strict=True))
-        return Mappings(shape, list(self._known), bounds, _pieces(runs, shape), numbered, self._absent)
 
-    def _shape(
-        self, declared: tuple[int, ...], found: list[Mapping], ends: list[tuple[_Slab, int, SourceName]]
-    ) -> tuple[int, ...]:
-        """As long as the longest mapping, which all the unlimited ones must then fill."""
-        shape, corners = list(declared), [_bounds(each.target)[1] for each in found]
-        for axis in {slab.axis for slab, _, _ in ends}:
-            shape[axis] = max((corner[axis] + 1 for corner in corners if corner), default=0)
-        for slab, steps, source in ends:
-            if steps < slab.steps_within(shape[slab.axis]):
-                self._look_at(source)
-                raise DataError(f"{self._about(source)} is shorter than the others. HDF5 would give fill values.")
-        return tuple(shape)
+def layout_of(files: OpenFiles, where: str, dataset: Any, holder_path: str) -> VirtualLayout:
+    """Return the layout of h5py's virtual dataset. Raise if a source is missing or too short."""
+    finder = SourceFinder(files, where, dataset, holder_path)
+    declared = dataset.virtual_sources()
+    finder.announce(declared)
 
-    def _numbered(self, file_name: str, name: str) -> Iterator[SourceName]:
-        """Yield the sources of a series. HDF5 ends it at the first missing one, and would drop all that follow."""
-        for number in itertools.count():
-            if not self._exists(source := self._resolve(file_name, name, number)):
-                break
-            yield source
-        later_numbers = set(range(number + 1, number + 1 + _LOOKED_BEYOND_A_GAP))
-        later_numbers.update(listed for listed in self._listed_numbers(file_name, name, number) if listed > number)
-        later = [self._resolve(file_name, name, later_number) for later_number in sorted(later_numbers)]
-        if number == 0 or any(map(self._exists, later)):
-            raise DataError(
-                f"{self._about(source)} is missing from a numbered series. HDF5 would end the dataset there. Put the "
-                "source back, or read the other sources themselves."
-            )
-        watched = [source] if urls.is_url(source[0]) else [source, *later]  # each look at a URL is a request
-        self._absent += [path for path, _ in watched if not self._files.access.exists(path)]
-
-    def _listed_numbers(self, file_name: str, name: str, n_found: int) -> set[int]:
-        """Return the numbers in the names of the files or datasets that lie beside the last source of a series."""
-        if not n_found:
-            return set()
-        path, _ = self._resolve(file_name, name, n_found - 1)
-        if "%b" not in file_name:
-            group = child(self._files.file(path), name.partition("%b")[0].rpartition("/")[0] or "/")
-            names = [str(key) for key in group or ()]
-            pattern = name
-        elif urls.is_url(path):
-            return set()
+    mappings: list[_BoundedMapping] = []
+    ends: list[_End] = []
+    is_numbered = False
+    for in_virtual, file_name, name, in_source in declared:
+        unlimited = _UnlimitedSelection.of(in_virtual)
+        if unlimited is None:
+            if in_virtual.get_select_npoints():
+                source = finder.resolve(file_name, name)
+                mappings.append(_BoundedMapping(source, in_virtual, in_source))
+            continue
+        unlimited_in_source = _UnlimitedSelection.of(in_source)
+        if unlimited_in_source is None:  # Each block comes from another source.
+            is_numbered = True
+            n_steps = 0
+            series = finder.numbered_series(file_name, name)
+            for source in series:
+                block = unlimited.bounded(n_steps, unlimited.block_length)
+                mappings.append(_BoundedMapping(source, block, in_source))
+                n_steps += unlimited.block_length
+            ends.append(_End(unlimited, n_steps, finder.resolve(file_name, name, len(series))))
         else:
-            steps = file_name.split("/")
-            depth = next(depth for depth, step in enumerate(steps) if "%b" in step)
-            folder = Path(path, *[".."] * (len(steps) - depth))  # the one that has the numbered names
-            names = glob.glob("*", root_dir=os.path.normpath(folder))
-            pattern = file_name
-        start = pattern.partition("%b")[0].rpartition("/")[2].replace("%%", "%")
-        matches = [re.match(re.escape(start) + "([0-9]+)", listed) for listed in names]
-        return {int(match[1]) for match in matches if match}
+            source = finder.resolve(file_name, name)
+            length = finder.open(source).shape[unlimited_in_source.axis]
+            n_steps = unlimited_in_source.steps_within(length)
+            if n_steps:
+                filled = unlimited.bounded(0, n_steps)
+                taken = unlimited_in_source.bounded(0, n_steps)
+                mappings.append(_BoundedMapping(source, filled, taken))
+            ends.append(_End(unlimited, n_steps, source))
 
-    def _resolve(self, file_name: str, name: str, number: int = 0) -> SourceName:
-        file_name, name = (
-            "%".join(part.replace("%b", str(number)) for part in each.split("%%")) for each in (file_name, name)
-        )
-        if urls.is_url(self._own_path) and file_name != ".":
-            path = self._files.access.linked(self._own_path, file_name)
-        else:
-            path = _virtual_file(file_name, self._own_path)
-        if os.path.isabs(file_name):
-            self._refuse_namesakes(os.path.normpath(file_name), path)
-        return path, name
-
-    def _refuse_namesakes(self, stored: str, path: str) -> None:
-        """A source that is not where it was is looked for by its name, which two of them may share."""
-        other = self._taken_for.setdefault(path, stored)
-        if other != stored and os.path.realpath(other) != os.path.realpath(stored):
-            raise DataError(
-                f"{self._where} is virtual, but its sources {other} and {stored} are not both there, and the same file "
-                f"would be read for both: {path}. Put them back in their folders, or write the virtual dataset with "
-                "relative paths."
-            )
-
-    def _exists(self, source: SourceName) -> bool:
-        return self._files.access.exists(source[0]) and child(self._files.file(source[0]), source[1]) is not None
-
-    def _about(self, source: SourceName) -> str:
-        return f"{self._where} is virtual, and its source {source[1]!r} in {source[0]}"
-
-    def _look_at(self, source: SourceName) -> tuple[int, tuple[int, ...], bool]:
-        if source not in self._known:
-            if not self._exists(source):
-                raise DataError(f"{self._about(source)} is missing. HDF5 would give fill values. Put the source there.")
-            found = self._files.file(source[0])[source[1]]
-            check_every_value(found)
-            same_type = found.id.get_type().equal(self._dataset.id.get_type())
-            self._known[source] = len(self._known), (0,) if found.shape is None else found.shape, same_type
-        return self._known[source]
-
-    def _check(self, mapping: Mapping, shape: tuple[int, ...]) -> tuple[int, int, int, int] | None:
-        """Refuse a short source. If whole rows are mapped: their start and stop, the source, and their start there."""
-        source, target, selection = mapping
-        number, held, same_type = self._look_at(source)
-        if selection.get_select_type() == h5py.h5s.SEL_ALL:
-            short = math.prod(held) < target.get_select_npoints()
-        else:
-            short = any(last >= length for last, length in zip(selection.get_select_bounds()[1], held, strict=False))
-        if short:
-            raise DataError(f"{self._about(source)} has the shape {held}, which is less than is mapped from it.")
-        here, there = _whole_rows(target, shape), _whole_rows(selection, held)
-        if same_type and held[1:] == shape[1:] and here and there and len(here) == len(there):
-            return here.start, here.stop, number, there.start
-        return None
+    if ends:
+        shape = _shape_of_unlimited(finder, declared[0].vspace.shape, mappings, ends)
+    else:
+        shape = dataset.shape
+    bounds = []
+    for mapping in mappings:
+        _refuse_short_source(finder, mapping)
+        first, last = _corners_of(mapping.in_virtual)
+        bounds.append((first, last, finder.opened[mapping.source].number))
+    pieces = _as_pieces(mappings, finder.opened, shape)
+    return VirtualLayout(shape, list(finder.opened), bounds, pieces, is_numbered, finder.absent)
 
 
-def _unlimited(space: Any) -> _Slab | None:
-    if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
-        return None
-    start, stride, count, block = map(list, space.get_regular_hyperslab())
-    axes = [axis for axis, pair in enumerate(zip(count, block, strict=True)) if h5py.h5s.UNLIMITED in pair]
-    return _Slab(start, stride, count, block, axes[0]) if axes else None
+def _shape_of_unlimited(
+    finder: SourceFinder,
+    declared_shape: tuple[int, ...],
+    mappings: list[_BoundedMapping],
+    ends: list[_End],
+) -> tuple[int, ...]:
+    """Make the dataset as long as its longest mapping. Raise unless all unlimited ones fill it."""
+    shape = list(declared_shape)
+    last_corners = [_corners_of(mapping.in_virtual)[1] for mapping in mappings]
+    for axis in {end.selection.axis for end in ends}:
+        shape[axis] = max((corner[axis] + 1 for corner in last_corners if corner), default=0)
+    for selection, n_steps, source in ends:
+        if n_steps < selection.steps_within(shape[selection.axis]):
+            finder.open(source)  # If it is missing altogether, the error should say that.
+            problem = "is shorter than the others. HDF5 would give fill values."
+            raise DataError(f"{finder.describe(source)} {problem}")
+    return tuple(shape)
 
 
-def _bounds(space: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return space.get_select_bounds() if space.shape else ((), ())
+def _refuse_short_source(finder: SourceFinder, mapping: _BoundedMapping) -> None:
+    shape = finder.open(mapping.source).shape
+    if mapping.in_source.get_select_type() == h5py.h5s.SEL_ALL:
+        is_short = math.prod(shape) < mapping.in_virtual.get_select_npoints()
+    else:
+        _, last_corner = mapping.in_source.get_select_bounds()
+        is_short = any(last >= length for last, length in zip(last_corner, shape, strict=False))
+    if is_short:
+        problem = f"has the shape {shape}, which is less than is mapped from it."
+        raise DataError(f"{finder.describe(mapping.source)} {problem}")
+
+
+def _corners_of(selection: Any) -> tuple[Corner, Corner]:
+    """Return the first and the last corner of the box around a selection."""
+    if not selection.shape:
+        return (), ()
+    first, last = selection.get_select_bounds()
+    return first, last
+
+
+def _as_pieces(
+    mappings: list[_BoundedMapping],
+    sources: dict[SourceName, OpenedSource],
+    shape: tuple[int, ...],
+) -> tuple[Piece, ...]:
+    """Return no pieces unless unconverted, whole rows cover the dataset without gap or overlap."""
+    runs = []
+    for mapping in mappings:
+        source = sources[mapping.source]
+        if not source.has_same_type or source.shape[1:] != shape[1:]:
+            return ()
+        rows = _whole_rows(mapping.in_virtual, shape)
+        source_rows = _whole_rows(mapping.in_source, source.shape)
+        if not rows or not source_rows or len(rows) != len(source_rows):
+            return ()
+        runs.append((rows.start, rows.stop, source.number, source_rows.start))
+
+    pieces = []
+    covered = 0
+    for start, stop, source_number, source_start in sorted(runs):
+        if start != covered:
+            return ()
+        pieces.append((start, source_number, source_start))
+        covered = stop
+    if not pieces or covered != shape[0]:
+        return ()
+    return tuple(pieces)
 
 
 def _whole_rows(selection: Any, shape: tuple[int, ...]) -> range | None:
-    """The rows that a selection is, if it is consecutive whole rows."""
+    """Return the rows of a selection, or None unless it is made of consecutive whole rows."""
     if not shape:
         return None
     if selection.get_select_type() == h5py.h5s.SEL_ALL:
         return range(shape[0])
     if selection.get_select_type() != h5py.h5s.SEL_HYPERSLABS:
         return None
-    low, high = selection.get_select_bounds()
-    rows = range(low[0], high[0] + 1)
-    whole = [(0, length - 1) for length in shape[1:]] == list(zip(low[1:], high[1:], strict=True))
-    return rows if whole and selection.get_select_npoints() == len(rows) * math.prod(shape[1:]) else None
-
-
-def _pieces(runs: list[tuple[int, int, int, int] | None], shape: tuple[int, ...]) -> tuple[tuple[int, int, int], ...]:
-    known = sorted(run for run in runs if run)
-    if not known or len(known) < len(runs):
-        return ()
-    starts, stops = [run[0] for run in known], [run[1] for run in known]
-    if [*starts, shape[0]] != [0, *stops]:
-        return ()
-    return tuple((start, source, start_there) for start, _, source, start_there in known)
-
-
-def _virtual_file(name: str, own: str) -> str:
-    """The file that HDF5 will take for a source, by its own order of search. Only the system can follow a `..`."""
-    if name == ".":
-        return own
-    if os.path.isabs(name) and os.path.exists(name):
-        return name
-    origin, relative = os.path.dirname(own), os.path.basename(name) if os.path.isabs(name) else name
-    prefixes = [each.replace("${ORIGIN}", origin) for each in os.environ.get("HDF5_VDS_PREFIX", "").split(":") if each]
-    folders = [*prefixes, origin, os.getcwd(), os.path.dirname(os.path.realpath(own))]
-    candidates = [str(Path(folder, relative).absolute()) for folder in folders]
-    return next((each for each in candidates if os.path.exists(each)), os.path.join(origin, name))
+    first, last = selection.get_select_bounds()
+    if any(first[1:]) or tuple(index + 1 for index in last[1:]) != shape[1:]:
+        return None
+    rows = range(first[0], last[0] + 1)
+    if selection.get_select_npoints() != len(rows) * math.prod(shape[1:]):
+        return None  # It has holes.
+    return rows

@@ -1,7 +1,7 @@
-"""Which parts of a dataset were ever written. HDF5 gives zeros for the rest, unless the dataset sets a fill value.
+"""Find the parts of a dataset that were ever written. HDF5 gives a fill value for the rest.
 
-HDF5 knows that only by the chunk, and for a contiguous dataset only as a whole. So a chunk, or a contiguous dataset,
-counts as written if any of its values is.
+HDF5 knows that only by the chunk, and for a contiguous dataset only as a whole. So a chunk, or a
+contiguous dataset, counts as written if any of its values is.
 """
 
 import array
@@ -15,103 +15,130 @@ import numpy as np
 
 from dataprovider.array_types import Rows
 from dataprovider.formats.hdf5 import addresses, remote_nodes
-from dataprovider.formats.hdf5.stored import StoredDataset, chunk_grid
-from dataprovider.formats.hdf5.virtual import Mappings
+from dataprovider.formats.hdf5.stored import Corner, StoredDataset, stops_of
+from dataprovider.formats.hdf5.virtual import VirtualLayout
 
 Boxes = Rows
-"""As (boxes, 2, axes): the start and the stop of each box, on each axis that HDF5 knows."""
+"""The start and the stop of each box on each axis that HDF5 knows, as (boxes, 2, axes)."""
 
-_FEW_REMOTE_CHUNKS = 4096  # the index of more is not fetched just to count them, if the first and the last are there
+# A larger remote index is not fetched just to count its chunks, if the first and the last exist.
+_FEW_REMOTE_CHUNKS = 4096
 _MAX_ASKED_CHUNKS = 1 << 20
 
 
-def sets_fill_value(plist: Any) -> bool:
-    """Whether the author of a dataset has said what the values are that were never written."""
-    is_defined = plist.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
-    return bool(is_defined and plist.get_fill_time() != h5py.h5d.FILL_TIME_NEVER)
+def sets_fill_value(properties: Any) -> bool:
+    """Return whether a dataset's author has said what the values are that were never written."""
+    is_defined = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    return bool(is_defined and properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER)
+
+
+def nothing(stored: StoredDataset) -> Boxes:
+    """Return the boxes of a dataset that was never written."""
+    return np.empty((0, 2, stored.rank), np.int64)
 
 
 def written_chunks(stored: StoredDataset, dataset: Any, listed: StoredDataset) -> Boxes | None:
-    """Return the chunks that were written, or None if all were. `listed` may have a list of the dataset's chunks."""
+    """Return the chunks that were written, or None if all were.
+
+    `listed` is a form of the same dataset whose list of chunks, if it has one, saves asking HDF5.
+    """
     assert stored.chunks is not None
-    spans = np.array(stored.chunks[: stored.rank])
+    chunk_shape = np.array(stored.chunks[: stored.rank])
     if listed.chunk_list is not None:
         is_written = listed.chunk_table()[..., 1] > 0
         if is_written.all():
             return None
-        corners = np.argwhere(is_written) * spans
+        corners = np.argwhere(is_written) * chunk_shape
     elif _has_all_chunks(stored, dataset):
         return None
     else:
-        corners = _corners_of_chunks(stored, dataset)
-    return np.stack([corners, corners + spans], axis=1)
-
-
-def nothing(stored: StoredDataset) -> Boxes:
-    return np.empty((0, 2, stored.rank), np.int64)
+        corners = _corners_of_written_chunks(stored, dataset)
+    return np.stack([corners, corners + chunk_shape], axis=1)
 
 
 def written_of_virtual(
-    stored: StoredDataset, mappings: Mappings, of_sources: Sequence[Boxes | None], has_fill_value: bool
+    stored: StoredDataset,
+    layout: VirtualLayout,
+    of_sources: Sequence[Boxes | None],
+    has_fill_value: bool,
 ) -> Boxes | None:
-    """Return what a virtual dataset maps, less what is known to be unwritten in its sources. None is everything."""
-    if not stored.rank or (has_fill_value and not mappings.pieces):
+    """Return what a virtual dataset maps, less what is known to be unwritten in its sources.
+
+    None stands for everything, both in the result and in `of_sources`.
+    """
+    if not stored.rank:
         return None
-    if not mappings.pieces:
-        is_blank = [boxes is not None and not len(boxes) for boxes in of_sources]
-        corners = [(first, last) for first, last, source in mappings.bounds if not is_blank[source]]
-        mapped = np.array(corners, np.int64).reshape(-1, 2, stored.rank)
-        mapped[:, 1] += 1
-        return mapped
+    if layout.pieces:
+        return _written_of_pieces(stored, layout, of_sources)
+    if has_fill_value:
+        return None
+    corners = []
+    for first, last, source in layout.bounds:
+        source_boxes = of_sources[source]
+        if source_boxes is None or len(source_boxes):
+            corners.append((first, last))
+    boxes = np.array(corners, np.int64).reshape(-1, 2, stored.rank)
+    boxes[:, 1] += 1  # A box stops after its last corner.
+    return boxes
+
+
+def _written_of_pieces(
+    stored: StoredDataset,
+    layout: VirtualLayout,
+    of_sources: Sequence[Boxes | None],
+) -> Boxes | None:
     if all(boxes is None for boxes in of_sources):
         return None
-    written = []
-    stops = [start for start, _, _ in mappings.pieces[1:]] + [stored.shape[0]]
-    for (start, source, start_there), stop in zip(mappings.pieces, stops, strict=True):
-        boxes = of_sources[source]
-        if boxes is None:
-            boxes = np.array([[[0] * stored.rank, [start_there + stop - start, *stored.shape[1 : stored.rank]]]])
-        boxes = boxes.copy()
-        boxes[:, :, 0] = (boxes[:, :, 0] + start - start_there).clip(start, stop)
-        written.append(boxes)
-    return np.concatenate(written)
+    boxes_of_pieces = []
+    stops = stops_of(layout.pieces, stored.shape[0])
+    for (start, source, source_start), stop in zip(layout.pieces, stops, strict=True):
+        source_boxes = of_sources[source]
+        if source_boxes is None:
+            boxes = np.array([[[0] * stored.rank, stored.shape[: stored.rank]]])
+            boxes[0, :, 0] = start, stop
+        else:
+            boxes = source_boxes.copy()
+            boxes[:, :, 0] = (boxes[:, :, 0] + start - source_start).clip(start, stop)
+        boxes_of_pieces.append(boxes)
+    return np.concatenate(boxes_of_pieces)
+
+
+def _chunk_starts(stored: StoredDataset) -> list[range]:
+    """Return where the chunks start, for each axis that HDF5 knows."""
+    assert stored.chunks is not None
+    return [range(0, stored.shape[axis], stored.chunks[axis]) for axis in range(stored.rank)]
 
 
 def _has_all_chunks(stored: StoredDataset, dataset: Any) -> bool:
-    assert stored.chunks is not None
-    counts = chunk_grid(stored.shape[: stored.rank], stored.chunks)
-    if not all(counts):
+    n_chunks = math.prod(stored.chunk_counts)
+    if not n_chunks:
         return True
     if stored.holder.is_remote:
         if addresses.first_chunk(dataset) is None:
             return False
-        last_corner = tuple((count - 1) * span for count, span in zip(counts, stored.chunks, strict=False))
-        if (
-            math.prod(counts) > _FEW_REMOTE_CHUNKS
-            and dataset.locate((0,) * stored.rank)
-            and dataset.locate(last_corner)
-        ):
-            return True
-        if math.prod(counts) <= _MAX_ASKED_CHUNKS:
+        if n_chunks > _FEW_REMOTE_CHUNKS:
+            last_corner = tuple(starts[-1] for starts in _chunk_starts(stored))
+            if dataset.locate((0,) * stored.rank) and dataset.locate(last_corner):
+                return True
+        if n_chunks <= _MAX_ASKED_CHUNKS:
             remote_nodes.fetch_index(dataset)
-    return bool(dataset.id.get_num_chunks() >= math.prod(counts))
+    return bool(dataset.id.get_num_chunks() >= n_chunks)
 
 
-def _corners_of_chunks(stored: StoredDataset, dataset: Any) -> Rows:
+def _corners_of_written_chunks(stored: StoredDataset, dataset: Any) -> Rows:
     """Return where each written chunk starts, as (chunks, axes)."""
-    assert stored.chunks is not None
     numbers = array.array("q")
     dataset.id.chunk_iter(lambda chunk: numbers.extend(chunk.chunk_offset))
-    starts = [range(0, length, span) for length, span in zip(stored.shape[: stored.rank], stored.chunks, strict=False)]
-    if numbers and addresses.may_list_wrongly(dataset) and math.prod(map(len, starts)) <= _MAX_ASKED_CHUNKS:
+    can_ask_for_each = math.prod(stored.chunk_counts) <= _MAX_ASKED_CHUNKS
+    if numbers and addresses.may_list_wrongly(dataset) and can_ask_for_each:
         numbers = array.array("q")
-        for corner in itertools.product(*starts):
+        for corner in itertools.product(*_chunk_starts(stored)):
             if _has_chunk(stored, dataset, corner):
                 numbers.extend(corner)
     return np.array(numbers, np.int64).reshape(-1, stored.rank)
 
 
-def _has_chunk(stored: StoredDataset, dataset: Any, corner: tuple[int, ...]) -> bool:
+def _has_chunk(stored: StoredDataset, dataset: Any, corner: Corner) -> bool:
     if stored.holder.is_remote:
         return dataset.locate(corner) is not None
     try:
