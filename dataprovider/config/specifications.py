@@ -6,8 +6,9 @@ from typing import Any
 
 from dataprovider import checks
 from dataprovider.errors import ConfigError, shown
+from dataprovider.formats.arrays.array_file import is_npy
 from dataprovider.samples.class_names import ClassName, tidied
-from dataprovider.sources.arrays import ArraySource, is_npy
+from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.hdf5 import H5Source
 from dataprovider.sources.source import Source
 from dataprovider.sources.text.source import TextSource, is_text

@@ -24,8 +24,8 @@ from dataprovider.samples.stored import Box, StoredArray, Term, View
 from dataprovider.samples.views import fill_views
 from dataprovider.sizes import MIB
 from dataprovider.sources.fields_as_arrays import FieldsAsArrays
+from dataprovider.sources.format_source import FormatSource
 from dataprovider.sources.source import Source
-from dataprovider.sources.stored_source import StoredSource
 
 _SLAB_BYTES = 8 * MIB  # of a long block that are decoded at a time, which bounds temporary arrays
 _STAGED_BYTES = 2 * MIB  # of rows that are decoded on demand
@@ -59,11 +59,11 @@ class Decoder:
             if of_group and not any(blocks.bundle.on_demand for blocks in of_group):
                 self._counted.add(max(of_group, key=lambda blocks: len(blocks.bundle.partition)))
 
-    def reader_of(self, plan: GroupPlan, member: int) -> StoredSource | FieldsAsArrays:
+    def reader_of(self, plan: GroupPlan, member: int) -> FormatSource | FieldsAsArrays:
         source = self._sources[self._source_of[plan.like_parts.part_numbers[member]]]
         if not plan.has_arrays:
             return FieldsAsArrays(source)
-        assert isinstance(source, StoredSource)
+        assert isinstance(source, FormatSource)
         return source
 
     def decode_rows(self, blocks: BundleBlocks, cached: CachedBundle, samples: Samples) -> int:
@@ -152,7 +152,7 @@ class Decoder:
 
     def _announce(self, block: _Block) -> None:
         reader = self.reader_of(block.plan, block.member)
-        if not isinstance(reader, StoredSource):
+        if not isinstance(reader, FormatSource):
             return
         converted = block.plan.form.converted
         names: list[str] = []
@@ -176,7 +176,7 @@ class Decoder:
                 continue
             array = plan.form.layout.arrays[name]
             if array.rows == "grid":
-                assert isinstance(reader, StoredSource)
+                assert isinstance(reader, FormatSource)
                 shape = array.box_shape(list(map(len, block.box)), array.shape)
                 reader.read_box(part, block.box, name, np.ndarray(shape, array.dtype, memory))
             elif array.rows == "varying":
@@ -217,7 +217,7 @@ def _slabs(rows: range, nbytes: int, chunk_rows: int) -> list[range]:
 
 
 def _decode_varying(
-    reader: StoredSource | FieldsAsArrays,
+    reader: FormatSource | FieldsAsArrays,
     part: Part,
     rows: range,
     name: str,

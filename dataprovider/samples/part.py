@@ -57,7 +57,7 @@ class Part(Struct, array_like=True, gc=False):
     checksum: int = 0  # of some of the content, so that a saved state can tell other data from this
     stamps: tuple[Stamp, ...] = ()  # files that must not change while the rows are in use
     labels: Labels | None = None
-    storage: Storage | None = None  # of a `StoredSource`
+    storage: Storage | None = None  # of a `FormatSource`
     field_sizes: dict[str, bytes] = {}  # of any other source's blockwise fields that vary: as `Storage.sizes`
     meanings: dict[str, Meaning] = {}  # by what a message calls the values, such as "the field 'x'"
     group_address: tuple[str, int] | None = None  # of an HDF5 group: the same for all of its names
@@ -66,6 +66,7 @@ class Part(Struct, array_like=True, gc=False):
     stride: int = 1  # only its multiples are samples
     grid: Grid | None = None  # if there is one, `n_rows` counts its samples
     members: tuple[tuple[str, int], ...] = ()  # of a series of files: the name and the first stored row of each
+    file_sets: tuple[tuple[str, ...], ...] = ()  # of an `ArraySource`: its files, or each member's
     times: Times | None = None  # of its stored rows, for a series to compare with those of its neighbours
     split_keys: SplitKeys | None = None  # each row's value of the field that `split_by` names
     time_units: tuple[TimeUnits, ...] = ()  # of its fields that hold times

@@ -26,7 +26,7 @@ from dataprovider.samples.windows import stored_rows_of
 
 
 class ArrayReader(Protocol):
-    """Reads the stored arrays of parts. `StoredSource` describes each method."""
+    """Reads the stored arrays of parts. `FormatSource` describes each method."""
 
     def read_stored(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None: ...
 

@@ -1,254 +1,336 @@
-"""`ArraySource`: rows of arrays and of .npy files."""
+"""`ArraySource`: rows of arrays in memory, of memory maps, and of .npy and raw files."""
 
 import copy
-import mmap
-import os
+import dataclasses
+import posixpath
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from dataprovider.array_types import Array, Mask, Rows
-from dataprovider.errors import ConfigError, DataError, shown
+from dataprovider.array_types import Array
+from dataprovider.errors import ConfigError, nearest, shown
 from dataprovider.files import paths
-from dataprovider.files.access import FileAccess
+from dataprovider.files.held import HeldArray
 from dataprovider.files.pairs import check_pairs
-from dataprovider.files.remote.options import StorageOptions
-from dataprovider.files.urls import plain_path
 from dataprovider.fingerprint import fingerprint_of
-from dataprovider.memory import records
-from dataprovider.memory.copying import as_bytes, take_rows
+from dataprovider.formats import reads
+from dataprovider.formats.arrays.array_file import ArrayFile, check_it_can_be_mapped
+from dataprovider.formats.arrays.format import ArraysFormat
+from dataprovider.formats.nodes import Dataset, Group
 from dataprovider.samples import values
 from dataprovider.samples.field import Field
 from dataprovider.samples.label_arrays import categories_of, label_array
-from dataprovider.samples.labels import ClassName, Labels
-from dataprovider.samples.part import FieldInfo, Part
-from dataprovider.samples.stored import Access, Box, Storage, StoredArray, StoredLayout, Term, View
-from dataprovider.sources import label_fields, npy
-from dataprovider.sources.npy import Npy
-from dataprovider.sources.stored_source import StoredSource
+from dataprovider.samples.labels import ClassName, Labels, read_labels
+from dataprovider.samples.origins.context import ReadContext
+from dataprovider.samples.part import Part
+from dataprovider.samples.planning.examiner import Examiner
+from dataprovider.samples.planning.parts import scan_part
+from dataprovider.sources import label_fields
+from dataprovider.sources.arguments import Fields
+from dataprovider.sources.format_source import FormatSource
+from dataprovider.sources.given_arrays import Files, GivenArray, given_array, is_paths
 
-_SAMPLED_ROWS = 8  # for the checksum
+_SAMPLED_ROWS = 8  # of each array, for the checksum
+_NAME_WITHOUT_FILES = "<arrays>"
 
 
-class ArraySource(StoredSource):
-    """Rows of arrays. One in memory is copied once, as the provider starts, and all workers share that copy.
+class ArraySource(FormatSource):
+    """Rows of NumPy arrays, with every option of `Field`.
+
+    Files and memory maps are read in place. An array in memory is copied once, as the provider
+    starts, and all workers share that copy.
 
     Args:
-        arrays: `{name: array or ".npy" path}`. Paths may be URLs, and globs, whose matches pair up in order.
-        label: The name of one of the arrays, or another array with each row's class.
+        arrays: `{name: array}`. In the place of an array, give the path of a .npy file, or for a
+            raw file `{"path": ..., "dtype": ..., "row_shape": ...}`. Paths may be URLs, and globs
+            whose matches pair up in order.
+        fields: As for `H5Source`, over the names in `arrays`. By default, each array is a field.
+        stride: Samples start only at multiples of this: a number, or one for each sample axis.
+        concatenate: The matches of the globs are one series, so that windows cross between them.
+        class_name: The class of every row.
+        label: Instead of `class_name`, each row's class: the name of an array, a `Field`, another
+            array over all stored rows, or `f({name: array})`.
+        split: A share such as `(0, 0.9)`, or a list of shares. It is the same for every seed.
+        split_by: `"row"`, `"file"`, `"range"` or a `Field`, as for `H5Source`.
         storage_options: Passed to fsspec, for URLs.
+
+    Example:
+        >>> tokens = np.arange(10_000, dtype="uint16")
+        >>> source = ArraySource({"tokens": tokens}, {"x": Field("tokens", window=129)}, stride=128)
     """
 
-    cacheable = True
+    format = ArraysFormat
 
     def __init__(
         self,
         arrays: Mapping[str, Any],
+        fields: Fields | None = None,
         *,
+        stride: int | Sequence[int] = 1,
+        concatenate: bool = False,
         class_name: ClassName | None = None,
         label: Any = None,
         split: Sequence[Any] | None = None,
         split_by: str | Field | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
-        if not isinstance(arrays, Mapping) or not arrays or not all(isinstance(name, str) for name in arrays):
-            raise ConfigError(f"ArraySource takes {{name: array or '.npy' path}}, not {shown(arrays)}.")
-        self._names, self.storage_options = list(arrays), StorageOptions.checked(storage_options)
-        self._paths = {name: paths.absolute(path) for name, each in arrays.items() if (path := _path_of(each))}
-        in_memory = {name: array for name, array in arrays.items() if name not in self._paths}
-        # An array of numbers or text keeps neither of these.
-        self._label_categories: list[ClassName] = []
-        self._is_label_missing: Mask | None = None
-        if isinstance(label, str) and label in in_memory:
-            self._label_categories = categories_of(in_memory[label])
-            in_memory[label], self._is_label_missing = _without_missing(in_memory[label])
-        self._arrays = {name: _in_memory(name, array) for name, array in in_memory.items()}
+        _check_names(arrays)
+        arrays = dict(arrays)
+        if isinstance(label, str) and label in arrays and _loses_something(arrays[label]):
+            name = label
+            label = arrays[name]
+            if values.has_masked_values(masked := label_array(label)):
+                arrays[name] = label_fields.filled(masked)
+
+        self._given_arrays: dict[str, GivenArray] = {}
+        # A map's file may be removed or replaced until the provider starts. See `__getstate__`.
+        self._users_memmaps: dict[str, Any] = {}
+        for name, value in arrays.items():
+            given = self._given_arrays[name] = given_array(name, value)
+            if isinstance(given, HeldArray):
+                if fields is None and not given.values.ndim:
+                    raise ConfigError(f"ArraySource: {name!r} is a single value, and has no rows.")
+            elif not (is_paths(value) or isinstance(value, Mapping)):
+                self._users_memmaps[name] = value
+
+        self._set_up(
+            list(arrays) if fields is None else fields,
+            groups=None,
+            stride=stride,
+            concatenate=concatenate,
+            class_name=class_name,
+            label=label,
+            split=split,
+            split_by=split_by,
+            storage_options=storage_options,
+        )
+        self._check_fields()
+
+    def _check_fields(self) -> None:
+        for field in self._every_field:
+            if field.file:
+                raise ConfigError(f"{field}: an ArraySource takes no file=. Give that file a name in its arrays.")
+            for name in _names_in(field):
+                if name not in self._given_arrays and field.default is None:
+                    raise ConfigError(f"ArraySource has no array {name!r}. {nearest(name, self._given_arrays)}")
+
+    # What the source is
 
     def _arguments(self) -> dict[str, Any]:
-        given = self._arrays | {name: paths.as_given(own) for name, own in self._paths.items()}
-        return {"arrays": {name: given[name] for name in self._names}}
+        arrays: dict[str, Any] = {}
+        for name, given in self._given_arrays.items():
+            if isinstance(given, Files):
+                arrays[name] = given.as_given()
+            elif isinstance(given, HeldArray):
+                arrays[name] = given.values
+            else:
+                arrays[name] = f"<{given.dtype} {given.shape} in {given.file.path}>"
+        arguments = {"arrays": arrays} | self._arguments_of_samples()
+        if arguments["fields"] == list(arrays):
+            del arguments["fields"]
+        return arguments
 
-    def recipe(self) -> str:
-        contents = [self._arrays, self.label]
-        if self._label_categories or self._is_label_missing is not None:
-            contents += [self._label_categories, self._is_label_missing]
-        return f"ArraySource({self._names}, {self._paths}, {fingerprint_of(contents)})"
+    def _recipe_of_files(self) -> str:
+        described: dict[str, object] = {}
+        for name, given in self._given_arrays.items():
+            if isinstance(given, Files):
+                described[name] = given.as_given()
+            elif isinstance(given, HeldArray):
+                described[name] = fingerprint_of(given.values)
+            else:
+                described[name] = (given.file.path, _layout_of(given))
+        return str(described)
 
-    def _what_is_read(self) -> str | None:
-        if len(self._names) == 1:
-            return "the array"
-        if self._arrays:
-            return None  # What is in memory may differ.
-        return f"the arrays {self._names}"
+    def _what_is_read(self) -> str:
+        """The stamps of a part tell which files and which memory these arrays are."""
+        layouts = list(map(_layout_of, self._given_arrays.values()))
+        names = list(self._given_arrays)
+        if len(names) == 1 and list(self.fields.values()) == [Field(names[0])]:
+            return f"the array {layouts}"
+        return f"{super()._what_is_read()} of the arrays {names} {layouts}"
+
+    @property
+    def scan_cached(self) -> bool:  # type: ignore[override]
+        """Reading the headers again is as quick as the cache would be."""
+        return False
 
     def _given_paths(self) -> list[str]:
-        return [path for own in self._paths.values() for path in own]
+        return [path for files in self._files.values() for path in files.paths]
 
-    def locate(self) -> list[dict[str, str]]:
-        files = {name: self._access.list_names(own, is_npy) for name, own in self._paths.items()}
-        paired = None
-        with suppress(ValueError):
-            paired = paths.pair_up(list(files.values()))
-        if paired is None or (len(paired) > 1 and self._arrays):
-            counts = {name: len(files.get(name, [name])) for name in self._names}
-            raise ConfigError(f"The arrays of an ArraySource pair up in order, but their numbers differ: {counts}.")
-        are_listed = all(len(self._paths[name]) == len(files[name]) for name in files)
-        for number in range(1, len(files)):
-            check_pairs([(names[0], names[number]) for names in paired], are_listed=are_listed)
-        return [dict(zip(files, names, strict=True)) for names in paired] or [{}]
+    @property
+    def _files(self) -> dict[str, Files]:
+        """The arrays that are given by the names of files."""
+        return {name: given for name, given in self._given_arrays.items() if isinstance(given, Files)}
 
-    def scan(self, item: dict[str, str]) -> list[Part]:
-        key = {name: npy.examine(self._access, path) for name, path in item.items()}
-        part = Part(next(iter(item.values()), "<arrays>"), 0, {}, key, stamps=tuple(own.stamp for own in key.values()))
-        arrays: dict[str, Array | Npy] = {name: key.get(name) or self._arrays[name] for name in self._names}
-        if len(set((counts := {name: array.shape[0] for name, array in arrays.items()}).values())) > 1:
-            raise DataError(f"{part.name}: the arrays of a source need the same number of rows, and have {counts}.")
-        part.n_rows = counts[self._names[0]]
-        sampled = np.arange(0, part.n_rows, max(1, part.n_rows // _SAMPLED_ROWS))[:_SAMPLED_ROWS]
-        for name in sorted(arrays):
-            part.checksum = zlib.crc32(self._rows(part, name, sampled).tobytes(), part.checksum)
-        accesses = {name: _access_to(array) for name, array in arrays.items()}
-        for name, array in arrays.items():
-            part.fields[name] = FieldInfo(
-                values.delivered(array.dtype), array.shape[1:], None, accesses[name] == "by block"
-            )
-        part.storage = _storage(part, arrays, accesses)
-        return [part]
+    # The way to the workers
 
-    def labels(self, part: Part) -> Labels | None:
-        labels = super().labels(part)
-        if labels is not None and self._label_categories:
-            return labels.with_categories(self._label_categories)
-        return labels
+    def _held_arrays(self) -> Iterator[HeldArray]:
+        for given in self._given_arrays.values():
+            if isinstance(given, HeldArray):
+                yield given
 
-    def _read_label(self, part: Part, rows: Rows, fields: Sequence[str]) -> Mapping[str, Any]:
-        labels = self.read(part, rows, fields)[self.label]
-        if self._is_label_missing is not None:
-            labels = np.ma.masked_array(labels, self._is_label_missing[rows])
-        return {self.label: labels}
+    def __getstate__(self) -> dict[str, Any]:
+        """Send only the place of each map, unless its file no longer has its values."""
+        given_arrays = dict(self._given_arrays)
+        for name, array in self._users_memmaps.items():
+            given_arrays[name] = given_array(name, array)
+        return super().__getstate__() | {"_given_arrays": given_arrays, "_users_memmaps": {}}
 
     def frozen(self) -> Self:
-        own = copy.copy(self)
-        own._arrays = {name: array.copy() for name, array in self._arrays.items()}
-        return own
+        frozen = copy.copy(self)
+        for name, given in frozen._given_arrays.items():
+            if isinstance(given, HeldArray):
+                frozen._given_arrays[name] = given.frozen()
+        return frozen
 
-    def _at_hand(self, part: Part, name: str, wanted: int) -> Array | None:
-        """None if it is remote."""
-        if name in self._arrays:
-            return self._arrays[name]
-        file: Npy = part.key[name]
-        return None if file.stamp.is_remote else file.mapped(self._access, wanted)
+    # The scan
 
-    def _rows(self, part: Part, name: str, rows: Rows | range) -> Array:
-        array = part.key.get(name) or self._arrays[name]
-        self.read_stored(part, rows, {name: (out := np.zeros((len(rows), *array.shape[1:]), array.dtype))})
-        return out
+    def locate(self) -> list[tuple[str, ...]]:
+        """Return the sets of files that go together. Each has a path for each array in `_files`."""
+        matches = {name: files.list_files(self._access) for name, files in self._files.items()}
+        counts = {name: len(matches.get(name, [name])) for name in self._given_arrays}
+        differing = ConfigError(f"The arrays of an ArraySource pair up in order, but their numbers differ: {counts}.")
 
-    def read_stored(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
-        for name, target in out.items():
-            if (array := self._at_hand(part, name, target.nbytes)) is None:
-                part.key[name].read(self._access, rows, target)
-            elif isinstance(rows, range):
-                target[...] = array[rows.start : rows.stop]
-            elif array.flags.c_contiguous and target.size:
-                take_rows(as_bytes(array), rows, target)
+        constants = [name for name, count in counts.items() if count == 1 and self._is_constant(name)]
+        columns = []
+        for name, names in matches.items():
+            columns.append(names * max(counts.values()) if name in constants else names)
+        try:
+            file_sets = paths.pair_up(columns)
+        except ValueError:
+            raise differing from None
+        if len(file_sets) > 1 and counts.keys() - matches.keys() - set(constants):
+            raise differing
+
+        paired = [number for number, name in enumerate(matches) if name not in constants]
+        are_listed = all(len(self._files[name].paths) == len(matches[name]) for name in matches)
+        for number in paired[1:]:
+            check_pairs([(files[paired[0]], files[number]) for files in file_sets], are_listed=are_listed)
+        return file_sets or [()]
+
+    def _is_constant(self, name: str) -> bool:
+        """Return whether an array is only ever taken whole, so that one may serve all files."""
+        fields = [field for field in self._every_field if name in _names_in(field)]
+        return bool(fields) and all(field.sample_axis is None for field in fields)
+
+    def divide(self, item: Any) -> list[Any]:
+        return [item]
+
+    def scan(self, item: Any) -> list[Part]:
+        files: tuple[str, ...] = item
+        name = self._name_of(files)
+        format = self._format_of(files)
+        format.n_parts = self._resources.n_files
+        wanted = self._wanted
+        if self._comes_from_read(self.label):
+            wanted = dataclasses.replace(wanted, label=None)
+        if self._comes_from_read(self.split_by):
+            wanted = dataclasses.replace(wanted, split_by=None)
+
+        part = scan_part(Examiner(ReadContext(format)), name, None, wanted)
+        part.checksum = self._checksum(format.open(name))
+        part.file_sets = (files,)
+        if part.n_rows and self._comes_from_read(self.split_by):
+            part.split_keys = self.split_keys(part)
+        return [part]
+
+    def _comes_from_read(self, field: Any) -> bool:
+        """Return whether a label or a split_by is a field that a subclass's own `read` delivers."""
+        if self.reads_as_stored or not isinstance(field, Field) or not isinstance(field.dataset, str):
+            return False
+        are_plain = all(other == Field(name) for name, other in self.fields.items())
+        return are_plain and field.dataset in self.fields and field == Field(field.dataset)
+
+    def labels(self, part: Part) -> Labels | None:
+        if not self._comes_from_read(self.label):
+            return super().labels(part)
+        name = self.label.dataset
+        return read_labels(self._field_reader(part, name, self.read), part.n_rows, f"{part.name}: {name!r}")
+
+    def _name_of(self, files: tuple[str, ...]) -> str:
+        """Name a part after its first file, but not after one that serves all parts."""
+        for name, path in zip(self._files, files, strict=True):
+            if not self._is_constant(name):
+                return path
+        return files[0] if files else _NAME_WITHOUT_FILES
+
+    def _format_of(self, files: tuple[str, ...]) -> ArraysFormat:
+        """Return the format that opens one set of files, beside the arrays that have no path."""
+        path_of = dict(zip(self._files, files, strict=True))
+        arrays = {}
+        for name, given in self._given_arrays.items():
+            if isinstance(given, Files):
+                arrays[name] = given.examine(self._access, path_of[name])
+            elif isinstance(given, HeldArray):
+                arrays[name] = ArrayFile(given.stamp, 0, given.values.dtype, given.values.shape)
             else:
-                target[...] = array[rows]
+                arrays[name] = given
+            check_it_can_be_mapped(arrays[name].file)
+        return ArraysFormat(self._access, arrays)
 
-    def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:
-        for name in part.key.keys() & fields:
-            if not part.key[name].stamp.is_remote:
-                part.key[name].will_read(self._access, rows)
+    def _checksum(self, root: Group) -> int:
+        """Return a checksum of a few rows of each array. Saved states have it, so it must not change."""
+        checksum = 0
+        for name in sorted({name for field in self.fields.values() for name in _names_in(field)}):
+            dataset = root.child(name)
+            if isinstance(dataset, Dataset):
+                checksum = zlib.crc32(_sampled_rows(dataset).tobytes(), checksum)
+        return checksum
 
-    def will_read(self, part: Part, wanted: Sequence[tuple[str, Box]]) -> None:
-        for name, box in wanted:
-            if name in part.key and part.key[name].stamp.is_remote:
-                part.key[name].will_read(self._access, box[0])
+    def join(self, parts: list[Part]) -> list[Part]:
+        joined = super().join(parts)
+        if joined and joined[0].members:
+            joined[0].file_sets = tuple(part.file_sets[0] for part in parts)
+        return joined
 
-    def filter(self, part: Part, function: Callable[..., Any]) -> Any:
-        def load(name: str) -> Array:
-            return self._rows(part, name, range(part.n_rows)) if (own := self._at_hand(part, name, 0)) is None else own
-
-        arrays = _OnDemand(self._names, load) if self._has_urls else {name: load(name) for name in self._names}
-        return function(arrays, list(self._names))
-
-
-class _OnDemand(Mapping[str, Array]):
-    """Only the arrays that a filter looks at are fetched."""
-
-    def __init__(self, names: list[str], load: Callable[[str], Array]) -> None:
-        self._names, self._load = names, cache(load)
-
-    def __getitem__(self, name: str) -> Array:
-        return self._load(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+    def _node(self, part: Part, member: int) -> Mapping[str, Array]:
+        if member == 0:
+            self._access.expect(part.stamps)
+        files = part.file_sets[member]
+        return self._format_of(files).open(self._name_of(files)).native
 
 
-def _access_to(array: Array | Npy) -> Access:
-    if not isinstance(array, Npy):
-        return "by part"
-    return "by block" if array.fortran or array.stamp.is_remote else "in place"
+def _check_names(arrays: Any) -> None:
+    if not isinstance(arrays, Mapping) or not arrays or not all(isinstance(name, str) and name for name in arrays):
+        raise ConfigError(f"ArraySource takes {{name: array or '.npy' path}}, not {shown(arrays)}.")
+    if len(set(map(posixpath.normpath, arrays))) < len(arrays):
+        raise ConfigError(f"ArraySource: two of the names {shown(list(arrays))} are the same path. Rename one.")
 
 
-def _storage(part: Part, arrays: Mapping[str, Array | Npy], accesses: Mapping[str, Access]) -> Storage:
-    layout, extents = StoredLayout({}, {}), {}
-    for name, array in arrays.items():
-        layout.arrays[name] = StoredArray(array.dtype, array.shape[1:], "fixed", accesses[name])
-        layout.views[name] = View((Term(name),), part.fields[name].dtype, array.shape[1:])
-        if isinstance(array, Npy) and accesses[name] == "in place":
-            extents[name] = np.array([0, part.stamps.index(array.stamp), array.offset], np.int64).tobytes()
-    return Storage(records.encode(layout), extents)
-
-
-def is_npy(path: str) -> bool:
-    return plain_path(path).endswith(".npy")
-
-
-def _path_of(value: Any) -> Any:
-    if isinstance(value, np.memmap) and isinstance(value.base, mmap.mmap) and value.mode != "c":
-        # From np.load(mmap_mode=...). It may be larger than memory, so the workers map the file themselves.
-        path = str(value.filename)
-        same = path.endswith(".npy") and npy.examine(FileAccess(), path)[1:4] == (
-            value.offset,
-            value.dtype,
-            value.shape,
-        )
-        return path if same else None
-    if isinstance(value, list | tuple) and value:
-        return (
-            value
-            if all(isinstance(each, os.PathLike) or (isinstance(each, str) and is_npy(each)) for each in value)
-            else None
-        )
-    return value if isinstance(value, str | os.PathLike) else None
-
-
-def _without_missing(given: Any) -> tuple[Any, Mask | None]:
-    """Return labels with "" or NaN for the missing ones, and which those are, if there are any."""
+def _loses_something(labels: Any) -> bool:
+    """Return whether labels have categories or missing entries, which a plain array cannot keep."""
+    if isinstance(labels, Mapping) or is_paths(labels):
+        return False
     try:
-        labels = label_array(given)
+        return values.has_masked_values(label_array(labels)) or bool(categories_of(labels))
     except ValueError:
-        return given, None  # `_in_memory` says what is wrong.
-    if not values.has_masked_values(labels):
-        return given, None
-    return label_fields.filled(labels), np.ma.getmaskarray(labels).copy()
+        return False  # `given_array` says what is wrong.
 
 
-def _in_memory(name: str, value: Any) -> Array:
-    try:
-        array = values.as_array(value)
-    except ValueError as error:
-        raise ConfigError(f"ArraySource: {name!r} makes no array: {error}") from None
-    if not array.ndim:
-        raise ConfigError(f"ArraySource: {name!r} is a single value, and has no rows.")
-    return np.ascontiguousarray(array)
+def _names_in(field: Field) -> list[str]:
+    """Return the names of the arrays that a field draws on."""
+    names = [*field.datasets, field.row_splits, field.row_lengths]
+    return [name for name in names if isinstance(name, str)]
+
+
+def _layout_of(given: GivenArray) -> tuple[Any, ...]:
+    """Return what tells two arrays of one file apart."""
+    if isinstance(given, Files):
+        return given.dtype, given.row_shape
+    if isinstance(given, ArrayFile):
+        return given.offset, given.dtype, given.shape, given.strides
+    return ()
+
+
+def _sampled_rows(dataset: Dataset) -> Array:
+    info = dataset.describe().info
+    if not info.shape:
+        return dataset.read()
+    n_rows = info.shape[0]
+    rows = np.arange(0, n_rows, max(1, n_rows // _SAMPLED_ROWS))[:_SAMPLED_ROWS]
+    sampled = np.zeros((len(rows), *info.shape[1:]), info.dtype)
+    if sampled.nbytes:
+        reads.read_rows(dataset.format, info, 0, rows, sampled)
+    return sampled

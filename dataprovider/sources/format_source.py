@@ -1,8 +1,8 @@
 """`FormatSource`: rows of files in any format that describes arrays and reads boxes of them."""
 
 import itertools
-import os
-from collections.abc import Callable, KeysView, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,13 +18,17 @@ from dataprovider.fingerprint import fingerprint_of
 from dataprovider.formats.format import Format, GroupAddress
 from dataprovider.formats.reads import READ_ERRORS
 from dataprovider.samples import masks, overlaps
+from dataprovider.samples.fetches import FetchPlan
 from dataprovider.samples.field import Field
-from dataprovider.samples.label_arrays import categories_of, label_array
+from dataprovider.samples.gather import gather
+from dataprovider.samples.label_arrays import categories_of
 from dataprovider.samples.labels import ClassName, Labels
+from dataprovider.samples.like_parts import LikeParts, Samples
 from dataprovider.samples.origins import read as origins
 from dataprovider.samples.origins.context import ReadContext
 from dataprovider.samples.origins.origin import Origin
 from dataprovider.samples.origins.read_ahead import read_ahead
+from dataprovider.samples.outputs import Outputs
 from dataprovider.samples.part import Part
 from dataprovider.samples.planning import given_labels
 from dataprovider.samples.planning.examiner import names_near
@@ -39,14 +43,15 @@ from dataprovider.samples.planning.groups import (
 from dataprovider.samples.planning.lookalikes import Lookalikes
 from dataprovider.samples.planning.parts import Wanted
 from dataprovider.samples.planning.series import concatenated
+from dataprovider.samples.scratch import Scratch
 from dataprovider.samples.split import shares_of
-from dataprovider.samples.stored import Box, FlatRows
-from dataprovider.sources.source import is_ours
-from dataprovider.sources.stored_source import StoredSource
+from dataprovider.samples.stored import Box, FlatRows, StoredLayout, decode_layout
+from dataprovider.sources.arguments import Fields, checked_fields, checked_label, checked_stride
+from dataprovider.sources.source import Source, is_ours
 
-Fields = str | Field | Sequence[str | Field] | Mapping[str, str | Sequence[str] | Field]
-
-_GROUPS_AT_A_TIME, _REMOTE_GROUPS_AT_A_TIME = 256, 32
+_GROUPS_AT_A_TIME = 256
+_REMOTE_GROUPS_AT_A_TIME = 32
+_MAX_LAYOUTS = 1024  # that are kept decoded
 _MAX_PIECES = 64  # of a local file
 
 
@@ -58,10 +63,14 @@ class Piece(NamedTuple):
     n_groups: int  # in the whole file
 
 
-class FormatSource(StoredSource):
+class FormatSource(Source):
     """Rows of files in one format. It takes the arguments of `H5Source`, and every `Field`.
 
     A subclass only names its format: a subclass of `dataprovider.formats.Format`.
+
+    The scan gives each part its stored arrays, and says how the fields follow from those. Readers
+    mostly gather from maps and from the cache, and call the source only for the stored arrays that
+    lie in neither. A subclass that overrides `read` or `read_into` is asked for every row instead.
 
     Example:
         class NpzSource(FormatSource):
@@ -85,30 +94,61 @@ class FormatSource(StoredSource):
         split_by: str | Field | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(class_name=class_name, label=_checked_label(label), split=split, split_by=split_by)
-        self.path, self.storage_options = paths.absolute(path), StorageOptions.checked(storage_options)
+        self.path = paths.absolute(path)
+        self._set_up(
+            fields,
+            groups=groups,
+            stride=stride,
+            concatenate=concatenate,
+            class_name=class_name,
+            label=label,
+            split=split,
+            split_by=split_by,
+            storage_options=storage_options,
+        )
+
+    def _set_up(
+        self,
+        fields: Fields,
+        *,
+        groups: str | Sequence[str] | None,
+        stride: int | Sequence[int],
+        concatenate: bool,
+        label: Any,
+        storage_options: Mapping[str, Any] | None,
+        **of_any_source: Any,
+    ) -> None:
+        """Take all arguments but the files, which `ArraySource` names in a way of its own."""
+        super().__init__(label=checked_label(label), **of_any_source)
         self._label_categories = categories_of(label)
-        self.fields = _named(fields)
+        self.storage_options = StorageOptions.checked(storage_options)
+        self.fields = checked_fields(fields)
         self.groups = None if groups is None else checked_groups(groups)
-        self.stride, self.concatenate = _checked_stride(stride), concatenate
+        self.stride = checked_stride(stride)
+        self.concatenate = concatenate
         if not isinstance(concatenate, bool):
             raise ConfigError(f"concatenate must be True or False, not {shown(concatenate)}.")
-        if any(isinstance(each, Field) and each.moves for each in (self.label, split_by)):
+        if any(isinstance(field, Field) and field.moves for field in (self.label, self.split_by)):
             raise ConfigError("A label or a split_by takes no window or offset. Move the other fields instead.")
-        masks = {f"{name}_mask" for name, field in self.fields.items() if field.pad}
-        if clashes := masks & self.fields.keys():
-            raise ConfigError(f"pad adds a field named {min(clashes)!r}, so yours needs another name.")
-        presences = {f"{name}_present" for name, field in self.fields.items() if field.default is not None}
-        if clashes := presences & self.fields.keys():
-            raise ConfigError(f"default adds a field named {min(clashes)!r}, so yours needs another name.")
         if self.groups:
             check_keys(self._every_field, self.groups)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what belongs to this process. The copy makes its own on first use."""
+        state = dict(vars(self))
+        for name in ("_decoded", "_resources", "_own_access"):
+            state.pop(name, None)
+        return state
+
+    # What the source is
+
     def _arguments(self) -> dict[str, Any]:
-        plain = all(field == Field(name) for name, field in self.fields.items())
+        return {"path": paths.as_given(self.path)} | self._arguments_of_samples()
+
+    def _arguments_of_samples(self) -> dict[str, Any]:
+        are_plain = all(field == Field(name) for name, field in self.fields.items())
         return {
-            "path": paths.as_given(self.path),
-            "fields": list(self.fields) if plain else self.fields,
+            "fields": list(self.fields) if are_plain else self.fields,
             "groups": self.groups and paths.as_given(self.groups),
             "stride": None if self.stride == 1 else self.stride,
             "concatenate": self.concatenate,
@@ -126,14 +166,25 @@ class FormatSource(StoredSource):
         return repr(described)
 
     def recipe(self) -> str:
-        label = self.label if isinstance(self.label, Field | None) else fingerprint_of(self.label)
-        options = {"groups": self.groups, "stride": self.stride, "concatenate": self.concatenate, "label": label}
-        given = [
-            f"{name}={value}" for name, value in options.items() if value not in (None, False) and str(value) != "1"
-        ]
-        given += [f"categories={self._label_categories}"] if self._label_categories else []
-        given += [f"split_by={self.split_by}"] if isinstance(self.split_by, Field) else []
-        return f"{self._class_with_format.__name__}({', '.join([str(list(self.path)), str(self.fields), *given])})"
+        words = [self._recipe_of_files(), str(self.fields)]
+        if self.groups is not None:
+            words.append(f"groups={self.groups}")
+        if self.stride != 1:
+            words.append(f"stride={self.stride}")
+        if self.concatenate:
+            words.append("concatenate=True")
+        if isinstance(self.label, Field):
+            words.append(f"label={self.label}")
+        elif self.label is not None:
+            words.append(f"label={fingerprint_of(self.label)}")
+        if self._label_categories:
+            words.append(f"categories={self._label_categories}")
+        if isinstance(self.split_by, Field):
+            words.append(f"split_by={self.split_by}")
+        return f"{self._class_with_format.__name__}({', '.join(words)})"
+
+    def _recipe_of_files(self) -> str:
+        return str(list(self.path))
 
     @property
     def _class_with_format(self) -> type:
@@ -147,11 +198,13 @@ class FormatSource(StoredSource):
 
     @property
     def _every_field(self) -> list[Field]:
-        return [each for each in [*self.fields.values(), self.label, self.split_by] if isinstance(each, Field)]
+        candidates = [*self.fields.values(), self.label, self.split_by]
+        return [field for field in candidates if isinstance(field, Field)]
 
     @property
     def _wanted(self) -> Wanted:
-        label, split_by = (each if isinstance(each, Field) else None for each in (self.label, self.split_by))
+        label = self.label if isinstance(self.label, Field) else None
+        split_by = self.split_by if isinstance(self.split_by, Field) else None
         return Wanted(fields=self.fields, label=label, split_by=split_by, stride=self.stride)
 
     def _parallel(self) -> list[Field]:
@@ -161,24 +214,27 @@ class FormatSource(StoredSource):
         return [*self.path, *(path for field in self._parallel() for path in field.file or ())]
 
     def locate(self) -> list[tuple[str, ...]]:
-        """Each file, followed by its parallel files."""
-        own, columns = self._format.list_files(self.path), {}
+        """Return each file, followed by its parallel files."""
+        main_files = self._format.list_files(self.path)
+        parallel_files = {}
         for field in self._parallel():
             names = self._format.list_files(field.file or ())
-            is_for_all = len(names) == 1 and (field.sample_axis is None or field.attribute is not None)
-            columns[field] = names * len(own) if is_for_all else names
+            if len(names) == 1 and (field.sample_axis is None or field.attribute is not None):
+                names = names * len(main_files)
+            parallel_files[field] = names
         try:
-            paired = paths.pair_up([own, *columns.values()])
+            file_sets = paths.pair_up([main_files, *parallel_files.values()])
         except ValueError:
-            field = next(field for field, names in columns.items() if len(names) != len(own))
+            field = next(field for field, names in parallel_files.items() if len(names) != len(main_files))
             raise ConfigError(
-                f"{field} has {len(columns[field]):,} parallel files, but its source has {len(own):,} files. They pair "
-                "up in order, so there must be equally many. One file for all needs sample_axis=None."
+                f"{field} has {len(parallel_files[field]):,} parallel files, but its source has "
+                f"{len(main_files):,} files. They pair up in order, so there must be equally many. "
+                "One file for all needs sample_axis=None."
             ) from None
-        for number, field in enumerate(columns, 1):
-            pairs = [(files[0], files[number]) for files in paired]
-            check_pairs(pairs, are_listed=len(self.path) == len(field.file or ()) == len(own))
-        return paired
+        for number, field in enumerate(parallel_files, 1):
+            pairs = [(files[0], files[number]) for files in file_sets]
+            check_pairs(pairs, are_listed=len(self.path) == len(field.file or ()) == len(main_files))
+        return file_sets
 
     @property
     def _context(self) -> ReadContext:
@@ -203,11 +259,11 @@ class FormatSource(StoredSource):
 
     def scan(self, item: Piece) -> list[Part]:
         path, *others = item.paths
-        parallel, wanted = dict(zip(self._parallel(), others, strict=True)), self._wanted
+        parallel = dict(zip(self._parallel(), others, strict=True))
         keyed = any(map(has_key, self._every_field))
         format = self._format
         format.n_parts = self._resources.n_files * item.n_groups
-        groups = Lookalikes(self._context, path, wanted)
+        groups = Lookalikes(self._context, path, self._wanted)
         parts = []
         errors: list[DataProviderError] = []
         for group, address in item.groups:
@@ -230,7 +286,7 @@ class FormatSource(StoredSource):
         if not callable(self.label):
             return None
         with self._format.checked():
-            return given_labels.from_function(self.label, self._node(part.name, part), part)
+            return given_labels.from_function(self.label, self._node(part, 0), part)
 
     def join(self, parts: list[Part]) -> list[Part]:
         parts = without_linked_repeats(parts)
@@ -260,36 +316,47 @@ class FormatSource(StoredSource):
                 )
 
     def nothing_found(self) -> ConfigError:
-        path, pattern = self.locate()[0][0], (self.groups or ("",))[0]
+        path = self.locate()[0][0]
+        pattern = (self.groups or ("",))[0]
         with self._format.checked():
             offer = nearest(pattern, names_near(self._format.open(path), pattern))
         return ConfigError(f"groups={pattern!r} matches nothing in {path}. {offer}")
 
-    def _node(self, name: str, part: Part) -> Any:
-        """The file or group of a part, or of one member of a series, ready for a user's function to read."""
-        self._access.expect(part.stamps if not part.members or name == part.members[0][0] else ())
+    # Users' functions
+
+    def _node(self, part: Part, member: int) -> Any:
+        """Return the file or group of a part, or of one member of a series, for a user's function."""
+        if member == 0:
+            self._access.expect(part.stamps)
+        name = part.members[member][0] if part.members else part.name
         path = name if self.groups is None else _path_in(name, part)
         root = self._format.open(path)
-        group = name[len(path) + 2 :]
+        group = name[len(path) + len("::") :]
         return root[group].native if group else root.native
 
     def filter(self, part: Part, function: Callable[..., Any]) -> Any:
-        return self._call_filter(part.name, part, function)
+        return self._call_filter(part, 0, function)
 
-    def _call_filter(self, name: str, part: Part, function: Callable[..., Any]) -> Any:
+    def _call_filter(self, part: Part, member: int, function: Callable[..., Any]) -> Any:
         names = [name for field in self.fields.values() if not field.file for name in field.datasets]
         with self._format.checked():
-            result = function(self._node(name, part), names)
+            result = function(self._node(part, member), names)
+            # A dataset that is returned as it is must be read while its file is open.
             return np.asarray(result) if hasattr(result, "chunks") else result
 
     def filter_mask(self, part: Part, function: Callable[..., Any]) -> Mask:
-        """Each file of a series is asked by itself."""
-        edges = [*([first for _, first in part.members] or [0]), part.grid.shape[0] if part.grid else part.n_rows]
+        """Ask each file of a series by itself."""
+        members = part.members or [(part.name, 0)]
+        n_stored_rows = part.grid.shape[0] if part.grid else part.n_rows
+        stops = [start for _, start in members[1:]] + [n_stored_rows]
         pieces = []
-        for (name, _), (start, stop) in zip(part.members or [(part.name, 0)], itertools.pairwise(edges), strict=True):
+        for member, ((name, start), stop) in enumerate(zip(members, stops, strict=True)):
             if start == stop:
                 continue
-            result = self._call_filter(name, part, function) if part.members else self.filter(part, function)
+            if part.members:
+                result = self._call_filter(part, member, function)
+            else:
+                result = self.filter(part, function)
             if part.grid:
                 shape = (stop - start, *part.grid.shape[1:])
                 pieces.append(masks.of_starts(result, name, part.grid.starts_within(start, stop), shape))
@@ -297,43 +364,100 @@ class FormatSource(StoredSource):
                 short = max(array.short[0] for array in self.layout_of(part).arrays.values())
                 pieces.append(masks.of_rows(result, name, stop - start, stop - start - short))
         mask = np.concatenate(pieces)
-        return part.grid.for_samples(mask, by_start=True) if part.grid else mask
+        if part.grid:
+            return part.grid.for_samples(mask, by_start=True)
+        return mask
 
-    # Reading
+    # Reading fields. This is the plain way, which a subclass's own `read` builds on.
+
+    @property
+    def reads_as_stored(self) -> bool:
+        """Whether readers may go round `read`. They may not if a user's subclass has its own."""
+        if "read" in vars(self) or "read_into" in vars(self):
+            return False
+        kind = type(self)
+        return kind.read is FormatSource.read and kind.read_into is FormatSource.read_into
+
+    @cached_property
+    def _decoded(self) -> Callable[[bytes], StoredLayout]:
+        return lru_cache(_MAX_LAYOUTS)(decode_layout)
+
+    def layout_of(self, part: Part) -> StoredLayout:
+        assert part.storage
+        return self._decoded(part.storage.layout)
+
+    def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
+        arrays = {}
+        for name in fields:
+            info = part.fields[name]
+            if not info.varies:
+                arrays[name] = np.empty((len(rows), *info.shape), info.dtype)
+        self.read_into(part, rows, arrays)
+        varying = self._gather(part, rows, [name for name in fields if name not in arrays], {})
+        return arrays | varying
+
+    def read_into(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
+        self._gather(part, np.asarray(rows), list(out), out)
+
+    def _gather(self, part: Part, rows: Rows, fields: Sequence[str], arrays: Mapping[str, Array]) -> dict[str, Any]:
+        """Fill `arrays`, and return the other fields."""
+        if not (len(rows) and fields):
+            return {name: [] for name in fields if name not in arrays}
+        if part.samples:
+            # A block also has rows that are no samples. Whatever stands for them is never delivered.
+            rows = rows.clip(part.samples[0], max(part.samples[0], part.samples[1] - 1))
+        layout = self.layout_of(part)
+        edges = np.array([0, part.n_rows])
+        like_parts = LikeParts(layout, [part], edges[:1], edges, on_grid=part.grid is not None)
+        samples = Samples(like_parts, rows)
+        plan = FetchPlan.through_scratch(layout, fields)
+        out = Outputs(arrays, len(rows))
+        gather(plan, samples, out, None, Scratch(plan, samples, lambda _: self))
+        return out.varying
+
+    # Reading stored arrays
 
     def _origin(self, part: Part, array: str) -> Origin:
         return self._context.origins(part.key)[array]
 
     def read_stored(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
+        """Fill C-contiguous arrays with the kept columns of stored arrays that do not vary."""
         for name, target in out.items():
             origins.read_rows(self._context, self._origin(part, name), rows, target)
 
     def read_box(self, part: Part, box: Box, array: str, out: Array) -> None:
+        """Read the kept columns of a stored array on a grid, with its axes in their stored order."""
         origins.read_box(self._context, self._origin(part, array), box, out)
 
     def read_varying(self, part: Part, rows: Rows, array: str) -> list[Any]:
+        """Return each row as a `str`, an array of its own, or the `Default` that stands in."""
         return origins.read_varying(self._context, self._origin(part, array), rows)
 
     def read_flat(self, part: Part, rows: Rows | range, array: str) -> FlatRows:
+        """Return rows of a varying array, as the cache keeps them."""
         return origins.read_flat(self._context, self._origin(part, array), rows)
 
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:
-        views, ends = self.layout_of(part).views, np.array([rows[0], rows[-1]])
-        first, last = (part.grid.starts(ends) if part.grid else ends[:, None]).tolist()
-        lengths = part.grid.shape if part.grid else (part.n_rows,)
-        drawn_on = {
-            (term.array, views[name].reaches, views[name].short) for name in fields for term in views[name].terms
-        }
+        ends = np.array([rows[0], rows[-1]])
+        if part.grid:
+            firsts, lasts = part.grid.starts(ends).tolist()
+            lengths = part.grid.shape
+        else:
+            firsts, lasts = ends[:, None].tolist()
+            lengths = (part.n_rows,)
+
+        views = [self.layout_of(part).views[name] for name in fields]
+        drawn_on = {(term.array, view.reaches, view.short) for view in views for term in view.terms}
         wanted = []
-        for array, reaches, short in drawn_on:
-            box = tuple(
-                range(max(0, a + reach.offset), min(length - less, b + reach.last + 1))
-                for a, b, reach, length, less in zip(first, last, reaches, lengths, short, strict=False)
-            )
-            wanted.append((self._origin(part, array), box))
+        for array, reaches, shorts in drawn_on:
+            box = []
+            for first, last, reach, length, short in zip(firsts, lasts, reaches, lengths, shorts, strict=False):
+                box.append(range(max(0, first + reach.offset), min(length - short, last + reach.last + 1)))
+            wanted.append((self._origin(part, array), tuple(box)))
         read_ahead(self._format, wanted, remote=False)
 
     def will_read(self, part: Part, wanted: Sequence[tuple[str, Box]]) -> None:
+        """Announce what is about to be read of some stored arrays, as far as it is remote."""
         read_ahead(self._format, [(self._origin(part, array), box) for array, box in wanted], remote=True)
 
 
@@ -344,44 +468,3 @@ def _path_in(name: str, part: Part) -> str:
     stamped |= {path.rpartition("/")[0] for path in stamped}
     starts = itertools.accumulate(name.split("::"), "{}::{}".format)
     return next(start for start in starts if start in stamped)
-
-
-def _checked_label(label: Any) -> Any:
-    if isinstance(label, str | bytes):
-        return Field(os.fsdecode(label))
-    if label is None or isinstance(label, Field) or callable(label):
-        return label
-    try:
-        array = label_array(label)
-    except ValueError as error:
-        raise ConfigError(f"label makes no array: {error}.") from None
-    if not array.ndim:
-        raise ConfigError(f"label must be a dataset name, a Field, an array or a function, not {shown(label)}.")
-    return array
-
-
-def _checked_stride(stride: Any) -> int | tuple[int, ...]:
-    numbers = np.asarray(stride if isinstance(stride, int | np.integer | list | tuple | np.ndarray) else None)
-    if numbers.dtype.kind not in "iu" or numbers.ndim > 1 or not numbers.size or numbers.min() < 1:
-        raise ConfigError(f"stride must be 1 or more, or one such number for each sample axis, not {shown(stride)}.")
-    return tuple(numbers.tolist()) if numbers.ndim else int(numbers)
-
-
-def _named(fields: Any) -> dict[str, Field]:
-    if isinstance(fields, Mapping):
-        pairs = list(fields.items())
-    else:
-        given = list(fields) if isinstance(fields, list | tuple | KeysView) else [fields]
-        listed = [os.fsdecode(each) if isinstance(each, bytes) else each for each in given]
-        pairs = [(each.attribute or each.dataset if isinstance(each, Field) else each, each) for each in listed]
-    if stacks := [name for name, _ in pairs if isinstance(name, tuple)]:
-        raise ConfigError(f"A Field that stacks {shown(stacks[0])} needs a name: fields={{'x': Field(...)}}.")
-    if not pairs or not all(isinstance(name, str) for name, _ in pairs):
-        raise ConfigError(
-            f"fields must be a dataset name, a list of names, or {{output: dataset name or Field}}, not "
-            f"{shown(fields)}."
-        )
-    named = {name: each if isinstance(each, Field) else Field(each) for name, each in pairs}
-    if len(named) < len(pairs):
-        raise ConfigError(f"fields has a name twice: {shown(fields)}. Use a dict to give each a name of its own.")
-    return named

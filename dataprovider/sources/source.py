@@ -32,6 +32,7 @@ from dataprovider.sizes import MIB
 from dataprovider.text import printable
 
 _NOT_OF_THE_RECIPE = {"_resources", "_own_access", "_decoded", "storage_options"}
+_NOT_OF_THE_RECIPE |= {"_given_arrays", "_users_memmaps"}  # `ArraySource.recipe` covers these.
 _NOT_OF_THE_RECIPE |= {"class_name", "split", "split_by", "_split_by_was_given"}
 _LABEL_SLAB_BYTES = 4 * MIB  # of samples that are in memory together while their labels are read
 _OBJECT_BYTES = 256  # what Python adds to a sample

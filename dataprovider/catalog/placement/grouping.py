@@ -16,13 +16,13 @@ from dataprovider.samples.stored import (
     View,
     decode_layout,
 )
+from dataprovider.sources.format_source import FormatSource
 from dataprovider.sources.source import Source
-from dataprovider.sources.stored_source import StoredSource
 
 
 def offers_arrays(source: Source) -> bool:
     """Return whether a source's stored arrays may be read. Otherwise only its fields may."""
-    return isinstance(source, StoredSource) and source.reads_as_stored
+    return isinstance(source, FormatSource) and source.reads_as_stored
 
 
 def group_parts(sources: Sequence[Source], table: PartTable) -> list[LikeParts]:

@@ -1,0 +1,99 @@
+"""The forms in which a user gives `ArraySource` one array."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dataprovider.errors import ConfigError, shown
+from dataprovider.files import paths
+from dataprovider.files.access import FileAccess
+from dataprovider.files.held import HeldArray
+from dataprovider.formats.arrays import array_file, memmaps
+from dataprovider.formats.arrays.array_file import ArrayFile, is_npy
+from dataprovider.samples import values
+
+_RAW_FORM = "a raw file is {'path': ..., 'dtype': ...}, with an optional 'row_shape'"
+
+
+@dataclass(frozen=True)
+class Files:
+    """.npy files, or raw files if there is a `dtype`. Each path may be a glob, a folder or a URL."""
+
+    paths: tuple[str, ...]
+    dtype: np.dtype[Any] | None = None
+    row_shape: tuple[int, ...] = ()
+
+    def list_files(self, access: FileAccess) -> list[str]:
+        if self.dtype is None:
+            return access.list_names(self.paths, is_npy)
+        return access.list_names(self.paths, lambda path: True)
+
+    def examine(self, access: FileAccess, path: str) -> ArrayFile:
+        if self.dtype is None:
+            return array_file.of_npy(access, path)
+        return array_file.of_raw(access, path, self.dtype, self.row_shape)
+
+    def as_given(self) -> Any:
+        if self.dtype is None:
+            return paths.as_given(self.paths)
+        return {"path": paths.as_given(self.paths), "dtype": self.dtype, "row_shape": self.row_shape}
+
+
+GivenArray = Files | ArrayFile | HeldArray
+"""Files by their names, a piece of a file that the user has mapped, or an array in memory."""
+
+
+def given_array(name: str, value: Any) -> GivenArray:
+    """Check one entry of `arrays`, and say which form it has."""
+    if isinstance(value, Mapping):
+        return _raw_files(name, value)
+    if is_paths(value):
+        return Files(paths.absolute(value))
+    try:
+        array = values.as_array(value)
+    except ValueError as error:
+        raise ConfigError(f"ArraySource: {name!r} makes no array: {error}") from None
+
+    mapped = memmaps.file_behind(array)
+    if mapped is None:
+        return HeldArray(array)
+    if memmaps.is_whole_npy(value, mapped):
+        return Files((mapped.file.path,))
+    return mapped
+
+
+def is_paths(value: Any) -> bool:
+    """Return whether this names files. A list of other strings is an array of text."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, str | os.PathLike)
+    for entry in value:
+        if not (isinstance(entry, os.PathLike) or (isinstance(entry, str) and is_npy(entry))):
+            return False
+    return bool(value)
+
+
+def _raw_files(name: str, table: Mapping[str, Any]) -> Files:
+    problem = f"ArraySource: {name!r} is {shown(table)}, but"
+    if not {"path", "dtype"} <= table.keys() <= {"path", "dtype", "row_shape"}:
+        raise ConfigError(f"{problem} {_RAW_FORM}.")
+
+    try:
+        dtype = np.dtype(table["dtype"])
+    except (TypeError, ValueError, SyntaxError):
+        dtype = np.dtype(object)
+    if table["dtype"] is None or dtype.hasobject or dtype.subdtype or not dtype.itemsize:
+        raise ConfigError(f"{problem} its dtype must be a type of a fixed size, such as 'uint16'.")
+
+    lengths = table.get("row_shape", ())
+    if not isinstance(lengths, list | tuple):
+        lengths = [lengths]
+    if not all(isinstance(length, int | np.integer) and length > 0 for length in lengths):
+        raise ConfigError(f"{problem} its row_shape must be a list of lengths, each 1 or more.")
+
+    files = Files(paths.absolute(table["path"]), dtype, tuple(map(int, lengths)))
+    if any(map(is_npy, files.paths)):
+        raise ConfigError(f"{problem} a .npy file has its type in a header. Give only its path.")
+    return files
