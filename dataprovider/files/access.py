@@ -48,14 +48,26 @@ class FileAccess:
 
     # Names and stamps
 
-    def list_names(self, given: Sequence[str], belongs: Callable[[str], bool]) -> list[str]:
-        """Every name meant, once. `belongs` picks among the files of a folder."""
+    def list_names(
+        self, given: Sequence[str], belongs: Callable[[str], bool], takes_folders: bool = False
+    ) -> list[str]:
+        """Every name meant, once. `belongs` picks among the files of a folder.
+
+        With `takes_folders`, a folder that `belongs` accepts counts as one file.
+        """
         self.learn(given)
-        looks = self._look_at([str(each) for each in given if is_url(each) and not listing.is_glob(each)])
+        plain_urls = [str(path) for path in given if is_url(path) and not listing.is_glob(path)]
+        whole_folders = set(filter(belongs, plain_urls)) if takes_folders else set()
+        looks = self._look_at(name for name in plain_urls if name not in whole_folders)
         files, errors = [], []
         for path in given:
             try:
-                files += self._remote_names(str(path), looks, belongs) if is_url(path) else paths.matches(path, belongs)
+                if path in whole_folders:
+                    files.append(str(path))
+                elif is_url(path):
+                    files += self._remote_names(str(path), looks, belongs, takes_folders)
+                else:
+                    files += paths.matches(path, belongs, takes_folders)
             except DataProviderError as error:
                 errors.append(error)
         if errors:
@@ -66,13 +78,18 @@ class FileAccess:
         """Likewise every file, whatever names lead to it."""
         return paths.distinct(self.list_names(given, belongs))
 
-    def _remote_names(self, name: str, looks: dict[str, "Future[Stamp]"], belongs: Callable[[str], bool]) -> list[str]:
+    def _remote_names(
+        self, name: str, looks: dict[str, "Future[Stamp]"], belongs: Callable[[str], bool], takes_folders: bool
+    ) -> list[str]:
         client, wait = self.network.client(self.urls, self.options), self.network.fetched.wait
 
         def look(own: str) -> None:
             self._stamps[own] = wait(looks[own]) if own in looks else self.stamp_of(own)
 
-        found = listing.matches(name, look, lambda folder: wait(client.entries(folder)), belongs)
+        def entries(folder: str) -> dict[str, bool]:
+            return wait(client.entries(folder))
+
+        found = listing.matches(name, look, entries, belongs, takes_folders)
         return sorted(set(found), key=lambda each: paths.natural(unquote(each)))
 
     def _look_at(self, names: Iterable[str]) -> dict[str, "Future[Stamp]"]:
@@ -142,6 +159,13 @@ class FileAccess:
             self.network.fetched.want(self.remote(file), ranges, keep=keep)
         elif not file.is_in_memory:
             maps.read_ahead(file.path, ranges)
+
+    def prepare(self, hints: Sequence[Callable[[], object]]) -> None:
+        """Run functions that must read from remote files before they can call `will_read`.
+
+        They share their round trips. Each may be broken off and run again, and its errors are dropped.
+        """
+        self.network.fetched.prepare(hints)
 
     def read(self, file: Stamp, offset: int, size: int) -> memoryview:
         """Fewer bytes only at the end of the file."""

@@ -109,10 +109,17 @@ def identity_of_file(path: str) -> object:
     return (found.st_dev, found.st_ino or os.path.realpath(path), found.st_size, found.st_mtime_ns)
 
 
-def matches(path: str, belongs: Callable[[str], bool]) -> list[str]:
-    """The local files that one path means. `belongs` picks among the files of a folder."""
-    if os.path.isdir(path):
-        found = [each for each in _matches(path, "*") if belongs(each)]
+def matches(path: str, belongs: Callable[[str], bool], takes_folders: bool = False) -> list[str]:
+    """The local files that one path means. `belongs` picks among the files of a folder.
+
+    With `takes_folders`, a folder that `belongs` accepts counts as one file.
+    """
+
+    def is_file(name: str) -> bool:
+        return not os.path.isdir(name) or (takes_folders and belongs(name))
+
+    if not is_file(path):
+        found = [each for each in _matches(path, "*", is_file) if belongs(each)]
         problem = f"The folder {path} holds no file of this kind. For its subfolders, use a glob with '**'."
     elif os.path.exists(path):
         found, problem = [path], ""
@@ -120,7 +127,8 @@ def matches(path: str, belongs: Callable[[str], bool]) -> list[str]:
         # Folders that exist are taken literally, even with brackets in their names.
         root = next(parent for parent in Path(path).parents if os.path.isdir(parent))
         rest = Path(path).relative_to(root)
-        found = _matches(str(root), str(rest)) or _matches(str(root), str(rest).replace("[", "[[]"))
+        found = _matches(str(root), str(rest), is_file)
+        found = found or _matches(str(root), str(rest).replace("[", "[[]"), is_file)
         problem = "" if found else _missing(path, root, rest)
     if not found:
         raise ConfigError(problem)
@@ -130,9 +138,9 @@ def matches(path: str, belongs: Callable[[str], bool]) -> list[str]:
     return found
 
 
-def _matches(root: str, pattern: str) -> list[str]:
+def _matches(root: str, pattern: str, is_file: Callable[[str], bool]) -> list[str]:
     paths = {os.path.join(root, name) for name in glob.glob(pattern, root_dir=root, recursive=True)}
-    return sorted((path for path in paths if not os.path.isdir(path)), key=natural)
+    return sorted(filter(is_file, paths), key=natural)
 
 
 def _missing(path: str, root: Path, rest: Path) -> str:

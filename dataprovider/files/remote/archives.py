@@ -225,7 +225,7 @@ class _Contents:
 
     async def _result(self, what: str, name: str, make: Callable[[], bytes]) -> bytes:
         version = self.version._replace(is_weak=False)  # processes may differ in that
-        return await self._unpacker.result(repr((self._kind, self._name, *version, what)), name, make)
+        return await self._unpacker.result(repr((self._kind, self._name, *version.identity, what)), name, make)
 
 
 @dataclass

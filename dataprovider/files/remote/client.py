@@ -5,6 +5,7 @@ import atexit
 import concurrent.futures
 import os
 import re
+import time
 import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -18,6 +19,7 @@ from dataprovider.files.remote import chains
 from dataprovider.files.remote.archives import Archive, Member
 from dataprovider.files.remote.chains import Link
 from dataprovider.files.remote.disk_cache import DiskCache
+from dataprovider.files.remote.failures import NoFile, NoPlainFile
 from dataprovider.files.remote.objects import RemoteObject, ServedObject
 from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.remote.protocols import choice
@@ -25,6 +27,7 @@ from dataprovider.files.remote.protocols.base import MAX_REQUESTS, Protocol
 from dataprovider.files.remote.retries import Retrier
 from dataprovider.files.remote.unpacked import Unpacker
 from dataprovider.files.remote.versions import Version
+from dataprovider.files.remote.whole_files import Answer
 from dataprovider.files.stamps import Stamp
 
 T = TypeVar("T")
@@ -79,14 +82,31 @@ class Client:
         remote = self._object(file.path)
         return self._work.submit(lambda: remote.read(Version.of(file), range(start, stop)))
 
+    def probe(self, name: str) -> "Future[Answer]":
+        """Ask for the version of a file that may be missing."""
+        remote = self._object(name)
+
+        async def look() -> tuple[bytes, Version]:
+            return b"", await remote.look()
+
+        return self._work.submit(lambda: _answer_to(look()))
+
+    def read_whole(self, name: str, size: int, known: Version | None) -> "Future[Answer]":
+        """Fetch a file that may be missing, as `RemoteObject.read_whole` does."""
+        remote = self._new_object(name)  # There may be too many to keep.
+        return self._work.submit(lambda: _answer_to(remote.read_whole(size, known)))
+
     def on_disk(self, file: Stamp, ranges: list[tuple[int, int]]) -> list[bool]:
         return self._object(file.path).on_disk(Version.of(file), ranges)
 
     def _object(self, name: str) -> RemoteObject:
         if name not in self._objects:
-            link = Link(self._known[name].secret, self._options)
-            self._objects[name] = self._object_at(link, name, self._disk)
+            self._objects[name] = self._new_object(name)
         return self._objects[name]
+
+    def _new_object(self, name: str) -> RemoteObject:
+        link = Link(self._known[name].secret, self._options)
+        return self._object_at(link, name, self._disk)
 
     def _object_at(self, link: Link, name: str, disk: DiskCache | None) -> RemoteObject:
         link = link.flattened()
@@ -125,6 +145,16 @@ class Client:
         if url.protocol in ("file", "local"):
             disk = None
         return ServedObject(name, path, scope, secrets, protocol, retrier, disk, self._traffic)
+
+
+async def _answer_to(request: Coroutine[Any, Any, tuple[bytes, Version]]) -> Answer:
+    try:
+        data, version = await request
+    except NoPlainFile:
+        raise
+    except NoFile:
+        return Answer(None, b"", time.monotonic())
+    return Answer(version, data, time.monotonic())
 
 
 def _secrets_in(url: str) -> list[str]:

@@ -29,6 +29,10 @@ class NoFile(DataError):
     """The URL names nothing, or a folder."""
 
 
+class NoPlainFile(NoFile):
+    """The URL names a folder or a web page. That does not show that a file is missing."""
+
+
 class NotAllowed(DataError):
     """The server answers 403, which some do for what is not there."""
 
@@ -156,7 +160,7 @@ def is_unreachable(error: BaseException) -> bool:
 
 def lasting(name: str, error: BaseException, attempts: int, secrets: list[str]) -> DataError:
     if isinstance(error, IsADirectoryError):
-        return NoFile(f"{name} is a folder or a web page, and no file.")
+        return NoPlainFile(f"{name} is a folder or a web page, and no file.")
     if isinstance(error, Unreadable):
         cure = "Download the file, or put it on a server that supports ranges."
         return DataError(f"{name} cannot be read in pieces, since {error}. {cure}")

@@ -4,11 +4,11 @@ import time
 from bisect import bisect_right, insort
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dataprovider.comm.messages import Traffic
 from dataprovider.files.stamps import Stamp
@@ -90,6 +90,7 @@ class Fetched:
         # Within `prepare`:
         self._wanted: dict[tuple[RemoteFile, bool], list[Range]] | None = None
         self._missing: list[tuple[RemoteFile, Range]] = []
+        self._unanswered: list[Future[Any]] = []
 
     def want(self, file: RemoteFile, ranges: Iterable[Range], *, keep: bool = False) -> None:
         if self._wanted is not None:
@@ -135,6 +136,7 @@ class Fetched:
         for _ in range(_MAX_ROUNDS):
             wanted: dict[tuple[RemoteFile, bool], list[Range]] = {}
             self._wanted, self._missing = wanted, []
+            self._unanswered = []
             try:
                 jobs = self._unfinished(jobs)
             finally:
@@ -148,10 +150,10 @@ class Fetched:
         """HDF5 may turn `NotYet` into any other error, or into none."""
         unfinished = []
         for job in jobs:
-            n_missing = len(self._missing)
+            n_lacking = len(self._missing) + len(self._unanswered)
             with suppress(Exception):
                 job()
-            if len(self._missing) > n_missing:
+            if len(self._missing) + len(self._unanswered) > n_lacking:
                 unfinished.append(job)
         return unfinished
 
@@ -161,6 +163,9 @@ class Fetched:
             if not self._has(file, start, stop):
                 self._plan(file, start, min(file.stamp.size, max(stop, start + _FIRST_PAGE)), keep=True)
         self._go_on()
+        started = time.perf_counter()
+        wait(self._unanswered)
+        self._traffic.seconds += time.perf_counter() - started
         try:
             return all(all(self.views(file, *own)) for file, own in missing)
         except Exception:  # the read that needs them says why
@@ -175,6 +180,13 @@ class Fetched:
                 self._drop(piece)
         while self._missed_in:
             self._missed_in.pop().n_misses = 0
+
+    def result_of(self, request: "Future[T]") -> T:
+        """Like `wait`, but a job within `prepare` ends here, and starts again once the answer is there."""
+        if self._wanted is not None and not request.done():
+            self._unanswered.append(request)
+            raise NotYet
+        return self.wait(request)
 
     def wait(self, request: "Future[T]") -> T:
         started = time.perf_counter()

@@ -27,7 +27,18 @@ def may_be_folder(name: str) -> bool:
     return urls.pieces_of(name).path.endswith("/")
 
 
-def matches(name: str, look: Callable[[str], object], entries: Entries, belongs: Callable[[str], bool]) -> list[str]:
+def matches(
+    name: str,
+    look: Callable[[str], object],
+    entries: Entries,
+    belongs: Callable[[str], bool],
+    takes_folders: bool = False,
+) -> list[str]:
+    """With `takes_folders`, a folder that `belongs` accepts counts as one file."""
+
+    def is_whole(folder: urls.Pieces) -> bool:
+        return takes_folders and belongs(_name_of(folder))
+
     url = urls.pieces_of(name)
     problem: DataProviderError = ConfigError(
         f"No file matches {name}."
@@ -35,8 +46,10 @@ def matches(name: str, look: Callable[[str], object], entries: Entries, belongs:
     )
     if is_glob(name):
         steps = url.path.split("/")
+        if takes_folders and not steps[-1]:
+            steps.pop()
         n_plain = next(at for at, step in enumerate(steps) if re.search(r"[*?[]", step))
-        if found := list(_walk(url._replace(path="/".join(steps[:n_plain])), steps[n_plain:], entries)):
+        if found := list(_walk(url._replace(path="/".join(steps[:n_plain])), steps[n_plain:], entries, is_whole)):
             return list(map(_name_of, found))
     try:
         if not may_be_folder(name) and "*" not in url.path:
@@ -45,7 +58,9 @@ def matches(name: str, look: Callable[[str], object], entries: Entries, belongs:
     except NoFile as error:
         problem = problem if is_glob(name) else DataError(str(error))
     with suppress(DataError if isinstance(problem, DataError) else NoFile):
-        if not is_glob(name) and (found := list(_walk(url._replace(path=url.path.rstrip("/")), ["*"], entries))):
+        if not is_glob(name) and (
+            found := list(_walk(url._replace(path=url.path.rstrip("/")), ["*"], entries, is_whole))
+        ):
             if own := [each for each in found if belongs(str(each._replace(path=quote(each.path))))]:
                 return list(map(_name_of, own))
             raise ConfigError(f"The folder {name} holds no file with a suffix of this kind. Use a glob.")
@@ -62,7 +77,13 @@ def _name_of(found: urls.Pieces) -> str:
     return str(found)
 
 
-def _walk(folder: urls.Pieces, steps: list[str], entries: Entries, is_listed: bool = False) -> Iterator[urls.Pieces]:
+def _walk(
+    folder: urls.Pieces,
+    steps: list[str],
+    entries: Entries,
+    is_whole: Callable[[urls.Pieces], bool],
+    is_listed: bool = False,
+) -> Iterator[urls.Pieces]:
     """As with local files, a name that exists is taken literally, even with brackets in it.
 
     `is_listed` says that the folder above has named this one, so that it may not be passed over.
@@ -75,7 +96,7 @@ def _walk(folder: urls.Pieces, steps: list[str], entries: Entries, is_listed: bo
         return
     step, rest = steps[0], steps[1:]
     if step == "**":
-        yield from _walk(folder, rest or ["*"], lambda name: listed if name == str(folder) else entries(name))
+        yield from _walk(folder, rest or ["*"], lambda name: listed if name == str(folder) else entries(name), is_whole)
     spelt: Callable[[str], str] = unquote if folder.is_web else str
     pattern = glob.escape(spelt(step)) if "*" not in step and spelt(step) in map(spelt, listed) else spelt(step)
     for name, is_folder in listed.items():
@@ -83,7 +104,11 @@ def _walk(folder: urls.Pieces, steps: list[str], entries: Entries, is_listed: bo
         if (plain.startswith(".") and not step.startswith(".")) or not fnmatch.fnmatchcase(plain, pattern):
             continue
         inner = folder._replace(path=f"{folder.path}/{name}" if folder.path else name)
-        if is_folder and (rest or step == "**"):
-            yield from _walk(inner, steps if step == "**" else rest, entries, is_listed=True)
-        elif not is_folder and not rest and step != "**":
+        if step == "**":
+            if is_folder and not is_whole(inner):
+                yield from _walk(inner, steps, entries, is_whole, is_listed=True)
+        elif rest:
+            if is_folder:
+                yield from _walk(inner, rest, entries, is_whole, is_listed=True)
+        elif not is_folder or is_whole(inner):
             yield inner

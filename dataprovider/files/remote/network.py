@@ -16,6 +16,7 @@ from dataprovider.files.remote.disk_cache import DiskCache
 from dataprovider.files.remote.failures import NoFile
 from dataprovider.files.remote.fetched import Fetched, RemoteFile
 from dataprovider.files.remote.options import StorageOptions
+from dataprovider.files.remote.whole_files import WholeFiles
 from dataprovider.files.stamps import Stamp
 from dataprovider.files.urls import KnownUrls
 
@@ -38,6 +39,7 @@ class Network:
         if self._pid != os.getpid():
             self._pid, self._traffic, self._told = os.getpid(), Traffic(), Traffic()
             self._fetched = Fetched(self._traffic)
+            self._whole_files = WholeFiles(self._fetched)
             self._clients: dict[int, Client] = {}
             self._files: dict[tuple[int, Stamp], RemoteFile] = {}
             self._watched: deque[RemoteFile] = deque()
@@ -48,6 +50,11 @@ class Network:
     def fetched(self) -> Fetched:
         self._begin()
         return self._fetched
+
+    @property
+    def whole_files(self) -> WholeFiles:
+        self._begin()
+        return self._whole_files
 
     def client(self, known: KnownUrls, options: StorageOptions) -> "Client":
         self._begin()
@@ -90,6 +97,7 @@ class Network:
     def end_task(self) -> Traffic:
         """Let go of the bytes that it needed, and return the traffic since the last call."""
         self.fetched.release()
+        self.whole_files.release()
         now, before = (msgspec.structs.astuple(each) for each in (self._traffic, self._told))
         self._told = Traffic(*now)
         return Traffic(*(a - b for a, b in zip(now, before, strict=True)))
@@ -97,9 +105,11 @@ class Network:
     def close(self) -> None:
         if self._pid == os.getpid():
             self._fetched.release()
+            self._whole_files.release()
             if self._look:
                 self._look[1].cancel()
             for client in self._clients.values():
                 client.close()
         self._pid, self._clients, self._files, self._watched = 0, {}, {}, deque()
         self._fetched = Fetched(Traffic())
+        self._whole_files = WholeFiles(self._fetched)

@@ -11,7 +11,12 @@ from dataprovider.files.remote import failures
 from dataprovider.files.remote.disk_cache import DiskCache
 from dataprovider.files.remote.protocols.base import Protocol
 from dataprovider.files.remote.retries import Retrier
-from dataprovider.files.remote.versions import Version
+from dataprovider.files.remote.versions import UNKNOWN_SIZE, Version
+from dataprovider.sizes import MIB
+
+# Bounds on the first request for a whole file. What that leaves comes over several connections.
+_LEAST_REQUEST = MIB
+_LARGEST_REQUEST = 8 * MIB
 
 
 class RemoteObject(ABC):
@@ -30,6 +35,13 @@ class RemoteObject(ABC):
     @abstractmethod
     async def entries(self) -> dict[str, bool]:
         """Return each name in the folder, and whether it is a folder too."""
+
+    async def read_whole(self, size: int, known: Version | None) -> tuple[bytes, Version]:
+        """Return all of a file of about `size` bytes. `known` is its version, if it was read before."""
+        version = known or await self.look()
+        if not version.size:
+            return b"", version
+        return await self.read(version, range(version.size)), version
 
     def on_disk(self, version: Version, ranges: list[tuple[int, int]]) -> list[bool]:
         """Return which of the ranges the disk cache is known to have. Any thread may ask."""
@@ -64,7 +76,7 @@ class ServedObject(RemoteObject):
         return self.disk.has(self._key(version), ranges)
 
     def _key(self, version: Version) -> str:
-        return repr((self.name, *version))
+        return repr((self.name, *version.identity))
 
     async def read(self, version: Version, wanted: range) -> bytes:
         if self.disk is None or version.is_weak:
@@ -79,6 +91,46 @@ class ServedObject(RemoteObject):
             else:
                 pieces.append(piece)
         return b"".join(pieces)
+
+    async def read_whole(self, size: int, known: Version | None) -> tuple[bytes, Version]:
+        if self.disk is None:
+            return await self._fetch_whole(size)
+        # The disk cache can only be asked for a version, which costs a look.
+        version = known or await self.look()
+        if not version.is_weak:
+            pieces = await asyncio.to_thread(self.disk.read, self._key(version), 0, version.size)
+            cached = [piece for piece in pieces if isinstance(piece, bytes)]
+            if len(cached) == len(pieces):
+                return b"".join(cached), version
+        data, sent_version = await self._fetch_whole(version.size)
+        if not sent_version.agrees_with(version):
+            raise stamps.changed(self.name)
+        if not version.is_weak:
+            await asyncio.to_thread(self.disk.add, self._key(version), 0, data)
+        return data, version
+
+    async def _fetch_whole(self, size: int) -> tuple[bytes, Version]:
+        count = min(max(2 * size, _LEAST_REQUEST), _LARGEST_REQUEST)
+        request = partial(self._fetch_start, count)
+        start, version = await self.retrier.run(request, self.name, self.secrets)
+        version = version._replace(scope=self.scope + version.scope)
+        rest = range(len(start), version.size)
+        fetches = []
+        for first in range(0, len(rest), _LARGEST_REQUEST):
+            fetches.append(self._fetch(version, rest[first : first + _LARGEST_REQUEST]))
+        return b"".join([start, *await asyncio.gather(*fetches)]), version
+
+    async def _fetch_start(self, count: int, patience: float) -> tuple[bytes, Version]:
+        try:
+            data, version = await self.protocol.read_start(self.path, count, patience)
+        except Exception as error:
+            if failures.status_of(error) != 416:  # An empty file has no range at all.
+                raise
+            return b"", await self.protocol.look(self.path, patience)
+        self.traffic.bytes_fetched += len(data)
+        if version.size == UNKNOWN_SIZE:
+            return b"", await self.protocol.look(self.path, patience)
+        return data, version
 
     async def _fetch(self, version: Version, wanted: range) -> bytes:
         """A server may send only the start of a range (RFC 9110, 15.3.7), so ask until it is whole."""

@@ -19,6 +19,8 @@ class Version(NamedTuple):
         is_weak: Whether other bytes could have this version too. No cache may rely on it then,
             though a difference still shows that the object has changed.
         scope: A digest of all besides the URL's name that may have picked this object.
+        written: A time, by our clock, before which it was surely not written. It is 0 if the
+            server does not tell, and it is no part of what tells two versions apart.
     """
 
     size: int
@@ -26,6 +28,12 @@ class Version(NamedTuple):
     modified: int = 0
     is_weak: bool = False
     scope: str = ""
+    written: float = 0
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What a cache knows these bytes by."""
+        return self.size, self.tag, self.modified, self.is_weak, self.scope
 
     @classmethod
     def of(cls, stamp: Stamp) -> Self:
@@ -57,6 +65,20 @@ class Version(NamedTuple):
         if self.tag and not (self.modified and other.modified):
             return True
         return self.modified == other.modified
+
+
+def earliest_time(modified: float | None, now: float | None = None) -> float:
+    """Return `Version.written` for an object's date. `now` is the server's time, if it tells that.
+
+    The server's clock may be ahead of ours, which `now` shows. But `now` is old in an answer that
+    a proxy has kept. So the earlier of the two readings counts.
+    """
+    if not modified:
+        return 0
+    if now is None:
+        return modified - _CLOCK_MARGIN
+    age = now - modified + 1  # Both are in whole seconds.
+    return min(modified, time.time() - age)
 
 
 def agree(first: Stamp, second: Stamp) -> bool:

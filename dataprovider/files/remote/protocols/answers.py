@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dataprovider.files.remote.failures import IgnoresRange, Status, seconds_of
-from dataprovider.files.remote.versions import UNKNOWN_SIZE, Version
+from dataprovider.files.remote.versions import UNKNOWN_SIZE, Version, earliest_time
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", re.I)
 
@@ -45,8 +45,9 @@ def span_of(status: int, headers: Mapping[str, str], wanted: range) -> Span:
 def version_of(headers: Mapping[str, str], size: int) -> Version:
     """Return the version that an answer is of. Only a strong ETag promises the same bytes."""
     tag = headers.get("etag", "")
-    if tag and not tag.startswith("W/"):
-        return Version(size, tag)
     modified = seconds_of(headers.get("last-modified", ""))
-    version = Version.dated(size, modified, seconds_of(headers.get("date", "")))
-    return version._replace(tag=tag.removeprefix("W/"))
+    now = seconds_of(headers.get("date", ""))
+    written = earliest_time(modified, now)
+    if tag and not tag.startswith("W/"):
+        return Version(size, tag, written=written)
+    return Version.dated(size, modified, now)._replace(tag=tag.removeprefix("W/"), written=written)

@@ -25,6 +25,10 @@ class Protocol(ABC):
     async def read(self, path: str, wanted: range, patience: float) -> tuple[bytes, Version]:
         """Return the wanted bytes, or only the first of them, and the version that they are of."""
 
+    async def read_start(self, path: str, count: int, patience: float) -> tuple[bytes, Version]:
+        """Return at most `count` first bytes of a file whose size is not known, and its version."""
+        return await self.read(path, range(count), patience)
+
     @abstractmethod
     async def entries(self, path: str, patience: float) -> dict[str, bool]:
         """Return each name in a folder, and whether it is a folder too."""

@@ -15,7 +15,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from dataprovider.files.remote.protocols.base import LISTING_PATIENCE, Protocol
 from dataprovider.files.remote.threads import CallingThread
-from dataprovider.files.remote.versions import Version
+from dataprovider.files.remote.versions import Version, earliest_time
 from dataprovider.sizes import KIB
 
 T = TypeVar("T")
@@ -94,6 +94,14 @@ class AsyncFileSystem(FileSystem):
         request = self._system._cat_file(path, start=wanted.start, end=wanted.stop)
         data: bytes = await asyncio.wait_for(request, seconds)
         return data
+
+    async def read_start(self, path: str, count: int, patience: float) -> tuple[bytes, Version]:
+        """No other read could share the look at this file, so it does not wait for its turn."""
+        data = await self._bytes(path, range(count), 2 * patience + count / _SLOWEST_RATE)
+        version = await self.look(path, patience)
+        if len(data) != min(count, version.size):
+            raise EOFError("the answer was cut short")
+        return data, version
 
     async def entries(self, path: str, patience: float) -> dict[str, bool]:
         request = self._system._ls(path, detail=True)
@@ -185,6 +193,10 @@ class BlockingFileSystem(FileSystem):
     async def look(self, path: str, patience: float) -> Version:
         return await self.call(lambda connection: connection.look(path), 2 * patience)
 
+    async def read_start(self, path: str, count: int, patience: float) -> tuple[bytes, Version]:
+        """Only look, since some of these systems fail on a range that is longer than the file."""
+        return b"", await self.look(path, patience)
+
     async def _bytes(self, path: str, wanted: range, seconds: float) -> bytes:
         return await self.call(lambda connection: connection.read(path, wanted), seconds)
 
@@ -204,7 +216,7 @@ def _version_in(info: Mapping[str, Any]) -> Version:
     for key in _TAG_KEYS:
         if info.get(key):
             tag = str(info[key])
-            return Version(size, tag, is_weak=tag.startswith("W/"))
+            return Version(size, tag, is_weak=tag.startswith("W/"), written=_written_in(info))
     if "ino" in info:
         # A local file. As for a path, a new time of change drops the caches, but stops no run.
         return Version(size, str(info["mtime"]), scope=str(info.get("created")))
@@ -217,6 +229,15 @@ def _version_in(info: Mapping[str, Any]) -> Version:
                 return Version.dated(size, date)
             return Version(size, str(date))
     return Version(size, is_weak=True)
+
+
+def _written_in(info: Mapping[str, Any]) -> float:
+    """Only the clouds' dates count. Others may be in a local time, or from a clock that is wrong."""
+    for key in _DATE_KEYS:
+        date = info.get(key)
+        if isinstance(date, datetime) and date.tzinfo is not None:
+            return earliest_time(date.timestamp())
+    return 0
 
 
 def _entries_in(folder: str, listing: list[Mapping[str, Any]]) -> dict[str, bool]:

@@ -24,6 +24,9 @@ class S3(AsyncFileSystem):
             raise
         return version._replace(tag=version.tag.removeprefix("W/"))
 
+    async def read_start(self, path: str, count: int, patience: float) -> tuple[bytes, Version]:
+        return await self.read(path, range(count), patience)
+
     async def read(self, path: str, wanted: range, patience: float) -> tuple[bytes, Version]:
         bucket, key, version_id = self._system.split_path(path)
         request = {"Bucket": bucket, "Key": key, "Range": f"bytes={wanted.start}-{wanted.stop - 1}"}

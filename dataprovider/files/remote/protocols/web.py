@@ -72,6 +72,9 @@ class Web(Protocol):
             is_page = answer.content_type == "text/html"
             if is_page and (answer.status == 200 or answer.url.path.endswith("/")):
                 raise IsADirectoryError
+            if answer.status == 200 and answer.content_length and "Content-Range" not in answer.headers:
+                # A server that knows no ranges will do for files that are only ever read whole.
+                return answers.version_of(answer.headers, answer.content_length)
             version = (await _range_in(answer, wanted))[1]
         if version.size != UNKNOWN_SIZE:
             return version

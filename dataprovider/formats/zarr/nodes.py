@@ -1,0 +1,197 @@
+"""The groups and arrays of a store, as the scan sees them."""
+
+import math
+import os
+import posixpath
+import struct
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from dataprovider.errors import DataError
+from dataprovider.files.remote.failures import NotAllowed
+from dataprovider.files.stamps import Stamp
+from dataprovider.formats.format import Format
+from dataprovider.formats.info import DatasetInfo, Description
+from dataprovider.formats.nodes import Dataset, Group, Node
+from dataprovider.formats.zarr import attributes, metadata
+from dataprovider.formats.zarr.hierarchy import Entry, Hierarchy
+from dataprovider.formats.zarr.layout import Encoding
+from dataprovider.sizes import GIB
+
+ROOT_ARRAY = "data"
+"""The name of the array in a store that is only an array."""
+
+_MAX_CHUNK_BYTES = 4 * GIB
+
+
+class ZarrGroup(Group):
+    """A group. A store that is only an array has a root group too, with that one array in it."""
+
+    def __init__(self, format: Format, hierarchy: Hierarchy, name: str, entry: Entry) -> None:
+        super().__init__(format, hierarchy.path, name, attrs=attributes.attributes_of(entry))
+        self._hierarchy = hierarchy
+        self._entry = entry
+        self._nodes: dict[str, Node] = {}
+
+    @property
+    def stamp(self) -> Stamp:
+        """The stamp of its metadata document."""
+        return self._entry.stamps[0]
+
+    def names(self) -> Sequence[str]:
+        if self._entry.is_array:
+            return [ROOT_ARRAY]
+        return self._hierarchy.listed_names(self._entry.key)
+
+    def is_empty(self) -> bool:
+        if self._entry.is_array:
+            return False
+        return self._hierarchy.is_empty(self._entry.key)
+
+    def child(self, name: str) -> Node | None:
+        steps = [step for step in name.split("/") if step not in ("", ".")]
+        if name.startswith("/") and self.name != "/":
+            return self.format.open(self.path).child(name)
+        if not steps:
+            return self
+        if ".." in steps or "\0" in name:
+            return None
+        name = "/".join(steps)
+        if name not in self._nodes:
+            node = self._open(name)
+            if node is None:
+                return None
+            self._nodes[name] = node
+        return self._nodes[name]
+
+    def _open(self, name: str) -> Node | None:
+        if self._entry.is_array:
+            entry = self._entry if name == ROOT_ARRAY else None
+        else:
+            entry = self._hierarchy.entry(posixpath.join(self._entry.key, name))
+        if entry is None:
+            return None
+        full_name = posixpath.join(self.name, name).lstrip("/")
+        if entry.is_array:
+            return ZarrArray(self.format, self._hierarchy, full_name, entry)
+        return ZarrGroup(self.format, self._hierarchy, full_name, entry)
+
+    def find(self, name: str) -> Node | None:
+        if self._entry.is_array and name in ("/", "."):
+            name = ROOT_ARRAY
+        return self.child(name)
+
+    @property
+    def identity(self) -> Hashable:
+        """A local folder may be a link to one above it."""
+        folder = self._hierarchy.folder.name_of(self._entry.key)
+        if self._entry.stamps[0].is_remote:
+            return folder
+        return os.path.realpath(folder)
+
+    @property
+    def native(self) -> Any:
+        from dataprovider.formats.zarr.library import open_natively
+
+        return open_natively(self._hierarchy, self._entry)
+
+
+class ZarrArray(Dataset):
+    """An array. Raises `DataError` if its type or one of its codecs cannot be read."""
+
+    def __init__(self, format: Format, hierarchy: Hierarchy, name: str, entry: Entry) -> None:
+        where = f"{hierarchy.path}: {name!r}"
+        self._hierarchy = hierarchy
+        self._entry = entry
+        self._metadata = metadata.interpret(where, entry)
+        dtype, shape, chunks, layout, _ = self._metadata
+        attrs = attributes.attributes_of(entry)
+        try:
+            missing_value = attributes.missing_value_of(entry, dtype, layout.fill_value)
+        except (ValueError, struct.error):
+            raise DataError(f"{where} has a _FillValue that is not a number. Mend that attribute.") from None
+        if missing_value is not None:
+            attrs["_FillValue"] = missing_value
+        if dtype == np.int8 and str(attrs.get("dtype")) == "bool" and layout.encoding.rest is None:
+            dtype = np.dtype(bool)  # xarray has stored booleans so.
+
+        since = hierarchy.folder.time_after(hierarchy.opened_at, self._keys_at_the_ends())
+        info = DatasetInfo(
+            hierarchy.path,
+            name,
+            dtype,
+            shape,
+            file=entry.stamps[0],
+            chunks=chunks,
+            is_compressed=bool(layout.encoding.steps or layout.encoding.rest),
+            has_cheap_chunks=not entry.stamps[0].is_remote,
+            key=msgspec.json.encode(replace(layout, since=since)),
+        )
+        super().__init__(format, info, attrs, attributes.dimension_names_of(entry))
+
+    def _keys_at_the_ends(self) -> list[str]:
+        """Return the keys of the first and the last file of chunks."""
+        _, shape, chunks, layout, _ = self._metadata
+        counts = layout.sharding.counts if layout.sharding else [1] * len(shape)
+        last = []
+        for length, chunk_length, count in zip(shape, chunks, counts, strict=True):
+            last.append(max(0, length - 1) // (chunk_length * count))
+        return [layout.key_of([0] * len(shape)), layout.key_of(last)]
+
+    @property
+    def native(self) -> Any:
+        from dataprovider.formats.zarr.library import open_natively
+
+        return open_natively(self._hierarchy, self._entry)
+
+    def describe(self) -> Description:
+        stamps = [*self._entry.stamps, *self._check_consolidated()]
+        first_file, last_file = map(self._stamp_of, self._keys_at_the_ends())
+        if first_file is not None:
+            # While all rows come from the cache, this shows that the array was written anew.
+            stamps.append(first_file)
+            if self._lies_as_it_is(first_file):
+                self._info = replace(self._info, file=first_file, chunks=None, offset=0, key=None)
+
+        chunk_bytes = math.prod(self._info.chunks or ()) * self.dtype.itemsize
+        if chunk_bytes > _MAX_CHUNK_BYTES:
+            raise DataError(
+                f"{self.where} has chunks of {chunk_bytes:,} bytes, and at most 4 GiB are decoded at once. "
+                "Write it with smaller chunks."
+            )
+        is_hollow = first_file is None or last_file is None
+        return Description(self._info, stamps, self._checksum_of_ends(), is_hollow=is_hollow)
+
+    def _stamp_of(self, key: str) -> Stamp | None:
+        file = self._hierarchy.folder.open(key)
+        if file is None:
+            return None
+        with file:
+            return file.stamp
+
+    def _lies_as_it_is(self, first_file: Stamp) -> bool:
+        """Return whether the array is one chunk without codecs, which the package can map."""
+        _, shape, chunks, layout, _ = self._metadata
+        is_plain = layout.encoding == Encoding([]) and layout.sharding is None
+        return is_plain and chunks == shape and first_file.size == self._info.nbytes
+
+    def _check_consolidated(self) -> list[Stamp]:
+        """Compare the array's own document with the consolidated copy, and return its stamps."""
+        entry = None
+        if self._hierarchy.is_consolidated:
+            with suppress(NotAllowed):
+                entry = self._hierarchy.read_entry(self._entry.key)
+        if entry is None:
+            return []
+        actual = metadata.interpret(self.where, entry)
+        if actual.essentials != self._metadata.essentials or not attributes.are_equal(entry, self._entry):
+            raise DataError(
+                f"{self.where} has changed since the metadata of its store was consolidated. "
+                "Run zarr.consolidate_metadata on the store."
+            )
+        return entry.stamps
