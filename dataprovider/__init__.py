@@ -16,6 +16,7 @@ from dataprovider.sources.hdf5 import H5Source
 from dataprovider.sources.source import Source
 from dataprovider.sources.store.store import SampleStore
 from dataprovider.sources.text.source import TextSource
+from dataprovider.sources.zarr import ZarrSource
 from dataprovider.version import __version__
 from dataprovider.writing.writer import H5Writer
 
@@ -42,6 +43,7 @@ __all__ = [
     "Statistics",
     "TextSource",
     "WorkerError",
+    "ZarrSource",
     "__version__",
     "connect",
 ]

@@ -34,6 +34,21 @@ def numbered(path, rows, width=4, start=0, **options):
     return write(path, options, x=(np.arange(start, start + rows)[:, None] * width + np.arange(width)).astype("i8"))
 
 
+def write_zarr(path, options=None, zarr_format=3, **arrays):
+    import zarr
+
+    group = zarr.open_group(path, mode="a", zarr_format=zarr_format)
+    for name, values in arrays.items():
+        group.create_array(name, data=values, **(options or {}))
+    return path
+
+
+def numbered_zarr(path, rows, width=4, start=0, zarr_format=3, **options):
+    """A store with the array that `numbered` writes."""
+    values = np.arange(start * width, (start + rows) * width).reshape(rows, width)
+    return write_zarr(path, options, zarr_format, x=values)
+
+
 def row_numbers(batches):
     """The rows in batches of a `numbered` file, each checked to be whole."""
     x = np.concatenate([batch["x"] for batch in batches])

@@ -12,6 +12,7 @@ from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.hdf5 import H5Source
 from dataprovider.sources.source import Source
 from dataprovider.sources.text.source import TextSource, is_text
+from dataprovider.sources.zarr import ZarrSource, is_zarr
 
 _FORM = "a source such as H5Source(path, fields), or a row [path, datasets, class_name, weight]"
 
@@ -42,6 +43,8 @@ def _source_for(path: Any, datasets: Any, class_name: Any) -> Source:
         return ArraySource(one_array(path, datasets), class_name=class_name)
     if kind == "hdf5":
         return H5Source(path, datasets, class_name=class_name)
+    if kind == "zarr":
+        return ZarrSource(path, datasets, class_name=class_name)
     if datasets is None or callable(datasets):
         return TextSource(path, datasets, class_name=class_name)
     name = _one_name(
@@ -64,6 +67,8 @@ def _one_name(given: Any, rule: str) -> str:
 def kind_of(path: Any) -> str:
     """The kind of source that a file's name suggests."""
     name = str(path[0] if isinstance(path, list | tuple) and path else path)
+    if is_zarr(name):
+        return "zarr"
     return "array" if is_npy(name) else "text" if is_text(name) else "hdf5"
 
 

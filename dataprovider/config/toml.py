@@ -28,6 +28,7 @@ from dataprovider.sources.hdf5 import H5Source
 from dataprovider.sources.source import Source
 from dataprovider.sources.store.store import SampleStore
 from dataprovider.sources.text.source import TextSource
+from dataprovider.sources.zarr import ZarrSource
 from dataprovider.text import encoding_of
 from dataprovider.writing.writer import H5Writer
 
@@ -50,6 +51,7 @@ def _stored(
 
 _KINDS: dict[str, Callable[..., Source]] = {
     "hdf5": H5Source,
+    "zarr": ZarrSource,
     "array": ArraySource,
     "dataset": DatasetSource,
     "text": TextSource,
@@ -142,7 +144,7 @@ class _Reader:
 
     def _source(self, table: dict[str, Any]) -> Source:
         telling = next((kind for key, kind in _TELLING_KEYS.items() if key in table), None)
-        kind = table.pop("kind", telling or specifications.kind_of(table.get("path")))
+        kind = table.pop("kind", telling or specifications.kind_of(self._path(table.get("path"))))
         if kind == "array" and "path" in table:
             table["arrays"] = specifications.one_array(table.pop("path"), table.pop("fields", None))
         if not isinstance(kind, str) or kind not in _KINDS:
@@ -151,7 +153,7 @@ class _Reader:
             table["fields"] = {name: self._field(each, name) for name, each in fields.items()}
         elif isinstance(fields, list):
             table["fields"] = [self._field(each) for each in fields]
-        if kind == "hdf5" and isinstance(label := table.get("label"), str) and self._names_a_function(label):
+        if kind in ("hdf5", "zarr") and isinstance(label := table.get("label"), str) and self._names_a_function(label):
             table["label"] = self._named("label", label)
         for key in table.keys() & {"label", "split_by"}:
             table[key] = self._field(table[key])

@@ -268,6 +268,11 @@ class Dataset(Node):
         """The fill value of a netCDF variable of floats, or else None."""
         return None
 
+    @property
+    def has_netcdf_defaults(self) -> bool:
+        """Whether netCDF's default fill values and valid ranges mark missing values. xarray ignores both."""
+        return True
+
     # Few formats need the rest.
 
     @property

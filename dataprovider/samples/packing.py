@@ -70,7 +70,12 @@ class Packing(Struct, frozen=True, array_like=True):
 
 
 def packing_of(
-    where: str, field: Field, dtype: np.dtype[Any], attributes: Mapping[str, Any], fill_value: Any = None
+    where: str,
+    field: Field,
+    dtype: np.dtype[Any],
+    attributes: Mapping[str, Any],
+    fill_value: Any = None,
+    has_netcdf_defaults: bool = True,
 ) -> Packing | None:
     """Return how `field` unpacks a variable, or None if it delivers the stored numbers.
 
@@ -79,6 +84,7 @@ def packing_of(
         dtype: The type that the variable is stored in.
         attributes: Those of `ATTRIBUTES` that the variable has, with text as `str`.
         fill_value: What its format gives for values that were never written, if the variable sets that.
+        has_netcdf_defaults: Whether netCDF's default fill values and valid ranges count.
     """
     if field.unpack is False:
         return None
@@ -90,8 +96,10 @@ def packing_of(
     scale = float(_single_number(where, attributes, "scale_factor", 1))
     offset = float(_single_number(where, attributes, "add_offset", 0))
     unsigned = is_unsigned(dtype, attributes)
-    missing = _missing_numbers(dtype, attributes, unsigned)
-    lowest, highest = _valid_range(dtype, attributes, unsigned)
+    missing = _missing_numbers(dtype, attributes, unsigned, has_netcdf_defaults)
+    lowest = highest = None
+    if has_netcdf_defaults:
+        lowest, highest = _valid_range(dtype, attributes, unsigned)
     changes_nothing = (scale, offset, missing, lowest, highest) == (1, 0, (), None, None)
     if changes_nothing and dtype.kind == "f" and field.unpack is None:
         return None  # such as xarray's floats, whose `_FillValue` is NaN: they can be read in place
@@ -169,9 +177,11 @@ def _as_stored(number: int | float, dtype: np.dtype[Any], unsigned: bool) -> int
     return int(number) if limits.min <= number <= limits.max else None
 
 
-def _missing_numbers(dtype: np.dtype[Any], attributes: Mapping[str, Any], unsigned: bool) -> tuple[int | float, ...]:
+def _missing_numbers(
+    dtype: np.dtype[Any], attributes: Mapping[str, Any], unsigned: bool, has_netcdf_defaults: bool
+) -> tuple[int | float, ...]:
     fill_values = _numbers(attributes, "_FillValue").tolist()
-    if not fill_values and dtype.str[1:] in DEFAULT_FILL_VALUES:
+    if has_netcdf_defaults and not fill_values and dtype.str[1:] in DEFAULT_FILL_VALUES:
         fill_values = [DEFAULT_FILL_VALUES[dtype.str[1:]]]
     given = fill_values + _numbers(attributes, "missing_value").tolist()
     stored = {_as_stored(number, dtype, unsigned) for number in given}

@@ -467,4 +467,4 @@ def _path_in(name: str, part: Part) -> str:
     stamped = {stamp.path for stamp in part.stamps}
     stamped |= {path.rpartition("/")[0] for path in stamped}
     starts = itertools.accumulate(name.split("::"), "{}::{}".format)
-    return next(start for start in starts if start in stamped)
+    return next((start for start in starts if start in stamped), name.rpartition("::")[0])

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
 
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError
@@ -66,8 +65,7 @@ class ZarrFormat(Format):
         return self.access.list_names(given, self.recognises, takes_folders=True)
 
     def stamp_of(self, path: str) -> Stamp:
-        # Chunks can change while the metadata stays, so no cache may rely on this stamp.
-        return replace(self.open(path).stamp, is_weak=True)
+        return self.open(path).stamp
 
     def open(self, path: str) -> "ZarrGroup":
         from dataprovider.formats.zarr.nodes import ZarrGroup

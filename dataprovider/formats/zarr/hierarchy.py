@@ -7,7 +7,7 @@ copy. A local one never is, since the copy may be outdated and saves nothing the
 
 import json
 import posixpath
-import time
+from time import time_ns
 from typing import Any, NamedTuple
 
 from dataprovider.errors import DataError
@@ -26,6 +26,11 @@ _V2_ATTRIBUTES = ".zattrs"
 _V2_CONSOLIDATED = ".zmetadata"
 DOCUMENTS = (V3_DOCUMENT, _V2_GROUP, _V2_ARRAY)
 """A folder with one of these files is a group or an array."""
+
+CANNOT_BE_LISTED = (
+    "cannot be listed, and has no consolidated metadata, so arrays and groups can only be found by "
+    "their exact names. Give those, or run zarr.consolidate_metadata on the store."
+)
 
 _DOCUMENT_BYTES = MIB // 2  # a guess, which also lets 64 be fetched at once
 _CONSOLIDATED_BYTES = 4 * MIB
@@ -68,9 +73,10 @@ class Hierarchy:
 
     def __init__(self, access: FileAccess, path: str) -> None:
         self.path = path
-        self.opened_at = time.time_ns()
+        self.opened_at = time_ns()
         self.folder = Folder.at(access, folder_of(access, path))
         self._entries: dict[str, Entry | None] = {}
+        self._folders: dict[str, list[str] | None] = {}
         self._document_names: tuple[str, ...] = DOCUMENTS
         self.root = self._find_root()
         if self.root.document.get("zarr_format") == 3:
@@ -94,21 +100,24 @@ class Hierarchy:
         return self._entries.get(key)
 
     def is_empty(self, key: str) -> bool:
-        """Return whether a group is known to have nothing below it."""
-        if self._listing is not None:
-            return key not in self._listing
-        return self.folder.folders_in(key) == []
+        """Return whether a group is known to have nothing below it. No server is asked for that."""
+        if self.root.stamps[0].is_remote and not self.is_consolidated:
+            return False
+        return not self.possible_names(key)
 
-    def listed_names(self, key: str) -> list[str]:
-        """Return the names right below a group. Raise `DataError` if the store cannot be listed."""
+    def possible_names(self, key: str) -> list[str] | None:
+        """Return the folders in a group without looking into them, or None if it cannot be listed."""
         if self._listing is not None:
-            return sorted(self._listing.get(key, []), key=natural)
-        folders = self.folder.folders_in(key)
+            return self._listing.get(key, [])
+        if key not in self._folders:
+            self._folders[key] = self.folder.folders_in(key)
+        return self._folders[key]
+
+    def names(self, key: str) -> list[str]:
+        """Return the groups and arrays in a group. Raise `DataError` if it cannot be listed."""
+        folders = self.possible_names(key)
         if folders is None:
-            raise DataError(
-                f"{self.path} cannot be listed, and has no consolidated metadata, so its arrays can only be found "
-                "by their exact names. Check those, or run zarr.consolidate_metadata on the store."
-            )
+            raise DataError(f"{self.path} {CANNOT_BE_LISTED}")
         keys = [posixpath.join(key, name) for name in sorted(folders, key=natural)]
         for inner_key in keys:
             if inner_key not in self._entries:

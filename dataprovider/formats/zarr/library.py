@@ -112,7 +112,7 @@ class _ReadOnlyStore(Store):  # type: ignore[misc]
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
         """Yield only groups and arrays, which is all that reading needs."""
-        for name in self._hierarchy.listed_names(posixpath.normpath("/" + prefix).strip("/")):
+        for name in self._hierarchy.names(posixpath.normpath("/" + prefix).strip("/")):
             yield name
 
     def list_prefix(self, prefix: str) -> NoReturn:

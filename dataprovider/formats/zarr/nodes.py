@@ -4,29 +4,31 @@ import math
 import os
 import posixpath
 import struct
-from collections.abc import Hashable, Sequence
+import zlib
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from dataprovider.errors import DataError
+from dataprovider.errors import ConfigError, DataError
 from dataprovider.files.remote.failures import NotAllowed
 from dataprovider.files.stamps import Stamp
 from dataprovider.formats.format import Format
 from dataprovider.formats.info import DatasetInfo, Description
 from dataprovider.formats.nodes import Dataset, Group, Node
 from dataprovider.formats.zarr import attributes, metadata
-from dataprovider.formats.zarr.hierarchy import Entry, Hierarchy
+from dataprovider.formats.zarr.hierarchy import CANNOT_BE_LISTED, Entry, Hierarchy
 from dataprovider.formats.zarr.layout import Encoding
-from dataprovider.sizes import GIB
+from dataprovider.sizes import GIB, MIB
 
 ROOT_ARRAY = "data"
 """The name of the array in a store that is only an array."""
 
 _MAX_CHUNK_BYTES = 4 * GIB
+_MAX_CHECKSUM_BYTES = 4 * MIB
 
 
 class ZarrGroup(Group):
@@ -46,7 +48,23 @@ class ZarrGroup(Group):
     def names(self) -> Sequence[str]:
         if self._entry.is_array:
             return [ROOT_ARRAY]
-        return self._hierarchy.listed_names(self._entry.key)
+        return self._hierarchy.names(self._entry.key)
+
+    def first_names(self, count: int) -> Sequence[str]:
+        if self._entry.is_array:
+            return [ROOT_ARRAY]
+        return sorted(self._hierarchy.possible_names(self._entry.key) or [])[:count]
+
+    def all_names(self) -> Iterator[str]:
+        return self._names_below(frozenset())
+
+    def _names_below(self, above: frozenset[Hashable]) -> Iterator[str]:
+        above |= {self.identity}
+        for name in self.names():
+            yield name
+            node = self.child(name)
+            if isinstance(node, ZarrGroup) and node.identity not in above:
+                yield from (f"{name}/{inner}" for inner in node._names_below(above))
 
     def is_empty(self) -> bool:
         if self._entry.is_array:
@@ -77,14 +95,24 @@ class ZarrGroup(Group):
         if entry is None:
             return None
         full_name = posixpath.join(self.name, name).lstrip("/")
-        if entry.is_array:
+        if not entry.is_array:
+            return ZarrGroup(self.format, self._hierarchy, full_name, entry)
+        try:
             return ZarrArray(self.format, self._hierarchy, full_name, entry)
-        return ZarrGroup(self.format, self._hierarchy, full_name, entry)
+        except DataError as error:
+            return UnreadableArray(self.format, self.path, full_name, entry, str(error))
+
+    @property
+    def parent(self) -> Group:
+        return _parent_of(self, self._hierarchy, self._entry)
 
     def find(self, name: str) -> Node | None:
         if self._entry.is_array and name in ("/", "."):
             name = ROOT_ARRAY
-        return self.child(name)
+        node = self.child(name)
+        if node is None and not self._entry.is_array and self._hierarchy.possible_names(self._entry.key) is None:
+            raise ConfigError(f"{self.path} has no dataset {name!r}. It {CANNOT_BE_LISTED}")
+        return node
 
     @property
     def identity(self) -> Hashable:
@@ -101,8 +129,35 @@ class ZarrGroup(Group):
         return open_natively(self._hierarchy, self._entry)
 
 
+def _parent_of(node: Node, hierarchy: Hierarchy, entry: Entry) -> Group:
+    """Some writers leave out the documents of the groups on the way to an array."""
+    name = posixpath.dirname(node.stored_name)
+    parent = node.format.open(node.path).child(name)
+    if isinstance(parent, Group):
+        return parent
+    implied = Entry(posixpath.dirname(entry.key), {}, entry.stamps)
+    return ZarrGroup(node.format, hierarchy, name.lstrip("/"), implied)
+
+
+class UnreadableArray(Dataset):
+    """An array with an unknown type or codec. It is in nobody's way until its values are wanted."""
+
+    def __init__(self, format: Format, path: str, name: str, entry: Entry, problem: str) -> None:
+        shape = entry.document["shape"]
+        if not isinstance(shape, list) or not all(isinstance(length, int) for length in shape):
+            shape = []
+        super().__init__(format, DatasetInfo(path, name, np.dtype("V1"), tuple(shape), entry.stamps[0]))
+        self._problem = problem
+
+    def describe(self) -> NoReturn:
+        raise DataError(self._problem)
+
+    def read(self, rows: range | None = None, member: str | None = None) -> NoReturn:
+        raise DataError(self._problem)
+
+
 class ZarrArray(Dataset):
-    """An array. Raises `DataError` if its type or one of its codecs cannot be read."""
+    """An array. Raises `DataError` if its metadata cannot be used."""
 
     def __init__(self, format: Format, hierarchy: Hierarchy, name: str, entry: Entry) -> None:
         where = f"{hierarchy.path}: {name!r}"
@@ -134,6 +189,14 @@ class ZarrArray(Dataset):
         )
         super().__init__(format, info, attrs, attributes.dimension_names_of(entry))
 
+    @property
+    def parent(self) -> Group:
+        return _parent_of(self, self._hierarchy, self._entry)
+
+    @property
+    def has_netcdf_defaults(self) -> bool:
+        return False
+
     def _keys_at_the_ends(self) -> list[str]:
         """Return the keys of the first and the last file of chunks."""
         _, shape, chunks, layout, _ = self._metadata
@@ -164,8 +227,13 @@ class ZarrArray(Dataset):
                 f"{self.where} has chunks of {chunk_bytes:,} bytes, and at most 4 GiB are decoded at once. "
                 "Write it with smaller chunks."
             )
-        is_hollow = first_file is None or last_file is None
-        return Description(self._info, stamps, self._checksum_of_ends(), is_hollow=is_hollow)
+        # Decoding large chunks would slow the start, so the sizes of their files must do.
+        sizes = [file.size for file in (first_file, last_file) if file is not None]
+        checksum = zlib.crc32(repr(sizes).encode())
+        if chunk_bytes <= _MAX_CHECKSUM_BYTES and not self.dtype.hasobject:
+            with suppress(ValueError):  # A filter may leave the rows of a damaged chunk out.
+                checksum = self._checksum_of_ends()
+        return Description(self._info, stamps, checksum, is_hollow=len(sizes) < 2)
 
     def _stamp_of(self, key: str) -> Stamp | None:
         file = self._hierarchy.folder.open(key)

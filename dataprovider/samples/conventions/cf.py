@@ -24,7 +24,9 @@ def packing_attributes(dataset: Dataset) -> dict[str, Any]:
 
 def packing_of(field: Field, dataset: Dataset, attributes: dict[str, Any]) -> packing.Packing | None:
     """Return how `field` unpacks a dataset that has these `packing_attributes`."""
-    return packing.packing_of(dataset.where, field, dataset.dtype, attributes, dataset.netcdf_fill_value)
+    return packing.packing_of(
+        dataset.where, field, dataset.dtype, attributes, dataset.netcdf_fill_value, dataset.has_netcdf_defaults
+    )
 
 
 def time_units_of(subject: str, dataset: Dataset) -> times.TimeUnits | None:
