@@ -1,4 +1,4 @@
-"""`dataprovider bench`: how fast a user's own data comes, beside plain h5py."""
+"""`dataprovider bench`: how fast a user's own data comes, beside plain h5py or zarr."""
 
 import json
 import threading
@@ -16,6 +16,7 @@ from dataprovider.files.remote import collector
 from dataprovider.provider import DataProvider
 from dataprovider.sizes import format_size
 from dataprovider.sources.hdf5 import H5Source
+from dataprovider.sources.zarr import ZarrSource
 
 _SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few milliseconds
 
@@ -33,7 +34,7 @@ _SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few 
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, seconds: float, as_json: bool) -> None:
-    """Measure the speed and memory of HDF5 files, or of a TOML config, beside plain h5py."""
+    """Measure the speed and memory of HDF5 files, Zarr stores or a TOML config, beside plain h5py or zarr."""
     from dataprovider.inspection import baseline
 
     provider = provider_for(file_or_config, fields, batch_size)
@@ -45,22 +46,27 @@ def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, se
             later = _measure(provider, seconds, epochs=None)
             peak.append(footprint())
             n_rows, bottleneck = provider.n_rows, provider.statistics().bottleneck
-    sources = [each for each in provider._recipe.sources if isinstance(each, H5Source)]
-    with collector.paused():
-        plain = baseline.rate(sources, min(seconds, 2)) if sources else None
+    libraries: dict[str, dict[str, float] | None] = {}
+    for library, source_type in (("h5py", H5Source), ("zarr", ZarrSource)):
+        sources = [source for source in provider._recipe.sources if isinstance(source, source_type)]
+        with collector.paused():
+            plain = baseline.rate(sources, min(seconds, 2))
+        libraries[library] = _rates(*plain) if plain else None
     figures = {
         "rows": n_rows,
         "start_up_seconds": start_up,
         "first_epoch": first,
         "later_epochs": later,
-        "h5py": plain and _rates(*plain),
+        **libraries,
         "peak_memory_bytes": max(peak),
         "bottleneck": bottleneck,
     }
     if as_json:
         click.echo(json.dumps(figures, indent=2))
         return
-    lines = {"first epoch": first, "later epochs": later, "plain h5py, shuffled, row by row": plain and _rates(*plain)}
+    lines = {"first epoch": first, "later epochs": later}
+    for library, rates in libraries.items():
+        lines[f"plain {library}, shuffled, row by row"] = rates
     rows = [
         [name, f"{each['rows_per_second']:,.0f}", f"{each['megabytes_per_second']:,.1f}"]
         for name, each in lines.items()

@@ -7,14 +7,13 @@ from typing import Any
 import click
 
 from dataprovider.provider import DataProvider
-from dataprovider.sources.hdf5 import H5Source
 from dataprovider.text import printable
 
 
 def provider_for(
     file_or_config: str, fields: Sequence[str] = (), batch_size: int | None = None, **overrides: Any
 ) -> DataProvider:
-    """Make a provider from a TOML config, or else from `fields` of HDF5 files, or else from what those suggest.
+    """Make a provider from a TOML config, or else from `fields` of some files, or else from what those suggest.
 
     It gets every row also under a launcher, unless a config asks for a shard.
     """
@@ -22,7 +21,7 @@ def provider_for(
 
     if Path(file_or_config).suffix.lower() == ".toml":
         if fields:
-            raise click.UsageError("--field is for HDF5 files. A config names its own fields.")
+            raise click.UsageError("--field is for HDF5 files and Zarr stores. A config names its own fields.")
         if batch_size:
             overrides["batch_size"] = batch_size
         provider = DataProvider.from_config(file_or_config, **overrides)
@@ -31,7 +30,8 @@ def provider_for(
         return provider
     overrides["world_size"] = 1
     if fields:
-        return DataProvider(H5Source(file_or_config, fields), batch_size=batch_size or 256, **overrides)
-    found = suggestion.suggest(inspection.expand([file_or_config]))
+        source = inspection.source_type_of([file_or_config])(file_or_config, fields)
+        return DataProvider(source, batch_size=batch_size or 256, **overrides)
+    found = suggestion.suggest(inspection.find_files([file_or_config]))
     click.echo(printable(f"A sample is {found.choice.sample}. `dataprovider inspect --config` has more."), err=True)
     return DataProvider(found.source, batch_size=batch_size or found.batch_size, **overrides)

@@ -12,18 +12,19 @@ _HEADINGS = ["dataset", "shape", "type", "chunks", "filters", "read path"]
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True)
+@click.argument("given", metavar="FILES...", nargs=-1, required=True)
 @click.option("--config", is_flag=True, help="Print a TOML config for these files instead.")
-def inspect(files: Sequence[str], config: bool) -> None:
-    """Show each dataset of HDF5 files, and how it would be read."""
+def inspect(given: Sequence[str], config: bool) -> None:
+    """Show each dataset of HDF5 files or Zarr stores, and how it would be read."""
     from dataprovider.inspection import conventions, inspection, outline, suggestion
 
-    paths = inspection.expand(files)
+    files = inspection.find_files(given)
     if config:
-        click.echo(suggestion.suggest(paths).as_toml().encode(), nl=False)  # TOML is UTF-8, whatever the terminal is
+        click.echo(suggestion.suggest(files).as_toml().encode(), nl=False)  # TOML is UTF-8, whatever the terminal is
         return
-    (format, paths), errors = inspection.open_files_for(paths), []
-    for path in paths:
+    format = files.format
+    errors = []
+    for path in files.paths:
         try:
             with format.checked():
                 tree = outline.tree_of(format, path)

@@ -33,6 +33,18 @@ class Glance(NamedTuple):
     extents: Rows | None  # as from `Format.extents`, with 0 for the file
 
 
+class Summary(NamedTuple):
+    """How a dataset is stored, in the words of `dataprovider inspect`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: str
+    filters: str
+    read_path: str
+    reason: str = ""  # for that path, if there is a quicker one
+    notes: Sequence[str] = ()  # whole sentences
+
+
 class Node:
     """A group or a dataset.
 
@@ -210,6 +222,18 @@ class Dataset(Node):
         """
         return Description(self._info, [self._info.file], self._checksum_of_ends())
 
+    def summarize(self) -> Summary:
+        """Say how the dataset would be read. Raise `DataError` if it cannot be."""
+        info = self.describe().info
+        if info.offset is None:
+            read_path = "its format"
+        elif info.file.is_remote:
+            read_path = "ranged reads"
+        else:
+            read_path = "memory map"
+        filters = "compressed" if info.is_compressed else "-"
+        return Summary(info.shape, info.dtype, str(info.chunks or "-"), filters, read_path)
+
     def _checksum_of_ends(self) -> int:
         info = self._info
         if not info.nbytes or info.dtype.hasobject:
@@ -272,6 +296,16 @@ class Dataset(Node):
     def has_netcdf_defaults(self) -> bool:
         """Whether netCDF's default fill values and valid ranges mark missing values. xarray ignores both."""
         return True
+
+    @property
+    def is_bare_dimension(self) -> bool:
+        """Whether it stands for a netCDF dimension alone, and so has no values."""
+        return False
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether its first axis is declared unlimited, as that of netCDF's records is."""
+        return False
 
     # Few formats need the rest.
 

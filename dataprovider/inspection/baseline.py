@@ -1,4 +1,4 @@
-"""Plain h5py on a user's data, as most loaders use it: one shuffled sample at a time."""
+"""The format's own library, such as h5py, on a user's data, as most loaders use it: one shuffled sample at a time."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from dataprovider.formats.format import Format
+from dataprovider.formats.info import DatasetInfo
 from dataprovider.samples.origins.origin import Origin
 from dataprovider.samples.part import Part
 from dataprovider.samples.stored import Reach
-from dataprovider.sources.hdf5 import H5Source
+from dataprovider.sources.format_source import FormatSource
 
-_FILES = 8  # of each source; they are opened beforehand, which favours h5py
+_FILES = 8  # of each source; they are opened beforehand, which favours the library
 
 
-def rate(sources: Sequence[H5Source], seconds: float) -> tuple[int, int, float] | None:
+def rate(sources: Sequence[FormatSource], seconds: float) -> tuple[int, int, float] | None:
     """Samples, stored bytes and seconds."""
     parts = [
         (
@@ -44,14 +46,18 @@ def rate(sources: Sequence[H5Source], seconds: float) -> tuple[int, int, float] 
     return None
 
 
-def _reads_of(source: H5Source, part: Part) -> list[tuple[Origin, tuple[Reach, ...], list[Any]]]:
+def _reads_of(source: FormatSource, part: Part) -> list[tuple[Origin, tuple[Reach, ...], list[Any]]]:
     format = source._format
     origins = source._context.origins(part.key)
     views = source.layout_of(part).views.values()
     return [
-        (origins[array], reaches, [format.open(each.path)[each.name].native for each in origins[array].datasets()])
+        (origins[array], reaches, [_opened(format, dataset) for dataset in origins[array].datasets()])
         for array, reaches in {(term.array, view.reaches) for view in views for term in view.terms}
     ]
+
+
+def _opened(format: Format, dataset: DatasetInfo) -> Any:
+    return format.open(dataset.path)[dataset.name].native
 
 
 def _index(origin: Origin, reaches: Sequence[Reach], lengths: Sequence[int], places: Sequence[float]) -> Any:

@@ -1,14 +1,14 @@
-"""What a sample is in the formats that say so: AnnData, 10x, loom, pandas, netCDF and MATLAB."""
+"""What a sample is in the formats that say so: AnnData, 10x, loom, pandas, netCDF, xarray and MATLAB."""
 
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dataprovider.errors import some
 from dataprovider.formats.format import Format
-from dataprovider.formats.hdf5 import dimensions
-from dataprovider.formats.netcdf import SCALING_ATTRIBUTES
-from dataprovider.formats.nodes import Dataset, Group
+from dataprovider.formats.netcdf import RENAMED_PREFIX, SCALING_ATTRIBUTES
+from dataprovider.formats.nodes import Dataset, Group, Node
 from dataprovider.inspection import outline
 from dataprovider.inspection.choices import Choice, Survey, named, surveys_of
 from dataprovider.inspection.outline import Tree
@@ -21,13 +21,14 @@ _SPARSE = {"data", "indices", "indptr"}
 def format_of(format: Format, path: str, tree: Tree) -> str | None:
     file = format.open(path)
     signs = {
-        "MATLAB": bytes(format.access.read(format.stamp_of(path), 0, 6)) == b"MATLAB",
+        "MATLAB": _is_matlab(format, path),
         "AnnData": "X" in tree and ("obs" in tree or names.attribute(file, "encoding-type") == "anndata"),
         "loom": {"matrix", "col_attrs", "row_attrs"} <= tree.keys(),
         "10x": any(_SPARSE | {"barcodes"} <= branch.keys() for branch in tree.values()),
         "pandas": any(_frames(file, tree)),
         "netCDF": "_NCProperties" in file.attrs
         or any(_is_netcdf_dimension(file.child(name)) for name in list(tree)[:32]),
+        "xarray": any(_has_dimension_names(file.child(name)) for name in list(tree)[:32]),
     }
     return next((name for name, found in signs.items() if found), None)
 
@@ -43,7 +44,7 @@ def choices_of(format: Format, paths: Sequence[str], tree: Tree) -> list[Choice]
             return [Choice("a cell: a column of matrix", fields, notes=_labels("col_attrs", tree))]
         case "pandas":
             return [_of_frame(name, file[name]) for name in _frames(file, tree)]
-        case "netCDF":
+        case "netCDF" | "xarray":
             return _of_netcdf(file, surveys_of(format, places, outline.leaves(tree)))
         case "MATLAB":
             return _of_matlab(surveys_of(format, places, outline.leaves(tree)))
@@ -52,6 +53,11 @@ def choices_of(format: Format, paths: Sequence[str], tree: Tree) -> list[Choice]
         Choice(f"{'a cell' if 'barcodes' in file[name] else 'a row'} of the sparse {name}", {name: Field(name)})
         for name in matrices[: outline.MANY]
     ]
+
+
+def _is_matlab(format: Format, path: str) -> bool:
+    stamp = format.stamp_of(path)
+    return stamp.path == path and bytes(format.access.read(stamp, 0, 6)) == b"MATLAB"
 
 
 def _groups_with(members: set[str], tree: Tree, prefix: str = "") -> Iterator[str]:
@@ -120,12 +126,19 @@ def bare_dimensions(format: Format, path: str, tree: Tree) -> set[str]:
     root = format.open(path)
     stored_names = list(outline.leaves(tree))
     stubs = {name for name in stored_names if getattr(root.child(name), "is_bare_dimension", False)}
-    renamed = [name for name in stored_names if dimensions.RENAMED_PREFIX in name]
-    return stubs - {name.replace(dimensions.RENAMED_PREFIX, "") for name in renamed}
+    renamed = [name for name in stored_names if RENAMED_PREFIX in name]
+    return stubs - {name.replace(RENAMED_PREFIX, "") for name in renamed}
 
 
 def _is_netcdf_dimension(node: Any) -> bool:
     return isinstance(node, Dataset) and "_Netcdf4Dimid" in node.attrs
+
+
+def _has_dimension_names(node: Any) -> bool:
+    """Zarr has only the names. HDF5's dimension scales are also used by files of no convention."""
+    if not isinstance(node, Dataset) or "DIMENSION_LIST" in node.attrs or "CLASS" in node.attrs:
+        return False
+    return any(node.dimension_names)
 
 
 def _of_netcdf(file: Group, surveys: list[Survey]) -> list[Choice]:
@@ -133,17 +146,22 @@ def _of_netcdf(file: Group, surveys: list[Survey]) -> list[Choice]:
     along = defaultdict[str, list[Field]](list)
     for survey in surveys:
         dataset = file[survey.name]
-        if "DIMENSION_LIST" not in dataset.attrs or survey.name.endswith(("_bnds", "_bounds")):
+        is_coordinate = dataset.dimension_names == (posixpath.basename(survey.name),)
+        if is_coordinate or survey.name.endswith(("_bnds", "_bounds")):
             continue
         # Unpacking gives the files one type by itself, and a cast to their stored type would prevent it.
         options: dict[str, Any] = {}
         if len(survey.dtypes) > 1 and any(key in dataset.attrs for key in SCALING_ATTRIBUTES):
             options["unpack"] = True
-        variable = survey._replace(name=survey.name.replace(dimensions.RENAMED_PREFIX, ""))
-        for axis in range(dataset.ndim):
-            for coordinate in dataset.coordinates(axis)[:1]:
-                along[coordinate.stored_name.lstrip("/")].append(variable.as_field(axis, **options))
-    times = [name for name in along if _is_time(name, file[name])]
+        variable = survey._replace(name=survey.name.replace(RENAMED_PREFIX, ""))
+        for axis, dimension in enumerate(dataset.dimension_names):
+            if dimension is None:
+                continue
+            name = posixpath.join(posixpath.dirname(survey.name), dimension)
+            for coordinate in dataset.coordinates(axis)[:1]:  # It may lie in a group above.
+                name = coordinate.stored_name.lstrip("/")
+            along[name].append(variable.as_field(axis, **options))
+    times = [name for name in along if _is_time(name, file.child(name))]
     note = (
         "For several steps in a sample, give the fields a window. With concatenate = true, it crosses files. "
         'Windows overlap, so a split then needs split_by = "range" or "file".'
@@ -151,12 +169,13 @@ def _of_netcdf(file: Group, surveys: list[Survey]) -> list[Choice]:
     return [Choice(f"a step along {name}", named(along[name]), notes=[note]) for name in times or along]
 
 
-def _is_time(name: str, scale: Any) -> bool:
-    return (
-        "time" in name.lower()
-        or " since " in str(names.attribute(scale, "units"))
-        or None in getattr(scale.native, "maxshape", ())[:1]
-    )
+def _is_time(name: str, coordinate: Node | None) -> bool:
+    if "time" in name.lower():
+        return True
+    if not isinstance(coordinate, Dataset):
+        return False
+    has_dates = coordinate.dtype.kind == "M" or " since " in str(names.attribute(coordinate, "units"))
+    return has_dates or coordinate.can_grow
 
 
 def _of_matlab(surveys: list[Survey]) -> list[Choice]:

@@ -14,14 +14,15 @@ from dataprovider.errors import ConfigError, DataProviderError, some
 from dataprovider.files.paths import as_given
 from dataprovider.files.remote import collector
 from dataprovider.files.urls import Url
-from dataprovider.formats.hdf5.dimensions import RENAMED_PREFIX
-from dataprovider.inspection import conventions, inspection, outline, patterns
+from dataprovider.formats.netcdf import RENAMED_PREFIX
+from dataprovider.inspection import conventions, outline, patterns
 from dataprovider.inspection.choices import Choice
+from dataprovider.inspection.inspection import Files
 from dataprovider.samples.field import Field
 from dataprovider.samples.part import Part
 from dataprovider.samples.stand_ins import Default
 from dataprovider.sizes import MIB
-from dataprovider.sources.hdf5 import H5Source
+from dataprovider.sources.format_source import FormatSource
 from dataprovider.text import printable
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 64 * MIB  # a suggested batch is no larger than either
@@ -34,23 +35,23 @@ class Suggestion:
     """A choice that has been tried on the first file."""
 
     choice: Choice
-    paths: list[str]
+    files: Files
     batch_size: int
     left_out: list[str]
     unwritten: list[str]  # the fields that were given a default, since some of their rows were never written
 
     @property
-    def source(self) -> H5Source:
-        return _source(self.choice, self.paths)
+    def source(self) -> FormatSource:
+        return _source(self.choice, self.files, self.files.given)
 
     def as_toml(self) -> str:
         choice = self.choice
-        source: dict[str, Any] = {"path": as_given(list(map(str, self.paths)))}
+        source: dict[str, Any] = {"path": as_given(self.files.paths)}
         source |= {"groups": choice.groups} if choice.groups else {}
         source |= {"stride": choice.stride} if choice.stride > 1 else {}
         source["fields"] = {name: _as_table(field) for name, field in choice.fields.items()}
         notes = [f"A sample is {choice.sample}.", *choice.notes]
-        if any(isinstance(path, Url) and path != path.secret for path in self.paths):
+        if any(isinstance(path, Url) and path != path.secret for path in self.files.given):
             notes.append("URLs are shown without their query or password. Put those back.")
         if self.unwritten:
             notes.append(
@@ -64,8 +65,9 @@ class Suggestion:
 
 
 @collector.paused()
-def suggest(given: Sequence[str]) -> Suggestion:
-    format, paths = inspection.open_files_for(given)
+def suggest(files: Files) -> Suggestion:
+    format = files.format
+    paths = files.paths
     with format.checked():
         tree = outline.tree_of(format, paths[0])
         if conventions.format_of(format, paths[0], tree) == "MATLAB":  # These hold the contents of cells and objects.
@@ -76,9 +78,9 @@ def suggest(given: Sequence[str]) -> Suggestion:
     for choice in choices[:16]:
         left_out = [name for name in _left_out(choice, tree) if name not in bare_dimensions]
         try:
-            parts = _first_parts(choice, given[0])
-            unwritten = _add_defaults(choice, given[0]) if any(part.unwritten for part in parts) else []
-            found.append(Suggestion(choice, list(given), _batch_size(choice, parts), left_out, unwritten))
+            parts = _first_parts(choice, files)
+            unwritten = _add_defaults(choice, files) if any(part.unwritten for part in parts) else []
+            found.append(Suggestion(choice, files, _batch_size(choice, parts), left_out, unwritten))
         except DataProviderError as error:
             errors.append(error)
     if len(found) > 1:
@@ -99,20 +101,20 @@ def suggest(given: Sequence[str]) -> Suggestion:
     raise errors[0] if errors else unread
 
 
-def _source(choice: Choice, paths: Sequence[str]) -> H5Source:
-    return H5Source(paths, choice.fields, groups=choice.groups, stride=choice.stride)
+def _source(choice: Choice, files: Files, paths: Sequence[str]) -> FormatSource:
+    return files.source_type(paths, choice.fields, groups=choice.groups, stride=choice.stride)
 
 
-def _first_parts(choice: Choice, path: str) -> list[Part]:
-    source = _source(choice, [path])
-    return [part for piece in source.divide((str(path),))[:1] for part in source.scan(piece)]
+def _first_parts(choice: Choice, files: Files) -> list[Part]:
+    source = _source(choice, files, files.given[:1])
+    return [part for piece in source.divide((files.paths[0],))[:1] for part in source.scan(piece)]
 
 
-def _add_defaults(choice: Choice, path: str) -> list[str]:
+def _add_defaults(choice: Choice, files: Files) -> list[str]:
     """Give a default to each field that has rows which were never written, and return their names."""
     changed = []
     for name, field in choice.fields.items():
-        for part in _first_parts(replace(choice, fields={name: field}), path):
+        for part in _first_parts(replace(choice, fields={name: field}), files):
             if part.unwritten:
                 default = _DEFAULTS.get(part.fields[name].dtype.kind, 0)
                 choice.fields[name] = field._with(default=Default.of(default))

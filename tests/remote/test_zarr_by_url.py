@@ -65,7 +65,7 @@ def test_each_chunk_takes_one_request_and_they_are_under_way_together(tmp_path, 
     assert [counts[name] for name in inner] == [1] * 18
 
 
-def test_shards_are_asked_together_and_only_for_their_index_and_the_wanted_chunks(tmp_path, web):
+def test_shards_are_asked_together_and_only_for_their_index_and_their_chunks_once(tmp_path, web):
     values = np.random.default_rng(0).integers(256, size=(200, 4096), dtype="u1")
     zarr.create_array(tmp_path / "a.zarr", data=values, chunks=(1, 4096), shards=(25, 4096))
     source = dp.ZarrSource(web.url_of(tmp_path / "a.zarr"), "data")
@@ -74,9 +74,10 @@ def test_shards_are_asked_together_and_only_for_their_index_and_the_wanted_chunk
         inner = [f"a.zarr/c/{number}/0" for number in range(1, 7)]
         web.fault = lambda request: (request.name in inner and request.stop == 1 and together.wait(), None)[1]
         assert np.array_equal(next(iter(provider))["data"], values)
-    counts = Counter(request.name for request in web.asked)
-    assert all(counts[name] <= 3 for name in inner)  # its version, its index, and its chunks
-    assert web.data_bytes() < 1.1 * values.nbytes
+    counts = Counter(request.name for request in web.asked if request.stop > 1)
+    assert [counts[name] for name in inner] == [2] * 6  # its index, and its chunks
+    asked_bytes = sum(request.stop - request.start for request in web.asked if "/c/" in request.name)
+    assert asked_bytes < 1.1 * values.nbytes
 
 
 def test_a_large_chunk_comes_in_several_pieces(tmp_path, web, monkeypatch):

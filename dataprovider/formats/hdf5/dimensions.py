@@ -19,9 +19,8 @@ from dataprovider.errors import ConfigError, DataError
 from dataprovider.formats.hdf5.heap_guard import dimension_scales, read_attribute
 from dataprovider.formats.hdf5.open_files import NOT_FOUND, child
 from dataprovider.formats.hdf5.stored import StoredDataset
-from dataprovider.formats.netcdf import DEFAULT_FILL_VALUES, SCALING_ATTRIBUTES
+from dataprovider.formats.netcdf import DEFAULT_FILL_VALUES, RENAMED_PREFIX, SCALING_ATTRIBUTES
 
-RENAMED_PREFIX = "_nc4_non_coord_"
 _STUB_NAME = "This is a netCDF dimension but not a netCDF variable"
 
 

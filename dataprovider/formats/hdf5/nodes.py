@@ -22,8 +22,9 @@ from dataprovider.formats.hdf5.glance import glance_at
 from dataprovider.formats.hdf5.open_files import NOT_FOUND, child, refuse_broken_link
 from dataprovider.formats.hdf5.storage import ExaminedStorage, StorageExaminer
 from dataprovider.formats.hdf5.stored import StoredDataset, info_of
+from dataprovider.formats.hdf5.summary import summary_of
 from dataprovider.formats.info import DatasetInfo, Description
-from dataprovider.formats.nodes import Dataset, Glance, Group, LinkKind, Node
+from dataprovider.formats.nodes import Dataset, Glance, Group, LinkKind, Node, Summary
 
 _LINK_KINDS: dict[int, LinkKind] = {h5py.h5l.TYPE_SOFT: "soft", h5py.h5l.TYPE_EXTERNAL: "external"}
 
@@ -218,6 +219,10 @@ class Hdf5Dataset(Hdf5Node, Dataset):
             has_shape=stored.shape != (0,) or self.opened.shape is not None,
         )
 
+    def summarize(self) -> Summary:
+        filters.load_plugins()
+        return summary_of(self.opened, self.examined)
+
     def _with_references(self, stored: StoredDataset) -> StoredDataset:
         raw = self.examined.raw
         if raw is None:
@@ -260,8 +265,11 @@ class Hdf5Dataset(Hdf5Node, Dataset):
 
     @property
     def is_bare_dimension(self) -> bool:
-        """Whether it stands for a netCDF dimension alone, and so has no values."""
         return "NAME" in self.attrs and dimensions.is_stub(self.opened)
+
+    @property
+    def can_grow(self) -> bool:
+        return None in (self.opened.maxshape or ())[:1]
 
     @property
     def dimension_names(self) -> tuple[str | None, ...]:

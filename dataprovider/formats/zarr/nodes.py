@@ -18,7 +18,7 @@ from dataprovider.files.remote.failures import NotAllowed
 from dataprovider.files.stamps import Stamp
 from dataprovider.formats.format import Format
 from dataprovider.formats.info import DatasetInfo, Description
-from dataprovider.formats.nodes import Dataset, Group, Node
+from dataprovider.formats.nodes import Dataset, Group, Node, Summary
 from dataprovider.formats.zarr import attributes, metadata
 from dataprovider.formats.zarr.hierarchy import CANNOT_BE_LISTED, Entry, Hierarchy
 from dataprovider.formats.zarr.layout import Encoding
@@ -234,6 +234,20 @@ class ZarrArray(Dataset):
             with suppress(ValueError):  # A filter may leave the rows of a damaged chunk out.
                 checksum = self._checksum_of_ends()
         return Description(self._info, stamps, checksum, is_hollow=len(sizes) < 2)
+
+    def summarize(self) -> Summary:
+        summary = super().summarize()
+        _, _, chunks, layout, codec_names = self._metadata
+        filters = [name for name in codec_names if name not in ("bytes", "sharding_indexed")]
+        summary = summary._replace(chunks=str(chunks), filters="+".join(filters) or "-")
+        if layout.sharding is not None:
+            shards = tuple(length * count for length, count in zip(chunks, layout.sharding.counts, strict=True))
+            summary = summary._replace(chunks=f"{chunks} in shards of {shards}")
+        if layout.encoding.rest is not None:
+            return summary._replace(read_path="zarr", reason="only zarr itself knows these codecs, which is slower")
+        if self._info.offset is None:
+            return summary._replace(read_path="direct decoding")
+        return summary
 
     def _stamp_of(self, key: str) -> Stamp | None:
         file = self._hierarchy.folder.open(key)

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from dataprovider.array_types import Array
 from dataprovider.formats.nodes import Dataset
 from dataprovider.samples import clocks, packing, times
 from dataprovider.samples.conventions import names
 from dataprovider.samples.field import Field
 
 _NO_SCALING = (1, 0)
+_UNITS_OF_NUMPY = {"M": "seconds since 1970-01-01", "m": "seconds"}
 
 
 def packing_attributes(dataset: Dataset) -> dict[str, Any]:
@@ -74,7 +76,9 @@ def times_along(dataset: Dataset, axis: int, n_rows: int) -> tuple[times.Times, 
         return None
     coordinate, clock = timed
     numbers = coordinate.read(range(n_rows))
-    stored_type = coordinate.dtype
+    if numbers.dtype.kind in "mM":
+        numbers = _as_seconds(numbers)
+    stored_type = numbers.dtype
     if how := packing_of(Field(coordinate.name), coordinate, packing_attributes(coordinate)):
         unpacked = np.empty(len(numbers))
         how.unpack(numbers, unpacked)
@@ -86,14 +90,24 @@ def times_along(dataset: Dataset, axis: int, n_rows: int) -> tuple[times.Times, 
     return times.look_at(clock, numbers, stored_type)
 
 
+def _as_seconds(values: Array) -> Array:
+    """Return NumPy's dates or durations in the `_UNITS_OF_NUMPY`, with NaN for NaT."""
+    if values.dtype.kind == "M":
+        values = values - np.datetime64(0, "s")
+    elif np.datetime_data(values.dtype)[0] in ("Y", "M"):
+        values = values.astype("m8[s]")
+    seconds: Array = values / np.timedelta64(1, "s")
+    return seconds
+
+
 def _time_coordinate(dataset: Dataset, axis: int) -> tuple[Dataset, clocks.Clock] | None:
     """Return a coordinate of dates with its clock, or else the dimension's own if it has durations."""
     of_dimension = dataset.coordinates(axis)
     elapsed = None
     for coordinate in [*of_dimension, *_auxiliary_coordinates(dataset, axis)]:
-        if coordinate.dtype.kind not in "iuf" or coordinate.ndim != 1 or not coordinate.size:
+        if coordinate.dtype.kind not in "iufmM" or coordinate.ndim != 1 or not coordinate.size:
             continue
-        units = _text(coordinate, "units")
+        units = _UNITS_OF_NUMPY.get(coordinate.dtype.kind) or _text(coordinate, "units")
         if clock := clocks.clock_of(units, _text(coordinate, "calendar")):
             return coordinate, clock
         # Other durations along a dimension, such as each image's exposure, do not tell when a row was.
