@@ -31,7 +31,7 @@ def report(
     workers = [_worker("coordinator", os.getpid(), 0)]
     for peer, child in supervisor.children.items():
         worker = scheduler.tasks.workers[peer]
-        workers.append(_worker(child.role, child.process.pid, scheduler.now - worker.since if worker.busy else 0))
+        workers.append(_worker(child.role, child.process.pid, scheduler.now - worker.busy_since if worker.busy else 0))
     workers += [_worker("writer", pid, 0) for pid in writers.running]
     return Statistics(
         name=config.name,

@@ -86,7 +86,7 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
         cache=cache,
         worker_timeout=options.worker_timeout,
         cached_rows=min(max(bool(decodes), cache.usual // max(1, row_bytes)), contents.layout.stored),
-        fetches=catalog.has_urls,
+        is_remote=catalog.has_urls,
         n_weights=len(contents.rules.weights),
     )
     check_batch(sizing, options.batch_size, n_rows)

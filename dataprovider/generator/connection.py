@@ -1,4 +1,9 @@
-"""A generator's connection to the coordinator: its control socket, its channel, and the buckets' memory."""
+"""A generator's connection to the coordinator.
+
+It has three lines. The lifeline is the socket that it dials, whose closing tells either side of the
+other's death. The channel carries the messages about batches. A second socket asks for statistics,
+so that any thread can do that while another waits for a batch.
+"""
 
 import os
 import pickle
@@ -8,7 +13,6 @@ import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
 
 from dataprovider.comm import control, drivers, messages, runtime
 from dataprovider.comm.control import Lifeline
@@ -20,48 +24,56 @@ from dataprovider.generator.loans import Loans
 from dataprovider.memory.buckets import Buckets
 from dataprovider.memory.streams import StreamSlot
 
-_WRITE_SECONDS = 0.2  # between looks at the lifeline, while a channel is full
+_WRITE_SECONDS = 0.2  # between looks at the lifeline, while the channel is full
+_ENDED_EARLY = "The coordinator ended while this generator was connecting."
 
 
 class Unreachable(ServiceError):
-    """Nobody serves in this folder, or it ended before it answered."""
+    """No coordinator serves in this folder, or it ended before it answered."""
 
 
 class Connection:
-    """Every wait here also watches the lifeline, so a coordinator's death is an error and never a hang."""
+    """Every wait also watches the lifeline, so the coordinator's death is never a hang."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._lifeline = dial(folder, generator=True)
         self._channel: Channel | None = None
-        self._error: DataProviderError | None = None
-        self._side_line: Lifeline | None = None
-        self._asking, self._n_unanswered = threading.Lock(), 0
+        self._statistics_line: Lifeline | None = None
+        self._statistics_lock = threading.Lock()
+        self._n_unanswered = 0  # requests for statistics; more than one after Ctrl-C
+        self._cause_of_end: DataProviderError | None = None
         self.closed = False
         _connections.add(self)
         try:
-            if not isinstance(welcome := self._lifeline.receive(), control.Welcome):
-                raise Unreachable("The coordinator ended while this generator was connecting.")
-            if len(self._lifeline.fds) < control.N_DESCRIPTORS:
-                raise ServiceError("This process has too many open files to receive the shared memory.")
-            self.info = welcome.info
-            self._side_line = Lifeline(socket.socket(fileno=self._lifeline.fds.pop()))
-            self._side_line.socket.settimeout(None)
-            buckets_fd, self.overlays_fd, streams_fd = self._lifeline.fds
-            self.stream_slot = StreamSlot(streams_fd, welcome.stream_slot)
-            self.buckets = Buckets(buckets_fd)
-            self.loans = Loans(self.buckets)
-            try:
-                self._channel = drivers.resolve(pickle.loads(welcome.driver)).open(welcome.channel)
-            except FileNotFoundError:
-                raise Unreachable("The coordinator ended while this generator was connecting.") from None
-            self._poll = select.poll()
-            for fd in (self._channel.fileno(), self._lifeline.socket.fileno()):
-                self._poll.register(fd, select.POLLIN)
-            self.send(Attach())
+            self._attach()
         except BaseException:
             self.close()
             raise
+
+    def _attach(self) -> None:
+        """Take the coordinator's welcome, with the shared memory, and open the channel."""
+        welcome = self._lifeline.receive()
+        if not isinstance(welcome, control.Welcome):
+            raise Unreachable(_ENDED_EARLY)
+        if len(self._lifeline.fds) < control.N_DESCRIPTORS:
+            raise ServiceError("This process has too many open files to receive the shared memory.")
+        self.info = welcome.info
+        self._statistics_line = Lifeline(socket.socket(fileno=self._lifeline.fds.pop()))
+        self._statistics_line.socket.settimeout(None)
+        buckets_fd, self.overlays_fd, streams_fd = self._lifeline.fds
+        self.stream_slot = StreamSlot(streams_fd, welcome.stream_slot)
+        self.buckets = Buckets(buckets_fd)
+        self.loans = Loans(self.buckets)
+
+        try:
+            self._channel = drivers.resolve(pickle.loads(welcome.driver)).open(welcome.channel)
+        except FileNotFoundError:
+            raise Unreachable(_ENDED_EARLY) from None
+        self._poll = select.poll()
+        self._poll.register(self._channel.fileno(), select.POLLIN)
+        self._poll.register(self._lifeline.socket.fileno(), select.POLLIN)
+        self.send(Attach())
 
     def send(self, message: Message) -> None:
         assert self._channel
@@ -74,45 +86,49 @@ class Connection:
         while (data := self._channel.try_read()) is None:
             if not block:
                 return None
-            self.check(None)
+            self.check(wait=True)
         message: Ready | Refreshed = messages.to_generator(data)
         return message
 
-    def check(self, timeout: float | None = 0) -> None:
-        """Raise if the coordinator has gone. With no `timeout`, first wait for that or for a message."""
-        ended = self._error or any(fd == self._lifeline.socket.fileno() for fd, _ in self._poll.poll(timeout))
-        if self.closed:  # by a signal handler, during the wait
+    def check(self, wait: bool = False) -> None:
+        """Raise if the coordinator has gone. With `wait`, first wait for that or for a message."""
+        has_ended = self._cause_of_end is not None
+        if not has_ended:
+            readable = dict(self._poll.poll(None if wait else 0))
+            # After its welcome, the coordinator sends nothing on the lifeline but its last words.
+            has_ended = self._lifeline.socket.fileno() in readable
+        if self.closed:  # A signal handler may have closed it during the wait.
             raise ServiceError("This generator has been closed.")
-        if ended:
-            self._fail()
+        if has_ended:
+            self._cause_of_end = self._cause_of_end or self._read_cause_of_end()
+            # A new error each time, so that its traceback does not grow.
+            raise type(self._cause_of_end)(str(self._cause_of_end))
 
-    def _fail(self) -> NoReturn:
-        if self._error is None:
-            try:
-                self._lifeline.receive()
-                runtime.claimed(self._folder)
-                self._error = ServiceError(
-                    "The coordinator has died, or this generator was closed. state_dict() is still good: load it into "
-                    "a new provider to go on."
-                )
-            except DataProviderError as error:
-                self._error = error
-        raise type(self._error)(str(self._error))
+    def _read_cause_of_end(self) -> DataProviderError:
+        try:
+            self._lifeline.receive()
+            runtime.claimed(self._folder)  # Asking removes the folder of a killed coordinator.
+        except DataProviderError as error:
+            return error
+        return ServiceError(
+            "The coordinator has died, or this generator was closed. state_dict() is still good: "
+            "load it into a new provider to go on."
+        )
 
     def statistics(self) -> Statistics | None:
-        """Any thread may ask. None if the coordinator has gone."""
-        assert self._side_line
-        with self._asking, suppress(OSError):
-            self._side_line.send(control.Ask())
-            self._n_unanswered += 1  # more than one after Ctrl-C
-            while isinstance(answer := self._side_line.receive(), control.Report):
+        """Return the statistics, or None if the coordinator has gone. Any thread may ask."""
+        assert self._statistics_line
+        with self._statistics_lock, suppress(OSError):
+            self._statistics_line.send(control.Ask())
+            self._n_unanswered += 1
+            while isinstance(answer := self._statistics_line.receive(), control.Report):
                 self._n_unanswered -= 1
                 if not self._n_unanswered:
                     return answer.statistics
         return None
 
     def interrupt(self) -> None:
-        """Wake a thread that is waiting."""
+        """Wake a thread that is waiting for a message."""
         with suppress(OSError):
             self._lifeline.socket.shutdown(socket.SHUT_RD)
 
@@ -120,17 +136,18 @@ class Connection:
         if self.closed:
             return
         self.closed = True
-        if hasattr(self, "loans"):
-            self.loans.settle()
+        if hasattr(self, "loans"):  # Otherwise the welcome never came.
+            self.loans.end_all()
             self.buckets.forget()
         if self._channel:
             self._channel.close()
-        if self._side_line:
-            self._side_line.close()
+        if self._statistics_line:
+            self._statistics_line.close()
         self._lifeline.close()
 
 
 def dial(folder: Path, *, generator: bool, timeout: float | None = None) -> Lifeline:
+    """Connect to a coordinator's socket: as a `generator`, or only to ask or tell it something."""
     try:
         return Lifeline.dial(folder, generator=generator, timeout=timeout)
     except (FileNotFoundError, ConnectionError):
@@ -144,9 +161,10 @@ def dial(folder: Path, *, generator: bool, timeout: float | None = None) -> Life
 def ask_for_statistics(folder: Path, timeout: float | None = None) -> Statistics:
     with dial(folder, generator=False, timeout=timeout) as lifeline:
         lifeline.send(control.Ask())
-        if not isinstance(answer := lifeline.receive(), control.Report):
-            raise Unreachable("The coordinator ended before it answered.")
-        return answer.statistics
+        answer = lifeline.receive()
+    if not isinstance(answer, control.Report):
+        raise Unreachable("The coordinator ended before it answered.")
+    return answer.statistics
 
 
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()

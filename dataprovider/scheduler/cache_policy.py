@@ -1,8 +1,14 @@
-"""Get each read's blocks into the cache: pin them all at once, have the absent ones decoded, and decode ahead."""
+"""Gets each read's blocks into the cache.
+
+A read pins all its blocks at once, so two reads can never each hold half of what the other needs.
+The absent blocks are then decoded, and the read is let go when all have arrived. Readers that have
+nothing else to do decode the blocks of the next shuffle window.
+"""
 
 import math
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,165 +20,220 @@ from dataprovider.scheduler.sizing import Sizing
 from dataprovider.scheduler.watcher import Bucket
 from dataprovider.sizes import MIB
 
-# Small blocks are decoded several to a task, and more while there are so many that every reader still gets some tasks.
-_MIN_TASK_BYTES, _MAX_TASK_BYTES, _TASKS_PER_READER = 2 * MIB, 16 * MIB, 4
-_TASK_BLOCKS = 128
-_ROOM_TO_DECODE_AHEAD = 1.5  # shuffle windows for each group of consumers
-# Fresh cache pages come quicker through system calls, as huge pages or in bulk, but such calls take turns.
+# Small blocks are decoded several to a task. Tasks grow for as long as every reader still gets a
+# few of them.
+_MIN_TASK_BYTES = 2 * MIB
+_MAX_TASK_BYTES = 16 * MIB
+_MAX_TASK_BLOCKS = 128
+_TASKS_PER_READER = 4
+# Decoding ahead needs room for so many shuffle windows, for each group of consumers.
+_WINDOWS_TO_DECODE_AHEAD = 1.5
+# Fresh cache pages come quicker through system calls, as huge pages or in bulk. But such calls take
+# turns, so with more readers than this, page faults are quicker.
 _MAX_READERS_FOR_PREFAULT = 4
 
 
 @dataclass
 class _Need:
-    """The blocks of one bucket's read."""
+    """What one bucket's read needs of the cache."""
 
     blocks: Rows
-    ahead: Rows
-    pinned: Rows | None = None
+    ahead: Rows  # blocks that later reads of the same stream will need
+    pinned: Rows | None = None  # those of `blocks` that found room
+
+
+class _Ahead(NamedTuple):
+    blocks: Rows
+    asked_at: int  # by the table's clock. What has been used since must not be evicted for them.
 
 
 class CachePolicy:
-    """Decides which blocks are decoded when. A read is let go only once all its blocks are pinned and decoded."""
+    """Decides which blocks are decoded when.
+
+    Args:
+        block_bytes: The decoded size of every block.
+        wanted: The numbers of all the blocks that any read may need.
+    """
 
     def __init__(self, block_bytes: Rows, wanted: Rows, sizing: Sizing) -> None:
-        """`wanted` has all the blocks that any read may need."""
-        self._wanted, self._decoded_bytes = wanted, 0
-        self.settled = False
-        """They are all there. None is claimed or evicted any more, so a read needs no pins."""
         self.table = CacheTable(block_bytes, sizing.cache.usual)
-        self._block_bytes, self._sizing = block_bytes, sizing
-        self._needs: dict[Bucket, _Need] = {}  # oldest first, like the next two
+        self.settled = False
+        """All wanted blocks are there. None is evicted any more, so a read needs no pins."""
+
+        self._block_bytes = block_bytes
+        self._wanted = wanted
+        self._sizing = sizing
+        self._turns = CacheTurns()
+
+        # These three have the oldest read first. The last two are ordered sets.
+        self._needs: dict[Bucket, _Need] = {}
         self._unpinned: dict[Bucket, None] = {}
         self._incomplete: dict[Bucket, None] = {}  # pinned, with blocks that are being decoded
-        self._has_decoded = False  # since those were last looked at
-        self._ahead: dict[int, tuple[Rows, int]] = {}  # by owner: the blocks, and the cache's clock at the time
-        self._ahead_stuck = False
-        self._urgent: deque[Decode] = deque()
-        self._decoding = 0
-        self._untouched = 0 if sizing.n_readers <= _MAX_READERS_FOR_PREFAULT else 1 << 62
-        self._turns = CacheTurns()
-        self._roomy = True
+        self._blocks_have_arrived = False  # since the incomplete reads were last looked at
+
+        self._urgent: deque[Decode] = deque()  # tasks that a read waits for
+        self._n_decoding = 0  # tasks that have been made, and not answered
+        self._decoded_bytes = 0
+        self._ahead: dict[int, _Ahead] = {}  # by generator
+        self._has_room_ahead = True
+        self._ahead_is_blocked = False  # It found no room, and nothing was unpinned since.
+
+        self._untouched_from = 0  # From this address on, readers ask for the pages beforehand.
+        if sizing.n_readers > _MAX_READERS_FOR_PREFAULT:
+            self._untouched_from = 1 << 62
+
+    # Reads
 
     def add(self, bucket: Bucket, blocks: Rows, ahead: Rows) -> None:
         self._needs[bucket] = _Need(blocks, ahead)
         self._unpinned[bucket] = None
 
     def remove(self, bucket: Bucket) -> None:
+        """Unpin the blocks of a read that is over or no longer wanted."""
         need = self._needs.pop(bucket, None)
         self._unpinned.pop(bucket, None)
         self._incomplete.pop(bucket, None)
         if need and need.pinned is not None:
             self.table.unpin(need.pinned)
-            self._ahead_stuck = False
-
-    def forget(self, owner: int) -> None:
-        self._ahead.pop(owner, None)
+            self._ahead_is_blocked = False
 
     @property
     def has_waiting_reads(self) -> bool:
         return bool(self._needs) or self._turns.deadline is not None
 
-    def settle(self) -> tuple[Rows, Rows] | None:
-        """Once, as soon as all are decoded: the blocks and their addresses."""
-        if (
-            self.settled
-            or self._decoding
-            or not self._sizing.cache.total <= min(self._decoded_bytes, self.table.capacity)
-        ):
-            return None
-        self.settled = bool((self.table.state[self._wanted] == READY).all())
-        if not self.settled:
-            return None
-        self._ahead.clear()
-        return self._wanted, self.table.address[self._wanted]
-
     def deadline(self) -> float | None:
         return self._turns.deadline
 
     def advance(self, now: float, n_places: int) -> list[tuple[Bucket, Rows]]:
-        """Pin the waiting reads, oldest first. Return those whose blocks are decoded, with each block's address in the
-        cache (-1 where the reader must fetch the rows itself). `n_places` groups of consumers read on their own."""
-        sizes, table = self._sizing.cache, self.table
+        """Pin the waiting reads, oldest first, and return those whose blocks have been decoded.
+
+        Each comes with the address of each of its blocks. That is -1 for a block that is not in
+        the cache, and whose rows the reader must fetch by itself.
+
+        Args:
+            n_places: How many groups of consumers read on their own.
+        """
+        sizes = self._sizing.cache
+        table = self.table
         table.grow(min(sizes.most, n_places * sizes.usual))
-        windows = math.inf if table.capacity >= sizes.total else table.capacity / max(1, sizes.working)
-        self._roomy = windows >= _ROOM_TO_DECODE_AHEAD * n_places
-        to_check = list(self._incomplete) if self._has_decoded else []
-        self._has_decoded = False
-        for bucket in self._admitted(int(windows) if windows < n_places else None, now):
+        n_windows = math.inf  # shuffle windows that fit
+        if table.capacity < sizes.total:
+            n_windows = table.capacity / max(1, sizes.working)
+        self._has_room_ahead = n_windows >= _WINDOWS_TO_DECODE_AHEAD * n_places
+
+        candidates = []
+        if self._blocks_have_arrived:
+            candidates = list(self._incomplete)
+            self._blocks_have_arrived = False
+        for bucket in self._reads_to_pin(n_windows, n_places, now):
             if not self._pin(bucket):
                 break
-            to_check.append(bucket)
+            candidates.append(bucket)
 
-        supplied = []
-        for bucket in to_check:
+        complete = []
+        for bucket in candidates:
             need = self._needs[bucket]
             assert need.pinned is not None
             if not (table.state[need.pinned] == DECODING).any():
                 del self._incomplete[bucket]
                 self._turns.served(bucket.owner, now)
-                supplied.append((bucket, table.usable_addresses(need.blocks, need.pinned)))
-        return supplied
+                complete.append((bucket, table.usable_addresses(need.blocks, need.pinned)))
+        return complete
 
-    def _admitted(self, n_seats: int | None, now: float) -> list[Bucket]:
-        """The waiting reads whose turn it is. No `n_seats` means room for all."""
-        if n_seats is None:
+    def _reads_to_pin(self, n_windows: float, n_places: int, now: float) -> list[Bucket]:
+        """Return the waiting reads. If the cache is too small for all, those whose turn it is."""
+        if n_windows >= n_places:
             self._turns.end()
             return list(self._unpinned)
-        waiting, busy = [bucket.owner for bucket in self._unpinned], {bucket.owner for bucket in self._needs}
-        owners = self._turns.admit(waiting, busy, n_seats, now)
-        return [bucket for bucket in self._unpinned if bucket.owner in owners]
+        waiting = [bucket.owner for bucket in self._unpinned]
+        busy = {bucket.owner for bucket in self._needs}
+        admitted = self._turns.admit(waiting, busy, int(n_windows), now)
+        return [bucket for bucket in self._unpinned if bucket.owner in admitted]
 
     def _pin(self, bucket: Bucket) -> bool:
+        """Pin a read's blocks, and queue the decoding. Returns False if it must wait for room."""
         need = self._needs[bucket]
+        blocks = need.blocks
+        if self.settled:
+            blocks = blocks[self.table.state[blocks] == READY]
         # If nothing else holds the cache and there is still no room, waiting cannot help.
-        alone = not self._decoding and len(self._unpinned) == len(self._needs)
-        blocks = need.blocks[self.table.state[need.blocks] == READY] if self.settled else need.blocks
-        if (result := self.table.pin(blocks, partly=alone)) is None:
+        is_alone = not self._n_decoding and len(self._unpinned) == len(self._needs)
+        pinned_and_absent = self.table.pin(blocks, partly=is_alone)
+        if pinned_and_absent is None:
             return False
-        need.pinned, absent = result
+        need.pinned, absent = pinned_and_absent
         del self._unpinned[bucket]
         self._incomplete[bucket] = None
+
         while len(absent):
-            count = self._task_length(absent)
-            self._urgent.append(self._task(absent[:count]))
+            count = self._blocks_in_first_task(absent)
+            self._urgent.append(self._make_task(absent[:count]))
             absent = absent[count:]
-        if len(need.ahead) and self._roomy and not self.settled:
-            ahead = np.array(list(dict.fromkeys(need.ahead.tolist())))
-            self.table.touch(ahead)
-            self._ahead[bucket.owner] = ahead, self.table.clock
+        if len(need.ahead) and self._has_room_ahead and not self.settled:
+            distinct = np.array(list(dict.fromkeys(need.ahead.tolist())))
+            self.table.touch(distinct)
+            self._ahead[bucket.owner] = _Ahead(distinct, self.table.clock)
         return True
 
+    # Decoding
+
     def next_urgent(self) -> Decode | None:
+        """Return a task that some read is waiting for."""
         return self._urgent.popleft() if self._urgent else None
 
     def next_ahead(self) -> Decode | None:
-        """Work for a reader that has none. It evicts nothing that is still to be used."""
-        for owner, (blocks, clock) in list(self._ahead.items()) if self._roomy and not self._ahead_stuck else ():
-            blocks = blocks[self.table.state[blocks] == ABSENT]
-            if not len(blocks):
-                del self._ahead[owner]
-                continue
-            self._ahead[owner] = blocks, clock
-            if len(placed := self.table.claim(blocks[: self._task_length(blocks)], spare_since=clock)):
-                return self._task(placed)
-        self._ahead_stuck = bool(self._ahead)
+        """Return a task for an idle reader. It evicts nothing that is still to be used."""
+        if self._has_room_ahead and not self._ahead_is_blocked:
+            for owner, (blocks, asked_at) in list(self._ahead.items()):
+                absent = blocks[self.table.state[blocks] == ABSENT]
+                if not len(absent):
+                    del self._ahead[owner]
+                    continue
+                self._ahead[owner] = _Ahead(absent, asked_at)
+                count = self._blocks_in_first_task(absent)
+                placed = self.table.claim(absent[:count], spare_since=asked_at)
+                if len(placed):
+                    return self._make_task(placed)
+        self._ahead_is_blocked = bool(self._ahead)
         return None
 
-    def _task_length(self, blocks: Rows) -> int:
-        sizes = self._block_bytes[blocks[:_TASK_BLOCKS]].cumsum()
-        share = int(sizes[0]) * len(blocks) // (_TASKS_PER_READER * self._sizing.n_readers)
-        nbytes = _MAX_TASK_BYTES if self._sizing.fetches else min(_MAX_TASK_BYTES, max(_MIN_TASK_BYTES, share))
-        return max(1, int(sizes.searchsorted(nbytes, "right")))
+    def stop_decoding_ahead(self, owner: int) -> None:
+        """Forget the blocks that lay ahead of a generator which has moved or left."""
+        self._ahead.pop(owner, None)
 
-    def _task(self, blocks: Rows) -> Decode:
+    def _blocks_in_first_task(self, blocks: Rows) -> int:
+        running_bytes = self._block_bytes[blocks[:_MAX_TASK_BLOCKS]].cumsum()
+        task_bytes = _MAX_TASK_BYTES  # Over a network, a task should ask for many blocks at once.
+        if not self._sizing.is_remote:
+            estimated_bytes = int(running_bytes[0]) * len(blocks)
+            even_share = estimated_bytes // (_TASKS_PER_READER * self._sizing.n_readers)
+            task_bytes = min(_MAX_TASK_BYTES, max(_MIN_TASK_BYTES, even_share))
+        return max(1, int(running_bytes.searchsorted(task_bytes, "right")))
+
+    def _make_task(self, blocks: Rows) -> Decode:
         addresses = self.table.address[blocks]
-        task = Decode(blocks.tolist(), addresses.tolist(), self._untouched)
-        self._untouched = max(self._untouched, int((addresses + self._block_bytes[blocks]).max()))
-        self._decoding += 1
+        task = Decode(blocks.tolist(), addresses.tolist(), self._untouched_from)
+        end = int((addresses + self._block_bytes[blocks]).max())
+        self._untouched_from = max(self._untouched_from, end)
+        self._n_decoding += 1
         return task
 
     def decoded(self, task: Decode, failed: list[int]) -> None:
-        self._decoding -= 1
-        self._has_decoded = True
+        """Note that a task is over. `failed` has those of its blocks that could not be decoded."""
+        self._n_decoding -= 1
+        self._blocks_have_arrived = True
         self._decoded_bytes += int(self._block_bytes[task.blocks].sum())
         self.table.decoded(np.array(task.blocks, np.int64), np.array(failed, np.int64))
+
+    def settle(self) -> tuple[Rows, Rows] | None:
+        """Return all wanted blocks and their addresses: once, as soon as all have been decoded."""
+        if self.settled or self._n_decoding:
+            return None
+        # Looking at every block is slow, so first see whether enough bytes can have arrived.
+        if min(self._decoded_bytes, self.table.capacity) < self._sizing.cache.total:
+            return None
+        if not (self.table.state[self._wanted] == READY).all():
+            return None
+        self.settled = True
+        self._ahead.clear()
+        return self._wanted, self.table.address[self._wanted]

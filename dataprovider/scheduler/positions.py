@@ -206,7 +206,7 @@ class Positions:
         """
         for position in self.all.values():
             for bucket, cursor in position.joined_at.items():
-                is_cut_off = bucket.failure and cursor.batch > bucket.span.first + bucket.good
+                is_cut_off = bucket.failure and cursor.batch > bucket.span.first + bucket.n_good
                 if is_cut_off and position.seek:
                     self._give_up_from(position, bucket)
                     position.cursor = cursor
@@ -234,7 +234,7 @@ class Positions:
                     token=position.seek.token,
                     bucket=bucket.number,
                     first=bucket.span.first,
-                    count=bucket.good,
+                    count=bucket.n_good,
                     size=bucket.size,
                     lent=bucket.lent,
                     failure=bucket.failure,

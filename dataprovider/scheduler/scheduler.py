@@ -1,4 +1,15 @@
-"""The scheduler: events in, commands out, and no I/O. So a test can drive it through any order of events."""
+"""The scheduler: events in, commands out, and no I/O. So a test can drive it through any events.
+
+A bucket goes through these steps:
+
+1. A generator has room for it, and `Positions` claims it.
+2. A filler plans it (`Plan`): which rows it holds, and which cache blocks they need.
+3. `CachePolicy` pins those blocks, and has readers decode the absent ones (`Decode`).
+4. A reader fills it (`Read`), and the generator is told (`Ready`).
+5. The generator finishes it, and the `Watcher` frees it.
+
+Any worker may die at any step. Its tasks then go back to the front of their queue.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -7,7 +18,18 @@ from typing import NamedTuple, Protocol
 from msgspec.structs import replace
 
 from dataprovider.array_types import Rows
-from dataprovider.comm.messages import Decode, Done, Failure, Message, Plan, Read, Refreshed, Seek, Snap, Working
+from dataprovider.comm.messages import (
+    Decode,
+    Done,
+    Failure,
+    Message,
+    Plan,
+    Read,
+    Refreshed,
+    Seek,
+    Snap,
+    Working,
+)
 from dataprovider.scheduler.cache_policy import CachePolicy
 from dataprovider.scheduler.positions import Positions
 from dataprovider.scheduler.sizing import Sizing
@@ -18,7 +40,7 @@ from dataprovider.scheduler.watcher import Bucket, State, Watcher
 
 
 class BlocksWanted(Protocol):
-    """What the scheduler needs of a read request."""
+    """What the scheduler needs of a read request: its cache blocks, and those that come soon."""
 
     @property
     def blocks(self) -> Rows: ...
@@ -28,6 +50,8 @@ class BlocksWanted(Protocol):
 
 
 class Send(NamedTuple):
+    """Send a message to a worker or a generator."""
+
     peer: int
     message: Message
 
@@ -47,12 +71,14 @@ class Settle(NamedTuple):
 
 
 class Discard(NamedTuple):
-    """Give a bucket's memory back."""
+    """Give a bucket's memory back to the system."""
 
     bucket: int
 
 
 class Kill(NamedTuple):
+    """Kill a worker that hangs."""
+
     peer: int
 
 
@@ -60,152 +86,122 @@ Command = Send | Place | Settle | Discard | Kill
 
 
 class Scheduler:
-    """Call `pass_time`, then any events, then `commands`; and again by `deadline` at the latest."""
+    """Call `pass_time`, then any events, then `commands`. Do so again by `deadline` at the latest.
+
+    Args:
+        cache_policy: None if no field is read through the cache.
+        expect_company: Whether several generators may come to read the same stream.
+    """
 
     def __init__(self, sizing: Sizing, cache_policy: CachePolicy | None, expect_company: bool) -> None:
-        self.sizing, self.cache_policy = sizing, cache_policy
-        self.watcher = Watcher(sizing.n_buckets, cache_policy.remove if cache_policy else lambda bucket: None)
+        self.sizing = sizing
+        self.cache_policy = cache_policy
+        self.watcher = Watcher(sizing.n_buckets, on_free=self._unpin_blocks)
         self.positions = Positions(self.watcher, sizing.n_buckets, expect_company)
         self.tasks = Tasks(sizing.worker_timeout)
         self.snapshots = Snapshots()
         self.totals = Totals()
         self.largest_bucket = 0
+        self.now = 0.0
         self._queues: dict[Role, deque[Assignment]] = {"filler": deque(), "reader": deque()}
-        self._answers: list[Send] = []
+        self._snapshot_answers: list[Send] = []
+        # What a row has lately cost to read. With the user's code, only measuring can tell.
         self._row_seconds: float | None = None
         self._row_bytes = 0.0
-        self.now = 0.0
 
     def pass_time(self, now: float) -> None:
         self.now = now
         self.positions.pass_time(now)
 
     def deadline(self) -> float | None:
-        times = (
-            self.positions.deadline(),
-            self.tasks.deadline(),
-            self.cache_policy.deadline() if self.cache_policy else None,
-        )
-        return min((time for time in times if time is not None), default=None)
+        """Return the time at which something will happen even without an event."""
+        deadlines = [self.positions.deadline(), self.tasks.deadline()]
+        if self.cache_policy:
+            deadlines.append(self.cache_policy.deadline())
+        return min((time for time in deadlines if time is not None), default=None)
 
     @property
     def is_waiting_for_readers(self) -> bool:
-        """Then what generators and fillers say can wait for a reader's answer, and one wake-up serves all three.
+        """Whether the messages of generators and fillers can wait until a reader answers.
 
-        Not while a generator has nothing read ahead: it is a newcomer, or asks for one batch at a time.
+        One wake-up then serves all three. They cannot wait while a reader is idle, or while a
+        generator has nothing read ahead, as a newcomer or one that indexes has not.
         """
-        reading_ahead = all(len(position.queue) > 1 for position in self.positions.all.values())
-        return reading_ahead and not self.tasks.has_idle("reader")
+        all_read_ahead = all(len(position.queue) > 1 for position in self.positions.all.values())
+        return all_read_ahead and not self.tasks.has_idle("reader")
 
-    # Events from generators; the others go straight to `positions` and `snapshots`.
+    # Events from generators. Their other events go straight to `positions` and `snapshots`.
 
     def seek(self, peer: int, seek: Seek) -> None:
         self.positions.seek(peer, seek)
         if self.cache_policy:
-            self.cache_policy.forget(peer)
+            self.cache_policy.stop_decoding_ahead(peer)
 
     def leave(self, peer: int) -> None:
         self.positions.leave(peer)
         self.snapshots.leave(peer, self.positions.all)
         if self.cache_policy:
-            self.cache_policy.forget(peer)
+            self.cache_policy.stop_decoding_ahead(peer)
 
     # Events from workers
 
     def worker_spawned(self, peer: int, role: Role) -> None:
-        self.tasks.add(peer, role, self.now)
+        self.tasks.add_worker(peer, role, self.now)
 
     def worker_started(self, peer: int) -> None:
-        self.tasks.start(peer)
+        self.tasks.start_worker(peer)
 
     def working(self, peer: int, working: Working) -> None:
-        self.tasks.note(peer, working, self.now)
+        self.tasks.note_progress(peer, working, self.now)
 
-    def done(self, peer: int, answer: Done | Refreshed, request_in: Callable[[int], BlocksWanted]) -> None:
-        self._conclude(self.tasks.take_back(peer, self.now), answer, request_in)
-
-    def worker_reaped(self, peer: int, cause: str) -> None:
-        """Only now can the process no longer write to its bucket or its cache slots."""
-        worker = self.tasks.remove(peer)
-        self.totals.restarts += 1
-        for assignment in reversed(worker.assignments):
-            if assignment is worker.assignments[0]:
-                give_up = assignment.strike(worker.hung)
-                if isinstance(assignment.task, Read):
-                    assignment.task = replace(assignment.task, careful=True)
-                if give_up:
-                    self._give_up(assignment, f"A {worker.role} {cause}")
-                    continue
-            assignment.working = None
-            self._queues[worker.role].appendleft(assignment)
-            if assignment.bucket:
-                assignment.bucket.working -= 1
-                self.watcher.review(assignment.bucket)
-
-    def _give_up(self, assignment: Assignment, what: str) -> None:
-        task, bucket = assignment.task, assignment.bucket
-        if isinstance(task, Decode):
-            assert self.cache_policy
-            self.cache_policy.decoded(task, task.blocks)  # each read tries them itself, and so names its rows
-            return
-        on = f" on {assignment.working.what}" if assignment.working else ""
-        failure = Failure(
-            "WorkerError", f"{what}{on}. That work was tried {assignment.deaths} times, and is given up."
-        ).clipped()
-        if isinstance(task, Read) and bucket and assignment.struck_at:
-            # The batches before the fatal one are still owed.
-            bucket.failure, bucket.good = failure, assignment.struck_at
-            bucket.working -= 1
-            self._queues["reader"].appendleft(
-                Assignment(replace(task, span=replace(task.span, count=assignment.struck_at)), bucket)
-            )
-            self.watcher.review(bucket)
-        elif isinstance(task, Snap):
-            self._conclude(assignment, Refreshed(task.token, failure=failure), None)
-        else:
-            self._conclude(assignment, Done(failure=failure), None)
-
-    def _conclude(
-        self, assignment: Assignment, answer: Done | Refreshed, request_in: Callable[[int], BlocksWanted] | None
-    ) -> None:
-        task, bucket = assignment.task, assignment.bucket
+    def done(self, peer: int, answer: Done | Refreshed, request_of: Callable[[int], BlocksWanted]) -> None:
+        """Take a worker's answer to its oldest task. `request_of` reads a bucket's request."""
+        assignment = self.tasks.take_back(peer, self.now)
+        task = assignment.task
+        bucket = assignment.bucket
         if isinstance(answer, Refreshed):
             assert isinstance(task, Snap)
-            self._answers.append(Send(*self.snapshots.answered(task, answer, self.positions.all)))
+            self._snapshot_taken(task, answer)
         elif isinstance(task, Decode):
             assert self.cache_policy
             self.cache_policy.decoded(task, answer.failed_blocks)
             self.totals.add(answer)
         else:
             assert bucket
-            bucket.working -= 1
-            if answer.failure and (bucket.failure is None or answer.good < bucket.good):
-                bucket.failure, bucket.good = answer.failure, answer.good
             if isinstance(task, Read):
                 self._filled(bucket, answer)
             elif answer.failure:
-                bucket.state = State.READY
+                self._planning_failed(bucket, answer.failure)
             else:
-                assert request_in
-                self.totals.planning_seconds += answer.seconds
-                self._planned(bucket, answer, request_in)
-            self.watcher.review(bucket)
+                self._planned(bucket, answer, request_of)
+            self.watcher.end_task(bucket)
 
-    def _planned(self, bucket: Bucket, done: Done, request_in: Callable[[int], BlocksWanted]) -> None:
+    def _snapshot_taken(self, task: Snap, answer: Refreshed) -> None:
+        peer, answer = self.snapshots.answered(task, answer, self.positions.all)
+        self._snapshot_answers.append(Send(peer, answer))
+
+    def _planning_failed(self, bucket: Bucket, failure: Failure) -> None:
+        bucket.fail(failure, n_good=0)
+        bucket.state = State.READY
+
+    def _planned(self, bucket: Bucket, done: Done, request_of: Callable[[int], BlocksWanted]) -> None:
+        self.totals.planning_seconds += done.seconds
         if self.cache_policy is None:
             self._queue_reads(bucket)
         elif self.cache_policy.settled:
             self.cache_policy.table.hits += done.n_blocks
             self._queue_reads(bucket, settled=True)
         else:
-            request = request_in(bucket.number)
+            request = request_of(bucket.number)
             self.cache_policy.add(bucket, request.blocks.copy(), request.ahead.copy())
 
     def _queue_reads(self, bucket: Bucket, settled: bool = False) -> None:
         span = bucket.span
-        bucket.reads_left = shares = self.sizing.shares(span.stream.batch_size) if span.count == 1 else 1
-        for share in range(shares):
-            task = Read(bucket.number, span, share, shares, slot=self._slot_of(bucket), settled=settled)
+        n_shares = self.sizing.shares(span.stream.batch_size) if span.count == 1 else 1
+        bucket.n_reads_left = n_shares
+        slot = self._slot_of(bucket)
+        for share in range(n_shares):
+            task = Read(bucket.number, span, share, n_shares, slot=slot, settled=settled)
             self._queues["reader"].append(Assignment(task, bucket))
 
     def _slot_of(self, bucket: Bucket) -> int | None:
@@ -213,50 +209,128 @@ class Scheduler:
 
     def _filled(self, bucket: Bucket, done: Done) -> None:
         self.totals.add(done)
+        if done.failure:
+            bucket.fail(done.failure, done.good)
         bucket.size = max(bucket.size, done.size)
         self.largest_bucket = max(self.largest_bucket, done.size)
-        bucket.reads_left -= 1
         if done.rows:
-            seconds = done.seconds / done.rows
-            self._row_seconds = seconds if self._row_seconds is None else (self._row_seconds + seconds) / 2
-            self._row_bytes = 0 if self.sizing.plain else done.size / done.rows
-        if not bucket.reads_left:
+            self._measure_rows(done)
+        bucket.n_reads_left -= 1
+        if not bucket.n_reads_left:
             bucket.state = State.READY
             self.totals.buckets_filled += 1
-            if self.cache_policy:
-                self.cache_policy.remove(bucket)
+            self._unpin_blocks(bucket)
+
+    def _measure_rows(self, done: Done) -> None:
+        row_seconds = done.seconds / done.rows
+        if self._row_seconds is not None:
+            row_seconds = (self._row_seconds + row_seconds) / 2
+        self._row_seconds = row_seconds
+        if not self.sizing.plain:
+            self._row_bytes = done.size / done.rows
+
+    def _unpin_blocks(self, bucket: Bucket) -> None:
+        if self.cache_policy:
+            self.cache_policy.remove(bucket)
+
+    # Deaths
+
+    def worker_reaped(self, peer: int, cause: str) -> None:
+        """Hand a dead worker's tasks out again.
+
+        This must wait until the process has been reaped. Only then can it no longer write to its
+        bucket or to the cache.
+        """
+        worker = self.tasks.remove_worker(peer)
+        self.totals.restarts += 1
+        if not worker.assignments:
+            return
+        fatal = worker.assignments.popleft()
+        for assignment in reversed(worker.assignments):
+            self._retry(assignment, worker.role)
+
+        fatal.count_death(worker.hung)
+        if fatal.is_hopeless:
+            self._give_up(fatal, f"A {worker.role} {cause}")
+        else:
+            self._retry(fatal, worker.role)
+
+    def _retry(self, assignment: Assignment, role: Role) -> None:
+        assignment.working = None
+        self._queues[role].appendleft(assignment)
+        if assignment.bucket:
+            self.watcher.end_task(assignment.bucket)
+
+    def _give_up(self, assignment: Assignment, what_happened: str) -> None:
+        task = assignment.task
+        if isinstance(task, Decode):
+            # Each read now tries these blocks itself, so that the error can name its rows.
+            assert self.cache_policy
+            self.cache_policy.decoded(task, failed=task.blocks)
+            return
+
+        if assignment.working:
+            what_happened += f" on {assignment.working.what}"
+        text = f"{what_happened}. That work was tried {assignment.n_deaths} times, and is given up."
+        failure = Failure("WorkerError", text).clipped()
+        if isinstance(task, Snap):
+            self._snapshot_taken(task, Refreshed(task.token, failure=failure))
+            return
+
+        bucket = assignment.bucket
+        assert bucket
+        if isinstance(task, Plan):
+            self._planning_failed(bucket, failure)
+        elif n_good := assignment.fatal_batch:
+            # The batches before the fatal one are still owed.
+            bucket.fail(failure, n_good)
+            shorter_task = replace(task, span=replace(task.span, count=n_good))
+            self._queues["reader"].appendleft(Assignment(shorter_task, bucket))
+        else:
+            self._filled(bucket, Done(failure=failure))
+        self.watcher.end_task(bucket)
 
     # Commands
 
     def commands(self) -> list[Command]:
+        """Return what must be done now, in order."""
+        commands: list[Command] = []
         self.positions.leave_failed_buckets()
-        commands: list[Command] = [Discard(number) for number in self.watcher.surplus]
-        self.watcher.surplus.clear()
+        commands += [Discard(number) for number in self.watcher.take_surplus()]
         commands += [Kill(worker.peer) for worker in self.tasks.newly_hung(self.now)]
-        for peer, message in self.snapshots.next(self._snapshots_being_read):
-            if isinstance(message, Snap):
-                self._queues["filler"].append(Assignment(message))
-            else:
-                self._answers.append(Send(peer, message))
-        commands += [answer for answer in self._answers if answer.peer in self.positions.all]  # some have left since
-        self._answers = []
-        for bucket, position in self.positions.claim(self._batches_in_bucket, self._batch_seconds):
-            fresh = not position.n_finished and not position.queue
-            task = Plan(bucket.number, bucket.span, fresh, position.reads_in_order, self._slot_of(bucket))
-            self._queues["filler"].append(Assignment(task, bucket))
-        if self.cache_policy and (everything := self.cache_policy.settle()):
-            commands.append(Settle(*everything))
-        if self.cache_policy and self.cache_policy.has_waiting_reads:
-            for bucket, addresses in self.cache_policy.advance(self.now, self.positions.n_places()):
-                commands.append(Place(bucket.number, addresses))
-                self._queue_reads(bucket)
+        commands += self._serve_snapshots()
+        self._queue_plans()
+        if self.cache_policy:
+            commands += self._supply_blocks(self.cache_policy)
         commands += self._dispatch("reader")
         commands += self._dispatch("filler")
         commands += [Send(peer, ready) for peer, ready in self.positions.announce()]
         return commands
 
+    def _serve_snapshots(self) -> list[Send]:
+        answers = self._snapshot_answers
+        self._snapshot_answers = []
+        for peer, message in self.snapshots.next(self._snapshots_being_read):
+            if isinstance(message, Snap):
+                self._queues["filler"].append(Assignment(message))
+            else:
+                answers.append(Send(peer, message))
+        # Some of the generators that asked may have left since.
+        return [answer for answer in answers if answer.peer in self.positions.all]
+
     def _snapshots_being_read(self) -> list[tuple[int, ...]]:
         return [bucket.span.stream.snapshot for bucket in self.watcher.in_use.values()]
+
+    def _queue_plans(self) -> None:
+        for bucket, owner in self.positions.claim(self._batches_in_bucket, self._batch_seconds):
+            task = Plan(
+                bucket.number,
+                bucket.span,
+                fresh=not owner.n_finished and not owner.queue,
+                look_ahead=owner.reads_in_order,
+                slot=self._slot_of(bucket),
+            )
+            self._queues["filler"].append(Assignment(task, bucket))
 
     def _batches_in_bucket(self, batch_size: int) -> int:
         return self.sizing.batches_in_bucket(batch_size, self._row_seconds, self._row_bytes, self.totals.rows_read)
@@ -264,19 +338,38 @@ class Scheduler:
     def _batch_seconds(self, batch_size: int) -> float:
         return batch_size * (self._row_seconds or 0) / self.sizing.n_readers
 
+    def _supply_blocks(self, policy: CachePolicy) -> Iterator[Command]:
+        """Queue the reads whose blocks have arrived in the cache."""
+        if blocks_and_addresses := policy.settle():
+            yield Settle(*blocks_and_addresses)
+        if policy.has_waiting_reads:
+            for bucket, addresses in policy.advance(self.now, self.positions.n_places()):
+                yield Place(bucket.number, addresses)
+                self._queue_reads(bucket)
+
     def _dispatch(self, role: Role) -> Iterator[Send]:
-        while (worker := self.tasks.free(role)) and (assignment := self._next_assignment(worker)):
+        """Hand out tasks for as long as there are both tasks and room for them."""
+        while worker := self.tasks.free_worker(role):
+            assignment = self._next_assignment(worker)
+            if assignment is None:
+                return
             self.tasks.give(worker, assignment, self.now)
             if assignment.bucket:
-                assignment.bucket.working += 1
+                assignment.bucket.n_tasks += 1
             yield Send(worker.peer, assignment.task)
 
     def _next_assignment(self, worker: Worker) -> Assignment | None:
         queue = self._queues[worker.role]
         while queue:
-            if (assignment := queue.popleft()).bucket is None or assignment.bucket.state is not State.FREE:
+            assignment = queue.popleft()
+            # A bucket is free again if its generators have moved on, and then needs no work.
+            if assignment.bucket is None or assignment.bucket.state is not State.FREE:
                 return assignment
-        if worker.role == "reader" and self.cache_policy and not self.cache_policy.settled:
-            task = self.cache_policy.next_urgent() or (None if worker.assignments else self.cache_policy.next_ahead())
-            return Assignment(task) if task else None
-        return None
+
+        policy = self.cache_policy
+        if worker.role != "reader" or policy is None or policy.settled:
+            return None
+        task = policy.next_urgent()
+        if task is None and not worker.assignments:
+            task = policy.next_ahead()
+        return Assignment(task) if task else None

@@ -5,58 +5,73 @@ from dataclasses import dataclass
 from dataprovider.sizes import KIB, MIB
 
 MIN_BUCKET_BYTES = 4 * MIB
-FIELD_BYTES = 32 * KIB  # in a bucket for each field, or its calls would take longer than its rows
-_FILLS_TO_GROW = 4  # fresh memory costs as much as filling it several times, so buckets grow with what has been read
-_MIN_ROW_BYTES = 64  # bounds the row lists of very narrow data
-_MAX_CLASS_COUNTS = 1 << 19  # a plan has a count for each weighted class in each batch
+FIELD_BYTES = 32 * KIB  # With less in a bucket, a field's calls take longer than its rows.
+
+# Fresh memory costs as much as filling it several times. So buckets grow only to a size at which
+# what has been read so far would have filled them this often.
+_FILLS_TO_GROW = 4
+_MIN_ROW_BYTES = 64  # This bounds the lists of rows for very narrow data.
+_MAX_CLASS_COUNTS = 1 << 19  # A plan has a count for each weighted class in each batch.
 _BUCKET_SECONDS = 0.02  # of a reader's time, so that costly batches spread over the readers
-_SHARE_BYTES = 16 * MIB  # a batch of twice this is filled by several readers
+_SHARE_BYTES = 16 * MIB  # A batch of twice this size is filled by several readers.
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSizes:
-    """In bytes."""
+    """The sizes of the cache, in bytes."""
 
     total: int = 0  # of all blocks
     working: int = 0  # that one consumer needs
     usual: int = 0  # that one consumer gets
-    most: int = 0  # that all of them get together
+    most: int = 0  # that all consumers get together
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sizing:
-    """What the automatic options came to. It is fixed at the start."""
+    """What the automatic options have come to. It is fixed at the start."""
 
     n_readers: int
     n_fillers: int
-    n_buckets: int  # for each consumer, or each group that moves together
+    n_buckets: int  # for each consumer, or each group of them that moves together
     read_multiplier: int | None
-    bucket_bytes: int  # to grow to
+    bucket_bytes: int  # the size that buckets grow to
     row_bytes: int  # as delivered
-    plain: bool  # a batch is only gathered, so its cost and size are known beforehand
+    plain: bool  # A batch is only gathered, so its cost and size are known beforehand.
     cache: CacheSizes
     worker_timeout: float | None
     smallest_bucket: int = MIN_BUCKET_BYTES
-    cached_rows: int = 0  # about so many fill the cache
+    cached_rows: int = 0  # About so many rows fill the cache.
     n_weights: int = 0
-    fetches: bool = False  # blocks come over a network, so a task should ask for many at once
+    is_remote: bool = False  # Blocks come over a network.
 
-    def bucket_bytes_after(self, bytes_read: float) -> int:
-        """It doubles a few times, up to the full size."""
+    def batches_in_bucket(self, batch_size: int, row_seconds: float | None, row_bytes: float, rows_read: float) -> int:
+        """Return how many batches a new bucket should hold.
+
+        Args:
+            row_seconds: The time that a reader has lately taken for a row. None before any read.
+            row_bytes: The size that rows have lately had, or 0 if that is not measured.
+            rows_read: The rows that have been read so far.
+        """
+        if self.read_multiplier:
+            return self.read_multiplier
+        row_bytes = max(_MIN_ROW_BYTES, self.row_bytes, row_bytes)
+        n_rows = self._bucket_bytes_after((rows_read - self.cached_rows) * row_bytes) / row_bytes
+        if not self.plain:
+            if row_seconds is None:
+                return 1
+            n_rows = min(n_rows, _BUCKET_SECONDS / max(row_seconds, 1e-12))
+        most = _MAX_CLASS_COUNTS // max(1, self.n_weights)
+        return max(1, min(int(n_rows // batch_size), most))
+
+    def _bucket_bytes_after(self, bytes_read: float) -> int:
+        """Return the size of a bucket, which doubles a few times as more is read."""
         size = self.bucket_bytes
         while size > self.smallest_bucket and size * self.n_buckets * _FILLS_TO_GROW > bytes_read:
             size = max(self.smallest_bucket, size // 2)
         return size
 
-    def batches_in_bucket(self, batch_size: int, row_seconds: float | None, row_bytes: float, rows_read: float) -> int:
-        """The last three are as measured so far."""
-        if self.read_multiplier:
-            return self.read_multiplier
-        row_bytes = max(_MIN_ROW_BYTES, self.row_bytes, row_bytes)
-        rows = self.bucket_bytes_after((rows_read - self.cached_rows) * row_bytes) / row_bytes
+    def shares(self, n_rows: int) -> int:
+        """Return how many readers fill one batch of `n_rows` together."""
         if not self.plain:
-            rows = 0 if row_seconds is None else min(rows, _BUCKET_SECONDS / max(row_seconds, 1e-12))
-        return max(1, min(int(rows // batch_size), _MAX_CLASS_COUNTS // max(1, self.n_weights)))
-
-    def shares(self, rows: int) -> int:
-        return max(1, min(self.n_readers, rows, rows * self.row_bytes // _SHARE_BYTES)) if self.plain else 1
+            return 1
+        return max(1, min(self.n_readers, n_rows, n_rows * self.row_bytes // _SHARE_BYTES))

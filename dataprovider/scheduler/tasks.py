@@ -1,17 +1,19 @@
-"""Which worker holds which task, and what becomes of a task when its worker dies."""
+"""Which worker holds which task, and how often a task has killed its worker."""
 
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec.structs import replace
 
 from dataprovider.comm.messages import Read, Task, Working
 from dataprovider.scheduler.watcher import Bucket
 
 Role = Literal["filler", "reader"]
 
-_DEPTH = 2  # tasks for each worker, so that the next is there while the answer to the last is on its way
-_STRIKES = 4  # deaths on the same batch; a hang counts twice
-_MAX_DEATHS = 16  # on one task, wherever they strike
+_TASKS_PER_WORKER = 2  # so that the next is there while the answer to the last is on its way
+_MAX_DEATHS_ON_A_BATCH = 4
+_MAX_DEATHS_ON_A_TASK = 16
 
 
 @dataclass(eq=False)
@@ -20,21 +22,29 @@ class Assignment:
 
     task: Task
     bucket: Bucket | None = None
-    working: Working | None = None  # what a careful read announced last
-    strikes: int = 0
-    struck_at: int = 0
-    deaths: int = 0
+    working: Working | None = None  # what a careful read has announced last
+    n_deaths: int = 0
+    fatal_batch: int = 0  # the batch of the latest death, counted within the task
+    n_deaths_on_batch: int = 0  # in a row, on that batch
 
     @property
-    def suspect(self) -> bool:
-        return self.deaths > 0 or (isinstance(self.task, Read) and self.task.careful)
+    def is_suspect(self) -> bool:
+        return self.n_deaths > 0 or (isinstance(self.task, Read) and self.task.careful)
 
-    def strike(self, hung: bool) -> bool:
-        """Count a death, and say whether to give up."""
+    @property
+    def is_hopeless(self) -> bool:
+        return self.n_deaths_on_batch >= _MAX_DEATHS_ON_A_BATCH or self.n_deaths >= _MAX_DEATHS_ON_A_TASK
+
+    def count_death(self, hung: bool) -> None:
+        """Note that a worker died on this task. From now on, a read announces each batch."""
         batch = self.working.batch if self.working else 0
-        self.strikes = (self.strikes if batch == self.struck_at else 0) + (2 if hung else 1)
-        self.struck_at, self.deaths = batch, self.deaths + 1
-        return self.strikes >= _STRIKES or self.deaths >= _MAX_DEATHS
+        if batch != self.fatal_batch:
+            self.fatal_batch = batch
+            self.n_deaths_on_batch = 0
+        self.n_deaths_on_batch += 2 if hung else 1  # Each hang costs a whole `worker_timeout`.
+        self.n_deaths += 1
+        if isinstance(self.task, Read):
+            self.task = replace(self.task, careful=True)
 
 
 @dataclass(eq=False)
@@ -43,7 +53,7 @@ class Worker:
 
     peer: int
     role: Role
-    since: float  # when it began to start up, or began its oldest task
+    busy_since: float  # when it began to start up, or began its oldest task
     started: bool = False
     hung: bool = False
     assignments: deque[Assignment] = field(default_factory=deque)
@@ -54,83 +64,101 @@ class Worker:
 
     @property
     def has_room(self) -> bool:
-        """Nothing waits behind a suspect task. Its answer could die with the worker, and it would take the blame."""
-        return (
-            self.started
-            and not self.hung
-            and len(self.assignments) < _DEPTH
-            and not (self.assignments and self.assignments[-1].suspect)
-        )
+        if not self.started or self.hung or len(self.assignments) >= _TASKS_PER_WORKER:
+            return False
+        # Nothing may wait behind a suspect task. The answer to that could die with the worker, and
+        # it would then take the blame for the task behind it.
+        return not (self.assignments and self.assignments[-1].is_suspect)
 
 
 class Tasks:
-    """Every call takes the same time however many workers there are, since the coordinator makes several a bucket."""
+    """All workers, with their tasks.
+
+    The coordinator makes several calls for each bucket, so every call takes the same time however
+    many workers there are.
+    """
 
     def __init__(self, timeout: float | None) -> None:
-        self.workers: dict[int, Worker] = {}
+        self.workers: dict[int, Worker] = {}  # by peer
         self._timeout = timeout
-        # Ordered sets: the workers with no task, those with room for another, and those that could hang, by `since`.
+        # These dicts are ordered sets, which `_update_sets` keeps true.
         self._idle: dict[Role, dict[Worker, None]] = {"filler": {}, "reader": {}}
-        self._able: dict[Role, dict[Worker, None]] = {"filler": {}, "reader": {}}
-        self._timed: dict[Worker, None] = {}
+        self._with_room: dict[Role, dict[Worker, None]] = {"filler": {}, "reader": {}}
+        self._may_hang: dict[Worker, None] = {}  # in the order of `busy_since`
 
-    def add(self, peer: int, role: Role, now: float) -> None:
-        self.workers[peer] = worker = Worker(peer, role, now)
-        self._file(worker)
+    def add_worker(self, peer: int, role: Role, now: float) -> None:
+        self.workers[peer] = Worker(peer, role, busy_since=now)
+        self._update_sets(self.workers[peer])
 
-    def start(self, peer: int) -> None:
+    def start_worker(self, peer: int) -> None:
         self.workers[peer].started = True
-        self._file(self.workers[peer])
+        self._update_sets(self.workers[peer])
 
-    def remove(self, peer: int) -> Worker:
+    def remove_worker(self, peer: int) -> Worker:
         worker = self.workers.pop(peer)
-        for group in (self._idle[worker.role], self._able[worker.role], self._timed):
-            group.pop(worker, None)
+        self._idle[worker.role].pop(worker, None)
+        self._with_room[worker.role].pop(worker, None)
+        self._may_hang.pop(worker, None)
         return worker
 
-    def free(self, role: Role) -> Worker | None:
-        """The worker that fell idle last, whose caches are warm; or else the one that should be done first."""
-        return next(reversed(self._idle[role]), None) or next(iter(self._able[role]), None)
+    def free_worker(self, role: Role) -> Worker | None:
+        """Return the best worker for another task, or None if none has room."""
+        if self._idle[role]:
+            return next(reversed(self._idle[role]))  # It fell idle last, so its caches are warm.
+        return next(iter(self._with_room[role]), None)  # It should be done first.
 
     def has_idle(self, role: Role) -> bool:
         return bool(self._idle[role])
 
     def give(self, worker: Worker, assignment: Assignment, now: float) -> None:
+        if not worker.assignments:
+            self._restart_clock(worker, now)
         worker.assignments.append(assignment)
-        self._file(worker, now if len(worker.assignments) == 1 else None)
+        self._update_sets(worker)
 
-    def note(self, peer: int, working: Working, now: float) -> None:
-        self.workers[peer].assignments[0].working = working
-        self._file(self.workers[peer], now)
+    def note_progress(self, peer: int, working: Working, now: float) -> None:
+        worker = self.workers[peer]
+        worker.assignments[0].working = working
+        self._restart_clock(worker, now)
+        self._update_sets(worker)
 
     def take_back(self, peer: int, now: float) -> Assignment:
-        assignment = self.workers[peer].assignments.popleft()
-        self._file(self.workers[peer], now)
+        """Return a worker's oldest task, which it has answered."""
+        worker = self.workers[peer]
+        assignment = worker.assignments.popleft()
+        self._restart_clock(worker, now)
+        self._update_sets(worker)
         return assignment
 
     def deadline(self) -> float | None:
-        return None if self._timeout is None or not self._timed else next(iter(self._timed)).since + self._timeout
+        """Return the time at which the next worker counts as hung."""
+        if self._timeout is None or not self._may_hang:
+            return None
+        return next(iter(self._may_hang)).busy_since + self._timeout
 
     def newly_hung(self, now: float) -> list[Worker]:
+        """Mark the workers whose time has run out, and return them."""
         hung = []
         while (deadline := self.deadline()) is not None and now >= deadline:
-            hung.append(worker := next(iter(self._timed)))
+            worker = next(iter(self._may_hang))
             worker.hung = True
-            self._file(worker)
+            self._update_sets(worker)
+            hung.append(worker)
         return hung
 
-    def _file(self, worker: Worker, since: float | None = None) -> None:
-        """Put a worker that has changed into its sets. `since` restarts its clock."""
-        if since is not None:
-            worker.since = since
-            self._timed.pop(worker, None)
+    def _restart_clock(self, worker: Worker, now: float) -> None:
+        worker.busy_since = now
+        self._may_hang.pop(worker, None)  # If it is still busy, it comes back in at the end.
+
+    def _update_sets(self, worker: Worker) -> None:
         has_room = worker.has_room
-        for group, belongs in (
+        memberships = (
             (self._idle[worker.role], has_room and not worker.assignments),
-            (self._able[worker.role], has_room),
-            (self._timed, worker.busy and not worker.hung),
-        ):
+            (self._with_room[worker.role], has_room),
+            (self._may_hang, worker.busy and not worker.hung),
+        )
+        for members, belongs in memberships:
             if belongs:
-                group[worker] = None
+                members[worker] = None
             else:
-                group.pop(worker, None)
+                members.pop(worker, None)
