@@ -1,1 +1,4 @@
-"""The coordinator process. It alone writes the state, so no lock is shared and any process may be killed."""
+"""The coordinator process.
+
+It alone writes the state, so no lock is shared, and any process may be killed at any time.
+"""

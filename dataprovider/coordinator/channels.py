@@ -1,64 +1,84 @@
-"""The coordinator's ends of the channels."""
+"""The coordinator's ends of the channels. Each peer has one, and is known by its number."""
 
 import glob
 import itertools
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 from dataprovider.comm import messages, runtime
 from dataprovider.comm.driver import Channel, CommDriver
 from dataprovider.coordinator.loop import Loop
 
 
+class _End(NamedTuple):
+    name: str
+    channel: Channel
+    on_message: Callable[[], None]
+
+
 class Channels:
-    """One channel for each peer, by the peer's number."""
+    """Reading from or writing to a channel that has been closed does nothing."""
 
     def __init__(self, loop: Loop, driver: CommDriver, home: runtime.Home) -> None:
-        self._loop, self.driver, self._home = loop, driver, home
-        self._names: dict[int, str] = {}
-        self._open: dict[int, tuple[Channel, Callable[[], None]]] = {}
-        self._numbers = itertools.count()
+        self.driver = driver
+        self._loop = loop
+        self._home = home
+        self._ends: dict[int, _End] = {}  # by peer
+        self._peer_numbers = itertools.count()
         self._written: set[int] = set()
 
     def open(self, on_message: Callable[[int], None], *, can_wait: bool) -> int:
-        peer = next(self._numbers)
+        """Make a channel for a new peer, and return the peer's number.
+
+        Args:
+            on_message: Called with that number when a message may have arrived.
+            can_wait: Whether the peer's messages may wait a moment, as `Loop.wait` describes.
+        """
+        peer = next(self._peer_numbers)
         name = runtime.channel(self._home.path(), peer)
-        channel, self._names[peer] = self.driver.create(name), name
-        self._open[peer] = channel, lambda: on_message(peer)
-        self._loop.watch(channel.fileno(), self._open[peer][1], can_wait=can_wait)
-        channel.try_read()  # arms the descriptor
+        channel = self.driver.create(name)
+        self._ends[peer] = _End(name, channel, partial(on_message, peer))
+        self._loop.watch(channel.fileno(), self._ends[peer].on_message, can_wait=can_wait)
+        channel.try_read()  # A descriptor need only signal after a read that found nothing.
         return peer
 
     def name(self, peer: int) -> str:
-        return self._names[peer]
+        return self._ends[peer].name
 
-    def connected(self, peer: int) -> None:
-        """Both ends are open, so the name is no longer needed."""
+    def remove_files(self, peer: int) -> None:
+        """Remove the files by which a peer finds its channel. Open ends do not need them."""
         for path in glob.glob(glob.escape(self.name(peer)) + "*"):
             with suppress(OSError):
                 os.unlink(path)
 
     def read(self, peer: int) -> bytes | None:
-        return self._open[peer][0].try_read() if peer in self._open else None
+        if peer not in self._ends:
+            return None
+        return self._ends[peer].channel.try_read()
 
     def write(self, peer: int, message: messages.Message) -> bool:
-        if peer not in self._open:
+        """Send a message without waiting. Returns whether it was sent."""
+        if peer not in self._ends:
             return False
-        channel = self._open[peer][0]
+        channel = self._ends[peer].channel
         if channel.edge_triggered:
             self._written.add(peer)
         return channel.try_write(messages.encode(message))
 
-    def rearm(self) -> list[Callable[[], None]]:
-        """Callbacks for the channels whose signal a write may have used up."""
-        written, self._written = self._written, set()
-        return [self._open[peer][1] for peer in written if peer in self._open]
+    def callbacks_after_writes(self) -> list[Callable[[], None]]:
+        """Return the callbacks of the channels whose signal a write may have used up."""
+        callbacks = [self._ends[peer].on_message for peer in self._written if peer in self._ends]
+        self._written.clear()
+        return callbacks
 
     def close(self, peer: int) -> None:
-        if peer in self._open:
-            channel, _ = self._open.pop(peer)
-            self._loop.unwatch(channel.fileno())
-            channel.close()
-            self.connected(peer)
-            del self._names[peer]
+        if peer not in self._ends:
+            return
+        channel = self._ends[peer].channel
+        self._loop.unwatch(channel.fileno())
+        channel.close()
+        self.remove_files(peer)
+        del self._ends[peer]

@@ -13,24 +13,26 @@ from dataprovider.options import Options
 from dataprovider.plan.stream import ORDER_VERSION
 
 Lifetime = Literal["owned", "detached", "on demand"]
-"""A coordinator ends with the process that started it, or when told to, or once it has had no consumer for a while."""
+"""An owned coordinator ends with the process that started it, a detached one when it is told to,
+and one on demand when it has had no consumer for a while."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CoordinatorConfig:
-    """The options, and what is known of the user's code. That itself travels apart, and only to the workers."""
+    """The options without the user's code, and the little that must be known of that code."""
 
     options: Options
     processed: bool  # whether there is a `process_function`
     folder: Path = Path()
     lifetime: Lifetime = "owned"
     n_writers: int = 0
-    writers_batches: Callable[[], Iterable[object]] = tuple  # connects to this coordinator, in a writer's process
-    # Of a named service:
+    writers_batches: Callable[[], Iterable[object]] = tuple  # called in each writer's process
+
+    # Only a named service has these.
     name: str | None = None
     summary: dict[str, str] = field(default_factory=dict)
     config_file: str | None = None
-    delivery: bytes | None = None
+    delivery: bytes | None = None  # its `delivery_function`, pickled for its consumers
 
     @property
     def is_one_rank(self) -> bool:
@@ -39,22 +41,31 @@ class CoordinatorConfig:
 
     @property
     def expects_company(self) -> bool:
+        """Whether several generators may come to read the same stream."""
         return self.name is not None or self.options.n_generators + self.n_writers > 1
 
     def check(self, catalog: Catalog) -> None:
         """Refuse options that do not suit the data."""
-        options, contents = self.options, catalog.at_start
-        if not self.processed and (listed := [each.name for each in contents.fields if each.ragged == "list"]):
-            raise ConfigError(f"{listed[0]!r} has ragged='list', which needs a process_function to make arrays of it.")
-        if catalog.longest_first and any(each.ragged == "concat" for each in contents.fields):
-            raise ConfigError("longest_first sorts a batch's rows, which ragged='concat' has joined. Leave one out.")
-        if not options.wrap_examples and not contents.rules.weights and (options.epoch_size or 0) > catalog.n_rows:
+        options = self.options
+        contents = catalog.at_start
+        for info in contents.fields:
+            if info.ragged == "list" and not self.processed:
+                raise ConfigError(
+                    f"{info.name!r} has ragged='list', which needs a process_function to make arrays of it."
+                )
+            if info.ragged == "concat" and catalog.longest_first:
+                raise ConfigError(
+                    "longest_first sorts a batch's rows, which ragged='concat' has joined. Leave one out."
+                )
+        needs_repeats = (options.epoch_size or 0) > catalog.n_rows and not contents.rules.weights
+        if needs_repeats and not options.wrap_examples:
             raise ConfigError(
-                f"epoch_size is {options.epoch_size:,}, but there are {catalog.n_rows:,} rows, and wrap_examples=False "
-                "forbids repeating them. Change one of the two."
+                f"epoch_size is {options.epoch_size:,}, but there are {catalog.n_rows:,} rows, and "
+                "wrap_examples=False forbids repeating them. Change one of the two."
             )
 
     def service_info(self, catalog: Catalog, n_buckets: int) -> ServiceInfo:
+        """Return what each generator is told as it connects."""
         identity = identity_of(catalog, ORDER_VERSION)
         has_other_sizes = catalog.at_start.rules.windowed_before_order_3
         return ServiceInfo(
@@ -66,7 +77,7 @@ class CoordinatorConfig:
             class_places=list(zip(catalog.classes.names, catalog.classes.indices, strict=True)),
             left_out=list(catalog.classes.left_out),
             weights=catalog.at_start.weights_by_place,
-            fields={each.name: (each.type_name, each.shape) for each in catalog.at_start.fields},
+            fields={info.name: (info.type_name, info.shape) for info in catalog.at_start.fields},
             processed=self.processed,
             warnings=catalog.warnings,
             seed=self.options.seed,

@@ -1,4 +1,7 @@
-"""The socket that peers connect to. It is open from the first moment, so that a caller can wait for the start."""
+"""The socket that peers connect to.
+
+It is open from the first moment, so that a caller can wait for the scan to end.
+"""
 
 import logging
 import socket
@@ -17,6 +20,11 @@ from dataprovider.version import __version__
 log = logging.getLogger("dataprovider")
 
 MALFORMED = (ValueError, RecursionError, msgspec.MsgspecError)
+"""What decoding or checking a peer's message may raise."""
+
+
+def not_understood(error: Exception) -> ServiceError:
+    return ServiceError(f"The coordinator could not understand a message: {error}")
 
 
 @dataclass(eq=False)
@@ -46,12 +54,13 @@ class Host(Protocol):
 
 
 class Listener:
-    """Accepts callers and checks their hello. Generators wait here until there is a host to admit them."""
+    """Accepts callers and checks their hello. Generators wait here until there is a host."""
 
     def __init__(self, loop: Loop) -> None:
-        self._loop, self._socket = loop, socket.socket(socket.AF_UNIX)
+        self._loop = loop
+        self._socket = socket.socket(socket.AF_UNIX)
         self._host: Host | None = None
-        self._callers: dict[Caller, None] = {}
+        self._callers: dict[Caller, None] = {}  # an ordered set
 
     def listen(self, folder: Path) -> None:
         with runtime.socket_path(runtime.control_socket(folder)) as path:
@@ -72,51 +81,61 @@ class Listener:
             connected, _ = self._socket.accept()
         except OSError as error:
             if not isinstance(error, BlockingIOError | ConnectionError):
-                # Out of descriptors. Callers wait in the backlog until one is closed.
+                # There are no descriptors left. Callers wait in the backlog until one is closed.
                 log.warning("Cannot accept another connection: %s.", error.strerror)
                 self._loop.unwatch(self._socket.fileno())
             return
         self._add(connected, Caller())
 
-    def side_line(self, pid: int) -> socket.socket:
-        """A socket for a consumer to ask on. It works from any thread, and when the folder has been deleted."""
+    def open_statistics_line(self, pid: int) -> socket.socket:
+        """Return a socket for a consumer to ask on. It works even if the folder is deleted."""
         ours, theirs = socket.socketpair()
         self._add(ours, Caller(control.Hello(__version__, pid, generator=False)))
         return theirs
 
     def _add(self, connected: socket.socket, caller: Caller) -> None:
-        caller.line = Line(self._loop, connected, lambda: self.attend(caller))
+        caller.line = Line(self._loop, connected, lambda: self.read_messages(caller))
         self._callers[caller] = None
 
-    def attend(self, caller: Caller) -> None:
+    def read_messages(self, caller: Caller) -> None:
+        if not caller.line.open:
+            return
         try:
-            for message in caller.line.messages() if caller.line.open else ():
+            for message in caller.line.messages():
                 if not caller.refused:
                     self._handle(caller, message)
         except EOFError:
             self._hang_up(caller)
         except MALFORMED as error:
-            self._turn_away(caller, ServiceError(f"The coordinator could not understand a message: {error}"))
+            self._turn_away(caller, not_understood(error))
 
     def _handle(self, caller: Caller, message: control.Control) -> None:
         if caller.hello is None and isinstance(message, control.Hello):
-            if message.generator and message.version != __version__:
-                problem = f"The service runs dataprovider {__version__}, and this process has {message.version}."
-                self._turn_away(
-                    caller, ServiceError(f"{problem} Stop the service, and start it with the same version.")
-                )
-                return
-            caller.hello = message
-            if message.generator and self._host:
-                self._host.admit(caller)
-        elif caller.hello is None or not isinstance(message, control.Ask | control.Stop) or caller.line.backed_up:
+            self._greet(caller, message)
+            return
+        # A caller that asks without reading its answers would make them pile up here.
+        may_ask = caller.hello is not None and not caller.line.backed_up
+        if not may_ask or not isinstance(message, control.Ask | control.Stop):
             raise ValueError(f"A {type(message).__name__} came out of turn.")
-        elif self._host:
+        if self._host:
             self._host.answer(caller.line, message)
         elif isinstance(message, control.Stop):
             raise Stopped
         else:
             self._turn_away(caller, ServiceError("The service is still starting."))
+
+    def _greet(self, caller: Caller, hello: control.Hello) -> None:
+        # Any version may ask for statistics or stop the service, but only this one can read.
+        if hello.generator and hello.version != __version__:
+            error = ServiceError(
+                f"The service runs dataprovider {__version__}, and this process has "
+                f"{hello.version}. Stop the service, and start it with the same version."
+            )
+            self._turn_away(caller, error)
+            return
+        caller.hello = hello
+        if hello.generator and self._host:
+            self._host.admit(caller)
 
     def _turn_away(self, caller: Caller, error: ServiceError) -> None:
         if self._host and caller.hello and caller.hello.generator:
@@ -131,4 +150,4 @@ class Listener:
         self._callers.pop(caller, None)
         if self._host:
             self._host.depart(caller)
-        self._loop.watch(self._socket.fileno(), self._accept)
+        self._loop.watch(self._socket.fileno(), self._accept)  # A descriptor is free again.

@@ -1,6 +1,5 @@
 """The coordinator's event loop. It sleeps until a descriptor, a signal or a deadline wakes it."""
 
-import math
 import os
 import selectors
 import signal
@@ -14,9 +13,11 @@ from dataprovider.comm.control import Control
 from dataprovider.processes import WARNING_SIGNALS
 
 _LONGEST_WAIT = 2_000_000  # seconds; epoll takes milliseconds as an int
-# A wait for a deadline takes this share of what is left at a time, which is all that a suspension can use up of it.
-_STEP_SHARE, _SHORTEST_STEP = 1 / 8, 0.1
-_LATENESS = 0.1  # seconds beyond a wait's end that still count
+# A long wait is cut into steps, each of this share of what is left. If the job is suspended, only
+# the step that was under way counts against the deadline.
+_STEP_SHARE = 1 / 8
+_SHORTEST_STEP = 0.1  # seconds
+_LATENESS = 0.1  # seconds beyond a step's end that still count
 _MAX_DELAY = 0.02  # seconds for which a descriptor that can wait is left alone
 
 
@@ -25,9 +26,10 @@ class Stopped(Exception):
 
 
 class Loop:
-    """A callback for each descriptor. Signals arrive through a pipe, so they never interrupt a callback.
+    """Has a callback for each descriptor.
 
-    `now` is a clock that stands still while the job is suspended or frozen, so that no time-out runs out then.
+    Signals arrive through a pipe, so they never interrupt a callback. `now` is a clock that stands
+    still while the job is suspended or frozen, so that no time-out runs out then.
     """
 
     def __init__(self) -> None:
@@ -35,7 +37,8 @@ class Loop:
         self._urgent = selectors.DefaultSelector()  # without those that can wait
         self.on_child: Callable[[], None] = lambda: None
         self.on_request_to_end: Callable[[], None] = lambda: None
-        self.now = self._woke_at = time.monotonic()
+        self._woke_at = time.monotonic()
+        self.now = self._woke_at
         self._signals, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
@@ -45,9 +48,13 @@ class Loop:
         self.watch(self._signals, self._on_signal)
 
     def watch(self, fd: int, callback: Callable[[], None], *, write: bool = False, can_wait: bool = False) -> None:
-        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if write else 0)
-        for selector in [self._selector] if can_wait else [self._selector, self._urgent]:
-            (selector.modify if fd in selector.get_map() else selector.register)(fd, events, callback)
+        """Have `wait` return `callback` whenever `fd` can be read, or with `write` written."""
+        events = selectors.EVENT_READ
+        if write:
+            events |= selectors.EVENT_WRITE
+        _register(self._selector, fd, events, callback)
+        if not can_wait:
+            _register(self._urgent, fd, events, callback)
 
     def unwatch(self, fd: int) -> None:
         for selector in (self._selector, self._urgent):
@@ -55,22 +62,33 @@ class Loop:
                 selector.unregister(fd)
 
     def wait(self, timeout: float | None, *, lazily: bool = False) -> list[Callable[[], None]]:
-        """The callbacks that are due. One may be stale by its turn, and must then do nothing.
+        """Sleep, and return the callbacks that are due. This may return before the timeout.
+
+        A callback may be stale by its turn, and must then do nothing.
 
         Args:
-            lazily: For a moment, the descriptors that can wait do not end the sleep. They come along with the others.
+            lazily: For a moment, the descriptors that can wait do not end the sleep. Their
+                callbacks come along with those of the others.
         """
+        step = None
         if timeout is not None:
-            timeout = max(0, min(timeout, max(_SHORTEST_STEP, timeout * _STEP_SHARE), _LONGEST_WAIT))
-        left = timeout
-        if lazily and (left is None or left > _MAX_DELAY):
+            longest_step = min(max(_SHORTEST_STEP, timeout * _STEP_SHARE), _LONGEST_WAIT)
+            step = max(0, min(timeout, longest_step))
+
+        seconds_left = step
+        if lazily and (seconds_left is None or seconds_left > _MAX_DELAY):
             if self._urgent.select(_MAX_DELAY):
-                left = 0
-            elif left is not None:
-                left -= _MAX_DELAY
-        ready = self._selector.select(left)
-        before, self._woke_at = self._woke_at, time.monotonic()
-        self.now += min(self._woke_at - before, math.inf if timeout is None else timeout + _LATENESS)
+                seconds_left = 0
+            elif seconds_left is not None:
+                seconds_left -= _MAX_DELAY
+        ready = self._selector.select(seconds_left)
+
+        woke_at = time.monotonic()
+        elapsed = woke_at - self._woke_at
+        if step is not None:
+            elapsed = min(elapsed, step + _LATENESS)
+        self.now += elapsed
+        self._woke_at = woke_at
         return [key.data for key, _ in ready]
 
     def _on_signal(self) -> None:
@@ -79,18 +97,31 @@ class Loop:
         self.on_child()
 
 
+def _register(selector: selectors.BaseSelector, fd: int, events: int, callback: Callable[[], None]) -> None:
+    if fd in selector.get_map():
+        selector.modify(fd, events, callback)
+    else:
+        selector.register(fd, events, callback)
+
+
 class Line:
-    """The coordinator's end of a control socket. It never blocks, so no peer can hold the coordinator up."""
+    """The coordinator's end of a control socket. It never blocks, so no peer can hold it up."""
 
     def __init__(self, loop: Loop, connected: socket.socket, on_ready: Callable[[], None]) -> None:
-        self.socket, self._loop, self._on_ready = connected, loop, on_ready
+        self.socket = connected
         self.open = True
-        self._incoming, self._outgoing = bytearray(), bytearray()
+        self._loop = loop
+        self._on_ready = on_ready
+        self._incoming = bytearray()
+        self._outgoing = bytearray()
         connected.setblocking(False)
         loop.watch(connected.fileno(), on_ready)
 
     def messages(self) -> Iterator[Control]:
-        """What has arrived. Raises `EOFError` once the peer has gone, and `ValueError` for a malformed message."""
+        """Yield the messages that have arrived.
+
+        Raises `EOFError` once the peer has gone, and `ValueError` for a malformed message.
+        """
         if self._outgoing:
             self._flush()
         try:
@@ -103,7 +134,10 @@ class Line:
             raise EOFError
         self._incoming += data
         try:
-            while self.open and (message := control.unframe(self._incoming, control.REQUEST_LIMIT)) is not None:
+            while self.open:
+                message = control.unframe(self._incoming, control.REQUEST_LIMIT)
+                if message is None:
+                    return
                 yield message
         except ValueError:
             self._incoming.clear()
@@ -118,16 +152,18 @@ class Line:
         data = control.frame(message)
         if fds:
             with suppress(OSError):
-                data = data[socket.send_fds(self.socket, [data[:1]], fds) :]
+                n_sent = socket.send_fds(self.socket, [data[:1]], fds)
+                data = data[n_sent:]
         self._outgoing += data
         self._flush()
 
     def _flush(self) -> None:
         try:
-            del self._outgoing[: self.socket.send(self._outgoing)]
+            n_sent = self.socket.send(self._outgoing)
+            del self._outgoing[:n_sent]
         except BlockingIOError:
             pass
-        except OSError:
+        except OSError:  # The peer has gone, which the next read will show.
             self._outgoing.clear()
         if self.open:
             self._loop.watch(self.socket.fileno(), self._on_ready, write=bool(self._outgoing))

@@ -19,7 +19,7 @@ from dataprovider.comm.messages import Failure
 from dataprovider.coordinator.config import CoordinatorConfig
 from dataprovider.coordinator.listener import Listener
 from dataprovider.coordinator.loop import Line, Loop, Stopped
-from dataprovider.coordinator.scan_process import scan_in_child
+from dataprovider.coordinator.scan_process import ScanInputs, scan_in_child
 from dataprovider.coordinator.server import Server
 from dataprovider.errors import DataProviderError, ServiceError, blame
 from dataprovider.files import scratch
@@ -34,69 +34,99 @@ _MAX_DESCRIPTORS = 1 << 16
 
 
 def main(owner_fd: int, config_fd: int, sources_fd: int, filters_fd: int, functions_fd: int) -> NoReturn:
+    """Run a coordinator. `launch.py` has made the owner's socket and the four pickles."""
     _prepare_process()
     for fd in (owner_fd, config_fd, sources_fd, filters_fd, functions_fd):
         os.set_inheritable(fd, False)
-    loop, server, claimed, serving = Loop(), None, None, False
-
-    def on_owner() -> None:
-        try:
-            for message in owner.messages():
-                if server and isinstance(message, control.Stop):
-                    server.answer(owner, message)
-        except EOFError:
-            if config.lifetime == "owned" or not serving:
-                raise Stopped from None
-            owner.close()
-
-    def on_request_to_end() -> None:
-        """A job's own provider ends with the job, and one on demand with its consumers. They may have more to read."""
-        if config.lifetime == "on demand" and server:
-            server.end_when_idle()
-        elif config.lifetime != "on demand" and config.name:
-            raise Stopped
-
-    owner = Line(loop, socket.socket(fileno=owner_fd), on_owner)
+    process = _Process(socket.socket(fileno=owner_fd))
     failure: DataProviderError | None = None
     try:
-        config: CoordinatorConfig = shared_pickle.unpack(config_fd)
-        listener = Listener(loop)
-        home = runtime.Home(config.folder)
-        if not home.claim(listener.listen):
-            owner.send(control.Taken())
-            raise Stopped
-        claimed, loop.on_request_to_end = home, on_request_to_end
-        _set_up_log(loop, runtime.log_file(config.folder) if config.name else None)
-        scratch_fd = scratch.create()
-        catalog = scan_in_child(loop, config, sources_fd, filters_fd, functions_fd, scratch_fd, owner.send)
-        server = Server(loop, listener, home, config, catalog, sources_fd, functions_fd, scratch_fd)
-        server.start()
-        serving = True
-        for text in [*catalog.warnings, f"Serving {catalog.n_rows} rows."]:
-            log.info("%s", text)
-        owner.send(control.Started(os.getpid(), catalog.warnings))
-        server.run()
+        process.serve(shared_pickle.unpack(config_fd), sources_fd, filters_fd, functions_fd)
     except Stopped:
         pass
     except Exception as error:
         failure = blame("The coordinator", error)
-    log.info("Stopping%s", f": {failure}" if failure else ".")
     try:
-        if server:
-            server.close(failure or ServiceError("The provider has been stopped."))
-        if claimed:
-            claimed.release()
-        if owner.open:
-            owner.send(control.Refusal(Failure.of(failure)) if failure else control.Ended())
-            owner.drain(5)
+        process.shut_down(failure)
     finally:
-        processes.leave(int(failure is not None))
+        processes.leave(1 if failure else 0)
+
+
+class _Process:
+    """The stages of a coordinator's life, and what it owes to the process that started it."""
+
+    _config: CoordinatorConfig
+
+    def __init__(self, owner_socket: socket.socket) -> None:
+        self._loop = Loop()
+        self._owner = Line(self._loop, owner_socket, self._on_owner_message)
+        self._home: runtime.Home | None = None
+        self._server: Server | None = None
+        self._has_started = False
+
+    def serve(self, config: CoordinatorConfig, sources_fd: int, filters_fd: int, functions_fd: int) -> None:
+        self._config = config
+        loop = self._loop
+        listener = Listener(loop)
+        home = runtime.Home(config.folder)
+        if not home.claim(listener.listen):
+            self._owner.send(control.Taken())
+            return
+        self._home = home
+        loop.on_request_to_end = self._on_signal_to_end
+        _set_up_log(loop, runtime.log_file(config.folder) if config.name else None)
+
+        scratch_fd = scratch.create()
+        inputs = ScanInputs(sources_fd, filters_fd, functions_fd, scratch_fd)
+        catalog = scan_in_child(loop, config, inputs, tell_owner=self._owner.send)
+        self._server = Server(loop, listener, home, config, catalog, sources_fd, functions_fd, scratch_fd)
+        self._server.start()
+        self._has_started = True
+        for warning in catalog.warnings:
+            log.info("%s", warning)
+        log.info("Serving %d rows.", catalog.n_rows)
+        self._owner.send(control.Started(os.getpid(), catalog.warnings))
+        self._server.run()
+
+    def _on_owner_message(self) -> None:
+        try:
+            for message in self._owner.messages():
+                if self._server and isinstance(message, control.Stop):
+                    self._server.answer(self._owner, message)
+        except EOFError:
+            if self._config.lifetime == "owned" or not self._has_started:
+                raise Stopped from None
+            self._owner.close()
+
+    def _on_signal_to_end(self) -> None:
+        """Only a service that was started by hand ends at once.
+
+        A cluster sends its warning to all of a job's processes, and the job may then need more
+        batches before it saves. So a job's own provider ends with the job, and a service on demand
+        with its consumers.
+        """
+        if self._config.lifetime == "on demand":
+            if self._server:
+                self._server.end_when_idle()
+        elif self._config.name:
+            raise Stopped
+
+    def shut_down(self, failure: DataProviderError | None) -> None:
+        log.info("Stopping%s", f": {failure}" if failure else ".")
+        if self._server:
+            self._server.close(failure or ServiceError("The provider has been stopped."))
+        if self._home:
+            self._home.release()
+        if self._owner.open:
+            self._owner.send(control.Refusal(Failure.of(failure)) if failure else control.Ended())
+            self._owner.drain(seconds=5)
 
 
 def _prepare_process() -> None:
     # Forking is safe here: the only other thread is ZeroMQ's, and no child touches what it owns.
     warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
-    for stream in (sys.stdout, sys.stderr):  # workers are ended by a signal, which would lose what they have printed
+    # Workers are ended by a signal, which would lose what they have printed into a buffer.
+    for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -110,14 +140,14 @@ def _prepare_process() -> None:
 
 
 class _Printable(logging.Formatter):
-    """No control character reaches the terminal that shows the log, and no printed line looks like an entry."""
+    """Keeps control characters from the terminal, and printed lines from looking like entries."""
 
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record), keep="\n\t").replace("\n", "\n    ")
 
 
 def _set_up_log(loop: Loop, file: Path | None) -> None:
-    """A provider warns on the job's terminal. A service logs to a file, along with whatever its workers print."""
+    """A provider warns on the job's terminal. A service logs to `file`."""
     log.propagate = False
     if file is None:
         handler: logging.Handler = logging.StreamHandler()
@@ -128,10 +158,20 @@ def _set_up_log(loop: Loop, file: Path | None) -> None:
         handler = RotatingFileHandler(file, maxBytes=_LOG_BYTES, backupCount=1, errors="backslashreplace")
         handler.setFormatter(_Printable("%(asctime)s %(message)s"))
         log.setLevel(logging.INFO)
-        output, sink = os.pipe()
-        for standard in (1, 2):
-            os.dup2(sink, standard)
-        os.close(sink)
-        logging.raiseExceptions = False  # a complaint about a full disk would go into the pipe, and come back
-        loop.watch(output, lambda: log.info("%s", os.read(output, 1 << 16).decode(errors="replace").rstrip()))
+        _log_printed_output(loop)
     log.addHandler(handler)
+
+
+def _log_printed_output(loop: Loop) -> None:
+    """Send whatever this process and its children print into the log."""
+    output, sink = os.pipe()
+    os.dup2(sink, 1)
+    os.dup2(sink, 2)
+    os.close(sink)
+    # Otherwise a complaint about a full disk would go into the pipe, and come back for ever.
+    logging.raiseExceptions = False
+
+    def on_output() -> None:
+        log.info("%s", os.read(output, 1 << 16).decode(errors="replace").rstrip())
+
+    loop.watch(output, on_output)

@@ -1,4 +1,4 @@
-"""Scan the sources in a child, so that the coordinator never runs a user's code or opens a file."""
+"""Scans the sources in a child, so that the coordinator runs no user's code and opens no file."""
 
 import gc
 import os
@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from dataprovider import machine, processes
 from dataprovider.catalog.catalog import Catalog
@@ -21,95 +22,105 @@ from dataprovider.memory import segment, shared_pickle
 from dataprovider.workers.context import load
 
 _PROGRESS_SECONDS = 0.1
-_REMOTE_PROCESSES = 32  # they mostly wait, and HDF5 lets only one thread of each do so
+# For remote files. They mostly wait, and HDF5 lets only one thread of each process do so.
+_REMOTE_PROCESSES = 32
+
+
+class ScanInputs(NamedTuple):
+    """The descriptors of the pickles that the scan loads, and of the scratch file."""
+
+    sources: int
+    filters: int
+    functions: int
+    scratch: int | None
 
 
 def scan_in_child(
     loop: Loop,
     config: CoordinatorConfig,
-    sources: int,
-    filters: int,
-    functions: int,
-    scratch: int | None,
-    tell: Callable[[control.Control], None],
+    inputs: ScanInputs,
+    tell_owner: Callable[[control.Control], None],
 ) -> Catalog:
-    options = config.options
-    result = segment.create("catalog")
+    """Return the catalog. The loop keeps turning meanwhile, and the owner hears of the progress."""
+    result_fd = segment.create("catalog")
     ours, theirs = socket.socketpair()
     with theirs:
-        main = partial(_scan, config, sources, filters, functions, scratch, result, theirs)
-        child = processes.Fork(main, [sources, filters, functions, result, theirs.fileno(), scratch])
+        main = partial(_scan, config, inputs, result_fd, theirs)
+        child = processes.Fork(main, [*inputs, result_fd, theirs.fileno()])
 
-    def relay() -> None:
+    def pass_progress_on() -> None:
         try:
             for message in line.messages():
-                tell(message)
+                tell_owner(message)
         except EOFError:
             line.close()
 
-    line = Line(loop, ours, relay)
-    status, timeout, heard_at = None, options.worker_timeout, loop.now
+    line = Line(loop, ours, pass_progress_on)
+    status = None
     try:
-        while (status := child.reap()) is None:
-            callbacks = loop.wait(None if timeout is None else heard_at + timeout - loop.now)
-            for callback in callbacks:
-                heard_at = loop.now
-                callback()
-            if timeout is not None and loop.now >= heard_at + timeout:
-                raise WorkerError(
-                    f"The scan of the sources has made no progress for {timeout:g} s. If the storage, filter_function "
-                    "or parse is that slow and does not hang, raise worker_timeout."
-                )
+        status = _wait_for_exit(loop, child, config.options.worker_timeout)
     finally:
         if status is None:
             child.reap(now=True)
         line.close()
     if status:
         raise WorkerError(
-            f"The process that scans the sources {processes.cause_of_death(status)}. Was it out of memory, or did "
-            "filter_function crash?"
+            f"The process that scans the sources {processes.cause_of_death(status)}. Was it out of "
+            "memory, or did filter_function crash?"
         )
-    gc.disable()
-    found = shared_pickle.unpack(result)
+
+    gc.disable()  # A catalog has many objects, and none of them is garbage.
+    result = shared_pickle.unpack(result_fd)
     gc.freeze()
     gc.enable()
-    os.close(result)
-    if isinstance(found, Failure):
-        raise found.error()
-    assert isinstance(found, Catalog)
-    return found
+    os.close(result_fd)
+    if isinstance(result, Failure):
+        raise result.error()
+    assert isinstance(result, Catalog)
+    return result
 
 
-def _scan(
-    config: CoordinatorConfig,
-    sources: int,
-    filters: int,
-    functions: int,
-    scratch: int | None,
-    result: int,
-    line: socket.socket,
-) -> None:
-    told = time.monotonic()
+def _wait_for_exit(loop: Loop, child: processes.Fork, timeout: float | None) -> int:
+    """Return the child's exit status. Raise if nothing at all happens for `timeout` seconds."""
+    heard_at = loop.now
+    while (status := child.reap()) is None:
+        seconds_left = None if timeout is None else heard_at + timeout - loop.now
+        for callback in loop.wait(seconds_left):
+            heard_at = loop.now
+            callback()
+        if timeout is not None and loop.now >= heard_at + timeout:
+            raise WorkerError(
+                f"The scan of the sources has made no progress for {timeout:g} s. If the storage, "
+                "filter_function or parse is that slow and does not hang, raise worker_timeout."
+            )
+    return status
 
-    def progress(done: int, total: int) -> None:
-        nonlocal told
-        if time.monotonic() - told > _PROGRESS_SECONDS:
-            told = time.monotonic()
+
+def _scan(config: CoordinatorConfig, inputs: ScanInputs, result_fd: int, line: socket.socket) -> None:
+    """This runs in the child. It leaves the catalog or a `Failure` in `result_fd`."""
+    told_at = time.monotonic()
+
+    def tell_progress(done: int, total: int) -> None:
+        nonlocal told_at
+        if time.monotonic() - told_at > _PROGRESS_SECONDS:
+            told_at = time.monotonic()
             line.sendall(control.frame(control.Scanning(done, total)))
 
-    gc.set_threshold(500_000)  # with many parts, collecting would take as long as the scan
-    resources = Resources(scratch, (os.getppid(), ""), config.options.open_disk_cache())
-    found: Catalog | Failure
+    gc.set_threshold(500_000)  # With many parts, collecting would take as long as the scan.
+    resources = Resources(inputs.scratch, (os.getppid(), ""), config.options.open_disk_cache())
+    result: Catalog | Failure
     try:
-        loaded = load(sources, "the sources")
-        cpus = max(machine.cpus(), _REMOTE_PROCESSES * any(source._has_urls for source in loaded))
-        scan = Scan(loaded, resources, cpus=cpus, progress=progress)
-        found = scan.catalog(
+        sources = load(inputs.sources, "the sources")
+        n_processes = machine.cpus()
+        if any(source._has_urls for source in sources):
+            n_processes = max(n_processes, _REMOTE_PROCESSES)
+        scan = Scan(sources, resources, cpus=n_processes, progress=tell_progress)
+        result = scan.catalog(
             config.options,
-            load(filters, "filter_function"),
+            load(inputs.filters, "filter_function"),
             memory=memory_share(config),
-            worker_init=lambda: load(functions, "the functions").worker_init_function,
+            worker_init=lambda: load(inputs.functions, "the functions").worker_init_function,
         )
     except Exception as error:
-        found = Failure.of(blame("Scanning the sources", error))
-    shared_pickle.pack(result, found)
+        result = Failure.of(blame("Scanning the sources", error))
+    shared_pickle.pack(result_fd, result)

@@ -1,20 +1,20 @@
 """Joins the scheduler to the world: messages become events, and commands become messages."""
 
 import gc
-import math
+import os
 import time
 
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.comm import control, drivers, runtime
 from dataprovider.comm.messages import Failure
-from dataprovider.coordinator import sizing
+from dataprovider.comm.statistics import Statistics
+from dataprovider.coordinator import report, sizing
+from dataprovider.coordinator.bottleneck import verdict
 from dataprovider.coordinator.channels import Channels
 from dataprovider.coordinator.config import CoordinatorConfig
 from dataprovider.coordinator.consumers import Consumers
-from dataprovider.coordinator.listener import Listener
+from dataprovider.coordinator.listener import Caller, Listener
 from dataprovider.coordinator.loop import Line, Loop
-from dataprovider.coordinator.recent import History
-from dataprovider.coordinator.report import report
 from dataprovider.coordinator.supervisor import Supervisor
 from dataprovider.coordinator.writers import Writers
 from dataprovider.errors import DataProviderError, ServiceError, combined
@@ -23,11 +23,12 @@ from dataprovider.scheduler.cache_policy import CachePolicy
 from dataprovider.scheduler.scheduler import Command, Discard, Place, Scheduler, Send, Settle
 from dataprovider.workers.context import Context, Segments
 
-LINGER_SECONDS = 60.0  # for which a service that was started on demand outlives its last consumer
+LINGER_SECONDS = 60.0
+"""A service that was started on demand outlives its last consumer by this long."""
 
 
 class Server:
-    """Owns the shared memory, the workers and the consumers of one provider, and turns the event loop for them."""
+    """Owns the shared memory, the workers and the consumers, and turns the event loop for them."""
 
     def __init__(
         self,
@@ -40,7 +41,15 @@ class Server:
         functions_fd: int,
         scratch_fd: int | None,
     ) -> None:
-        self._loop, self._listener, self._config, self._started = loop, listener, config, time.monotonic()
+        self._loop = loop
+        self._listener = listener
+        self._config = config
+        self._catalog = catalog
+        self._started_at = time.monotonic()
+        self._history = report.History(self._started_at)
+        self._ends_when_idle = False
+        self._asked_to_stop: list[Line] = []  # These wait for the writers to finish.
+
         options = config.options
         config.check(catalog)
         sizes = sizing.size(config, catalog)
@@ -54,67 +63,82 @@ class Server:
             cache=segment.create("cache", sizes.cache.most),
             scratch=scratch_fd,
         )
+
         placement = catalog.placement
-        cache_policy = CachePolicy(placement.blocks.sizes, placement.reachable, sizes) if sizes.cache.total else None
+        cache_policy = None
+        if sizes.cache.total:
+            cache_policy = CachePolicy(placement.blocks.sizes, placement.reachable, sizes)
         self._scheduler = Scheduler(sizes, cache_policy, config.expects_company)
         self._scheduler.totals.add_traffic(catalog.scan_traffic)
+
         self._channels = Channels(loop, drivers.resolve(options.comm_driver), home)
         context = Context(catalog, self._segments, sizes.cache.most, options.open_disk_cache())
         self._supervisor = Supervisor(context, self._scheduler, self._channels)
         self._writers = Writers(context, config.writers_batches)
-        self._catalog, self._history = catalog, History()
-        self._warned = False
-        self._stopping: list[Line] = []  # who waits for the writers to finish
         info = config.service_info(catalog, sizes.n_buckets)
         self._consumers = Consumers(
             listener, self._channels, self._scheduler, info, options.comm_driver, self._segments
         )
-        self.admit, self.drop, self.depart = self._consumers.admit, self._consumers.drop, self._consumers.depart
 
     def start(self) -> None:
-        """Return once every worker has loaded the user's code, so that what fails there fails the start."""
-        gc.freeze()  # or the collector would write to the pages that the workers share
+        """Return once every worker has loaded the user's code. An error there fails the start."""
+        gc.freeze()  # Otherwise the collector would write to the pages that the workers share.
         self._loop.on_child = self._reap
         self._scheduler.pass_time(self._loop.now)
         self._supervisor.start()
         while not all(worker.started for worker in self._scheduler.tasks.workers.values()):
             self._turn()
+
         self._listener.open(self)
         for number in range(self._config.n_writers):
             self._writers.spawn(number)
-        while self._writers.running.keys() - {each.pid for each in self._consumers.all.values() if each.seek}:
+        while not self._writers_are_reading():  # Then they share the job's first buckets.
             self._turn()
         if self._writers.failures:
             raise combined(self._writers.failures)
 
+    def _writers_are_reading(self) -> bool:
+        reading = {consumer.pid for consumer in self._consumers.all.values() if consumer.stream}
+        return self._writers.running.keys() <= reading
+
+    def run(self) -> None:
+        """Serve until told to stop and the writers have finished, or until no longer wanted."""
+        self._consumers.last_left_at = time.monotonic()
+        while not self._asked_to_stop or self._writers.running:
+            if self._config.lifetime != "on demand" or self._consumers.all:
+                self._turn()
+                continue
+            seconds_left = self._consumers.last_left_at + LINGER_SECONDS - time.monotonic()
+            if seconds_left <= 0 or self._ends_when_idle:
+                return
+            self._turn(seconds_left)
+
+        if self._writers.failures:
+            failure = Failure.of(combined(self._writers.failures)).clipped()
+            for line in self._asked_to_stop:
+                if line.open:
+                    line.send(control.Refusal(failure))
+
     def end_when_idle(self) -> None:
-        """For a service that was started on demand, whose jobs are about to be cancelled."""
-        self._warned = True
+        """Let a service on demand end with its last consumer, and not linger."""
+        self._ends_when_idle = True
 
     def _reap(self) -> None:
         self._supervisor.reap()
         self._writers.reap()
 
-    def run(self) -> None:
-        self._consumers.alone_since = time.monotonic()
-        while not self._stopping or self._writers.running:
-            idle = self._config.lifetime == "on demand" and not self._consumers.all
-            left = self._consumers.alone_since + LINGER_SECONDS - time.monotonic()
-            if idle and (left <= 0 or self._warned):
-                return
-            self._turn(left if idle else None)
-        if self._writers.failures:
-            failure = combined(self._writers.failures)
-            for line in self._stopping:
-                if line.open:
-                    line.send(control.Refusal(Failure.of(failure).clipped()))
-
     def _turn(self, timeout: float | None = None) -> None:
+        """Wait for something to happen, tell the scheduler, and carry out what it commands."""
         scheduler = self._scheduler
+        timeouts = [] if timeout is None else [timeout]
         if (deadline := scheduler.deadline()) is not None:
-            timeout = min(deadline - self._loop.now, math.inf if timeout is None else timeout)
-        callbacks = self._channels.rearm()
-        callbacks += self._loop.wait(0 if callbacks else timeout, lazily=scheduler.is_waiting_for_readers)
+            timeouts.append(deadline - self._loop.now)
+        callbacks = self._channels.callbacks_after_writes()
+        if callbacks:
+            timeouts.append(0)
+        lazily = scheduler.is_waiting_for_readers
+        callbacks += self._loop.wait(min(timeouts, default=None), lazily=lazily)
+
         scheduler.pass_time(self._loop.now)
         for callback in callbacks:
             callback()
@@ -124,48 +148,80 @@ class Server:
 
     def _carry_out(self, command: Command) -> None:
         if isinstance(command, Send):
-            if self._channels.write(command.peer, command.message):
-                return
-            # Far fewer messages are ever under way than a channel holds, so this peer is dead or broken.
-            if consumer := self._consumers.all.get(command.peer):
-                self.drop(consumer.caller, ServiceError("This generator stopped reading its channel."))
-            else:
-                self._supervisor.kill(command.peer)
+            self._send(command)
         elif isinstance(command, Place):
             self._supervisor.requests.read(command.bucket).addresses[:] = command.addresses
         elif isinstance(command, Settle):
-            self._supervisor.requests.settle(*command)
+            self._supervisor.requests.settle(command.blocks, command.addresses)
         elif isinstance(command, Discard):
             buckets.discard(self._segments.buckets, command.bucket)
         else:
             self._supervisor.kill(command.peer)
 
+    def _send(self, command: Send) -> None:
+        if self._channels.write(command.peer, command.message):
+            return
+        # Far fewer messages are ever under way than a channel holds, so the peer is dead or broken.
+        if consumer := self._consumers.all.get(command.peer):
+            self.drop(consumer.caller, ServiceError("This generator stopped reading its channel."))
+        else:
+            self._supervisor.kill(command.peer)
+
+    # What the listener calls
+
+    def admit(self, caller: Caller) -> None:
+        self._consumers.admit(caller)
+
+    def drop(self, caller: Caller, error: DataProviderError) -> None:
+        self._consumers.drop(caller, error)
+
+    def depart(self, caller: Caller) -> None:
+        self._consumers.depart(caller)
+
     def answer(self, line: Line, request: control.Ask | control.Stop) -> None:
         if isinstance(request, control.Stop):
-            self._stopping.append(line)
+            self._asked_to_stop.append(line)
             return
-        for peer in list(self._consumers.all):  # so that the report has what the asker has just said
-            self._consumers.attend(peer)
-        lately = self._history.lately(time.monotonic(), self._started, self._scheduler.totals, self._consumers.all)
-        statistics = report(
-            self._config,
-            self._catalog,
-            self._started,
-            lately,
-            self._scheduler,
-            self._supervisor,
-            self._writers,
-            self._consumers,
+        for peer in list(self._consumers.all):  # The report must have what the asker has just said.
+            self._consumers.read_messages(peer)
+        line.send(control.Report(self._statistics()))
+
+    def _statistics(self) -> Statistics:
+        now = time.monotonic()
+        scheduler = self._scheduler
+        sizes = scheduler.sizing
+        consumers = self._consumers.all
+        workers = report.of_workers(scheduler, self._supervisor, self._writers)
+        slowest = max(workers, key=lambda worker: worker.task_seconds)
+        recent = self._history.recent(now, scheduler.totals, consumers)
+        table = scheduler.cache_policy.table if scheduler.cache_policy else None
+        return Statistics(
+            name=self._config.name,
+            pid=os.getpid(),
+            log_file=str(runtime.log_file(self._config.folder)) if self._config.name else None,
+            uptime_seconds=now - self._started_at,
+            bottleneck=verdict(recent, scheduler.totals, sizes, self._catalog, slowest),
+            consumers=tuple(report.of_consumer(consumer) for consumer in consumers.values()),
+            workers=tuple(workers),
+            cache_hits=table.hits if table else 0,
+            cache_misses=table.misses if table else 0,
+            n_readers=sizes.n_readers,
+            n_fillers=sizes.n_fillers,
+            n_buckets=sizes.n_buckets,
+            bucket_bytes=scheduler.largest_bucket,
+            cache_bytes=table.capacity if table else 0,
+            **scheduler.totals.for_statistics(),
         )
-        line.send(control.Report(statistics))
 
     def close(self, reason: DataProviderError) -> None:
         self._writers.stop()
         self._supervisor.stop()
         for consumer in list(self._consumers.all.values()):
             self.drop(consumer.caller, reason)
-            self._listener.attend(consumer.caller)  # it may have hung up already
-        # A batch that is kept holds on to the whole segment, so empty what no generator can be reading.
+            self._listener.read_messages(consumer.caller)  # It may have hung up already.
+        # A batch that is kept holds on to the whole segment. So empty every bucket that no
+        # generator can be reading.
         watcher = self._scheduler.watcher
-        for number in [*watcher.spare, *(each.number for each in watcher.in_use.values() if not each.wanted)]:
+        unwanted = [bucket.number for bucket in watcher.in_use.values() if not bucket.wanted]
+        for number in watcher.spare + unwanted:
             buckets.discard(self._segments.buckets, number)

@@ -13,79 +13,70 @@ from dataprovider.reading.columns import fixed_kinds
 from dataprovider.scheduler.sizing import FIELD_BYTES, MIN_BUCKET_BYTES, CacheSizes, Sizing
 from dataprovider.sizes import MIB, format_size
 
-# A bucket costs the coordinator, a filler and the consumer about a millisecond together, whatever its size, since each
-# wakes with cold caches. Small data is not worth that memory, so the buckets together hold half an epoch at most.
+# A bucket costs the coordinator, a filler and the consumer about a millisecond together, whatever
+# its size, since each of them wakes with cold caches. So buckets are large.
 _USUAL_BUCKET_BYTES = 64 * MIB
-_BUCKET_BYTES_PER_READER = 2 * MIB  # more readers need larger buckets, or the coordinator would hold them back
+_BUCKET_BYTES_PER_READER = 2 * MIB  # With less, the coordinator would hold many readers back.
 _BUCKETS_IN_A_SHUFFLE_WINDOW = 8
-_MAX_GATHERERS = 16  # plain copying saturates memory with fewer
+_BUCKETS_SHARE_OF_MEMORY = 8  # They aim at an eighth of it.
+
 _MAX_READERS = 64
-_MIN_REMOTE_READERS = 4  # each waits for a round trip as a task begins, and fewer would leave the link idle
-_PLANNING_BYTES = 96  # planning a row costs about as much as copying this many bytes
-_MIN_READERS_PER_FILLER, _MAX_READERS_PER_FILLER = 2, 16
+_MAX_COPYING_READERS = 16  # Plain copying saturates the memory bus with fewer.
+_MIN_REMOTE_READERS = 4  # Each begins a task with a round trip, so fewer would leave the link idle.
 
-
-def check_batch(sizing: Sizing, batch_size: int, n_rows: int) -> None:
-    """Refuse a consumer whose buckets cannot fit beside the cache."""
-    rows = min(n_rows, batch_size * sizing.batches_in_bucket(batch_size, 0, 0, math.inf))
-    bucket, cache = rows * sizing.row_bytes, sizing.cache.usual
-    if bucket > BUCKET_LIMIT:
-        raise ConfigError(
-            f"A bucket would take {format_size(bucket)}, and the limit is {format_size(BUCKET_LIMIT)}. Lower "
-            "batch_size or read_multiplier."
-        )
-    if sizing.n_buckets * bucket + cache > (memory := machine.memory()):
-        cure = "n_buckets, read_multiplier or batch_size"
-        raise ConfigError(
-            f"{sizing.n_buckets} buckets of {format_size(bucket)} and a cache of {format_size(cache)} do not fit in "
-            f"the {format_size(memory)} of memory that this process may use. Lower "
-            f"{'cache_size or shuffle_window' if cache > sizing.n_buckets * bucket else cure}."
-        )
-
-
-def memory_share(config: CoordinatorConfig) -> int:
-    """One rank's provider leaves the other ranks on its machine their share."""
-    return machine.memory() // (launcher.ranks_on_this_machine() if config.is_one_rank else 1)
+_PLANNING_BYTES = 96  # Planning a row costs about as much as copying this many bytes.
+_MIN_READERS_PER_FILLER = 2
+_MAX_READERS_PER_FILLER = 16
 
 
 def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
-    options, contents = config.options, catalog.at_start
-    cpus, memory = launcher.cpus_of_this_rank() if config.is_one_rank else machine.cpus(), memory_share(config)
-    uniform = not catalog.seeded and all(each.fixed for each in contents.fields)
-    plain = uniform and not config.processed and not catalog.live
-    row_bytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in fixed_kinds(catalog, contents, 1).values())
-    row_bytes = row_bytes if uniform else max(row_bytes, catalog.row_bytes)
+    """Work out every size that the user has left at `"auto"`, and check that all fits."""
+    options = config.options
+    contents = catalog.at_start
+    memory = memory_share(config)
     cache = _cache_sizes(catalog.placement, options.cache_size, memory)
+    decodes = bool(cache.total) or any(plan.decodes_rows for plan in catalog.placement.plans)
 
-    decodes = cache.total or any(plan.decodes_rows for plan in catalog.placement.plans)
-    most_readers = _MAX_GATHERERS if plain and not decodes else _MAX_READERS
-    least_readers = _MIN_REMOTE_READERS if catalog.has_urls else 1
-    n_readers = options.n_readers or max(least_readers, min(most_readers, cpus if cpus <= 4 else cpus - 1))
-    fed = max(_MIN_READERS_PER_FILLER, row_bytes // _PLANNING_BYTES) if plain else _MAX_READERS_PER_FILLER
-    n_fillers = options.n_fillers or -(-n_readers // min(fed, _MAX_READERS_PER_FILLER))
+    rows_are_alike = not catalog.seeded and all(info.fixed for info in contents.fields)
+    plain = rows_are_alike and not config.processed and not catalog.live
+    row_bytes = 0
+    for dtype, shape in fixed_kinds(catalog, contents, 1).values():
+        row_bytes += math.prod(shape) * dtype.itemsize
+    if not rows_are_alike:
+        row_bytes = max(row_bytes, catalog.row_bytes)
+
+    n_readers = options.n_readers or _n_readers(config, catalog, only_copies=plain and not decodes)
+    n_fillers = options.n_fillers or _n_fillers(n_readers, plain, row_bytes)
 
     n_rows = options.epoch_size or catalog.n_rows
-    budget = memory // 8  # for the buckets
-    bucket = max(MIN_BUCKET_BYTES, min(n_rows, options.batch_size * (options.read_multiplier or 1)) * row_bytes)
-    n_buckets = options.n_buckets or max(2, min(n_readers + min(n_readers, 8) + 4, 2 * budget // bucket))
+    budget = memory // _BUCKETS_SHARE_OF_MEMORY
+    least_rows = min(n_rows, options.batch_size * (options.read_multiplier or 1))
+    n_buckets = options.n_buckets or _n_buckets(n_readers, least_rows * row_bytes, budget)
+
     largest = max(_USUAL_BUCKET_BYTES, n_readers * _BUCKET_BYTES_PER_READER)
-    if cache.usual < cache.total:  # a read pins its blocks, and a long one would leave no room to decode ahead
+    if cache.usual < cache.total:
+        # A read pins its blocks, and a long one would leave no room to decode ahead.
         largest = min(largest, cache.working // _BUCKETS_IN_A_SHUFFLE_WINDOW)
-    together = min(budget, n_rows * row_bytes // 2)
+    # Small data is not worth much memory, so together the buckets hold half an epoch at most.
+    largest = min(largest, min(budget, n_rows * row_bytes // 2) // n_buckets)
     smallest = max(MIN_BUCKET_BYTES, min(len(contents.fields) * FIELD_BYTES, budget // n_buckets))
-    room = largest_bucket() // 2
+    limit = largest_bucket() // 2
+
+    cached_rows = cache.usual // max(1, row_bytes)
+    if decodes:
+        cached_rows = max(1, cached_rows)
     sizing = Sizing(
         n_readers=n_readers,
         n_fillers=n_fillers,
         n_buckets=n_buckets,
         read_multiplier=options.read_multiplier,
-        bucket_bytes=min(room, max(smallest, min(largest, together // n_buckets))),
-        smallest_bucket=min(room, smallest),
+        bucket_bytes=min(limit, max(smallest, largest)),
+        smallest_bucket=min(limit, smallest),
         row_bytes=row_bytes,
         plain=plain,
         cache=cache,
         worker_timeout=options.worker_timeout,
-        cached_rows=min(max(bool(decodes), cache.usual // max(1, row_bytes)), contents.layout.stored),
+        cached_rows=min(cached_rows, contents.layout.stored),
         is_remote=catalog.has_urls,
         n_weights=len(contents.rules.weights),
     )
@@ -93,20 +84,79 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
     return sizing
 
 
+def memory_share(config: CoordinatorConfig) -> int:
+    """Return the bytes that a provider may use. One rank's leaves the other ranks their share."""
+    if config.is_one_rank:
+        return machine.memory() // launcher.ranks_on_this_machine()
+    return machine.memory()
+
+
+def _n_readers(config: CoordinatorConfig, catalog: Catalog, only_copies: bool) -> int:
+    n_readers = launcher.cpus_of_this_rank() if config.is_one_rank else machine.cpus()
+    if n_readers > 4:
+        n_readers -= 1  # That CPU is the training job's.
+    n_readers = min(n_readers, _MAX_COPYING_READERS if only_copies else _MAX_READERS)
+    return max(n_readers, _MIN_REMOTE_READERS if catalog.has_urls else 1)
+
+
+def _n_fillers(n_readers: int, plain: bool, row_bytes: int) -> int:
+    """The narrower the rows, the more of the work is planning."""
+    readers_per_filler = _MAX_READERS_PER_FILLER
+    if plain:
+        kept_busy = max(_MIN_READERS_PER_FILLER, row_bytes // _PLANNING_BYTES)
+        readers_per_filler = min(readers_per_filler, kept_busy)
+    return math.ceil(n_readers / readers_per_filler)
+
+
+def _n_buckets(n_readers: int, least_bucket_bytes: int, budget: int) -> int:
+    # Each reader fills one, some have their next one waiting, and a few are with the consumer.
+    wanted = n_readers + min(n_readers, 8) + 4
+    affordable = 2 * budget // max(MIN_BUCKET_BYTES, least_bucket_bytes)
+    return max(2, min(wanted, affordable))
+
+
 def _cache_sizes(placement: Placement, cache_size: int | None, memory: int) -> CacheSizes:
-    total, working = placement.total_bytes, placement.working_bytes
+    total = placement.total_bytes
+    working = placement.working_bytes
     if cache_size is None:
         usual = placement.automatic_bytes
         most = max(usual, min(total, memory // 2))
     elif cache_size < working:
         raise ConfigError(
-            f"cache_size is {format_size(cache_size)}, but a shuffle window needs {format_size(working)} "
-            f"({working:,} bytes); with less, every block would be decoded again and again. Raise cache_size, or "
-            "lower shuffle_window."
+            f"cache_size is {format_size(cache_size)}, but a shuffle window needs "
+            f"{format_size(working)} ({working:,} bytes); with less, every block would be decoded "
+            "again and again. Raise cache_size, or lower shuffle_window."
         )
     else:
-        most = usual = min(total, cache_size)
-    if usual > (limit := machine.file_size_limit()) >= working:
+        usual = min(total, cache_size)
+        most = usual
+
+    # `ulimit -f` bounds shared memory too. If a shuffle window fits below it, make do with that.
+    limit = machine.file_size_limit()
+    if working <= limit < usual:
         usual = limit
     most = min(most, max(usual, limit))
     return CacheSizes(total=total, working=working, usual=usual, most=most)
+
+
+def check_batch(sizing: Sizing, batch_size: int, n_rows: int) -> None:
+    """Refuse a consumer whose buckets cannot fit beside the cache. An epoch has `n_rows`."""
+    n_batches = sizing.batches_in_bucket(batch_size, row_seconds=0, row_bytes=0, rows_read=math.inf)
+    bucket_bytes = min(n_rows, batch_size * n_batches) * sizing.row_bytes
+    if bucket_bytes > BUCKET_LIMIT:
+        raise ConfigError(
+            f"A bucket would take {format_size(bucket_bytes)}, and the limit is "
+            f"{format_size(BUCKET_LIMIT)}. Lower batch_size or read_multiplier."
+        )
+    all_buckets_bytes = sizing.n_buckets * bucket_bytes
+    cache_bytes = sizing.cache.usual
+    memory = machine.memory()
+    if all_buckets_bytes + cache_bytes > memory:
+        culprits = "n_buckets, read_multiplier or batch_size"
+        if cache_bytes > all_buckets_bytes:
+            culprits = "cache_size or shuffle_window"
+        raise ConfigError(
+            f"{sizing.n_buckets} buckets of {format_size(bucket_bytes)} and a cache of "
+            f"{format_size(cache_bytes)} do not fit in the {format_size(memory)} of memory that "
+            f"this process may use. Lower {culprits}."
+        )

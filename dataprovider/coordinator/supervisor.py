@@ -1,12 +1,13 @@
 """Starts the fillers and readers, and replaces those that die.
 
-Workers are forks of the coordinator, which has never run a user's code. So they start in milliseconds, and share its
-modules and its catalog.
+Workers are forks of the coordinator, which has never run a user's code. So they start in
+milliseconds, and share its modules and its catalog.
 """
 
 import dataclasses
 import logging
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -25,7 +26,7 @@ from dataprovider.workers.reader import Reader
 
 log = logging.getLogger("dataprovider")
 
-_FALSE_STARTS = 5  # in a row, after which the provider gives up; a hang counts for all of them
+_MAX_FAILED_STARTS = 5  # in a row, after which the provider gives up
 
 
 @dataclasses.dataclass
@@ -34,18 +35,20 @@ class Child:
 
     process: processes.Fork
     role: Role
-    number: int
+    number: int  # among those of its role. Its replacement gets the same.
     lifeline: socket.socket
-    false_starts: int
+    n_failed_starts: int  # of its predecessors
 
 
 class Supervisor:
-    """There is a child for each worker that the scheduler knows, until it has been reaped."""
+    """Has a child for each worker that the scheduler knows, until that has been reaped."""
 
     def __init__(self, context: Context, scheduler: Scheduler, channels: Channels) -> None:
-        self._context, self._scheduler, self._channels = context, scheduler, channels
         self.requests = Requests(context.segments.requests)
-        self.children: dict[int, Child] = {}
+        self.children: dict[int, Child] = {}  # by peer
+        self._context = context
+        self._scheduler = scheduler
+        self._channels = channels
 
     def start(self) -> None:
         for number in range(self._scheduler.sizing.n_fillers):
@@ -53,25 +56,31 @@ class Supervisor:
         for number in range(self._scheduler.sizing.n_readers):
             self._spawn("reader", number)
 
-    def _spawn(self, role: Role, number: int, false_starts: int = 0) -> None:
-        peer = self._channels.open(self._on_message, can_wait=role == "filler")
-        start = partial(Filler, self._context) if role == "filler" else partial(Reader, self._context, number)
+    def _spawn(self, role: Role, number: int, n_failed_starts: int = 0) -> None:
+        make_worker: Callable[[loop.Reply], loop.TaskHandler]
+        if role == "filler":
+            make_worker = partial(Filler, self._context)
+        else:
+            make_worker = partial(Reader, self._context, number)
+        peer = self._channels.open(self._read_messages, can_wait=role == "filler")
+        channel_name = self._channels.name(peer)
         ours, theirs = socket.socketpair()
         with theirs:
-            main = partial(loop.run, start, self._channels.driver, self._channels.name(peer), theirs)
-            process = processes.Fork(main, [theirs.fileno(), *dataclasses.astuple(self._context.segments)])
-        self.children[peer] = Child(process, role, number, ours, false_starts)
+            main = partial(loop.run, make_worker, self._channels.driver, channel_name, theirs)
+            inherited_fds = [theirs.fileno(), *dataclasses.astuple(self._context.segments)]
+            process = processes.Fork(main, inherited_fds)
+        self.children[peer] = Child(process, role, number, ours, n_failed_starts)
         self._scheduler.worker_spawned(peer, role)
 
-    def _on_message(self, peer: int) -> None:
+    def _read_messages(self, peer: int) -> None:
         while (data := self._channels.read(peer)) is not None:
             message = messages.from_worker(data)
             if isinstance(message, Attach):
-                self._channels.connected(peer)
+                self._channels.remove_files(peer)
                 self._scheduler.worker_started(peer)
             elif isinstance(message, Working):
                 self._scheduler.working(peer, message)
-                self._channels.write(peer, message)
+                self._channels.write(peer, message)  # The reader waits for this echo.
             else:
                 self._scheduler.done(peer, message, self.requests.read)
 
@@ -79,31 +88,37 @@ class Supervisor:
         self.children[peer].process.kill()
 
     def reap(self) -> None:
+        """Replace every child that has died."""
         for peer, child in list(self.children.items()):
-            if (status := child.process.reap()) is not None:
-                self._on_message(peer)
+            status = child.process.reap()
+            if status is not None:
+                self._read_messages(peer)  # What it had finished need not be done again.
                 self._channels.close(peer)
                 del self.children[peer]
                 self._replace(peer, child, status)
 
     def _replace(self, peer: int, child: Child, status: int) -> None:
         raise_last_words(child.lifeline)
-        worker, timeout = self._scheduler.tasks.workers[peer], self._scheduler.sizing.worker_timeout
-        cause = (
-            f"hung for {timeout:g} s (worker_timeout) and was killed"
-            if worker.hung
-            else processes.cause_of_death(status)
-        )
-        false_starts = 0 if worker.started else child.false_starts + (_FALSE_STARTS if worker.hung else 1)
-        if false_starts >= _FALSE_STARTS:
-            raise WorkerError(f"A {child.role} {cause} while it loaded the user's code or ran worker_init_function.")
-        log.warning(
-            "%s %d (pid %d) %s, and is replaced.", child.role.capitalize(), child.number, child.process.pid, cause
-        )
+        worker = self._scheduler.tasks.workers[peer]
+        cause = processes.cause_of_death(status)
+        if worker.hung:
+            timeout = self._scheduler.sizing.worker_timeout
+            cause = f"hung for {timeout:g} s (worker_timeout) and was killed"
+
+        n_failed_starts = 0
+        if not worker.started:
+            n_failed_starts = child.n_failed_starts + 1
+            if worker.hung or n_failed_starts >= _MAX_FAILED_STARTS:
+                raise WorkerError(
+                    f"A {child.role} {cause} while it loaded the user's code or ran worker_init_function."
+                )
+        who = f"{child.role.capitalize()} {child.number} (pid {child.process.pid})"
+        log.warning("%s %s, and is replaced.", who, cause)
         self._scheduler.worker_reaped(peer, cause)
-        self._spawn(child.role, child.number, false_starts)
+        self._spawn(child.role, child.number, n_failed_starts)
 
     def stop(self) -> None:
+        # All are killed before any is waited for, so that they end side by side.
         for child in self.children.values():
             child.process.kill()
         for child in self.children.values():
@@ -112,8 +127,8 @@ class Supervisor:
 
 
 def raise_last_words(lifeline: socket.socket) -> None:
-    """Raise the error that a dead child left on its socket, if any, and close the socket."""
+    """Raise the error that a dead child has left on its socket, if any, and close the socket."""
     with lifeline, suppress(BlockingIOError, ConnectionError):
-        words = control.unframe(bytearray(lifeline.recv(1 << 16, socket.MSG_DONTWAIT)))
-        if isinstance(words, control.Refusal):
-            raise words.failure.error()
+        message = control.unframe(bytearray(lifeline.recv(1 << 16, socket.MSG_DONTWAIT)))
+        if isinstance(message, control.Refusal):
+            raise message.failure.error()

@@ -1,4 +1,7 @@
-"""The background writers. One that is killed starts again, since its file appears only when it is complete."""
+"""Runs the background writers.
+
+A writer that is killed simply starts again, since its file appears only when it is complete.
+"""
 
 import logging
 import socket
@@ -8,9 +11,9 @@ from typing import NamedTuple
 
 from dataprovider import processes
 from dataprovider.coordinator.supervisor import raise_last_words
-from dataprovider.errors import DataProviderError, WorkerError
-from dataprovider.workers import writer
+from dataprovider.errors import DataProviderError, WorkerError, blame
 from dataprovider.workers.context import Context
+from dataprovider.workers.loop import send_last_words
 
 log = logging.getLogger("dataprovider")
 
@@ -25,37 +28,63 @@ class _Writer(NamedTuple):
 
 
 class Writers:
-    """The writers' processes that still run, and the errors of those that have failed for good."""
+    """The writers' processes that still run, and the errors of those that have failed for good.
+
+    Args:
+        batches: Connects to this coordinator as any consumer does, and yields what to write.
+    """
 
     def __init__(self, context: Context, batches: Callable[[], Iterable[object]]) -> None:
-        self._context, self._batches = context, batches
         self.running: dict[int, _Writer] = {}  # by pid
         self.failures: list[DataProviderError] = []
+        self._context = context
+        self._batches = batches
 
     def spawn(self, number: int, attempt: int = 1) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            main = partial(writer.run, self._context, number, self._batches, theirs)
+            main = partial(_write, self._context, number, self._batches, theirs)
             process = processes.Fork(main, [theirs.fileno(), self._context.segments.functions])
         self.running[process.pid] = _Writer(process, number, attempt, ours)
 
     def reap(self) -> None:
-        for pid, (process, number, attempt, lifeline) in list(self.running.items()):
-            if (status := process.reap()) is None:
-                continue
-            del self.running[pid]
-            try:
-                raise_last_words(lifeline)
-                if status and attempt == _ATTEMPTS:
-                    raise WorkerError(f"Writer {number} {processes.cause_of_death(status)}, {attempt} times in all.")
-            except DataProviderError as error:
-                log.warning("%s", error)
-                self.failures.append(error)
-            else:
-                if status:
-                    log.warning("Writer %d %s, and starts again.", number, processes.cause_of_death(status))
-                    self.spawn(number, attempt + 1)
+        for pid, writer in list(self.running.items()):
+            status = writer.process.reap()
+            if status is not None:
+                del self.running[pid]
+                self._on_exit(writer, status)
+
+    def _on_exit(self, writer: _Writer, status: int) -> None:
+        try:
+            raise_last_words(writer.lifeline)
+        except DataProviderError as error:
+            self._fail(error)
+            return
+        if status == 0:
+            return
+        death = f"Writer {writer.number} {processes.cause_of_death(status)}"
+        if writer.attempt == _ATTEMPTS:
+            self._fail(WorkerError(f"{death}, {writer.attempt} times in all."))
+        else:
+            log.warning("%s, and starts again.", death)
+            self.spawn(writer.number, writer.attempt + 1)
+
+    def _fail(self, error: DataProviderError) -> None:
+        log.warning("%s", error)
+        self.failures.append(error)
 
     def stop(self) -> None:
-        for each in self.running.values():
-            each.process.reap(now=True)
+        for writer in self.running.values():
+            writer.process.reap(now=True)
+
+
+def _write(context: Context, number: int, batches: Callable[[], Iterable[object]], lifeline: socket.socket) -> None:
+    """This runs in the writer's own process."""
+    who = "A writer"
+    try:
+        writer = context.options.writers[number]
+        who = f"The writer of {writer.path}"
+        writer.check(stamp.path for part in context.catalog.fixed.parts for stamp in part.stamps)
+        writer.write(batches())
+    except (Exception, SystemExit) as error:
+        send_last_words(lifeline, blame(who, error))

@@ -1,1 +1,1 @@
-"""The coordinator's decisions: events in, commands out. Nothing here does I/O or reads a clock."""
+"""The coordinator's decisions. Nothing here does I/O or reads a clock."""

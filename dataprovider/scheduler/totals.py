@@ -8,6 +8,8 @@ from dataprovider.comm.messages import Done, Traffic
 
 @dataclass
 class Totals:
+    """A second counts in only one of the times, except for `disk_seconds`."""
+
     planning_seconds: float = 0
     reading_seconds: float = 0
     decoding_seconds: float = 0
@@ -35,12 +37,12 @@ class Totals:
 
     def add(self, done: Done) -> None:
         """Count a reader's task."""
-        waited = done.traffic.seconds if done.traffic else 0
-        decoding = max(0, done.decoding_seconds - waited)
-        self.reading_seconds += done.seconds - done.user_seconds - decoding - waited
+        network_seconds = done.traffic.seconds if done.traffic else 0
+        decoding = max(0, done.decoding_seconds - network_seconds)
+        self.reading_seconds += done.seconds - done.user_seconds - decoding - network_seconds
         self.decoding_seconds += decoding
-        self.network_seconds += waited
-        self.disk_seconds += max(0, done.blocked_seconds - waited - done.user_seconds)
+        self.network_seconds += network_seconds
+        self.disk_seconds += max(0, done.blocked_seconds - network_seconds - done.user_seconds)
         if done.traffic:
             self.add_traffic(done.traffic)
         self.user_function_seconds += done.user_seconds

@@ -1,1 +1,1 @@
-"""The worker processes: fillers plan, readers copy rows into buckets, and writers save a stream."""
+"""The worker processes: fillers work out the rows, and readers copy them into buckets."""

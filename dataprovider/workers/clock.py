@@ -1,4 +1,4 @@
-"""How long a process has been blocked, as by a disk."""
+"""Measures how long a reader has been blocked, as by a disk."""
 
 import os
 import resource
@@ -7,22 +7,31 @@ from contextlib import suppress
 
 
 class BlockedClock:
-    """It counts the time in which this thread neither ran nor waited for a CPU."""
+    """Counts the time in which this thread neither ran nor waited for a CPU."""
 
     def __init__(self) -> None:
-        self._fd: int | None = None
-        with suppress(OSError):
-            self._fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-        self._at_start = self._read()
+        self._schedstat: int | None = None
+        with suppress(OSError):  # Only Linux has this file.
+            self._schedstat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        self.start()
 
     def start(self) -> None:
-        self._at_start = self._read()
+        self._seconds_at_start = self._blocked_seconds()
+        self._sleeps_at_start = _n_sleeps()
 
     def elapsed(self) -> float:
-        """A virtual machine also loses time to its host. So none counts unless the process has given its CPU up."""
-        seconds, n_sleeps = self._read()
-        return max(0, seconds - self._at_start[0]) if n_sleeps > self._at_start[1] else 0
+        # A virtual machine also loses time to its host. So none counts without a sleep.
+        if _n_sleeps() == self._sleeps_at_start:
+            return 0
+        return max(0, self._blocked_seconds() - self._seconds_at_start)
 
-    def _read(self) -> tuple[float, int]:
-        in_line = int(os.pread(self._fd, 128, 0).split()[1]) / 1e9 if self._fd is not None else 0
-        return time.perf_counter() - time.thread_time() - in_line, resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    def _blocked_seconds(self) -> float:
+        waited_for_cpu = 0.0
+        if self._schedstat is not None:
+            waited_for_cpu = int(os.pread(self._schedstat, 128, 0).split()[1]) / 1e9
+        return time.perf_counter() - time.thread_time() - waited_for_cpu
+
+
+def _n_sleeps() -> int:
+    """Return how often this process has given up its CPU of its own accord."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw

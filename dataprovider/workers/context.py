@@ -31,10 +31,16 @@ class Segments:
 
 
 class Context:
-    """Made in the coordinator, which uses none of what is loaded on demand. Each fork then loads its own."""
+    """The catalog, the shared memory, and the way to the user's code.
+
+    The coordinator makes this, but never touches `sources` or `options`. So each worker unpickles
+    its own, after the fork.
+    """
 
     def __init__(self, catalog: Catalog, segments: Segments, cache_bytes: int, disk: DiskCache | None) -> None:
-        self.catalog, self.segments, self.cache_bytes = catalog, segments, cache_bytes
+        self.catalog = catalog
+        self.segments = segments
+        self.cache_bytes = cache_bytes
         self.resources = Resources(segments.scratch, (os.getpid(), ""), disk)
         self._in_slot: dict[int, Contents] = {}
 
@@ -52,7 +58,7 @@ class Context:
         return options
 
     def contents_at(self, snapshot: tuple[int, ...], slot: int | None) -> Contents:
-        """What is in a slot takes the place of what was there, so no more snapshots are kept than are in use."""
+        """Return the data as of a snapshot. One is kept for each slot, so old ones are let go."""
         if not self.catalog.live:
             return self.catalog.at_start
         if slot is None:
@@ -71,6 +77,7 @@ def samples_gone() -> DataError:
 
 
 def load(fd: int, what: str) -> Any:
+    """Unpickle what the training job has left in shared memory. An error names it `what`."""
     try:
         return shared_pickle.unpack(fd)
     except Exception as error:

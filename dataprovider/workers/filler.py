@@ -1,4 +1,4 @@
-"""The filler turns a place in a stream into a read request, sizes its bucket, and takes snapshots."""
+"""The filler works out which rows and blocks a bucket needs. It also takes snapshots."""
 
 import gc
 import time
@@ -20,38 +20,49 @@ class Filler:
     """Carries out `Plan` and `Snap` tasks. An error goes back as that task's answer."""
 
     def __init__(self, context: Context, send: Reply) -> None:
-        self._context, self._send, catalog = context, send, context.catalog
+        catalog = context.catalog
+        self._context = context
+        self._send = send
         self._requests = Requests(context.segments.requests)
-        self._reserved: dict[int, int] = {}
-        self._row_bytes = sum(each.nbytes for each in catalog.at_start.fields)
+        self._reserved: dict[int, int] = {}  # the bytes that each bucket has been given
+        self._row_bytes = sum(info.nbytes for info in catalog.at_start.fields)
         self._read_ahead = ReadAhead(catalog, context.sources if catalog.prefetches else ())
 
     def __call__(self, task: Task) -> None:
         assert isinstance(task, Plan | Snap)
         try:
-            self._send(self._plan(task) if isinstance(task, Plan) else self._snap(task))
+            if isinstance(task, Plan):
+                self._send(self._plan(task))
+            else:
+                self._send(self._take_snapshot(task))
         except Exception as error:
             failure = Failure.of(blame("Planning a read", error)).clipped()
-            self._send(Done(failure=failure) if isinstance(task, Plan) else Refreshed(task.token, failure=failure))
+            if isinstance(task, Plan):
+                self._send(Done(failure=failure))
+            else:
+                self._send(Refreshed(task.token, failure=failure))
 
     def _plan(self, task: Plan) -> Done:
-        started, context = time.perf_counter(), self._context
+        started = time.perf_counter()
+        context = self._context
         contents = context.contents_at(task.span.stream.snapshot, task.slot)
         span = replace(task.span, stream=streams.restored(task.span.stream, context.segments.streams))
         request, ahead = plan_span(context.catalog, contents, span, fresh=task.fresh, look_ahead=task.look_ahead)
         self._read_ahead.fetch(*ahead)
         self._requests.write(task.bucket, request)
-        if (size := len(request.rows) * self._row_bytes) > self._reserved.get(task.bucket, 0):
+        # Getting fresh memory is slow. Done here, it takes none of a reader's time.
+        size = len(request.rows) * self._row_bytes
+        if size > self._reserved.get(task.bucket, 0):
             buckets.reserve(context.segments.buckets, task.bucket, size)
             self._reserved[task.bucket] = size
         return Done(time.perf_counter() - started, rows=len(request.rows), n_blocks=len(request.blocks))
 
-    def _snap(self, task: Snap) -> Refreshed:
+    def _take_snapshot(self, task: Snap) -> Refreshed:
         context = self._context
         snapshot = take_snapshot(context.sources, task.snapshot, task.keep, task.seat)
         if snapshot is not None and snapshot not in task.keep:
             contents = context.catalog.contents(scan_snapshot(context.sources, context.catalog, snapshot))
             overlays.write(context.segments.overlays, task.slot, contents.rules, contents.overlay)
             context.remember(task.slot, contents)
-            gc.collect()  # an order refers to itself, and would keep its snapshot's index for long
+            gc.collect()  # An order refers to itself, and would keep an old snapshot's index.
         return Refreshed(task.token, snapshot)

@@ -14,14 +14,16 @@ from dataprovider.workers.clock import BlockedClock
 from dataprovider.workers.context import Context
 from dataprovider.workers.loop import Reply
 
-_ANNOUNCED_BYTES = 2000
+_ANNOUNCED_BYTES = 2000  # of the names of a batch's rows, so that they fit in a message
 
 
 class Reader:
     """Carries out `Decode` and `Read` tasks. It keeps nothing that its replacement would lack."""
 
     def __init__(self, context: Context, number: int, send: Reply) -> None:
-        self._context, self._send, self._clock = context, send, BlockedClock()
+        self._context = context
+        self._send = send
+        self._clock = BlockedClock()
         self._buckets = Buckets(context.segments.buckets)
         self._requests = Requests(context.segments.requests)
         blocks = BlockCache(context.segments.cache, context.cache_bytes)
@@ -29,6 +31,7 @@ class Reader:
         options = context.options
         process = Process(options.process_function) if options.process_function else None
         self._tools = Tools(context.catalog, gatherer, process)
+        # `cache` makes it run once. With Ray, that is only if this reader runs the user's code.
         self._initialise = cache(partial(initialise, options.worker_init_function, number))
         if context.catalog.seeded or not options.uses_ray:
             self._initialise()
@@ -46,7 +49,8 @@ class Reader:
         contents = self._context.contents_at(task.span.stream.snapshot, task.slot)
 
         def announce(batch: int, rows: Rows) -> None:
-            self._send(Working(batch, contents.name_rows(rows).encode()[:_ANNOUNCED_BYTES].decode(errors="ignore")))
+            names = contents.name_rows(rows).encode()[:_ANNOUNCED_BYTES]
+            self._send(Working(batch, names.decode(errors="ignore")))
 
         done, error = read_span(
             self._tools,

@@ -10,7 +10,7 @@ import numpy as np
 import dataprovider as dp
 from dataprovider.comm.statistics import WorkerStatistics
 from dataprovider.coordinator.bottleneck import verdict
-from dataprovider.coordinator.recent import Lately
+from dataprovider.coordinator.report import RecentWork
 from dataprovider.scheduler.totals import Totals
 from tests.support import write
 
@@ -126,4 +126,4 @@ def test_a_slower_companion():
 
 def test_a_task_that_may_hang():
     stuck = WorkerStatistics("reader", 7, 0, 0, task_seconds=31)
-    assert "pid 7 has been on one task" in verdict(Lately(1, Totals(), [1]), Totals(), None, None, stuck)
+    assert "pid 7 has been on one task" in verdict(RecentWork(1, Totals(), [1]), Totals(), None, None, stuck)
