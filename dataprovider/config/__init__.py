@@ -1,1 +1,1 @@
-"""Options and their checks, from Python and from TOML."""
+"""Turns what a user has written, in Python or in TOML, into the recipe of a provider."""

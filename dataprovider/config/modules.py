@@ -1,4 +1,4 @@
-"""Modules that a config file names, and that may lie beside it."""
+"""Imports the modules that a config file names, and that may lie beside it."""
 
 import importlib
 import importlib.util
@@ -13,28 +13,43 @@ import cloudpickle
 
 
 def import_beside(folder: Path, name: str) -> ModuleType:
-    """Import a module that may lie in `folder`. That then stays on the path, since workers import the module too."""
+    """Import a module from `folder` if it lies there, and otherwise in the usual way."""
     importlib.invalidate_caches()
-    top = name.partition(".")[0]
-    if (beside := PathFinder.find_spec(top, [str(folder)])) is None:
+    top_name = name.partition(".")[0]
+    spec = PathFinder.find_spec(top_name, [str(folder)])
+    if spec is None:
         return importlib.import_module(name)
     if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    usual = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else importlib.util.find_spec(top)
-    if beside.origin is None or (
-        usual and usual.origin and Path(usual.origin).resolve() == Path(beside.origin).resolve()
-    ):
+        sys.path.append(str(folder))  # It stays there, since the workers import the module too.
+    if spec.origin is None or _usual_file_of(top_name) == Path(spec.origin).resolve():
         return importlib.import_module(name)
-    # The name means another module, such as another config's. This one gets a name of its own, and travels by value.
-    alias = f"{top}_{zlib.crc32(os.fsencode(beside.origin)):08x}"
+
+    # The name means another module already, such as that of another config.
+    alias = f"{top_name}_{zlib.crc32(os.fsencode(spec.origin)):08x}"
     if alias not in sys.modules:
-        spec = importlib.util.spec_from_file_location(alias, beside.origin)
-        assert spec and spec.loader
-        module = sys.modules[alias] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[alias]
-            raise
-        cloudpickle.register_pickle_by_value(module)
-    return importlib.import_module(alias + name.removeprefix(top))
+        _load_under_alias(spec.origin, alias)
+    return importlib.import_module(alias + name.removeprefix(top_name))
+
+
+def _usual_file_of(name: str) -> Path | None:
+    """Return the file of the module that `import name` gives."""
+    if name in sys.modules:
+        spec = getattr(sys.modules[name], "__spec__", None)
+    else:
+        spec = importlib.util.find_spec(name)
+    if spec is None or not spec.origin:
+        return None
+    return Path(spec.origin).resolve()
+
+
+def _load_under_alias(file: str, alias: str) -> None:
+    spec = importlib.util.spec_from_file_location(alias, file)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[alias] = module
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[alias]
+        raise
+    cloudpickle.register_pickle_by_value(module)  # A worker could not import it by this name.

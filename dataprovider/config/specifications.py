@@ -1,4 +1,4 @@
-"""Sample specifications: rows `[path, datasets, class_name, weight]` that are short for a source and a weight."""
+"""Rows `[path, datasets, class_name, weight]`, which are short for a source and a weight."""
 
 import os
 from collections.abc import Mapping
@@ -18,9 +18,12 @@ _FORM = "a source such as H5Source(path, fields), or a row [path, datasets, clas
 
 
 def resolve(given: Any, class_weights: Any) -> tuple[list[Source], Any]:
-    """The sources, and `class_weights` with the weights of the rows added."""
-    single = not isinstance(given, list | tuple) or (given and isinstance(given[0], str | os.PathLike))
-    entries = [given] if single else given
+    """Return the sources, and `class_weights` with the weights of the rows added."""
+    entries = given
+    if not isinstance(given, list | tuple):
+        entries = [given]
+    elif given and isinstance(given[0], str | os.PathLike):
+        entries = [given]  # It is one row, and no list of rows.
     if not entries:
         raise ConfigError(f"There are no sources. Give {_FORM}, or a list of them.")
     sources: list[Source] = []
@@ -32,7 +35,8 @@ def resolve(given: Any, class_weights: Any) -> tuple[list[Source], Any]:
         if not isinstance(entry, list | tuple) or not 2 <= len(entry) <= 4:
             raise ConfigError(f"Each source must be {_FORM}, not {shown(entry)}.")
         path, datasets, class_name, weight = (*entry, None, None)[:4]
-        sources.append(source := _source_for(path, datasets, class_name))
+        source = _source_for(path, datasets, class_name)
+        sources.append(source)
         add_weight(weights, source.class_name, weight)
     return sources, merge_weights(weights, class_weights)
 
@@ -73,6 +77,7 @@ def kind_of(path: Any) -> str:
 
 
 def add_weight(weights: dict[ClassName, float], class_name: ClassName | None, weight: Any) -> None:
+    """Put a source's weight into `weights`, unless its class has another one there."""
     if weight is None:
         return
     if class_name is None:
@@ -80,14 +85,17 @@ def add_weight(weights: dict[ClassName, float], class_name: ClassName | None, we
     weight = checks.weight(f"The weight of {class_name!r}", weight)
     if weights.setdefault(class_name, weight) != weight:
         raise ConfigError(
-            f"The class {class_name!r} has the weights {weights[class_name]:g} and {weight:g}. A weight is that of "
-            "the whole class, so all that name it must agree."
+            f"The class {class_name!r} has the weights {weights[class_name]:g} and {weight:g}. A "
+            "weight is that of the whole class, so all that name it must agree."
         )
 
 
 def merge_weights(weights: dict[ClassName, float], class_weights: Any) -> Any:
-    if not weights or class_weights is None:
-        return weights or class_weights
+    """Join the weights of the sources with the option `class_weights`."""
+    if not weights:
+        return class_weights
+    if class_weights is None:
+        return weights
     if not isinstance(class_weights, Mapping):
         raise ConfigError(
             f"The sources have weights, and class_weights is {shown(class_weights)}. Give one or the other."

@@ -8,12 +8,11 @@ import re
 import sys
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
-from functools import reduce
 from importlib.machinery import PathFinder
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from dataprovider.comm import drivers
 from dataprovider.config import specifications
 from dataprovider.config.modules import import_beside
 from dataprovider.errors import ConfigError, nearest, shown
@@ -61,8 +60,12 @@ _TELLING_KEYS = {"arrays": "array", "dataset": "dataset", "folder": "store", "pa
 
 
 def load(path: PathLike, overrides: Mapping[str, Any]) -> tuple[list[Source], dict[str, Any]]:
-    """Return the sources and the options in a file. `overrides` replace options, and may name code as the file does."""
-    if is_url(name := absolute(path, "A config")[0]):
+    """Return the sources and the options in a file.
+
+    `overrides` take the place of the file's options, and may name code as the file does.
+    """
+    name = absolute(path, "A config")[0]
+    if is_url(name):
         raise ConfigError(f"A config must be a local TOML file, not {name}. `dataprovider inspect --config` makes one.")
     file = Path(name)
     try:
@@ -75,7 +78,9 @@ def _parse(file: Path) -> dict[str, Any]:
     try:
         data = file.read_bytes()
     except OSError as error:
-        offer = nearest(file.name, os.listdir(file.parent)) if file.parent.is_dir() and not file.exists() else ""
+        offer = ""
+        if file.parent.is_dir() and not file.exists():
+            offer = nearest(file.name, os.listdir(file.parent))
         raise ConfigError(f"{error.strerror}. {offer}".strip()) from None
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
@@ -95,52 +100,64 @@ class _Reader:
         self._folder = folder
 
     def provider(self, table: dict[str, Any], overrides: Mapping[str, Any]) -> tuple[list[Source], dict[str, Any]]:
-        if (version := table.pop("version", VERSION)) != VERSION:
+        version = table.pop("version", VERSION)
+        if version != VERSION:
             raise ConfigError(f"it has version = {version!r}, and this release reads version {VERSION}.")
-        _known(table, ["sources", *OPTIONS], "")
-        entries = table.pop("sources", None)
-        if not isinstance(entries, list) or not entries or not all(isinstance(each, dict) for each in entries):
+        _refuse_unknown_keys(table, ["sources", *OPTIONS])
+        sources, weights = self._sources(table.pop("sources", None))
+
+        options = {}
+        for name, value in table.items():
+            if name not in overrides:
+                options[name] = self._option(name, value)
+        class_weights = options.get("class_weights")
+        options["class_weights"] = specifications.merge_weights(weights, class_weights)
+        for name, value in overrides.items():
+            options[name] = self._override(name, value)
+        return sources, options
+
+    def _option(self, name: str, value: Any) -> Any:
+        """Return the Python value of an option in the file. Most need no change."""
+        if name == "writers":
+            if not _is_list_of_tables(value):
+                raise ConfigError("it needs one [[writers]] table for each writer, with double brackets.")
+            return [self._build(H5Writer, table) for table in value]
+        if name == "filter_function" and isinstance(value, dict):
+            return {key: self._named(name, function) for key, function in value.items()}
+        if OPTIONS[name].is_code:
+            return self._named(name, value)
+        if name == "comm_driver" and ":" in str(value):
+            return self._named(name, value)()
+        if name == "disk_cache":
+            return self._path(value)
+        if name == "class_index_map" and isinstance(value, dict):
+            return {key: _none_or(index) for key, index in value.items()}
+        return value
+
+    def _override(self, name: str, value: Any) -> Any:
+        """A keyword is a Python value already, unless it is the name of some code."""
+        if name == "filter_function" and isinstance(value, Mapping):
+            return {key: self._override(name, function) for key, function in value.items()}
+        takes_code = name == "comm_driver" or (name in OPTIONS and OPTIONS[name].is_code)
+        if takes_code and isinstance(value, str):
+            return self._option(name, value)
+        return value
+
+    def _sources(self, tables: Any) -> tuple[list[Source], dict[ClassName, float]]:
+        """Return the sources, and the weights that they give to their classes."""
+        if not tables or not _is_list_of_tables(tables):
             raise ConfigError("it needs one [[sources]] table for each source, with double brackets.")
-        sources, weights = [], dict[ClassName, float]()
-        for number, entry in enumerate(entries, 1):
+        sources = []
+        weights: dict[ClassName, float] = {}
+        for number, table in enumerate(tables, 1):
             try:
-                weight = entry.pop("weight", None)
-                sources.append(self._source(entry))
-                specifications.add_weight(weights, sources[-1].class_name, weight)
+                weight = table.pop("weight", None)
+                source = self._source(table)
+                specifications.add_weight(weights, source.class_name, weight)
             except ConfigError as error:
                 raise ConfigError(f"[[sources]] number {number}: {error}") from error.__cause__
-        table = {key: value for key, value in table.items() if key not in overrides}
-        for key, value in table.items():
-            if key == "filter_function" and isinstance(value, dict):
-                table[key] = {name: self._named(key, each) for name, each in value.items()}
-            elif key.endswith("_function"):
-                table[key] = self._named(key, value)
-            elif key == "disk_cache":
-                table[key] = self._path(value)
-            elif key == "writers":
-                if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
-                    raise ConfigError("it needs one [[writers]] table for each writer, with double brackets.")
-                table[key] = [self._build(H5Writer, each) for each in value]
-            elif key == "comm_driver" and value not in drivers.NAMES and ":" in str(value):
-                table[key] = self._named(key, value)()
-        table["class_weights"] = specifications.merge_weights(weights, table.get("class_weights"))
-        if isinstance(indices := table.get("class_index_map"), dict):
-            table["class_index_map"] = {name: _none_or(index) for name, index in indices.items()}
-        for key, value in overrides.items():
-            table[key] = self._override(key, value)
-        return sources, table
-
-    def _override(self, key: str, value: Any) -> Any:
-        """A keyword is a Python value already, unless it is the name of some code."""
-        if key == "filter_function" and isinstance(value, Mapping):
-            return {name: self._override(key, function) for name, function in value.items()}
-        if not isinstance(value, str) or key not in OPTIONS:
-            return value
-        if key.endswith("_function"):
-            return self._named(key, value)
-        if key == "comm_driver" and ":" in value:
-            return self._named(key, value)()
-        return value
+            sources.append(source)
+        return sources, weights
 
     def _source(self, table: dict[str, Any]) -> Source:
         telling = next((kind for key, kind in _TELLING_KEYS.items() if key in table), None)
@@ -164,68 +181,84 @@ class _Reader:
         return source
 
     def _field(self, value: Any, name: str | None = None) -> Any:
+        """Return a `Field` for a table, whose dataset is `name` unless it says otherwise."""
         if not isinstance(value, dict):
             return value
-        for key in value.keys() & {"sample_axis", "window"}:
-            value[key] = list(map(_none_or, value[key])) if isinstance(value[key], list) else _none_or(value[key])
-        if isinstance(splits := value.get("row_splits"), str) and self._names_a_function(splits):
-            value["row_splits"] = self._named("row_splits", splits)
-        return self._build(Field, ({"dataset": name} if name else {}) | value)
+        table = {"dataset": name, **value} if name else value
+        for key in table.keys() & {"sample_axis", "window"}:
+            table[key] = _none_or(table[key])
+        row_splits = table.get("row_splits")
+        if isinstance(row_splits, str) and self._names_a_function(row_splits):
+            table["row_splits"] = self._named("row_splits", row_splits)
+        return self._build(Field, table)
 
     def _build(self, make: Callable[..., Any], table: dict[str, Any], also: Iterable[str] = ()) -> Any:
+        """Call `make` with a table's keys. An error for a misspelt key may `also` suggest these."""
         parameters = inspect.signature(make).parameters
-        _known(table, [*parameters, *also], " Options of the provider go above the first table.")
+        _refuse_unknown_keys(table, [*parameters, *also])
         for name, parameter in parameters.items():
             if parameter.default is parameter.empty and name not in table:
                 raise ConfigError(f"the key {name!r} is missing.")
         return make(**{key: self._value(key, value) for key, value in table.items()})
 
     def _value(self, key: str, value: Any) -> Any:
+        """Return the Python value of an argument of a source, a field or a writer."""
         if key in ("path", "file", "folder"):
             return self._path(value)
         if key == "arrays" and isinstance(value, dict):
-            return {name: self._path(each) for name, each in value.items()}
+            return {name: self._path(path) for name, path in value.items()}
         if key in ("parse", "pre_write_function"):
             return self._named(key, value)
         return value
 
     def _path(self, value: Any) -> Any:
         if isinstance(value, list):
-            return [self._path(each) for each in value]
-        is_local = isinstance(value, str) and value and not is_url(value)
-        return self._folder / os.path.expanduser(value) if is_local else value
+            return [self._path(path) for path in value]
+        if isinstance(value, str) and value and not is_url(value):
+            return self._folder / os.path.expanduser(value)
+        return value
 
     def _names_a_function(self, text: str) -> bool:
-        """Where a dataset's name may stand as well, which can have a colon too."""
+        """Tell `"module:name"` from a dataset's name with a colon, by whether the module exists."""
         if not re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", text):
             return False
-        top = re.split("[.:]", text)[0]
+        top_name = re.split("[.:]", text)[0]
         importlib.invalidate_caches()
-        return bool(PathFinder.find_spec(top, [str(self._folder)]) or top in sys.modules or PathFinder.find_spec(top))
+        is_beside = PathFinder.find_spec(top_name, [str(self._folder)])
+        return bool(is_beside or top_name in sys.modules or PathFinder.find_spec(top_name))
 
     def _named(self, key: str, name: Any) -> Any:
-        """The object called `"module:name"`. The module may lie beside the config file."""
-        module, _, attribute = str(name).partition(":")
-        if not (isinstance(name, str) and module and attribute):
+        """Return the object called `"module:name"`. The module may lie beside the config file."""
+        module_name, _, attribute = str(name).partition(":")
+        if not (isinstance(name, str) and module_name and attribute):
             raise ConfigError(f'{key} must be written "module:name", not {shown(name)}.')
         try:
-            found = import_beside(self._folder, module)
+            module = import_beside(self._folder, module_name)
         except Exception as error:
-            raise ConfigError(f"{key}: cannot import {module!r}: {error!r}") from error
+            raise ConfigError(f"{key}: cannot import {module_name!r}: {error!r}") from error
         try:
-            return reduce(getattr, attribute.split("."), found)
+            return attrgetter(attribute)(module)
         except AttributeError:
-            public = [each for each in dir(found) if not each.startswith("_")]
-            raise ConfigError(f"{key}: {module!r} has no {attribute!r}. {nearest(attribute, public)}") from None
+            public = [member for member in dir(module) if not member.startswith("_")]
+            raise ConfigError(f"{key}: {module_name!r} has no {attribute!r}. {nearest(attribute, public)}") from None
+
+
+def _is_list_of_tables(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(entry, dict) for entry in value)
 
 
 def _none_or(value: Any) -> Any:
-    """TOML has no None."""
+    """TOML has no None, so it is written `"none"`."""
+    if isinstance(value, list):
+        return [_none_or(entry) for entry in value]
     return None if value in ("none", "None") else value
 
 
-def _known(table: Mapping[str, Any], valid: list[str], misplaced: str) -> None:
+def _refuse_unknown_keys(table: Mapping[str, Any], valid: list[str]) -> None:
     for key in table:
-        if key not in valid:
-            offer = misplaced if key in OPTIONS else f" {nearest(key, valid)}"
-            raise ConfigError(f"there is no key {key!r} here.{offer}")
+        if key in valid:
+            continue
+        offer = nearest(key, valid)
+        if key in OPTIONS:
+            offer = "Options of the provider go above the first table."
+        raise ConfigError(f"there is no key {key!r} here. {offer}")

@@ -33,55 +33,64 @@ from dataprovider.workers.context import samples_gone
 
 
 class LocalReader:
-    """It has one bucket and a cache of its own. Between calls it has no file open, so the job may write to them."""
+    """Reads spans into one bucket, with a cache of its own.
+
+    Between calls it has no file open, so the job may write to its files.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         processed = recipe.options.process_function is not None
         self.config = CoordinatorConfig(options=recipe.options.without_code(), processed=processed)
         self.totals = Totals()
+        self._is_initialised = False
+        self._worker_init_function = recipe.options.worker_init_function
         self._snapshots: dict[bool, Contents] = {}  # by whether an epoch is bound to it
         with ExitStack() as stack, keeping_globals():
-            if (scratch_fd := scratch.create()) is not None:
+            scratch_fd = scratch.create()
+            if scratch_fd is not None:
                 stack.callback(os.close, scratch_fd)
             self._resources = Resources(scratch_fd, disk_cache=recipe.options.open_disk_cache())
             self._sources = list(map(copy.copy, recipe.sources))
             stack.callback(self._let_go)
-            self.catalog = catalog = self._scan(recipe)
+            catalog = self._scan(recipe)
+            self.catalog = catalog
             self.totals.add_traffic(catalog.scan_traffic)
             self.config.check(catalog)
             self.sizing = sizing.size(self.config, catalog)
 
-            stack.callback(os.close, cache_fd := segment.create("cache", self.sizing.cache.usual))
-            stack.callback(os.close, buckets_fd := buckets.create_segment("buckets"))
+            cache_fd = segment.create("cache", self.sizing.cache.usual)
+            stack.callback(os.close, cache_fd)
+            buckets_fd = buckets.create_segment("buckets")
+            stack.callback(os.close, buckets_fd)
             self._buckets = buckets.Buckets(buckets_fd)
             self.cache_table = CacheTable(catalog.placement.blocks.sizes, self.sizing.cache.usual)
-            self._untouched = 0
+            self._untouched = 0  # The cache has never been written from this address on.
             cache = BlockCache(cache_fd, self.sizing.cache.usual)
             gatherer = Gatherer(catalog, self._sources, self._resources, cache, check_first=True)
             process = recipe.options.process_function
             self._tools = Tools(catalog, gatherer, Process(process) if process else None)
             self._read_ahead = ReadAhead(catalog, list(map(copy.copy, recipe.sources)))
             stack.callback(self._read_ahead.close)
+            # All has gone well, so the clean-up waits for `close`.
             self.close = stack.pop_all().close
 
     def _scan(self, recipe: Recipe) -> Catalog:
-        """`worker_init_function` is called once, and only during the scan if that needs it."""
-        pending = [recipe.options.worker_init_function]
-
-        def initialise_once(number: int) -> None:
-            if pending:
-                initialise(pending.pop(), number)
-
+        # The scan calls `worker_init_function` itself, if it must run the user's code.
         catalog = Scan(self._sources, self._resources).catalog(
             recipe.options,
             recipe.options.filter_function,
             memory=sizing.memory_share(self.config),
-            worker_init=lambda: initialise_once if pending[0] else None,
+            worker_init=lambda: self._initialise if self._worker_init_function else None,
         )
-        self._initialise = initialise_once
         if catalog.seeded or not recipe.options.uses_ray:
-            initialise_once(0)
+            self._initialise(0)
         return catalog
+
+    def _initialise(self, number: int) -> None:
+        """Call `worker_init_function`, unless that has been done."""
+        if not self._is_initialised:
+            self._is_initialised = True
+            initialise(self._worker_init_function, number)
 
     def _let_go(self) -> None:
         self._resources.close_files()
@@ -93,16 +102,24 @@ class LocalReader:
                     source.release()
 
     def refresh(self, versions: tuple[int, ...] | None, binding: bool, seat: Seat | None) -> Contents | None:
-        known = {each.overlay.snapshot: each for each in self._snapshots.values()}
-        if (snapshot := take_snapshot(self._sources, versions, list(known), seat)) is None:
+        """Return the data as of a snapshot, as `ProviderFeed.refresh` describes."""
+        known = {contents.overlay.snapshot: contents for contents in self._snapshots.values()}
+        snapshot = take_snapshot(self._sources, versions, list(known), seat)
+        if snapshot is None:
             return None
-        contents = known.get(snapshot) or self.catalog.contents(scan_snapshot(self._sources, self.catalog, snapshot))
+        contents = known.get(snapshot)
+        if contents is None:
+            contents = self.catalog.contents(scan_snapshot(self._sources, self.catalog, snapshot))
         self._snapshots[binding] = contents
         return contents
 
     def read(self, span: Span, *, fresh: bool, look_ahead: bool) -> tuple[Bytes, Done, DataProviderError | None]:
-        """The bucket, which is good until the next call; what it holds; and the error of the batch after those."""
-        contents, started = self.contents_at(span.stream.snapshot), time.perf_counter()
+        """Return the bucket, what it holds, and the error of the batch after those, if any.
+
+        The bucket is good until the next call.
+        """
+        contents = self.contents_at(span.stream.snapshot)
+        started = time.perf_counter()
         request, ahead = plan_span(self.catalog, contents, span, fresh=fresh, look_ahead=look_ahead)
         self._read_ahead.fetch(*ahead)
         self.totals.planning_seconds += time.perf_counter() - started
@@ -119,7 +136,9 @@ class LocalReader:
         return self._buckets.map(0, done.size).array(), done, error
 
     def contents_at(self, snapshot: tuple[int, ...]) -> Contents:
-        for contents in self._snapshots.values() if self.catalog.live else [self.catalog.at_start]:
+        if not self.catalog.live:
+            return self.catalog.at_start
+        for contents in self._snapshots.values():
             if contents.overlay.snapshot == snapshot:
                 return contents
         raise samples_gone()
@@ -127,15 +146,19 @@ class LocalReader:
     def _fill_cache(self, request: ReadRequest, stack: ExitStack) -> None:
         """Decode the request's blocks, and keep them pinned until `stack` ends."""
         table = self.cache_table
-        if not len(request.blocks) or (result := table.pin(request.blocks, partly=True)) is None:
+        if not len(request.blocks):
             return
-        pinned, absent = result
+        pinned_and_absent = table.pin(request.blocks, partly=True)
+        assert pinned_and_absent is not None
+        pinned, absent = pinned_and_absent
         stack.callback(table.unpin, pinned)
-        failed, addresses = absent, table.address[absent]
+        addresses = table.address[absent]
+        task = Decode(absent.tolist(), addresses.tolist(), self._untouched)
+        failed = absent  # After Ctrl-C, none of them can be trusted.
         try:
-            done = decode_blocks(self._tools, Decode(absent.tolist(), addresses.tolist(), self._untouched))
+            done = decode_blocks(self._tools, task)
             failed = np.array(done.failed_blocks, np.int64)
-        finally:  # also after Ctrl-C
+        finally:
             table.decoded(absent, failed)
         self._untouched = int(addresses.max(initial=self._untouched - 1)) + 1
         self.totals.add(done)

@@ -1,4 +1,4 @@
-"""The providers that run in this process, so that two of them never number the same classes differently.
+"""Keeps two providers in one process from numbering the same classes differently.
 
 A validation file that lacks one class would otherwise shift the indices of all classes after it.
 """
@@ -24,15 +24,16 @@ def add(provider: object, info: ServiceInfo, recipe: Recipe) -> None:
     """Note a provider that has started, or raise `ConfigError` if it disagrees with another."""
     if not recipe.options.shows_indices(recipe.sources):
         return
-    indices = [*((name, index) for index, name in enumerate(info.classes)), *info.class_places]
-    index_of = {name: index for name, index in indices if isinstance(name, str)}
-    numbering = _Numbering(index_of, recipe.options.gives_indices)
+    index_of = {name: index for index, name in enumerate(info.classes)} | dict(info.class_places)
+    index_of_text = {name: index for name, index in index_of.items() if isinstance(name, str)}
+    numbering = _Numbering(index_of_text, recipe.options.gives_indices)
     if _disagreement(numbering):
         gc.collect()  # A provider that nothing refers to any longer does not count.
         if disagreement := _disagreement(numbering):
             raise ConfigError(
-                f"{disagreement} A model would take the one class for another. Number them alike: give the provider "
-                "that has fewer classes class_index_map=train.classes, where `train` is the other provider."
+                f"{disagreement} A model would take the one class for another. Number them alike: "
+                "give the provider that has fewer classes class_index_map=train.classes, where "
+                "`train` is the other provider."
             )
     _numberings[provider] = numbering
 
@@ -42,15 +43,26 @@ def remove(provider: object) -> None:
 
 
 def _disagreement(new: _Numbering) -> str | None:
+    """Return a sentence about a class that a running provider numbers in another way."""
     for running in list(_numberings.values()):
-        new_is_among_running = new.index_of.keys() <= running.index_of.keys()
-        running_lacks_some = running.index_of.keys() < new.index_of.keys()
-        # Indices that the user has given to the one with fewer classes are meant.
-        if (new_is_among_running and not new.is_given) or (running_lacks_some and not running.is_given):
-            for name, index in new.index_of.items():
-                if running.index_of.get(name, index) != index:
-                    return (
-                        f"The class {name!r} has the index {index} in this provider, and {running.index_of[name]} in "
-                        "another that is running in this process."
-                    )
+        if not _must_agree(new, running):
+            continue
+        for name, index in new.index_of.items():
+            if running.index_of.get(name, index) != index:
+                return (
+                    f"The class {name!r} has the index {index} in this provider, and "
+                    f"{running.index_of[name]} in another that is running in this process."
+                )
     return None
+
+
+def _must_agree(new: _Numbering, running: _Numbering) -> bool:
+    """Two providers are for the same task if the classes of one are among those of the other.
+
+    But indices that the user has given to the one with fewer classes are meant as they are.
+    """
+    if new.index_of.keys() <= running.index_of.keys():
+        return not new.is_given
+    if running.index_of.keys() < new.index_of.keys():
+        return not running.is_given
+    return False

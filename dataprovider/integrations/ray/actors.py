@@ -1,6 +1,7 @@
 """The actors, and the batches that they are working on.
 
-Ray places them, restarts them and repeats their calls. What it gives up on, or has no room to restart, goes to another.
+Ray places the actors, restarts them and repeats their calls. A batch that Ray gives up on, or whose
+actor it has no room to restart, goes to another actor.
 """
 
 import math
@@ -18,11 +19,16 @@ from dataprovider.errors import ConfigError, WorkerError, blame
 from dataprovider.reading import raw
 from dataprovider.reading.process import Process, initialise
 
-_DEPTH = 2  # batches for each actor, so that the next is there when one is done
-_USUAL_OPTIONS: dict[str, Any] = {"num_cpus": 1, "max_restarts": -1, "max_task_retries": 1}
-_USUAL_OPTIONS |= {"scheduling_strategy": "SPREAD"}  # also keeps them out of a Ray Train worker's placement group
+_JOBS_PER_ACTOR = 2  # so that the next batch is there when one is done
+_DEFAULT_OPTIONS: dict[str, Any] = {
+    "num_cpus": 1,
+    "max_restarts": -1,
+    "max_task_retries": 1,
+    # This also keeps the actors out of a Ray Train worker's placement group.
+    "scheduling_strategy": "SPREAD",
+}
 _MAX_FAILURES = 3  # of one batch, each after Ray's own retries
-_STRAGGLING_SECONDS = 10.0  # after which a batch that holds all others up also goes to an idle actor
+_STRAGGLING_SECONDS = 10.0  # A batch that holds all others up for this long goes to a second actor.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +41,10 @@ class Settings:
 
 
 class Processor:
-    """One actor. An error is the answer for its batch, with the traceback as a reader would give it."""
+    """The code of one actor. It returns its errors, with the traceback that a reader would give."""
 
     def __init__(self, functions: bytes, import_path: list[str], number: int) -> None:
-        sys.path += [each for each in import_path if each not in sys.path]
+        sys.path += [entry for entry in import_path if entry not in sys.path]
         self._process: Process | Failure
         try:
             process_function, worker_init_function = pickle.loads(functions)
@@ -48,12 +54,13 @@ class Processor:
             self._process = Failure.of(blame("Loading the functions in a Ray actor", error))
 
     def start(self) -> None:
-        """Returns once the actor has been placed and made."""
+        """Do nothing. The call returns once the actor has been placed and made."""
 
-    def run(self, packed: dict[str, Array], key: int, epoch: int, number: int) -> dict[str, Array] | Failure:
+    def run(self, arrays: dict[str, Array], key: int, epoch: int, number: int) -> dict[str, Array] | Failure:
+        if isinstance(self._process, Failure):
+            return self._process
         try:
-            process = self._process
-            return process if isinstance(process, Failure) else raw.finish(process, packed, key, epoch, number)
+            return raw.finish(self._process, arrays, key, epoch, number)
         except Exception as error:
             return Failure.of(blame("A Ray actor", error))
 
@@ -68,94 +75,118 @@ class _Actor:
 
 @dataclass(eq=False)
 class Job:
-    """One batch."""
+    """One batch that is to be processed."""
 
-    arguments: tuple[Any, ...]
-    calls: dict[Any, _Actor] = field(default_factory=dict)
+    arrays: dict[str, Array]
+    key: int  # It seeds what is random in `process_function`.
+    epoch: int
+    number: int
+    calls: dict[Any, _Actor] = field(default_factory=dict)  # by Ray's reference to the result
     result: dict[str, Array] | Failure | None = None
     n_failures: int = 0
 
 
 class Actors:
-    """Only those that have started get work, so a cluster that has room for some of them, or that grows, will do."""
+    """All the actors of one handle.
+
+    Only those that have started get work. So a cluster that has room for just some of them will do,
+    and so will one that grows.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._pid = settings, os.getpid()
+        self._settings = settings
+        self._pid = os.getpid()
         try:
-            self._class = ray.remote(**_USUAL_OPTIONS | settings.actor_options)(Processor)
+            self._class = ray.remote(**(_DEFAULT_OPTIONS | settings.actor_options))(Processor)
         except (TypeError, ValueError, AssertionError) as error:
             raise ConfigError(f"ray() takes the options of a Ray actor. {error}") from None
         self._actors = [self._spawn(number) for number in range(settings.n_actors)]
         self._jobs: set[Job] = set()  # submitted, and not collected yet
-        self._waited = 0.0  # in vain, since the last batch
+        self._seconds_waited = 0.0  # in vain, since the last batch
 
     def _spawn(self, number: int) -> _Actor:
         handle = self._class.remote(self._settings.functions, self._settings.import_path, number)
-        return _Actor(handle, number, handle.start.remote())
+        return _Actor(handle, number, starting=handle.start.remote())
 
     def _replace(self, actor: _Actor) -> None:
-        if self._actors[actor.number] is actor:
+        if self._actors[actor.number] is actor:  # Otherwise another job's failure has done this.
             ray.kill(actor.handle)
             self._actors[actor.number] = self._spawn(actor.number)
 
     @property
-    def has_room(self) -> bool:
-        for actor in self._actors:
-            if actor.starting and ray.wait([actor.starting], timeout=0)[0]:
-                actor.starting = None
-        return len(self._jobs) < _DEPTH * sum(not actor.starting for actor in self._actors)
+    def _n_started(self) -> int:
+        return sum(not actor.starting for actor in self._actors)
 
-    def submit(self, *arguments: Any) -> Job:
-        self._jobs.add(job := Job(arguments))
+    def has_room(self) -> bool:
+        """Whether another job may be submitted."""
+        for actor in self._actors:
+            if actor.starting and _finished([actor.starting]):
+                actor.starting = None
+        return len(self._jobs) < _JOBS_PER_ACTOR * self._n_started
+
+    def submit(self, job: Job) -> None:
+        self._jobs.add(job)
         self._call(job)
-        return job
 
     def _call(self, job: Job) -> None:
-        actor = min(self._actors, key=lambda each: (each in job.calls.values(), bool(each.starting), each.n_jobs))
-        job.calls[actor.handle.run.remote(*job.arguments)] = actor
+        """Give a job to the least busy actor that has started and does not have it already."""
+
+        def unsuitability(actor: _Actor) -> tuple[bool, bool, int]:
+            return actor in job.calls.values(), bool(actor.starting), actor.n_jobs
+
+        actor = min(self._actors, key=unsuitability)
+        call = actor.handle.run.remote(job.arrays, job.key, job.epoch, job.number)
+        job.calls[call] = actor
         actor.n_jobs += 1
 
     def is_done(self, job: Job) -> bool:
-        for call in ray.wait(list(job.calls), timeout=0)[0] if job.result is None else ():
+        if job.result is not None:
+            return True
+        for call in _finished(list(job.calls)):
             try:
                 job.result = ray.get(call)
             except ray.exceptions.RayError as error:
-                self._failed(job, call, f"died ({str(error).strip().splitlines()[-1]})")
+                last_line = str(error).strip().splitlines()[-1]
+                self._on_failure(job, call, f"died ({last_line})")
         return job.result is not None
 
-    def _failed(self, job: Job, call: Any, cause: str) -> None:
-        actor, job.n_failures = job.calls.pop(call), job.n_failures + 1
-        self._replace(actor)
+    def _on_failure(self, job: Job, call: Any, cause: str) -> None:
+        self._replace(job.calls.pop(call))
+        job.n_failures += 1
         if job.n_failures >= _MAX_FAILURES:
-            _, _, epoch, number = job.arguments
-            job.result = Failure(
-                "WorkerError", f"A Ray actor {cause} on batch {number} of epoch {epoch}, again and again."
-            )
+            batch = f"batch {job.number} of epoch {job.epoch}"
+            job.result = Failure("WorkerError", f"A Ray actor {cause} on {batch}, again and again.")
         elif not job.calls:
             self._call(job)
 
     def wait(self, job: Job | None) -> None:
-        """Until the job may be done, or an actor has started."""
+        """Wait until `job` may be done or an actor has started, or else for a few seconds."""
         timeout = self._settings.timeout or math.inf
-        calls = [*(job.calls if job else ()), *(actor.starting for actor in self._actors if actor.starting)]
-        if ray.wait(calls, timeout=(seconds := min(_STRAGGLING_SECONDS, timeout)))[0]:
+        calls = list(job.calls) if job else []
+        calls += [actor.starting for actor in self._actors if actor.starting]
+        seconds = min(_STRAGGLING_SECONDS, timeout)
+        if _finished(calls, seconds):
             return
-        self._waited += seconds
-        if job is None and self._waited >= timeout:
+
+        self._seconds_waited += seconds
+        if self._seconds_waited < timeout:
+            if job and len(job.calls) == 1 and self._n_started > 1:
+                self._call(job)
+        elif job:
+            for call in list(job.calls):
+                self._on_failure(job, call, f"hung for {timeout:g} s (worker_timeout)")
+            self._seconds_waited = 0
+        else:
             raise WorkerError(
                 f"No Ray actor has started within {timeout:g} s (worker_timeout). The cluster has "
-                f"{ray.available_resources()} to spare. Each needs one CPU, unless ray() is given other options."
+                f"{ray.available_resources()} to spare. Each needs one CPU, unless ray() is given "
+                "other options."
             )
-        if job and self._waited >= timeout:
-            for call in list(job.calls):
-                self._failed(job, call, f"hung for {timeout:g} s (worker_timeout)")
-            self._waited = 0
-        elif job and len(job.calls) == 1 and sum(not actor.starting for actor in self._actors) > 1:
-            self._call(job)
 
     def collect(self, job: Job) -> dict[str, Array]:
+        """Return the arrays of a job that is done, or raise its error."""
         self._jobs.remove(job)
-        self._waited = 0
+        self._seconds_waited = 0
         for actor in job.calls.values():
             actor.n_jobs -= 1
         if isinstance(job.result, Failure):
@@ -165,16 +196,23 @@ class Actors:
 
     def forget_jobs(self) -> None:
         self._jobs.clear()
-        self._waited = 0
+        self._seconds_waited = 0
         for actor in self._actors:
             actor.n_jobs = 0
 
     def stop(self) -> None:
-        actors, self._actors = self._actors, []
+        actors = self._actors
+        self._actors = []
         if not actors or os.getpid() != self._pid or not ray.is_initialized():
             return
         for job in self._jobs:
             for call in job.calls:
-                ray.cancel(call)  # or Ray would tell the user that it has failed, and will be tried again
+                ray.cancel(call)  # Otherwise Ray would tell the user that the call has failed.
         for actor in actors:
             ray.kill(actor.handle)
+
+
+def _finished(calls: list[Any], seconds: float = 0) -> list[Any]:
+    """Return a list with one of `calls` that has finished within `seconds`, or an empty one."""
+    finished: list[Any] = ray.wait(calls, timeout=seconds)[0]
+    return finished

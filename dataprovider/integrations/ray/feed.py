@@ -97,7 +97,7 @@ class ActorFeed(Feed):
     def _submit_one(self, block: bool) -> bool:
         """Give the inner feed's next batch to an actor. Returns whether the queue has grown."""
         inner = self.inner
-        if inner.must_seek or not inner.cursor.wants_more or not self._actors.has_room:
+        if inner.must_seek or not inner.cursor.wants_more or not self._actors.has_room():
             return False
         stream, epoch, number = inner.cursor.place
         try:
@@ -109,6 +109,7 @@ class ActorFeed(Feed):
         if batch is None:
             return False
         self._inner_left_at = inner.cursor.copy()
-        key = batch_key(stream, epoch, number)
-        self._jobs.append(self._actors.submit(batch._asdict(), key, epoch, number))
+        job = Job(batch._asdict(), batch_key(stream, epoch, number), epoch, number)
+        self._actors.submit(job)
+        self._jobs.append(job)
         return True
