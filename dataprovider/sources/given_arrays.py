@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, shown
 from dataprovider.files import paths
 from dataprovider.files.access import FileAccess
@@ -14,6 +15,7 @@ from dataprovider.files.held import HeldArray
 from dataprovider.formats.arrays import array_file, memmaps
 from dataprovider.formats.arrays.array_file import ArrayFile, is_npy
 from dataprovider.samples import values
+from dataprovider.samples.label_arrays import missing_among
 
 _RAW_FORM = "a raw file is {'path': ..., 'dtype': ...}, with an optional 'row_shape'"
 
@@ -53,7 +55,7 @@ def given_array(name: str, value: Any) -> GivenArray:
     if is_paths(value):
         return Files(paths.absolute(value))
     try:
-        array = values.as_array(value)
+        array = _as_array(value)
     except ValueError as error:
         raise ConfigError(f"ArraySource: {name!r} makes no array: {error}") from None
 
@@ -63,6 +65,28 @@ def given_array(name: str, value: Any) -> GivenArray:
     if memmaps.is_whole_npy(value, mapped):
         return Files((mapped.file.path,))
     return mapped
+
+
+def _as_array(value: Any) -> Array:
+    """Return values as an array, in which missing text is "".
+
+    Raises:
+        ValueError: If they make no array.
+    """
+    if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "SUOT":
+        value = value.filled("")
+    try:
+        return values.as_array(value)
+    except ValueError:
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            raise
+        entries = np.array(value, object)
+        is_missing = missing_among(entries.ravel().tolist()).reshape(entries.shape)
+        present = entries[~is_missing]
+        if not len(present) or not all(isinstance(entry, str) for entry in present):
+            raise
+    entries[is_missing] = ""
+    return values.as_array(entries)
 
 
 def is_paths(value: Any) -> bool:

@@ -130,7 +130,7 @@ def test_large_integers_and_bytes_keep_their_values():
     items = [(2**63 + 1, b"ab\0"), (5, b"\xff\xd8\0\0"), (2**63 + 3, b"")]
     (batch,) = dp.DataProvider(dp.DatasetSource(items, ragged="pad"), batch_size=3, shuffle=False)
     assert [(int(n), row[:length].tobytes()) for n, row, length in zip(*batch, strict=True)] == items
-    for spoilt in ([-1, 2**63 + 1], [0.5, 2**60 + 1], [[1, 2], ["x", "y"]], ["a", float("nan")]):
+    for spoilt in ([-1, 2**63 + 1], [0.5, 2**60 + 1], [[1, 2], ["x", "y"]], ["a", 0.5]):
         with pytest.raises(dp.ConfigError, match="makes no array"):
             dp.ArraySource({"x": spoilt})
 

@@ -121,3 +121,20 @@ def test_the_writer_stores_bfloat16_as_float32(tmp_path, library):
     assert stored.whole.dtype == stored.ragged.dtype == stored.single.dtype == np.float32
     assert stored.whole.tolist() == NUMBERS and stored.single.tolist() == [1.5, 2.0**-100]
     assert stored.ragged.tolist() == [NUMBERS[0], [0, 0]] and stored.ragged_length.tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("kind", ["None", "NaN", "masked", "object", "string", "category"])
+def test_missing_text_in_an_array_is_empty(kind):
+    if kind in ("None", "NaN"):
+        words = ["é", None if kind == "None" else np.nan, "nan"]
+    elif kind == "masked":
+        words = np.ma.masked_array(["é", "hidden", "nan"], [False, True, False])
+    else:
+        words = pytest.importorskip("pandas").Series(["é", None, "nan"], dtype=kind)
+    assert everything(dp.ArraySource({"x": words})).x.tolist() == ["é", "", "nan"]
+
+
+@pytest.mark.parametrize("entries", [[1, None], ["a", 1, None], [None, None], [b"a", None]], ids=str)
+def test_missing_entries_among_anything_but_text_are_refused(entries):
+    with pytest.raises(dp.ConfigError, match="'x' makes no array"):
+        dp.ArraySource({"x": entries})
