@@ -38,8 +38,8 @@ def test_links_to_one_file_give_their_own_constant_and_share_an_equal_one(tmp_pa
     for number, name in enumerate(["north", "south", "north"]):
         with h5py.File(write(tmp_path / f"{number}.h5", step=np.arange(2)), "a") as file:
             file["north"] = h5py.ExternalLink("maps.hdf", name)
-    decoded, read_whole = [], origins._read_whole
-    monkeypatch.setattr(origins, "_read_whole", lambda *given: decoded.append(1) or read_whole(*given))
+    asked, read_kept = [], origins.read_kept
+    monkeypatch.setattr(origins, "read_kept", lambda *given: asked.append(given[1]) or read_kept(*given))
     batch = everything(dp.H5Source(tmp_path / "*.h5", ["step", constant("north")]))
     assert np.array_equal(batch.north[::2], [GRID, -GRID, GRID])
-    assert len(decoded) == 2
+    assert sum(origin.repeated for origin in asked) == 2

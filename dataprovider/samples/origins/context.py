@@ -29,7 +29,7 @@ class ReadContext:
         self._constant_bytes = 0
 
     def remembered(self, key: object, read: Callable[[], Array]) -> Array:
-        """Return a constant of a file. It is read once, for as long as it stays among the latest."""
+        """Return a constant of a file, which is read again only after others pushed it out."""
         if key not in self._constants:
             self._constants[key] = read()
             self._constant_bytes += self._constants[key].nbytes + _ENTRY_BYTES

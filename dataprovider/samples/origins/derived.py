@@ -1,4 +1,4 @@
-"""Read a stored array that is worked out from others: a field as it is delivered, with its default where needed."""
+"""Put a field's default into a derived array: where its file lacks rows, columns or all of it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -43,7 +43,10 @@ def fill(derived: Derived, box: Box | tuple[Rows], out: Array, read_view: Callab
 
 
 def varying_rows(derived: Derived, rows: Rows, read_view: Callable[[], list[Any]]) -> list[Any]:
-    """Return rows that vary in length. A part that lacks the field cannot shape its rows, and gives the `Default`."""
+    """Return rows that vary in length. `read_view` returns what the file has of them.
+
+    A part that lacks the field does not know the shape of its rows, and gives the `Default` itself.
+    """
     if derived.view is None:
         return [derived.default] * len(rows)
     listed = read_view()
@@ -53,9 +56,11 @@ def varying_rows(derived: Derived, rows: Rows, read_view: Callable[[], list[Any]
     if derived.places is not None:
         row_shape = (*row_shape[:-1], derived.width)
         for number, present in enumerate(listed):
-            dtype = np.result_type(present.dtype, derived.default.dtype)  # the field's own type is applied later
-            listed[number] = np.full((*present.shape[:-1], derived.width), derived.default.array, dtype)
-            listed[number][..., derived.places] = present
+            # The field's own type is applied later.
+            dtype = np.result_type(present.dtype, derived.default.dtype)
+            row = np.full((*present.shape[:-1], derived.width), derived.default.array, dtype)
+            row[..., derived.places] = present
+            listed[number] = row
     for hole in derived.holes:
         for number in np.flatnonzero(hole.rows.mask_of((rows,))).tolist():
             listed[number] = derived.default.as_varying_row(derived.view.dtype, row_shape)

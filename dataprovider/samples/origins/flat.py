@@ -1,4 +1,4 @@
-"""Rows that are cut from flat arrays, and the rows of a sparse matrix."""
+"""Read rows that are cut from flat arrays, such as the rows of a sparse matrix."""
 
 from collections.abc import Callable
 
@@ -6,94 +6,143 @@ import numpy as np
 
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import DataError
+from dataprovider.formats.info import DatasetInfo
 from dataprovider.plan.ranges import edges_of, expand
 from dataprovider.samples.origins.origin import Flat
 from dataprovider.samples.stored import FlatRows
 from dataprovider.sizes import KIB
 
-Read = Callable[[str, range], Array]
-"""Takes the name of a view of the flat arrays, and a stretch of them."""
+ReadStretch = Callable[[str, range], Array]
+"""Takes "values" or "indices" and a range, and returns that stretch of the flat array."""
 
-_SMALL_GAP = 64 * KIB  # between two rows; it is read sooner than a second call is made
+_SMALL_GAP = 64 * KIB  # Reading so much between two rows is quicker than making a second call.
 
 
-def read_rows(flat: Flat, rows: Rows | range, read: Read) -> FlatRows:
-    starts, stops = flat.ranges(slice(rows.start, rows.stop) if isinstance(rows, range) else rows)
-    values, counts = _read_ranges(flat, "values", starts, stops, read), stops - starts
+def read_rows(flat: Flat, rows: Rows | range, read: ReadStretch) -> FlatRows:
+    """Return rows end to end. Those of a sparse matrix are records of an index and a value."""
+    if isinstance(rows, range):
+        starts, stops = flat.ranges(slice(rows.start, rows.stop))
+    else:
+        starts, stops = flat.ranges(rows)
+    counts = stops - starts
+    values = _read_ranges(flat, "values", starts, stops, read)
     if flat.n_columns is not None:
         indices = _read_ranges(flat, "indices", starts, stops, read)
         _check_indices(flat, indices, counts, rows)
         values, counts = _as_records(flat, indices, values, counts)
-    return FlatRows(values.reshape(-1).view(np.uint8), counts * (values[:1].nbytes if len(values) else 0))
+    bytes_per_value = values[:1].nbytes
+    return FlatRows(values.reshape(-1).view(np.uint8), counts * bytes_per_value)
 
 
-def _read_ranges(flat: Flat, name: str, starts: Rows, stops: Rows, read: Read) -> Array:
-    """The values of these ranges end to end, however they lie."""
+def _read_ranges(flat: Flat, name: str, starts: Rows, stops: Rows, read: ReadStretch) -> Array:
+    """Return the values of some ranges end to end. They may overlap, and lie in any order."""
     if np.array_equal(starts[1:], stops[:-1]):
         return read(name, range(starts[0], stops[-1]))
+
+    # Ranges that lie close together make one stretch, which is read in one call.
     order = np.argsort(starts, kind="stable")
-    reached = np.maximum.accumulate(stops[order])
-    is_head = np.append(True, starts[order[1:]] - reached[:-1] > _gap(flat, name))
-    heads = np.flatnonzero(is_head)
-    lows, highs = starts[order[heads]], reached[np.append(heads[1:], len(order)) - 1]
-    found = np.concatenate(
-        [read(name, range(low, high)) for low, high in zip(lows.tolist(), highs.tolist(), strict=True)]
-    )
+    sorted_starts = starts[order]
+    furthest_stops = np.maximum.accumulate(stops[order])
+    gaps = sorted_starts[1:] - furthest_stops[:-1]
+    begins_a_stretch = np.append(True, gaps > _largest_gap(_dataset_of(flat, name)))
+    ends_a_stretch = np.append(begins_a_stretch[1:], True)
+    stretch_starts = sorted_starts[begins_a_stretch]
+    stretch_stops = furthest_stops[ends_a_stretch]
+    stretches = map(range, stretch_starts.tolist(), stretch_stops.tolist())
+    joined = np.concatenate([read(name, stretch) for stretch in stretches])
+
+    # A shift leads from a place in the flat array to the place of that value in `joined`.
+    shift_of_stretch = edges_of(stretch_stops - stretch_starts)[:-1] - stretch_starts
     shifts = np.empty_like(starts)
-    shifts[order] = (edges_of(highs - lows)[:-1] - lows)[is_head.cumsum() - 1]
-    taken: Array = found.take(expand(starts + shifts, stops - starts), axis=0)
-    return taken
+    shifts[order] = shift_of_stretch[begins_a_stretch.cumsum() - 1]
+    values: Array = joined.take(expand(starts + shifts, stops - starts), axis=0)
+    return values
 
 
-def _gap(flat: Flat, name: str) -> int:
-    """In values. Two rows in one chunk are always read together."""
-    (stored, *_) = flat.origins[flat.layout.views[name].terms[0].array].datasets()
-    return max(_SMALL_GAP * stored.shape[0] // max(1, stored.nbytes), stored.chunks[0] if stored.chunks else 0)
+def _dataset_of(flat: Flat, name: str) -> DatasetInfo:
+    array = flat.layout.views[name].terms[0].array
+    return next(flat.origins[array].datasets())
+
+
+def _largest_gap(dataset: DatasetInfo) -> int:
+    """Return how many unwanted values may lie between two ranges that are read together."""
+    gap = _SMALL_GAP * dataset.shape[0] // max(1, dataset.nbytes)
+    if dataset.chunks:
+        return max(gap, dataset.chunks[0])  # Otherwise a chunk could be decoded twice.
+    return gap
 
 
 def _check_indices(flat: Flat, indices: Array, counts: Rows, rows: Rows | range) -> None:
+    """Raise if an entry of a sparse matrix lies outside its columns."""
     assert flat.n_columns is not None
-    if indices.size and not 0 <= indices.min() <= indices.max() < flat.n_columns:
-        at = int(((indices < 0) | (indices >= flat.n_columns)).argmax())
-        (stored, *_) = flat.origins[flat.layout.views["indices"].terms[0].array].datasets()
-        raise DataError(
-            f"{stored.path}: {stored.name!r} has the index {indices[at]:,} in row "
-            f"{rows[int(counts.cumsum().searchsorted(at, 'right'))]:,}, and the matrix has {flat.n_columns:,} columns. "
-            "Mend the file, or leave that row out with filter_function."
-        )
+    if not indices.size or 0 <= indices.min() <= indices.max() < flat.n_columns:
+        return
+    entry = int(((indices < 0) | (indices >= flat.n_columns)).argmax())
+    row = rows[int(counts.cumsum().searchsorted(entry, "right"))]
+    dataset = _dataset_of(flat, "indices")
+    raise DataError(
+        f"{dataset.path}: {dataset.name!r} has the index {indices[entry]:,} in row {row:,}, and "
+        f"the matrix has {flat.n_columns:,} columns. Mend the file, or leave that row out with "
+        "filter_function."
+    )
 
 
 def _as_records(flat: Flat, indices: Array, values: Array, counts: Rows) -> tuple[Array, Rows]:
-    """The wanted entries, with no index twice in a row, and how many each row has."""
+    """Return the wanted entries of sparse rows, with no index twice in a row, and their counts.
+
+    `indices` and `values` have the shape (entries,), and `counts` has (rows,).
+    """
     assert flat.n_columns is not None
-    owners = None  # each entry's row
     if not _are_sorted(indices, counts):
-        # An index that comes twice stands for the sum, as in SciPy.
-        keys, places = np.unique(
-            np.repeat(np.arange(len(counts)), counts) * flat.n_columns + indices.astype(np.int64), return_inverse=True
-        )
-        sums = np.zeros(len(keys), values.dtype)
-        np.add.at(sums, places, values)
-        (owners, indices), values = np.divmod(keys, flat.n_columns), sums
+        indices, values, counts = _sum_duplicates(indices, values, counts, flat.n_columns)
     if flat.columns is not None:
-        owners = np.repeat(np.arange(len(counts)), counts) if owners is None else owners
-        uses = np.bincount(flat.columns, minlength=flat.n_columns)
-        kept = np.flatnonzero(uses[indices])
-        times = uses[indices[kept]]
-        indices = np.argsort(flat.columns, kind="stable")[expand(edges_of(uses)[indices[kept]], times)]
-        values, owners = values[kept].repeat(times), owners[kept].repeat(times)
+        indices, values, counts = _pick_columns(indices, values, counts, flat.n_columns, flat.columns)
     records = np.empty(len(indices), flat.element)
-    records["index"], records["value"] = indices, values
-    return records, counts if owners is None else np.bincount(owners, minlength=len(counts))
+    records["index"] = indices
+    records["value"] = values
+    return records, counts
 
 
 def _are_sorted(indices: Array, counts: Rows) -> bool:
-    """Whether they rise within every row, or fall within every row."""
-    firsts = counts.cumsum()
-    firsts = firsts[(firsts > 0) & (firsts < len(indices))]
+    """Return whether the indices rise within every row, or fall within every row."""
+    row_starts = counts.cumsum()
+    row_starts = row_starts[(row_starts > 0) & (row_starts < len(indices))]
     for compare in (np.greater, np.less):
-        steps = compare(indices[1:], indices[:-1])
-        steps[firsts - 1] = True
-        if steps.all():
+        is_in_order = compare(indices[1:], indices[:-1])
+        is_in_order[row_starts - 1] = True
+        if is_in_order.all():
             return True
     return False
+
+
+def _sum_duplicates(indices: Array, values: Array, counts: Rows, n_columns: int) -> tuple[Array, Array, Rows]:
+    """Join the entries of a row that have the same index. They stand for their sum, as in SciPy."""
+    row_of_entry = np.repeat(np.arange(len(counts)), counts)
+    cell_of_entry = row_of_entry * n_columns + indices.astype(np.int64)
+    cells, places = np.unique(cell_of_entry, return_inverse=True)
+    sums = np.zeros(len(cells), values.dtype)
+    np.add.at(sums, places, values)
+    rows, columns = np.divmod(cells, n_columns)
+    return columns, sums, np.bincount(rows, minlength=len(counts))
+
+
+def _pick_columns(
+    indices: Array,
+    values: Array,
+    counts: Rows,
+    n_columns: int,
+    wanted: tuple[int, ...],
+) -> tuple[Array, Array, Rows]:
+    """Keep the entries in the wanted columns, with their places in `wanted` as their indices.
+
+    A column may be wanted several times, and its entries are then repeated.
+    """
+    uses_of_column = np.bincount(wanted, minlength=n_columns)
+    kept = np.flatnonzero(uses_of_column[indices])
+    kept_columns = indices[kept]
+    repeats = uses_of_column[kept_columns]
+    places_by_column = np.argsort(wanted, kind="stable")
+    places = places_by_column[expand(edges_of(uses_of_column)[kept_columns], repeats)]
+    row_of_entry = np.repeat(np.arange(len(counts)), counts)
+    new_counts = np.bincount(row_of_entry[kept].repeat(repeats), minlength=len(counts))
+    return places, values[kept].repeat(repeats), new_counts

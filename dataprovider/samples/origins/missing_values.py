@@ -1,4 +1,4 @@
-"""Put NaN or "" where a format marks a value as missing: by a mask beside it, or by a word in its place."""
+"""Put NaN or "" where a file marks a value as missing, by a mask or by a word in its place."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from dataprovider.samples.stored import FlatRows
 
 
 def as_pandas_text(strings: Array, coding: TextCoding) -> Array:
-    """Empty the missing ones among a frame's strings, in place, and decode them unless they are UTF-8."""
+    """Empty a frame's missing strings in place, and decode them all unless they are UTF-8."""
     strings[strings == coding.missing] = b""
     if coding.is_usual:
         return strings
@@ -47,7 +47,7 @@ def without_masked_text(format: Format, origin: Origin, rows: Rows | range, text
 
 
 def without_masked_bytes(format: Format, origin: Origin, rows: range, strings: FlatRows) -> FlatRows:
-    """Likewise, for strings that lie end to end."""
+    """Empty the masked ones among strings that lie end to end."""
     if origin.mask is None:
         return strings
     is_kept = ~_read_mask(format, origin, rows).ravel()

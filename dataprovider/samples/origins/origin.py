@@ -1,4 +1,4 @@
-"""Where each stored array comes from. The planner writes these records, and the readers follow them."""
+"""Where each stored array comes from. The planner writes these records for the readers."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -30,7 +30,7 @@ class TextCoding(Struct, frozen=True, array_like=True):
 
 
 class Flat(Struct, array_like=True, gc=False):
-    """Rows that are cut from flat arrays: the view "values", and for a sparse matrix also "indices"."""
+    """Rows that are cut from the view "values", and for a sparse matrix also from "indices"."""
 
     bounds: memoryview  # int64: N + 1 boundaries, or with `paired` N starts and stops
     paired: bool
@@ -40,17 +40,20 @@ class Flat(Struct, array_like=True, gc=False):
     columns: tuple[int, ...] | None = None  # that are wanted of those
 
     def ranges(self, rows: Rows | slice) -> tuple[Rows, Rows]:
-        numbers = np.frombuffer(self.bounds, np.int64)
-        starts, stops = (numbers[::2], numbers[1::2]) if self.paired else (numbers[:-1], numbers[1:])
-        return starts[rows], stops[rows]
+        """Return the starts and the stops of some rows in the flat arrays."""
+        bounds = np.frombuffer(self.bounds, np.int64)
+        if self.paired:
+            return bounds[::2][rows], bounds[1::2][rows]
+        return bounds[:-1][rows], bounds[1:][rows]
 
     @property
     def element(self) -> np.dtype[Any]:
-        """Of a row."""
-        value = self.layout.views["values"].dtype
+        """The type of a row's values. For a sparse matrix, a record of an index and a value."""
+        value_type = self.layout.views["values"].dtype
         if self.n_columns is None:
-            return value
-        return np.dtype([("index", np.min_scalar_type(max(self.n_columns, len(self.columns or ())))), ("value", value)])
+            return value_type
+        index_type = np.min_scalar_type(max(self.n_columns, len(self.columns or ())))
+        return np.dtype([("index", index_type), ("value", value_type)])
 
 
 class Hole(Struct, array_like=True, gc=False):
@@ -61,9 +64,10 @@ class Hole(Struct, array_like=True, gc=False):
 
 
 class Derived(Struct, array_like=True, gc=False):
-    """A stored array that holds a field's rows as they are delivered, and is worked out from other stored arrays.
+    """A stored array that is worked out from others, and holds a field's rows as delivered.
 
-    A field needs one where its default stands in, and in a series whose files store it in different ways.
+    A field needs one where its default stands in, and in a series whose files store it in
+    different ways.
     """
 
     where: str  # the field, for a message
@@ -84,7 +88,7 @@ class Presence(Struct, array_like=True, gc=False):
 
 
 class Origin(Struct, array_like=True, gc=False, omit_defaults=True):
-    """Where one stored array of one part comes from: a dataset, an attribute, flat arrays, or a series of others."""
+    """Where one stored array of one part comes from: a dataset, an attribute or other origins."""
 
     dataset: DatasetInfo | None = None
     axis: int | None = 0  # the first sample axis
@@ -103,7 +107,8 @@ class Origin(Struct, array_like=True, gc=False, omit_defaults=True):
     series: "tuple[Member, ...]" = ()
     derived: Derived | None = None
     presence: Presence | None = None
-    unrounded: tuple[Columns, ...] = ()  # kept columns of 64-bit integers, which float64 must be able to hold
+    # The kept columns of 64-bit integers that float64 must be able to hold.
+    unrounded: tuple[Columns, ...] = ()
 
     def leaves(self) -> "Iterator[Origin]":
         """Yield the origins with a dataset that this one is made of."""
@@ -131,4 +136,4 @@ class Member(Struct, array_like=True, gc=False):
 
 
 decode_origins = records.decoder(dict[str, Origin])
-"""A part's key, which has the origin of each stored array. It stays encoded until a reader needs it."""
+"""Decodes a part's key into the origin of each stored array, once a reader needs that."""

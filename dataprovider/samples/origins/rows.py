@@ -38,7 +38,7 @@ def read_kept(format: Format, origin: Origin, rows: Rows | range, out: Array) ->
 
 
 def read_kept_box(format: Format, origin: Origin, box: Box, out: Array) -> None:
-    """Like `read_kept`, on a grid. `box` has the sample axes, and `out` all axes in stored order."""
+    """Read from a grid. `box` has the sample axes, and `out` has all axes in stored order."""
     dataset = origin.dataset
     kept = origin.kept
     assert dataset is not None
@@ -67,7 +67,7 @@ def read_kept_box(format: Format, origin: Origin, box: Box, out: Array) -> None:
 
 
 def _bands(columns: Rows, span: int) -> list[tuple[Rows, range]]:
-    """Group ascending columns by their chunk. Return each group's places, and the columns it spans."""
+    """Group ascending columns by chunk. Return each group's places, and the columns it spans."""
     chunk_changes = np.flatnonzero(np.diff(columns // span)) + 1
     bands = []
     for places in np.split(np.arange(len(columns)), chunk_changes):

@@ -64,7 +64,7 @@ def read_flat(format: Format, origin: Origin, rows: range) -> FlatRows:
 
 
 def rows_of_dataset(origin: Origin, rows: range) -> range:
-    """Return the rows to ask the format for. Without a sample axis, one row is the whole dataset."""
+    """Return the rows to ask the format for. Without a sample axis, that is the whole dataset."""
     assert origin.dataset is not None
     if origin.axis is None and origin.dataset.shape:
         return range(origin.dataset.shape[0])
