@@ -18,7 +18,7 @@ from dataprovider.catalog.classes import Classes
 from dataprovider.catalog.part_table import PartTable
 from dataprovider.errors import ConfigError
 from dataprovider.options import Options
-from dataprovider.plan.layout import Layout, Pool, ShuffleWindow, block_bytes, rows_in_block
+from dataprovider.plan.layout import Layout, Pool, ShuffleWindow, block_bytes
 from dataprovider.plan.permutation import Cycle, derive, hashes
 from dataprovider.plan.ranges import Locator, Runs
 from dataprovider.sizes import GIB, KIB, MIB, format_size
@@ -96,7 +96,7 @@ class _Judge:
 
     def layout(self, block_rows: int, window: ShuffleWindow) -> Layout:
         table = self._table
-        edges = table.block_edges(rows_in_block(table.chunk_rows, block_rows), lambda _, grid: grid.tile_edges())
+        edges = table.block_edges(block_rows)
         block_of = Locator(edges)
         return Layout(block_of, [Pool.of(self._samples, block_of)], window, self._row_bytes, in_step=False)
 

@@ -14,20 +14,20 @@ from dataprovider.catalog.part_table import PartTable
 from dataprovider.catalog.schema import BatchField
 from dataprovider.errors import ConfigError, some
 from dataprovider.options import Options
-from dataprovider.plan.layout import Layout, Pool, block_bytes, rows_in_block
+from dataprovider.plan.layout import Layout, Pool, block_bytes
 from dataprovider.plan.order import Order
 from dataprovider.plan.ranges import Locator, edges_of, split_by
 from dataprovider.plan.stream import ClassMode, Rules, Stream, drawn_classes
 from dataprovider.samples.grid import starts_of
 from dataprovider.samples.part import Part
 
-_STREAMS = 64  # whose orders are kept ready
-_MIXES = 4  # sets of classes whose layouts are
+_KEPT_ORDERS = 64
+_KEPT_LAYOUTS = 4  # Each is for one set of classes.
 
 
 @dataclass(frozen=True)
 class Overlay:
-    """What one snapshot of the live sources adds to the catalog. It holds nothing of the other parts."""
+    """What one snapshot of the live sources adds to the catalog."""
 
     snapshot: tuple[int, ...]
     live: PartTable
@@ -35,17 +35,18 @@ class Overlay:
 
 
 class PartRows(NamedTuple):
-    """Some rows of one part, and their places among the rows that were asked for. None stands for all of those."""
+    """Those of some rows that one part holds."""
 
     part: int
-    rows: Rows
-    places: Rows | None
+    rows: Rows  # counted within the part
+    places: Rows | None  # among the rows that were asked for; None if they are all of those
 
 
 class Contents:
-    """The fixed parts, followed by those of an overlay. So fixed rows have the same numbers in every snapshot.
+    """The fixed parts, followed by those of an overlay.
 
-    The order's blocks may be cut anew for a snapshot. The cache has blocks of its own, and does not notice.
+    So fixed rows have the same numbers in every snapshot. The order's blocks may be cut anew for a
+    snapshot. The cache has blocks of its own, and does not notice.
     """
 
     def __init__(
@@ -57,47 +58,69 @@ class Contents:
         row_bytes: int,
         mixing_sizes: MixingSizes | None,
     ) -> None:
+        self._fixed = fixed
+        self._classes = classes
+        self._options = options
+        self._row_bytes = row_bytes
         self._mixing_sizes = mixing_sizes
-        self._fixed, self._classes, self._options, self._row_bytes = fixed, classes, options, row_bytes
-        self.overlay, self.fields = overlay, overlay.fields
+        self._index_of_place = np.array(classes.indices, np.int64)
+        self.overlay = overlay
+        self.fields = overlay.fields
+        self.class_names = classes.names
         self.source_of = fixed.source_of + overlay.live.source_of
         self.part_of = Locator(edges_of(np.append(fixed.sizes, overlay.live.sizes)))
-        self.class_names, self._class_index = classes.names, np.array(classes.indices, np.int64)
 
     @cached_property
     def parts(self) -> list[Part]:
-        return self._fixed.parts + self.overlay.live.parts if self.overlay.live.parts else self._fixed.parts
+        if not self.overlay.live.parts:
+            return self._fixed.parts
+        return self._fixed.parts + self.overlay.live.parts
 
-    # For the readers
+    # What a reader needs to know about rows
 
     @cached_property
     def fixed_kinds(self) -> Callable[[int], dict[str, Kind]]:
-        """For a number of rows, the array of each field that has one shape."""
-        fixed = [each for each in self.fields if each.fixed]
-        return lru_cache(4)(lambda n_rows: {each.name: (each.dtype, (n_rows, *each.shape)) for each in fixed})
+        """Takes a number of rows, and gives the type and shape of each field that has one shape."""
+        fields = [field for field in self.fields if field.fixed]
+
+        @lru_cache(4)
+        def kinds_for(n_rows: int) -> dict[str, Kind]:
+            return {field.name: (field.dtype, (n_rows, *field.shape)) for field in fields}
+
+        return kinds_for
 
     def class_index(self, rows: Rows) -> Rows:
+        """Return the index that a batch shows for each row's class."""
         live = self.overlay.live
         if not live.n_rows:
-            return self._class_index.take(self._fixed.class_places(rows))
-        places, is_live = np.empty(len(rows), np.int64), rows >= live.first_row
+            return self._index_of_place.take(self._fixed.class_places(rows))
+        is_live = rows >= live.first_row
+        places = np.empty(len(rows), np.int64)
         places[~is_live] = self._fixed.class_places(rows[~is_live])
         places[is_live] = live.class_places(rows[is_live])
-        return self._class_index.take(places)
+        return self._index_of_place.take(places)
 
     def by_part(self, rows: Rows) -> Iterator[PartRows]:
-        """`rows` by the part that holds them, each in the order given."""
+        """Group rows by the part that holds them. Within a part they keep their order."""
         if len(self.parts) == 1:
             yield PartRows(0, rows, None)
             return
         parts = self.part_of(rows)
-        local, groups = rows - self.part_of.edges.take(parts), split_by(parts, len(self.parts))
+        in_part = rows - self.part_of.edges.take(parts)
+        groups = split_by(parts, len(self.parts))
         for part, places in groups:
-            yield PartRows(part, local.take(places), places if len(groups) > 1 else None)
+            yield PartRows(part, in_part.take(places), places if len(groups) > 1 else None)
 
     @cached_property
     def files(self) -> list[str]:
-        return [name for part in self.parts for name, _ in part.members or [(part.name, 0)]]
+        """The name of each part, or for a series the names of its files."""
+        names = []
+        for part in self.parts:
+            if part.members:
+                names += [name for name, _ in part.members]
+            else:
+                names.append(part.name)
+        return names
 
     @cached_property
     def n_sample_axes(self) -> int:
@@ -109,54 +132,76 @@ class Contents:
 
     @cached_property
     def _grid_numbers(self) -> Rows:
-        """A part without a grid counts as one tile along one axis."""
-        rank = self.n_sample_axes
-        plain = [np.array([[0], [1], [part.n_rows], [part.n_rows]]).repeat(rank, 1) for part in self.parts]
-        return np.array(
-            [part.grid.numbers if part.grid else each for part, each in zip(self.parts, plain, strict=True)]
-        )
+        """Each part's `Grid.numbers`, as (parts, 4, sample axes)."""
+        numbers = []
+        for part in self.parts:
+            if part.grid:
+                numbers.append(part.grid.numbers)
+            else:
+                one_tile = np.array([[0], [1], [part.n_rows], [part.n_rows]])
+                numbers.append(one_tile.repeat(self.n_sample_axes, axis=1))
+        return np.array(numbers)
 
     @cached_property
     def _file_edges(self) -> tuple[Rows, Rows]:
-        """Where each part and each file begins, among all stored rows along the first sample axis."""
-        of_parts = edges_of([part.grid.shape[0] if part.grid else part.n_rows for part in self.parts])
-        firsts = ([first for _, first in part.members] or [0] for part in self.parts)
-        return of_parts, np.array(
-            [origin + first for origin, own in zip(of_parts, firsts, strict=False) for first in own]
-        )
+        """Where each part and each file begins, among all stored rows on the first sample axis."""
+        lengths = [part.grid.shape[0] if part.grid else part.n_rows for part in self.parts]
+        part_starts = edges_of(lengths)
+        file_starts = []
+        for part, part_start in zip(self.parts, part_starts, strict=False):
+            if part.members:
+                file_starts += [part_start + first_row for _, first_row in part.members]
+            else:
+                file_starts.append(part_start)
+        return part_starts, np.array(file_starts)
 
     def file_index(self, rows: Rows, out: Rows) -> None:
-        """Each sample's place in `files`, and its start there on each sample axis."""
-        out[:, 0] = parts = self.part_of(rows)
-        within = rows - self.part_of.edges.take(parts)
-        out[:, 1:] = starts_of(self._grid_numbers[parts], within) if self._on_grid else within[:, None]
-        if len(self.files) > len(self.parts):
-            of_parts, of_files = self._file_edges
-            stored = of_parts.take(parts) + out[:, 1]
-            out[:, 0] = of_files.searchsorted(stored, "right") - 1
-            out[:, 1] = stored - of_files.take(out[:, 0])
+        """Fill `out`, of the shape (rows, 1 + sample axes), with where each sample comes from.
+
+        That is its file's place in `files`, and its start in that file on each sample axis.
+        """
+        parts = self.part_of(rows)
+        in_part = rows - self.part_of.edges.take(parts)
+        out[:, 0] = parts
+        if self._on_grid:
+            out[:, 1:] = starts_of(self._grid_numbers[parts], in_part)
+        else:
+            out[:, 1:] = in_part[:, None]
+        if len(self.files) > len(self.parts):  # Some parts are series of files.
+            part_starts, file_starts = self._file_edges
+            stored_rows = part_starts.take(parts) + out[:, 1]
+            out[:, 0] = file_starts.searchsorted(stored_rows, "right") - 1
+            out[:, 1] = stored_rows - file_starts.take(out[:, 0])
 
     def name_rows(self, rows: Rows) -> str:
-        """Files and rows, for a message."""
-        return some([f"{self.parts[part].name} rows {some(own.tolist())}" for part, own, _ in self.by_part(rows)], 4)
+        """Return the files and rows behind some rows, for a message."""
+        names = []
+        for part, in_part, _ in self.by_part(rows):
+            names.append(f"{self.parts[part].name} rows {some(in_part.tolist())}")
+        return some(names, 4)
 
-    # For the fillers
+    # What the order is made from. A *pool* is the samples of one class, or all without weights.
 
     @cached_property
     def _sample_counts(self) -> list[int]:
-        return [len(a) + len(b) for a, b in zip(self._fixed.samples, self.overlay.live.samples, strict=True)]
+        """The samples in each pool."""
+        pools = zip(self._fixed.samples, self.overlay.live.samples, strict=True)
+        return [len(fixed) + len(live) for fixed, live in pools]
+
+    @cached_property
+    def _pools_with_samples(self) -> tuple[int, ...]:
+        return tuple(pool for pool, count in enumerate(self._sample_counts) if count)
 
     @cached_property
     def _weights(self) -> dict[int, float]:
-        """By pool, for those that are drawn from."""
+        """The weight of each pool that is drawn from."""
         if not sum(self._sample_counts):
-            raise ConfigError(
-                "No rows are left after split, filter_function, class_index_map and windows. Widen one of them."
-            )
+            causes = "split, filter_function, class_index_map and windows"
+            raise ConfigError(f"No rows are left after {causes}. Widen one of them.")
         if self._options.class_weights is None:
             return {0: 1.0}
-        every = weigh(self._classes, self._options.class_weights, self._sample_counts)
-        return {pool: weight for pool, weight in enumerate(every) if weight}
+        weights = weigh(self._classes, self._options.class_weights, self._sample_counts)
+        return {pool: weight for pool, weight in enumerate(weights) if weight}
 
     @property
     def weights_by_place(self) -> tuple[float, ...]:
@@ -166,6 +211,7 @@ class Contents:
 
     @property
     def _in_step(self) -> bool:
+        """Whether the classes share blocks, and so must move through the data together."""
         return self._fixed.labelled_by_row or self.overlay.live.labelled_by_row
 
     @cached_property
@@ -173,40 +219,40 @@ class Contents:
         if self._mixing_sizes:
             return self._mixing_sizes.block_rows
         n_cursors = 1 if self._in_step else len(self._weights)
-        nbytes = block_bytes(self._options.shuffle_window, self._fixed.n_rows * self._row_bytes, n_cursors)
-        return nbytes // self._row_bytes
+        total_bytes = self._fixed.n_rows * self._row_bytes
+        return block_bytes(self._options.shuffle_window, total_bytes, n_cursors) // self._row_bytes
 
     @cached_property
     def _block_of(self) -> Locator:
-        fixed, live = self._fixed, self.overlay.live
-        edges = [
-            table.block_edges(
-                rows_in_block(table.chunk_rows, self.target_block_rows), lambda _, grid: grid.tile_edges()
-            )
-            for table in (fixed, live)
-        ]
-        return Locator(np.append(edges[0][:-1], edges[1]))
+        fixed_edges = self._fixed.block_edges(self.target_block_rows)
+        live_edges = self.overlay.live.block_edges(self.target_block_rows)
+        return Locator(np.append(fixed_edges[:-1], live_edges))
 
     def _layout_of(self, pool_numbers: tuple[int, ...]) -> Layout:
-        fixed, live, block_of, pools = self._fixed, self.overlay.live, self._block_of, []
-        for index in pool_numbers:
-            pool = Pool.of(fixed.samples[index], block_of)
-            pools.append(pool.followed_by(Pool.of(live.samples[index], block_of)) if live.n_rows else pool)
-        window, sweep_rows = self._options.shuffle_window, self._options.epoch_size if self._on_grid else None
+        live = self.overlay.live
+        pools = []
+        for number in pool_numbers:
+            pool = Pool.of(self._fixed.samples[number], self._block_of)
+            if live.n_rows:
+                pool = pool.followed_by(Pool.of(live.samples[number], self._block_of))
+            pools.append(pool)
+        window = self._options.shuffle_window
         if self._mixing_sizes:
             window = self._mixing_sizes.window_bytes
-        return Layout(block_of, pools, window, self._row_bytes, in_step=self._in_step, sweep_rows=sweep_rows)
+        sweep_rows = self._options.epoch_size if self._on_grid else None
+        return Layout(self._block_of, pools, window, self._row_bytes, in_step=self._in_step, sweep_rows=sweep_rows)
 
     @cached_property
     def layout(self) -> Layout:
-        """Under the provider's own weights."""
+        """The layout of the pools that the provider's own weights draw from."""
         return self._layout_of(tuple(self._weights))
 
     @cached_property
     def widest_layout(self) -> Layout:
-        """With the classes of weight 0 too, which a handle may turn on."""
-        filled = tuple(pool for pool, count in enumerate(self._sample_counts) if count)
-        return self.layout if filled == tuple(self._weights) else self._layout_of(filled)
+        """The layout with the classes of weight 0 too, which a handle may turn on."""
+        if self._pools_with_samples == tuple(self._weights):
+            return self.layout
+        return self._layout_of(self._pools_with_samples)
 
     @cached_property
     def _before_order_3(self) -> "Contents":
@@ -220,16 +266,20 @@ class Contents:
 
     def _class_modes(self) -> tuple[ClassMode, ...]:
         """A class goes by the provider's own layout, or by the widest if its weight there is 0."""
-        if self._options.class_weights is None or not self._options.shuffle or not self.widest_layout.windowed:
+        if self._options.class_weights is None or not self._options.shuffle:
+            return ()
+        if not self.widest_layout.windowed:
             return ()
         modes: list[ClassMode] = ["whole"] * len(self._sample_counts)
-        filled = [place for place, count in enumerate(self._sample_counts) if count]
-        for layout, places in [(self.widest_layout, filled), (self.layout, list(self._weights))]:
+        layouts = [(self.widest_layout, self._pools_with_samples), (self.layout, tuple(self._weights))]
+        for layout, places in layouts:
             for place, pool in zip(places, layout.pools, strict=True):
                 if layout.in_step:
                     modes[place] = "paced"
+                elif layout.windows(pool.stored, 1):
+                    modes[place] = "tape"
                 else:
-                    modes[place] = "tape" if layout.windows(pool.stored, 1) else "whole"
+                    modes[place] = "whole"
         return tuple(modes)
 
     @cached_property
@@ -255,13 +305,15 @@ class Contents:
 
     @cached_property
     def order_of(self) -> Callable[[Stream], Order]:
-        layout_of = lru_cache(_MIXES)(self._layout_of)
+        """Takes a stream, and gives its order. The latest orders are kept."""
+        layout_of = lru_cache(_KEPT_LAYOUTS)(self._layout_of)
 
         def order(stream: Stream) -> Order:
             if stream.detour.progress is not None:
                 return Order(self.layout, self.rules, stream, self.widest_layout)
-            if stream.mix:  # from a state of version 2, whose mix has a layout of its own
-                return Order(layout_of(tuple(drawn_classes(self.rules, stream.mix))), self.rules, stream)
+            if stream.mix:  # In a state of version 2, a mix has a layout of its own.
+                pools = tuple(drawn_classes(self.rules, stream.mix))
+                return Order(layout_of(pools), self.rules, stream)
             return Order(self.layout_in(stream.order_version), self.rules, stream)
 
-        return lru_cache(_STREAMS)(order)
+        return lru_cache(_KEPT_ORDERS)(order)

@@ -1,6 +1,6 @@
 """Some parts in one series of rows: which rows are samples, and of which class."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -14,43 +14,53 @@ from dataprovider.catalog.gaps import without_crossings
 from dataprovider.catalog.selection import Stretches, splits_of
 from dataprovider.catalog.unwritten import refuse_unwritten
 from dataprovider.errors import ConfigError, DataError
-from dataprovider.plan.layout import cut_blocks
+from dataprovider.plan.layout import cut_blocks, rows_in_block
 from dataprovider.plan.permutation import join
 from dataprovider.plan.ranges import Locator, Runs, edges_of
-from dataprovider.samples.grid import Grid
 from dataprovider.samples.labels import ClassName, NoClass
 from dataprovider.samples.part import Part
 from dataprovider.samples.stored import Storage
 from dataprovider.sizes import format_size
 from dataprovider.sources.source import Source
 
-_NO_CLASS, _LEFT_OUT = -1, -2  # as places: a row of a source without classes, and one that is no sample
+# Beside the places in `Classes.names`, a row can have these two.
+_NO_CLASS = -1  # Its source has no classes.
+_LEFT_OUT = -2  # Its class is left out, so it is no sample.
+
 _COUNTED_AT_A_TIME = 1 << 18
-_INDEX_BYTES_PER_ROW = 24  # at its peak, while an index that lists every row is built
+_INDEX_BYTES_PER_ROW = 24  # at the peak, while an index that lists every row is built
 
 
 class _Parts(list[Part]):
-    """They are pickled by column, which for very many takes a third of the time."""
+    """Parts that are pickled by column, which for very many takes a third of the time."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         names = [name for name in Part.__struct_fields__ if name != "storage"]
         columns = {name: list(map(attrgetter(name), self)) for name in names}
-        return _restore_parts, (columns, [part.storage and astuple(part.storage) for part in self])
+        storages = [part.storage and astuple(part.storage) for part in self]
+        return _restore_parts, (columns, storages)
 
 
 def _restore_parts(columns: dict[str, list[Any]], storages: list[Any]) -> _Parts:
-    columns["storage"] = [each and Storage(*each) for each in storages]
-    return _Parts(map(Part, *map(columns.__getitem__, Part.__struct_fields__)))
+    columns["storage"] = [values and Storage(*values) for values in storages]
+    in_order = [columns[name] for name in Part.__struct_fields__]
+    return _Parts(map(Part, *in_order))
 
 
 class PartTable:
-    """The parts that never change, or those of one snapshot. It takes their labels over, and never changes afterwards.
+    """The parts that never change, or those of one snapshot, with their rows numbered through.
+
+    It takes the labels away from the parts, and never changes afterwards.
 
     Args:
         source_of: The number of each part's source.
-        filters: What `filter_function` has kept, by part.
-        weighted: Whether `samples` has a list for each class, or one for all.
+        filters: The rows that `filter_function` has kept, by part.
+        weighted: Whether `samples` has an entry for each class, or one for all.
         first_row: The number of its first row among all rows of the provider.
+
+    Attributes:
+        samples: The rows that are samples, in ascending order.
+        class_counts: How many samples each class has.
     """
 
     def __init__(
@@ -64,133 +74,199 @@ class PartTable:
         filters: Mapping[int, Mask] | None = None,
         first_row: int = 0,
     ) -> None:
-        self.parts, self.source_of, self.first_row = _Parts(parts), source_of, first_row
+        self.parts = _Parts(parts)
+        self.source_of = source_of
+        self.first_row = first_row
         self.sizes = np.array([part.n_rows for part in parts], np.int64)
         self.chunk_rows = np.array([part.chunk_rows for part in parts], np.int64)
         self._part_of = Locator(edges_of(self.sizes))
         self.n_rows = int(self._part_of.edges[-1])
         self.labelled_by_row = any(part.labels and part.labels.codes is not None for part in parts)
-        split_by_row = any(sources[number].split and sources[number].split_by == "row" for number in set(source_of))
-        if self.labelled_by_row or filters or split_by_row or any(part.stride > 1 for part in parts):
-            _check_index_fits(sum(part.n_rows // part.stride for part in parts))
-        self._class_of_part, self._class_of_row = self._assign_classes(sources, classes)
-        self.samples = self._samples(sources, filters or {}, len(classes.names) if weighted else None)
-        refuse_unwritten(parts, first_row + self._part_of.edges, self.samples)
-        self.class_counts = self._count_classes(len(classes.names), weighted)
-        """The samples of each class."""
-        for part in parts:
-            part.labels = part.split_keys = part.overlapping_cuts = None
+        self._has_strides = any(part.stride > 1 for part in parts)
 
-    def _count_classes(self, n_classes: int, weighted: bool) -> Rows:
-        if weighted or not n_classes:
-            return np.array([len(each) for each in self.samples[:n_classes]], np.int64)
-        (samples,), counts = self.samples, np.zeros(n_classes + 1, np.int64)  # the last is for rows without a class
-        if self._class_of_row is None:
-            in_parts = np.diff(samples.searchsorted(self.first_row + self._part_of.edges))
-            np.add.at(counts, self._class_of_part[in_parts > 0], in_parts[in_parts > 0])
-            return counts[:-1]
-        for start in range(0, len(samples), _COUNTED_AT_A_TIME):
-            places = self.class_places(samples.take(np.arange(start, min(len(samples), start + _COUNTED_AT_A_TIME))))
-            counts += np.bincount(places[places >= 0], minlength=len(counts))
-        return counts[:-1]
+        used_sources = [sources[number] for number in set(source_of)]
+        split_by_row = any(source.split and source.split_by == "row" for source in used_sources)
+        if self.labelled_by_row or filters or split_by_row or self._has_strides:
+            _check_index_fits(sum(part.n_rows // part.stride for part in parts))
+
+        n_classes = len(classes.names)
+        self._class_of_part, self._class_of_row = self._assign_classes(sources, classes)
+        self.samples = self._find_samples(sources, filters or {}, n_classes if weighted else None)
+        refuse_unwritten(parts, first_row + self._part_of.edges, self.samples)
+        self.class_counts = self._count_classes(n_classes, weighted)
+        for part in parts:
+            part.labels = None
+            part.split_keys = None
+            part.overlapping_cuts = None
 
     def class_places(self, rows: Rows) -> Array:
-        """The place in `Classes.names` of each row's class."""
-        own = rows - self.first_row if self.first_row else rows
+        """Return the place in `Classes.names` of each row's class."""
+        if self.first_row:
+            rows = rows - self.first_row
         if self._class_of_row is not None:
-            return self._class_of_row.take(own)
-        return self._class_of_part.take(self._part_of(own))
+            return self._class_of_row.take(rows)
+        return self._class_of_part.take(self._part_of(rows))
+
+    def block_edges(self, target_rows: int) -> Rows:
+        """Return where the order's blocks begin, and where the last one ends.
+
+        A block has about `target_rows`, in whole chunks. On a grid, a block is a tile.
+        """
+        block_rows = rows_in_block(self.chunk_rows, target_rows).copy()
+        tile_edges = []
+        for index, part in enumerate(self.parts):
+            if part.grid and part.n_rows:
+                block_rows[index] = part.n_rows
+                tile_edges.append(self._part_of.edges[index] + part.grid.tile_edges())
+        edges = cut_blocks(self.sizes, block_rows, 0).edges
+        if tile_edges:
+            edges = np.unique(np.concatenate([edges, *tile_edges]))
+        return self.first_row + edges
 
     def _assign_classes(self, sources: Sequence[Source], classes: Classes) -> tuple[Array, Array | None]:
-        """The place of each part's class, and if need be that of each row's."""
-        places: dict[object, int] = {name: place for place, name in enumerate(classes.names)}
-        dtype, edges = np.min_scalar_type(-len(places) - 2), self._part_of.edges
+        """Return the place of each part's class, and of each row's if rows of a part differ."""
+        place_of: dict[object, int] = {name: place for place, name in enumerate(classes.names)}
+        dtype = np.min_scalar_type(-len(place_of) - 2)
+        edges = self._part_of.edges
         of_part = np.full(len(self.parts), _NO_CLASS, dtype)
         of_row = np.empty(self.n_rows, dtype) if self.labelled_by_row else None
-        for index, (number, part) in enumerate(zip(self.source_of, self.parts, strict=True)):
-            class_name = sources[number].class_name
-            if of_row is None and not part.labels and (class_name is None or class_name in places):
-                of_part[index] = places.get(class_name, _NO_CLASS)
+
+        for index, part in enumerate(self.parts):
+            class_name = sources[self.source_of[index]].class_name
+            names: Sequence[ClassName | NoClass] = []
+            if part.labels:
+                names = part.labels.names
+            elif class_name is not None:
+                names = [class_name]
+            places = []
+            for name in names:
+                if name not in place_of and _is_class(name, classes):
+                    cure = "Start the provider again to use it."
+                    raise DataError(f"{part.name} has gained the class {name!r}. {cure}")
+                places.append(place_of.get(name, _LEFT_OUT))
+            if places:
+                of_part[index] = places[0]
+            if of_row is None:
                 continue
-            names = part.labels.names if part.labels else [] if class_name is None else [class_name]
-            if new := [name for name in names if name not in places and _is_class(name, classes)]:
-                raise DataError(f"{part.name} has gained the class {new[0]!r}. Start the provider again to use it.")
-            known = np.array([places.get(name, _LEFT_OUT) for name in names] or [_NO_CLASS], dtype)
-            of_part[index] = known[0]
-            if of_row is not None:
-                codes = part.labels.codes if part.labels else None
-                of_row[edges[index] : edges[index + 1]] = known[0 if codes is None else codes]
+            rows = slice(edges[index], edges[index + 1])
+            if part.labels and part.labels.codes is not None:
+                of_row[rows] = np.array(places or [_NO_CLASS], dtype)[part.labels.codes]
+            else:
+                of_row[rows] = of_part[index]
         return of_part, of_row
 
-    def _samples(
-        self, sources: Sequence[Source], filters: Mapping[int, Mask], n_classes: int | None
+    def _find_samples(
+        self,
+        sources: Sequence[Source],
+        filters: Mapping[int, Mask],
+        n_classes: int | None,
     ) -> list[Runs | Rows]:
-        """The rows that are samples: all together, or those of each of `n_classes`."""
-        masks, runs = dict(filters), [np.empty((0, 3), np.int64)]
-        whole = []  # most parts are one run, and there may be very many
+        """Return the rows that are samples: all together, or those of each of `n_classes`.
+
+        They stay runs where they can, because a list of rows takes memory for every row.
+        """
+        runs, masks = self._runs_and_masks(sources, filters)
+        classes_pick_rows = False
+        if self._class_of_row is not None:
+            classes_pick_rows = n_classes is not None or bool((self._class_of_row == _LEFT_OUT).any())
+
+        if not (masks or classes_pick_rows or self._has_strides):
+            parts, starts, stops = runs.T
+            first_rows = self.first_row + self._part_of.edges[parts] + starts
+            lengths = stops - starts
+            if n_classes is None:
+                return [Runs(first_rows, lengths)]
+            groups = _group(np.arange(len(runs)), self._class_of_part[parts], n_classes)
+            return [Runs(first_rows[group], lengths[group]) for group in groups]
+
+        rows = self._list_rows(runs, masks)
+        if classes_pick_rows:
+            is_left_out = self.class_places(rows) == _LEFT_OUT
+            if is_left_out.any():
+                rows = rows[~is_left_out]
+        if n_classes is None:
+            return [rows]
+        return list(_group(rows, self.class_places(rows), n_classes))
+
+    def _runs_and_masks(self, sources: Sequence[Source], filters: Mapping[int, Mask]) -> tuple[Rows, dict[int, Mask]]:
+        """Return what splits, filters and windows leave of the parts.
+
+        The runs have the shape (runs, 3): a part's number, and a start and a stop in that part. If
+        a part has a mask, only the rows that are in both a run and the mask are samples.
+        """
+        masks = dict(filters)
+        single_runs = []  # Most parts are one run, and there may be very many.
+        several_runs = []
         for index, split in enumerate(splits_of(sources, self.parts, self.source_of)):
             start, stop = self.parts[index].samples or (0, self.parts[index].n_rows)
             if isinstance(split, Stretches):
-                runs.append(np.insert(split.runs.clip(start, stop), 0, index, axis=1))
-                continue
-            if not isinstance(split, bool):
+                several_runs.append(np.insert(split.runs.clip(start, stop), 0, index, axis=1))
+            elif isinstance(split, bool):
+                if split:
+                    single_runs.append((index, start, stop))
+            else:
+                single_runs.append((index, start, stop))
                 masks[index] = split & masks[index] if index in masks else split
-            whole += [(index, start, stop)] if split is not False else []
-        table = np.concatenate([np.array(whole, np.int64).reshape(-1, 3), *runs])
-        table = table[table[:, 1] < table[:, 2]]
-        if self._class_of_row is None:
-            table = table[self._class_of_part[table[:, 0]] != _LEFT_OUT]
-        table = table[np.argsort(table[:, 0], kind="stable")]
-        indices, starts, stops = without_crossings(table, self.parts).T
-        origins = self.first_row + self._part_of.edges[indices]
 
-        by_row = self._class_of_row is not None and (n_classes is not None or (self._class_of_row == _LEFT_OUT).any())
-        if not (masks or by_row or any(part.stride > 1 for part in self.parts)):
-            every = np.arange(len(indices))
-            groups = [every] if n_classes is None else _group(every, self._class_of_part[indices], n_classes)
-            return [Runs((origins + starts)[group], (stops - starts)[group]) for group in groups]
+        runs = np.concatenate([np.array(single_runs, np.int64).reshape(-1, 3), *several_runs])
+        runs = runs[runs[:, 1] < runs[:, 2]]
+        if self._class_of_row is None:
+            runs = runs[self._class_of_part[runs[:, 0]] != _LEFT_OUT]
+        runs = runs[np.argsort(runs[:, 0], kind="stable")]
+        return without_crossings(runs, self.parts), masks
+
+    def _list_rows(self, runs: Rows, masks: Mapping[int, Mask]) -> Rows:
+        """Return the rows of the runs that lie on their part's stride and in its mask."""
+        first_row_of_part = (self.first_row + self._part_of.edges).tolist()
         pieces = []
-        for index, origin, start, stop in zip(
-            *(each.tolist() for each in (indices, origins, starts, stops)), strict=True
-        ):
+        for index, start, stop in runs.tolist():
             stride = self.parts[index].stride
             start += -start % stride
-            own = (
-                np.flatnonzero(masks[index][start:stop:stride])
-                if index in masks
-                else np.arange(len(range(start, stop, stride)))
-            )
-            own *= stride
-            own += origin + start
-            pieces.append(own)
-        rows = join(pieces)
-        del pieces
-        if by_row and (left_out := self.class_places(rows) == _LEFT_OUT).any():
-            rows = rows[~left_out]
-        return [rows] if n_classes is None else list(_group(rows, self.class_places(rows), n_classes))
+            if index in masks:
+                rows = np.flatnonzero(masks[index][start:stop:stride])
+            else:
+                rows = np.arange(len(range(start, stop, stride)))
+            rows *= stride  # In place, since there may be billions.
+            rows += first_row_of_part[index] + start
+            pieces.append(rows)
+        return join(pieces)
 
-    def block_edges(self, block_rows: Rows, cut_grid: Callable[[int, Grid], Rows]) -> Rows:
-        """Where the parts' blocks begin and the last one ends. `cut_grid` takes a part's number, and gives its own."""
-        on_grid = [(index, part.grid) for index, part in enumerate(self.parts) if part.grid and part.n_rows]
-        block_rows = block_rows.copy()
-        block_rows[[index for index, _ in on_grid]] = self.sizes[[index for index, _ in on_grid]]
-        edges = cut_blocks(self.sizes, block_rows, 0).edges
-        more = [self._part_of.edges[index] + cut_grid(index, grid) for index, grid in on_grid]
-        return self.first_row + (np.unique(np.concatenate([edges, *more])) if more else edges)
+    def _count_classes(self, n_classes: int, weighted: bool) -> Rows:
+        if weighted or not n_classes:
+            return np.array([len(of_class) for of_class in self.samples[:n_classes]], np.int64)
+        (samples,) = self.samples
+        counts = np.zeros(n_classes + 1, np.int64)  # The last one is for `_NO_CLASS`.
+        if self._class_of_row is None:
+            count_of_part = np.diff(samples.searchsorted(self.first_row + self._part_of.edges))
+            has_samples = count_of_part > 0
+            np.add.at(counts, self._class_of_part[has_samples], count_of_part[has_samples])
+        else:
+            for start in range(0, len(samples), _COUNTED_AT_A_TIME):
+                stop = min(len(samples), start + _COUNTED_AT_A_TIME)
+                places = self.class_places(samples.take(np.arange(start, stop)))
+                counts += np.bincount(places[places >= 0], minlength=len(counts))
+        return counts[:-1]
 
 
 def _is_class(name: ClassName | NoClass, classes: Classes) -> bool:
-    return not (isinstance(name, NoClass) or name in classes.left_out or str(name) in classes.left_out)
+    if isinstance(name, NoClass):
+        return False
+    return name not in classes.left_out and str(name) not in classes.left_out
 
 
 def _group(items: Rows, places: Array, count: int) -> list[Rows]:
-    return np.split(items[np.argsort(places, kind="stable")], np.cumsum(np.bincount(places, minlength=count))[:-1])
+    """Return the items at each of `count` places, in the order that they have."""
+    by_place = items[np.argsort(places, kind="stable")]
+    stops = np.cumsum(np.bincount(places, minlength=count))
+    return np.split(by_place, stops[:-1])
 
 
 def _check_index_fits(n_rows: int) -> None:
-    if (needed := n_rows * _INDEX_BYTES_PER_ROW) > machine.memory():
+    needed = n_rows * _INDEX_BYTES_PER_ROW
+    if needed > machine.memory():
         raise ConfigError(
-            f"label, filter_function and a split by row need an index of every row: {format_size(needed)} for "
-            f"{n_rows:,} rows, and there is {format_size(machine.memory())} of memory. Use class_name and "
-            "split_by='file' or 'range', which need none."
+            "label, filter_function and a split by row need an index of every row: "
+            f"{format_size(needed)} for {n_rows:,} rows, and there is "
+            f"{format_size(machine.memory())} of memory. Use class_name and split_by='file' or "
+            "'range', which need none."
         )

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dataprovider import machine
 from dataprovider.array_types import Mask
 from dataprovider.catalog import schema
-from dataprovider.catalog.catalog import Catalog, Found
+from dataprovider.catalog.catalog import Catalog, ScanResult
 from dataprovider.catalog.class_indices import settle_spellings
 from dataprovider.catalog.classes import match_names
 from dataprovider.catalog.contents import Overlay
@@ -30,23 +30,33 @@ from dataprovider.samples.part import Part
 from dataprovider.sources.fields_as_arrays import measure_fields
 from dataprovider.sources.source import LiveSource, Source
 
-_MAX_GAPS = 1 << 20  # integers below the largest label are classes too, although no row has them
+# The integers below the largest label are classes too, up to so many, even if no row has them.
+_MAX_GAPS = 1 << 20
 
 T = TypeVar("T")
 Filter = Callable[..., Any] | Mapping[ClassName, Callable[..., Any]]
 
 
 class Scan:
-    """One look at all the sources. Each stage runs in parallel, and its errors are reported together.
+    """One look at all the sources. Each stage runs in parallel, and reports its errors together.
+
+    A source *locates* items, such as files. It *divides* each item into pieces, *scans* each piece
+    into parts, and at last *joins* all of its parts.
 
     Args:
         cpus: How many processes it may keep busy. With 1, it starts none.
     """
 
     def __init__(
-        self, sources: Sequence[Source], resources: Resources, *, cpus: int = 1, progress: Progress = lambda *_: None
+        self,
+        sources: Sequence[Source],
+        resources: Resources,
+        *,
+        cpus: int = 1,
+        progress: Progress = lambda *_: None,
     ) -> None:
-        self._sources, self._resources = sources, resources
+        self._sources = sources
+        self._resources = resources
         self._run_all = partial(run_all, cpus=cpus, progress=progress, before_fork=resources.close_files)
         self._errors: list[DataProviderError] = []
         self._traffic = Traffic()
@@ -61,106 +71,187 @@ class Scan:
         memory: int | None = None,
         worker_init: Callable[[], Callable[[int], object] | None] = lambda: None,
     ) -> Catalog:
-        """`memory` is this provider's share of the machine's. `worker_init` loads the function of that name."""
+        """Scan the sources, and return their catalog.
+
+        Args:
+            filters: The user's `filter_function`.
+            memory: This provider's share of the machine's memory.
+            worker_init: Loads the user's `worker_init_function`.
+        """
         try:
             return self._catalog(options, filters, memory)
         except WorkerError:
-            # A dataset's items may depend on worker_init_function, which otherwise runs only in readers.
-            if not any(source.seeded for source in self._sources) or not (function := worker_init()):
+            # A dataset's items may depend on worker_init_function, which otherwise runs only in
+            # readers. So call it, and try once more.
+            if not any(source.seeded for source in self._sources):
                 raise
-        function(0)
+            initialise = worker_init()
+            if not initialise:
+                raise
+        initialise(0)
         self._errors.clear()
         return self._catalog(options, filters, memory)
 
     def _catalog(self, options: Options, filters: Filter | None, memory: int | None) -> Catalog:
         try:
-            source_of, parts = self._parts(check_labels=filters is None)
-            settle_spellings(parts, options)
-            found = Found(parts, source_of)
+            # A filter may remove the rows whose labels are at fault.
+            result = self._find_parts(check_labels=filters is None)
+            settle_spellings(result.parts, options)
             if filters is not None:
-                found.filters = self._filter_masks(found, filters, options)
+                result.filters = self._filter_masks(result, filters, options)
         finally:
             self._resources.close_files()
         self._traffic.add(self._resources.network.end_task())
-        found.traffic = self._traffic
-        return Catalog(self._sources, found, options, memory or machine.memory())
+        result.traffic = self._traffic
+        return Catalog(self._sources, result, options, memory or machine.memory())
 
     def _run(self, work: Callable[..., Sequence[T]], jobs: Sequence[tuple[Any, ...]]) -> list[Sequence[T]]:
-        """Each job starts with its source. One that fails gives nothing, and its error is kept for later."""
-        end_task, results = self._resources.network.end_task, []
-        for result, traffic in self._run_all(lambda index: (_attempt(work, *jobs[index]), end_task()), len(jobs)):
-            results.append(result)
+        """Return `work(*job)` for each job, whose first entry is a source.
+
+        A job that fails gives an empty list, and its error is kept for later.
+        """
+        network = self._resources.network
+
+        def run_one(index: int) -> tuple[Sequence[T] | DataProviderError, Traffic]:
+            outcome = _attempt(work, *jobs[index])
+            return outcome, network.end_task()
+
+        results: list[Sequence[T]] = []
+        for outcome, traffic in self._run_all(run_one, len(jobs)):
             self._traffic.add(traffic)
-        self._errors += [result for result in results if isinstance(result, DataProviderError)]
-        return [[] if isinstance(result, DataProviderError) else result for result in results]
-
-    def _parts(self, check_labels: bool) -> tuple[list[int], list[Part]]:
-        """Every part, and the number of its source. Those of live sources come last."""
-        sources, cache = self._sources, ScanCache(self._sources)
-        numbers = sorted(range(len(sources)), key=lambda number: isinstance(sources[number], LiveSource))
-        located = self._run(lambda source: source.locate(), [(sources[number],) for number in numbers])
-        items = [(number, item) for number, own in zip(numbers, located, strict=True) for item in own]
-        self._resources.n_files = len(items)
-        started = time.monotonic()
-        by_source: dict[int, list[Part]] = {number: [] for number in numbers}
-        for (number, _), own in zip(items, self._scan_items(items, cache), strict=True):
-            by_source[number] += own
-        if not self._errors:
-            by_source = with_types_settled(by_source)
-
-        source_of, parts = list[int](), list[Part]()
-        for number, own in by_source.items():
-            joined = _attempt(_joined, sources[number], own) if not self._errors else own
-            if isinstance(joined, DataProviderError):
-                self._errors.append(joined)
+            if isinstance(outcome, DataProviderError):
+                self._errors.append(outcome)
+                results.append([])
             else:
-                source_of += [number] * len(joined)
-                parts += joined
-        _share_what_is_equal(parts)
-        faults = _label_faults(parts, {}) if check_labels else []
-        faults += times.conflicts((part.name, part.time_units) for part in parts)
-        if errors := self._errors + faults + schema.conflicts(parts) + disagreement.conflicts(parts):
+                results.append(outcome)
+        return results
+
+    def _find_parts(self, check_labels: bool) -> ScanResult:
+        sources = self._sources
+        cache = ScanCache(sources)
+        # Live sources come last.
+        numbers = sorted(range(len(sources)), key=lambda number: isinstance(sources[number], LiveSource))
+        items = self._locate(numbers)
+        self._resources.n_files = len(items)
+
+        started = time.monotonic()
+        parts_by_source: dict[int, list[Part]] = {number: [] for number in numbers}
+        for (number, _), parts in zip(items, self._scan_items(items, cache), strict=True):
+            parts_by_source[number] += parts
+        if not self._errors:
+            parts_by_source = with_types_settled(parts_by_source)
+        result = self._join(parts_by_source)
+        _share_what_is_equal(result.parts)
+
+        errors = list(self._errors)
+        if check_labels:
+            errors += _label_faults(result.parts, {})
+        errors += times.conflicts((part.name, part.time_units) for part in result.parts)
+        errors += schema.conflicts(result.parts)
+        errors += disagreement.conflicts(result.parts)
+        if errors:
             raise combined(errors)
         cache.save(time.monotonic() - started)
-        if barren := sorted(set(numbers) - set(source_of)):
-            raise combined([sources[number].nothing_found() for number in barren])
-        return source_of, parts
+
+        without_parts = sorted(set(numbers) - set(result.source_of))
+        if without_parts:
+            raise combined([sources[number].nothing_found() for number in without_parts])
+        return result
+
+    def _locate(self, numbers: list[int]) -> list[tuple[int, Any]]:
+        """Return every item of the sources with these numbers, after its source's number."""
+        jobs = [(self._sources[number],) for number in numbers]
+        located = self._run(lambda source: source.locate(), jobs)
+        items = []
+        for number, of_source in zip(numbers, located, strict=True):
+            items += [(number, item) for item in of_source]
+        return items
 
     def _scan_items(self, items: list[tuple[int, Any]], cache: ScanCache) -> list[list[Part]]:
-        known = cache.get_all(items)
-        todo = {at: (self._sources[number], item) for at, (number, item) in enumerate(items) if known[at] is None}
-        divided = self._run(lambda source, item: source.divide(item), list(todo.values()))
-        pieces = [(todo[at][0], piece) for at, own in zip(todo, divided, strict=True) for piece in own]
-        scanned = iter(self._run(scan_piece, pieces))
-        for at, own in zip(todo, divided, strict=True):
-            known[at] = parts = [part for _ in own for part in next(scanned)]
-            cache.put(*items[at], parts)
-        return [parts or [] for parts in known]
+        """Return the parts of each item. Only the items that the cache lacks are scanned."""
+        parts_of_items = cache.get_all(items)
+        places = []
+        item_jobs = []
+        for place, (number, item) in enumerate(items):
+            if parts_of_items[place] is None:
+                places.append(place)
+                item_jobs.append((self._sources[number], item))
 
-    def _filter_masks(self, found: Found, filters: Filter, options: Options) -> dict[int, Mask]:
+        pieces_of_items = self._run(lambda source, item: source.divide(item), item_jobs)
+        piece_jobs = []
+        for (source, _), pieces in zip(item_jobs, pieces_of_items, strict=True):
+            piece_jobs += [(source, piece) for piece in pieces]
+
+        parts_of_pieces = iter(self._run(scan_piece, piece_jobs))
+        for place, pieces in zip(places, pieces_of_items, strict=True):
+            parts: list[Part] = []
+            for _ in pieces:
+                parts += next(parts_of_pieces)
+            parts_of_items[place] = parts
+            cache.put(*items[place], parts)
+        return [parts or [] for parts in parts_of_items]
+
+    def _join(self, parts_by_source: dict[int, list[Part]]) -> ScanResult:
+        """Let each source join its parts. After an error they stay apart, to be checked further."""
+        result = ScanResult([], [])
+        for number, parts in parts_by_source.items():
+            if not self._errors:
+                joined = _attempt(_joined, self._sources[number], parts)
+                if isinstance(joined, DataProviderError):
+                    self._errors.append(joined)
+                    continue
+                parts = joined
+            result.parts += parts
+            result.source_of += [number] * len(parts)
+        return result
+
+    def _filter_masks(self, result: ScanResult, filters: Filter, options: Options) -> dict[int, Mask]:
+        """Return the rows that the filters keep, by the number of each part that has a filter."""
         if isinstance(filters, Mapping):
-            labels = [name for part in found.parts if part.labels for name in part.labels.names]
-            mentioned = dict.fromkeys([*labels, *(source.class_name for source in self._sources)])
-            names = [name for name in mentioned if isinstance(name, str | int)]
-            gaps = range(min(_MAX_GAPS, max((name for name in labels if isinstance(name, int)), default=0)))
-            categories = [name for part in found.parts if part.labels for name in part.labels.categories]
-            without_rows = options.class_index_map or [*gaps, *categories]
-            matched = match_names(filters, names, "filter_function", without_rows)
-            filters = {names[place]: function for place, function in matched.items()}
-        owners = [self._sources[number] for number in found.source_of]
-        masks = self._run(_filter, [(owner, part, filters) for owner, part in zip(owners, found.parts, strict=True)])
-        kept = {place: own[0] for place, own in enumerate(masks) if own}
-        if errors := self._errors or _label_faults(found.parts, kept):
+            filters = self._with_class_names_matched(filters, result.parts, options)
+        jobs = []
+        for number, part in zip(result.source_of, result.parts, strict=True):
+            jobs.append((self._sources[number], part, filters))
+        kept = {}
+        for place, masks in enumerate(self._run(_filter, jobs)):
+            if masks:
+                kept[place] = masks[0]
+        errors = self._errors or _label_faults(result.parts, kept)
+        if errors:
             raise combined(errors)
         return kept
 
+    def _with_class_names_matched(
+        self,
+        filters: Mapping[ClassName, Callable[..., Any]],
+        parts: list[Part],
+        options: Options,
+    ) -> Filter:
+        """Key the filters by the classes' names as the data has them. Raise for an unknown name."""
+        labels = []
+        categories = []
+        for part in parts:
+            if part.labels:
+                labels += part.labels.names
+                categories += part.labels.categories
+        mentioned = dict.fromkeys([*labels, *(source.class_name for source in self._sources)])
+        names = [name for name in mentioned if isinstance(name, str | int)]
+        largest_label = max((name for name in labels if isinstance(name, int)), default=0)
+        without_rows = options.class_index_map or [*range(min(_MAX_GAPS, largest_label)), *categories]
+        matched = match_names(filters, names, "filter_function", without_rows)
+        return {names[place]: function for place, function in matched.items()}
+
 
 def _label_faults(parts: Sequence[Part], kept: Mapping[int, Mask]) -> list[DataProviderError]:
-    return [fault for at, part in enumerate(parts) if part.labels for fault in part.labels.faults(kept.get(at))]
+    faults: list[DataProviderError] = []
+    for place, part in enumerate(parts):
+        if part.labels:
+            faults += part.labels.faults(kept.get(place))
+    return faults
 
 
 def _share_what_is_equal(parts: Sequence[Part]) -> None:
-    """Like parts then take little memory, and are told from others by identity."""
+    """Let parts share equal objects. Like parts then take little memory, and compare quickly."""
     shared: dict[Any, Any] = {}
     for part in parts:
         part.fields = shared.setdefault(tuple(part.fields.items()), part.fields)
@@ -171,6 +262,7 @@ def _share_what_is_equal(parts: Sequence[Part]) -> None:
 
 
 def scan_piece(source: Source, piece: Any) -> Sequence[Part]:
+    """Have a source scan one piece, and add what its parts may leave out: sizes and labels."""
     parts = source.scan(piece)
     for part in parts:
         part.fields = {name: info.normalised() for name, info in part.fields.items()}
@@ -182,67 +274,88 @@ def scan_piece(source: Source, piece: Any) -> Sequence[Part]:
 
 
 def _joined(source: Source, parts: list[Part]) -> list[Part]:
+    """Return a source's joined parts, with the keys that a split by a field needs."""
     parts = source.join(parts)
-    if isinstance(source.split_by, Field) and source.split:
-        return [
-            replace(part, split_keys=part.split_keys or source.split_keys(part)) if part.n_rows else part
-            for part in parts
-        ]
-    return parts
+    if not (isinstance(source.split_by, Field) and source.split):
+        return parts
+    with_keys = []
+    for part in parts:
+        if part.n_rows:
+            part = replace(part, split_keys=part.split_keys or source.split_keys(part))
+        with_keys.append(part)
+    return with_keys
 
 
 def _filter(source: Source, part: Part, filters: Filter) -> list[Mask]:
-    def apply(function: Callable[..., Any]) -> Mask:
-        try:
-            return source.filter_mask(part, function)
-        except Exception as error:
-            raise blame(f"filter_function, on {part.name},", error) from None
-
+    """Return one mask of the rows that are kept, or none if no filter applies to the part."""
     if not part.n_rows:
         return []
     if not isinstance(filters, Mapping):
-        return [apply(filters)]
+        return [_apply_filter(source, part, filters)]
+    names = part.labels.names if part.labels else [source.class_name]
     masks = []
-    for code, name in enumerate(part.labels.names if part.labels else [source.class_name]):
+    for code, name in enumerate(names):
         if isinstance(name, str | int) and name in filters:
-            codes = part.labels.codes if part.labels else None
-            masks.append(apply(filters[name]) | (False if codes is None else codes != code))
-    return [np.logical_and.reduce(masks)] if masks else []
+            is_kept = _apply_filter(source, part, filters[name])
+            if part.labels and part.labels.codes is not None:
+                is_kept = is_kept | (part.labels.codes != code)  # It has no say in other classes.
+            masks.append(is_kept)
+    if not masks:
+        return []
+    return [np.logical_and.reduce(masks)]
+
+
+def _apply_filter(source: Source, part: Part, function: Callable[..., Any]) -> Mask:
+    try:
+        return source.filter_mask(part, function)
+    except Exception as error:
+        raise blame(f"filter_function, on {part.name},", error) from None
 
 
 def _attempt(work: Callable[..., T], source: Source, *arguments: Any) -> T | DataProviderError:
+    """Return `work(source, *arguments)`, or the error to report for it."""
     try:
         return work(source, *arguments)
     except Exception as error:
         if isinstance(error, DataProviderError):
-            error.__traceback__ = error.__context__ = None  # their frames would keep the user's files open
+            # Their frames would keep the user's files open.
+            error.__traceback__ = None
+            error.__context__ = None
         return blame(f"Scanning a {type(source).__name__}", error)
 
 
 def scan_snapshot(sources: Sequence[Source], catalog: Catalog, snapshot: tuple[int, ...]) -> Overlay:
-    versions = zip(catalog.live, snapshot, strict=True)
-    parts = [
-        part
-        for number, version in versions
-        for part in _joined(sources[number], list(scan_piece(sources[number], version)))
-    ]
+    """Scan the live sources at the versions in a snapshot."""
+    parts = []
+    for number, version in zip(catalog.live, snapshot, strict=True):
+        source = sources[number]
+        parts += _joined(source, list(scan_piece(source, version)))
     settle_spellings(parts, catalog.options)
     return catalog.overlay(sources, snapshot, parts)
 
 
-def _seat_at(index: int, seat: Seat | None) -> Seat | None:
-    """Two sources of a provider may read one set, and then must not be taken for a rank that comes twice."""
-    return seat and replace(seat, job=f"{seat.job}, source {index}")
-
-
 def take_snapshot(
-    sources: Sequence[Source], wanted: tuple[int, ...] | None, keep: Sequence[tuple[int, ...]], seat: Seat | None
+    sources: Sequence[Source],
+    wanted: tuple[int, ...] | None,
+    keep: Sequence[tuple[int, ...]],
+    seat: Seat | None,
 ) -> tuple[int, ...] | None:
-    """Hold the live sources' rows as they are now, or as of `wanted`, and those of `keep`. None if they are gone."""
+    """Have the live sources hold their rows, and return a version for each. None if they are gone.
+
+    Args:
+        wanted: The snapshot to hold. By default, the rows as they are now.
+        keep: Earlier snapshots that are still in use.
+    """
     live = [source for source in sources if isinstance(source, LiveSource)]
-    versions = [
-        source.snapshot(wanted[index] if wanted else None, [each[index] for each in keep], _seat_at(index, seat))
-        for index, source in enumerate(live)
-    ]
-    held = tuple(version for version in versions if version is not None)
-    return held if len(held) == len(live) else None
+    held = []
+    for index, source in enumerate(live):
+        wanted_version = wanted[index] if wanted else None
+        kept_versions = [snapshot[index] for snapshot in keep]
+        # Two sources may read one set, and then must not be taken for a rank that comes twice.
+        source_seat = seat and replace(seat, job=f"{seat.job}, source {index}")
+        version = source.snapshot(wanted_version, kept_versions, source_seat)
+        if version is not None:
+            held.append(version)
+    if len(held) < len(live):
+        return None
+    return tuple(held)

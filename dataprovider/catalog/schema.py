@@ -15,7 +15,7 @@ from dataprovider.samples.part import BYTES, TEXT, FieldInfo, Part, Ragged
 
 @dataclass(frozen=True)
 class BatchField:
-    """One field as all parts agree on it. A `fixed` one is a plain array, however many batches are read together."""
+    """One field, as all parts agree on it."""
 
     name: str
     dtype: np.dtype[Any]
@@ -32,65 +32,98 @@ class BatchField:
 
     @property
     def has_any_width(self) -> bool:
-        """Strings, whose type is as wide as each batch needs."""
+        """Whether it holds strings, whose type is as wide as each batch needs."""
         return self.dtype in (TEXT, BYTES)
 
     @cached_property
     def fixed(self) -> bool:
+        """Whether it is one plain array, however many batches are read together."""
         return self.ragged is None and not self.has_any_width
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize if self.fixed else 0
+        """The bytes of one row, or 0 if rows differ."""
+        if not self.fixed:
+            return 0
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def conflicts(parts: Sequence[Part]) -> list[DataProviderError]:
-    """Every way in which a part with rows differs from the most usual kind."""
-    kinds: dict[tuple[tuple[str, FieldInfo], ...], list[Part]] = {}
-    for _, run in groupby((part for part in parts if part.n_rows), lambda part: id(part.fields)):
-        alike = list(run)
-        kinds.setdefault(tuple(alike[0].fields.items()), []).extend(alike)
+    """Return an error for every way in which a part's fields differ from the most usual ones."""
+    kinds = _by_fields(parts)
+    if not kinds:
+        return []
+    usual = max(kinds, key=len)[0]
     errors: list[DataProviderError] = []
-    usuals = max(kinds.values(), key=len, default=[])
-    for members in kinds.values():
-        usual, fields = usuals[0], members[0].fields
+    for alike in kinds:
+        fields = alike[0].fields
         if fields.keys() != usual.fields.keys():
             problem = (
-                f"has the fields {list(fields)}, but {usual.name} has {list(usual.fields)}. Fields are matched by "
-                "name: rename them with fields={'name': 'dataset'}."
+                f"has the fields {list(fields)}, but {usual.name} has {list(usual.fields)}. Fields "
+                "are matched by name: rename them with fields={'name': 'dataset'}."
             )
-            errors += [ConfigError(f"{part.name} {problem}") for part in members]
+            errors += [ConfigError(f"{part.name} {problem}") for part in alike]
             continue
         for name, info in fields.items():
-            if difference := _conflict(info, usual.fields[name], usual.name):
-                errors += [DataError(f"{part.name}: {name!r} {difference}") for part in members]
+            difference = _difference(info, usual.fields[name], usual.name)
+            if difference:
+                errors += [DataError(f"{part.name}: {name!r} {difference}") for part in alike]
     return errors
 
 
-def unify(parts: Sequence[Part]) -> list[BatchField]:
-    """The fields of parts that have rows and no conflicts. The first part gives their order."""
-    return [_merge(name, list({part.fields[name] for part in parts})) for name in parts[0].fields]
+def _by_fields(parts: Sequence[Part]) -> list[list[Part]]:
+    """Group the parts that have rows by their fields."""
+    groups: dict[tuple[tuple[str, FieldInfo], ...], list[Part]] = {}
+    with_rows = [part for part in parts if part.n_rows]
+    # Like parts share one dict, so a run of them is hashed only once.
+    for _, run in groupby(with_rows, lambda part: id(part.fields)):
+        alike = list(run)
+        groups.setdefault(tuple(alike[0].fields.items()), []).extend(alike)
+    return list(groups.values())
 
 
-def _conflict(info: FieldInfo, first: FieldInfo, other: str) -> str | None:
-    if info.dtype != first.dtype and info.dtype.kind + first.dtype.kind not in ("UU", "SS"):
-        return f"has the type {info.dtype}, but {first.dtype} in {other}. Choose one with Field(dtype=...)."
-    if "concat" in (info.ragged, first.ragged) and (info.shape[1:] != first.shape[1:] or -1 in info.shape[1:]):
-        return (
-            f"has rows of shape {info.shape}, and {first.shape} in {other}. ragged='concat' lets only the first axis "
-            "differ."
-        )
-    loose = info.ragged or first.ragged or -1 in info.shape or -1 in first.shape
-    if len(info.shape) != len(first.shape) or (info.shape != first.shape and not loose):
-        cure = "Use Field(ragged='pad') or Field(ragged='list') for rows that differ in size"
-        cure += "." if len(info.shape) == len(first.shape) else "; they still need the same number of axes."
-        return f"has rows of shape {info.shape}, but {first.shape} in {other}. {cure}"
+def _difference(info: FieldInfo, usual: FieldInfo, usual_part: str) -> str | None:
+    """Return the rest of a sentence about a field, if it cannot share a batch with the usual."""
+    differ_in_width_only = info.dtype.kind == usual.dtype.kind and info.dtype.kind in "US"
+    if info.dtype != usual.dtype and not differ_in_width_only:
+        cure = "Choose one with Field(dtype=...)."
+        return f"has the type {info.dtype}, but {usual.dtype} in {usual_part}. {cure}"
+
+    later_axes_differ = info.shape[1:] != usual.shape[1:] or -1 in info.shape[1:]
+    if "concat" in (info.ragged, usual.ragged) and later_axes_differ:
+        rule = "ragged='concat' lets only the first axis differ."
+        return f"has rows of shape {info.shape}, and {usual.shape} in {usual_part}. {rule}"
+
+    problem = f"has rows of shape {info.shape}, but {usual.shape} in {usual_part}."
+    cure = "Use Field(ragged='pad') or Field(ragged='list') for rows that differ in size"
+    if len(info.shape) != len(usual.shape):
+        return f"{problem} {cure}; they still need the same number of axes."
+    may_differ = info.ragged or usual.ragged or -1 in info.shape or -1 in usual.shape
+    if info.shape != usual.shape and not may_differ:
+        return f"{problem} {cure}."
     return None
 
 
+def unify(parts: Sequence[Part]) -> list[BatchField]:
+    """Return the fields of parts that have rows and no conflicts, in the first part's order."""
+    fields = []
+    for name in parts[0].fields:
+        infos = {part.fields[name] for part in parts}
+        fields.append(_merge(name, list(infos)))
+    return fields
+
+
 def _merge(name: str, infos: list[FieldInfo]) -> BatchField:
+    # Only strings can differ in type. The widest wins, and one of any width has the size 0.
     dtypes = [info.dtype for info in infos]
-    dtype = max(dtypes, key=lambda each: each.itemsize or math.inf)
-    shape = tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in zip(*(i.shape for i in infos), strict=True))
-    ragged = min((info.ragged for info in infos if info.ragged), default="pad" if -1 in shape else None)
-    return BatchField(name, dtype, shape, ragged)
+    dtype = max(dtypes, key=lambda candidate: candidate.itemsize or math.inf)
+    shape = []
+    for lengths in zip(*(info.shape for info in infos), strict=True):
+        shape.append(lengths[0] if len(set(lengths)) == 1 else -1)
+    asked_for = [info.ragged for info in infos if info.ragged]
+    ragged: Ragged | None = None
+    if asked_for:
+        ragged = min(asked_for)  # "concat" goes before "list", and that before "pad".
+    elif -1 in shape:
+        ragged = "pad"
+    return BatchField(name, dtype, tuple(shape), ragged)
