@@ -8,6 +8,7 @@ from dataprovider import checks
 from dataprovider.errors import ConfigError, shown
 from dataprovider.formats.arrays.array_file import is_npy
 from dataprovider.samples.class_names import ClassName, tidied
+from dataprovider.sources.arguments import checked_fields
 from dataprovider.sources.arrays import ArraySource
 from dataprovider.sources.hdf5 import H5Source
 from dataprovider.sources.source import Source
@@ -44,7 +45,7 @@ def resolve(given: Any, class_weights: Any) -> tuple[list[Source], Any]:
 def _source_for(path: Any, datasets: Any, class_name: Any) -> Source:
     kind = kind_of(path)
     if kind == "array":
-        return ArraySource(one_array(path, datasets), class_name=class_name)
+        return ArraySource(one_array(path, datasets), datasets, class_name=class_name)
     if kind == "hdf5":
         return H5Source(path, datasets, class_name=class_name)
     if kind == "zarr":
@@ -57,8 +58,14 @@ def _source_for(path: Any, datasets: Any, class_name: Any) -> Source:
     return TextSource(path, lambda line: [{name: line}], class_name=class_name)
 
 
-def one_array(path: Any, names: Any) -> dict[str, Any]:
-    return {_one_name(names, f"{shown(path)} holds one array, so it takes one name for that"): path}
+def one_array(path: Any, fields: Any) -> dict[str, Any]:
+    """Return the `arrays` of a source with one path. Its array has the name that the fields use."""
+    names = set()
+    if fields is not None:
+        names = {name for field in checked_fields(fields).values() for name in field.datasets}
+    if len(names) != 1:
+        raise ConfigError(f"{shown(path)} holds one array, so it takes one name for that, not {shown(fields)}.")
+    return {names.pop(): path}
 
 
 def _one_name(given: Any, rule: str) -> str:

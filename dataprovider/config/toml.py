@@ -162,15 +162,17 @@ class _Reader:
     def _source(self, table: dict[str, Any]) -> Source:
         telling = next((kind for key, kind in _TELLING_KEYS.items() if key in table), None)
         kind = table.pop("kind", telling or specifications.kind_of(self._path(table.get("path"))))
-        if kind == "array" and "path" in table:
-            table["arrays"] = specifications.one_array(table.pop("path"), table.pop("fields", None))
         if not isinstance(kind, str) or kind not in _KINDS:
             raise ConfigError(f"there is no kind {kind!r}. {nearest(kind, _KINDS)}")
         if isinstance(fields := table.get("fields"), dict):
             table["fields"] = {name: self._field(each, name) for name, each in fields.items()}
         elif isinstance(fields, list):
             table["fields"] = [self._field(each) for each in fields]
-        if kind in ("hdf5", "zarr") and isinstance(label := table.get("label"), str) and self._names_a_function(label):
+        if kind == "array" and "path" in table:
+            table["arrays"] = specifications.one_array(table.pop("path"), table.get("fields"))
+        label = table.get("label")
+        takes_a_function = kind in ("hdf5", "zarr", "array")
+        if takes_a_function and isinstance(label, str) and self._names_a_function(label):
             table["label"] = self._named("label", label)
         for key in table.keys() & {"label", "split_by"}:
             table[key] = self._field(table[key])
@@ -206,10 +208,16 @@ class _Reader:
         if key in ("path", "file", "folder"):
             return self._path(value)
         if key == "arrays" and isinstance(value, dict):
-            return {name: self._path(path) for name, path in value.items()}
+            return {name: self._array(array) for name, array in value.items()}
         if key in ("parse", "pre_write_function"):
             return self._named(key, value)
         return value
+
+    def _array(self, value: Any) -> Any:
+        """An array is a path, or for a raw file a table with one."""
+        if isinstance(value, dict) and "path" in value:
+            return value | {"path": self._path(value["path"])}
+        return self._path(value)
 
     def _path(self, value: Any) -> Any:
         if isinstance(value, list):

@@ -31,7 +31,7 @@ def read_fields(
         with checked_read(part, rows):
             if are_all_fixed:
                 arrays = {name: out.arrays[name] for name in fields}
-                read_to_places(partial(source.read_into, part), rows, arrays, part_places)
+                read_to_places(partial(source._fill, part), rows, arrays, part_places)
             else:
                 _read(source, part, rows, fields, out, part_places)
 

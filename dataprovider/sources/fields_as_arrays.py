@@ -23,7 +23,7 @@ class FieldsAsArrays:
         self._source = source
 
     def read_stored(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
-        self._source.read_into(part, rows, out)
+        self._source._fill(part, rows, out)
 
     def read_flat(self, part: Part, rows: Rows | range, array: str) -> FlatRows:
         info = part.fields[array]

@@ -161,6 +161,16 @@ class Source(ABC):
         for name, target in out.items():
             target[...] = as_rows(values[name], target.shape, part, name)
 
+    def _fill(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
+        """Call `read_into`, unless that is inherited and would go round a subclass's own `read`."""
+        for owner in (self, *type(self).__mro__):
+            if "read_into" in vars(owner):
+                self.read_into(part, rows, out)
+                return
+            if "read" in vars(owner):
+                Source.read_into(self, part, rows, out)
+                return
+
     def _read_as_declared(self, part: Part, rows: Rows, fields: Sequence[str]) -> Mapping[str, Any]:
         """Call `read`. If that is a user's, refuse any value that the field's type would change."""
         values = self.read(part, rows, fields)
