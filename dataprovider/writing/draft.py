@@ -9,19 +9,25 @@ from dataprovider.errors import ConfigError, DataError
 from dataprovider.files.atomic import AtomicFile
 from dataprovider.sources import items
 from dataprovider.text import warn
-from dataprovider.writing.columns import Table
+from dataprovider.writing.table import Table
 
 
 class Draft:
-    """It ends once: finished, or discarded. A batch that fails discards it, since some fields may have taken it."""
+    """A file that is not complete yet. It ends once, by being finished or discarded.
+
+    A batch that fails discards it, since some of the columns may have taken that batch.
+    """
 
     def __init__(self, path: str, overwrite: bool, compression: str | None) -> None:
-        self._path, self._n_batches, self._failure = path, 0, ""
+        self._path = path
+        self._n_batches = 0
+        self._failure = ""
         with ExitStack() as stack:
             self._file = stack.enter_context(AtomicFile(path, overwrite))
             self._table = stack.enter_context(Table(self._file, compression))
             self._stack = stack.pop_all()
-        # Also at exit, where an h5py file that is still open over a Python object would crash the interpreter.
+        # This also runs at exit, where an h5py file that is still open over a Python object would
+        # crash the interpreter.
         self._if_forgotten = weakref.finalize(self, _forget, self._stack, path, os.getpid())
 
     @property
@@ -29,9 +35,11 @@ class Draft:
         return not self._if_forgotten.alive
 
     def append(self, batch: Any) -> int:
-        """Returns its rows. None is passed over."""
+        """Add a batch, and return how many rows it has. None is passed over."""
+        if self._failure:
+            raise DataError(self._failure)
         if self.ended:
-            raise DataError(self._failure) if self._failure else ConfigError(f"The writer of {self._path} is closed.")
+            raise ConfigError(f"The writer of {self._path} is closed.")
         n_before = self._table.n_rows
         try:
             if batch is not None:
@@ -47,6 +55,7 @@ class Draft:
         return self._table.n_rows - n_before
 
     def finish(self) -> int:
+        """Make the file appear, and return how many rows it has."""
         if self._failure:
             raise DataError(self._failure)
         if self._if_forgotten.detach():
@@ -59,10 +68,17 @@ class Draft:
 
 
 def _fields_of(batch: Any) -> dict[str, Any]:
-    if isinstance(batch, list) and any(getattr(each, "ndim", 0) or isinstance(each, dict) for each in batch):
-        batch = tuple(batch)  # as a DataLoader yields them
+    # A DataLoader yields a list of fields. Any other list holds the rows of one field.
+    if isinstance(batch, list) and any(map(_is_a_field, batch)):
+        batch = tuple(batch)
     fields = batch._asdict() if hasattr(batch, "_asdict") else items.members(batch)
-    return {"data": batch} if fields is None else items.flatten(fields)
+    if fields is None:
+        return {"data": batch}
+    return items.flatten(fields)
+
+
+def _is_a_field(entry: Any) -> bool:
+    return bool(getattr(entry, "ndim", 0)) or isinstance(entry, dict)
 
 
 def _discard(stack: ExitStack) -> None:
@@ -72,4 +88,5 @@ def _discard(stack: ExitStack) -> None:
 def _forget(stack: ExitStack, path: str, owner: int) -> None:
     if os.getpid() == owner:
         _discard(stack)
-        warn(f"{path} was not written, since its H5Writer was never closed. Use `with`, or call close().")
+        cure = "Use `with`, or call close()."
+        warn(f"{path} was not written, since its H5Writer was never closed. {cure}")

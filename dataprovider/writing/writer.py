@@ -22,6 +22,11 @@ class H5Writer:
         pre_write_function: `f(batch)` gives what to write in its place, or None to write nothing.
         compression: `"gzip"`, `"lzf"` or `"zstd"`. Other programs need hdf5plugin for the last.
         overwrite: Whether a file that exists may be replaced.
+
+    Example:
+        >>> with H5Writer("features.h5", compression="gzip") as writer:
+        ...     for batch in provider:
+        ...         writer.append({"x": model(batch.x), "y": batch.y})
     """
 
     _draft: "Draft | None" = None
@@ -38,21 +43,25 @@ class H5Writer:
         if not isinstance(path, str | os.PathLike):
             raise ConfigError(f"path must name one file, not {shown(path)}.")
         if pre_write_function is not None and not callable(pre_write_function):
-            raise ConfigError(f"pre_write_function must be a function, not {shown(pre_write_function)}.")
+            given = shown(pre_write_function)
+            raise ConfigError(f"pre_write_function must be a function, not {given}.")
         if compression is not None and compression not in COMPRESSIONS:
             raise ConfigError(f"compression must be one of {COMPRESSIONS} or None, not {shown(compression)}.")
         if not isinstance(overwrite, bool):
             raise ConfigError(f"overwrite must be True or False, not {shown(overwrite)}.")
         self.path = paths.to_write(path, "path")
-        self.pre_write_function, self.compression, self.overwrite = pre_write_function, compression, overwrite
+        self.pre_write_function = pre_write_function
+        self.compression = compression
+        self.overwrite = overwrite
 
     def __repr__(self) -> str:
         return f"H5Writer({self.path!r})"
 
     def write(self, batches: Iterable[Any]) -> int:
-        """Save arrays, or batches, dicts or tuples of them, each with rows along its first axis. Returns the rows.
+        """Save batches as the whole file, and return how many rows they have.
 
-        Within a `with` block, it only adds them.
+        A batch is an array with rows along its first axis, or a `Batch`, dict or tuple of such
+        arrays. Within a `with` block, the batches are only added.
         """
         if self._in_block:
             return sum(map(self._append, batches))
@@ -74,17 +83,20 @@ class H5Writer:
         return self._draft
 
     def append(self, batch: Any) -> None:
-        """Add one batch. The file appears at `close()`, or when the `with` block ends without an exception."""
+        """Add one batch. The file appears at `close()`, or when a `with` block ends normally."""
         self._append(batch)
 
     def _append(self, batch: Any) -> int:
-        return (self._draft or self._begin()).append(
-            self.pre_write_function(batch) if self.pre_write_function else batch
-        )
+        draft = self._draft or self._begin()
+        if self.pre_write_function:
+            batch = self.pre_write_function(batch)
+        return draft.append(batch)
 
     def close(self) -> int:
         """Complete the file, and return its rows. If nothing was begun, no file is made."""
-        return self._draft.finish() if self._draft else 0
+        if not self._draft:
+            return 0
+        return self._draft.finish()
 
     def __exit__(self, kind: object = None, *_: object) -> None:
         self._in_block = False
@@ -99,8 +111,9 @@ class H5Writer:
 
     def check(self, inputs: Iterable[str]) -> None:
         """Raise what would make `write` fail, given the files that are being read."""
-        if os.path.exists(self.path) and any(
-            os.path.exists(each) and os.path.samefile(each, self.path) for each in inputs
-        ):
-            raise ConfigError(f"{self.path} is one of the files that are being read. Write to another path.")
+        if os.path.exists(self.path):
+            for path in inputs:
+                if os.path.exists(path) and os.path.samefile(path, self.path):
+                    problem = "is one of the files that are being read. Write to another path."
+                    raise ConfigError(f"{self.path} {problem}")
         AtomicFile(self.path, self.overwrite).discard()
