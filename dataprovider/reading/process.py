@@ -19,48 +19,52 @@ from dataprovider.plan.stream import Stream
 from dataprovider.samples import values
 from dataprovider.sources import items
 
-_globals_lock = threading.RLock()  # one for the process, as the generators that it guards are
+_globals_lock = threading.RLock()  # The generators that it guards are global too.
 os.register_at_fork(after_in_child=_globals_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def batch_key(stream: Stream, epoch: int, batch: int) -> int:
-    """The seed of everything random in one batch."""
+    """Return the seed of everything random in one batch."""
     return derive(stream.seed, "batch", epoch, stream.rank, stream.detour.steps_before(epoch) + batch)
 
 
 def seed_globals(key: int) -> None:
-    """Make what a batch draws independent of the reader that gets it. Each generator gets a seed of its own."""
+    """Seed each global generator, so that a batch draws the same in whichever reader gets it."""
     random.seed(derive(key, "python"))
     np.random.seed(derive(key, "numpy") % (1 << 32))
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         torch.default_generator.manual_seed(derive(key, "torch"))
 
 
 def globals_state() -> tuple[Any, ...]:
+    """Return the states of Python's, NumPy's and torch's global generators."""
     torch = sys.modules.get("torch")
-    return random.getstate(), np.random.get_state(legacy=False), torch and torch.default_generator.get_state()
+    of_torch = torch.default_generator.get_state() if torch else None
+    return random.getstate(), np.random.get_state(legacy=False), of_torch
 
 
 def set_globals(state: tuple[Any, ...]) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    if state[2] is not None:
-        sys.modules["torch"].default_generator.set_state(state[2])
+    of_python, of_numpy, of_torch = state
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+    if of_torch is not None:
+        sys.modules["torch"].default_generator.set_state(of_torch)
 
 
 @contextmanager
 def keeping_globals() -> Iterator[None]:
-    """Afterwards, the generators that `seed_globals` sets are as they were before. Threads take turns in here."""
+    """Put the global generators back as they were afterwards. Threads take turns in here."""
     with _globals_lock:
         state = globals_state()
         numpy: Any = np.random
-        callers = numpy.get_bit_generator()
-        if not isinstance(callers, np.random.MT19937):
-            numpy.set_bit_generator(np.random.MT19937(0))  # the kind that a reader has
+        callers_generator = numpy.get_bit_generator()
+        if not isinstance(callers_generator, np.random.MT19937):
+            numpy.set_bit_generator(np.random.MT19937(0))  # This is the kind that a reader has.
         try:
             yield
         finally:
-            numpy.set_bit_generator(callers)
+            numpy.set_bit_generator(callers_generator)
             set_globals(state)
 
 
@@ -79,34 +83,52 @@ class Process:
     def __init__(self, function: Function) -> None:
         try:
             parameters = dict(inspect.signature(function).parameters)
-        except (TypeError, ValueError):  # built-in functions may have no signature
+        except (TypeError, ValueError):  # A built-in function may have no signature.
             parameters = {}
-        self._function, self._takes_rng = function, "rng" in parameters
-        self._takes_epoch = "epoch" in list(parameters)[1:] and parameters["epoch"].default is inspect.Parameter.empty
+        self._function = function
+        self._takes_rng = "rng" in parameters
+        # The first parameter gets the batch, whatever its name. An epoch with a default is kept.
+        self._takes_epoch = False
+        if "epoch" in list(parameters)[1:]:
+            self._takes_epoch = parameters["epoch"].default is inspect.Parameter.empty
 
     def __call__(self, batch: dict[str, Any], key: int, epoch: int, number: int) -> dict[str, Array]:
-        extras: dict[str, Any] = {"epoch": epoch} if self._takes_epoch else {}
-        extras |= {"rng": np.random.default_rng(key)} if self._takes_rng else {}
+        """Process the batch with this number in an epoch. `key` is from `batch_key`."""
+        keywords: dict[str, Any] = {}
+        if self._takes_epoch:
+            keywords["epoch"] = epoch
+        if self._takes_rng:
+            keywords["rng"] = np.random.default_rng(key)
         try:
-            result = self._function(batch, **extras)
+            result = self._function(batch, **keywords)
         except (Exception, SystemExit) as error:
-            if isinstance(error, AttributeError) and error.obj is batch and error.name in batch:
-                error.add_note(f"process_function gets a dict. Write batch[{error.name!r}].")
-            if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
-                error.add_note("process_function gets the batch first, and then only `rng` and `epoch`, by name.")
+            _add_hint(error, batch)
             raise blame(f"process_function, on batch {number} of epoch {epoch},", error) from error
-        fields = items.members(
-            (result,) if isinstance(result, np.ndarray) else tuple(result) if isinstance(result, list) else result
-        )
+
+        if isinstance(result, np.ndarray):
+            fields = items.members((result,))
+        elif isinstance(result, list):
+            fields = items.members(tuple(result))
+        else:
+            fields = items.members(result)
         if fields is None:
-            raise WorkerError(f"process_function must return a dict or a sequence of arrays, not {shown(result)}.")
+            expected = "a dict or a sequence of arrays"
+            raise WorkerError(f"process_function must return {expected}, not {shown(result)}.")
         return {name: _as_array(name, value) for name, value in items.flatten(fields).items()}
+
+
+def _add_hint(error: BaseException, batch: dict[str, Any]) -> None:
+    """Explain the two usual mistakes in a `process_function`."""
+    if isinstance(error, AttributeError) and error.obj is batch and error.name in batch:
+        error.add_note(f"process_function gets a dict. Write batch[{error.name!r}].")
+    # Without a frame of the function in the traceback, the call itself has failed.
+    if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
+        error.add_note("process_function gets the batch first, and then only `rng` and `epoch`, by name.")
 
 
 def _as_array(name: object, value: Any) -> Array:
     try:
         return values.as_array(value)
     except ValueError as error:
-        raise WorkerError(
-            f"process_function returned {name!r}, which makes no array: {error}. Pad or stack it."
-        ) from None
+        problem = f"process_function returned {name!r}, which makes no array: {error}"
+        raise WorkerError(f"{problem}. Pad or stack it.") from None

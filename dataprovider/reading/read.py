@@ -1,8 +1,8 @@
 """The second half of reading a span: its rows become batches in a bucket."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -19,7 +19,7 @@ from dataprovider.memory.buckets import Packer
 from dataprovider.memory.requests import ReadRequest
 from dataprovider.plan.tape import lane_bounds
 from dataprovider.reading import raw
-from dataprovider.reading.columns import Columns, in_private_memory, read_columns
+from dataprovider.reading.columns import Allocate, BatchColumns, in_private_memory, read_columns
 from dataprovider.reading.gather import Gatherer
 from dataprovider.reading.process import Process, batch_key, seed_globals
 
@@ -37,23 +37,38 @@ class Tools:
 
     @property
     def works_by_batch(self) -> bool:
+        """Whether each batch needs a step of its own between its rows and its bucket."""
         return bool(self.process or self.catalog.seeded or self.catalog.longest_first)
 
     def task(self) -> AbstractContextManager[None]:
-        return collector.paused() if self.gatherer.network else nullcontext()
+        """Return the context for one task. With remote files, it pauses the garbage collector."""
+        if self.gatherer.network:
+            return collector.paused()
+        return nullcontext()
 
     def end_task(self) -> Traffic | None:
-        return self.gatherer.network.end_task() if self.gatherer.network else None
+        """Return what the task has fetched from remote files."""
+        if self.gatherer.network:
+            return self.gatherer.network.end_task()
+        return None
 
 
 def decode_blocks(tools: Tools, task: Decode) -> Done:
-    """A block that fails is only marked. The read that needs it tries again, and reports the error in its place."""
-    started, done = time.perf_counter(), Done()
-    blocks, addresses = np.array(task.blocks, np.int64), np.array(task.addresses, np.int64)
+    """Decode blocks into the cache.
+
+    A block that fails is only marked. The read that needs it tries again, and so reports the error
+    at its true place in the stream.
+    """
+    started = time.perf_counter()
+    blocks = np.array(task.blocks, np.int64)
+    addresses = np.array(task.addresses, np.int64)
+    decoder = tools.gatherer.decoder
+    done = Done()
     with tools.task():
-        done.rows_decoded, done.failed_blocks = tools.gatherer.decoder.decode_blocks(blocks, addresses, task.untouched)
+        done.rows_decoded, done.failed_blocks = decoder.decode_blocks(blocks, addresses, task.untouched)
     done.traffic = tools.end_task()
-    done.seconds = done.decoding_seconds = time.perf_counter() - started
+    done.seconds = time.perf_counter() - started
+    done.decoding_seconds = done.seconds
     return done
 
 
@@ -68,106 +83,159 @@ def read_span(
     settled: tuple[Rows, Rows] | None = None,
     announce: Announce | None = None,
 ) -> tuple[Done, DataProviderError | None]:
-    """Fill a bucket up to the first batch that fails, and return that one's error too.
+    """Fill a bucket up to the first batch that fails, and return that batch's error too.
 
     Args:
-        share: This reader's number among so many that fill one large batch together.
+        share: This reader's number, and how many readers fill one large batch together.
         settled: All blocks and their addresses, in place of the request's own.
         announce: With it, each batch is read by itself.
     """
-    started, done, error = time.perf_counter(), Done(), None
+    started = time.perf_counter()
     gatherer = tools.gatherer
-    gatherer.rows_decoded, gatherer.decoding_seconds = 0, 0.0
-    sizes = request.sizes[: span.count].tolist()
-    rows = request.rows[: sum(sizes)]
+    gatherer.rows_decoded = 0
+    gatherer.decoding_seconds = 0.0
+    reader = _SpanReader(tools, contents, span, request, packer, announce)
+    blocks, addresses = settled or (request.blocks, request.addresses)
+    error = None
     try:
-        gatherer.cache.use(*settled or (request.blocks, request.addresses), needed=request.blocks)
+        gatherer.cache.use(blocks, addresses, needed=request.blocks)
         with tools.task():
-            if tools.works_by_batch or not _read_at_once(tools, contents, rows, sizes, packer, share, announce, done):
-                for size, batch in zip(
-                    sizes, _batches(tools, contents, span, rows, sizes, announce, done), strict=True
-                ):
-                    packer.add({name: [array] for name, array in batch.items()}, None)
-                    done.good, done.rows = done.good + 1, done.rows + size
+            if tools.works_by_batch or not reader.read_at_once(share):
+                reader.read_batch_by_batch()
     except Exception as raised:
         error = blame("Filling a bucket", raised)
+
+    done = reader.done
     done.size = packer.seal() if done.good else 0
-    done.rows_decoded, done.decoding_seconds = gatherer.rows_decoded, gatherer.decoding_seconds
+    done.rows_decoded = gatherer.rows_decoded
+    done.decoding_seconds = gatherer.decoding_seconds
     done.traffic = tools.end_task()
     done.seconds = time.perf_counter() - started
     return done, error
 
 
-def _read_at_once(
-    tools: Tools,
-    contents: Contents,
-    rows: Rows,
-    sizes: list[int],
-    packer: Packer,
-    share: tuple[int, int],
-    announce: Announce | None,
-    done: Done,
-) -> bool:
-    """Gather straight into the bucket, where all who share it work out the same layout. False: go batch by batch."""
-    if announce:
-        if len(sizes) > 1:
-            return False
-        announce(0, rows)
-    start, length = lane_bounds(len(rows), share[1], share[0])
-    try:
-        own = slice(start, start + length)
-        columns = read_columns(tools.catalog, contents, tools.gatherer, rows, sizes, packer.allocate, own)
-    except DataProviderError:
-        if len(sizes) == 1:
-            raise
-        packer.clear()
-        return False
-    packer.add(columns, sizes)
-    done.good, done.rows = len(sizes), length
-    return True
+class _SpanReader:
+    """Reads the batches of one span into a bucket, and counts them in `done` as it goes."""
 
+    def __init__(
+        self,
+        tools: Tools,
+        contents: Contents,
+        span: Span,
+        request: ReadRequest,
+        packer: Packer,
+        announce: Announce | None,
+    ) -> None:
+        self._tools = tools
+        self._contents = contents
+        self._span = span
+        self._packer = packer
+        self._announce = announce
+        self._sizes: list[int] = request.sizes[: span.count].tolist()
+        self._rows = request.rows[: sum(self._sizes)]
+        self.done = Done()
 
-def _batches(
-    tools: Tools, contents: Contents, span: Span, rows: Rows, sizes: list[int], announce: Announce | None, done: Done
-) -> Iterator[dict[str, Any]]:
-    catalog = tools.catalog
+    def read_at_once(self, share: tuple[int, int]) -> bool:
+        """Gather all batches straight into the bucket. Return False if they must go one by one.
 
-    def read(own_rows: Rows, own_sizes: list[int]) -> Columns:
-        return read_columns(catalog, contents, tools.gatherer, own_rows, own_sizes, in_private_memory)
+        Readers that share a bucket all work out the same layout, and each fills its own rows.
+        """
+        is_one_batch = len(self._sizes) == 1
+        if self._announce:
+            if len(self._sizes) > 1:
+                return False
+            self._announce(0, self._rows)
+        reader_number, n_readers = share
+        start, length = lane_bounds(len(self._rows), n_readers, reader_number)
+        try:
+            columns = self._read(self._rows, self._sizes, self._packer.allocate, slice(start, start + length))
+        except DataProviderError:
+            if is_one_batch:
+                raise
+            self._packer.clear()
+            return False  # Going batch by batch finds the first that fails.
+        self._packer.add(columns, self._sizes)
+        self.done.good = len(self._sizes)
+        self.done.rows = length
+        return True
 
-    together = None
-    if len(sizes) > 1 and tools.works_by_batch and not (announce or catalog.seeded):
-        with suppress(DataProviderError):  # going batch by batch finds the first that fails
-            together = read(rows, sizes)
-    for index, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
-        if announce:
-            announce(index, rows[start:stop])
-        key = batch_key(span.stream, span.epoch, span.first + index)
-        if tools.process or catalog.seeded:
-            seed_globals(key)
-        started = time.perf_counter()
-        if together is None:
-            batch = {name: only for name, (only,) in read(rows[start:stop], [stop - start]).items()}
-        else:
-            batch = {name: each[index] if len(each) > 1 else each[0][start:stop] for name, each in together.items()}
-        if catalog.longest_first:
-            batch = _longest_first(contents, batch)
-        if not catalog.seeded:  # or else the reading was the user's code too
+    def read_batch_by_batch(self) -> None:
+        """Take each batch through private memory, and through any function of the user's."""
+        tools = self._tools
+        span = self._span
+        is_seeded = tools.catalog.seeded
+        together = self._read_together()
+        for index, (start, stop) in enumerate(pairwise(accumulate(self._sizes, initial=0))):
+            rows = self._rows[start:stop]
+            if self._announce:
+                self._announce(index, rows)
+            number = span.first + index
+            key = batch_key(span.stream, span.epoch, number)
+            if tools.process or is_seeded:
+                seed_globals(key)
+
             started = time.perf_counter()
-        if span.stream.raw:
-            batch = raw.pack(batch, seeded=catalog.seeded)
-        elif tools.process:
-            batch = tools.process(batch, key, span.epoch, span.first + index)
-        done.user_seconds += time.perf_counter() - started
-        yield batch
+            if together is None:
+                columns = self._read(rows, [len(rows)], in_private_memory)
+                batch = {name: entry for name, (entry,) in columns.items()}
+            else:
+                batch = _batch_of(together, index, slice(start, stop))
+            if tools.catalog.longest_first:
+                batch = _longest_first(self._contents, batch)
+            if not is_seeded:  # A seeded source is the user's code, so reading counts as that too.
+                started = time.perf_counter()
+            if span.stream.raw:
+                batch = raw.pack(batch, seeded=is_seeded)
+            elif tools.process:
+                batch = tools.process(batch, key, span.epoch, number)
+            self.done.user_seconds += time.perf_counter() - started
+
+            self._packer.add({name: [array] for name, array in batch.items()}, None)
+            self.done.good += 1
+            self.done.rows += len(rows)
+
+    def _read_together(self) -> BatchColumns | None:
+        """Gather the rows of all batches in one go, which is quicker, where that is allowed."""
+        if len(self._sizes) <= 1 or not self._tools.works_by_batch:
+            return None
+        if self._announce or self._tools.catalog.seeded:
+            return None
+        try:
+            return self._read(self._rows, self._sizes, in_private_memory)
+        except DataProviderError:
+            return None  # Going batch by batch finds the first that fails.
+
+    def _read(self, rows: Rows, sizes: list[int], allocate: Allocate, share: slice = slice(None)) -> BatchColumns:
+        tools = self._tools
+        return read_columns(tools.catalog, self._contents, tools.gatherer, rows, sizes, allocate, share)
+
+
+def _batch_of(columns: BatchColumns, index: int, rows: slice) -> dict[str, Any]:
+    """Return one of several batches, given its place and its rows among them."""
+    batch = {}
+    for name, entries in columns.items():
+        if len(entries) > 1:
+            batch[name] = entries[index]
+        else:
+            batch[name] = entries[0][rows]
+    return batch
 
 
 def _longest_first(contents: Contents, batch: dict[str, Any]) -> dict[str, Any]:
-    if (field := next((each for each in contents.fields if each.ragged), None)) is None:
+    """Sort a batch by the lengths of its first ragged field."""
+    ragged_fields = [field for field in contents.fields if field.ragged]
+    if not ragged_fields:
         return batch
+    field = ragged_fields[0]
     if field.has_lengths:
         lengths = batch[f"{field.name}_length"].reshape(len(batch[field.name]), -1)[:, 0]
     else:
         lengths = np.array([len(row) for row in batch[field.name]])
     order = np.argsort(-lengths, kind="stable")
-    return {name: [rows[at] for at in order] if isinstance(rows, list) else rows[order] for name, rows in batch.items()}
+    in_order = {}
+    for name, rows in batch.items():
+        if isinstance(rows, list):
+            in_order[name] = [rows[place] for place in order]
+        else:
+            in_order[name] = rows[order]
+    return in_order

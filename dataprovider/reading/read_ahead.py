@@ -1,4 +1,7 @@
-"""Has the disk fetch whole blocks before their rows are gathered. Random rows of a cold file come 300 times slower."""
+"""Have the disk fetch whole blocks before their rows are gathered.
+
+Random rows of a file that is not in memory come 300 times slower than whole blocks.
+"""
 
 import queue
 import threading
@@ -18,57 +21,74 @@ from dataprovider.plan.ranges import split_by
 from dataprovider.samples.stored import Reach
 from dataprovider.sources.source import Source
 
-_STAYS_SECONDS = 30.0  # for which rows that were fetched are trusted to be in memory, if all of the data fits there
-_AT_A_TIME = 256  # runs of rows
+# If all of the data fits into memory, fetched rows are trusted to stay there for so long.
+_STAYS_SECONDS = 30.0
+_RUNS_AT_A_TIME = 256
 
 
 class ReadAhead:
-    """For the fields that are not decoded by the block. Asking can wait for a busy disk, so a thread does it."""
+    """Reads ahead for the fields that are not decoded by the block.
+
+    Even asking can wait for a busy disk, so a thread does it.
+    """
 
     def __init__(self, catalog: Catalog, sources: Sequence[Source]) -> None:
-        self._catalog, self._sources = catalog, sources
+        self._catalog = catalog
+        self._sources = sources
         self._wanted = list(map(_wanted_of, catalog.placement.plans))
-        layout, room = catalog.at_start.layout, machine.memory() // 2 // catalog.row_bytes
         self._queue: queue.SimpleQueue[tuple[Rows, Rows] | None] = queue.SimpleQueue()
-        self._latest = np.empty(0, np.int64)
+        layout = catalog.at_start.layout
         self._block_of = layout.block_of
-        self._fetched_at = np.full(len(layout.block_of.edges), -np.inf) if layout.stored < room else None
+        rows_in_memory = machine.memory() // 2 // catalog.row_bytes
+
+        # Asking for pages that are in memory costs a quarter as much as copying them. So a block
+        # is not asked for again soon, or if the data is larger than memory, not twice in a row.
+        self._latest_starts = np.empty(0, np.int64)
+        self._fetched_at = None
+        if layout.stored < rows_in_memory:
+            self._fetched_at = np.full(len(layout.block_of.edges), -np.inf)
+
         self._thread: threading.Thread | None = None
         # A shuffle window that memory cannot hold would be evicted before its use.
-        if any(map(any, self._wanted)) and catalog.prefetches and layout.working_rows < room:
+        if any(map(any, self._wanted)) and catalog.prefetches and layout.working_rows < rows_in_memory:
             self._thread = threading.Thread(target=self._work, name="dataprovider-read-ahead", daemon=True)
             self._thread.start()
 
     def fetch(self, starts: Rows, stops: Rows) -> None:
+        """Have runs of rows fetched, each of which lies in one block. This does not wait."""
         if not (self._thread and len(starts)):
             return
-        due = starts < self._catalog.fixed.n_rows
+        is_due = starts < self._catalog.fixed.n_rows
         if self._fetched_at is None:
-            due &= ~np.isin(starts, self._latest)
-            self._latest = starts
-        else:  # asking for pages that are in memory costs a quarter as much as copying them
-            blocks, now = self._block_of(starts), time.monotonic()
-            due &= self._fetched_at[blocks] < now - _STAYS_SECONDS
-            self._fetched_at[blocks[due]] = now
-        if due.any():
-            self._queue.put((starts[due], stops[due]))
+            is_due &= ~np.isin(starts, self._latest_starts)
+            self._latest_starts = starts
+        else:
+            blocks = self._block_of(starts)
+            now = time.monotonic()
+            is_due &= self._fetched_at[blocks] < now - _STAYS_SECONDS
+            self._fetched_at[blocks[is_due]] = now
+        if is_due.any():
+            self._queue.put((starts[is_due], stops[is_due]))
 
     def close(self) -> None:
-        thread, self._thread = self._thread, None
+        thread = self._thread
+        self._thread = None
         if thread and thread is not threading.current_thread():
             self._queue.put(None)
             thread.join()
 
     def _work(self) -> None:
         while (runs := self._queue.get()) is not None:
-            for first in range(0, len(runs[0]), _AT_A_TIME):
+            starts, stops = runs
+            for first in range(0, len(starts), _RUNS_AT_A_TIME):
                 if self._thread is None:
                     return
-                own = first + np.unique(runs[0][first : first + _AT_A_TIME], return_index=True)[1]
-                self._ask_for(runs[0][own], runs[1][own])
+                # The disk gets them in ascending order, and each once.
+                _, places = np.unique(starts[first : first + _RUNS_AT_A_TIME], return_index=True)
+                self._ask_for(starts[first + places], stops[first + places])
 
     def _ask_for(self, starts: Rows, stops: Rows) -> None:
-        """These are only hints: the read itself reports what is wrong."""
+        """Give the hints for ascending runs. Errors are passed over, for the read to report."""
         contents = self._catalog.at_start
         groups = self._catalog.placement.blocks.groups
         parts = contents.part_of(starts)
@@ -110,13 +130,17 @@ def _wanted_of(plan: GroupPlan) -> tuple[list[tuple[Extents, Reach]], list[str]]
     return mapped, list(dict.fromkeys(fields))
 
 
-def _ask_files(extents: Extents, files: Rows, lows: Rows, highs: Rows) -> None:
-    for file, own in split_by(files, len(extents.files)):
-        if extents.files[file].is_in_memory:
+def _ask_files(extents: Extents, files: Rows, starts: Rows, stops: Rows) -> None:
+    """Ask for ranges of bytes, each in the file with its number. Close ranges are joined."""
+    for number, places in split_by(files, len(extents.files)):
+        file = extents.files[number]
+        if file.is_in_memory:
             continue
-        own = own[np.argsort(lows[own])]
-        reached = np.maximum.accumulate(highs[own])
-        heads = np.flatnonzero(np.append(True, lows[own[1:]] - reached[:-1] > maps.SMALL_GAP))
-        ranges = zip(lows[own[heads]].tolist(), np.maximum.reduceat(reached, heads).tolist(), strict=True)
+        places = places[np.argsort(starts[places])]
+        sorted_starts = starts[places]
+        furthest_stops = np.maximum.accumulate(stops[places])
+        is_apart = sorted_starts[1:] - furthest_stops[:-1] > maps.SMALL_GAP
+        joined_starts = sorted_starts[np.append(True, is_apart)]
+        joined_stops = furthest_stops[np.append(is_apart, True)]
         with suppress(OSError):
-            maps.read_ahead(extents.files[file].path, ranges)
+            maps.read_ahead(file.path, zip(joined_starts.tolist(), joined_stops.tolist(), strict=True))
