@@ -1,7 +1,7 @@
 """Buckets: bytes, and a description of the arrays in them.
 
-All buckets lie in one sparse segment, far apart, so that any of them can grow without a message. A bucket starts with
-the offset and length of its description, which follows its arrays.
+All buckets lie in one sparse segment, far apart, so that any of them can grow without a message. A
+bucket starts with the offset and length of its description, which follows its arrays.
 """
 
 import math
@@ -25,7 +25,8 @@ from dataprovider.sizes import GIB, format_size
 
 BUCKET_LIMIT = 64 * GIB
 REMEMBERED_LAYOUTS = 8  # most buckets are laid out like one of the last few
-_MIN_PLACES, _MAX_PLACES = 64, 1 << 14
+_MIN_PLACES = 64
+_MAX_PLACES = 1 << 14
 _ALIGNMENT = 64  # a cache line, and what JAX needs to take an array without a copy
 _HEADER = struct.Struct("<QQ")
 
@@ -52,36 +53,39 @@ decode_sections = msgspec.msgpack.Decoder(list[Section]).decode
 
 
 def create_segment(purpose: str) -> int:
-    """As large as it may be: a file system or `ulimit -f` can forbid the full size."""
-    fd, size = segment.create(purpose), _MAX_PLACES * BUCKET_LIMIT
+    """Return a segment for buckets. It is smaller if a file system or `ulimit -f` demands that."""
+    fd = segment.create(purpose)
+    size = _MAX_PLACES * BUCKET_LIMIT
     while True:
         try:
             os.ftruncate(fd, size)
             return fd
         except OSError:
-            if (size := size // 2) < _MIN_PLACES * PAGE:
+            size //= 2
+            if size < _MIN_PLACES * PAGE:
                 raise
 
 
 def geometry(fd: int) -> tuple[int, int]:
-    """How many buckets a segment has places for, and the bytes of each place."""
+    """Return how many buckets a segment has places for, and the bytes of each place."""
     size = os.fstat(fd).st_size
     places = max(_MIN_PLACES, size // BUCKET_LIMIT)
     return places, size // places
 
 
 def largest_bucket() -> int:
-    """The room that `create_segment` gives a bucket."""
-    return min(BUCKET_LIMIT, (1 << machine.file_size_limit().bit_length() - 1) // _MIN_PLACES)
+    """Return the room that `create_segment` gives a bucket."""
+    largest_power_of_two = 1 << (machine.file_size_limit().bit_length() - 1)
+    return min(BUCKET_LIMIT, largest_power_of_two // _MIN_PLACES)
 
 
 def reserve(fd: int, bucket: int, size: int) -> None:
-    room = geometry(fd)[1]
+    _, room = geometry(fd)
     segment.reserve(fd, bucket * room, min(size, room))
 
 
 def discard(fd: int, bucket: int) -> None:
-    room = geometry(fd)[1]
+    _, room = geometry(fd)
     segment.discard(fd, bucket * room, room)
 
 
@@ -93,18 +97,25 @@ class Buckets:
         self._maps: dict[int, Mapping] = {}
 
     def map(self, bucket: int, size: int, *, write: bool = False) -> Mapping:
+        """Return a map of at least the first `size` bytes of a bucket."""
         mapping = self._maps.get(bucket)
-        if mapping is None or mapping.size < size:
-            if size > (room := geometry(self.fd)[1]):
-                raise ConfigError(
-                    f"A bucket needs {format_size(size)}, and can hold {format_size(room)}. Lower batch_size or "
-                    "read_multiplier, or raise any limit on the size of files (ulimit -f)."
-                )
-            length = min(room, max(size, 2 * mapping.size if mapping else 0))
-            mapping = self._maps[bucket] = Mapping(self.fd, bucket * room, length, writable=True)
-            if write:
-                reserve(self.fd, bucket, size)
-            mapping.populate(0, size, write=write)
+        if mapping is not None and mapping.size >= size:
+            return mapping
+        _, room = geometry(self.fd)
+        if size > room:
+            raise ConfigError(
+                f"A bucket needs {format_size(size)}, and can hold {format_size(room)}. Lower "
+                "batch_size or read_multiplier, or raise any limit on the size of files "
+                "(ulimit -f)."
+            )
+        length = size
+        if mapping is not None:
+            length = min(room, max(size, 2 * mapping.size))  # Doubling keeps new maps rare.
+        mapping = Mapping(self.fd, bucket * room, length, writable=True)
+        self._maps[bucket] = mapping
+        if write:
+            reserve(self.fd, bucket, size)
+        mapping.populate(0, size, write=write)
         return mapping
 
     def forget(self, bucket: int | None = None) -> None:
@@ -116,20 +127,21 @@ class Buckets:
 
 
 class Packer:
-    """Lays arrays into one bucket. Those that come from `allocate` are in place already, and the others are copied."""
+    """Lays arrays into one bucket. Those from `allocate` are in place, and others are copied."""
 
     def __init__(self, buckets: Buckets, bucket: int) -> None:
-        self._buckets, self._bucket = buckets, bucket
+        self._buckets = buckets
+        self._bucket = bucket
         self.clear()
 
     def clear(self) -> None:
         self._sections: list[Section] = []
         self._places: dict[int, BucketArray] = {}  # by the `id` of an array
-        self._arrays: list[Array] = []  # which keeps those unique
+        self._arrays: list[Array] = []  # Keeping them alive keeps those ids unique.
         self._end = _ALIGNMENT
 
     def allocate(self, kinds: Sequence[Kind]) -> list[Array]:
-        """Arrays of these types and shapes, to be filled and then added."""
+        """Return arrays of these types and shapes in the bucket, to be filled and then added."""
         places, layout, self._end = _laid_out(tuple(kinds), self._end)
         arrays = layout.views(self._buckets.map(self._bucket, self._end, write=True).array())
         self._places.update(zip(map(id, arrays), places, strict=True))
@@ -137,13 +149,15 @@ class Packer:
         return arrays
 
     def add(self, fields: dict[str, list[Array]], sizes: list[int] | None) -> None:
-        """Add a section."""
-        every = list(chain.from_iterable(fields.values()))
-        places = list(map(self._places.get, map(id, every)))
-        if foreign := [at for at, place in enumerate(places) if place is None]:
-            copies = self.allocate([(every[at].dtype.newbyteorder("="), every[at].shape) for at in foreign])
-            for at, copy in zip(foreign, copies, strict=True):
-                copy[...], places[at] = every[at], self._places[id(copy)]
+        """Add a `Section` with these arrays."""
+        arrays = list(chain.from_iterable(fields.values()))
+        places = list(map(self._places.get, map(id, arrays)))
+        elsewhere = [index for index, place in enumerate(places) if place is None]
+        if elsewhere:
+            kinds = [(arrays[index].dtype.newbyteorder("="), arrays[index].shape) for index in elsewhere]
+            for index, copy in zip(elsewhere, self.allocate(kinds), strict=True):
+                copy[...] = arrays[index]
+                places[index] = self._places[id(copy)]
         counts = list(map(len, fields.values()))
         self._sections.append(Section(tuple(fields), counts, cast(list[BucketArray], places), sizes))
 
@@ -166,8 +180,10 @@ class ArrayLayout(NamedTuple):
 
     @classmethod
     def of(cls, arrays: Sequence[BucketArray]) -> "ArrayLayout":
-        types = [dtypes.from_text(each.dtype) for each in arrays]
-        return cls([each.shape for each in arrays], types, [each.offset for each in arrays])
+        types = [dtypes.from_text(array.dtype) for array in arrays]
+        shapes = [array.shape for array in arrays]
+        offsets = [array.offset for array in arrays]
+        return cls(shapes, types, offsets)
 
     def views(self, memory: Bytes) -> list[Array]:
         make: Any = np.ndarray
@@ -176,7 +192,7 @@ class ArrayLayout(NamedTuple):
 
 @lru_cache(REMEMBERED_LAYOUTS)
 def _laid_out(kinds: tuple[Kind, ...], start: int) -> tuple[list[BucketArray], ArrayLayout, int]:
-    """With the end of the last array."""
+    """Place arrays one after another from `start`. Also return where the last one ends."""
     places = []
     for dtype, shape in kinds:
         places.append(BucketArray(dtypes.to_text(dtype), shape, start))
@@ -186,6 +202,6 @@ def _laid_out(kinds: tuple[Kind, ...], start: int) -> tuple[list[BucketArray], A
 
 
 def description_of(memory: Bytes) -> bytes:
-    """What `decode_sections` takes."""
+    """Return a bucket's description, as `decode_sections` takes it."""
     start, length = _HEADER.unpack_from(memory.data)
     return memory[start : start + length].tobytes()

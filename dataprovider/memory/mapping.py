@@ -20,7 +20,8 @@ PAGE = mmap.ALLOCATIONGRANULARITY
 HUGE_PAGE = PAGE * PAGE // 8  # what one page of 8-byte table entries spans
 _LINUX = sys.platform == "linux"
 _MAP_FIXED = 0x10
-_POPULATE_READ, _POPULATE_WRITE = 22, 23  # Linux 5.14
+_POPULATE_READ = 22  # Linux 5.14
+_POPULATE_WRITE = 23
 _COLLAPSE = 25  # Linux 6.1
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -31,20 +32,28 @@ libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def _map(address: int | None, size: int, writable: bool, flags: int, fd: int, offset: int) -> int:
-    mapped: int = libc.mmap(address, size, mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0), flags, fd, offset)
+    protection = mmap.PROT_READ
+    if writable:
+        protection |= mmap.PROT_WRITE
+    mapped: int = libc.mmap(address, size, protection, flags, fd, offset)
     if mapped == ctypes.c_void_p(-1).value:
-        number, limit = ctypes.get_errno(), machine.address_space_limit()
+        number = ctypes.get_errno()
+        limit = machine.address_space_limit()
         if number == errno.ENOMEM and limit < machine.UNLIMITED:
             raise ConfigError(
-                f"Another {format_size(size)} does not fit in the {format_size(limit)} of address space that ulimit -v "
-                "allows. Raise that limit, or lower cache_size, shuffle_window or n_buckets."
+                f"Another {format_size(size)} does not fit in the {format_size(limit)} of address "
+                "space that ulimit -v allows. Raise that limit, or lower cache_size, "
+                "shuffle_window or n_buckets."
             )
         raise OSError(number, os.strerror(number))
     return mapped
 
 
 def _map_for_huge_pages(size: int, writable: bool, flags: int, fd: int, offset: int) -> int:
-    """A huge page is mapped in one piece only where its address and its offset in the file are aligned alike."""
+    """Map at an address that is aligned like the offset in the file, as huge pages require.
+
+    More address space than needed is reserved first, and the rest is given back.
+    """
     size += -size % PAGE
     room = _map(None, size + HUGE_PAGE, False, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
     before = (offset - room) % HUGE_PAGE
@@ -65,7 +74,8 @@ class Mapping:
     def __init__(self, fd: int, offset: int, size: int, *, writable: bool = False, shared: bool = True) -> None:
         self.size = size
         self._skip = offset % PAGE
-        self._offset, self._length = offset - self._skip, max(1, size + self._skip)
+        self._offset = offset - self._skip  # A map must begin with a page.
+        self._length = max(1, size + self._skip)
         flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE
         if self._length >= HUGE_PAGE:
             self._address = _map_for_huge_pages(self._length, writable, flags, fd, self._offset)
@@ -79,7 +89,7 @@ class Mapping:
         }
 
     def array(self) -> Bytes:
-        """A new array over the map. It lives exactly as long as any view or tensor that is made from it."""
+        """Return a new array over the map. It lives as long as any view or tensor made from it."""
         return np.asarray(self)
 
     def advise(self, advice: int, start: int = 0, size: int | None = None) -> bool:
@@ -93,11 +103,11 @@ class Mapping:
         return _LINUX and self.advise(_POPULATE_WRITE if write else _POPULATE_READ, start, size)
 
     def collapse(self) -> bool:
-        """Move the map into huge pages, where the system can. Each needs one small page to be there already."""
+        """Move the map into huge pages, where the system can. Each needs a small page first."""
         return _LINUX and self.advise(_COLLAPSE)
 
     def make_private(self, fd: int) -> None:
-        """Turn the map into this process's own copy, at the same address, even while other threads use it."""
+        """Turn the map into a private copy at the same address, even while threads use it."""
         _map(self._address, self._length, True, mmap.MAP_PRIVATE | _MAP_FIXED, fd, self._offset)
         if not self.populate(write=True):
             pages = self.array()[::PAGE]

@@ -41,21 +41,25 @@ class Requests:
         return self._settled.blocks, self._settled.addresses
 
     def write(self, bucket: int, request: ReadRequest) -> None:
+        """Store the length of each array of a request, and then the arrays."""
         lengths = [len(array) for array in request]
         size = _WORD * (_ARRAYS + sum(lengths))
         np.concatenate([lengths, *request], out=self._words(bucket, size, write=True)[: size // _WORD])
 
     def read(self, bucket: int) -> ReadRequest:
-        """Views of the request, good until the bucket is freed."""
+        """Return views of a request, which are good until its bucket is freed."""
         words = self._words(bucket, _WORD * _ARRAYS)
-        lengths, start, arrays = words[:_ARRAYS].tolist(), _ARRAYS, []
-        if len(words) < (count := _ARRAYS + sum(lengths)):
-            words = self._words(bucket, _WORD * count)
+        lengths = words[:_ARRAYS].tolist()
+        n_words = _ARRAYS + sum(lengths)
+        if len(words) < n_words:
+            words = self._words(bucket, _WORD * n_words)
+        arrays = []
+        start = _ARRAYS
         for length in lengths:
             arrays.append(words[start : start + length])
             start += length
         return ReadRequest(*arrays)
 
     def _words(self, bucket: int, size: int, write: bool = False) -> Rows:
-        """At least `size` bytes of a bucket's place."""
+        """Return at least `size` bytes of a bucket's place, as int64."""
         return self._places.map(bucket, size, write=write).array().view(np.int64)

@@ -1,4 +1,4 @@
-"""Shared memory without a name. It ignores the size of /dev/shm, and ends with the last process that holds it."""
+"""Shared memory without a name. It ignores /dev/shm's size, and ends with its last holder."""
 
 import ctypes
 import os
@@ -14,19 +14,20 @@ _PUNCH_HOLE = 3  # with KEEP_SIZE, which it requires
 
 
 def create(purpose: str, size: int = 0) -> int:
-    """The descriptor of a new segment. Its pages cost nothing until they are written."""
-    # Not os.memfd_create: conda's Python is built without it, although the C library that it runs on has it.
-    fd: int = (
-        libc.memfd_create(f"dataprovider-{purpose}".encode(), _CLOSE_ON_EXEC) if hasattr(libc, "memfd_create") else -1
-    )
+    """Return the descriptor of a new segment. Its pages cost nothing until they are written."""
+    fd: int = -1
+    # conda's Python is built without `os.memfd_create`, although its C library has it.
+    if hasattr(libc, "memfd_create"):
+        fd = libc.memfd_create(f"dataprovider-{purpose}".encode(), _CLOSE_ON_EXEC)
     if fd < 0:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
     if size > machine.file_size_limit():
         os.close(fd)
         raise ConfigError(
-            f"The {purpose} needs {format_size(size)} of shared memory, which counts as a file, and ulimit -f allows "
-            f"{format_size(machine.file_size_limit())}. Raise that limit, or lower shuffle_window."
+            f"The {purpose} needs {format_size(size)} of shared memory, which counts as a file, "
+            f"and ulimit -f allows {format_size(machine.file_size_limit())}. Raise that limit, or "
+            "lower shuffle_window."
         )
     os.ftruncate(fd, size)
     return fd
@@ -40,11 +41,12 @@ def reserve(fd: int, offset: int, size: int) -> None:
 
 
 def make_huge(fd: int, offset: int, size: int) -> bool:
-    """Allocate the huge pages that lie within a range, keeping what it holds. False if that gave none.
+    """Allocate the huge pages within a range, keeping what it holds. Return whether that worked.
 
     Filling, mapping and freeing them takes a quarter of the time that small pages take.
     """
-    start, stop = offset + -offset % HUGE_PAGE, (offset + size) // HUGE_PAGE * HUGE_PAGE
+    start = offset + -offset % HUGE_PAGE
+    stop = (offset + size) // HUGE_PAGE * HUGE_PAGE
     if start >= stop or not hasattr(os, "posix_fallocate"):
         return False
     for page in range(start, stop, HUGE_PAGE):
@@ -61,4 +63,5 @@ def discard(fd: int, offset: int, size: int) -> None:
 def write(fd: int, offset: int, data: memoryview) -> None:
     while data:
         written = os.pwrite(fd, data, offset)
-        data, offset = data[written:], offset + written
+        data = data[written:]
+        offset += written

@@ -1,4 +1,4 @@
-"""Casts that change no value. Rows from a user's code must fit the type that was promised for them."""
+"""Casts that change no value. Rows from a user's code must fit their promised type."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def exactly_as(values: Array, dtype: np.dtype[Any]) -> Array:
         raise _misfit(values, dtype)
     with np.errstate(all="ignore"):
         cast = _cast(values, dtype)
-        # Both comparisons are needed: the first may round large integers, and the second may wrap them back.
+        # Both are needed: the first may round large integers, and the second may wrap them back.
         is_equal = (cast == values) & (_cast(cast, values.dtype) == values)
         is_missing = (cast != cast) & (values != values)  # NaN and NaT
     if not (is_equal | is_missing).all():
@@ -40,10 +40,10 @@ def exactly_as(values: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def as_declared(rows: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
-    """Return an array or a list of rows in the type `dtype`, or raise `ValueError` if that would change a value.
+    """Return an array or list of rows as `dtype`, or raise `ValueError` if a value would change.
 
     Args:
-        shape: That of one row, with -1 for an axis that varies. It is only checked if it has such an axis.
+        shape: That of one row, with -1 for an axis that varies. Only such a shape is checked.
     """
     if -1 in shape:
         return [_row_as_declared(row, dtype, shape) for row in rows]
@@ -56,7 +56,7 @@ def as_declared(rows: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
 
 
 def _row_as_declared(row: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """For a field whose rows differ in shape. Padding would broadcast a row that is too narrow."""
+    """Check one ragged row, with its shape. Padding would broadcast a row that is too narrow."""
     array = _array_as_declared(row, dtype)
     if array.shape == (0,) and shape[0] == -1:  # an empty list
         return array.reshape([max(0, length) for length in shape])
@@ -67,12 +67,12 @@ def _row_as_declared(row: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> 
 
 
 def _array_as_declared(values: Any, dtype: np.dtype[Any]) -> Array:
-    if dtype.names is not None and not isinstance(values, np.ndarray):  # tuples, each with an entry for each member
+    if dtype.names is not None and not isinstance(values, np.ndarray):
+        # The rows are tuples, with an entry for each member.
         records = np.array(values, [(name, object, dtype[name].shape) for name in dtype.names])
-        members = {name: _array_as_declared(records[name].tolist(), dtype[name].base) for name in dtype.names}
         array = np.zeros(records.shape, dtype)
-        for name, member in members.items():
-            array[name] = member
+        for name in dtype.names:
+            array[name] = _array_as_declared(records[name].tolist(), dtype[name].base)
         return array
     if dtype.kind == "S":  # `as_array` would take bytes for rows of uint8
         return exactly_as(np.asarray(values), dtype)
@@ -80,7 +80,7 @@ def _array_as_declared(values: Any, dtype: np.dtype[Any]) -> Array:
 
 
 def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
-    """NumPy would warn of imaginary parts that are dropped."""
+    """Cast without NumPy's warning about imaginary parts that are dropped."""
     if values.dtype.kind == "c" and dtype.kind != "c":
         values = values.real
     return values.astype(dtype)

@@ -1,6 +1,6 @@
-"""Parts that disagree about what their numbers mean. Their rows would be mixed as if they agreed."""
+"""Find parts that disagree about what their numbers mean, before their rows are mixed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from dataprovider.errors import DataError, DataProviderError
 from dataprovider.samples.meaning import Meaning
@@ -12,35 +12,51 @@ _CURE = (
 
 
 def conflicts(parts: Sequence[Part]) -> list[DataProviderError]:
-    return [DataError(f"{text}. {meaning.cure or _CURE}") for text, meaning in _differences(parts)]
-
-
-def _differences(parts: Sequence[Part]) -> Iterator[tuple[str, Meaning]]:
-    """How each kind of part differs from those before it."""
-    kinds: dict[str, dict[Meaning, Part]] = {}
+    """Return an error for each meaning that contradicts one in an earlier part."""
+    first_part_with: dict[str, dict[Meaning, Part]] = {}  # by subject, such as "the field 'x'"
     for part in parts:
-        for subject, meaning in part.meanings.items() if part.n_rows else ():
-            kinds.setdefault(subject, {}).setdefault(meaning, part)
-    for subject, own in kinds.items():
-        name_of: dict[int, tuple[str, str]] = {}  # with the part that said so
-        number_of: dict[str, tuple[int, str]] = {}
-        (first, first_part), *_ = own.items()
-        for meaning, part in own.items():
-            start = f"{part.name}: the {meaning.kind} of {subject} differ from those of"
-            moved = [(n, name) for n, name in meaning.names if number_of.get(name, (n,))[0] != n]
-            renamed = [(n, name) for n, name in meaning.names if name_of.get(n, (name,))[0] != name]
-            if moved := [(n, name) for n, name in moved if name_of.get(n, ("",))[0] != name]:
-                number, name = moved[0]
-                yield (
-                    f"{start} {number_of[name][1]}: '{name}' is number {number} here, and {number_of[name][0]} there",
-                    meaning,
-                )
-            elif renamed:
-                (number, name), (theirs, other) = renamed[0], name_of[renamed[0][0]]
-                yield f"{start} {other}: '{name}' here is '{theirs}' there", meaning
-            elif meaning.checksum != first.checksum:
-                beyond = f"beyond the first {len(meaning.names)}"
-                yield f"{start} {first_part.name}, {beyond}", meaning
-            for number, name in meaning.names:
-                name_of.setdefault(number, (name, part.name))
-                number_of.setdefault(name, (number, part.name))
+        if part.n_rows:
+            for subject, meaning in part.meanings.items():
+                first_part_with.setdefault(subject, {}).setdefault(meaning, part)
+
+    errors: list[DataProviderError] = []
+    for subject, parts_by_meaning in first_part_with.items():
+        earlier = _EarlierMeanings(*next(iter(parts_by_meaning.items())))
+        for meaning, part in parts_by_meaning.items():
+            difference = earlier.difference_from(meaning)
+            if difference:
+                start = f"{part.name}: the {meaning.kind} of {subject} differ from those of"
+                errors.append(DataError(f"{start} {difference}. {meaning.cure or _CURE}"))
+            earlier.add(meaning, part)
+    return errors
+
+
+class _EarlierMeanings:
+    """The first name of each number and the first number of each name, each with its part."""
+
+    def __init__(self, first: Meaning, first_part: Part) -> None:
+        self._first = first
+        self._first_part = first_part
+        self._name_of: dict[int, tuple[str, str]] = {}
+        self._number_of: dict[str, tuple[int, str]] = {}
+
+    def add(self, meaning: Meaning, part: Part) -> None:
+        for number, name in meaning.names:
+            self._name_of.setdefault(number, (name, part.name))
+            self._number_of.setdefault(name, (number, part.name))
+
+    def difference_from(self, meaning: Meaning) -> str | None:
+        """Return the name of a part that disagrees with a meaning, and how it does."""
+        for number, name in meaning.names:
+            their_number, their_part = self._number_of.get(name, (number, ""))
+            their_name, _ = self._name_of.get(number, ("", ""))
+            # A name may have two numbers, if it had this one too.
+            if their_number != number and their_name != name:
+                return f"{their_part}: '{name}' is number {number} here, and {their_number} there"
+        for number, name in meaning.names:
+            their_name, their_part = self._name_of.get(number, (name, ""))
+            if their_name != name:
+                return f"{their_part}: '{name}' here is '{their_name}' there"
+        if meaning.checksum != self._first.checksum:
+            return f"{self._first_part.name}, beyond the first {len(meaning.names)}"
+        return None

@@ -17,14 +17,14 @@ _SLAB_BYTES = 1 << 24
 
 
 class NoClass(Struct, frozen=True, array_like=True):
-    """Stands for the rows whose label names no class. That is an error only for those that no filter removes."""
+    """Stands for rows whose label names no class. That is an error unless a filter drops them."""
 
     where: str
     problem: str
 
 
 MISSING = NoClass("", "is missing")
-"""The label is empty, None, masked or a fill value. Such rows are left out, and are never an error."""
+"""The label is empty, None, masked or a fill value. Such rows are left out without an error."""
 
 
 class Labels(Struct, array_like=True, gc=False):
@@ -35,9 +35,11 @@ class Labels(Struct, array_like=True, gc=False):
     categories: list[ClassName] = []  # of a categorical: all that it stores, with or without rows
 
     def among(self, kept: Mask | None) -> list[ClassName | NoClass]:
-        """The names of the rows that are kept."""
+        """Return the names that occur among the rows that are kept. None stands for all rows."""
+        if kept is not None and not kept.any():
+            return []
         if self.codes is None:
-            return self.names[:1] if kept is None or kept.any() else []
+            return self.names[:1]
         counts = np.bincount(self.codes if kept is None else self.codes[kept])
         return [self.names[code] for code in np.flatnonzero(counts).tolist()]
 
@@ -54,35 +56,38 @@ class Labels(Struct, array_like=True, gc=False):
         return replace(self, categories=[name for name in names if not isinstance(name, NoClass)])
 
     def faults(self, kept: Mask | None = None) -> list[DataError]:
-        """An error for each way in which a row that is kept has no class."""
+        """Return an error for each way in which a row that is kept has no class."""
         errors = []
         for code, name in enumerate(self.names):
             if not isinstance(name, NoClass) or name == MISSING:
                 continue
-            bad = np.array([code == 0]) if self.codes is None else self.codes == code
-            if (bad := bad if kept is None else bad & kept).any():
-                errors.append(
-                    DataError(
-                        f"{name.where}, row {int(bad.argmax()):,}: the label {name.problem}. A label is an integer, a "
-                        "whole float, a one-hot row or a string. Leave such rows out with filter_function, or deliver "
-                        "the values as a field."
-                    )
+            is_bad = np.array([code == 0]) if self.codes is None else self.codes == code
+            if kept is not None:
+                is_bad = is_bad & kept
+            if is_bad.any():
+                message = (
+                    f"{name.where}, row {int(is_bad.argmax()):,}: the label {name.problem}. A "
+                    "label is an integer, a whole float, a one-hot row or a string. Leave such "
+                    "rows out with filter_function, or deliver the values as a field."
                 )
+                errors.append(DataError(message))
         return errors
 
 
 def read_labels(read: Callable[[range], Any], n_rows: int, where: str, chunk_rows: int = 1) -> Labels:
     """Read labels a slab at a time, so that wide one-hot rows are never in memory together.
 
-    `read` masks the labels that are missing.
+    `read` returns the labels of some rows, and masks those that are missing.
     """
-    places: dict[ClassName | NoClass, int] = {}
+    code_of: dict[ClassName | NoClass, int] = {}
     slabs = []
     for _, values in slabs_of(read, n_rows, chunk_rows):
-        names, codes = _classify(values, where)
-        known = [places.setdefault(name, len(places)) for name in names]
-        slabs.append(np.array(known, np.min_scalar_type(len(places))).take(codes))
-    return Labels(list(places), np.concatenate(slabs) if len(places) > 1 else None)
+        names, codes_in_slab = _classify(values, where)
+        codes = [code_of.setdefault(name, len(code_of)) for name in names]
+        slabs.append(np.array(codes, np.min_scalar_type(len(code_of))).take(codes_in_slab))
+    if len(code_of) <= 1:
+        return Labels(list(code_of), None)
+    return Labels(list(code_of), np.concatenate(slabs))
 
 
 def slabs_of(read: Callable[[range], Any], n_rows: int, chunk_rows: int) -> Iterator[tuple[range, Array]]:
@@ -98,38 +103,59 @@ def slabs_of(read: Callable[[range], Any], n_rows: int, chunk_rows: int) -> Iter
 
 
 def _classify(given: Array, where: str) -> tuple[list[ClassName | NoClass], Array]:
-    shape = tuple(length for length in given.shape[1:] if length != 1)
-    values = np.asarray(given).reshape(len(given), *shape)
-    if values.dtype.kind in "SO":
-        values = text(values)
-    if values.dtype.kind not in "biufU" or len(shape) > (values.dtype.kind != "U"):
-        raise DataError(
-            f"{where}: rows of type {values.dtype} and shape {shape} cannot be labels. Pick one member or column with "
-            "Field(columns=...)."
-        )
-    problems = {NoClass(where, problem): bad for problem, bad in _problems(values).items()}
-    if has_masked_values(given):
-        is_missing: Any = np.ma.getmaskarray(given).reshape(len(given), -1).any(axis=1)
-        problems = {problem: bad & ~is_missing for problem, bad in problems.items()}
-        problems[MISSING] = is_missing
-    problems = {problem: bad for problem, bad in problems.items() if bad.any()}
-    good: Any = ~np.logical_or.reduce(list(problems.values())) if problems else slice(None)
+    """Return the names that some stored labels stand for, and each row's place among those."""
+    values = _as_one_label_a_row(given, where)
+    problems = _rows_without_a_class(given, values, where)
+    sound_rows: Any = slice(None)
+    if problems:
+        sound_rows = ~np.logical_or.reduce(list(problems.values()))
+    sound = values[sound_rows]
+
     names: list[ClassName | NoClass]
     codes = np.empty(len(values), np.int64)
-    if shape:
-        names, codes[good] = list(range(shape[0])), (values[good] == 1).argmax(axis=1)
+    if values.ndim > 1:  # The rows are one-hot.
+        names = list(range(values.shape[1]))
+        codes[sound_rows] = (sound == 1).argmax(axis=1)
     else:
-        sound = values[good].astype(np.int64) if values.dtype.kind in "bf" else values[good]
+        if sound.dtype.kind in "bf":
+            sound = sound.astype(np.int64)
         distinct = np.unique(sound)
-        names, codes[good] = list(map(as_label, distinct.tolist())), distinct.searchsorted(sound)
-    for problem, bad in problems.items():
-        codes[bad] = len(names)
+        names = list(map(as_label, distinct.tolist()))
+        codes[sound_rows] = distinct.searchsorted(sound)
+    for problem, is_affected in problems.items():
+        codes[is_affected] = len(names)
         names.append(problem)
     return names, codes
 
 
+def _as_one_label_a_row(given: Array, where: str) -> Array:
+    """Return numbers or `str` as (rows,), or numbers as (rows, classes). Raise for all else."""
+    row_shape = tuple(length for length in given.shape[1:] if length != 1)
+    values = np.asarray(given).reshape(len(given), *row_shape)
+    if values.dtype.kind in "SO":
+        values = text(values)
+    most_axes = 0 if values.dtype.kind == "U" else 1
+    if values.dtype.kind not in "biufU" or len(row_shape) > most_axes:
+        raise DataError(
+            f"{where}: rows of type {values.dtype} and shape {row_shape} cannot be labels. Pick "
+            "one member or column with Field(columns=...)."
+        )
+    return values
+
+
+def _rows_without_a_class(given: Array, values: Array, where: str) -> dict[NoClass, Array]:
+    """Return a mask for each problem that some row has. A masked row is only missing."""
+    problems = {NoClass(where, problem): mask for problem, mask in _problems(values).items()}
+    if has_masked_values(given):
+        is_missing: Any = np.ma.getmaskarray(given).reshape(len(given), -1).any(axis=1)
+        for problem in problems:
+            problems[problem] = problems[problem] & ~is_missing
+        problems[MISSING] = is_missing
+    return {problem: mask for problem, mask in problems.items() if mask.any()}
+
+
 def _problems(values: Array) -> dict[str, Array]:
-    """The rows that have each problem. Where a row has several, the last is told."""
+    """Return the rows that have each problem. Where a row has several, the last is told."""
     if values.ndim > 1:
         ones = values == 1
         return {"is not one-hot": (ones.sum(axis=1) != 1) | ((values != 0) & ~ones).any(axis=1)}
@@ -155,16 +181,22 @@ def storable(text: str) -> str:
 
 
 def join_labels(pieces: list[tuple[Labels, int]]) -> Labels | None:
-    """The labels of consecutive runs of rows, given with their lengths."""
-    places = {name: None for labels, _ in pieces for name in labels.names}
-    categories = list({name: None for labels, _ in pieces for name in labels.categories})
-    if len(places) < 2:
-        return Labels(list(places), None, categories) if places else None
-    index, dtype = {name: place for place, name in enumerate(places)}, np.min_scalar_type(len(places))
-    codes = [
-        np.array([index[name] for name in labels.names], dtype)[
-            np.zeros(n, int) if labels.codes is None else labels.codes
-        ]
-        for labels, n in pieces
-    ]
-    return Labels(list(places), np.concatenate(codes), categories)
+    """Join the labels of consecutive runs of rows, each given with its number of rows."""
+    code_of: dict[ClassName | NoClass, int] = {}
+    categories: dict[ClassName, None] = {}
+    for labels, _ in pieces:
+        for name in labels.names:
+            code_of.setdefault(name, len(code_of))
+        categories.update(dict.fromkeys(labels.categories))
+    if not code_of:
+        return None
+    if len(code_of) == 1:
+        return Labels(list(code_of), None, list(categories))
+
+    dtype = np.min_scalar_type(len(code_of))
+    codes = []
+    for labels, n_rows in pieces:
+        new_codes = np.array([code_of[name] for name in labels.names], dtype)
+        old_codes = np.zeros(n_rows, int) if labels.codes is None else labels.codes
+        codes.append(new_codes[old_codes])
+    return Labels(list(code_of), np.concatenate(codes), list(categories))

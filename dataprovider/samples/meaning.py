@@ -6,12 +6,17 @@ from typing import Self
 
 from msgspec import Struct
 
-# So many names are kept for each part, and the rest are compared by a checksum. Codes may gain names, columns not.
-_MAX_COLUMNS, _MAX_CODES = 256, 1 << 14
+# So many names are kept for each part, and the rest are compared by a checksum. Codes get more,
+# because a later file may add names to them, which a checksum would not allow.
+_MAX_COLUMNS = 256
+_MAX_CODES = 1 << 14
 
 
 class Meaning(Struct, frozen=True, array_like=True):
-    """The name of each code, or of each column. Two agree unless they give one number or name different partners."""
+    """The name of each code, or of each column.
+
+    Two meanings agree unless they give a number different names, or a name different numbers.
+    """
 
     kind: str  # for a message, such as "categories"
     names: tuple[tuple[int, str], ...]
@@ -20,6 +25,9 @@ class Meaning(Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, kind: str, names: Mapping[int, str], *, of_codes: bool = False) -> Self:
-        pairs = [(int(number), ascii(name)[1:-1][:200]) for number, name in sorted(names.items())]
+        pairs = []
+        for number, name in sorted(names.items()):
+            escaped = ascii(name)[1:-1]  # Without its quotes.
+            pairs.append((int(number), escaped[:200]))
         most = _MAX_CODES if of_codes else _MAX_COLUMNS
         return cls(kind, tuple(pairs[:most]), zlib.crc32(repr(pairs[most:]).encode()))

@@ -26,14 +26,15 @@ class FieldInfo(Struct, frozen=True, array_like=True):
     dtype: np.dtype  # `np.dtype(str)` is text of any length
     shape: tuple[int, ...] = ()  # -1 for an axis whose length differs from row to row
     ragged: Ragged | None = None
-    blockwise: bool = False  # costly to read row by row, so blocks of it are decoded into the shared cache
+    # Reading it row by row is costly, so blocks of it are decoded into the shared cache.
+    blockwise: bool = False
 
     def normalised(self) -> "FieldInfo":
-        """With whatever NumPy takes as a type turned into one, in native byte order."""
+        """Return it with a tuple for its shape, and a true dtype in native byte order."""
         dtype = np.dtype(self.dtype)
-        return FieldInfo(
-            dtype if dtype.isnative else dtype.newbyteorder("="), tuple(self.shape), self.ragged, self.blockwise
-        )
+        if not dtype.isnative:
+            dtype = dtype.newbyteorder("=")
+        return FieldInfo(dtype, tuple(self.shape), self.ragged, self.blockwise)
 
     @property
     def varies(self) -> bool:
@@ -52,27 +53,35 @@ class Part(Struct, array_like=True, gc=False):
     fields: dict[str, FieldInfo]
     key: Any = None  # whatever the source needs to find the rows again
     chunk_rows: int = 1  # blocks are cut at multiples of this
-    row_bytes: int | None = None  # the size that the shuffle window counts; by default that of the fields
+    # The size that the shuffle window counts; by default that of the fields.
+    row_bytes: int | None = None
     samples: tuple[int, int] | None = None  # the rows that can be samples; by default all
     checksum: int = 0  # of some of the content, so that a saved state can tell other data from this
     stamps: tuple[Stamp, ...] = ()  # files that must not change while the rows are in use
     labels: Labels | None = None
     storage: Storage | None = None  # of a `FormatSource`
-    field_sizes: dict[str, bytes] = {}  # of any other source's blockwise fields that vary: as `Storage.sizes`
+    # Of any other source's blockwise fields that vary: as `Storage.sizes`.
+    field_sizes: dict[str, bytes] = {}
     meanings: dict[str, Meaning] = {}  # by what a message calls the values, such as "the field 'x'"
     group_address: tuple[str, int] | None = None  # of an HDF5 group: the same for all of its names
     absent: tuple[str, ...] = ()  # paths at which a new file would change the part
-    reach: tuple[int, int] = (0, 0)  # the first and the last stored row that a sample has, counted from its start
+    # The first and the last stored row that a sample has, counted from its start.
+    reach: tuple[int, int] = (0, 0)
     stride: int = 1  # only its multiples are samples
     grid: Grid | None = None  # if there is one, `n_rows` counts its samples
-    members: tuple[tuple[str, int], ...] = ()  # of a series of files: the name and the first stored row of each
+    # Of a series of files: the name and the first stored row of each.
+    members: tuple[tuple[str, int], ...] = ()
     file_sets: tuple[tuple[str, ...], ...] = ()  # of an `ArraySource`: its files, or each member's
-    times: Times | None = None  # of its stored rows, for a series to compare with those of its neighbours
+    # Of its stored rows, for a series to compare with those of its neighbours.
+    times: Times | None = None
     split_keys: SplitKeys | None = None  # each row's value of the field that `split_by` names
     time_units: tuple[TimeUnits, ...] = ()  # of its fields that hold times
-    gaps: tuple[int, ...] = ()  # the stored rows that come right after a gap in time, which no sample may cross
-    open_types: dict[str, OpenType] = {}  # the fields whose type may still be made to agree with other parts
-    lacks: dict[str, str] = {}  # for each field, label or split_by that some part must have: why this one has not
+    # The stored rows that come right after a gap in time, which no sample may cross.
+    gaps: tuple[int, ...] = ()
+    # The fields whose type may still be made to agree with other parts.
+    open_types: dict[str, OpenType] = {}
+    # For each field, label or split_by that some part must have: why this one has not.
+    lacks: dict[str, str] = {}
     unwritten: tuple[Unwritten, ...] = ()  # rows that no sample may have
     # Only if rows that are cut from flat arrays overlap: (cuts, 3), each a start, a stop and its row.
     overlapping_cuts: np.ndarray | None = None

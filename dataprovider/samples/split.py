@@ -13,32 +13,44 @@ Split = Share | tuple[Share, ...]
 
 
 def checked_split(split: Any) -> Split:
-    """Shares come in order, and those that touch are joined."""
-    try:
-        given = list(split) if hasattr(split[0], "__len__") and not isinstance(split[0], str) else [split]
-        shares = sorted((float(start), float(stop)) for start, stop in given)
-    except (TypeError, ValueError, IndexError, KeyError):
-        shares = [(0, 0)]
+    """Return a user's `split` with its shares in order, and with those that touch joined."""
+    shares = _as_shares(split)
+    are_in_range = all(0 <= start <= stop <= 1 for start, stop in shares)
     # An empty share beside others is what k-fold gives for its first and its last fold.
-    if not all(0 <= start <= stop <= 1 for start, stop in shares) or all(start == stop for start, stop in shares):
+    if not are_in_range or all(start == stop for start, stop in shares):
         raise ConfigError(
-            "split must be a share such as (0, 0.9), with 0 <= start < stop <= 1, or a list of them, not "
-            f"{shown(split)}."
+            "split must be a share such as (0, 0.9), with 0 <= start < stop <= 1, or a list of "
+            f"them, not {shown(split)}."
         )
     joined: list[Share] = []
     for start, stop in shares:
         if joined and start <= joined[-1][1]:
-            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
+            last_start, last_stop = joined[-1]
+            joined[-1] = (last_start, max(stop, last_stop))
         elif start < stop:
             joined.append((start, stop))
-    return joined[0] if len(joined) == 1 else tuple(joined)
+    if len(joined) == 1:
+        return joined[0]
+    return tuple(joined)
+
+
+def _as_shares(split: Any) -> list[Share]:
+    """Return sorted pairs of numbers, or none if `split` is neither a pair nor a list of them."""
+    try:
+        has_several = hasattr(split[0], "__len__") and not isinstance(split[0], str)
+        pairs = split if has_several else [split]
+        return sorted((float(start), float(stop)) for start, stop in pairs)
+    except (TypeError, ValueError, IndexError, KeyError):
+        return []
 
 
 def shares_of(split: Any) -> tuple[Share, ...]:
-    """None, if the split takes everything."""
+    """Return the shares of a checked split. There are none if it takes everything."""
     if split is None or split == (0, 1):
         return ()
-    return split if isinstance(split[0], tuple) else (split,)
+    if isinstance(split[0], tuple):
+        return tuple(split)
+    return (split,)
 
 
 def counted_shares(shares: Sequence[Share], count: int) -> list[tuple[int, int]]:

@@ -1,7 +1,7 @@
-"""How a part's fields are made of its stored arrays. The scan describes this, and one mechanism carries it out.
+"""How a part's fields are made of its stored arrays.
 
-A *stored array* is rows as a file holds them. A *view* says which of them make a field's sample, and how their values
-are picked and converted.
+A *stored array* is rows as a file holds them. A *view* says which of them make a field's sample,
+and how their values are picked and converted. The scan describes both, and the gatherer obeys.
 """
 
 import math
@@ -16,7 +16,7 @@ from dataprovider.array_types import Bytes, Rows
 from dataprovider.memory import records
 
 Columns = int | str | tuple[int | str, ...] | None
-"""Indices on a row's first axis, or members of a compound type. A single one, not in a tuple, adds no axis."""
+"""Indices on a row's first axis, or members of a compound type. Only a tuple adds an axis."""
 
 RowKind = Literal["fixed", "by part", "varying", "grid", "flat"]
 """What the rows of a stored array are like.
@@ -42,7 +42,7 @@ Access = Literal["in place", "by row", "by block", "by part", "direct"]
 
 
 class StoredArray(Struct, frozen=True, array_like=True):
-    """What the rows of one stored array are like, and what it takes to get them. Like parts share one."""
+    """What the rows of one stored array are like, and what it takes to get them."""
 
     dtype: np.dtype  # in any byte order; `str` for UTF-8 text of any length
     shape: tuple[int, ...]  # of a whole row; -1 for an axis that differs by part or by row
@@ -52,14 +52,15 @@ class StoredArray(Struct, frozen=True, array_like=True):
     constant: bool = False  # one row stands for all of its part's
     axes: tuple[int, ...] = ()  # on a grid: where the sample axes lie among those of a row
     short: tuple[int, ...] = (0,)  # on each sample axis, how much shorter it is than its part
-    computed: bool = False  # its values are worked out as they are read, in whichever type is asked for
-    # Of a varying array whose rows overlap or are out of order: the flat array that they are cut from.
+    # Its values are worked out as they are read, in whichever type is asked for.
+    computed: bool = False
+    # Of a varying array whose rows overlap or are out of order: the flat array that has them.
     cut_from: str | None = None
     chunk_rows: int = 1  # of a flat array: how many rows are decoded together
 
     @property
     def nbytes(self) -> int:
-        """Of a whole row, if that has one shape."""
+        """The bytes of a whole row, if that has one shape."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
@@ -72,14 +73,14 @@ class StoredArray(Struct, frozen=True, array_like=True):
         return self.dtype, (len(self.kept), *self.shape[1:])
 
     def box_shape(self, lengths: Sequence[int], row_shape: tuple[int, ...]) -> tuple[int, ...]:
-        """On a grid: of so many rows on each sample axis, in the stored order of axes."""
+        """Return the stored shape of a box of a grid, with these lengths on the sample axes."""
         shape = list(row_shape)
         for axis, length in sorted(zip(self.axes, lengths, strict=True)):
             shape.insert(axis, length)
         return tuple(shape)
 
     def among_kept(self, columns: Columns) -> Columns:
-        """Columns of a whole row, as columns of a kept row."""
+        """Turn columns of a whole row into columns of a kept row."""
         if self.kept is None or columns is None or isinstance(self.kept[0], str):
             return columns
         if columns == self.kept:
@@ -115,12 +116,15 @@ class Reach(Struct, frozen=True, array_like=True):
         return self.window is not None or self.offset != 0
 
     def stored_rows(self, starts: Rows) -> Rows:
-        """As (samples, length). With `pad`, some may lie beyond the edges."""
+        """Return the rows as (samples, length). With `pad`, some may lie beyond the edges."""
         return starts[:, None] + np.arange(self.offset, self.last + 1, self.step)
 
 
 class View(Struct, frozen=True, array_like=True):
-    """One field, as made of the stored rows that each sample reaches. With no terms, it is the mask of those."""
+    """One field, as made of the stored rows that each sample reaches.
+
+    A view without terms is the mask that tells which of those rows exist.
+    """
 
     terms: tuple[Term, ...]
     dtype: np.dtype  # as delivered
@@ -129,8 +133,10 @@ class View(Struct, frozen=True, array_like=True):
     reaches: tuple[Reach, ...] = (Reach(),)  # for each sample axis
     pad: Literal["edge", "zero"] | None = None
     short: tuple[int, ...] = (0,)  # as in its stored arrays
-    window_axes: tuple[int, ...] | None = None  # on a grid: where the windows lie in a delivered sample
-    dense: bool = False  # each stored row has records of an index and a value, and all other values are zero
+    # On a grid: where the windows lie in a delivered sample.
+    window_axes: tuple[int, ...] | None = None
+    # Each stored row has records of an index and a value, and all other values are zero.
+    dense: bool = False
 
     @property
     def reach(self) -> Reach:
@@ -138,8 +144,10 @@ class View(Struct, frozen=True, array_like=True):
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
-        shape, windows = list(self.shape), [each.window for each in self.reaches if each.window]
-        for axis, window in sorted(zip(self.window_axes or range(len(windows)), windows, strict=True)):
+        shape = list(self.shape)
+        windows = [reach.window for reach in self.reaches if reach.window]
+        window_axes = self.window_axes or range(len(windows))
+        for axis, window in sorted(zip(window_axes, windows, strict=True)):
             shape.insert(axis, window)
         return tuple(shape)
 
@@ -156,14 +164,20 @@ class StoredLayout(Struct, array_like=True):
 
 
 class Storage(Struct, array_like=True, gc=False):
-    """A part's stored arrays. They stay encoded: as objects, those of 100,000 parts take seconds to hand over."""
+    """A part's stored arrays.
+
+    They stay encoded, because as objects those of 100,000 parts take seconds to hand over.
+    """
 
     layout: bytes  # a `StoredLayout`, which is equal for like parts
-    # For each array that is in place, int64 triples: a run's first row, its file among `Part.stamps`, its offset.
+    # For each array that is in place, int64 triples: a run's first row, its file among
+    # `Part.stamps`, and its offset.
     extents: dict[str, bytes] = {}
-    # For each varying array that can be cached, int64 pairs: some rows from 0 to the last, and the bytes before each.
+    # For each varying array that can be cached, int64 pairs: some rows from 0 to the last, and the
+    # bytes before each.
     sizes: dict[str, bytes] = {}
-    cuts: dict[str, bytes] = {}  # For each flat array, int64 pairs: the start and the stop of each row that is cut.
+    # For each flat array, int64 pairs: the start and the stop of each row that is cut.
+    cuts: dict[str, bytes] = {}
 
 
 class FlatRows(NamedTuple):

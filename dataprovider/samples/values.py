@@ -13,19 +13,24 @@ MASKED = "it has masked values, and a batch keeps no mask. Use its filled(), and
 
 
 def delivered(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """`dtype` in native byte order, with text as `str`, and without h5py's annotations."""
+    """Return a type in native byte order, with text as `str`, and without h5py's annotations."""
     if dtype.subdtype:
         return np.dtype((delivered(dtype.base), dtype.shape))
     if dtype.names is not None:
         members = [(name, delivered(dtype[name])) for name in dtype.names]
-        if all(new == dtype[name].newbyteorder("=") for name, new in members):
-            return dtype.newbyteorder("=")
+        if all(member == dtype[name].newbyteorder("=") for name, member in members):
+            return dtype.newbyteorder("=")  # This keeps the members' offsets.
         return np.dtype(members)
-    return np.dtype(f"U{max(1, dtype.itemsize)}") if dtype.kind == "S" else np.dtype(dtype.str).newbyteorder("=")
+    if dtype.kind == "S":
+        return np.dtype(f"U{max(1, dtype.itemsize)}")
+    return np.dtype(dtype.str).newbyteorder("=")
 
 
 def select(rows: Array, columns: int | str | tuple[int | str, ...] | None, out: Array, axis: int = 1) -> None:
-    """Convert some members, or columns on `axis`, of `rows` into `out`. Members are stacked on its last axis."""
+    """Convert some members of `rows`, or some columns on `axis`, into `out`.
+
+    Several members are stacked on the last axis of `out`.
+    """
     if columns is None:
         convert(rows, out)
     elif isinstance(columns, str):
@@ -34,22 +39,34 @@ def select(rows: Array, columns: int | str | tuple[int | str, ...] | None, out: 
         for index, name in enumerate(columns):
             convert(rows[str(name)], out[..., index])
     else:
-        convert(rows[(*[slice(None)] * axis, columns if isinstance(columns, int) else np.asarray(columns))], out)
+        earlier_axes = (slice(None),) * axis
+        picked = columns if isinstance(columns, int) else np.asarray(columns)
+        convert(rows[(*earlier_axes, picked)], out)
 
 
 def densify(records: Array, counts: Rows, out: Array, step: int | None = None) -> None:
-    """Rows that each have so many records of an index and a value, into a C-contiguous array, `step` at a time."""
-    flat, width, step = out.reshape(-1), out.size // len(out), step or len(out)
-    places = np.repeat(np.arange(0, len(out) * width, width or 1), counts)
+    """Write sparse rows into a C-contiguous array, with zeros where they have no entry.
+
+    Args:
+        records: The entries of all rows end to end, each an "index" and a "value".
+        counts: How many entries each row has.
+        step: So many rows are zeroed and filled at a time, while they are in the CPU's cache.
+    """
+    step = step or len(out)
+    width = out.size // len(out)
+    flat_out = out.reshape(-1)
+    row_starts = np.arange(0, len(out) * width, width or 1)
+    places = np.repeat(row_starts, counts)
     places += records["index"]
-    found = records["value"].copy()  # NumPy scatters aligned values five times as fast
-    cuts = [0, *counts.cumsum()[step - 1 : -1 : step].tolist(), len(found)]
-    for start, (low, high) in zip(range(0, len(out), step), pairwise(cuts), strict=True):
-        as_bytes(out[start : start + step]).fill(0)
-        flat[places[low:high]] = found[low:high]
+    values = records["value"].copy()  # NumPy scatters aligned values five times as fast.
+    entry_edges = [0, *counts.cumsum()[step - 1 : -1 : step].tolist(), len(values)]
+    for row, (start, stop) in zip(range(0, len(out), step), pairwise(entry_edges), strict=True):
+        as_bytes(out[row : row + step]).fill(0)
+        flat_out[places[start:stop]] = values[start:stop]
 
 
 def convert(values: Array, out: Array) -> None:
+    """Do `out[...] = values`, but decode bytes as UTF-8, also in the members of records."""
     if values.dtype.names is not None and out.dtype.names is not None:
         for old, new in zip(values.dtype.names, out.dtype.names, strict=True):
             convert(values[old], out[new])
@@ -60,7 +77,7 @@ def convert(values: Array, out: Array) -> None:
 
 
 def decoded(strings: Array) -> Array:
-    """Fixed-width bytes as text. Widening ASCII is ten times as fast as NumPy's own cast."""
+    """Return fixed-width bytes as text. Widening ASCII is ten times as fast as NumPy's cast."""
     codes = np.ascontiguousarray(strings).reshape(-1).view(np.uint8)
     if codes.size and codes.max() < 128:
         return codes.astype(np.uint32).view(f"U{strings.itemsize}").reshape(strings.shape)
@@ -68,52 +85,66 @@ def decoded(strings: Array) -> Array:
 
 
 def text(value: Any) -> Any:
-    """Variable-length strings as `str`. Bytes that are not UTF-8 are kept, as h5py keeps them in attributes."""
+    """Return a string, or an array of them, as `str`.
+
+    Bytes that are not UTF-8 are kept as surrogates, as h5py keeps them in attributes.
+    """
     if isinstance(value, np.ndarray):
-        return np.array([text(each) for each in value.ravel().tolist()], str).reshape(value.shape)
-    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
+        strings = [text(string) for string in value.ravel().tolist()]
+        return np.array(strings, str).reshape(value.shape)
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "surrogateescape")
+    return value
 
 
 def encoded(value: Any) -> Any:
-    """The bytes that `text` has decoded."""
+    """Undo `text`."""
     if isinstance(value, np.ndarray):
-        return np.array([encoded(each) for each in value.ravel().tolist()], bytes).reshape(value.shape)
+        strings = [encoded(string) for string in value.ravel().tolist()]
+        return np.array(strings, bytes).reshape(value.shape)
     return value.encode("utf-8", "surrogateescape")
 
 
 def has_masked_values(value: Any) -> bool:
-    """Of an array, or of a list of them."""
-    if (masked := sys.modules.get("numpy.ma")) is None:
+    """Return whether an array, or any array in a list, has a value that NumPy masks."""
+    numpy_ma = sys.modules.get("numpy.ma")
+    if numpy_ma is None:  # Then no masked array exists, and the import is slow.
         return False
     if isinstance(value, list | tuple):
-        kinds = set(map(type, value))
-        nested = any(issubclass(kind, list | tuple | masked.MaskedArray) for kind in kinds)
-        return nested and any(map(has_masked_values, value))
-    return isinstance(value, masked.MaskedArray) and b"\1" in value.mask.tobytes()
+        types = set(map(type, value))
+        may_hold_some = any(issubclass(kind, list | tuple | numpy_ma.MaskedArray) for kind in types)
+        return may_hold_some and any(map(has_masked_values, value))
+    return isinstance(value, numpy_ma.MaskedArray) and b"\1" in value.mask.tobytes()
 
 
 def as_array(value: Any) -> Array:
-    """An array of numbers or text, or else `ValueError`. Python objects never cross to another process."""
+    """Return a user's value as an array of numbers or text, or raise `ValueError`.
+
+    Python objects are refused, because they never cross to another process.
+    """
     if has_masked_values(value):
         raise ValueError(MASKED)
-    if type(value) is bytes:  # as a string type, it would lose its trailing zeros
+    if type(value) is bytes:  # As a string type, it would lose its trailing zeros.
         return np.frombuffer(value, np.uint8)
     if isinstance(value, list | tuple) and value and type(value[0]) is bytes:
-        return np.stack([as_array(each) for each in value])
+        return np.stack([as_array(row) for row in value])
     try:
         value = _without_tensors(value)
         array: Array = np.asarray(value)
     except (TypeError, RuntimeError) as error:
         raise ValueError(str(error)) from None
-    if array.dtype.kind in "OT" and all(isinstance(each, str) for each in array.flat):
+    if array.dtype.kind in "OT" and all(isinstance(entry, str) for entry in array.flat):
         return np.array(array.tolist(), str)
     if array.dtype.hasobject:
-        raise ValueError(f"it is a {type(value).__name__} that holds neither numbers alone nor text alone")
-    return _unspoilt(value, array) if isinstance(value, list | tuple) and array.size else array
+        kind = type(value).__name__
+        raise ValueError(f"it is a {kind} that holds neither numbers alone nor text alone")
+    if isinstance(value, list | tuple) and array.size:
+        return _with_exact_values(value, array)
+    return array
 
 
 def _without_tensors(value: Any) -> Any:
-    """Prepare a torch tensor, or a list of them, for NumPy. float32 holds bfloat16 and its like exactly."""
+    """Prepare a torch tensor, or a list of them, for NumPy."""
     if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
         return [np.asarray(_without_tensors(entry)) for entry in value]
     if not hasattr(value, "detach"):
@@ -123,20 +154,25 @@ def _without_tensors(value: Any) -> Any:
     if torch is None or not isinstance(tensor, torch.Tensor):
         return tensor
     if tensor.is_floating_point() and tensor.element_size() < 4 and tensor.dtype != torch.float16:
-        tensor = tensor.float()
+        tensor = tensor.float()  # NumPy lacks bfloat16 and its like. float32 holds them exactly.
     return tensor.cpu()
 
 
-def _unspoilt(given: Any, array: Array) -> Array:
-    """NumPy quietly turns numbers among strings into text, and large integers into rounded floats."""
+def _with_exact_values(given: Any, array: Array) -> Array:
+    """Check the array that NumPy has made of a list, and mend it or raise if a value has changed.
+
+    NumPy quietly turns numbers among strings into text, and large integers into rounded floats.
+    """
     if array.dtype.kind == "U":
-        leaves = given if array.ndim == 1 else np.asarray(given, object).flat
-        if not all(isinstance(each, str) or np.asarray(each).dtype.kind == "U" for each in leaves):
-            raise ValueError("it holds both numbers and text")
+        entries = given if array.ndim == 1 else np.asarray(given, object).flat
+        for entry in entries:
+            if not isinstance(entry, str) and np.asarray(entry).dtype.kind != "U":
+                raise ValueError("it holds both numbers and text")
     elif array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
         numbers = np.asarray(given, object).ravel().tolist()
-        if all(isinstance(each, int | np.integer) and each >= 0 for each in numbers):
+        integers = [number for number in numbers if isinstance(number, int | np.integer)]
+        if len(integers) == len(numbers) and all(integer >= 0 for integer in integers):
             return np.array(numbers, np.uint64).reshape(array.shape)
-        if any(isinstance(each, int | np.integer) and float(each) != int(each) for each in numbers):
+        if any(float(integer) != int(integer) for integer in integers):
             raise ValueError("no one type holds all its numbers exactly")
     return array

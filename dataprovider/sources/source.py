@@ -31,25 +31,54 @@ from dataprovider.samples.values import MASKED, has_masked_values
 from dataprovider.sizes import MIB
 from dataprovider.text import printable
 
-_NOT_OF_THE_RECIPE = {"_resources", "_own_access", "_decoded", "storage_options"}
-_NOT_OF_THE_RECIPE |= {"_given_arrays", "_users_memmaps"}  # `ArraySource.recipe` covers these.
-_NOT_OF_THE_RECIPE |= {"class_name", "split", "split_by", "_split_by_was_given"}
+# These attributes have no say in which parts a source has.
+_NOT_OF_THE_RECIPE = {
+    "_resources",
+    "_own_access",
+    "_decoded",
+    "storage_options",
+    "class_name",
+    "split",
+    "split_by",
+    "_split_by_was_given",
+}
 _LABEL_SLAB_BYTES = 4 * MIB  # of samples that are in memory together while their labels are read
 _OBJECT_BYTES = 256  # what Python adds to a sample
 
 
 class Source(ABC):
-    """Rows in one or more parts. A subclass needs `scan` and `read`; the other methods are optional.
+    """Rows in one or more parts. A subclass needs `scan` and `read`, and the rest is optional.
 
-    A source is pickled, and each worker gets a copy of its own. Open files on first use, and not in `__init__`.
+    A source is pickled, and each worker gets a copy of its own. So open files on first use, and
+    not in `__init__`.
+
+    Args:
+        class_name: The class of all its rows.
+        label: Each row's class: the name of a field, or an array with an entry for each row.
+        split: The share of the source to use, such as `(0, 0.9)`, or a list of shares.
+        split_by: What a split divides: `"row"`, `"file"`, `"range"`, or the values of a `Field`.
+
+    Example:
+        >>> class Squares(Source):
+        ...     def scan(self, item):
+        ...         return [Part("squares", 1000, {"x": FieldInfo(np.int64)})]
+        ...
+        ...     def read(self, part, rows, fields):
+        ...         return {"x": rows**2}
     """
 
     seeded: ClassVar[bool] = False
-    """Whether `read` may draw on the global random generators. It is then called batch by batch, with them seeded."""
+    """Whether `read` may draw on the global random generators.
+
+    It is then called batch by batch, with the generators seeded.
+    """
     cacheable: ClassVar[bool] = False
-    """Whether rows of many small parts may be kept in the block cache, although no field asks for that."""
+    """Whether rows of many small parts may be cached, although no field asks for that."""
     scan_cached: ClassVar[bool] = False
-    """Whether scans may be kept in the user's cache folder, under `recipe`. Each `Part.key` must then be bytes."""
+    """Whether scans may be kept in the user's cache folder, under `recipe`.
+
+    Each `Part.key` must then be bytes.
+    """
 
     longest_first = False
     """Whether each batch is sorted by the length of its first padded field."""
@@ -77,29 +106,41 @@ class Source(ABC):
         if not isinstance(class_name, str | int | None):
             raise ConfigError(f"class_name must be a string or an integer, not {shown(class_name)}.")
         if class_name is not None and label is not None:
-            raise ConfigError("A source takes class_name (one class for all rows) or label (each row's), not both.")
+            choices = "class_name (one class for all rows) or label (each row's)"
+            raise ConfigError(f"A source takes {choices}, not both.")
         if split_by is None:
             split_by = "row"
         else:
             self._split_by_was_given = True
-        if not (isinstance(split_by, Field) or (isinstance(split_by, str) and split_by in ("row", "file", "range"))):
-            raise ConfigError(f"split_by must be 'row', 'file', 'range' or a Field, not {shown(split_by)}.")
-        self.class_name, self.label, self.split_by = class_name, label, split_by
+        is_a_known_word = isinstance(split_by, str) and split_by in ("row", "file", "range")
+        if not (is_a_known_word or isinstance(split_by, Field)):
+            choices = "'row', 'file', 'range' or a Field"
+            raise ConfigError(f"split_by must be {choices}, not {shown(split_by)}.")
+        self.class_name = class_name
+        self.label = label
+        self.split_by = split_by
         self.split = None if split is None else checked_split(split)
 
     def _arguments(self) -> dict[str, Any]:
-        """Those of its own that `repr` shows."""
+        """Return the arguments of a subclass that `repr` shows."""
         return {}
 
     def __repr__(self) -> str:
-        common = {"class_name": self.class_name, "label": self.label, "split": self.split}
-        given = self._arguments() | common | {"split_by": self._split_by_was_given and self.split_by}
-        words = [f"{name}={shown(value)}" for name, value in given.items() if value is not None and value is not False]
+        common = {
+            "class_name": self.class_name,
+            "label": self.label,
+            "split": self.split,
+            "split_by": self._split_by_was_given and self.split_by,
+        }
+        words = []
+        for name, value in (self._arguments() | common).items():
+            if value is not None and value is not False:
+                words.append(f"{name}={shown(value)}")
         return printable(f"{type(self).__name__}({', '.join(words)})")
 
     @cached_property
     def _resources(self) -> Resources:
-        """What this process keeps open. A provider gives all of its sources the same, through `use`."""
+        """What this process keeps open. A provider gives all its sources the same, by `use`."""
         resources = Resources()
         self.use(resources)
         return resources
@@ -132,31 +173,40 @@ class Source(ABC):
         return self._own_access
 
     def frozen(self) -> Self:
-        """This source, safe from what its user does to its data later. Workers need no such thing: they get copies."""
+        """Return this source, safe from what its user does to its data later.
+
+        Only reading in the caller needs that, since workers get copies.
+        """
         return self
 
     def locate(self) -> Sequence[Any]:
-        """The things to scan, such as paths. They are scanned in parallel."""
+        """Return the things to scan, such as paths. They are scanned in parallel."""
         return [None]
 
     def divide(self, item: Any) -> Sequence[Any]:
-        """Pieces of one located item, if it is worth scanning in parallel itself."""
+        """Return pieces of one located item, if even that is worth scanning in parallel."""
         return [item]
 
     @abstractmethod
     def scan(self, item: Any) -> Sequence[Part]:
-        """Describe one piece. Raise `DataError` or `ConfigError` for anything that would fail later."""
+        """Describe one piece. Raise `DataError` or `ConfigError` for what would fail later."""
 
     def join(self, parts: list[Part]) -> list[Part]:
-        """The source's parts, given those of all its pieces in order."""
+        """Return the source's parts, given those of all its pieces in order."""
         return parts
 
     @abstractmethod
     def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> Mapping[str, Any]:
-        """For each field, an array or a list with an entry for each of `rows`, which come in any order."""
+        """Return an array or a list for each field, with an entry for each of `rows`.
+
+        The rows are counted within the part, and may come in any order.
+        """
 
     def read_into(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
-        """Fill C-contiguous arrays, for fields of one shape. A block comes as a `range`. Override to save a copy."""
+        """Fill a C-contiguous array for each field in `out`, all of whose rows have one shape.
+
+        A whole block comes as a `range`. Override this to save the copy that `read` costs.
+        """
         values = self._read_as_declared(part, np.asarray(rows), list(out))
         for name, target in out.items():
             target[...] = as_rows(values[name], target.shape, part, name)
@@ -172,60 +222,90 @@ class Source(ABC):
                 return
 
     def _read_as_declared(self, part: Part, rows: Rows, fields: Sequence[str]) -> Mapping[str, Any]:
-        """Call `read`. If that is a user's, refuse any value that the field's type would change."""
+        """Call `read`. If that is a user's, refuse a value that the field's type would change."""
         values = self.read(part, rows, fields)
-        if is_ours(next(kind for kind in type(self).__mro__ if "read" in vars(kind))):
+        if is_ours(self._author_of("read")):
             return values
         return {name: _as_declared(values[name], part, name) for name in fields}
 
+    def _author_of(self, method: str) -> type:
+        """Return the class that defines one of this source's methods."""
+        return next(kind for kind in type(self).__mro__ if method in vars(kind))
+
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:  # noqa: B027
-        """A hint that these rows will be read soon. It is called from a background thread."""
+        """Take a hint that these rows will be read soon. A background thread calls this."""
 
     def labels(self, part: Part) -> Labels | None:
-        """Each row's class. By default `label` names a field."""
+        """Return each row's class. By default, `label` is an array or the name of a field."""
         if not isinstance(self.label, str):
-            try:
-                values = label_array(self.label)
-            except ValueError as error:
-                raise DataError(f"{part.name}: the label makes no array: {error}.") from None
-            if values.shape[:1] != (part.n_rows,):
-                raise ConfigError(f"{part.name} has {part.n_rows:,} rows, but its label has the shape {values.shape}.")
-            labels = read_labels(lambda rows: values[rows.start : rows.stop], part.n_rows, f"{part.name}: label")
-            return labels.with_categories(categories_of(self.label))
-        if self.label not in part.fields:
-            raise ConfigError(f"{part.name} has no field {self.label!r} for label. {nearest(self.label, part.fields)}")
+            return self._labels_from_array(part)
+        _require_field(part, self.label, "label")
         where = f"{part.name}: {self.label!r}"
         if -1 in part.fields[self.label].shape:
-            raise DataError(f"{where}: rows that differ in size cannot be labels. Give text as str, not as bytes.")
-        return read_labels(self._field_reader(part, self.label, self._read_label), part.n_rows, where)
+            cure = "Give text as str, not as bytes."
+            raise DataError(f"{where}: rows that differ in size cannot be labels. {cure}")
+        read = self._field_reader(part, self.label, self._read_label)
+        return read_labels(read, part.n_rows, where)
+
+    def _labels_from_array(self, part: Part) -> Labels:
+        try:
+            values = label_array(self.label)
+        except ValueError as error:
+            raise DataError(f"{part.name}: the label makes no array: {error}.") from None
+        if values.shape[:1] != (part.n_rows,):
+            problem = f"has {part.n_rows:,} rows, but its label has the shape {values.shape}"
+            raise ConfigError(f"{part.name} {problem}.")
+
+        def read(rows: range) -> Array:
+            return values[rows.start : rows.stop]
+
+        labels = read_labels(read, part.n_rows, f"{part.name}: label")
+        return labels.with_categories(categories_of(self.label))
 
     def _read_label(self, part: Part, rows: Rows, fields: Sequence[str]) -> Mapping[str, Any]:
         """Like `read`, for the field that is the label. Missing labels are masked."""
         return self.read(part, rows, fields)
 
     def split_keys(self, part: Part) -> SplitKeys:
-        """Each row's value of the field that `split_by` names."""
-        name, columns = self.split_by.dataset, self.split_by.columns
-        if name not in part.fields:
-            raise ConfigError(f"{part.name} has no field {name!r} for split_by. {nearest(name, part.fields)}")
-        read = self._field_reader(part, name, self.read)
-        picked = (lambda rows: read(rows)[columns]) if isinstance(columns, str) else lambda rows: read(rows)[:, columns]
-        return read_keys(read if columns is None else picked, part.n_rows, f"{part.name}: {name!r}")
+        """Return each row's value of the field that `split_by` names."""
+        name = self.split_by.dataset
+        columns = self.split_by.columns
+        _require_field(part, name, "split_by")
+        read_field = self._field_reader(part, name, self.read)
+
+        def read(rows: range) -> Array:
+            values = read_field(rows)
+            if columns is None:
+                return values
+            if isinstance(columns, str):
+                return values[columns]
+            return values[:, columns]
+
+        return read_keys(read, part.n_rows, f"{part.name}: {name!r}")
 
     def _field_reader(
-        self, part: Part, name: str, read_rows: Callable[[Part, Rows, list[str]], Mapping[str, Any]]
+        self,
+        part: Part,
+        name: str,
+        read_rows: Callable[[Part, Rows, list[str]], Mapping[str, Any]],
     ) -> Callable[[range], Array]:
-        """Reading one field may load whole samples, so each read takes only as many as the last shows to be safe."""
+        """Return a function that reads one field of some rows, in steps that fit into memory.
+
+        Reading one field may load whole samples. So the steps start with one row, and grow only as
+        far as the last one shows to be safe.
+        """
         step = 1
 
         def read(rows: range) -> Array:
             nonlocal step
             pieces = []
             while rows:
-                own, rows = rows[:step], rows[step:]
-                found = read_rows(part, np.arange(own.start, own.stop), [name])
-                pieces.append(np.array(found[name], subok=True))
-                sample_bytes = sum(map(_size_in_memory, found.values())) // len(own) + _OBJECT_BYTES
+                some_rows = rows[:step]
+                rows = rows[step:]
+                fields = read_rows(part, np.arange(some_rows.start, some_rows.stop), [name])
+                pieces.append(np.array(fields[name], subok=True))
+                loaded_bytes = sum(map(_size_in_memory, fields.values()))
+                sample_bytes = loaded_bytes // len(some_rows) + _OBJECT_BYTES
                 step = max(1, min(2 * step, _LABEL_SLAB_BYTES // sample_bytes))
             if has_masked_values(pieces):
                 masked: Array = np.ma.concatenate(pieces)  # type: ignore[no-untyped-call]
@@ -235,7 +315,7 @@ class Source(ABC):
         return read
 
     def filter_mask(self, part: Part, function: Callable[..., Any]) -> Mask:
-        """The rows of one part that a `filter_function` keeps."""
+        """Return the rows of one part that a `filter_function` keeps."""
         return masks.of_rows(self.filter(part, function), part.name, part.n_rows)
 
     def filter(self, part: Part, function: Callable[..., Any]) -> Any:
@@ -243,37 +323,50 @@ class Source(ABC):
         raise ConfigError(f"filter_function does not apply to a {type(self).__name__}.")
 
     def nothing_found(self) -> ConfigError:
-        """The error for a scan that gave no part."""
+        """Return the error for a scan that gave no part."""
         return ConfigError(f"{self.recipe()} has no parts.")
 
     def _what_is_read(self) -> str | None:
-        """Text that is equal for two sources if they make the same samples of one file. None if that is unknown."""
+        """Return text that is equal for two sources if they make the same samples of one file.
+
+        None means that this is unknown.
+        """
         return None
 
     def recipe(self) -> str:
-        """Text that is equal for two sources only if they have the same parts, class and split aside."""
+        """Return text that is equal for two sources only if they have the same parts.
+
+        Their classes and splits do not count.
+        """
         return type(self).__qualname__
 
     def full_recipe(self) -> str:
-        """`recipe`, and for a user's subclass that has none of its own, its code and its attributes too."""
+        """Return `recipe`. For a user's subclass that has none, add its code and attributes."""
         scope = self.storage_options.scope_of_all(self._given_paths())
         place = scope and f" at {scope}"
-        author = next(kind for kind in type(self).__mro__ if "recipe" in vars(kind))
+        author = self._author_of("recipe")
         if is_ours(type(self)) or not is_ours(author):
             return self.recipe() + place
-        own = {name: value for name, value in sorted(vars(self).items()) if name not in _NOT_OF_THE_RECIPE}
-        return f"{self.recipe()}{place}, {fingerprint_of((type(self), own))}"
+        attributes = {}
+        for name, value in sorted(vars(self).items()):
+            if name not in _NOT_OF_THE_RECIPE:
+                attributes[name] = value
+        return f"{self.recipe()}{place}, {fingerprint_of((type(self), attributes))}"
 
 
 class LiveSource(Source):
-    """A source whose rows change between epochs. It is one part, and `scan` takes a snapshot's number."""
+    """A source whose rows change between epochs. It is one part, and `scan` takes a snapshot."""
 
     @abstractmethod
     def snapshot(self, wanted: int | None, keep: Sequence[int], seat: Seat | None = None) -> int | None:
-        """Hold the rows as they are now, or else those of `wanted`, and return their number. None if they are gone.
+        """Hold a version of the rows, and return its number, or None if that version is gone.
 
-        They and those in `keep` must stay readable while the provider runs, until the next call. With a `seat`, all
-        ranks of its job must get the same rows for its epoch.
+        The rows must stay readable until the next call, for as long as the provider runs.
+
+        Args:
+            wanted: The version to hold. By default, the rows as they are now.
+            keep: Earlier versions, which must stay readable too.
+            seat: If it is given, all ranks of its job must get the same rows for its epoch.
         """
 
     @abstractmethod
@@ -286,6 +379,12 @@ class LiveSource(Source):
 
 def is_ours(kind: type) -> bool:
     return kind.__module__.startswith("dataprovider.")
+
+
+def _require_field(part: Part, name: str, option: str) -> None:
+    if name not in part.fields:
+        hint = nearest(name, part.fields)
+        raise ConfigError(f"{part.name} has no field {name!r} for {option}. {hint}")
 
 
 def _as_declared(rows: Any, part: Part, name: str) -> Any:
@@ -301,14 +400,16 @@ def _as_declared(rows: Any, part: Part, name: str) -> Any:
 
 
 def as_rows(values: Any, shape: tuple[int, ...], part: Part, name: str) -> Array:
-    """`values` as an array of exactly `shape`. Broadcasting would hide a source's mistake."""
+    """Return `values` as an array of exactly `shape`. Broadcasting would hide a mistake."""
     refuse_masked(values, part, name)
     try:
         array: Array = np.asarray(values)
     except ValueError:
-        raise DataError(f"{part.name}: the rows of {name!r} differ in shape, and should all be {shape[1:]}.") from None
+        problem = f"differ in shape, and should all be {shape[1:]}"
+        raise DataError(f"{part.name}: the rows of {name!r} {problem}.") from None
     if array.shape != shape:
-        raise DataError(f"{part.name}: {name!r} gave the shape {array.shape} for {shape[0]:,} rows of {shape[1:]}.")
+        wanted = f"{shape[0]:,} rows of {shape[1:]}"
+        raise DataError(f"{part.name}: {name!r} gave the shape {array.shape} for {wanted}.")
     return array
 
 
