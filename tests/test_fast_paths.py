@@ -254,7 +254,7 @@ def test_rows_with_a_chunk_each_are_decoded_straight_into_the_batch(tmp_path):
     path = numbered(tmp_path / "a.h5", 200, width=4096, chunks=(1, 4096), **GZIP)
     batches, calls, statistics = an_epoch(dp.H5Source(path, "x"), batch_size=20, shuffle_window="1MiB")
     assert sorted(row_numbers(batches)) == list(range(200)) and statistics.rows_decoded == 200
-    assert not (calls["copy_rows"] or calls["RowRuns.take"] or calls["scatter"] or calls["Chunks._decode"])
+    assert not (calls["copy_rows"] or calls["RowRuns.take"] or calls["scatter"] or calls["ChunkReader._decode"])
 
 
 def test_rows_that_lie_in_one_run_need_no_search(tmp_path):

@@ -1,1 +1,1 @@
-"""What is known of all the data: the scan and its cache, the fields, the classes, and which rows are samples."""
+"""What is known of all the data: the scan, the fields, the classes and the samples."""

@@ -17,15 +17,17 @@ _MAX_CLASSES = 1 << 24
 
 def settle_spellings(parts: Sequence[Part], options: Options) -> None:
     """Rename labels, so that each class has one name in all parts."""
-    every_labels = [part.labels for part in parts if part.labels]
+    labels_of_parts = [part.labels for part in parts if part.labels]
     new_names: dict[ClassName | NoClass, ClassName | NoClass] = {}
     if "" in (options.class_index_map or ()):
         new_names[MISSING] = ""
     if not options.gives_indices:
-        names = {name for labels in every_labels for name in labels.names if not isinstance(name, NoClass)}
+        names: set[ClassName] = set()
+        for labels in labels_of_parts:
+            names.update(name for name in labels.names if not isinstance(name, NoClass))
         new_names.update(_respelt_numbers(names).items())
     if new_names:
-        for labels in every_labels:
+        for labels in labels_of_parts:
             labels.names = [new_names.get(name, name) for name in labels.names]
 
 
@@ -37,15 +39,20 @@ def _respelt_numbers(names: Collection[ClassName]) -> dict[ClassName, int]:
         if number is None:
             return {}
         spellings.setdefault(number, []).append(name)
-    return {name: number for number, spelt in spellings.items() if len(spelt) > 1 for name in spelt}
+    respelt: dict[ClassName, int] = {}
+    for number, names_of_number in spellings.items():
+        if len(names_of_number) > 1:
+            respelt.update(dict.fromkeys(names_of_number, number))
+    return respelt
 
 
 @dataclass
 class _Mentions:
     """The classes that the sources speak of."""
 
-    names: list[ClassName]  # integer labels, then the rest in order of first mention, with text labels sorted
-    labels: set[ClassName]  # those of them that are labels or categories, and not only a `class_name`
+    # Integer labels come first. The rest are in order of first mention, with text labels sorted.
+    names: list[ClassName]
+    labels: set[ClassName]  # those that are labels or categories, and not only a `class_name`
     only_categories: set[ClassName]  # those that no row has
     without_samples: set[ClassName]  # those, and the ones that a filter has removed from all rows
 
@@ -78,7 +85,8 @@ def number_classes(
     placed = [name for name in names if name in index_of and name not in mentions.only_categories]
     indices = [index_of[name] for name in placed]
     by_index = _names_by_index(index_of, options, left_out)
-    return Classes(placed, indices, by_index, frozenset(left_out), indices == _counted(placed, mentions))
+    counts_by_place = indices == _counted(placed, mentions)
+    return Classes(placed, indices, by_index, frozenset(left_out), counts_by_place)
 
 
 def _mentions(sources: Sequence[Source], parts: Sequence[Part], filters: Mapping[int, Mask]) -> _Mentions:
@@ -88,7 +96,10 @@ def _mentions(sources: Sequence[Source], parts: Sequence[Part], filters: Mapping
     for number, part in enumerate(parts):
         if part.labels:
             in_rows.update(part.labels.names)
-            in_samples.update(part.labels.among(filters[number]) if number in filters else part.labels.names)
+            if number in filters:
+                in_samples.update(part.labels.among(filters[number]))
+            else:
+                in_samples.update(part.labels.names)
             categories.update(part.labels.categories)
     labels = categories | {name for name in in_rows if not isinstance(name, NoClass)}
     class_names = {source.class_name for source in sources}
@@ -110,7 +121,7 @@ def _mentions(sources: Sequence[Source], parts: Sequence[Part], filters: Mapping
 
 
 def _given_indices(mentions: _Mentions, index_map: Mapping[ClassName, int | None]) -> dict[ClassName, int | None]:
-    """Return what `index_map` says of each class. A class that is a number may be spelt otherwise there."""
+    """Return what `index_map` says of each class. It may spell a number in another way."""
     known = lookup(index_map.items())
     indices_of_number: dict[int | None, set[int | None]] = {}
     for name, index in index_map.items():
@@ -154,7 +165,7 @@ def _natural_indices(names: Sequence[ClassName], mentions: _Mentions, are_shown:
 
 
 def _spelt_numbers(texts: Iterable[str]) -> dict[ClassName, int]:
-    """Return the number of each text if all are whole numbers. Very long ones are ids, and so names."""
+    """Return each text's number if all are whole numbers. Very large ones are ids, so names."""
     numbers: dict[ClassName, int] = {}
     for text in texts:
         number = whole_number(text)
@@ -174,7 +185,7 @@ def _counted(names: Sequence[ClassName], mentions: _Mentions) -> list[int]:
 def _names_by_index(
     index_of: Mapping[ClassName, int], options: Options, left_out: Collection[ClassName]
 ) -> list[ClassName | None]:
-    """Where classes share an index, the first one names it."""
+    """Return the name of each index. Where classes share an index, the first one names it."""
     name_of: dict[int, ClassName] = {}
     for name, index in [*index_of.items(), *(options.class_index_map or {}).items()]:
         if index is not None:
@@ -196,12 +207,12 @@ def _names_by_index(
 def _no_index(name: ClassName, number: int) -> ConfigError:
     if number < 0:
         return ConfigError(
-            f"The label {name!r} is negative, so it is no index. To leave its rows out, give class_index_map="
-            f"{{{name!r}: None}}. To keep them, give every class an index there."
+            f"The label {name!r} is negative, so it is no index. To leave its rows out, give "
+            f"class_index_map={{{name!r}: None}}. To keep them, give every class an index there."
         )
     return ConfigError(
-        f"The class index {number:,} is beyond the limit of {_MAX_CLASSES:,} classes. Number the classes with "
-        "class_index_map, or deliver the labels as a field."
+        f"The class index {number:,} is beyond the limit of {_MAX_CLASSES:,} classes. Number the "
+        "classes with class_index_map, or deliver the labels as a field."
     )
 
 
@@ -209,20 +220,24 @@ def _refuse_unmapped(names: Iterable[ClassName], mentions: _Mentions, index_map:
     unmapped = [name for name in names if name not in mentions.without_samples]
     if unmapped:
         raise ConfigError(
-            f"class_index_map has no index for {some([repr(name) for name in unmapped])}. An index of None leaves a "
-            f"class out. {nearest(unmapped[0], index_map)}"
+            f"class_index_map has no index for {some([repr(name) for name in unmapped])}. An index "
+            f"of None leaves a class out. {nearest(unmapped[0], index_map)}"
         )
 
 
 def _refuse_lookalikes(names: Iterable[ClassName]) -> None:
-    """Two such names may be one class that was typed twice, or two, as cobalt and carbon monoxide are."""
+    """Raise for names that look alike. They may be one class, or two, as Co and CO are."""
     first_of_look: dict[str, str] = {}
     for name in names:
-        if isinstance(name, str) and (first := first_of_look.setdefault(look_of(name), name)) != name:
+        if not isinstance(name, str):
+            continue
+        first = first_of_look.setdefault(look_of(name), name)
+        if first != name:
             raise ConfigError(
-                f"The classes {first!a} and {name!a} differ only by case, inner space or invisible characters, or by "
-                "the form of their letters. Say what is meant with a class_index_map of all classes: "
-                f"{{{first!a}: 0, {name!a}: 0, ...}} joins them, and [{first!a}, {name!a}, ...] keeps them apart."
+                f"The classes {first!a} and {name!a} differ only by case, inner space or invisible "
+                "characters, or by the form of their letters. Say what is meant with a "
+                f"class_index_map of all classes: {{{first!a}: 0, {name!a}: 0, ...}} joins them, "
+                f"and [{first!a}, {name!a}, ...] keeps them apart."
             )
 
 
@@ -237,6 +252,6 @@ def _refuse_near_misses(
         for name in delivered:
             if look_of(name) == look_of(absent):
                 raise ConfigError(
-                    f"class_index_map leaves out {absent!a}, which no row has, so the rows of {name!a} would be "
-                    f"delivered. Write {name!a} to leave those out."
+                    f"class_index_map leaves out {absent!a}, which no row has, so the rows of "
+                    f"{name!a} would be delivered. Write {name!a} to leave those out."
                 )

@@ -74,10 +74,11 @@ def refuse_beyond_memory(sizes: MixingSizes | None, needed: int, cache_size: int
     usual_size = sizes.usual_window_bytes
     usual = repr(f"{usual_size // MIB}MiB") if usual_size % MIB == 0 else usual_size
     raise ConfigError(
-        "The rows are sorted by so many classes that batches would be clumped, which harms training. To mix them, "
-        f"{format_size(needed)} of decoded chunks must be in memory at once, and {limit} {format_size(room)}. "
-        "Give it that much, or rewrite the data shuffled or with smaller chunks, as `dataprovider pack` does with "
-        f"shuffle_window='all'. To take the clumped batches, set shuffle_window={usual}."
+        "The rows are sorted by so many classes that batches would be clumped, which harms "
+        f"training. To mix them, {format_size(needed)} of decoded chunks must be in memory at "
+        f"once, and {limit} {format_size(room)}. Give it that much, or rewrite the data shuffled "
+        "or with smaller chunks, as `dataprovider pack` does with shuffle_window='all'. To take "
+        f"the clumped batches, set shuffle_window={usual}."
     )
 
 

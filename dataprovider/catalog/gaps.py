@@ -14,7 +14,8 @@ def without_crossings(runs: Rows, parts: Sequence[Part]) -> Rows:
     """Cut the samples that cross a gap out of some runs of samples.
 
     Args:
-        runs: As (runs, 3): a part's number, and a start and a stop among its samples. They are sorted by all three.
+        runs: As (runs, 3): a part's number, and a start and a stop among its samples. They are
+            sorted by all three.
 
     Returns:
         The runs that are left, in the same form.
@@ -34,14 +35,18 @@ def without_crossings(runs: Rows, parts: Sequence[Part]) -> Rows:
     if len(runs) and not len(runs_left):
         name = next(part.name for part in parts if part.gaps)
         raise DataError(
-            f"Every sample of {name} would cross a gap in its times. Use a shorter window or offset, or check that no "
-            "file is missing, and that the files are listed in the order of their times."
+            f"Every sample of {name} would cross a gap in its times. Use a shorter window or "
+            "offset, or check that no file is missing, and that the files are listed in the order "
+            "of their times."
         )
     return runs_left
 
 
 def _unbroken_runs(part: Part) -> Rows:
-    """Return the samples whose stored rows all lie between two gaps, as sorted (runs, 2) starts and stops."""
+    """Return the samples whose stored rows all lie between two gaps.
+
+    They are sorted runs, with the shape (runs, 2): a start and a stop.
+    """
     gaps = np.array(part.gaps, np.int64)
     length = part.grid.shape[0] if part.grid else part.n_rows
     starts = np.append(0, gaps - min(0, part.reach[0]))

@@ -1,4 +1,4 @@
-"""Settle the types that a part cannot tell by itself, once all parts have been scanned. See `OpenType`."""
+"""Settle the types that a part cannot tell by itself, once all are scanned. See `OpenType`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,13 +21,21 @@ class _Model(NamedTuple):
 
 
 def with_types_settled(by_source: dict[int, list[Part]]) -> dict[int, list[Part]]:
-    """Return the parts of each source. Those that must change are copies, since the scan cache keeps them."""
-    parts = [part for parts_of_source in by_source.values() for part in parts_of_source if part.n_rows]
+    """Return each source's parts. Those that change are copies, since the scan cache has them."""
+    parts = []
+    for of_source in by_source.values():
+        parts += [part for part in of_source if part.n_rows]
     if not any(part.open_types or part.lacks for part in parts):
         return by_source
-    open_names = {name for part in parts for name in part.open_types}
-    models = {name: model for name in open_names if (model := _model_for(name, parts))}
-    errors = [error for of_source in by_source.values() for error in _never_found(of_source, models)]
+
+    models = {}
+    for name in {name for part in parts for name in part.open_types}:
+        model = _model_for(name, parts)
+        if model:
+            models[name] = model
+    errors = []
+    for of_source in by_source.values():
+        errors += _never_found(of_source, models)
     if errors:
         raise combined(errors)
     return {number: _settled(of_source, models) for number, of_source in by_source.items()}
@@ -42,7 +50,9 @@ def _model_for(name: str, parts: Sequence[Part]) -> _Model | None:
     if all(dtype.kind in "biufc" for dtype in types):
         info = replace(info, dtype=np.result_type(*types))
     storage = having[0].storage
-    return _Model(info, decode_layout(storage.layout).views[name].window_axes if storage else None)
+    if not storage:
+        return _Model(info, None)
+    return _Model(info, decode_layout(storage.layout).views[name].window_axes)
 
 
 def _is_absent(name: str, part: Part) -> bool:
@@ -50,22 +60,26 @@ def _is_absent(name: str, part: Part) -> bool:
 
 
 def _never_found(parts: Sequence[Part], models: Mapping[str, _Model]) -> list[DataProviderError]:
-    """A name that no file has is most likely misspelt."""
+    """Return an error for each name that no file has, since it is most likely misspelt."""
     with_rows = [part for part in parts if part.n_rows]
+    if not with_rows:
+        return []
     errors: list[DataProviderError] = []
-    for name, lack in with_rows[0].lacks.items() if with_rows else ():
+    for name, lack in with_rows[0].lacks.items():
         if name not in models and all(name in part.lacks for part in with_rows):
             errors.append(
                 ConfigError(
-                    f"{lack} No other file or group has it either. If its default is meant to stand in everywhere, "
-                    "give the Field a dtype too, and a default with the shape of a row."
+                    f"{lack} No other file or group has it either. If its default is meant to "
+                    "stand in everywhere, give the Field a dtype too, and a default with the "
+                    "shape of a row."
                 )
             )
     return errors
 
 
 def _settled(parts: list[Part], models: Mapping[str, _Model]) -> list[Part]:
-    changes: dict[tuple[Any, ...], tuple[dict[str, FieldInfo], bytes]] = {}  # worked out once for like parts
+    # The changes are worked out once for like parts.
+    changes: dict[tuple[Any, ...], tuple[dict[str, FieldInfo], bytes]] = {}
     settled_parts = []
     for part in parts:
         if part.open_types and part.storage:
@@ -98,7 +112,8 @@ def _settled_fields(
 
 def _widen(name: str, dtype: np.dtype[Any], fields: dict[str, FieldInfo], layout: StoredLayout) -> None:
     fields[name] = replace(fields[name], dtype=dtype)
-    view = layout.views[name] = replace(layout.views[name], dtype=dtype)
+    view = replace(layout.views[name], dtype=dtype)
+    layout.views[name] = view
     for term in view.terms:
         array = layout.arrays[term.array]
         if array.computed and np.can_cast(array.dtype, dtype):
@@ -117,8 +132,10 @@ def _copy_model(
     window_axes = view.window_axes
     if window_axes and len(model.window_axes or ()) == n_windows:
         window_axes = model.window_axes
-    row = tuple(length for axis, length in enumerate(model.info.shape) if axis not in (window_axes or range(n_windows)))
-    if fields[name].ragged and row and not n_windows and not model.info.varies:  # the files' rows differ in size
+    not_of_the_row = window_axes or range(n_windows)
+    row = tuple(length for axis, length in enumerate(model.info.shape) if axis not in not_of_the_row)
+    if fields[name].ragged and row and not n_windows and not model.info.varies:
+        # The rows differ in size from file to file, so the model's size says nothing.
         row = default.shape if len(default.shape) == len(row) else (0, *row[1:])
     dtype = model.info.dtype
     if open_type.dtype is not None and open_type.dtype.itemsize:
@@ -130,10 +147,12 @@ def _copy_model(
     array = replace(array, dtype=dtype, shape=row)
     if model.info.varies:
         view = replace(view, window_axes=None)
-        array = replace(array, dtype=TEXT if dtype.kind in "US" else dtype, rows="varying", access="direct", axes=())
+        stored_type = TEXT if dtype.kind in "US" else dtype
+        array = replace(array, dtype=stored_type, rows="varying", access="direct", axes=())
     layout.views[name] = view
     layout.arrays[view.terms[0].array] = array
     fields[name] = replace(fields[name], dtype=dtype, shape=view.sample_shape)
     if view.pad:
-        mask = layout.views[f"{name}_mask"] = mask_of(view)
+        mask = mask_of(view)
+        layout.views[f"{name}_mask"] = mask
         fields[f"{name}_mask"] = FieldInfo(mask.dtype, mask.sample_shape)

@@ -48,9 +48,8 @@ def run_all(
                     results.append(result)
                     progress(len(results), count)
             except BrokenProcessPool:
-                raise WorkerError(
-                    "A process died while scanning the files. Was it out of memory, or is one of them damaged?"
-                ) from None
+                question = "Was it out of memory, or is one of them damaged?"
+                raise WorkerError(f"A process died while scanning the files. {question}") from None
     return results
 
 

@@ -26,7 +26,7 @@ _SLAB = 1 << 16  # rows that are worked on at a time
 
 
 class Stretches(NamedTuple):
-    """Samples of one part, as pairs of start and stop. Unlike a mask, these need no memory for each row."""
+    """Samples of one part as starts and stops. Unlike a mask, they take no memory for a row."""
 
     runs: Rows
 
@@ -36,7 +36,7 @@ InSplit = Mask | Stretches | bool
 
 
 class _File(NamedTuple):
-    """A file or group, as the stored rows that it has in a part. Only a series has several in a part."""
+    """The stored rows that a file or group has in a part. Only a series has several of these."""
 
     name: str
     part: int
@@ -165,7 +165,10 @@ def _n_unstrided_samples(part: Part) -> int:
 
 
 def _unstrided_numbers(part: Part, files: Sequence[_File], samples: Rows) -> Rows:
-    """Return the numbers that samples of a grid would have without a stride, and with `files` in order."""
+    """Return the numbers that a grid's samples would have without a stride.
+
+    The `files` count in their order.
+    """
     assert part.grid
     unstrided = part.grid.without_stride
     stored_starts = np.array([file.start for file in files])
@@ -185,7 +188,10 @@ def _unstrided_numbers(part: Part, files: Sequence[_File], samples: Rows) -> Row
 
 
 def _by_hash_of_row(part: Part, shares: Sequence[Share]) -> Mask:
-    """Let each row decide for itself, since a share of a growing total would move rows from side to side."""
+    """Let each row decide for itself which side of a split it is on.
+
+    A share of a growing total would move rows from side to side.
+    """
     fractions = (hashes(_SPLIT_KEY, 0, part.n_rows) >> np.uint64(11)) / 2.0**53
     return among(fractions, shares)
 
@@ -256,7 +262,7 @@ def _by_value(part: Part, sides: Sides | None) -> InSplit:
 
 
 def _all_in_reach(is_inside: Array, axis: int, reach: tuple[int, int]) -> Array:
-    """Return, for each position, whether all that a sample reaches from there along `axis` is inside."""
+    """Tell for each position whether all that a sample there reaches on `axis` is inside."""
     if reach == (0, 0):
         return is_inside
     length = is_inside.shape[axis]

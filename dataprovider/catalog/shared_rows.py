@@ -1,4 +1,7 @@
-"""Rows that two sources deliver under different classes, as when the glob `cat*` finds caterpillars."""
+"""Refuse rows that two sources deliver under different classes.
+
+That happens when the glob `cat*` finds the caterpillars too.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -29,7 +32,10 @@ class _Reading(NamedTuple):
 
 
 def refuse_rows_in_two_classes(sources: Sequence[Source], table: PartTable, classes: Classes) -> None:
-    """Sources may share a file, as long as their fields, splits or filters keep their samples apart."""
+    """Raise if a sample has two classes.
+
+    Sources may share a file, as long as their fields, splits or filters keep their samples apart.
+    """
     with_classes = [source for source in sources if source.class_name is not None or source.label is not None]
     if len(with_classes) < 2:
         return
@@ -48,7 +54,7 @@ def refuse_rows_in_two_classes(sources: Sequence[Source], table: PartTable, clas
 
 
 def _readings(sources: Sequence[Source], table: PartTable) -> Iterator[tuple[object, _Reading]]:
-    """Yield each reading, with a key that is equal where rows of the same number are the same sample."""
+    """Yield each reading with a key. Under one key, rows of one number are the same sample."""
     what_is_read = [source._what_is_read() for source in sources]
     identity_of = cache(identity_of_file)
     next_row = 0
@@ -71,7 +77,7 @@ def _readings(sources: Sequence[Source], table: PartTable) -> Iterator[tuple[obj
 
 
 def _places(part: Part, path: str, group: str, identity_of: Callable[[str], object]) -> Iterator[object]:
-    """Yield where one file or group of a part lies: by its name, and by where the links in that name lead."""
+    """Yield where a file or group of a part lies: by its name, and by where its links lead."""
     file = identity_of(path)
     if part.members:
         yield file, group, ()
@@ -98,9 +104,10 @@ def _compare(readings: Sequence[_Reading], rows: range, table: PartTable, classe
         if len(differing):
             at = differing[0]
             raise ConfigError(
-                f"{reading.name}, row {rows[samples[at]]:,}, is in two classes: {classes.names[earlier[at]]!r} and "
-                f"{classes.names[places[at]]!r}. Narrow the sources' paths so that only one matches this file, or give "
-                "each class its own rows with filter_function={class: function}."
+                f"{reading.name}, row {rows[samples[at]]:,}, is in two classes: "
+                f"{classes.names[earlier[at]]!r} and {classes.names[places[at]]!r}. Narrow the "
+                "sources' paths so that only one matches this file, or give each class its own "
+                "rows with filter_function={class: function}."
             )
         place_of_row[samples] = places
 

@@ -49,7 +49,8 @@ def sides_of_values(sources: Sequence[Source], parts: Sequence[Part], source_of:
             values = _values_of(numbers, parts_by_source)
         groups.append(values)
 
-    # Where values may still come, a share cannot count them. The other sources must agree with that.
+    # Where values may still come, a share cannot count them. The other sources must agree with
+    # that.
     may_gain_values = any(isinstance(source, LiveSource) and isinstance(source.split_by, Field) for source in sources)
     sides = {}
     for values in groups:

@@ -1,4 +1,4 @@
-"""Refuse samples that would have rows which were never written. A split or a filter may have left those out."""
+"""Refuse samples with rows that were never written, unless a split or filter drops them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -80,6 +80,7 @@ def _error(unwritten: Unwritten) -> DataError:
         first_row = unwritten.rows.stretches(np.iinfo(np.int64).max)[0, 0]
         what = f"has rows that were never written, from row {first_row:,} on"
     return DataError(
-        f"{unwritten.where} {what}, and it sets no fill value, so HDF5 would make up zeros. Leave those rows out with "
-        "filter_function, or say what stands in for them with Field(default=...)."
+        f"{unwritten.where} {what}, and it sets no fill value, so HDF5 would make up zeros. Leave "
+        "those rows out with filter_function, or say what stands in for them with "
+        "Field(default=...)."
     )

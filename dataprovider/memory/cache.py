@@ -19,7 +19,7 @@ class BlockCache:
         self._lock = threading.Lock()
 
     def prefault(self, start: int, size: int) -> None:
-        """Get pages that were never used in one go, which is several times as fast as faulting them in."""
+        """Get unused pages in one go, which is several times as fast as faulting them in."""
         stop = start + size
         low, high = start - start % HUGE_PAGE, min(len(self.memory), stop + -stop % HUGE_PAGE)
         if low in self._huge and high <= self._huge.stop:
@@ -35,7 +35,7 @@ class BlockCache:
             self.memory[start : start + len(row)] = row
 
     def keep_order(self) -> None:
-        """Other CPUs see what this one did to the memory before the call no later than what it does after it."""
+        """Make other CPUs see this one's earlier writes no later than its later ones."""
         for _ in range(2):  # a release and then an acquire make a full barrier, also on ARM
             with self._lock:
                 pass

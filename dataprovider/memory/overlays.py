@@ -1,6 +1,7 @@
-"""Each snapshot's rules and overlay, in a numbered slot of a segment. A filler writes them once, for everyone.
+"""Each snapshot's rules and overlay, in a numbered slot of a segment.
 
-They are too large for a message: the rules alone have two numbers for each class.
+A filler writes them once, for everyone. They are too large for a message: the rules alone have two
+numbers for each class.
 """
 
 import os
@@ -19,24 +20,29 @@ _LENGTHS = struct.Struct("<QQ")
 
 
 def write(fd: int, slot: int, rules: Rules, overlay: object) -> None:
-    first, second = msgspec.msgpack.encode(rules), pickle.dumps(overlay, protocol=5)
-    data = _LENGTHS.pack(len(first), len(second)) + first + second
+    encoded_rules = msgspec.msgpack.encode(rules)
+    pickled_overlay = pickle.dumps(overlay, protocol=5)
+    data = _LENGTHS.pack(len(encoded_rules), len(pickled_overlay)) + encoded_rules + pickled_overlay
     n_slots, room = geometry(fd)
     if slot >= n_slots or len(data) > room:
-        raise OSError("The index of a snapshot does not fit its shared memory. Raise any limit on files (ulimit -f).")
+        cure = "Raise any limit on files (ulimit -f)."
+        raise OSError(f"The index of a snapshot does not fit its shared memory. {cure}")
     segment.write(fd, slot * room, memoryview(data))
 
 
 def read_rules(fd: int, slot: int) -> Rules:
-    return msgspec.msgpack.decode(_read(fd, slot)[0], type=Rules)
+    encoded_rules, _ = _read(fd, slot)
+    return msgspec.msgpack.decode(encoded_rules, type=Rules)
 
 
 def read_overlay(fd: int, slot: int) -> Any:
-    return pickle.loads(_read(fd, slot)[1])
+    _, pickled_overlay = _read(fd, slot)
+    return pickle.loads(pickled_overlay)
 
 
 def _read(fd: int, slot: int) -> tuple[memoryview, memoryview]:
-    start = slot * geometry(fd)[1]
-    first, second = _LENGTHS.unpack(os.pread(fd, _LENGTHS.size, start))
-    data = Mapping(fd, start + _LENGTHS.size, first + second).array().data
-    return data[:first], data[first:]
+    _, room = geometry(fd)
+    start = slot * room
+    rules_size, overlay_size = _LENGTHS.unpack(os.pread(fd, _LENGTHS.size, start))
+    data = Mapping(fd, start + _LENGTHS.size, rules_size + overlay_size).array().data
+    return data[:rules_size], data[rules_size:]

@@ -1,4 +1,4 @@
-"""Python objects handed between this package's own processes, with their large arrays shared and not copied."""
+"""Hand Python objects between this package's processes, without copying their large arrays."""
 
 import os
 import pickle
@@ -34,7 +34,7 @@ def pack(fd: int, value: object) -> None:
 
 
 def unpack(fd: int) -> Any:
-    """The value in a segment. Large arrays are shared until they are written to, and then private."""
+    """Return the value in a segment. Large arrays are shared until they are written to."""
     whole = Mapping(fd, 0, os.fstat(fd).st_size, writable=True, shared=False).array().data
     (end,) = _FOOTER.unpack(whole[-_FOOTER.size :])
     spans, body = pickle.loads(whole[end : -_FOOTER.size])

@@ -30,7 +30,7 @@ class CacheReader:
         """Whether the cache has every block that the read needs."""
 
     def use(self, blocks: Rows, addresses: Rows, *, needed: Rows) -> None:
-        """Take note of where blocks lie, for a read that needs some. An absent one has the address -1."""
+        """Note where blocks lie, for a read that needs some. An absent one has the address -1."""
         if addresses is not self._last_given and len(self._place_of_block):
             self._last_given = addresses
             is_present = addresses >= 0

@@ -29,12 +29,16 @@ class FileChecks:
         self._due.update(self._sets_of(samples))
 
     def cached(self) -> None:
-        """Cached rows are right whatever happens to their file. A change is still reported, a few files at a time."""
+        """Report a change to the files behind cached rows, checking a few at a time.
+
+        The cached rows themselves stay right, whatever happens to their file.
+        """
         self._due.update((self._turn + step) % len(self._sets) for step in range(_FEW))
         self._turn += _FEW
 
     def confirm(self) -> None:
-        due, self._due = self._due, set()
+        due = self._due
+        self._due = set()
         self._check(sorted(due))
         if self._network:
             self._network.watch()

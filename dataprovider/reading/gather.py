@@ -97,7 +97,7 @@ class Gatherer:
         self.decoding_seconds = 0.0
 
     def gather(self, contents: Contents, rows: Rows, arrays: Mapping[str, Array]) -> dict[str, list[Any] | VaryingRows]:
-        """Fill `arrays`, which has the fixed fields. Return the others, good until the next call."""
+        """Fill the fixed fields in `arrays`. Return the others, valid until the next call."""
         self._maps.count(sum(map(attrgetter("nbytes"), arrays.values())))
         if self._maps_generation != self._maps.generation:
             self._maps_generation = self._maps.generation

@@ -10,7 +10,8 @@ from dataprovider.catalog.contents import Contents
 from dataprovider.comm.messages import Span
 from dataprovider.memory.requests import ReadRequest
 
-_ROWS_THAT_MISS_NO_BLOCK = 16  # for each block; with more, it is not worth finding out which they touch
+# With more rows than this for each block, it is not worth finding out which blocks they touch.
+_ROWS_THAT_MISS_NO_BLOCK = 16
 
 
 class Planned(NamedTuple):
@@ -19,18 +20,22 @@ class Planned(NamedTuple):
 
 
 def plan_span(catalog: Catalog, contents: Contents, span: Span, *, fresh: bool, look_ahead: bool) -> Planned:
-    """`fresh` says that the batches before the span were not asked for."""
+    """Work out a span's request. `fresh` says that the batches before it were not asked for."""
     order = contents.order_of(span.stream)
     rows, sizes, ahead = order.batches(span.epoch, span.first, span.count, fresh)
-    ahead, edges = ahead if look_ahead else ahead[:0], order.block_edges
-    starts, stops = edges[ahead], edges[ahead + 1]
+    if not look_ahead:
+        ahead = ahead[:0]
+    starts = order.block_edges[ahead]
+    stops = order.block_edges[ahead + 1]
     blocks = _cache_blocks(catalog, contents, rows, reweighed=span.stream.mix is not None)
+    addresses = np.full(len(blocks), -1)
     blocks_ahead = _blocks_in_order(catalog, starts, stops)
-    return Planned(ReadRequest(rows, np.array(sizes), blocks, np.full(len(blocks), -1), blocks_ahead), (starts, stops))
+    request = ReadRequest(rows, np.array(sizes), blocks, addresses, blocks_ahead)
+    return Planned(request, (starts, stops))
 
 
 def _cache_blocks(catalog: Catalog, contents: Contents, rows: Rows, *, reweighed: bool) -> Rows:
-    """Return the blocks that some samples need, ascending, and perhaps a few of their neighbours."""
+    """Return the blocks that some samples need, ascending, and perhaps a few neighbours."""
     placement = catalog.placement
     rules = contents.rules
     if not placement.total_bytes:

@@ -29,7 +29,7 @@ def whole_number(name: ClassName) -> int | None:
 
 
 def look_of(name: ClassName) -> str:
-    """Return what is left of a name without its case, its invisible characters and its repeated spaces.
+    """Return a name without its case, its invisible characters and its repeated spaces.
 
     Full-width letters, ligatures and their like count as the plain ones.
     """

@@ -1,7 +1,7 @@
-"""What the numbers of a time variable count, by the CF conventions: a unit, since a date, in a calendar.
+"""What a time variable counts by the CF conventions: a unit, since a date, in a calendar.
 
-Two files may spell one clock differently, as in "hours since 2020-1-1" and "hour since 2020-01-01T00:00:00Z". So the
-text is parsed, and clocks are compared by what they mean.
+Two files may spell one clock differently, as in "hours since 2020-1-1" and "hour since
+2020-01-01T00:00:00Z". So the text is parsed, and clocks are compared by what they mean.
 """
 
 import re
@@ -21,7 +21,8 @@ _SECONDS_OF_UNITS = {
     ("hour", "hr", "h"): Fraction(3600),
     ("day", "d"): Fraction(_DAY),
     ("week",): Fraction(7 * _DAY),
-    # These two have no exact length. They are the means that UDUNITS takes, which are near enough to find a gap.
+    # These two have no exact length. They are the means that UDUNITS takes, which are near enough
+    # to find a gap.
     ("month",): Fraction(31556926, 12),
     ("year", "yr"): Fraction(31556926),
 }
@@ -43,8 +44,8 @@ _DATE = re.compile(
 class Clock(NamedTuple):
     """The number `n` stands for the moment `start + n * unit`, in seconds.
 
-    Moments can be compared only between clocks with the same `calendar`. Text that is not understood becomes the
-    calendar, and so agrees only with itself.
+    Moments can be compared only between clocks with the same `calendar`. Text that is not
+    understood becomes the calendar, and so agrees only with itself.
     """
 
     calendar: str
@@ -53,7 +54,7 @@ class Clock(NamedTuple):
 
 
 def clock_of(units: object, calendar: object = None) -> Clock | None:
-    """Return the clock of a variable with these attributes, or None unless its units count from a date."""
+    """Return a variable's clock from its attributes, or None unless it counts from a date."""
     if not isinstance(units, str):
         return None
     words = re.split(r"\s+since\s+", units.strip(), maxsplit=1, flags=re.IGNORECASE)
@@ -71,7 +72,7 @@ def clock_of(units: object, calendar: object = None) -> Clock | None:
 
 
 def stopwatch_of(units: object) -> Clock | None:
-    """Return the clock of times that count from no date, or None unless `units` is a plain unit of time."""
+    """Return the clock of times without a date, or None unless `units` is a unit of time."""
     unit = seconds_in(units)
     if unit is None:
         return None
@@ -89,7 +90,7 @@ def seconds_in(unit: object) -> Fraction | None:
 
 
 def _moment(text: str, calendar: str) -> Fraction | None:
-    """Return the seconds from the start of a calendar to a date, or None if either is not understood."""
+    """Return the seconds from a calendar's start to a date, or None if either is unknown."""
     date = _DATE.fullmatch(text)
     if date is None:
         return None

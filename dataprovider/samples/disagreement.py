@@ -6,9 +6,8 @@ from dataprovider.errors import DataError, DataProviderError
 from dataprovider.samples.meaning import Meaning
 from dataprovider.samples.part import Part
 
-_CURE = (
-    "Name the columns or categories that you want, so that they are looked up in each file, or make the files agree."
-)
+_NAME_THEM = "Name the columns or categories that you want, so that they are looked up in each file"
+_CURE = f"{_NAME_THEM}, or make the files agree."
 
 
 def conflicts(parts: Sequence[Part]) -> list[DataProviderError]:

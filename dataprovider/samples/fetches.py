@@ -1,4 +1,4 @@
-"""The copies that make the fields of like parts. Fields that want the same stored rows share one."""
+"""The copies that make the fields of like parts. Fields with the same stored rows share one."""
 
 import dataclasses
 import math
@@ -96,7 +96,7 @@ class FetchPlan:
 
 
 def without_unwanted_columns(layout: StoredLayout, names: Collection[str]) -> StoredLayout:
-    """Return the layout in which these arrays have only their kept columns, as a source reads them."""
+    """Return the layout as a source reads it: these arrays have only their kept columns."""
     arrays = dict(layout.arrays)
     for name in names:
         dtype, shape = arrays[name].kept_row
@@ -114,7 +114,7 @@ def without_unwanted_columns(layout: StoredLayout, names: Collection[str]) -> St
 
 
 def _narrowed(fetch: Fetch) -> list[Fetch]:
-    """Give each target a fetch of its own columns, if that moves far fewer bytes or spares a copy."""
+    """Fetch each target's columns apart, if that moves far fewer bytes or spares a copy."""
     if fetch.array.rows != "fixed":
         return [fetch]
     narrow_fetches = []

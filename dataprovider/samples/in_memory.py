@@ -106,14 +106,14 @@ class RowsInMemory:
 
 
 class BoxesInMemory(NamedTuple):
-    """The boxes of an array on a grid. Each is C-contiguous, with its axes in their stored order."""
+    """The boxes of an array on a grid. Each is C-contiguous, with its axes in stored order."""
 
     partition: Partition
     addresses: Callable[[Rows], Rows]  # of boxes, by their numbers
 
 
 def remembering_last(run_of: FindRuns) -> FindRuns:
-    """Let arrays that are cut alike share one look-up. The rows must not be written to meanwhile."""
+    """Let arrays that are cut alike share one look-up. The rows must not change meanwhile."""
     last_rows: Rows | None = None
     last_runs = np.empty(0, np.int64)
 

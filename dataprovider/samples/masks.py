@@ -11,21 +11,28 @@ from dataprovider.samples.values import has_masked_values
 
 
 def of_rows(result: Any, where: str, n_rows: int, fewest: int | None = None) -> Mask:
-    """From a mask or from row numbers. Where datasets differ in length, a mask may have as few as `fewest` entries."""
+    """Return a mask of `n_rows`, from a mask or from row numbers.
+
+    Where datasets differ in length, a given mask may have as few as `fewest` entries.
+    """
+    if fewest is None:
+        fewest = n_rows
     if isinstance(result, tuple) and len(result) == 1 and np.ndim(result[0]) == 1:
-        result = result[0]  # from np.where or np.nonzero
+        result = result[0]  # It comes from np.where or np.nonzero.
     values = _as_array(result, where)
     if values.ndim > 1 and values.size == len(values):
         values = values.ravel()
-    one_for_each = values.ndim == 1 and (n_rows if fewest is None else fewest) <= len(values) <= n_rows
+    one_for_each = values.ndim == 1 and fewest <= len(values) <= n_rows
     if values.dtype == bool and one_for_each:
-        return values if len(values) == n_rows else np.pad(values, (0, n_rows - len(values)))
+        if len(values) == n_rows:
+            return values
+        return np.pad(values, (0, n_rows - len(values)))
     if values.ndim != 1 or (values.dtype.kind not in "iu" and values.size):
         raise _unfit(result, values, where, f"row numbers, or a mask of {n_rows:,} booleans")
     if (one_for_each or min(len(values), n_rows) > 2) and _looks_like_a_mask(values):
         raise ConfigError(
-            f"filter_function gave a 0 or 1 for each row of {where}. As row numbers, that would keep two rows at most. "
-            "For a mask, give booleans, such as `values > 0`."
+            f"filter_function gave a 0 or 1 for each row of {where}. As row numbers, that would "
+            "keep two rows at most. For a mask, give booleans, such as `values > 0`."
         )
     if values.size and not 0 <= values.min() <= values.max() < n_rows:
         outside = values.min() if values.min() < 0 else values.max()
@@ -36,8 +43,9 @@ def of_rows(result: Any, where: str, n_rows: int, fewest: int | None = None) -> 
 
 
 def of_starts(result: Any, where: str, starts: list[range], shape: tuple[int, ...]) -> Mask:
-    """On a grid, from an entry for each start. One for each stored position of the `shape` will do too."""
-    values, counts = _as_array(result, where), tuple(map(len, starts))
+    """Return a mask over a grid's starts, from one over those or over the stored `shape`."""
+    values = _as_array(result, where)
+    counts = tuple(map(len, starts))
     if values.dtype == bool and values.shape in (counts, (math.prod(counts),)):
         return values.reshape(counts)
     if values.dtype == bool and values.shape == shape:
@@ -62,4 +70,6 @@ def _looks_like_a_mask(values: Array) -> bool:
     """In a part of one or two rows, 0 and 1 may well be the numbers of all its rows."""
     if not values.size or values.min() < 0 or values.max() > 1:
         return False
-    return len(values) > 2 or values.itemsize == 1 or sorted(values.tolist()) != list(range(len(values)))
+    if len(values) > 2 or values.itemsize == 1:
+        return True
+    return sorted(values.tolist()) != list(range(len(values)))

@@ -8,7 +8,7 @@ from dataprovider.samples.varying import VaryingRows
 
 
 class Destination(NamedTuple):
-    """A field's array, and the place in it of each sample. None stands for all its rows in order."""
+    """A field's array, and each sample's place in it. None stands for all its rows in order."""
 
     array: Array
     places: Rows | None

@@ -29,7 +29,7 @@ def samples_overlap(part: Part, fields: Sequence[Field]) -> bool:
 
 
 def _spans(fields: Sequence[Field]) -> list[tuple[int, int]]:
-    """For each dataset and sample axis, the axis and how many stored rows one sample spans there."""
+    """For each dataset and sample axis, the axis and the stored rows that a sample spans."""
     reached: dict[tuple[object, str, int], list[int]] = {}
     for field in fields:
         if field.attribute is not None or field.sample_axis is None:

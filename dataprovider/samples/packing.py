@@ -1,8 +1,8 @@
-"""Unpacking: what the stored numbers of a variable stand for, by the CF conventions that netCDF files follow.
+"""Unpack a variable's stored numbers into its values, by the CF conventions of netCDF files.
 
-A variable may store `(value - add_offset) / scale_factor`, and may mark a value as missing with a special number or
-with one outside a valid range. The rules here are those of the netCDF4 library. They need only a variable's type and
-its attributes, and so hold for any format.
+A variable may store `(value - add_offset) / scale_factor`, and may mark a value as missing with a
+special number or with one outside a valid range. The rules here are those of the netCDF4 library.
+They need only a variable's type and its attributes, and so hold for any format.
 """
 
 from collections.abc import Mapping
@@ -36,7 +36,8 @@ class Packing(Struct, frozen=True, array_like=True):
     missing: tuple[int | float, ...]
     lowest: int | float | None
     highest: int | float | None
-    # The bytes that the order counts for a value. Saved states depend on that, so it does not follow `dtype`.
+    # The bytes that the order counts for a value. Saved states depend on that, so it does not
+    # follow `dtype`.
     order_itemsize: int
 
     @property
@@ -83,7 +84,7 @@ def packing_of(
         where: The variable, for a message.
         dtype: The type that the variable is stored in.
         attributes: Those of `ATTRIBUTES` that the variable has, with text as `str`.
-        fill_value: What its format gives for values that were never written, if the variable sets that.
+        fill_value: What its format gives for unwritten values, if the variable sets that.
         has_netcdf_defaults: Whether netCDF's default fill values and valid ranges count.
     """
     if field.unpack is False:
@@ -107,8 +108,8 @@ def packing_of(
         if (scale, offset) == (1, 0) and dtype.kind != "f":
             return None  # integers that are asked for as integers, and whose scale leaves them so
         raise ConfigError(
-            f"{where} is unpacked to floats, with NaN where a value is missing, and dtype={field.dtype} cannot hold "
-            f"those. Choose a float type. {_STORED_NUMBERS}"
+            f"{where} is unpacked to floats, with NaN where a value is missing, and "
+            f"dtype={field.dtype} cannot hold those. Choose a float type. {_STORED_NUMBERS}"
         )
 
     unpacked_type = field.dtype
@@ -131,7 +132,10 @@ def as_unsigned(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _asks_for_unpacking(field: Field, dtype: np.dtype[Any], attributes: Mapping[str, Any], fill_value: Any) -> bool:
-    """Integers that are not scaled stay integers, although some of them may stand for missing values."""
+    """Return whether a variable is unpacked by default.
+
+    Integers that are not scaled stay integers, although some may stand for missing values.
+    """
     if any(name in attributes for name in SCALING_ATTRIBUTES):
         return dtype.kind in "iufO"
     if dtype.kind != "f":
@@ -157,8 +161,8 @@ def _single_number(where: str, attributes: Mapping[str, Any], name: str, neutral
     values = _numbers(attributes, name)
     if len(values) != 1 or not np.isfinite(values[0]):
         raise DataError(
-            f"{where} has {name}={np.ravel(attributes[name]).tolist()[:8]}, which is not a number, so it cannot be "
-            f"unpacked. {_STORED_NUMBERS}"
+            f"{where} has {name}={np.ravel(attributes[name]).tolist()[:8]}, which is not a number, "
+            f"so it cannot be unpacked. {_STORED_NUMBERS}"
         )
     return values[0]
 
@@ -191,7 +195,11 @@ def _missing_numbers(
 def _valid_range(
     dtype: np.dtype[Any], attributes: Mapping[str, Any], unsigned: bool
 ) -> tuple[int | float | None, int | float | None]:
-    """A bound that the stored type cannot hold is ignored, since it is most likely in the units of the values."""
+    """Return the lowest and the highest valid number, as stored.
+
+    A bound that the stored type cannot hold is ignored, since it is most likely in the units of the
+    values.
+    """
 
     def bounds_in(name: str) -> list[int | float]:
         bounds = []
@@ -211,12 +219,13 @@ def _valid_range(
 def _smallest_float(
     dtype: np.dtype[Any], unsigned: bool, scale: float, offset: float, attributes: Mapping[str, Any]
 ) -> np.dtype[Any]:
-    """Return float32 if that keeps the values of any two stored numbers apart, and else a wider type."""
+    """Return float32 if that keeps any two stored numbers apart, and else a wider type."""
     smallest = np.promote_types(dtype, np.float32).newbyteorder("=")
     if smallest != np.float32:
         return smallest
     if dtype.kind == "f":
-        # An offset takes digits away from small floats, unless the file's author has chosen float32 for the sum.
+        # An offset takes digits away from small floats, unless the file's author has chosen float32
+        # for the sum.
         is_enough = offset == 0 or _numbers(attributes, "add_offset").itemsize <= smallest.itemsize
     else:
         limits = np.iinfo(as_unsigned(dtype) if unsigned else dtype)

@@ -83,5 +83,6 @@ class Part(Struct, array_like=True, gc=False):
     # For each field, label or split_by that some part must have: why this one has not.
     lacks: dict[str, str] = {}
     unwritten: tuple[Unwritten, ...] = ()  # rows that no sample may have
-    # Only if rows that are cut from flat arrays overlap: (cuts, 3), each a start, a stop and its row.
+    # Only if rows that are cut from flat arrays overlap: (cuts, 3), each a start, a stop and its
+    # row.
     overlapping_cuts: np.ndarray | None = None

@@ -1,4 +1,4 @@
-"""A stored array, cut into boxes: the runs that lie together in a file, or the blocks of the cache."""
+"""A stored array, cut into boxes: the runs that lie together in a file, or the cache's blocks."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -7,7 +7,7 @@ from a piece of each box, and small ones from the address of each of their value
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,7 +48,8 @@ def fetch_patches(
     is_in_one_box = ((firsts >= boxes.corners) & (lasts < boxes.corners + boxes.lengths)).all(axis=1)
 
     delivery = _Delivery(fetch, views, out)
-    if len(chosen := np.flatnonzero(is_in_one_box)):
+    chosen = np.flatnonzero(is_in_one_box)
+    if len(chosen):
         addresses = memory.addresses(box_numbers[chosen])
         within_box = firsts[chosen] - boxes.corners[chosen]
         _deliver_views(fetch, addresses, boxes.lengths[chosen], within_box, chosen, delivery)
@@ -62,15 +63,17 @@ def fetch_patches(
     patch_shape = fetch.array.box_shape([reach.length for reach in reaches], fetch.shape)
     n_cells = math.prod(patch_shape[: max(fetch.array.axes) + 1])
     if n_cells >= _LOOPED_CELLS:
-        for at, sample in enumerate(chosen.tolist()):
-            for piece, box in _pieces(fetch, memory, members[at], [each[at] for each in rows]):
+        for place, sample in enumerate(chosen.tolist()):
+            rows_of_patch = [axis_rows[place] for axis_rows in rows]
+            for piece, box in _pieces(fetch, memory, members[place], rows_of_patch):
                 delivery.put_piece(piece, sample, box)
         return
     step = _CELLS_AT_A_TIME // n_cells
     step = max(1, min(step, STAGE_BYTES // (math.prod(patch_shape) * fetch.dtype.itemsize)))
     for start in range(0, len(chosen), step):
         some = slice(start, start + step)
-        patches = _cell_by_cell(fetch, memory, members[some], [each[some] for each in rows])
+        rows_of_patches = [axis_rows[some] for axis_rows in rows]
+        patches = _cell_by_cell(fetch, memory, members[some], rows_of_patches)
         delivery.put_patches(patches, chosen[some])
 
 
@@ -134,6 +137,15 @@ def _deliver_views(
             delivery.put_patches(every_patch[offsets[some]], samples[some])
 
 
+class _Stretch(NamedTuple):
+    """Rows of a patch, on one axis, that lie in one slice of the partition."""
+
+    slice_number: int
+    slice_length: int
+    in_slice: slice
+    in_patch: slice
+
+
 def _pieces(
     fetch: Fetch, memory: BoxesInMemory, member: Rows, rows: Sequence[Rows]
 ) -> Iterator[tuple[Array, tuple[slice, ...]]]:
@@ -157,12 +169,12 @@ def _pieces(
             first, last = (axis_rows[[start, stop - 1]] - axis.starts[number]).tolist()
             length = int(axis.stops[number] - axis.starts[number])
             source = slice(first, last + 1, reach.step)
-            stretches.append((number, length, source, slice(start, stop)))
+            stretches.append(_Stretch(number, length, source, slice(start, stop)))
             start = stop
         on_each_axis.append(stretches)
 
     combinations = list(itertools.product(*on_each_axis))
-    slice_numbers = np.array([[stretch[0] for stretch in each] for each in combinations])
+    slice_numbers = np.array([[stretch.slice_number for stretch in box] for box in combinations])
     addresses = memory.addresses(memory.partition.box_at(member, list(slice_numbers.T)))
     for address, combination in zip(addresses.tolist(), combinations, strict=True):
         _, lengths, sources, places = zip(*combination, strict=True)
@@ -179,7 +191,7 @@ def _cell_by_cell(fetch: Fetch, memory: BoxesInMemory, members: Rows, rows: Sequ
         rows: The stored rows on each axis, as (samples, window).
     """
     sample_axes = fetch.array.axes
-    patch_shape = fetch.array.box_shape([each.shape[1] for each in rows], fetch.shape)
+    patch_shape = fetch.array.box_shape([axis_rows.shape[1] for axis_rows in rows], fetch.shape)
     n_outer = max(sample_axes) + 1
     cell_bytes = math.prod(patch_shape[n_outer:]) * fetch.dtype.itemsize
 

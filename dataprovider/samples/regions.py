@@ -21,13 +21,13 @@ _MAX_CELLS = 1 << 27
 class Region(Struct, frozen=True, array_like=True, eq=False):
     """Cuts divide each axis into cells, and each cell is wholly inside or outside.
 
-    The first and the last cell of an axis go on for ever. So a position beyond an edge of the data is like the row at
-    that edge, as it is for a padded field.
+    The first and the last cell of an axis go on for ever. So a position beyond an edge of the data
+    is like the row at that edge, as it is for a padded field.
 
     Rows 30 to 49 are `Region(cuts=([30, 50],), inside=[False, True, False])`.
     """
 
-    cuts: tuple[np.ndarray, ...]  # for each axis, the ascending positions at which a new cell begins
+    cuts: tuple[np.ndarray, ...]  # for each axis, the ascending positions where a cell begins
     inside: np.ndarray  # for each cell
 
     @classmethod
@@ -43,16 +43,23 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
 
     @classmethod
     def outside_of(cls, starts: Rows, stops: Rows, lengths: Sequence[int]) -> "Region":
-        """Return what some boxes leave uncovered of data with these lengths. Their corners are (boxes, axes)."""
+        """Return what some boxes leave uncovered of data with these lengths.
+
+        `starts` and `stops` have the shape (boxes, axes).
+        """
         rank = len(lengths)
         stops = np.minimum(stops, lengths)
-        edges = [
-            np.unique(np.concatenate([[0, lengths[axis]], starts[:, axis], stops[:, axis]])) for axis in range(rank)
-        ]
-        # Each box adds 1 or -1 at its corners. Sums along all axes then count the boxes that cover each cell.
+        edges = []
+        for axis, length in enumerate(lengths):
+            edges.append(np.unique(np.concatenate([[0, length], starts[:, axis], stops[:, axis]])))
+        # Each box adds 1 or -1 at its corners. Sums along all axes then count the boxes that cover
+        # each cell.
         counts = np.zeros(_checked_shape([len(edges_of_axis) for edges_of_axis in edges]), np.int32)
         for sides in product((0, 1), repeat=rank):
-            corners = [edges[axis].searchsorted((starts, stops)[side][:, axis]) for axis, side in enumerate(sides)]
+            corners = []
+            for axis, is_far_side in enumerate(sides):
+                positions = stops if is_far_side else starts
+                corners.append(edges[axis].searchsorted(positions[:, axis]))
             np.add.at(counts, tuple(corners), (-1) ** sum(sides))
         for axis in range(rank):
             np.cumsum(counts, axis=axis, out=counts)
@@ -63,10 +70,13 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
     def end_to_end(cls, regions: Sequence["Region"], starts: Sequence[int]) -> "Region":
         """Join the regions of a series' files, which begin at `starts` on the first axis."""
         rank = len(regions[0].cuts)
-        other_cuts = [np.unique(np.concatenate([region.cuts[axis] for region in regions])) for axis in range(1, rank)]
-        first_cuts = np.concatenate(
-            [np.append(0, region.cuts[0]) + start for region, start in zip(regions, starts, strict=True)]
-        )
+        other_cuts = []
+        for axis in range(1, rank):
+            other_cuts.append(np.unique(np.concatenate([region.cuts[axis] for region in regions])))
+        cuts_of_files = []
+        for region, start in zip(regions, starts, strict=True):
+            cuts_of_files.append(start + np.append(0, region.cuts[0]))
+        first_cuts = np.concatenate(cuts_of_files)
         _checked_shape([len(first_cuts), *(len(cuts) + 1 for cuts in other_cuts)])
         inside = np.concatenate([region._on_cells([region.cuts[0], *other_cuts]) for region in regions])
         return cls((first_cuts[1:], *other_cuts), inside)._simplified()
@@ -80,13 +90,13 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
         return self.inside.size == 1
 
     def has(self, positions: Rows) -> Mask:
-        """Tell which positions are inside. They are (positions, axes), and axes beyond the region's do not count."""
+        """Tell which of (positions, axes) are inside. Axes beyond the region's do not count."""
         cells = tuple(cuts.searchsorted(positions[:, axis], "right") for axis, cuts in enumerate(self.cuts))
         is_inside: Mask = self.inside[cells]
         return is_inside
 
     def mask_of(self, box: Box | tuple[Rows]) -> Mask:
-        """Return an array with an axis for each of the box's, which is true for the positions that are inside."""
+        """Return an array of the box's shape, which is true at the positions that are inside."""
         cells = [cuts.searchsorted(np.asarray(axis), "right") for cuts, axis in zip(self.cuts, box, strict=True)]
         mask: Mask = self.inside[np.ix_(*cells)]
         return mask
@@ -100,7 +110,7 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
         return does_meet
 
     def stretches(self, length: int) -> Rows:
-        """Return the stretches of the first axis in which anything is inside, as (stretches, 2) starts and stops."""
+        """Return the stretches of the first axis with anything inside, as starts and stops."""
         edges = np.concatenate([[0], self.cuts[0].clip(0, length), [length]])
         has_any = self.inside.reshape(len(self.inside), -1).any(axis=1) & (edges[:-1] < edges[1:])
         return np.stack([edges[:-1][has_any], edges[1:][has_any]], axis=1)
@@ -143,9 +153,9 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
 
     def _on_cells(self, finer_cuts: Sequence[Rows]) -> Mask:
         """Return `inside` for cuts that include the region's own."""
-        cells = [
-            np.append(0, cuts.searchsorted(finer, "right")) for cuts, finer in zip(self.cuts, finer_cuts, strict=True)
-        ]
+        cells = []
+        for cuts, finer in zip(self.cuts, finer_cuts, strict=True):
+            cells.append(np.append(0, cuts.searchsorted(finer, "right")))
         inside: Mask = self.inside[np.ix_(*cells)]
         return inside
 
@@ -164,7 +174,8 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
 def _checked_shape(shape: list[int]) -> list[int]:
     if math.prod(shape) > _MAX_CELLS:
         raise DataError(
-            f"The chunks that were never written are scattered over more than {_MAX_CELLS:,} places of a grid, which "
-            "is too many to keep track of. Write the dataset with a fill value."
+            f"The chunks that were never written are scattered over more than {_MAX_CELLS:,} "
+            "places of a grid, which is too many to keep track of. Write the dataset with a fill "
+            "value."
         )
     return shape

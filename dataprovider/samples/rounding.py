@@ -1,4 +1,4 @@
-"""64-bit integers that share a field with floats. float64 is their common type, but it holds only 53 bits."""
+"""Guard 64-bit integers that share a field with floats, since float64 holds only 53 bits."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ class RoundingError(DataError):
 
 
 def may_round(stored: np.dtype[Any], delivered: np.dtype[Any]) -> bool:
-    """Whether `delivered`, which is the common type of `stored` and others, cannot hold all of its values."""
+    """Return whether `delivered`, the common type of `stored` and others, may round it."""
     is_long_integer = stored.kind in "iu" and stored.itemsize == 8
     return is_long_integer and delivered in (np.float64, np.complex128)
 
@@ -30,6 +30,7 @@ def refuse_rounding(where: str, integers: Array) -> None:
     is_rounded |= as_floats == float(np.iinfo(integers.dtype).max)  # that float is one more than the type holds
     if is_rounded.any():
         raise RoundingError(
-            f"{where} has the value {integers[is_rounded][0]}, which would be rounded in float64, the common type of "
-            "its field. Give it a field of its own, or choose a type with Field(dtype=...)."
+            f"{where} has the value {integers[is_rounded][0]}, which would be rounded in float64, "
+            "the common type of its field. Give it a field of its own, or choose a type with "
+            "Field(dtype=...)."
         )

@@ -1,4 +1,4 @@
-"""Stored rows that are neither mapped nor cached. Their source reads them when samples need them."""
+"""Stored rows that are neither mapped nor cached, and are read when samples need them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping

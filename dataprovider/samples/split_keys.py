@@ -25,7 +25,8 @@ class SplitKeys(Struct, array_like=True, gc=False):
 
     hashes: np.ndarray  # of the distinct values, ascending
     codes: np.ndarray | None  # each row's place in `hashes`; None if all rows have the first
-    # (values, 2): the hash of each value that has outer space or the like, and that of its tidy form.
+    # (values, 2): the hash of each value that has outer space or the like, and that of its tidy
+    # form.
     untidy: np.ndarray
 
 
@@ -35,9 +36,8 @@ def read_keys(read: Callable[[range], Any], n_rows: int, where: str, chunk_rows:
     untidy: dict[int, int] = {}
     for rows, values in slabs_of(read, n_rows, chunk_rows):
         if values.size != len(values) or values.dtype.kind not in "biufSUMO":
-            raise DataError(
-                f"{where}: split_by needs one number or string for each row, not {values.dtype} {values.shape[1:]}."
-            )
+            given = f"{values.dtype} {values.shape[1:]}"
+            raise DataError(f"{where}: split_by needs one number or string for each row, not {given}.")
         distinct, places = np.unique(values.ravel(), return_inverse=True)
         hash_of_row[rows.start : rows.stop] = _hashes(_spellings(distinct), untidy)[places]
     return _from_hashes(hash_of_row, _as_pairs(untidy))

@@ -1,7 +1,8 @@
 """`Field(default=...)`: a value that stands in for what a file does not have.
 
-That is a dataset, an attribute or a named column that the file lacks, or a row that was never written. Without a
-default, the former are errors at once, and the latter as soon as a sample needs one.
+That is a dataset, an attribute or a named column that the file lacks, or a row that was never
+written. Without a default, the former are errors at once, and the latter as soon as a sample needs
+one.
 """
 
 from typing import Any, Literal, Self
@@ -17,7 +18,10 @@ from dataprovider.samples.stored import Reach
 
 
 class LackingError(ConfigError):
-    """A file lacks something that a field names. It never leaves the scan: a default cures it, or it is raised anew."""
+    """A file lacks something that a field names.
+
+    It never leaves the scan: either a default cures it, or it is raised anew as a plain error.
+    """
 
     columns: tuple[str, ...] = ()  # that are lacking; none if it is the whole dataset or attribute
 
@@ -39,7 +43,7 @@ class Unwritten(Struct, frozen=True, array_like=True):
 
 
 class Default(Struct, frozen=True, array_like=True):
-    """The value of `default`. Unlike an array or NaN it equals a copy of itself, as a `Field` must."""
+    """The value of `default`. Unlike an array or NaN, it equals its copy, as a `Field` must."""
 
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -47,7 +51,7 @@ class Default(Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, value: Any) -> Self:
-        """Raise `ValueError` unless `value` is a number, a string, a record, or an array of those."""
+        """Raise `ValueError` unless `value` is a number, string or record, or an array of such."""
         if isinstance(value, cls):
             return value
         array = np.asarray(value) if isinstance(value, bytes) else values.as_array(value)
@@ -61,7 +65,7 @@ class Default(Struct, frozen=True, array_like=True):
         return repr(self.array.tolist())
 
     def check(self, where: str, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> None:
-        """Refuse a default that is no row of this type and shape. -1 stands for an axis of any length."""
+        """Refuse a default that is no row of this type and shape. -1 stands for any length."""
         try:
             if -1 in row_shape:
                 self.as_varying_row(dtype, row_shape)
@@ -70,12 +74,16 @@ class Default(Struct, frozen=True, array_like=True):
         except (TypeError, ValueError, OverflowError):
             type_name = "text" if dtype.kind in "US" else dtype
             raise ConfigError(
-                f"{where} has rows of {type_name} and the shape {row_shape}, and default={shown(self)} does not fit "
-                "those. Give another default, or a type that holds it with Field(dtype=...)."
+                f"{where} has rows of {type_name} and the shape {row_shape}, and "
+                f"default={shown(self)} does not fit those. Give another default, or a type that "
+                "holds it with Field(dtype=...)."
             ) from None
 
     def as_type(self, dtype: np.dtype[Any]) -> Array:
-        """Return the value in a field's type, or raise `ValueError` if that would change it. Floats may be rounded."""
+        """Return the value in a field's type, or raise `ValueError` if that would change it.
+
+        Floats may be rounded.
+        """
         given = self.array
         if not given.size:
             return np.empty(given.shape, dtype)
@@ -101,7 +109,10 @@ class Default(Struct, frozen=True, array_like=True):
         return converted
 
     def as_varying_row(self, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> Any:
-        """Return a row of a field whose rows vary. A single value gives a row of length 0, and text is a `str`."""
+        """Return a row of a field whose rows vary.
+
+        A single value gives a row of length 0, and text is a `str`.
+        """
         value = self.as_type(np.dtype(str) if dtype.kind in "US" else dtype)
         if not row_shape:
             return value.item()
@@ -114,7 +125,7 @@ class Default(Struct, frozen=True, array_like=True):
         return np.broadcast_to(value, shape).copy()
 
     def widened(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        """Return a type of strings that is wide enough for the default too. Other types stay as they are."""
+        """Widen a type of strings so that it holds the default too. Other types stay the same."""
         if dtype.kind in "US" and dtype.itemsize:
             return np.promote_types(dtype, self.as_type(dtype).dtype)
         return dtype
@@ -124,7 +135,7 @@ class OpenType(Struct, frozen=True, array_like=True):
     """Why one part cannot tell the type of a field by itself, and what the field says about it.
 
     - unpacked: other parts may be packed so that they need wider floats.
-    - may be missing: other parts may need floats, for the NaN of a missing category or a masked number.
+    - may be missing: other parts may need floats, for a missing category or a masked number.
     - partly absent: it lacks some of the datasets or columns whose common type the field has.
     - absent: it lacks them all, and so does not know the field's shape either.
     """

@@ -2,9 +2,10 @@
 
 No sample may reach across a gap, since its rows would not follow each other.
 
-A gap is a step that is much longer than the usual one, or that does not go forward. That is judged in each file, and
-again over a whole series, but only where most steps are alike: the times of events have no usual step. Between two
-files of a series, a step is also a gap if it is much longer than any that is no gap within the files.
+A gap is a step that is much longer than the usual one, or that does not go forward. That is judged
+in each file, and again over a whole series, but only where most steps are alike: the times of
+events have no usual step. Between two files of a series, a step is also a gap if it is much longer
+than any that is no gap within the files.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -33,7 +34,7 @@ class TimeUnits(Struct, frozen=True, array_like=True):
 
 
 def units_of(subject: str, units: str | None, calendar: str | None) -> TimeUnits | None:
-    """Return the units of a variable with these attributes, or None unless they are units of time."""
+    """Return a variable's units from its attributes, or None unless they are units of time."""
     meaning = clock_of(units, calendar) or seconds_in(units)
     if meaning is None:
         return None
@@ -42,7 +43,7 @@ def units_of(subject: str, units: str | None, calendar: str | None) -> TimeUnits
 
 
 def conflicts(files: Iterable[tuple[str, Sequence[TimeUnits]]]) -> list[DataError]:
-    """Return an error for each file whose times count differently from those of the first that has the field."""
+    """Return an error for each file whose times count unlike the first file's with that field."""
     first_by_subject: dict[str, tuple[str, TimeUnits]] = {}
     errors = []
     for name, all_units in files:
@@ -51,9 +52,10 @@ def conflicts(files: Iterable[tuple[str, Sequence[TimeUnits]]]) -> list[DataErro
             if units.meaning != first_units.meaning:
                 errors.append(
                     DataError(
-                        f"{name}: the times of {units.subject} are in {units.spelling}, but in {first_units.spelling} "
-                        f"in {first_name}, so equal numbers would mean different times. Write the files with the same "
-                        "units, or take the stored numbers with Field(unpack=False), and each row's units with "
+                        f"{name}: the times of {units.subject} are in {units.spelling}, but in "
+                        f"{first_units.spelling} in {first_name}, so equal numbers would mean "
+                        "different times. Write the files with the same units, or take the stored "
+                        "numbers with Field(unpack=False), and each row's units with "
                         "Field(attribute='units')."
                     )
                 )
@@ -61,7 +63,7 @@ def conflicts(files: Iterable[tuple[str, Sequence[TimeUnits]]]) -> list[DataErro
 
 
 class Times(Struct, frozen=True, array_like=True):
-    """What a series needs to know of the times in one of its files. Moments and steps are in seconds."""
+    """What a series needs to know of one file's times. Moments and steps are in seconds."""
 
     calendar: str  # as in `Clock`
     first: float
@@ -108,7 +110,8 @@ class _Step(NamedTuple):
 def gaps_of_series(files: Sequence[tuple[str, int, Times | None]]) -> list[int]:
     """Return the rows of a series that come right after a gap which no file shows by itself.
 
-    Such a gap lies between two files, or in a file with so few times that only the others tell the usual step.
+    Such a gap lies between two files, or in a file with so few times that only the others tell the
+    usual step.
 
     Args:
         files: The name, the first row and the times of each, in order.
@@ -147,14 +150,19 @@ def _steps_of_series(files: Sequence[tuple[str, int, Times | None]]) -> Iterator
 
 
 def _share_a_clock(name_before: str, before: Times, name: str, after: Times) -> bool:
-    """Whether the times of a file can be compared with those of the one before. Dates that cannot are refused."""
+    """Return whether a file's times can be compared with those of the file before.
+
+    Dates that cannot be compared are an error.
+    """
     if ELAPSED in (before.calendar, after.calendar):
-        # Durations that begin again are counted from each file's own start, and tell nothing of what lies between.
+        # Durations that begin again are counted from each file's own start, and tell nothing of
+        # what lies between.
         return before.calendar == after.calendar and after.first > before.first
     if before.calendar != after.calendar:
         raise DataError(
-            f"{name} cannot be one series with {name_before}: their times have calendars or units that cannot be "
-            "compared, so a window might cross a gap. Give the files the same ones, or each a source of its own."
+            f"{name} cannot be one series with {name_before}: their times have calendars or units "
+            "that cannot be compared, so a window might cross a gap. Give the files the same "
+            "ones, or each a source of its own."
         )
     return True
 
@@ -172,7 +180,8 @@ def _gaps_among(steps: Array, resolution: float) -> Mask:
     if usual <= 0 or not (is_exact or is_unsteady):
         return is_unknown
 
-    # Coarse floats round equal steps to neighbouring multiples of their resolution, which may be 0 and 1.
+    # Coarse floats round equal steps to neighbouring multiples of their resolution, which may be 0
+    # and 1.
     is_only_rounded = (steps >= 0) & (np.abs(steps - usual) < 1.5 * resolution)
     is_long = (steps > _LONGEST_STEP * usual) & ~_in_a_row_of_three(steps)
     is_gap: Mask = is_unknown | ((is_long | (steps <= 0)) & ~is_only_rounded)
@@ -180,7 +189,10 @@ def _gaps_among(steps: Array, resolution: float) -> Mask:
 
 
 def _in_a_row_of_three(steps: Array) -> Mask:
-    """Three or more like steps in a row are a new pace, as when a forecast goes from every hour to every third."""
+    """Tell which steps are among three or more like ones in a row.
+
+    That is a new pace, as when a forecast goes from every hour to every third.
+    """
     is_like_next = np.abs(np.diff(steps)) <= _ALIKE * np.abs(steps[:-1])
     firsts = np.flatnonzero(is_like_next[:-1] & is_like_next[1:])
     in_a_row = np.zeros(len(steps), bool)

@@ -9,7 +9,8 @@ import numpy as np
 from dataprovider.array_types import Array, Rows
 from dataprovider.memory.copying import as_bytes
 
-MASKED = "it has masked values, and a batch keeps no mask. Use its filled(), and give the mask as a field of its own"
+_MASKED_CURE = "Use its filled(), and give the mask as a field of its own"
+MASKED = f"it has masked values, and a batch keeps no mask. {_MASKED_CURE}"
 
 
 def delivered(dtype: np.dtype[Any]) -> np.dtype[Any]:

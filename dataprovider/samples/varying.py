@@ -137,7 +137,7 @@ class VaryingRows:
         stops: Rows,
         delivered: np.dtype[Any],
     ) -> "VaryingRows":
-        """Cut rows from a flat array. Those that lie in several blocks are joined in scratch memory."""
+        """Cut rows from a flat array. Those in several blocks are joined in scratch memory."""
         lengths = stops - starts
         sizes = lengths * flat.nbytes
         filled = np.flatnonzero(lengths)

@@ -394,9 +394,8 @@ def _as_declared(rows: Any, part: Part, name: str) -> Any:
     try:
         return as_declared(rows, info.dtype, info.shape)
     except ValueError as error:
-        raise DataError(
-            f"{part.name}: {name!r} is unlike its FieldInfo: {error}. Declare what `read` gives, or convert it there."
-        ) from None
+        cure = "Declare what `read` gives, or convert it there."
+        raise DataError(f"{part.name}: {name!r} is unlike its FieldInfo: {error}. {cure}") from None
 
 
 def as_rows(values: Any, shape: tuple[int, ...], part: Part, name: str) -> Array:

@@ -43,7 +43,7 @@ class Groups:
 
 
 class Room(NamedTuple):
-    """Where the arrays of a bundle lie in some of its blocks. The last three are (blocks, arrays)."""
+    """Where a bundle's arrays lie in some of its blocks. The last three are (blocks, arrays)."""
 
     boxes: Boxes
     starts: Rows  # in the cache

@@ -1,4 +1,7 @@
-"""The form in which the cache holds stored arrays: each value once, and as ready as costs no room."""
+"""The form in which the cache holds stored arrays.
+
+Each value is there once, and is converted as far as that costs no room.
+"""
 
 import math
 from collections.abc import Collection, Mapping

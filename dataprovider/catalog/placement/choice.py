@@ -115,7 +115,7 @@ def place(
     cache_size: int | None,
     memory: int,
 ) -> Placement:
-    """Return the first way that fits. If none does, return the smallest, for the sizing to refuse."""
+    """Return the first way that fits, or else the smallest, for the sizing to refuse."""
     order = contents.layout
     groups = Groups(group_parts(sources, table), table.sizes)
     router = Router(groups.all)

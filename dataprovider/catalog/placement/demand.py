@@ -65,7 +65,7 @@ class Demand:
 
     @cached_property
     def _heaviest_first(self) -> tuple[Rows, Rows]:
-        """The bytes and the samples of each stretch. Of very many, some stand for their neighbours."""
+        """The bytes and samples of each stretch. Of very many, some stand for their neighbours."""
         step = -(-len(self._starts) // self._stretches_at_a_time)
         starts = self._starts[::step]
         stops = self._stops[::step]

@@ -38,7 +38,7 @@ class Caching(IntEnum):
 
 
 class Router:
-    """Gives each stored array its route, by how the rows of its fields lie in all parts together."""
+    """Gives each stored array its route, by how its fields' rows lie in all parts together."""
 
     def __init__(self, groups: Sequence[LikeParts]) -> None:
         self._n_places = Counter[str]()  # for each field, the separate places that its rows lie in
