@@ -53,7 +53,12 @@ clean:
 	$(BIN)/python -m compileall -q dataprovider
 	touch $@
 
-.venv/test .venv/lint .venv/bench: .venv/core
+# zarr needs NumPy 2, so it is no part of the extra `test`, which test-oldest installs too.
+.venv/test: .venv/core
+	$(INSTALL) --editable '.[test,zarr]'
+	touch $@
+
+.venv/lint .venv/bench: .venv/core
 	$(INSTALL) --editable '.[$(@F)]'
 	touch $@
 

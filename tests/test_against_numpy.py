@@ -5,6 +5,7 @@ layout is an entry in `LAYOUTS`, and a new stored type an entry in `TYPES`.
 For a longer search, set DRAWS=1000 in the environment.
 """
 
+import importlib.util
 import math
 import tempfile
 from collections import Counter
@@ -26,6 +27,7 @@ from tests.support import draws
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # drawn data is not ordinary
 
 DRAWS = draws(100)
+HAS_ZARR = importlib.util.find_spec("zarr") is not None
 TEXT, SEQUENCE = h5py.string_dtype(), h5py.vlen_dtype(np.dtype("i2"))
 TYPES = {
     "number": ["f4", "u1", "i2", ">i4", "i8", ">f8", "f2", "?"],
@@ -42,6 +44,7 @@ TYPES = {
 }
 MADE_OF_SEVERAL = ("flat", "sparse", "categorical")
 VARIABLE_KINDS = ("text", "sequence", "compound with payload")
+KINDS_ONLY_OF_HDF5 = ("sequence", "compound", "compound with payload")
 # What a source of another kind can hold, so that its fields match those of the HDF5 files.
 KINDS_BESIDE = {
     "arrays": ["number", "flat compound", "fixed string"],
@@ -86,6 +89,7 @@ class Source:
     split_by: str | None  # "keep" stands for the field of that name
     stride: int = 1
     concatenate: bool = False
+    as_zarr: bool = False  # whether its HDF5 files are copied to Zarr stores, and those are read
 
 
 @dataclass
@@ -228,6 +232,10 @@ def draw_case(random):
     kinds = ["hdf5"] * pick(random, 1, 1, 2, 3) + ([beside] if beside else [])
     alike = not any(each.uneven_axes or each.kind == "compound with payload" for each in datasets.values())
     sources = [draw_source(random, kind, class_names, alike) for kind in random.sample(kinds, len(kinds))]
+
+    if not any(dataset.kind in KINDS_ONLY_OF_HDF5 for dataset in datasets.values()):
+        for source in sources:
+            source.as_zarr = source.kind == "hdf5" and one_in(random, 3) and HAS_ZARR
 
     options = dict(
         batch_size=pick(random, 16, 2, 7, 64),
@@ -388,6 +396,8 @@ def write_part(case, source, group, parallel_group, n_rows, rng):
             name, values = write_companions(holder, name, dataset, n_rows, rng)
         else:
             values = stored_values(rng, dataset, n_rows)
+        if source.as_zarr and dataset.kind == "text":  # Zarr's text must be valid UTF-8.
+            values.flat = [text.replace(b"\xff", b"?") for text in values.flat]
         # A fill value in the place of codes or indices would be an error.
         layouts = [
             each
@@ -405,6 +415,42 @@ def write_part(case, source, group, parallel_group, n_rows, rng):
     group.attrs["energy"] = rng.random()
     group.attrs["origin"] = rng.integers(100, size=3).astype(">i2")
     group.attrs["title"] = "é" * rng.integers(1, 5)
+
+
+ZARR_ENCODINGS = [
+    dict(compressors=None),
+    dict(compressors={"name": "gzip", "configuration": {"level": 1}}, shards=True),
+    dict(shards=True),
+    dict(zarr_format=2),
+    dict(zarr_format=2, order="F", compressors=None),
+]
+
+
+def copy_as_zarr(path, rng):
+    """Write a store beside an HDF5 file, with the same values and chunks, and return its path."""
+    import zarr
+
+    options = dict(rng.choice(ZARR_ENCODINGS))
+    root = zarr.open_group(path.with_suffix(".zarr"), mode="w", zarr_format=options.pop("zarr_format", 3))
+    is_sharded = options.pop("shards", False)
+
+    def copy(node, target):
+        target.attrs.put({name: np.asarray(value).tolist() for name, value in node.attrs.items()})
+        for name, child in node.items() if isinstance(node, h5py.Group) else ():
+            if name == "pieces":  # of virtual datasets
+                continue
+            if isinstance(child, h5py.Group):
+                copy(child, target.create_group(name))
+                continue
+            values = np.array(child.asstr()[...], "T") if child.dtype.hasobject else child[...]
+            chunks = child.chunks or tuple(max(1, length) for length in child.shape)
+            shards = tuple(3 * length for length in chunks) if is_sharded and chunks else None
+            array = target.create_array(name, data=values, chunks=chunks, shards=shards, **options)
+            copy(child, array)
+
+    with h5py.File(path) as file:
+        copy(file, root)
+    return path.with_suffix(".zarr")
 
 
 def row_counts(case, source, rng):
@@ -451,6 +497,9 @@ class Data:
             own_folder = folder / str(number)
             places = write_source(case, source, own_folder, rng)
             own_parts = self.read_parts(source, places)
+            if source.as_zarr:
+                stores = {path: copy_as_zarr(path, rng) for path in sorted(own_folder.rglob("*.h5"))}
+                places = [(stores[path], None, group) for path, _, group in places]
             if source.kind == "hdf5":
                 self.makers.append(self.hdf5_maker(source, own_folder))
                 self.names += [f"{path}::{group}" if source.n_groups else str(path) for path, _, group in places]
@@ -489,15 +538,16 @@ class Data:
         return parts
 
     def hdf5_maker(self, source, folder):
+        suffix = ".zarr" if source.as_zarr else ".h5"
         fields = {}
         for name, field in self.case.fields.items():
-            parallel = {"file": folder / field["file"]} if "file" in field else {}
+            parallel = {"file": (folder / field["file"]).with_suffix(suffix)} if "file" in field else {}
             fields[name] = dp.Field(**field | parallel)
         groups = "runs/*" if source.n_groups else None
         label = "label" if self.case.label and not source.class_name else None
         return partial(
-            dp.H5Source,
-            folder / "*.h5",
+            dp.ZarrSource if source.as_zarr else dp.H5Source,
+            folder / f"*{suffix}",
             fields,
             groups=groups,
             label=label,

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import dataprovider as dp
 from dataprovider.samples.planning import tiles
 from tests.support import frozen, joined, write
-from tests.test_against_numpy import DRAWS, LAYOUTS, one_in, pick, random_values
+from tests.test_against_numpy import DRAWS, HAS_ZARR, LAYOUTS, copy_as_zarr, one_in, pick, random_values
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -62,6 +62,7 @@ def draw_case(random):
         split=pick(random, None, None, [(0, 0.3), (0.6, 1)]),
         tile_bytes=pick(random, 1, 200, 1 << 16),
         options=dict(shuffle=not one_in(random, 4), shuffle_window=pick(random, "auto", 600, 40_000), batch_size=13),
+        as_zarr=one_in(random, 3) and HAS_ZARR,
     )
 
 
@@ -156,7 +157,11 @@ def test_samples_on_a_grid_equal_the_model(case):
         fields["constant"] = dp.Field("constant", sample_axis=None)
         label = dp.Field("label", sample_axis=tuple(range(case["label_rank"])) or None)
         arguments = {key: case[key] for key in ("stride", "concatenate", "split")}
-        source = dp.H5Source(Path(folder, "*.h5"), fields, label=label, split_by="range", **arguments)
+        paths = [Path(folder, f"{number}.h5") for number in range(len(files))]
+        if case["as_zarr"]:
+            paths = [copy_as_zarr(path, rng) for path in paths]
+        source_type = dp.ZarrSource if case["as_zarr"] else dp.H5Source
+        source = source_type(paths, fields, label=label, split_by="range", **arguments)
         keep = (lambda file, _: file["keep"][...]) if case["filtered"] else None
         with dp.DataProvider(
             source, n_readers=0, make_file_index=True, filter_function=keep, **case["options"]

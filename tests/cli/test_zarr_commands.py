@@ -5,11 +5,12 @@ import json
 import h5py
 import numpy as np
 import pytest
-import zarr
 from click.testing import CliRunner
 
 from dataprovider.cli import main
 from tests.support import numbered, numbered_zarr, row_numbers, write_zarr
+
+zarr = pytest.importorskip("zarr")
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 

@@ -10,11 +10,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-import zarr
 
 import dataprovider as dp
 from tests.support import everything, numbered_zarr, row_numbers
 from tests.web_server import part_of
+
+zarr = pytest.importorskip("zarr")
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 

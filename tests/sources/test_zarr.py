@@ -8,16 +8,11 @@ import sys
 import time
 import zipfile
 
-import numcodecs
 import numpy as np
 import pytest
-import zarr
-from zarr import codecs
-from zarr.codecs import numcodecs as v3_numcodecs
 
 import dataprovider as dp
 from dataprovider.files.access import FileAccess
-from dataprovider.formats.zarr import library, shards
 from dataprovider.formats.zarr.format import ZarrFormat
 from tests.support import (
     everything,
@@ -30,6 +25,11 @@ from tests.support import (
     row_numbers,
     write_zarr,
 )
+
+zarr = pytest.importorskip("zarr")
+codecs = pytest.importorskip("zarr.codecs")
+numcodecs = pytest.importorskip("numcodecs")
+v3_numcodecs = pytest.importorskip("zarr.codecs.numcodecs")
 
 # zarr warns its writers of all that other programs may not read.
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning", "ignore::FutureWarning")
@@ -101,7 +101,7 @@ def test_boxes_equal_zarrs_also_where_chunks_and_shards_were_left_out(tmp_path, 
         array[written] = rng.integers(1000, size=array[written].shape)
     expected = array[...]
     if encoding in COMMON:
-        monkeypatch.delattr(library, "decode_chunk")
+        monkeypatch.delattr("dataprovider.formats.zarr.library.decode_chunk")
 
     assert np.array_equal(everything(dp.ZarrSource(tmp_path / "a.zarr", "x"))["x"], expected)
     format = ZarrFormat(FileAccess())
@@ -325,6 +325,8 @@ def test_neither_the_job_nor_its_readers_import_zarr(tmp_path):
 
 
 def test_wide_rows_are_decoded_one_by_one_and_each_index_is_read_once(tmp_path, monkeypatch):
+    from dataprovider.formats.zarr import shards
+
     path = numbered_zarr(tmp_path / "a.zarr", 120, width=4096, chunks=(1, 4096), shards=(30, 4096))
     indexes = []
     read_index = shards._read_index
@@ -332,8 +334,7 @@ def test_wide_rows_are_decoded_one_by_one_and_each_index_is_read_once(tmp_path, 
     with dp.DataProvider(dp.ZarrSource(path, "x"), batch_size=8, n_readers=0, shuffle_window="1MiB") as provider:
         list(provider)
         indexes.clear()
-        monkeypatch.delattr(ZarrFormat, "read_box")
-        monkeypatch.setattr(ZarrFormat, "__abstractmethods__", frozenset())
+        monkeypatch.setattr(ZarrFormat, "read_box", None)
         assert sorted(row_numbers(list(provider))) == list(range(120))
     assert not indexes
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import zarr
 
 import dataprovider as dp
 from tests.support import everything, write_zarr
@@ -11,6 +10,7 @@ anndata = pytest.importorskip("anndata")
 pd = pytest.importorskip("pandas")
 sparse = pytest.importorskip("scipy.sparse")
 xr = pytest.importorskip("xarray")
+zarr = pytest.importorskip("zarr")
 
 # These libraries warn their writers of what other programs may not read, and of coming releases.
 pytestmark = pytest.mark.filterwarnings(
