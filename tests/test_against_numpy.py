@@ -24,7 +24,7 @@ import dataprovider as dp
 from tests import model
 from tests.support import draws
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # drawn data is not ordinary
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")  # drawn data is not ordinary
 
 DRAWS = draws(100)
 HAS_ZARR = importlib.util.find_spec("zarr") is not None
@@ -413,7 +413,8 @@ def write_part(case, source, group, parallel_group, n_rows, rng):
     if case.label:
         group["label"] = LABELS[case.label](rng.choice(3, n_rows, p=[0.6, 0.3, 0.1]))
     group.attrs["energy"] = rng.random()
-    group.attrs["origin"] = rng.integers(100, size=3).astype(">i2")
+    has_zarr = any(source.as_zarr for source in case.sources)  # JSON has only one type of integer
+    group.attrs["origin"] = rng.integers(100, size=3).astype("i8" if has_zarr else ">i2")
     group.attrs["title"] = "é" * rng.integers(1, 5)
 
 
@@ -443,8 +444,12 @@ def copy_as_zarr(path, rng):
                 copy(child, target.create_group(name))
                 continue
             values = np.array(child.asstr()[...], "T") if child.dtype.hasobject else child[...]
+            if values.dtype.names and root.metadata.zarr_format == 3:  # zarr forgets their members' byte order
+                values = values.astype(values.dtype.newbyteorder("="))
             chunks = child.chunks or tuple(max(1, length) for length in child.shape)
-            shards = tuple(3 * length for length in chunks) if is_sharded and chunks else None
+            shards = None
+            if is_sharded and chunks and not values.dtype.names:  # zarr cannot write shards of records
+                shards = tuple(3 * length for length in chunks)
             array = target.create_array(name, data=values, chunks=chunks, shards=shards, **options)
             copy(child, array)
 

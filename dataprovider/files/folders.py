@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from dataprovider.files.remote.client import Client
 
 _NANOSECONDS = 10**9
+_MILLISECOND = 10**6
 _WRITING_NANOSECONDS = 60 * _NANOSECONDS  # for which a writer may go on after the last of its files
 
 
@@ -129,7 +130,7 @@ class _LocalFolder(Folder):
             nearest = os.path.dirname(nearest)
         if not os.path.exists(nearest):
             raise DataError(f"{nearest} is a link to something that does not exist. Fetch or restore that.")
-        if self._since is not None and _was_written(os.stat(nearest), self._since):
+        if self._since is not None and _has_other_files(nearest, self._since):
             raise stamps.changed(nearest, "had files added or removed")
 
     def folders_in(self, key: str) -> list[str]:
@@ -150,6 +151,14 @@ class _LocalFolder(Folder):
 def _was_written(status: os.stat_result, since: int) -> bool:
     """A program can set the time of modification to anything, and chmod moves the time of change."""
     return status.st_mtime_ns > since and status.st_ctime_ns > since
+
+
+def _has_other_files(folder: str, since: int) -> bool:
+    """Return whether files were added to a folder, or removed from it."""
+    status = os.stat(folder)
+    # A mounted bucket has no folders. gcsfuse makes them up, with all their times set to the present.
+    is_made_up = status.st_size == 0 and abs(status.st_atime_ns - status.st_mtime_ns) < _MILLISECOND
+    return _was_written(status, since) and not is_made_up
 
 
 class _LocalFile(OpenFile):
@@ -181,7 +190,7 @@ class _LocalFile(OpenFile):
         if _was_written(status, self._since):
             raise stamps.changed(self.stamp.path, "was written")
         # An older file that was moved here keeps its time of modification, but its folder does not.
-        if _was_written(os.stat(os.path.dirname(self.stamp.path)), self._since):
+        if _has_other_files(os.path.dirname(self.stamp.path), self._since):
             raise stamps.changed(self.stamp.path)
 
 

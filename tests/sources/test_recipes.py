@@ -193,6 +193,23 @@ def netcdf(rng):
     assert same_rows(columns(ran["provider"], "past", "future", "height"), *expected)
 
 
+def weatherbench(rng):
+    xarray = pytest.importorskip("xarray")
+    pytest.importorskip("zarr")
+    times = np.datetime64("2020-01-01T00", "ns") + np.timedelta64(1, "h") * np.arange(100)
+    series = np.where(rng.random((100, 3, 4, 2)) < 0.1, np.nan, rng.random((100, 3, 4, 2))).astype("f4")
+    land = rng.random((3, 4))
+    dataset = xarray.Dataset({"land_sea_mask": (("y", "x"), land)}, {"time": times})
+    for number, name in enumerate(["2m_temperature", "mean_sea_level_pressure"]):
+        dataset[name] = ("time", "y", "x"), series[..., number]
+        dataset[name].encoding = dict(chunks=(8, 3, 4), _FillValue=-999.0)
+    dataset.to_zarr("archive.zarr", zarr_format=2)
+    ran = yield
+    starts = np.arange(90 - 12)
+    expected = series[starts[:, None] + [0, 6]], series[starts + 12], np.stack([land] * len(starts))
+    assert same_rows(columns(ran["provider"], "past", "future", "land"), *expected)
+
+
 def h5ad(rng):
     anndata, sparse = pytest.importorskip("anndata"), pytest.importorskip("scipy.sparse")
     os.mkdir("cells")
@@ -311,7 +328,7 @@ def csv(rng):
 def test_recipe(heading, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     known = (pcam, radioml, atlas, fact, era5, robosuite, aloha, stead, fastmri, jpeg, shapes3d, matlab, netcdf)
-    known += (h5ad, pandas, patches, well, spice, graphs, minari, robotwin, csv)
+    known += (h5ad, pandas, patches, well, spice, graphs, minari, robotwin, csv, weatherbench)
     (look_alike,) = (each(np.random.default_rng(0)) for each in known if each.__name__ in heading.lower())
     next(look_alike)
     exec(PREAMBLE + code, ran := {})

@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -408,6 +409,14 @@ def test_metadata_that_cannot_be_used_is_refused_only_for_its_own_array(tmp_path
     ]
 
 
+def test_a_huge_archive_whose_first_and_last_years_are_not_filled(tmp_path):
+    array = create(tmp_path / "a.zarr", shape=(2**20 + 1, 2**20), dtype="i8", chunks=(1, 2**20))
+    array[2**19] = 7
+    source = dp.ZarrSource(tmp_path / "a.zarr", dp.Field("x", columns=0))
+    batch = everything(source, filter_function=lambda group, names: np.arange(2**20 + 1) == 2**19)
+    assert batch["x"].tolist() == [7]
+
+
 def test_a_link_to_a_chunk_that_was_not_fetched_is_no_fill_value(tmp_path):
     path = numbered_zarr(tmp_path / "a.zarr", 30, chunks=(10, 4))
     (path / "x/c/1/0").unlink()
@@ -469,6 +478,22 @@ def test_chmod_and_dates_in_the_future_are_no_change(tmp_path):
         (path / "x/c/1/0").chmod(0o400)
         write_zarr(path, other=np.arange(3))
         assert sorted(row_numbers(list(provider))) == list(range(30))
+
+
+def test_the_made_up_folders_of_a_mounted_bucket_are_no_change(tmp_path, monkeypatch):
+    path = numbered_zarr(tmp_path / "a.zarr", 30, chunks=(10, 4))
+    (path / "x/c/1/0").unlink()
+    real_stat = os.stat
+
+    def stat_of_gcsfuse(name, **options):
+        status = real_stat(name, **options)
+        if str(name) != str(path / "x/c/1"):
+            return status
+        now = time.time_ns()
+        return SimpleNamespace(st_mode=status.st_mode, st_size=0, st_atime_ns=now, st_mtime_ns=now, st_ctime_ns=now)
+
+    monkeypatch.setattr(os, "stat", stat_of_gcsfuse)
+    assert not everything(dp.ZarrSource(path, "x"))["x"][10:20].any()
 
 
 def test_labels_that_were_rewritten_between_runs_are_read_anew(tmp_path, monkeypatch):

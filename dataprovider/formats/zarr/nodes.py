@@ -29,6 +29,8 @@ ROOT_ARRAY = "data"
 
 _MAX_CHUNK_BYTES = 4 * GIB
 _MAX_CHECKSUM_BYTES = 4 * MIB
+_LEAST_HOLLOW_VALUES = 1 << 27  # A smaller array is never refused as too large.
+_HOLLOW_LOOKS = 16
 
 
 class ZarrGroup(Group):
@@ -198,13 +200,17 @@ class ZarrArray(Dataset):
         return False
 
     def _keys_at_the_ends(self) -> list[str]:
-        """Return the keys of the first and the last file of chunks."""
+        return [self._key_at(0), self._key_at(1)]
+
+    def _key_at(self, share: float) -> str:
+        """Return the key of the file of chunks that lies at this share of every axis."""
         _, shape, chunks, layout, _ = self._metadata
         counts = layout.sharding.counts if layout.sharding else [1] * len(shape)
-        last = []
+        position = []
         for length, chunk_length, count in zip(shape, chunks, counts, strict=True):
-            last.append(max(0, length - 1) // (chunk_length * count))
-        return [layout.key_of([0] * len(shape)), layout.key_of(last)]
+            last = max(0, length - 1) // (chunk_length * count)
+            position.append(int(share * last))
+        return layout.key_of(position)
 
     @property
     def native(self) -> Any:
@@ -233,7 +239,14 @@ class ZarrArray(Dataset):
         if chunk_bytes <= _MAX_CHECKSUM_BYTES and not self.dtype.hasobject:
             with suppress(ValueError):  # A filter may leave the rows of a damaged chunk out.
                 checksum = self._checksum_of_ends()
-        return Description(self._info, stamps, checksum, is_hollow=len(sizes) < 2)
+        return Description(self._info, stamps, checksum, is_hollow=self._is_hollow())
+
+    def _is_hollow(self) -> bool:
+        """Archives often declare years that are not filled yet, so one chunk of a few is enough."""
+        if self.size < _LEAST_HOLLOW_VALUES:
+            return False
+        shares = np.linspace(1, 0, _HOLLOW_LOOKS, endpoint=False)
+        return not any(self._stamp_of(self._key_at(share)) for share in shares)
 
     def summarize(self) -> Summary:
         summary = super().summarize()
