@@ -21,6 +21,7 @@ def test_the_public_names_are_these():
         *("Batch", "Channel", "CommDriver", "ConfigError", "DataError", "DataProvider", "DataProviderError", "Field"),
         *("FieldInfo", "GeneratorHandle", "H5Source", "Part", "ServiceError", "Source", "Statistics", "WorkerError"),
         *("__version__", "connect", "ArraySource", "DatasetSource", "H5Writer", "SampleStore", "TextSource"),
+        *("FormatSource", "ZarrSource"),
     }
 
 
