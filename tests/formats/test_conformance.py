@@ -1,6 +1,8 @@
 """The conformance suite passes on each real format, and catches each broken one."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -14,6 +16,7 @@ from dataprovider.formats.arrays.array_file import of_npy
 from dataprovider.formats.arrays.format import ArraysFormat
 from dataprovider.testing import FormatConformance
 from tests.formats.npz import NpzFormat, NpzSource, write_npz
+from tests.support import doc_blocks
 
 MORE_TYPES = (*FormatConformance.dtypes, ">i4", "f2", "c8", "S5", [("a", ">i2"), ("b", "f4", (2,))])
 
@@ -108,6 +111,14 @@ class TestNpz(FormatConformance):
 
     def write(self, path, arrays):
         write_npz(path, arrays)
+
+
+def test_the_format_in_the_docs_passes_as_a_users_file(tmp_path):
+    blocks = dict(doc_blocks("docs/sources.md"))
+    code = [blocks[heading] for heading in ("# Other sources", "A format of your own", "The conformance suite")]
+    (tmp_path / "test_npz.py").write_text("\n".join(code))
+    run = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0 and " passed" in run.stdout, run.stdout
 
 
 # Broken formats

@@ -311,6 +311,14 @@ def robotwin(rng):
     assert same_rows(columns(ran["provider"], "image"), np.stack([imagecodecs.jpeg8_decode(each) for each in encoded]))
 
 
+def nanogpt(rng):
+    tokens = rng.integers(50_000, size=30 * 1024 + 500, dtype="u2")
+    tokens.tofile("train.bin")
+    ran = yield
+    x, y = (tokens[start : start + 30 * 1024].reshape(30, 1024).astype("i8") for start in (0, 1))
+    assert same_rows(columns(ran["provider"], "x", "y"), x, y)
+
+
 def csv(rng):
     os.mkdir("slides")
     features = rng.random((3, 20, 4))
@@ -328,7 +336,7 @@ def csv(rng):
 def test_recipe(heading, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     known = (pcam, radioml, atlas, fact, era5, robosuite, aloha, stead, fastmri, jpeg, shapes3d, matlab, netcdf)
-    known += (h5ad, pandas, patches, well, spice, graphs, minari, robotwin, csv, weatherbench)
+    known += (h5ad, pandas, patches, well, spice, graphs, minari, robotwin, nanogpt, csv, weatherbench)
     (look_alike,) = (each(np.random.default_rng(0)) for each in known if each.__name__ in heading.lower())
     next(look_alike)
     exec(PREAMBLE + code, ran := {})
