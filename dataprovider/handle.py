@@ -54,9 +54,7 @@ class GeneratorHandle:
     def _position(self) -> Position:
         return self._own_position
 
-    @property
-    def _relay(self) -> Relay:
-        return None
+    _relay: Relay = None
 
     def _deliver(self, batch: Batch) -> Any:
         """Return what the user gets for a batch."""
@@ -77,18 +75,17 @@ class GeneratorHandle:
 
     def __iter__(self) -> Iterator[Any]:
         """Yield one epoch: the next, also after a `break`, or the rest of one that was loaded."""
+        if _accelerate_is_running():
+            from dataprovider.integrations.accelerate import as_running_loader
+
+            return as_running_loader(self, self._one_epoch())
+        return self._one_epoch()
+
+    def _one_epoch(self) -> Generator[Any, None, None]:
         _refuse_in_loader_worker()
         position = self._position
         if not position.begin_loop():
             return
-        if _accelerate_is_running():
-            from dataprovider.integrations.accelerate import as_running_loader
-
-            yield from as_running_loader(self, self._rest_of_epoch(position))
-        else:
-            yield from self._rest_of_epoch(position)
-
-    def _rest_of_epoch(self, position: Position) -> Generator[Any, None, None]:
         cursor = position.cursor
         loop = Loop(cursor.epoch)
         position.loop = loop
@@ -346,14 +343,11 @@ class HandleView(GeneratorHandle):
 
     def __init__(self, handle: GeneratorHandle) -> None:
         self._handle = handle
+        self._relay = handle._relay
 
     @property
     def _position(self) -> Position:
         return self._handle._position
-
-    @property
-    def _relay(self) -> Relay:
-        return self._handle._relay
 
     def _deliver(self, batch: Batch) -> Any:
         return self._handle._deliver(batch)

@@ -23,7 +23,7 @@ from dataprovider.generator import display, running_providers
 from dataprovider.generator.coordinator_feed import CoordinatorFeed
 from dataprovider.generator.feed import ProviderFeed
 from dataprovider.generator.local_feed import LocalProvider
-from dataprovider.generator.position import Position, Relay
+from dataprovider.generator.position import Position
 from dataprovider.handle import NOT_SET_YET, GeneratorHandle, HandleView
 from dataprovider.launch import Coordinator, explaining_pickle_errors
 from dataprovider.options import OPTIONS, Options
@@ -351,11 +351,7 @@ class RayHandle(HandleView):
 
         super().__init__(handle)
         self._settings = settings
-        self._actor_relay = ActorRelay(settings, handle)
-
-    @property
-    def _relay(self) -> Relay:
-        return self._actor_relay
+        self._relay = ActorRelay(settings, handle)
 
     def __repr__(self) -> str:
         return f"{self._handle!r}.ray({self._settings.n_actors})"

@@ -36,9 +36,20 @@ class Feed(ABC):
 
     def stands_at(self, cursor: Cursor) -> bool:
         """Whether this feed has come to the same batch as `cursor`."""
+        return not self.must_seek and self.cursor.place == cursor.place
+
+    def can_serve(self, cursor: Cursor) -> bool:
+        """Whether `next` would return the batch at `cursor`, with no seek before it."""
+        # This is `stands_at` and `wants_more`, written out because it runs for every batch.
         here = self.cursor
-        is_same_number = here.batch == cursor.batch and here.epoch == cursor.epoch
-        return is_same_number and here.stream == cursor.stream and not self.must_seek
+        return (
+            here.batch == cursor.batch
+            and here.epoch == cursor.epoch
+            and here.stream == cursor.stream
+            and here.batch < here.length
+            and here.limit != 0
+            and not self.must_seek
+        )
 
     @abstractmethod
     def seek(self, cursor: Cursor) -> None:

@@ -339,7 +339,11 @@ class Position:
 
     def fetch(self, relay: Relay = None) -> Batch:
         """Return the batch at the position, which does not move."""
-        batch = self._feed_at_position(relay).next()
+        feed = self._feed
+        if not relay and feed and not feed.closed and feed.can_serve(self.cursor):
+            batch = feed.next()  # Nearly every batch simply follows the last one.
+        else:
+            batch = self._feed_at_position(relay).next()
         assert batch is not None
         return batch
 
@@ -354,7 +358,7 @@ class Position:
         feed: Feed = self._connected_feed()
         if relay:
             feed = relay(feed)
-        if feed.stands_at(self.cursor) and feed.cursor.wants_more:
+        if feed.can_serve(self.cursor):
             return feed
         limits = [n for n in (self.batches_left, self._next_seek_limit) if n is not None]
         feed.seek(replace(self.cursor, limit=min(limits, default=None)))

@@ -24,7 +24,6 @@ class _LoaderState(DataLoaderStateMixin):  # type: ignore[misc]
 def as_running_loader(handle: Handle, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
     """Yield one epoch of a handle's batches, so that gradients are synced on the last one."""
     position = handle._position
-    epoch = position.epoch
     state = _LoaderState()
     _refuse_prepared_dataloader(state.gradient_state.active_dataloader, handle)
     state.begin()
@@ -32,7 +31,8 @@ def as_running_loader(handle: Handle, batches: Generator[Any, None, None]) -> Ge
     try:
         with closing(batches):
             for batch in batches:
-                state.end_of_dataloader = position.epoch != epoch or position.batches_left == 0
+                epoch_is_over = position.loop is None or position.epoch != position.loop.epoch
+                state.end_of_dataloader = epoch_is_over or position.batches_left == 0
                 yield batch
     finally:
         state.gradient_state = GradientState()  # Accelerate may have reset the earlier one.
@@ -52,13 +52,13 @@ def _refuse_prepared_dataloader(dataloader: Any, handle: Handle) -> None:
     dataloader.end()  # Otherwise it would count as running, and the cure would be refused too.
     if dataloader.batch_size is None:
         raise ConfigError(
-            "Accelerate has prepared a DataLoader around a provider. It would read ahead of a saved "
-            "state, and shard the batches again, so rows would be lost. Leave the DataLoader out: "
-            "loader = accelerator.prepare(provider.torch(accelerator.device))."
+            "Accelerate has prepared a DataLoader around a provider. It would read ahead of a "
+            "saved state, and shard the batches again, so rows would be lost. Leave the DataLoader "
+            "out: loader = accelerator.prepare(provider.torch(accelerator.device))."
         )
     raise ConfigError(
-        "A provider yields whole batches, and is being used as a dataset of samples, so its batches "
-        "would be batched again. With Hugging Face's Trainer, make it the loader: "
+        "A provider yields whole batches, and is being used as a dataset of samples, so its "
+        "batches would be batched again. With Hugging Face's Trainer, make it the loader: "
         "trainer.get_train_dataloader = lambda: provider.torch(), and likewise "
         "trainer.get_eval_dataloader = lambda dataset: validation.torch(), or "
         "get_test_dataloader for predict. With Accelerate alone, leave the DataLoader out: "

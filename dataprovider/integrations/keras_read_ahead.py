@@ -101,7 +101,7 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
                 self._n_begun_unread = 0  # A pass's last step may have fewer batches than others.
 
     def _is_ahead(self) -> bool:
-        """Whether batches are waiting, and nobody else has moved the handle since they were read."""
+        """Whether batches are waiting, and nobody has moved the handle since they were read."""
         position = self._handle._position
         is_untouched = position.state_in_training is not None and position.step_in_epoch == self._place
         return bool(self._waiting) and is_untouched
@@ -113,7 +113,7 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
             return self._handle._position.save()
 
     def give_back(self) -> int:
-        """Move the handle back to the first batch that is waiting. Returns how many were waiting."""
+        """Move the handle back to the first waiting batch. Returns how many were waiting."""
         n_unused = 0
         if self._is_ahead():
             n_unused = len(self._waiting)

@@ -1,7 +1,7 @@
 """Moves batches of tensors to a device.
 
 Only CUDA is copied to from a second thread, through pinned memory on a side stream. Other back
-ends, such as MPS and XLA, make no promise about threads, so the caller's thread moves their batches.
+ends, such as MPS and XLA, make no promise about threads, so the caller's thread moves theirs.
 
 An object that has its own `to`, such as a batch of graphs, is always moved in the caller's thread.
 Its tensors cannot be reached, so they could not be handed from one CUDA stream to another.

@@ -38,9 +38,9 @@ def refuse_resume_at_other_size(handle: Handle) -> None:
         saved_at = trainer.state.epoch
         if saved_at and not math.isclose(resumed_at, saved_at):
             raise ConfigError(
-                f"The checkpoint was saved after {saved_at:.6g} epochs, and the Trainer would go on "
-                f"after {resumed_at:.6g}, which would repeat or lose rows. Resume with the same number "
-                "of processes, batch_size and gradient_accumulation_steps, or set "
+                f"The checkpoint was saved after {saved_at:.6g} epochs, and the Trainer would go "
+                f"on after {resumed_at:.6g}, which would repeat or lose rows. Resume with the same "
+                "number of processes, batch_size and gradient_accumulation_steps, or set "
                 f"ignore_data_skip=True to begin epoch {epoch} afresh."
             )
         return

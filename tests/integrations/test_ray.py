@@ -92,7 +92,7 @@ def test_deaths_errors_and_the_end_of_the_actors(local_ray):
             if step == 5:
                 os.kill(int(pid), signal.SIGKILL)
             if step == 15:
-                ray.kill(next(each for each in handle._actor_relay._feed._actors._actors if not each.starting).handle)
+                ray.kill(next(each for each in handle._relay._feed._actors._actors if not each.starting).handle)
         assert seen == list(range(100))
         actors = [psutil.Process(pid) for pid in {int(batch.pid) for batch in handle}]
         del handle
