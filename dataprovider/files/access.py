@@ -198,10 +198,12 @@ class FileAccess:
 
     def open(self, file: Stamp) -> IO[bytes]:
         """For reading from start to end."""
-        return io.BufferedReader(Stream(self, file, _STREAM_AHEAD), MIB) if file.is_remote else open(file.path, "rb")
+        return (
+            io.BufferedReader(FileStream(self, file, _STREAM_AHEAD), MIB) if file.is_remote else open(file.path, "rb")
+        )
 
 
-class Stream(io.RawIOBase):
+class FileStream(io.RawIOBase):
     """A remote file as a file object, which has the next `ahead` bytes fetched."""
 
     def __init__(self, access: FileAccess, stamp: Stamp, ahead: int = 0) -> None:

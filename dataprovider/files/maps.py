@@ -13,7 +13,7 @@ from dataprovider.errors import ConfigError
 from dataprovider.files.held import HeldArray
 from dataprovider.files.stamps import Stamp, check
 from dataprovider.memory.copying import address_of, as_bytes
-from dataprovider.memory.mapping import Mapping
+from dataprovider.memory.mapping import MemoryMap
 from dataprovider.sizes import GIB, KIB
 
 SMALL_GAP = 64 * KIB  # a disk passes over it sooner than it takes a new request
@@ -67,7 +67,7 @@ class FileMaps:
             with opened(file.path) as fd:
                 # Some FUSE and 9p mounts refuse shared maps. A private map that is never
                 # written to uses the very same pages.
-                found = self._maps[file] = Mapping(fd, 0, file.size, shared=False).array()
+                found = self._maps[file] = MemoryMap(fd, 0, file.size, shared=False).array()
             self._mapped += file.size
         return found
 

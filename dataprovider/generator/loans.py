@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dataprovider.array_types import Bytes
 from dataprovider.memory.buckets import Buckets
-from dataprovider.memory.mapping import Mapping
+from dataprovider.memory.mapping import MemoryMap
 
 _lock = threading.RLock()  # It is held across a fork, so that no loan starts in between.
 _borrowers: "weakref.WeakSet[Loans]" = weakref.WeakSet()
@@ -20,7 +20,7 @@ _borrowers: "weakref.WeakSet[Loans]" = weakref.WeakSet()
 
 class _Loan(NamedTuple):
     memory: weakref.ref[Bytes]  # Every view keeps this array alive.
-    mapping: Mapping
+    mapping: MemoryMap
 
 
 class Loans:

@@ -20,7 +20,7 @@ from dataprovider import machine
 from dataprovider.array_types import Array, Bytes, Kind
 from dataprovider.errors import ConfigError
 from dataprovider.memory import dtypes, segment
-from dataprovider.memory.mapping import PAGE, Mapping
+from dataprovider.memory.mapping import PAGE, MemoryMap
 from dataprovider.sizes import GIB, format_size
 
 BUCKET_LIMIT = 64 * GIB
@@ -94,9 +94,9 @@ class Buckets:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self._maps: dict[int, Mapping] = {}
+        self._maps: dict[int, MemoryMap] = {}
 
-    def map(self, bucket: int, size: int, *, write: bool = False) -> Mapping:
+    def map(self, bucket: int, size: int, *, write: bool = False) -> MemoryMap:
         """Return a map of at least the first `size` bytes of a bucket."""
         mapping = self._maps.get(bucket)
         if mapping is not None and mapping.size >= size:
@@ -111,7 +111,7 @@ class Buckets:
         length = size
         if mapping is not None:
             length = min(room, max(size, 2 * mapping.size))  # Doubling keeps new maps rare.
-        mapping = Mapping(self.fd, bucket * room, length, writable=True)
+        mapping = MemoryMap(self.fd, bucket * room, length, writable=True)
         self._maps[bucket] = mapping
         if write:
             reserve(self.fd, bucket, size)

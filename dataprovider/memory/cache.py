@@ -5,14 +5,14 @@ import threading
 from dataprovider.array_types import Bytes, Rows
 from dataprovider.memory import segment
 from dataprovider.memory.copying import address_of
-from dataprovider.memory.mapping import HUGE_PAGE, Mapping
+from dataprovider.memory.mapping import HUGE_PAGE, MemoryMap
 
 
 class BlockCache:
     """One process's map of it. Who may use which bytes is the scheduler's business."""
 
     def __init__(self, fd: int, size: int) -> None:
-        self._fd, self._mapping = fd, Mapping(fd, 0, size, writable=True)
+        self._fd, self._mapping = fd, MemoryMap(fd, 0, size, writable=True)
         self.memory = self._mapping.array()
         self.address = address_of(self.memory)
         self._huge = range(0)  # what was made of huge pages last

@@ -68,7 +68,7 @@ def _map_for_huge_pages(size: int, writable: bool, flags: int, fd: int, offset: 
     return address
 
 
-class Mapping:
+class MemoryMap:
     """`size` bytes of a file, from any offset."""
 
     def __init__(self, fd: int, offset: int, size: int, *, writable: bool = False, shared: bool = True) -> None:

@@ -13,7 +13,7 @@ import msgspec
 
 from dataprovider.memory import segment
 from dataprovider.memory.buckets import geometry
-from dataprovider.memory.mapping import Mapping
+from dataprovider.memory.mapping import MemoryMap
 from dataprovider.plan.stream import Rules
 
 _LENGTHS = struct.Struct("<QQ")
@@ -44,5 +44,5 @@ def _read(fd: int, slot: int) -> tuple[memoryview, memoryview]:
     _, room = geometry(fd)
     start = slot * room
     rules_size, overlay_size = _LENGTHS.unpack(os.pread(fd, _LENGTHS.size, start))
-    data = Mapping(fd, start + _LENGTHS.size, rules_size + overlay_size).array().data
+    data = MemoryMap(fd, start + _LENGTHS.size, rules_size + overlay_size).array().data
     return data[:rules_size], data[rules_size:]

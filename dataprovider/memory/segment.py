@@ -6,7 +6,7 @@ import tempfile
 
 from dataprovider import machine
 from dataprovider.errors import ConfigError
-from dataprovider.memory.mapping import HUGE_PAGE, Mapping, libc
+from dataprovider.memory.mapping import HUGE_PAGE, MemoryMap, libc
 from dataprovider.sizes import format_size
 
 _CLOSE_ON_EXEC = 1
@@ -51,7 +51,7 @@ def make_huge(fd: int, offset: int, size: int) -> bool:
         return False
     for page in range(start, stop, HUGE_PAGE):
         os.posix_fallocate(fd, page, 1)
-    return Mapping(fd, start, stop - start, writable=True).collapse()
+    return MemoryMap(fd, start, stop - start, writable=True).collapse()
 
 
 def discard(fd: int, offset: int, size: int) -> None:

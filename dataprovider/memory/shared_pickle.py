@@ -7,7 +7,7 @@ from typing import Any
 
 from dataprovider import pickling
 from dataprovider.memory import segment
-from dataprovider.memory.mapping import PAGE, Mapping
+from dataprovider.memory.mapping import PAGE, MemoryMap
 
 _FOOTER = struct.Struct("<Q")
 _SHARED_FROM = 1 << 16  # bytes; smaller arrays are not worth a page of their own
@@ -35,7 +35,7 @@ def pack(fd: int, value: object) -> None:
 
 def unpack(fd: int) -> Any:
     """Return the value in a segment. Large arrays are shared until they are written to."""
-    whole = Mapping(fd, 0, os.fstat(fd).st_size, writable=True, shared=False).array().data
+    whole = MemoryMap(fd, 0, os.fstat(fd).st_size, writable=True, shared=False).array().data
     (end,) = _FOOTER.unpack(whole[-_FOOTER.size :])
     spans, body = pickle.loads(whole[end : -_FOOTER.size])
     return pickle.loads(body, buffers=[whole[start : start + size] for start, size in spans])

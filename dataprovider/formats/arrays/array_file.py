@@ -8,7 +8,7 @@ import numpy as np
 
 from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError
-from dataprovider.files.access import FileAccess, Stream
+from dataprovider.files.access import FileAccess, FileStream
 from dataprovider.files.maps import FileMaps
 from dataprovider.files.stamps import Stamp
 from dataprovider.files.urls import plain_path
@@ -50,7 +50,7 @@ def of_npy(access: FileAccess, path: str) -> ArrayFile:
     """Read the header of a .npy file."""
     stamp = access.stamp_of(path)
     try:
-        with Stream(access, stamp) if stamp.is_remote else open(path, "rb") as file:
+        with FileStream(access, stamp) if stamp.is_remote else open(path, "rb") as file:
             return _from_header(file, stamp)
     except (OSError, ValueError, EOFError) as error:
         raise DataError(f"{path} is not a whole .npy file of numbers or text: {error}") from None
@@ -82,7 +82,7 @@ def check_it_can_be_mapped(file: Stamp) -> None:
         raise DataError(f"{file.path} cannot be read: {error.strerror}.") from None
 
 
-def _from_header(file: Stream | IO[bytes], stamp: Stamp) -> ArrayFile:
+def _from_header(file: FileStream | IO[bytes], stamp: Stamp) -> ArrayFile:
     read_header = _HEADER_READERS.get(np.lib.format.read_magic(file))
     if read_header is not None:
         shape, is_fortran, dtype = read_header(file)

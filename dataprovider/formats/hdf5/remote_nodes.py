@@ -23,7 +23,7 @@ import h5py
 import numpy as np
 
 from dataprovider.errors import DataError
-from dataprovider.files.access import FileAccess, Stream
+from dataprovider.files.access import FileAccess, FileStream
 from dataprovider.files.remote.fetched import Range
 from dataprovider.files.stamps import Stamp
 from dataprovider.formats.hdf5.heap_guard import check_collection, starts_a_collection
@@ -55,7 +55,7 @@ class Opener(Protocol):
     def dataset(self, path: str, name: str) -> Any: ...
 
 
-class _Hdf5Input(Stream):
+class _Hdf5Input(FileStream):
     """The file object that HDF5 reads from. It watches what HDF5 asks for."""
 
     def __init__(self, files: Opener, stamp: Stamp) -> None:
