@@ -17,7 +17,8 @@ from benchmarks import chart, data, harness, peers, workloads
 from dataprovider import machine
 
 RUNS = 3
-EPOCH_SECONDS, TRIAL_SECONDS = 1.5, 0.7  # a longer epoch is cut short, and the rest of it is extrapolated
+# a longer epoch is cut short, and the rest of it is extrapolated
+EPOCH_SECONDS, TRIAL_SECONDS = 1.5, 0.7
 STEADY_SECONDS = 0.7
 
 
@@ -43,7 +44,8 @@ def measure(workload, make, workers):
     total, started = workload.shape[0], time.perf_counter()
     batches = (epoch := make(workload, workers))(0)
     set_up = time.perf_counter() - started
-    # dataprovider's first epoch is unlike its later ones, and so is a cold one, so those are not cut short.
+    # dataprovider's first epoch is unlike its later ones, and so is a cold one, so those are not
+    # cut short.
     whole = make is peers.provider or (workload.cold and make is not peers.loader_by_row)
     most = math.inf if make is peers.provider else EPOCH_SECONDS
     first, numbers = timed_epoch(batches, total, math.inf if whole else most), itertools.count(1)
@@ -57,7 +59,8 @@ def measure(workload, make, workers):
     later = mean_epoch()
     if later < STEADY_SECONDS:  # such short epochs would still show the buffers growing
         later = mean_epoch()
-    if workload.storage and make is not peers.provider:  # slabs left over from a cut epoch can slow the next down
+    # slabs left over from a cut epoch can slow the next down
+    if workload.storage and make is not peers.provider:
         later = min(later, first)
     return total / (set_up + first), total / later
 

@@ -1,4 +1,7 @@
-"""The generated data. In every data set `x` holds the rows, and the first eight bytes of a row are its number."""
+"""The generated data.
+
+In every data set `x` holds the rows, and the first eight bytes of a row are its number.
+"""
 
 import os
 import shutil
@@ -28,7 +31,9 @@ SETS = {  # name: (shape, files, how it is stored)
 
 
 def rows(start, count, shape):
-    """Tables are rounded normal noise, and images are smooth with a little noise; both compress about twofold."""
+    """Tables are rounded normal noise, and images are smooth with a little noise; both compress
+    about twofold.
+    """
     rng = np.random.default_rng(start)
     if len(shape) == 1:
         values = rng.standard_normal((count, *shape), "f4").round(2)
@@ -85,7 +90,10 @@ def evict(files):
 
 
 def augment(x):
-    """A costly transform: to floats, a few passes of arithmetic, and back. It keeps each row's number."""
+    """A costly transform: to floats, a few passes of arithmetic, and back.
+
+    It keeps each row's number.
+    """
     values = x.astype("f4") / 255
     result = (np.sqrt(np.exp(-values) * values) * 255).astype("u1")
     result.reshape(len(x), -1)[:, :8] = x.reshape(len(x), -1)[:, :8]

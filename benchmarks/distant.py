@@ -1,4 +1,6 @@
-"""A stand-in for object storage, on loopback: each answer comes late, and only many connections fill the link."""
+"""A stand-in for object storage, on loopback: each answer comes late, and only many connections
+fill the link.
+"""
 
 import asyncio
 import contextlib

@@ -32,7 +32,10 @@ def write_numbered(folder):
 
 
 def consume(checkpoint, seed):
-    """Check every row, and each epoch's count of each. What was seen is saved with the state, as a model would be."""
+    """Check every row, and each epoch's count of each.
+
+    What was seen is saved with the state, as a model would be.
+    """
     seen, total = np.zeros(ROWS, np.uint8), 0
     with dp.connect(NAME, seed=seed) as handle:
         if checkpoint.exists():
@@ -56,7 +59,10 @@ def consume(checkpoint, seed):
 
 
 def soak():
-    """Three consumers, two of them in one stream. Every second, one of them or of the workers is killed."""
+    """Three consumers, two of them in one stream.
+
+    Every second, one of them or of the workers is killed.
+    """
     source = dp.H5Source(data.made("numbered", write_numbered), "x")
     provider = dp.DataProvider(source, batch_size=BATCH, shuffle_window="16MiB", n_readers=2)
     dp.connect(NAME, start=provider).close()
@@ -101,7 +107,9 @@ def usage():
 
 
 def repetition():
-    """After the first tenth and at the end of a hundred starts and stops, and of a thousand abandoned iterators."""
+    """After the first tenth and at the end of a hundred starts and stops, and of a thousand
+    abandoned iterators.
+    """
     source, figures = dp.H5Source(data.paths("table-tenth"), "x"), {}
     for driver in ("queue", "zmq"):
         for count in range(1, 101):

@@ -66,7 +66,9 @@ def drain(batches):
 
 
 def steady_rate(provider, seconds=1.0):
-    """Rows a second over whole epochs, after the first and half a second more, in which the buckets grow."""
+    """Rows a second over whole epochs, after the first and half a second more, in which the buckets
+    grow.
+    """
     drain(provider)
     for least in (0.5, seconds):
         rows, started = 0, time.perf_counter()
@@ -85,14 +87,18 @@ def median_of(count, measure):
 
 
 def side_by_side(source, options, peers, seconds=1.5):
-    """Samples a second, as medians of three turns. Each peer is a function that starts an epoch of arrays."""
+    """Samples a second, as medians of three turns.
+
+    Each peer is a function that starts an epoch of arrays.
+    """
 
     def rate(batches, most):
         times, sizes = [time.perf_counter()], []
         for batch in batches():
             times.append(time.perf_counter())
             sizes.append(len(batch))
-            if len(sizes) > 4 and times[-1] - times[1] > most:  # the wait for the first is then left out
+            # the wait for the first is then left out
+            if len(sizes) > 4 and times[-1] - times[1] > most:
                 return sum(sizes[1:]) / (times[-1] - times[1])
         return sum(sizes) / (times[-1] - times[0])
 

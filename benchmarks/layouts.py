@@ -1,4 +1,6 @@
-"""Ordinary layouts, each beside a DataLoader as such projects write it, and beside loading everything into memory."""
+"""Ordinary layouts, each beside a DataLoader as such projects write it, and beside loading
+everything into memory.
+"""
 
 import functools
 import os
@@ -23,7 +25,10 @@ def opened(path, name, pid):
 
 
 class Items:
-    """A map-style dataset. `item(get, index)` has a function that gives a dataset by its name and its file's number."""
+    """A map-style dataset.
+
+    `item(get, index)` has a function that gives a dataset by its name and its file's number.
+    """
 
     def __init__(self, paths, count, item):
         self.paths, self.count, self.item = paths, count, item

@@ -1,4 +1,7 @@
-"""The writer, DatasetSource and the sample store, each beside what people do without them. Rows a second."""
+"""The writer, DatasetSource and the sample store, each beside what people do without them.
+
+Rows a second.
+"""
 
 import pickle
 import tempfile
@@ -25,7 +28,9 @@ def alternate(rows, **contenders):
 
 
 def writing():
-    """The h5py loop appends each batch to a dataset with h5py's own chunks, or fills one of a known size."""
+    """The h5py loop appends each batch to a dataset with h5py's own chunks, or fills one of a known
+    size.
+    """
     figures = {}
     for name, batch, count in [
         ("table", data.rows(0, 2048, (32,)), 400),

@@ -1,4 +1,6 @@
-"""What the pipeline itself costs: latency, the coordinator's and fillers' CPU, and the choices of "auto"."""
+"""What the pipeline itself costs: latency, the coordinator's and fillers' CPU, and the choices of
+"auto".
+"""
 
 import itertools
 import statistics
@@ -18,7 +20,10 @@ def provider(name, batch_size, **options):
 
 
 def ready_batch():
-    """Microseconds in `next()` for a batch that is ready. The loop pauses between batches, as training would."""
+    """Microseconds in `next()` for a batch that is ready.
+
+    The loop pauses between batches, as training would.
+    """
     figures = {}
     for name, batch_size, pause in [("table", 32, 0.0002), ("table", 2048, 0.0005), ("images", 256, 0.005)]:
         with provider(name, batch_size) as made:
@@ -74,7 +79,10 @@ def _median_rates(cases, batch_size, runs, seconds):
 
 
 def ten_times_the_rows():
-    """Rows a second. The smallest table fits the CPU's cache, and the largest is beyond the window."""
+    """Rows a second.
+
+    The smallest table fits the CPU's cache, and the largest is beyond the window.
+    """
     names = "table-tenth", "table", "table-tenfold"
     rates = _median_rates([(name, {}) for name in names], 2048, runs=3, seconds=1.0)
     return {data.SETS[name][0][0]: rate for name, rate in zip(names, rates, strict=True)}
@@ -97,10 +105,12 @@ def _cpu(made, seconds):
 
 
 def cpu_by_role():
-    """The coordinator's and fillers' CPU with 64 readers, and how many readers at full speed that could feed.
+    """The coordinator's and fillers' CPU with 64 readers, and how many readers at full speed that
+    could feed.
 
-    A reader's cost is taken from a run with two, since 64 on few cores are slower than they would be with a core each.
-    Buckets have the sizes, in MiB, that they grow to with 24 GiB of memory and with 80 GiB or more.
+    A reader's cost is taken from a run with two, since 64 on few cores are slower than they would
+    be with a core each. Buckets have the sizes, in MiB, that they grow to with 24 GiB of memory and
+    with 80 GiB or more.
     """
     figures = {}
     for name, (files, batch_size, window, sizes) in {
@@ -119,7 +129,8 @@ def cpu_by_role():
         for size in sizes:
             buckets = dict(read_multiplier=(size << 20) // batch_bytes, n_buckets=min(76, 3072 // size))
             with provider(files, batch_size, n_readers=64, **buckets, **options) as made:
-                while made.statistics().buckets_filled < 2 * buckets["n_buckets"]:  # until each has its memory
+                # until each has its memory
+                while made.statistics().buckets_filled < 2 * buckets["n_buckets"]:
                     _drain_for(made, 2)
                 _drain_for(made, 2)
                 costs, n_fillers = _cpu(made, 4), made.statistics().n_fillers
@@ -139,7 +150,8 @@ def drivers():
 def automatic_options():
     """The rate with "auto" over that of the best hand-set value, changing one option at a time.
 
-    The best of many noisy figures is too high, so the sweep's winner and "auto" are then timed afresh.
+    The best of many noisy figures is too high, so the sweep's winner and "auto" are then timed
+    afresh.
     """
     figures = {}
     for name, batch_size, multipliers in [("table", 2048, (4, 8, 32, 128)), ("images", 256, (1, 2, 8))]:

@@ -1,4 +1,7 @@
-"""The contenders. Each takes a workload and a number of workers, and returns a function that yields an epoch."""
+"""The contenders.
+
+Each takes a workload and a number of workers, and returns a function that yields an epoch.
+"""
 
 import functools
 import itertools
@@ -43,7 +46,8 @@ class Files:
         rng = np.random.default_rng(epoch)
         if not (weights := self.workload.weights):
             return rng.permutation(self.total)
-        file = rng.choice(len(weights), self.total, p=np.divide(weights, sum(weights)))  # with replacement
+        # with replacement
+        file = rng.choice(len(weights), self.total, p=np.divide(weights, sum(weights)))
         return rng.integers(self.edges[file], self.edges[file + 1])
 
     def finish(self, x):
@@ -86,7 +90,10 @@ def in_memory(workload, workers):
 
 
 class Slabs(Files):
-    """A task fills a shuffle buffer with random chunk-aligned slabs. It mixes far less than a full shuffle."""
+    """A task fills a shuffle buffer with random chunk-aligned slabs.
+
+    It mixes far less than a full shuffle.
+    """
 
     def tasks(self, epoch):
         shape, span = self.workload.shape, self.workload.storage.get("chunks", (1,))[0]
@@ -138,7 +145,8 @@ def _data_loader(workload, workers, dataset, draw, batch_size=None):
 
 
 def loader_by_row(workload, workers):
-    # Where each row costs a whole run of chunks, one full batch would take a minute. The rate does not depend on it.
+    # Where each row costs a whole run of chunks, one full batch would take a minute. The rate does
+    # not depend on it.
     rows, batch_size = Rows(workload), 4 if workload.storage.get("chunks", (1,))[0] > 100 else workload.batch_size
     return _data_loader(workload, workers, rows, lambda epoch: map(int, rows.order(epoch)), batch_size)
 

@@ -49,7 +49,10 @@ def _measure(name, batch_size, n_actors, seconds):
 
 
 def scaling():
-    """A function that waits. With the images, passing batches on can use up the cores of a small machine."""
+    """A function that waits.
+
+    With the images, passing batches on can use up the cores of a small machine.
+    """
     figures = {}
     for (name, size), count in itertools.product([("table", 256), ("images", 64)], (1, 2, 4, 8)):
         run = _measure(name, size, count, WAIT)
@@ -58,7 +61,10 @@ def scaling():
 
 
 def trainer():
-    """With a function that costs nothing. One core of the trainer's is used up at `limit` batches a second."""
+    """With a function that costs nothing.
+
+    One core of the trainer's is used up at `limit` batches a second.
+    """
     sizes = [("table", 256), ("images", 64), ("images", 256)]
     runs = {f"{name}, {size}": _measure(name, size, 2, 0) for name, size in sizes}
     return {name: run | dict(limit=1e3 / run["trainer_ms_per_batch"]) for name, run in runs.items()}

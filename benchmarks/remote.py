@@ -24,7 +24,10 @@ def _url(root, path):
 
 
 def link():
-    """Images beyond the shuffle window, so that every epoch fetches them all. With gzip, the CPU may be the limit."""
+    """Images beyond the shuffle window, so that every epoch fetches them all.
+
+    With gzip, the CPU may be the limit.
+    """
     return {name: _link(name) for name in ("images", "images-gzip")}
 
 
@@ -80,7 +83,9 @@ def _download(url, size, target):
 
 
 def other_ways():
-    """Rows a second of DataLoaders with 16 workers, and the seconds to a first batch and a first epoch."""
+    """Rows a second of DataLoaders with 16 workers, and the seconds to a first batch and a first
+    epoch.
+    """
     from torch.utils.data import DataLoader
 
     (path,), figures = data.paths("images-gzip"), {}
@@ -92,7 +97,8 @@ def other_ways():
                 times.append(time.perf_counter())
                 if times[-1] - times[0] > 30:
                     break
-            later = [each for each in times if each > times[0] + 15]  # by then it has seen most of the chunk index
+            # by then it has seen most of the chunk index
+            later = [each for each in times if each > times[0] + 15]
             figures[f"h5py over {library}"] = 4 * (len(later) - 1) / (later[-1] - later[0])
         for name in ("streaming", "downloading first"):
             with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:

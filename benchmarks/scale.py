@@ -1,4 +1,6 @@
-"""Many files, groups, rows, classes and chunks, and data beyond the shuffle window and beyond memory."""
+"""Many files, groups, rows, classes and chunks, and data beyond the shuffle window and beyond
+memory.
+"""
 
 import itertools
 import mmap
@@ -109,7 +111,9 @@ def _read_past_the_page_cache(path, offsets):
 
 
 def larger_than_memory():
-    """Thirty seconds of a temporary file that is a quarter larger than the memory, beside the disk's rate."""
+    """Thirty seconds of a temporary file that is a quarter larger than the memory, beside the
+    disk's rate.
+    """
     band = data.rows(0, 10_000, data.IMAGES[1:])
     with tempfile.TemporaryDirectory(dir=data.FOLDER) as folder:
         with h5py.File(path := f"{folder}/a.h5", "w") as file:

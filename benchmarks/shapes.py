@@ -1,4 +1,7 @@
-"""Sparse cells, patches and netCDF windows, each beside its field's own tools on the same file. Samples a second."""
+"""Sparse cells, patches and netCDF windows, each beside its field's own tools on the same file.
+
+Samples a second.
+"""
 
 import itertools
 import tempfile
@@ -54,7 +57,9 @@ class Slices:
 
 
 def patches():
-    """Patches of 64^3 at half overlap, from a volume of 384^3 int16 in gzip chunks of 64^3, in batches of 8."""
+    """Patches of 64^3 at half overlap, from a volume of 384^3 int16 in gzip chunks of 64^3, in
+    batches of 8.
+    """
     with tempfile.TemporaryDirectory() as folder:
         with h5py.File(path := Path(folder, "scan.h5"), "w") as file:
             volume = np.random.default_rng(0).integers(64, size=(384,) * 3, dtype="i2")
@@ -82,7 +87,9 @@ class Windows:
 
 
 def netcdf():
-    """Windows of four steps from 4,000 packed fields of 64 x 128, with gzip and a chunk for each, in batches of 32."""
+    """Windows of four steps from 4,000 packed fields of 64 x 128, with gzip and a chunk for each,
+    in batches of 32.
+    """
     import xarray
 
     with tempfile.TemporaryDirectory() as folder:

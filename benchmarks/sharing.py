@@ -31,7 +31,8 @@ def serve_to(n_jobs):
     barrier.wait()
     workers = service.status(NAME).workers
     pids = [worker.pid for worker in workers]
-    # Shared pages are divided among all who map them, so the jobs' part of the buckets is added back.
+    # Shared pages are divided among all who map them, so the jobs' part of the buckets is added
+    # back.
     memory = footprint(pids) + sum(shared_bytes(each.pid) for each in jobs)
     barrier.wait()
     for each in jobs:

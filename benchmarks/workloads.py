@@ -19,7 +19,8 @@ class Workload:
     weights: tuple[int, ...] = ()  # one for each file
     costly: bool = False
     cold: bool = False
-    beyond: bool = False  # it stands for data far larger than memory, so no contender may keep more than a part
+    # it stands for data far larger than memory, so no contender may keep more than a part
+    beyond: bool = False
 
     @property
     def paths(self):
@@ -49,7 +50,9 @@ WORKLOADS = {
 
 
 def limit(workload):
-    """Rows a second of a loop on every core that does only the costliest step, with no shuffle and no hand-over."""
+    """Rows a second of a loop on every core that does only the costliest step, with no shuffle and
+    no hand-over.
+    """
     if workload.cold:
         data.evict(workload.paths)
         started = time.perf_counter()

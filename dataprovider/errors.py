@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 _MAX_CAUSES, _MAX_EXAMPLES, _MAX_EXAMPLE_CHARACTERS = 16, 3, 2500
-_PARTICULARS = re.compile(r"(?<!\S)(/|\w+://)\S+|(?<=')[^' ]*/|\d[\d,.]*")  # paths, groups and numbers
-_SECRETS = re.compile(r"(?<=://)[^/?\s]*@|\?[^\s'\"]*=[^\s'\"]*")  # of a URL: its user and its query
+# paths, groups and numbers
+_PARTICULARS = re.compile(r"(?<!\S)(/|\w+://)\S+|(?<=')[^' ]*/|\d[\d,.]*")
+# of a URL: its user and its query
+_SECRETS = re.compile(r"(?<=://)[^/?\s]*@|\?[^\s'\"]*=[^\s'\"]*")
 _QUOTED = re.compile(r"'[^']*'")
 
 
@@ -52,7 +54,10 @@ class DataError(DataProviderError):
 
 
 class WorkerError(DataProviderError):
-    """A user's function raised, or a worker kept dying. The message carries the traceback or the signal."""
+    """A user's function raised, or a worker kept dying.
+
+    The message carries the traceback or the signal.
+    """
 
 
 class ServiceError(DataProviderError):
@@ -88,7 +93,9 @@ def clipped(text: str, most: int) -> str:
 
 
 def combined(errors: Sequence[DataProviderError]) -> DataProviderError:
-    """One error that tells each cause once, with a count and examples, so that a user can mend them in one go."""
+    """One error that tells each cause once, with a count and examples, so that a user can mend them
+    in one go.
+    """
     problems = list(dict.fromkeys(text for error in errors for text in error._problems or [str(error)]))
     if len(problems) == 1:
         return errors[0]

@@ -1,7 +1,9 @@
-"""Text that tells one user's function or object from another, and that is the same in every process.
+"""Text that tells one user's function or object from another, and that is the same in every
+process.
 
-Equal text must mean equal behaviour, so whatever cannot be looked into makes the text unique. A library's code is
-known by its name. A user's own is followed into its helpers, classes, modules and the globals that it names.
+Equal text must mean equal behaviour, so whatever cannot be looked into makes the text unique. A
+library's code is known by its name. A user's own is followed into its helpers, classes, modules and
+the globals that it names.
 """
 
 import copyreg
@@ -45,16 +47,20 @@ def fingerprint_of(value: Any) -> str:
 
 
 class _Digests:
-    """The digest of a value is that of its parts' digests, so it is the same whether equal parts are shared or not."""
+    """The digest of a value is that of its parts' digests, so it is the same whether equal parts
+    are shared or not.
+    """
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[object, bytes]] = {}  # by `id`, which the value in here keeps unique
+        # by `id`, which the value in here keeps unique
+        self._known: dict[int, tuple[object, bytes]] = {}
         self._paths_left = _MAX_PATHS
 
     def of(self, value: Any) -> bytes:
         if type(value) is str and self._paths_left:
             self._paths_left -= 1
-            value = os.path.abspath(value) if os.path.lexists(value) else value  # it means another file elsewhere
+            # it means another file elsewhere
+            value = os.path.abspath(value) if os.path.lexists(value) else value
         if type(value) in _PLAIN:
             return f"{value!a},".encode()
         if id(value) not in self._known:
@@ -124,7 +130,10 @@ def _parts_of_code(value: Any) -> Iterator[Any]:
 
 
 def _parts_of_object(value: Any) -> Iterator[Any]:
-    """What pickling would keep of it. What cannot be pickled is known by how it prints, less any address."""
+    """What pickling would keep of it.
+
+    What cannot be pickled is known by how it prints, less any address.
+    """
     yield from _class_of_instance(type(value))
     yield getattr(value, "__dict__", {}).get("__wrapped__")
     try:
@@ -145,7 +154,10 @@ def _parts_of_object(value: Any) -> Iterator[Any]:
 
 
 def _class_of_instance(kind: type) -> Iterator[Any]:
-    """Without its constructors, which have run already. They often name the rank, if only to print."""
+    """Without its constructors, which have run already.
+
+    They often name the rank, if only to print.
+    """
     for base in kind.__mro__:
         module = sys.modules.get(base.__module__)
         if isinstance(base, enum.EnumType) or (not _is_users(module) and _can_be_imported(base, module)):
@@ -155,14 +167,20 @@ def _class_of_instance(kind: type) -> Iterator[Any]:
 
 
 def _draws_globally(value: Any) -> bool:
-    """Such as `random.random`. The global generators are seeded for each batch, so their state is no matter."""
+    """Such as `random.random`.
+
+    The global generators are seeded for each batch, so their state is no matter.
+    """
     if not isinstance(value, types.MethodType | types.BuiltinMethodType):
         return False
     return any(getattr(sys.modules.get(name), value.__name__, None) == value for name in ("random", "numpy.random"))
 
 
 def _globals(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """The globals that a function uses. Of a user's module or of parsed arguments, only the attributes that it uses."""
+    """The globals that a function uses.
+
+    Of a user's module or of parsed arguments, only the attributes that it uses.
+    """
     codes = [function.__code__]
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]

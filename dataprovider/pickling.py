@@ -15,7 +15,9 @@ from msgspec import Struct
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle forgets where code came from, and a notebook's cell has no file to look its lines up in."""
+    """cloudpickle forgets where code came from, and a notebook's cell has no file to look its lines
+    up in.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Struct):  # there may be very many, and nothing is special about them
@@ -43,10 +45,11 @@ class _Call:
 
 
 def with_hdf5_plugins(code: object) -> object:
-    """Return what to pickle in place of a user's code, so that it can read the same datasets where it arrives.
+    """Return what to pickle in place of a user's code, so that it can read the same datasets where
+    it arrives.
 
-    Importing hdf5plugin gives HDF5 more filters. Code that relies on that never mentions the module, so its own pickle
-    would not import it.
+    Importing hdf5plugin gives HDF5 more filters. Code that relies on that never mentions the
+    module, so its own pickle would not import it.
     """
     if not sys.modules.get("hdf5plugin"):
         return code

@@ -13,19 +13,23 @@ from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
 WARNING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
-"""A batch system sends these to every process of a job, so that the job can save its work before it is killed."""
+"""A batch system sends these to every process of a job, so that the job can save its work before it
+is killed.
+"""
 
 
 class Fork:
     """A child that runs `main`, with only the standard descriptors and those in `keep`.
 
-    It leads a process group. That ends as a whole when the child is reaped, or when this process dies.
+    It leads a process group. That ends as a whole when the child is reaped, or when this process
+    dies.
     """
 
     def __init__(self, main: Callable[[], object], keep: Collection[int | None]) -> None:
         parent = os.getpid()
         tie, self._tie = os.pipe()
-        # Until the child has its own handlers, a signal meant for it would be reported to the parent.
+        # Until the child has its own handlers, a signal meant for it would be reported to the
+        # parent.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self.pid = os.fork()
         if not self.pid:

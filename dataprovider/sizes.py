@@ -11,7 +11,9 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE
 
 
 def parse_size(value: object, option: str) -> int:
-    """The bytes meant by an integer, or by text such as `"256MiB"` (powers of 1024) or `"2 GB"` (of 1000)."""
+    """The bytes meant by an integer, or by text such as `"256MiB"` (powers of 1024) or `"2 GB"` (of
+    1000).
+    """
     size = 0
     if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
         number, prefix, binary = match.groups()

@@ -20,7 +20,9 @@ EPOCHS, ACCUMULATION = 2, 4
 
 
 def train(accelerator, provider, stop_after):
-    """Returns, for each batch, its (file, row) pairs, whether it ended an update, and the learning rate after it."""
+    """Returns, for each batch, its (file, row) pairs, whether it ended an update, and the learning
+    rate after it.
+    """
     # The provider shards by itself, and `prepare` leaves it as it is. So it needs its device here.
     loader = provider.torch(accelerator.device)
     model = torch.nn.Linear(4, 2)

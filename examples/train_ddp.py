@@ -18,7 +18,10 @@ import dataprovider as dp
 
 
 def train(handle, checkpoint, stop_after=None):
-    """Train to the end of the first epoch, or for some steps. Returns the (file, row) pairs of each batch."""
+    """Train to the end of the first epoch, or for some steps.
+
+    Returns the (file, row) pairs of each batch.
+    """
     model, seen = torch.nn.Linear(4, 2), []
     if checkpoint.exists():
         saved = torch.load(checkpoint)

@@ -1,4 +1,5 @@
-"""Lightning Fabric, with a checkpoint in the middle of an epoch that resumes on any number of devices.
+"""Lightning Fabric, with a checkpoint in the middle of an epoch that resumes on any number of
+devices.
 
 python examples/jets.py
 python examples/train_fabric.py --devices 2 --stop-after 7

@@ -1,4 +1,7 @@
-"""Keras 3, with two inputs, and one target for two outputs. Choose the back end with KERAS_BACKEND."""
+"""Keras 3, with two inputs, and one target for two outputs.
+
+Choose the back end with KERAS_BACKEND.
+"""
 
 import jets
 import keras

@@ -1,4 +1,6 @@
-"""Ray Train, with the training function of train_ddp.py: `python examples/train_ray.py --workers 2`."""
+"""Ray Train, with the training function of train_ddp.py: `python examples/train_ray.py --workers
+2`.
+"""
 
 import argparse
 import json
@@ -31,7 +33,8 @@ if __name__ == "__main__":
     options = dict(batch_size=50, class_weights=arguments.class_weights, make_class_index=True, make_file_index=True)
     config = {
         "name": f"jets-{arguments.class_weights}",
-        "provider": dp.DataProvider(jets.write(), **options),  # not started, so it travels as its options
+        # not started, so it travels as its options
+        "provider": dp.DataProvider(jets.write(), **options),
         "folder": str(Path.cwd()),
         "stop_after": arguments.stop_after,
     }

@@ -1,4 +1,6 @@
-"""Hugging Face's Trainer, on windows of a token file. A second run resumes from the last checkpoint.
+"""Hugging Face's Trainer, on windows of a token file.
+
+A second run resumes from the last checkpoint.
 
 python examples/train_transformers.py --stop-after 13
 python examples/train_transformers.py
@@ -20,7 +22,10 @@ CONTEXT = 8
 
 
 class ProviderTrainer(transformers.Trainer):
-    """Takes torch handles for its datasets. They yield whole batches, so they are the loaders too."""
+    """Takes torch handles for its datasets.
+
+    They yield whole batches, so they are the loaders too.
+    """
 
     def get_train_dataloader(self):
         return self.train_dataset

@@ -21,7 +21,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
-    """Give each test its own runtime and cache folders, and fail it if it leaves a process or a socket."""
+    """Give each test its own runtime and cache folders, and fail it if it leaves a process or a
+    socket.
+    """
     folder = tempfile.mkdtemp(prefix="dp-")
     runtime = os.path.join(folder, "run")
     monkeypatch.setenv("DATAPROVIDER_RUNTIME_DIR", runtime)
@@ -57,7 +59,9 @@ def driver(request):
 
 @pytest.fixture
 def suggested(tmp_path):
-    """A function that gives the config which `inspect --config` prints, and all its rows as one batch."""
+    """A function that gives the config which `inspect --config` prints, and all its rows as one
+    batch.
+    """
 
     def run(*paths):
         result = CliRunner().invoke(main, ["inspect", "--config", *map(str, paths)], catch_exceptions=False)

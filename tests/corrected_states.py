@@ -1,6 +1,8 @@
-"""Jobs whose rows or class indices the release with states of version 2 got wrong, and some that it got right.
+"""Jobs whose rows or class indices the release with states of version 2 got wrong, and some that it
+got right.
 
-stored/corrected-2.json has a state of each from that release, and the rows after it. Never make it anew.
+stored/corrected-2.json has a state of each from that release, and the rows after it. Never make it
+anew.
 """
 
 import json

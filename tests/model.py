@@ -21,7 +21,10 @@ class Part:
 
 
 def read_stored(group, parallel_group, fields):
-    """Each field's stored rows in one part. `parallel_group` holds the datasets of the fields that have a `file`."""
+    """Each field's stored rows in one part.
+
+    `parallel_group` holds the datasets of the fields that have a `file`.
+    """
     holders = {name: parallel_group if "file" in field else group for name, field in fields.items()}
     stored = {name: read_field(holders[name], field) for name, field in fields.items()}
     repeated = [name for name, field in fields.items() if "attribute" in field or field.get("sample_axis", 0) is None]

@@ -1,7 +1,8 @@
 """Jobs whose order changed with version 3 of the saved state. This file uses public names only.
 
-stored/resumes-N.json has the state of each, and a digest of the batches after it, as the release with
-version N gave them. Never make those anew. A new version is recorded with `python -m tests.released_states`.
+stored/resumes-N.json has the state of each, and a digest of the batches after it, as the release
+with version N gave them. Never make those anew. A new version is recorded with `python -m
+tests.released_states`.
 """
 
 import hashlib

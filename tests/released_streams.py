@@ -1,7 +1,7 @@
 """Streams whose digests are pinned in stored/streams.json. This file uses public names only.
 
-The digests come from the first release, so never make them anew. A new case is recorded by the release that first
-has it, with `python -m tests.released_streams NAME...`.
+The digests come from the first release, so never make them anew. A new case is recorded by the
+release that first has it, with `python -m tests.released_streams NAME...`.
 """
 
 import hashlib
@@ -140,7 +140,9 @@ CASES = {
 
 
 def as_version_1(state):
-    """The state that the first release would have saved, for a stream without weights that have changed."""
+    """The state that the first release would have saved, for a stream without weights that have
+    changed.
+    """
     details = json.loads(state["detour"])
     order = state["order"] | details["order"]
     snapshot = json.loads(state["snapshot"])
@@ -151,7 +153,10 @@ def as_version_1(state):
 
 
 def record(name, folder, resumed=False, **speed_options):
-    """A digest of some batches of two epochs, and the state after them. `resumed` starts from a state of version 1."""
+    """A digest of some batches of two epochs, and the state after them.
+
+    `resumed` starts from a state of version 1.
+    """
     options, found = CASES[name](folder), hashlib.sha256()
     count = options.pop("batches", 40)
     with dp.DataProvider(batch_size=53, seed=7, make_file_index=True, **options, **speed_options) as provider:
@@ -162,7 +167,8 @@ def record(name, folder, resumed=False, **speed_options):
             for array in itertools.chain(*itertools.islice(provider, count)):
                 found.update(f"{array.dtype.str}{array.shape}".encode() + array.tobytes())
         state = as_version_1(provider.state_dict())
-    del state["order"]["content of the data"]  # compressed bytes, which differ with the library that wrote them
+    # compressed bytes, which differ with the library that wrote them
+    del state["order"]["content of the data"]
     return {"digest": found.hexdigest()[:16], "state": state}
 
 

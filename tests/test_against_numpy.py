@@ -24,7 +24,8 @@ import dataprovider as dp
 from tests import model
 from tests.support import draws
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")  # drawn data is not ordinary
+# drawn data is not ordinary
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 DRAWS = draws(100)
 HAS_ZARR = importlib.util.find_spec("zarr") is not None
@@ -372,7 +373,10 @@ LAYOUTS = {
 
 
 def write_companions(group, name, dataset, n_rows, rng):
-    """For a kind that is made of several datasets. Returns the name and the values of the main one."""
+    """For a kind that is made of several datasets.
+
+    Returns the name and the values of the main one.
+    """
     if dataset.kind == "categorical":
         group[f"{name}/categories"] = np.array(rng.permutation(WORDS[1:6]).tolist(), TEXT)
         return f"{name}/codes", rng.integers(-1, 5, n_rows).astype(dataset.dtype)
@@ -444,11 +448,13 @@ def copy_as_zarr(path, rng):
                 copy(child, target.create_group(name))
                 continue
             values = np.array(child.asstr()[...], "T") if child.dtype.hasobject else child[...]
-            if values.dtype.names and root.metadata.zarr_format == 3:  # zarr forgets their members' byte order
+            # zarr forgets their members' byte order
+            if values.dtype.names and root.metadata.zarr_format == 3:
                 values = values.astype(values.dtype.newbyteorder("="))
             chunks = child.chunks or tuple(max(1, length) for length in child.shape)
             shards = None
-            if is_sharded and chunks and not values.dtype.names:  # zarr cannot write shards of records
+            # zarr cannot write shards of records
+            if is_sharded and chunks and not values.dtype.names:
                 shards = tuple(3 * length for length in chunks)
             array = target.create_array(name, data=values, chunks=chunks, shards=shards, **options)
             copy(child, array)
@@ -594,7 +600,10 @@ class Data:
 
 
 def list_joiner():
-    """A `process_function` that keeps all that a list of rows tells. It is local, so that it is sent by value."""
+    """A `process_function` that keeps all that a list of rows tells.
+
+    It is local, so that it is sent by value.
+    """
 
     def join_lists(batch):
         joined = {}
@@ -627,7 +636,10 @@ def options_of(data):
 
 
 def start(sources, options):
-    """Start a provider. A `cache_size` that is refused is doubled, in `options`, until it will do."""
+    """Start a provider.
+
+    A `cache_size` that is refused is doubled, in `options`, until it will do.
+    """
     while True:
         try:
             return dp.DataProvider(sources, **options).start()
@@ -742,7 +754,8 @@ def check_mix(data, ranks, samples, weights):
 
     uses = Counter(flat(batches))
     assert uses.keys() <= samples
-    if not (data.case.label and data.case.window_rows):  # or it holds only within each shuffle window
+    # or it holds only within each shuffle window
+    if not (data.case.label and data.case.window_rows):
         for name in weights:
             own = [uses[sample] for sample in samples if data.model.class_of(sample) == name]
             assert max(own) - min(own) <= 1

@@ -1,4 +1,7 @@
-"""The cache holds stored data once, and only where that pays. Sizes and counts show it, never times."""
+"""The cache holds stored data once, and only where that pays.
+
+Sizes and counts show it, never times.
+"""
 
 import h5py
 import numpy as np
@@ -231,7 +234,8 @@ def test_rows_on_demand_are_kept_beside_whole_blocks(tmp_path, n_readers):
     values = a_chunk_for_each_row(tmp_path)
     source = dp.H5Source(tmp_path / "a.h5", {"x": dp.Field("x", dtype="f8"), "y": "y"}, label=np.arange(600) < 5)
     options = dict(batch_size=50, n_readers=n_readers, class_weights="balanced", read_multiplier=1)
-    with dp.DataProvider(source, **options) as provider:  # readers meet at the rows of the rare class
+    # readers meet at the rows of the rare class
+    with dp.DataProvider(source, **options) as provider:
         batches = [batch for _ in range(4) for batch in provider]
         before = provider.statistics().rows_decoded
         batches += list(provider)

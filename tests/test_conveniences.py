@@ -1,4 +1,6 @@
-"""What a DataLoader's user takes for granted: dict batches, reprs, tracebacks, and messages for slips."""
+"""What a DataLoader's user takes for granted: dict batches, reprs, tracebacks, and messages for
+slips.
+"""
 
 import gc
 import linecache

@@ -64,7 +64,9 @@ def calls_in_this_thread():
 
 
 def an_epoch(source, **options):
-    """Return the batches of an epoch that is read in this process, the calls for it, and the statistics."""
+    """Return the batches of an epoch that is read in this process, the calls for it, and the
+    statistics.
+    """
     with dp.DataProvider(source, **dict(batch_size=500, n_readers=0) | options) as provider:
         with calls_in_this_thread() as calls:
             batches = list(provider)

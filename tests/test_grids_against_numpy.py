@@ -115,7 +115,8 @@ def sample_of(field, data, start):
         box = box.take(np.atleast_1d(field["columns"]), axis=rank)
         dropped += [rank] * isinstance(field["columns"], int)
     axes = field["sample_axis"] if isinstance(field["sample_axis"], tuple) else (0,)
-    order = [*axes, *(axis for axis in range(box.ndim) if axis not in axes)]  # where each axis of `box` is stored
+    # where each axis of `box` is stored
+    order = [*axes, *(axis for axis in range(box.ndim) if axis not in axes)]
     box = box.transpose(np.argsort(order)).squeeze(tuple(order[axis] for axis in dropped))
     places = np.argsort(np.argsort(axes))
     return box, mask.transpose(np.argsort(axes)).squeeze(tuple(places[axis] for axis in dropped if axis < rank))
@@ -141,7 +142,8 @@ def test_samples_on_a_grid_equal_the_model(case):
     note(case)
     rng = np.random.default_rng(case["seed"])
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "_MIN_TILE_BYTES", case["tile_bytes"])  # so that small data has many tiles
+        # so that small data has many tiles
+        patch.setattr(tiles, "_MIN_TILE_BYTES", case["tile_bytes"])
         tiles._choose.cache_clear()
         files = [write_file(case, Path(folder, f"{n}.h5"), shape, rng) for n, shape in enumerate(case["shapes"])]
         expected = {}  # by file and start there: the data of its series, and the start in that
@@ -208,7 +210,8 @@ def test_patches_beyond_the_shuffle_window_decode_at_most_three_volumes(volume, 
 
 def test_a_short_epoch_of_random_crops_draws_on_the_whole_volume(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("x", (1100, 1100, 1100), "u1")[-1, -1, -1] = 1  # nearly all of it a hole
+        # nearly all of it a hole
+        file.create_dataset("x", (1100, 1100, 1100), "u1")[-1, -1, -1] = 1
     options = dict(batch_size=100, epoch_size=3000, shuffle_window="64MiB", make_file_index=True, n_readers=0)
     source = dp.H5Source(tmp_path / "a.h5", dp.Field("x", sample_axis=(0, 1, 2), window=2))
     with dp.DataProvider(source, **options) as provider:

@@ -1,4 +1,6 @@
-"""Rows are copied by address, so the memory at an address must hold the row by then, and for as long as it is used."""
+"""Rows are copied by address, so the memory at an address must hold the row by then, and for as
+long as it is used.
+"""
 
 import numpy as np
 import pytest
@@ -10,7 +12,9 @@ from tests.support import ROOT, numbered, output_of, python, write
 
 @pytest.mark.parametrize("n_stored", [0, 1])
 def test_a_row_on_demand_counts_as_cached_only_once_all_of_it_is(tmp_path, monkeypatch, n_stored):
-    """The read is broken off as a killed reader's would be: before the first field is stored, or between the two."""
+    """The read is broken off as a killed reader's would be: before the first field is stored, or
+    between the two.
+    """
     values = np.arange(1, 1 + 6 * 4096).reshape(6, 4096)
     path = write(tmp_path / "a.h5", dict(chunks=(1, 4096), compression="gzip"), x=values, y=-values)
     put_rows, calls = BlockCache.put_rows, []

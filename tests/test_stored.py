@@ -1,4 +1,7 @@
-"""What users stored with a release opens in every later one. Never change or make anew what this file compares with."""
+"""What users stored with a release opens in every later one.
+
+Never change or make anew what this file compares with.
+"""
 
 import hashlib
 import json
@@ -58,7 +61,9 @@ def test_the_order_is_pinned():
 
 @pytest.mark.parametrize("name", released_streams.CASES)
 def test_whole_streams_are_pinned(name, tmp_path):
-    """A case whose order was corrected has a second digest, and keeps the first after an older state."""
+    """A case whose order was corrected has a second digest, and keeps the first after an older
+    state.
+    """
     pinned = json.loads((STORED / "streams.json").read_text())
     assert released_streams.record(name, tmp_path) == pinned.get(f"{name}, order 2", pinned[name])
     if f"{name}, order 2" in pinned:

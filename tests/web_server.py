@@ -20,7 +20,9 @@ class Request(NamedTuple):
 
 
 class WebServer(ThreadingHTTPServer):
-    """`fault(request)` gives None, a status, "reset", "stall", "short" or "whole". `served` has the good answers."""
+    """`fault(request)` gives None, a status, "reset", "stall", "short" or "whole". `served` has the
+    good answers.
+    """
 
     request_queue_size = 512
 
@@ -104,7 +106,10 @@ class Answer(BaseHTTPRequestHandler):
 
 
 class ScriptedServer(ThreadingHTTPServer):
-    """`answer(request)` gives the status, headers and body for each request. `asked` has them all."""
+    """`answer(request)` gives the status, headers and body for each request.
+
+    `asked` has them all.
+    """
 
     request_queue_size = 512
 

@@ -27,7 +27,8 @@ class ScanResult:
 
     parts: list[Part]
     source_of: list[int]  # the number of each part's source
-    filters: dict[int, Mask] = dataclasses.field(default_factory=dict)  # the rows that are kept, by part
+    # the rows that are kept, by part
+    filters: dict[int, Mask] = dataclasses.field(default_factory=dict)
     traffic: Traffic = dataclasses.field(default_factory=Traffic)
 
 

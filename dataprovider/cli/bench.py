@@ -34,7 +34,9 @@ _SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few 
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, seconds: float, as_json: bool) -> None:
-    """Measure the speed and memory of HDF5 files, Zarr stores or a TOML config, beside plain h5py or zarr."""
+    """Measure the speed and memory of HDF5 files, Zarr stores or a TOML config, beside plain h5py
+    or zarr.
+    """
     from dataprovider.inspection import baseline
 
     provider = provider_for(file_or_config, fields, batch_size)
@@ -78,7 +80,10 @@ def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, se
 
 
 def _measure(provider: DataProvider, seconds: float, epochs: int | None) -> dict[str, float] | None:
-    """The rate of `epochs` epochs, or of as much as `seconds` allow. None if `max_batches` leaves nothing."""
+    """The rate of `epochs` epochs, or of as much as `seconds` allow.
+
+    None if `max_batches` leaves nothing.
+    """
     position = provider._position
     rows_before, nbytes, started, epoch = (
         position.feed.rows,

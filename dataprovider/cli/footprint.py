@@ -7,7 +7,10 @@ from pathlib import Path
 
 
 def footprint(pids: Iterable[int] | None = None) -> int:
-    """Bytes, with shared pages counted once and without the pages of files. By default, of this process's tree."""
+    """Bytes, with shared pages counted once and without the pages of files.
+
+    By default, of this process's tree.
+    """
     import psutil
 
     total = 0

@@ -13,7 +13,8 @@ from dataprovider.text import printable
 def provider_for(
     file_or_config: str, fields: Sequence[str] = (), batch_size: int | None = None, **overrides: Any
 ) -> DataProvider:
-    """Make a provider from a TOML config, or else from `fields` of some files, or else from what those suggest.
+    """Make a provider from a TOML config, or else from `fields` of some files, or else from what
+    those suggest.
 
     It gets every row also under a launcher, unless a config asks for a shard.
     """

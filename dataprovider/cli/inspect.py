@@ -20,7 +20,8 @@ def inspect(given: Sequence[str], config: bool) -> None:
 
     files = inspection.find_files(given)
     if config:
-        click.echo(suggestion.suggest(files).as_toml().encode(), nl=False)  # TOML is UTF-8, whatever the terminal is
+        # TOML is UTF-8, whatever the terminal is
+        click.echo(suggestion.suggest(files).as_toml().encode(), nl=False)
         return
     format = files.format
     errors = []

@@ -18,7 +18,9 @@ from dataprovider.text import printable
 @click.option("--out", default="preview.png", show_default=True, help="The PNG file to write, or to replace.")
 @click.option("--field", "fields", multiple=True, help="A dataset to read. By default, what `inspect --config` takes.")
 def preview(file_or_config: str, out: str, fields: Sequence[str]) -> None:
-    """Draw what the model will get: the first rows of each field, and the class shares along an epoch."""
+    """Draw what the model will get: the first rows of each field, and the class shares along an
+    epoch.
+    """
     if importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("preview needs matplotlib. Run `pip install matplotlib`, or install the extra 'preview'.")
     if Path(out).suffix.lower() != ".png":

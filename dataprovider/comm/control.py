@@ -1,7 +1,7 @@
 """The Unix socket that every peer holds to the coordinator, whichever comm driver is in use.
 
-It carries the rare, long messages and the memory's descriptors, and its closing tells of a death. `Hello` and `Refusal`
-must never change, so that any two releases can tell that they differ.
+It carries the rare, long messages and the memory's descriptors, and its closing tells of a death.
+`Hello` and `Refusal` must never change, so that any two releases can tell that they differ.
 """
 
 import os
@@ -22,7 +22,8 @@ from dataprovider.plan.stream import Rules
 from dataprovider.version import __version__
 
 REQUEST_LIMIT = 1 << 16  # bytes in a message to the coordinator
-N_DESCRIPTORS = 4  # that come with a `Welcome`: the buckets, the overlays, the streams, and a socket for asking
+# that come with a `Welcome`: the buckets, the overlays, the streams, and a socket for asking
+N_DESCRIPTORS = 4
 _LENGTH = struct.Struct("<I")
 
 
@@ -53,7 +54,8 @@ class ServiceInfo(Struct, kw_only=True):
     class_places: list[tuple[str | int, int]]  # each class that the data mentions, and its index
     left_out: list[str | int]  # these are no classes
     weights: tuple[float, ...]  # by place; empty if there are none
-    fields: dict[str, tuple[str, tuple[int, ...]]]  # the type and row shape of each, before any process_function
+    # the type and row shape of each, before any process_function
+    fields: dict[str, tuple[str, tuple[int, ...]]]
     processed: bool
     warnings: list[str]
     seed: int

@@ -12,14 +12,18 @@ CAPACITY = 256
 
 
 class Channel(ABC):
-    """One end of a bounded, two-way, ordered line between two processes. It never drops or splits a message.
+    """One end of a bounded, two-way, ordered line between two processes.
 
-    A channel need not notice that its other end has died, and holds nothing that another channel needs. A process
-    that dies may take its last messages with it.
+    It never drops or splits a message.
+
+    A channel need not notice that its other end has died, and holds nothing that another channel
+    needs. A process that dies may take its last messages with it.
     """
 
     edge_triggered: ClassVar[bool] = True
-    """False promises that `fileno` is readable whenever `try_read` would fetch something new, which saves calls."""
+    """False promises that `fileno` is readable whenever `try_read` would fetch something new, which
+    saves calls.
+    """
 
     @abstractmethod
     def try_read(self) -> bytes | None:
@@ -64,15 +68,20 @@ class Channel(ABC):
 
 
 class CommDriver(ABC):
-    """Makes named channels. A driver is pickled for each process that uses it, so it must hold no open resource.
+    """Makes named channels.
 
-    A name is a path in a folder that only this user can open. A driver may make files whose names start with it; they
-    are removed once both ends are open.
+    A driver is pickled for each process that uses it, so it must hold no open resource.
+
+    A name is a path in a folder that only this user can open. A driver may make files whose names
+    start with it; they are removed once both ends are open.
     """
 
     @abstractmethod
     def create(self, name: str) -> Channel:
-        """The coordinator's end of a new channel. It writes only after it has read the other end's first message."""
+        """The coordinator's end of a new channel.
+
+        It writes only after it has read the other end's first message.
+        """
 
     @abstractmethod
     def open(self, name: str) -> Channel:

@@ -47,7 +47,9 @@ class Span(Struct, array_like=True, frozen=True):
 
 
 class Seat(Struct, array_like=True, frozen=True):
-    """One rank at the start of an epoch, for which it must get the same snapshot as its job's other ranks."""
+    """One rank at the start of an epoch, for which it must get the same snapshot as its job's other
+    ranks.
+    """
 
     job: str  # equal for the ranks of a job, and as different as can be for other jobs
     epoch: Count
@@ -65,7 +67,10 @@ class Attach(Message):
 
 
 class Seek(Message):
-    """Deliver from here on. Buckets that were announced before are given up, except those in `held`."""
+    """Deliver from here on.
+
+    Buckets that were announced before are given up, except those in `held`.
+    """
 
     token: Count  # repeated in each answer, so that answers to an earlier seek can be told apart
     cursor: Cursor
@@ -111,7 +116,10 @@ class Ready(Message):
 
 
 class Refreshed(Message):
-    """A snapshot, and the slot that has its rules. No snapshot means that the one asked for is gone."""
+    """A snapshot, and the slot that has its rules.
+
+    No snapshot means that the one asked for is gone.
+    """
 
     token: int
     snapshot: tuple[int, ...] | None = None
@@ -143,11 +151,15 @@ class Read(Message):
     shares: int = 1
     careful: bool = False  # announce each batch, since this work has killed a reader before
     slot: int | None = None
-    settled: bool = False  # all blocks are in the cache for good, so the request has no addresses of its own
+    # all blocks are in the cache for good, so the request has no addresses of its own
+    settled: bool = False
 
 
 class Snap(Message):
-    """Take a snapshot, or hold `snapshot` again, for a `Refresh`. Unless it is in `keep`, write it into `slot`."""
+    """Take a snapshot, or hold `snapshot` again, for a `Refresh`.
+
+    Unless it is in `keep`, write it into `slot`.
+    """
 
     token: int
     snapshot: tuple[int, ...] | None
@@ -197,7 +209,8 @@ class Done(Message):
     failure: Failure | None = None
     failed_blocks: list[int] = []
     traffic: Traffic | None = None
-    blocked_seconds: float = 0  # the part of `seconds` in which the reader neither ran nor waited for a CPU
+    # the part of `seconds` in which the reader neither ran nor waited for a CPU
+    blocked_seconds: float = 0
     n_blocks: int = 0  # that a planned read needs of the cache
 
 

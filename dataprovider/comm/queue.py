@@ -1,6 +1,7 @@
 """The default comm driver: a pair of named pipes for each channel.
 
-No queue is shared, since one that is shared hangs for good when a process is killed while it holds the lock.
+No queue is shared, since one that is shared hangs for good when a process is killed while it holds
+the lock.
 """
 
 import os
@@ -65,7 +66,8 @@ class _Pipes(Channel):
             written = os.write(self._fds[1], data)
         except BlockingIOError:
             return False
-        while data := data[written:]:  # Linux writes a message whole; other systems may split a long one
+        # Linux writes a message whole; other systems may split a long one
+        while data := data[written:]:
             self.wait_writable(None)
             written = os.write(self._fds[1], data)
         return True

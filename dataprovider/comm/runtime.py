@@ -22,8 +22,8 @@ _OWN_FILE = re.compile(r"control|\d+-channel.*|mix-[0-9a-f]{16}")
 def root() -> Path:
     """The folder, made if need be and checked.
 
-    The default is not under XDG_RUNTIME_DIR or TMPDIR: a logout removes the first, and each batch job has its own
-    of the second, while a service must be found from all of them.
+    The default is not under XDG_RUNTIME_DIR or TMPDIR: a logout removes the first, and each batch
+    job has its own of the second, while a service must be found from all of them.
     """
     parent = "/tmp" if os.access("/tmp", os.W_OK | os.X_OK) else tempfile.gettempdir()
     chosen = os.environ.get("DATAPROVIDER_RUNTIME_DIR")
@@ -51,7 +51,10 @@ def check_name(name: object) -> str:
 
 
 def folder_of(name: str | None) -> Path:
-    """Where a coordinator keeps its sockets while it runs. A provider with no name gets a new folder each time."""
+    """Where a coordinator keeps its sockets while it runs.
+
+    A provider with no name gets a new folder each time.
+    """
     return root() / ((check_name(name) if name is not None else _UNNAMED + secrets.token_hex(6)) + _SUFFIX)
 
 
@@ -93,7 +96,10 @@ class Home:
             return True
 
     def path(self) -> Path:
-        """If the folder has been deleted, its name may be another service's by now. A new one then takes its place."""
+        """If the folder has been deleted, its name may be another service's by now.
+
+        A new one then takes its place.
+        """
         if not self._is_ours():
             os.close(self._fd)
             self._folder = folder_of(None)
@@ -140,7 +146,8 @@ def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
         try:
             yield
         finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough if another thread forked meanwhile
+            # closing is not enough if another thread forked meanwhile
+            fcntl.flock(fd, fcntl.LOCK_UN)
     finally:
         os.close(fd)
 

@@ -21,13 +21,17 @@ class ZmqDriver(CommDriver):
 
 
 class _Socket(Channel):
-    """One end of a channel. It never reconnects, since a peer that has died is replaced with a new channel."""
+    """One end of a channel.
+
+    It never reconnects, since a peer that has died is replaced with a new channel.
+    """
 
     def __init__(self, name: str, bind: bool) -> None:
         self._pid = os.getpid()
         with ExitStack() as stack:
             address = "ipc://" + stack.enter_context(socket_path(name + ".zmq"))
-            # The coordinator's channels share one I/O thread. A consumer's thread ends with its channel.
+            # The coordinator's channels share one I/O thread. A consumer's thread ends with its
+            # channel.
             context = zmq.Context.instance() if bind else stack.enter_context(zmq.Context())
             self._socket = stack.enter_context(context.socket(zmq.DEALER))
             self._socket.linger = 0
@@ -36,7 +40,8 @@ class _Socket(Channel):
                 self._socket.bind(address)
             else:
                 self._socket.reconnect_ivl = -1
-                self._socket.immediate = 1  # the first write waits for the connection, which needs the name no longer
+                # the first write waits for the connection, which needs the name no longer
+                self._socket.immediate = 1
                 self._socket.connect(address)
             self._fd = int(self._socket.getsockopt(zmq.FD))
             self._stack = stack.pop_all()
@@ -62,5 +67,6 @@ class _Socket(Channel):
         self._socket.poll(None if timeout is None else round(timeout * 1000), zmq.POLLOUT)
 
     def close(self) -> None:
-        if self._pid == os.getpid():  # a forked child has no I/O thread, and must not touch the parent's socket
+        # a forked child has no I/O thread, and must not touch the parent's socket
+        if self._pid == os.getpid():
             self._stack.close()

@@ -27,7 +27,10 @@ _STREAM_AHEAD = 16 * MIB
 
 
 class FileAccess:
-    """Local files, and the remote ones of one set of `storage_options`. A remote file is read in one version only."""
+    """Local files, and the remote ones of one set of `storage_options`.
+
+    A remote file is read in one version only.
+    """
 
     def __init__(
         self, file_maps: FileMaps | None = None, network: Network | None = None, options: StorageOptions | None = None
@@ -35,7 +38,8 @@ class FileAccess:
         self.maps, self.network = file_maps or FileMaps(), network or Network(None)
         self.options, self.urls = options or StorageOptions(), KnownUrls()
         self._stamps: dict[str, Stamp] = {}  # of remote files
-        self._ways: dict[tuple[str, str], str] = {}  # from a remote folder to an absolute one that its files link to
+        # from a remote folder to an absolute one that its files link to
+        self._ways: dict[tuple[str, str], str] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # it belongs to one process
@@ -116,7 +120,10 @@ class FileAccess:
             return False
 
     def linked(self, name: str, link: str) -> str:
-        """The file that a link in a remote file leads to. An absolute one is of another machine: its end counts."""
+        """The file that a link in a remote file leads to.
+
+        An absolute one is of another machine: its end counts.
+        """
         if not link.startswith("/") and not is_url(link):
             return urls.beside(name, link)
         folder, file = posixpath.split(urls.plain_path(link))
@@ -130,7 +137,10 @@ class FileAccess:
         return urls.beside(name, posixpath.join(self._ways[key], file))
 
     def _first_of(self, names: list[str]) -> str | None:
-        """Return the first URL that exists. Storage that may not be listed says 403 for a missing one."""
+        """Return the first URL that exists.
+
+        Storage that may not be listed says 403 for a missing one.
+        """
         looks = self._look_at(names)
         for name in names:
             with suppress(NoFile, NotAllowed):
@@ -154,7 +164,10 @@ class FileAccess:
         return self.network.file(self.urls, self.options, file)
 
     def will_read(self, file: Stamp, ranges: Iterable[Range], *, keep: bool = False) -> None:
-        """Have these bytes fetched, without waiting for them. With `keep`, later tasks will want them too."""
+        """Have these bytes fetched, without waiting for them.
+
+        With `keep`, later tasks will want them too.
+        """
         if file.is_remote:
             self.network.fetched.want(self.remote(file), ranges, keep=keep)
         elif not file.is_in_memory:
@@ -163,7 +176,8 @@ class FileAccess:
     def prepare(self, hints: Sequence[Callable[[], object]]) -> None:
         """Run functions that must read from remote files before they can call `will_read`.
 
-        They share their round trips. Each may be broken off and run again, and its errors are dropped.
+        They share their round trips. Each may be broken off and run again, and its errors are
+        dropped.
         """
         self.network.fetched.prepare(hints)
 

@@ -10,9 +10,12 @@ from dataprovider.memory import segment
 
 
 class AtomicFile(io.RawIOBase):
-    """It has no name until it is complete, so a kill leaves nothing. Where that cannot be, it has a hidden one.
+    """It has no name until it is complete, so a kill leaves nothing.
 
-    A failed write is only noted, for `check` to raise: HDF5 cannot even close a file once a write to it has failed.
+    Where that cannot be, it has a hidden one.
+
+    A failed write is only noted, for `check` to raise: HDF5 cannot even close a file once a write
+    to it has failed.
     """
 
     def __init__(self, path: str, overwrite: bool) -> None:
@@ -85,7 +88,8 @@ class AtomicFile(io.RawIOBase):
 
     def _publish(self) -> None:
         if os.path.exists(self._path) or not self._nameless:
-            os.fsync(self._fd)  # an old file must outlast a power cut, and NFS may report a full disk only now
+            # an old file must outlast a power cut, and NFS may report a full disk only now
+            os.fsync(self._fd)
         if self._nameless:
             # A directory descriptor makes Python call linkat, which can follow the link in /proc.
             target = self._hidden if self._overwrite else self._path

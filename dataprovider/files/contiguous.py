@@ -38,7 +38,9 @@ class Contiguous(NamedTuple):
         return (own for _, own in self._pieces(box))
 
     def _pieces(self, box: Sequence[range]) -> Iterator[tuple[tuple[Any, ...], Range]]:
-        """Parts of the box that are each fetched in one go: their places in it, and their bytes in the file."""
+        """Parts of the box that are each fetched in one go: their places in it, and their bytes in
+        the file.
+        """
         strides, itemsize = self._strides, self.dtype.itemsize
         spans = [itemsize]  # of the box's last axes, ever more of them
         for axis, stride in zip(box[::-1], strides[::-1], strict=True):

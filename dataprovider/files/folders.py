@@ -32,7 +32,10 @@ _WRITING_NANOSECONDS = 60 * _NANOSECONDS  # for which a writer may go on after t
 
 
 class OpenFile(ABC):
-    """One file of a folder, from which ranges are read. Leaving its context checks it for changes."""
+    """One file of a folder, from which ranges are read.
+
+    Leaving its context checks it for changes.
+    """
 
     stamp: Stamp
 
@@ -156,7 +159,8 @@ def _was_written(status: os.stat_result, since: int) -> bool:
 def _has_other_files(folder: str, since: int) -> bool:
     """Return whether files were added to a folder, or removed from it."""
     status = os.stat(folder)
-    # A mounted bucket has no folders. gcsfuse makes them up, with all their times set to the present.
+    # A mounted bucket has no folders. gcsfuse makes them up, with all their times set to the
+    # present.
     is_made_up = status.st_size == 0 and abs(status.st_atime_ns - status.st_mtime_ns) < _MILLISECOND
     return _was_written(status, since) and not is_made_up
 

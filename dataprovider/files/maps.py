@@ -18,14 +18,17 @@ from dataprovider.sizes import GIB, KIB
 
 SMALL_GAP = 64 * KIB  # a disk passes over it sooner than it takes a new request
 MAX_MAPS = 16_384  # Linux allows a process 65,530
-# Page tables take a 500th of what has been touched, and stay when the pages are evicted. So once the maps are large,
-# they are dropped after this much has been gathered.
+# Page tables take a 500th of what has been touched, and stay when the pages are evicted. So once
+# the maps are large, they are dropped after this much has been gathered.
 _RENEW_AFTER = 32 * GIB
 _ADVICE_STEP = 512 * KIB  # Linux silently cuts each request down to the device's read-ahead limit
 
 
 def budget() -> int:
-    """The bytes of files that may be mapped at once. The cache and the buckets need address space too."""
+    """The bytes of files that may be mapped at once.
+
+    The cache and the buckets need address space too.
+    """
     return machine.address_space_limit() // 4
 
 
@@ -36,7 +39,8 @@ def can_map(file: Stamp) -> bool:
 class FileMaps:
     """The maps that one process has of whole files. They hold no descriptors.
 
-    A map lasts while any array over it does. Whoever keeps one should let go when `generation` changes.
+    A map lasts while any array over it does. Whoever keeps one should let go when `generation`
+    changes.
     """
 
     def __init__(self) -> None:
@@ -93,7 +97,9 @@ def read_exactly(path: str, offset: int, out: Array) -> None:
 
 
 def read_ahead(path: str, ranges: Iterable[tuple[int, int]]) -> None:
-    """Have the system fetch the bytes from each start to its stop from the disk, without waiting for them."""
+    """Have the system fetch the bytes from each start to its stop from the disk, without waiting
+    for them.
+    """
     if hasattr(os, "posix_fadvise"):
         with opened(path) as fd:
             for first, stop in ranges:

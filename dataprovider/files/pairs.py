@@ -49,7 +49,9 @@ def check_pairs(pairs: Sequence[tuple[str, str]], *, are_listed: bool) -> None:
 
 
 def _refuse_other_order(pairs: Sequence[tuple[str, str]]) -> None:
-    """`sub1_run2` and `run1_sub2` have the same numbers in the same places, and yet do not belong together."""
+    """`sub1_run2` and `run1_sub2` have the same numbers in the same places, and yet do not belong
+    together.
+    """
     firsts = [_named_numbers(first) for first, _ in pairs]
     seconds = [_named_numbers(second) for _, second in pairs]
     words = sorted(set(firsts[0]).intersection(*firsts, *seconds))
@@ -82,7 +84,9 @@ def _are_mostly_the_same(first: Column, second: Column) -> bool:
 
 
 def _varying_columns(paths: Sequence[str]) -> list[Column]:
-    """Line the names up at their ends and at their starts, and return the places in which they differ."""
+    """Line the names up at their ends and at their starts, and return the places in which they
+    differ.
+    """
     stems = [posixpath.splitext(plain_path(path))[0] for path in paths]
     tokens = [_tokens(stem) for stem in stems]
     from_end = zip(*map(reversed, tokens), strict=False)

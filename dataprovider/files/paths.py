@@ -23,7 +23,8 @@ def absolute(paths: Paths, option: str = "path") -> tuple[str, ...]:
     """Fix the meaning of relative paths now, since the working folder may change."""
     given = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
     for each in paths if isinstance(paths, list | tuple) else [paths]:
-        if type(each).__module__.startswith("h5py."):  # a file would pass for a list of its datasets' names
+        # a file would pass for a list of its datasets' names
+        if type(each).__module__.startswith("h5py."):
             raise ConfigError(
                 f"{option} takes a file's name, and not an h5py {type(each).__name__}, since each worker opens the "
                 "file for itself. Give its .filename, and close it if it is open for writing."
@@ -85,7 +86,9 @@ def distinct(names: list[str]) -> list[str]:
 
 
 def pair_up(columns: Sequence[list[str]]) -> list[tuple[str, ...]]:
-    """Files that go together in order, each such set once. Raises `ValueError` if their numbers differ.
+    """Files that go together in order, each such set once.
+
+    Raises `ValueError` if their numbers differ.
 
     Of several names for one file, the first in natural order is kept. A split goes by these names.
     """

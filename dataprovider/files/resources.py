@@ -20,11 +20,14 @@ P = TypeVar("P", bound=Pool)
 
 
 class Resources:
-    """Maps and open files, shared by all sources so that their limits hold for the process. A pickled one is empty.
+    """Maps and open files, shared by all sources so that their limits hold for the process.
+
+    A pickled one is empty.
 
     Args:
         scratch: The descriptor of the provider's scratch file.
-        owner: The process that lives as long as the provider does, and what tells the provider from others in it.
+        owner: The process that lives as long as the provider does, and what tells the provider from
+            others in it.
         disk_cache: Where fetched bytes are kept.
     """
 

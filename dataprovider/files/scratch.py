@@ -70,7 +70,8 @@ class Shelf:
         fd = create() if scratch_fd is None else os.dup(scratch_fd)
         with _locked(fd, what) as self.fd:
             weakref.finalize(self, os.close, self.fd).atexit = False
-        self._places: dict[bytes, tuple[int, int]] = {}  # the offset and length of each record's data
+        # the offset and length of each record's data
+        self._places: dict[bytes, tuple[int, int]] = {}
         self._newest_known = 0
 
     def claim(self, key: str) -> bool:

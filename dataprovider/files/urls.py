@@ -1,7 +1,10 @@
-"""URLs, and the names that stand for them. A name has no password, key or signature, so it may be shown and stored.
+"""URLs, and the names that stand for them.
 
-What a name leaves out can still decide which object a server sends. These are the URL's *credentials*, and a digest of
-them goes into the stamp of each file, and into its name if another URL would have the same.
+A name has no password, key or signature, so it may be shown and stored.
+
+What a name leaves out can still decide which object a server sends. These are the URL's
+*credentials*, and a digest of them goes into the stamp of each file, and into its name if another
+URL would have the same.
 """
 
 import hashlib
@@ -17,7 +20,8 @@ from dataprovider.errors import ConfigError
 
 _URL = re.compile(r"((?:[a-z]+::)*[a-zA-Z][a-zA-Z0-9+.-]*://)([^/?]*@)?(.*?)(::.*)?", re.S)
 _SIGNATURE = re.compile(r"(x-amz-|x-goog-)?signature|sig", re.I)
-# What S3, CloudFront, GCS and Azure add to a URL when they sign it. The rest of a query tells objects apart.
+# What S3, CloudFront, GCS and Azure add to a URL when they sign it. The rest of a query tells
+# objects apart.
 _OF_A_SIGNATURE = re.compile(
     r"x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|"
     r"sig|s[vteprsi]|spr|sip|srt|sk(oid|tid|[tesv])",
@@ -175,7 +179,10 @@ def beside(name: str, link: str) -> str:
 
 
 def ways_to(folder: str) -> list[str]:
-    """Where a folder of another machine may lie now, seen from a file that names it. Longer matches come first."""
+    """Where a folder of another machine may lie now, seen from a file that names it.
+
+    Longer matches come first.
+    """
     steps = [step for step in folder.split("/") if step]
     lengths = range(min(len(steps), _MAX_FOLDERS_MATCHED), 0, -1)
     return [posixpath.join(*[".."] * up, *steps[-length:]) for length in lengths for up in range(length + 1)] + [""]

@@ -4,7 +4,8 @@ A format describes the arrays in a file, and reads boxes of them. It knows nothi
 samples or batches. The package builds those on top, in the same way for every format.
 
 - While the files are scanned, the package calls `Format.open`, and looks at the `Group` and
-  `Dataset` objects that it finds from there. It keeps a `DatasetInfo` of each dataset that it needs.
+  `Dataset` objects that it finds from there. It keeps a `DatasetInfo` of each dataset that it
+  needs.
 - Later, and in other processes, it hands such a `DatasetInfo` to `Format.read_box`.
 
 `dataprovider.testing` checks a format against this interface.

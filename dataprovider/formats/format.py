@@ -56,8 +56,8 @@ class Format(ABC):
     def read_box(self, dataset: DatasetInfo, box: Box, out: Array) -> None:
         """Fill `out` with a box of a dataset.
 
-        The box is never empty, and lies within the dataset. `out` has the box's shape, the dataset's
-        type, and any strides.
+        The box is never empty, and lies within the dataset. `out` has the box's shape, the
+        dataset's type, and any strides.
         """
 
     def read_varying(self, dataset: DatasetInfo, rows: Rows | range) -> Array:
@@ -102,13 +102,18 @@ class Format(ABC):
         return f"{str(error).rstrip('.')}."
 
     def checked(self) -> AbstractContextManager[None]:
-        """Return a context for a scan or a user's function. It may raise an error that those have swallowed."""
+        """Return a context for a scan or a user's function.
+
+        It may raise an error that those have swallowed.
+        """
         return nullcontext()
 
     # Quicker ways. The package gets the same values without them.
 
     def read_rows(self, dataset: DatasetInfo, rows: Rows, out: Array) -> bool:
-        """Fill a C-contiguous array with scattered rows of the first axis, and return whether it did."""
+        """Fill a C-contiguous array with scattered rows of the first axis, and return whether it
+        did.
+        """
         return False
 
     def read_end_to_end(self, dataset: DatasetInfo, rows: range) -> tuple[Bytes, Rows] | None:
@@ -119,14 +124,16 @@ class Format(ABC):
         return None
 
     def measure_varying(self, dataset: DatasetInfo, rows: range) -> Rows | None:
-        """Return the bytes of each value that `read_varying` would give, without reading the values.
+        """Return the bytes of each value that `read_varying` would give, without reading the
+        values.
 
         Whether the result is None must not depend on `rows`, which may be empty.
         """
         return None
 
     def extents(self, dataset: DatasetInfo, file_numbers: Mapping[Stamp, int]) -> Rows | None:
-        """Say where the rows of a dataset without an `offset` lie as they are, so that they can be mapped.
+        """Say where the rows of a dataset without an `offset` lie as they are, so that they can be
+        mapped.
 
         Returns:
             As `(runs, 3)`, each run's first row, its file among `file_numbers` and its offset there.

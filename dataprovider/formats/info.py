@@ -63,7 +63,10 @@ class DatasetInfo(Struct, array_like=True, omit_defaults=True, dict=True):
 
     @classmethod
     def in_memory(cls, path: str, name: str, array: HeldArray) -> "DatasetInfo":
-        """Describe an array in memory. It may stand beside datasets of any format, which never sees it."""
+        """Describe an array in memory.
+
+        It may stand beside datasets of any format, which never sees it.
+        """
         return cls(path, name, array.values.dtype, array.values.shape, array.stamp, offset=0)
 
     @property

@@ -3,7 +3,9 @@
 SCALING_ATTRIBUTES = ("scale_factor", "add_offset")
 
 RENAMED_PREFIX = "_nc4_non_coord_"
-"""netCDF puts this before the name of a variable that is named like a dimension, and is not its coordinate."""
+"""netCDF puts this before the name of a variable that is named like a dimension, and is not its
+coordinate.
+"""
 
 DEFAULT_FILL_VALUES = {
     "i2": -32767,

@@ -68,7 +68,10 @@ class Node:
 
     @property
     def stored_name(self) -> str:
-        """Its name from the root of the file that holds it. Behind a link, that is another than `name`."""
+        """Its name from the root of the file that holds it.
+
+        Behind a link, that is another than `name`.
+        """
         return "/" + self.name.strip("/")
 
     @property
@@ -151,7 +154,10 @@ class Group(Node):
         return node
 
     def find(self, name: str) -> Node | None:
-        """Like `child`, for a name that a user gave. Override it to raise `DataError` for a broken link."""
+        """Like `child`, for a name that a user gave.
+
+        Override it to raise `DataError` for a broken link.
+        """
         return self.child(name)
 
     def is_empty(self) -> bool:
@@ -294,7 +300,9 @@ class Dataset(Node):
 
     @property
     def has_netcdf_defaults(self) -> bool:
-        """Whether netCDF's default fill values and valid ranges mark missing values. xarray ignores both."""
+        """Whether netCDF's default fill values and valid ranges mark missing values. xarray ignores
+        both.
+        """
         return True
 
     @property

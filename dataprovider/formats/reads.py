@@ -121,7 +121,10 @@ def read_rows(
 
 
 def _read_at_once(format: "Format", dataset: DatasetInfo, rows: Rows, out: Array) -> bool:
-    """Try the format's own way to scattered rows. If that fails, the slow way names the bad ones."""
+    """Try the format's own way to scattered rows.
+
+    If that fails, the slow way names the bad ones.
+    """
     original = dataset.original or dataset
     if original.shape != dataset.shape:
         return False

@@ -1,4 +1,6 @@
-"""The format's own library, such as h5py, on a user's data, as most loaders use it: one shuffled sample at a time."""
+"""The format's own library, such as h5py, on a user's data, as most loaders use it: one shuffled
+sample at a time.
+"""
 
 import time
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,6 @@
-"""Ways to read some files, and what they are judged by: the shape of each dataset in each file or group."""
+"""Ways to read some files, and what they are judged by: the shape of each dataset in each file or
+group.
+"""
 
 import math
 import posixpath
@@ -117,7 +119,9 @@ def _is_alike(survey: Survey) -> bool:
 
 
 def _is_picture(dataset: Dataset) -> bool:
-    """Whether the whole of it looks like one image or volume, so that its rows would be rows of pixels."""
+    """Whether the whole of it looks like one image or volume, so that its rows would be rows of
+    pixels.
+    """
     shape = dataset.shape
     if "IMAGE_VERSION" in dataset.attrs:
         return True

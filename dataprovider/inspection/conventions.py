@@ -1,4 +1,6 @@
-"""What a sample is in the formats that say so: AnnData, 10x, loom, pandas, netCDF, xarray and MATLAB."""
+"""What a sample is in the formats that say so: AnnData, 10x, loom, pandas, netCDF, xarray and
+MATLAB.
+"""
 
 import posixpath
 from collections import defaultdict
@@ -76,7 +78,8 @@ def _labels_of_cells(file: Group, tree: Tree) -> list[str]:
     obs = file.child("obs")
     if not isinstance(obs, Dataset) or not obs.dtype.names:
         return _labels("obs", tree)
-    members = list(obs.dtype.names[1:])  # Before AnnData 0.7, obs is records, and starts with the index.
+    # Before AnnData 0.7, obs is records, and starts with the index.
+    members = list(obs.dtype.names[1:])
     if not members:
         return []
     return [f'For classes, set label = {{ dataset = "obs", columns = "NAME" }} with one of {some(members, 12)}.']
@@ -149,7 +152,8 @@ def _of_netcdf(file: Group, surveys: list[Survey]) -> list[Choice]:
         is_coordinate = dataset.dimension_names == (posixpath.basename(survey.name),)
         if is_coordinate or survey.name.endswith(("_bnds", "_bounds")):
             continue
-        # Unpacking gives the files one type by itself, and a cast to their stored type would prevent it.
+        # Unpacking gives the files one type by itself, and a cast to their stored type would
+        # prevent it.
         options: dict[str, Any] = {}
         if len(survey.dtypes) > 1 and any(key in dataset.attrs for key in SCALING_ATTRIBUTES):
             options["unpack"] = True
@@ -179,7 +183,10 @@ def _is_time(name: str, coordinate: Node | None) -> bool:
 
 
 def _of_matlab(surveys: list[Survey]) -> list[Choice]:
-    """Samples lie on the first or the last axis. The length that most variables share there is their number."""
+    """Samples lie on the first or the last axis.
+
+    The length that most variables share there is their number.
+    """
     sharing = defaultdict[tuple[int, ...], dict[str, Field]](dict)
     largest = max(surveys, key=lambda survey: survey.nbytes, default=None)
     for survey in surveys:

@@ -68,7 +68,10 @@ class Files(NamedTuple):
 
 
 def source_type_of(given: Sequence[str]) -> type[FormatSource]:
-    """Return the source for some paths, by their names. It is `H5Source` unless they mean Zarr stores."""
+    """Return the source for some paths, by their names.
+
+    It is `H5Source` unless they mean Zarr stores.
+    """
     source_types = {ZarrSource if is_zarr(path) else H5Source for path in given}
     if len(source_types) > 1:
         raise ConfigError("Some of these files are Zarr stores, and some are not. Give one kind at a time.")
@@ -81,7 +84,8 @@ def find_files(given: Sequence[str], source_type: type[FormatSource] | None = No
     source_type = source_type or source_type_of(given)
     access = FileAccess()
     format = source_type.format(access)
-    format.n_parts = _COUNTLESS_PARTS  # No rows will be read, so the scan need keep next to nothing.
+    # No rows will be read, so the scan need keep next to nothing.
+    format.n_parts = _COUNTLESS_PARTS
     names = paths.distinct(format.list_files(given))
     access.look_at(name for name in names if not is_zarr(name))  # all at once, and not one by one
     return Files(source_type, format, [access.urls[name] if is_url(name) else name for name in names])

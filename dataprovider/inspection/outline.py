@@ -15,7 +15,8 @@ from dataprovider.formats.reads import READ_ERRORS
 Tree = dict[str, "Tree"]  # a dataset is an empty one
 
 MANY = 16  # so many names of one form are a family
-_MOST_COLUMNS = 1000  # datasets with names of their own in one group; beyond this, the names are taken for keys
+# datasets with names of their own in one group; beyond this, the names are taken for keys
+_MOST_COLUMNS = 1000
 _MOST_FORMS = 8
 
 
@@ -57,7 +58,10 @@ def _summed_up(prefix: str, alike: list[tuple[str, Tree]]) -> Iterator[tuple[str
 
 
 def families(names: Sequence[str], most_others: int = _MOST_COLUMNS) -> dict[str, list[str]]:
-    """Many names of one form, such as `demo_*` or `*_boxes`, come under it. Each of the others stands for itself."""
+    """Many names of one form, such as `demo_*` or `*_boxes`, come under it.
+
+    Each of the others stands for itself.
+    """
     for form_of in (_by_number, _by_ending):
         forms = grouped(names, form_of)
         large = {form: own for form, own in forms.items() if len(own) >= MANY}

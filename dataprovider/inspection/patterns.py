@@ -1,4 +1,6 @@
-"""What a sample is in files that do not say: a row, a group, a dataset, a keyed pair, or a piece of a flat array."""
+"""What a sample is in files that do not say: a row, a group, a dataset, a keyed pair, or a piece of
+a flat array.
+"""
 
 import glob
 import posixpath
@@ -81,7 +83,8 @@ def _of_keyed(format: Format, paths: Sequence[str], keyed: dict[str, list[str]],
         choices.append(Choice(sample, fields, _as_glob(first)))
         rows = set(usable[first].rows())
         beside = surveys_of(format, [(paths[0], None)], others)
-        if len(rows) == 1 and any(each.rank and set(each.rows()) == rows for each in beside):  # they may be columns
+        # they may be columns
+        if len(rows) == 1 and any(each.rank and set(each.rows()) == rows for each in beside):
             places: list[Place] = [(path, None) for path in paths]
             choices += _by_rows(format, places, surveys_of(format, places, [*keyed[first], *others]))
     return choices

@@ -1,4 +1,7 @@
-"""A first config for some files. It says what it took for a sample, and does not guess where that is open."""
+"""A first config for some files.
+
+It says what it took for a sample, and does not guess where that is open.
+"""
 
 import fnmatch
 import math
@@ -38,7 +41,8 @@ class Suggestion:
     files: Files
     batch_size: int
     left_out: list[str]
-    unwritten: list[str]  # the fields that were given a default, since some of their rows were never written
+    # the fields that were given a default, since some of their rows were never written
+    unwritten: list[str]
 
     @property
     def source(self) -> FormatSource:
@@ -70,7 +74,8 @@ def suggest(files: Files) -> Suggestion:
     paths = files.paths
     with format.checked():
         tree = outline.tree_of(format, paths[0])
-        if conventions.format_of(format, paths[0], tree) == "MATLAB":  # These hold the contents of cells and objects.
+        # These hold the contents of cells and objects.
+        if conventions.format_of(format, paths[0], tree) == "MATLAB":
             tree = {name: branch for name, branch in tree.items() if not name.startswith("#")}
         choices = conventions.choices_of(format, paths, tree) or patterns.choices_of(format, paths, tree)
         bare_dimensions = conventions.bare_dimensions(format, paths[0], tree)

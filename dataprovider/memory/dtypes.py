@@ -23,7 +23,8 @@ def _flatten(dtype: np.dtype[Any]) -> Any:
     if dtype.names is not None and dtype.fields is not None:
         members = [[name, _flatten(dtype.fields[name][0]), dtype.fields[name][1]] for name in dtype.names]
         return {"members": members, "size": dtype.itemsize}
-    if dtype.type.__module__ == "ml_dtypes":  # bfloat16 and its like have no type string of their own
+    # bfloat16 and its like have no type string of their own
+    if dtype.type.__module__ == "ml_dtypes":
         return {"ml_dtypes": dtype.name}
     return dtype.str
 

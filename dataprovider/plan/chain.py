@@ -18,7 +18,9 @@ class Series(NamedTuple):
         return self.strand._replace(start=self.strand.start + index * self.period)
 
     def cut(self, start: int, stop: int) -> list["Series"]:
-        """The end of one strand, whole ones, and the beginning of another, as far as the range has them."""
+        """The end of one strand, whole ones, and the beginning of another, as far as the range has
+        them.
+        """
         length, found = self.strand.length, []
         while start < stop:
             index, skip = divmod(start, length)

@@ -8,7 +8,10 @@ from dataprovider.plan.tape import lane_bounds
 
 @dataclass(frozen=True)
 class Deal:
-    """So many rows as a stretch for each rank. Every batch is full, except perhaps a rank's last two."""
+    """So many rows as a stretch for each rank.
+
+    Every batch is full, except perhaps a rank's last two.
+    """
 
     rows: int
     world_size: int
@@ -25,7 +28,9 @@ class Deal:
             )
 
     def _stretches(self, rows: int) -> bool:
-        """Whether a rank with `rows` must make one more batch of them, to keep up with ranks that have a row more."""
+        """Whether a rank with `rows` must make one more batch of them, to keep up with ranks that
+        have a row more.
+        """
         short = rows * self.world_size < self.rows
         return self.even_batches and not self.drop_last and short and rows % self.batch_size == 0
 

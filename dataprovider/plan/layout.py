@@ -1,4 +1,5 @@
-"""What the order knows of the data: its blocks, its window, and which rows are samples of which class.
+"""What the order knows of the data: its blocks, its window, and which rows are samples of which
+class.
 
 The stored rows of all files are numbered in one series, and so are their blocks.
 """
@@ -23,7 +24,10 @@ _MAX_BLOCKS = 1 << 20  # blocks grow beyond this count, which bounds the tables 
 
 
 def block_bytes(window: ShuffleWindow, total_bytes: int, n_cursors: int) -> int:
-    """The size that blocks should have, where chunks allow it. `n_cursors` classes share the window."""
+    """The size that blocks should have, where chunks allow it.
+
+    `n_cursors` classes share the window.
+    """
     window_bytes = window if isinstance(window, int) else GIB
     usual = min(_BLOCK_BYTES, window_bytes // max(_USUAL_BLOCKS, _BLOCKS_PER_CLASS * n_cursors))
     return max(usual, min(total_bytes // _MAX_BLOCKS, window_bytes // _MIN_BLOCKS))
@@ -84,9 +88,9 @@ class Pool:
 class Layout:
     """The pools, and the stored rows that each may draw on at a time.
 
-    `pools` is one pool of all samples, or one for each weighted class. `in_step` says that classes are mixed within
-    blocks, so that they must move through the same windows together. With `sweep_rows`, so many rows draw on all of
-    the data, however few they are.
+    `pools` is one pool of all samples, or one for each weighted class. `in_step` says that classes
+    are mixed within blocks, so that they must move through the same windows together. With
+    `sweep_rows`, so many rows draw on all of the data, however few they are.
     """
 
     def __init__(
@@ -127,7 +131,9 @@ class Layout:
         return max(share - 2 * self.largest_block, share // 2, 1)
 
     def rows_needed_at_once(self) -> int:
-        """`working_rows`, or more if classes in step lie in so few blocks that each keeps one of its own in use."""
+        """`working_rows`, or more if classes in step lie in so few blocks that each keeps one of
+        its own in use.
+        """
         if not self.in_step:
             return self.working_rows
         n_windows = self.windows(self.stored, 1)

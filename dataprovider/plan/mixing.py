@@ -1,7 +1,8 @@
 """How many rows of each class a batch holds: a comb that rotates by the golden ratio.
 
-Lay the class shares of a batch along a line, and count the teeth of a unit comb that fall in each. Every batch is then
-within one row of every share, the totals stay on course, and no state is carried from batch to batch.
+Lay the class shares of a batch along a line, and count the teeth of a unit comb that fall in each.
+Every batch is then within one row of every share, the totals stay on course, and no state is
+carried from batch to batch.
 """
 
 import copy
@@ -36,7 +37,10 @@ class ClassCounts(Protocol):
 
 
 class Comb:
-    """The rows of each class in every batch of one size. It remembers a few totals, only for speed."""
+    """The rows of each class in every batch of one size.
+
+    It remembers a few totals, only for speed.
+    """
 
     def __init__(self, weights: Sequence[Fraction], batch_size: int, turns: int = 0) -> None:
         """Batch 0 finds the comb turned so often."""
@@ -67,7 +71,8 @@ class Comb:
 
 
 class ShuffledComb:
-    """For more classes than a batch has rows, where a plain comb would make the same few sets of them.
+    """For more classes than a batch has rows, where a plain comb would make the same few sets of
+    them.
 
     Batches come in *rounds*, which are long enough for most classes to come up. A plain comb gives
     each class its rows in a round. The classes are then lined up in a random order, and their rows

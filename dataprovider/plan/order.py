@@ -15,7 +15,9 @@ from dataprovider.plan.schedule import Plain
 from dataprovider.plan.stream import Rules, Stream
 from dataprovider.plan.weighted import Weighted
 
-_PAGE = 512  # rows of a class worked out at a time; with many classes, a call for each would cost more than its rows
+# rows of a class worked out at a time; with many classes, a call for each would cost more than its
+# rows
+_PAGE = 512
 
 
 class Batches(NamedTuple):
@@ -25,7 +27,10 @@ class Batches(NamedTuple):
 
 
 class Order:
-    """Which rows make each batch of one stream. It remembers recent passes for speed, and has no other state."""
+    """Which rows make each batch of one stream.
+
+    It remembers recent passes for speed, and has no other state.
+    """
 
     def __init__(self, layout: Layout, rules: Rules, stream: Stream, widest: Layout | None = None) -> None:
         """`widest` also has the classes of weight 0, if there are any."""
@@ -38,7 +43,10 @@ class Order:
         self._classes = lru_cache(2)(self._class_passes)
 
     def batches(self, epoch: int, first: int, count: int, fresh: bool = False) -> Batches:
-        """`count` batches of one epoch. `fresh` says that the batches before them were not asked for."""
+        """`count` batches of one epoch.
+
+        `fresh` says that the batches before them were not asked for.
+        """
         sizes = self.schedule.deal(epoch).sizes(self._stream.rank, first, count)
         # A job that is still in its first epoch may never want a second.
         fetch = {"fresh": fresh, "next_pass": epoch > 0}
@@ -76,7 +84,8 @@ class Order:
         key = derive(stream.seed, "mix", stream.detour.restarts, 0 if self._once else epoch, stream.rank)
         if stream.detour.progress is not None:
             first += stream.detour.steps_before(epoch)
-        # Sorting (noise, position) as one integer is several times as fast as an argsort of the noise.
+        # Sorting (noise, position) as one integer is several times as fast as an argsort of the
+        # noise.
         low, full = np.uint64((1 << stream.batch_size.bit_length()) - 1), sizes.count(stream.batch_size)
         shapes = [(full, stream.batch_size)] * bool(full) + [(1, size) for size in sizes[full:]]
         orders, start = [], 0

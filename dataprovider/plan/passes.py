@@ -1,7 +1,8 @@
 """The endless order of one pool: pass after pass.
 
-Positions count rows from the start of the first pass. Within a pass, position `p` belongs to lane `p % lanes`, so a
-rank that takes every `lanes`-th position stays in one lane, while the ranks together use up a prefix.
+Positions count rows from the start of the first pass. Within a pass, position `p` belongs to lane
+`p % lanes`, so a rank that takes every `lanes`-th position stays in one lane, while the ranks
+together use up a prefix.
 """
 
 from abc import ABC, abstractmethod
@@ -50,7 +51,8 @@ class Passes(ABC):
 
     @abstractmethod
     def ahead(self, strand: Strand, fresh: bool, next_pass: bool) -> list[Rows]:
-        """Blocks worth fetching now: those of this window and the next, if the strand enters a window or is `fresh`.
+        """Blocks worth fetching now: those of this window and the next, if the strand enters a
+        window or is `fresh`.
 
         The next window may lie in the next pass only with `next_pass`.
         """
@@ -96,7 +98,8 @@ class Visit(NamedTuple):
 class Windowed(Passes):
     """Every pass has a new tape, and shuffles each of its windows. A strand's step must be `lanes`.
 
-    Classes that share a tape are given `places`, which has the place of each of their blocks in a pass.
+    Classes that share a tape are given `places`, which has the place of each of their blocks in a
+    pass.
     """
 
     def __init__(
@@ -157,7 +160,8 @@ class Windowed(Passes):
 
 
 class Swept(Windowed):
-    """A pass goes along its tape many times, and each visit takes the next `per_visit` rows of a window's shuffle.
+    """A pass goes along its tape many times, and each visit takes the next `per_visit` rows of a
+    window's shuffle.
 
     Random crops have so many starts that a whole training would otherwise stay in the first window.
     """
@@ -171,7 +175,8 @@ class Swept(Windowed):
         index, lane = divmod(offset, self._lanes)
         origin, length = lane_bounds(len(self.pool), self._lanes, lane)
         count, per_visit = self._n_windows, self._per_visit
-        in_whole_visits = length // count // per_visit * per_visit  # rows of each window; a last visit takes the rest
+        # rows of each window; a last visit takes the rest
+        in_whole_visits = length // count // per_visit * per_visit
         if index < count * in_whole_visits:
             visits, within = divmod(index, per_visit)
             earlier, window = divmod(visits, count)
@@ -187,10 +192,11 @@ class Swept(Windowed):
 class InStep(Windowed):
     """One of several classes that share blocks, and so move through the windows together.
 
-    All use the same order of blocks, given by `places`. Each cuts its own rows into equal windows, so every row of
-    a class is as likely as any other. A sweep over the data takes `per_sweep` rows of this class from each lane: it
-    goes round a window's rows several times if the class is rare, and takes only some if it is common. Without
-    `places`, the class has a tape of its own, and only keeps that pace.
+    All use the same order of blocks, given by `places`. Each cuts its own rows into equal windows,
+    so every row of a class is as likely as any other. A sweep over the data takes `per_sweep` rows
+    of this class from each lane: it goes round a window's rows several times if the class is rare,
+    and takes only some if it is common. Without `places`, the class has a tape of its own, and only
+    keeps that pace.
     """
 
     def __init__(
@@ -214,6 +220,7 @@ class InStep(Windowed):
         sweep, index = divmod(ceil((taken + 1) / rate) - 1, length)
         start, stop = self._bounds(index, length)
         begin, end = (floor((sweep * length + edge) * rate) for edge in (start, stop))
-        # With one fixed shuffle, each visit goes on from the last, or some rows of a common class would never come.
+        # With one fixed shuffle, each visit goes on from the last, or some rows of a common class
+        # would never come.
         earlier = floor(sweep * (stop - start) * rate) if self._once else 0
         return Visit(sweep, origin + start, origin + stop, earlier + taken - begin, end - taken, stop == length)

@@ -1,6 +1,7 @@
 """Keyed permutations that can be entered at any position.
 
-Only integer arithmetic is used: NumPy's `Generator` methods may change their output between versions.
+Only integer arithmetic is used: NumPy's `Generator` methods may change their output between
+versions.
 """
 
 import hashlib
@@ -10,8 +11,8 @@ from numpy.typing import NDArray
 
 from dataprovider.array_types import Rows
 
-# Up to this size a permutation is a sort of random numbers, which is exactly uniform. A Feistel network over so few
-# values would need many more rounds.
+# Up to this size a permutation is a sort of random numbers, which is exactly uniform. A Feistel
+# network over so few values would need many more rounds.
 _SORTED_UP_TO = 4096
 # Four rounds are not enough: they fail the statistical tests of the order.
 _DOUBLE_ROUNDS = 3
@@ -25,7 +26,10 @@ def derive(*words: int | str) -> int:
 
 
 def hashes(key: int, start: int, count: int) -> NDArray[np.uint64]:
-    """Outputs `start` to `start + count` of SplitMix64. They are all different, so sorting them has no ties."""
+    """Outputs `start` to `start + count` of SplitMix64.
+
+    They are all different, so sorting them has no ties.
+    """
     x = np.arange(count, dtype=np.uint64) + np.uint64(start % (1 << 64))
     x *= np.uint64(0x9E3779B97F4A7C15)
     x += np.uint64(key)
@@ -38,12 +42,16 @@ def hashes(key: int, start: int, count: int) -> NDArray[np.uint64]:
 
 
 def shuffles(key: int, size: int, first: int = 0, count: int = 1) -> Rows:
-    """Numbers `first` to `first + count` of an endless series of permutations of `range(size)`, one in each row."""
+    """Numbers `first` to `first + count` of an endless series of permutations of `range(size)`, one
+    in each row.
+    """
     return np.argsort(hashes(key, first * size, count * size).reshape(count, size), axis=1)
 
 
 class Feistel:
-    """A permutation of `range(size)` in O(sqrt(size)) memory: a Feistel network whose round functions are tables."""
+    """A permutation of `range(size)` in O(sqrt(size)) memory: a Feistel network whose round
+    functions are tables.
+    """
 
     def __init__(self, size: int, key: int) -> None:
         self._size = size
@@ -60,7 +68,8 @@ class Feistel:
 
     def __call__(self, positions: Rows) -> Rows:
         values = join([self._encrypt(positions[at : at + _AT_A_TIME]) for at in range(0, len(positions), _AT_A_TIME)])
-        # The network's domain is slightly larger than `size`. Following the cycle leads back inside.
+        # The network's domain is slightly larger than `size`. Following the cycle leads back
+        # inside.
         outside = np.flatnonzero(values >= self._size)
         while len(outside):
             values[outside] = again = self._encrypt(values[outside])
@@ -78,7 +87,9 @@ class Feistel:
 
 
 class Cycle:
-    """Permutations of `range(size)`, one after another without end: new ones, or with `repeat` the same one."""
+    """Permutations of `range(size)`, one after another without end: new ones, or with `repeat` the
+    same one.
+    """
 
     def __init__(self, size: int, key: int, *, repeat: bool = False) -> None:
         self._size, self._key, self._repeat = size, key, repeat

@@ -24,7 +24,10 @@ def expand(starts: Rows, lengths: Rows) -> Rows:
 
 
 class Locator:
-    """Finds the range that holds each number. A binary search of shuffled numbers costs ten times as much."""
+    """Finds the range that holds each number.
+
+    A binary search of shuffled numbers costs ten times as much.
+    """
 
     def __init__(self, edges: Rows) -> None:
         self.edges = edges

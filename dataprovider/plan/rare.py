@@ -1,8 +1,9 @@
 """Rare classes among labels that go beyond the shuffle window.
 
-A class that moves in step with the others is served from its rows in the current window, however few those are. So
-one that is drawn again and again, and that lies in few blocks, gets a share of the window to itself. Together such
-classes take half of it at most, and the blocks that they go through add less than one pass to a sweep over the data.
+A class that moves in step with the others is served from its rows in the current window, however
+few those are. So one that is drawn again and again, and that lies in few blocks, gets a share of
+the window to itself. Together such classes take half of it at most, and the blocks that they go
+through add less than one pass to a sweep over the data.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,8 @@ _EXTRA_DECODING = Fraction(1, 2)  # of a pass
 
 class RareClasses(NamedTuple):
     share: int  # the stored rows that each may draw on at a time
-    sweeps: dict[int, int]  # by pool: how often it goes along its own tape while the others go along theirs
+    # by pool: how often it goes along its own tape while the others go along theirs
+    sweeps: dict[int, int]
     rest: int  # of the shuffle window, for the others
 
 

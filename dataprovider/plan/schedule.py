@@ -48,7 +48,9 @@ class Schedule(ABC):
 
     @abstractmethod
     def changed(self, epoch: int, steps: int, world_size: int) -> Detour:
-        """The detour of a job that goes on with `world_size` ranks or another batch size, after `steps` of `epoch`."""
+        """The detour of a job that goes on with `world_size` ranks or another batch size, after
+        `steps` of `epoch`.
+        """
 
     def _history(self, epoch: int, steps: int) -> tuple[tuple[int, int, int], ...]:
         detour, stream = self.stream.detour, self.stream
@@ -57,7 +59,9 @@ class Schedule(ABC):
 
 
 class Plain(Schedule):
-    """No weights: an epoch is a stretch of the passes over one pool, and each rank owns a stretch of that."""
+    """No weights: an epoch is a stretch of the passes over one pool, and each rank owns a stretch
+    of that.
+    """
 
     def __init__(self, rules: Rules, stream: Stream) -> None:
         super().__init__(rules, stream)
@@ -75,7 +79,10 @@ class Plain(Schedule):
         return [*(number for number in ends if self._lanes(number) != self._lanes(number + 1)), last]
 
     def _epoch(self, epoch: int) -> list[Series]:
-        """The epoch's positions, lane by lane. Each strand's step is the number of lanes of its pass."""
+        """The epoch's positions, lane by lane.
+
+        Each strand's step is the number of lanes of its pass.
+        """
         size, start, stop = self.rules.n_rows, epoch * self.epoch_rows, (epoch + 1) * self.epoch_rows
         if not self._has_lanes:
             return [Series(Strand(start, stop - start, 1))]

@@ -43,11 +43,16 @@ _ORDER_KEYS = (
 )
 
 Identity = dict[str, str | int | bool | None]
-"""Everything that must be equal for a position to mean the same rows, under the names that an error should use."""
+"""Everything that must be equal for a position to mean the same rows, under the names that an error
+should use.
+"""
 
 
 class State(Struct, frozen=True):
-    """A state of any version, as it has been read. Versions 1 and 2 are stored in just this form."""
+    """A state of any version, as it has been read.
+
+    Versions 1 and 2 are stored in just this form.
+    """
 
     version: int
     epoch: Count
@@ -147,7 +152,8 @@ def check(state: State, identity: Identity, seed: int) -> None:
     if is_older and had_no_map and counts_by_place:
         del entries["class_index_map"]
     if is_older and "grids" not in state.order:
-        entries.pop("grids", None)  # a checkpoint library has loaded only the keys that a state has today
+        # a checkpoint library has loaded only the keys that a state has today
+        entries.pop("grids", None)
 
     changed = [name for name, value in entries.items() if state.order.get(name) != value]
     if not changed:

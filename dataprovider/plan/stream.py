@@ -29,14 +29,16 @@ class Rules(Struct, frozen=True):
     wrap_examples: bool
     epoch_size: int | None
     n_rows: int
-    weights: tuple[float, ...]  # of the classes with a weight above zero; empty if there are no weights
+    # of the classes with a weight above zero; empty if there are no weights
+    weights: tuple[float, ...]
     class_rows: tuple[int, ...]  # of the same classes
     windowed: bool
     class_counts: tuple[int, ...] = ()  # of every class, by its place among the names
     class_places: tuple[int, ...] = ()  # of the classes with a weight above zero
     class_modes: tuple[ClassMode, ...] = ()  # of every class; empty if all are "whole"
     sweep_rows: int | None = None  # as in `Layout`
-    windowed_before_order_3: bool = False  # though a larger shuffle window now holds all of the data
+    # though a larger shuffle window now holds all of the data
+    windowed_before_order_3: bool = False
 
     def mode_of(self, place: int) -> ClassMode:
         return self.class_modes[place] if self.class_modes else "whole"
@@ -58,7 +60,8 @@ class Track(Struct, frozen=True, array_like=True):
     """Where one weighted class stands. `progress.py` has the arithmetic."""
 
     taken: Count = 0  # rows that it has given, over all ranks
-    clock: Annotated[float, Meta(ge=0)] | None = None  # of a paced class: rows of a lane passed in this leg
+    # of a paced class: rows of a lane passed in this leg
+    clock: Annotated[float, Meta(ge=0)] | None = None
     origin: Count = 0  # what `taken` was when this leg began
     number: Count = 0  # of the pass that was under way then
     legs: tuple[Leg, ...] = ()  # the earlier ones of that pass
@@ -70,7 +73,10 @@ class Track(Struct, frozen=True, array_like=True):
 
 
 class Progress(Struct, frozen=True, array_like=True):
-    """Where the weighted classes stood at the latest change. Without tracks, all are at their start."""
+    """Where the weighted classes stood at the latest change.
+
+    Without tracks, all are at their start.
+    """
 
     tracks: tuple[Track, ...] = ()  # of every class, by its place among the names
     counts_checksum: int = 0  # of the classes' sizes, which a sample store may change
@@ -82,7 +88,8 @@ class Detour(Struct, frozen=True, array_like=True):
     epoch: Count = 0  # the epoch of the latest change
     # (world size, batch size, steps) that this epoch ran with before it
     history: tuple[tuple[Positive, Positive, Count], ...] = ()
-    # (pass, lanes): unweighted passes up to this one were begun with so many lanes, and must end with them
+    # (pass, lanes): unweighted passes up to this one were begun with so many lanes, and must end
+    # with them
     lanes: tuple[tuple[Count, Positive], ...] = ()
     restarts: Count = 0  # how often an older release had weighted classes start a new pass
     progress: Progress | None = None  # None until a change, and after those of an older release
@@ -95,8 +102,10 @@ class Detour(Struct, frozen=True, array_like=True):
 class Mix(Struct, frozen=True, omit_defaults=True):
     """The weights that `set_class_weights` has put in the place of the provider's."""
 
-    weights: tuple[Annotated[float, Meta(ge=0)], ...]  # of every class, by its place among the names
-    epoch_rows: Count = 0  # that the detour's epoch has at most, where its length would depend on the weights
+    # of every class, by its place among the names
+    weights: tuple[Annotated[float, Meta(ge=0)], ...]
+    # that the detour's epoch has at most, where its length would depend on the weights
+    epoch_rows: Count = 0
 
 
 class Stream(Struct, frozen=True, array_like=True):
@@ -108,7 +117,8 @@ class Stream(Struct, frozen=True, array_like=True):
     world_size: Positive
     detour: Detour = Detour()
     snapshot: tuple[int, ...] = ()  # the version of each source that changes between epochs
-    order_version: Positive = ORDER_VERSION  # a job that resumes an older state stays in the older order
+    # a job that resumes an older state stays in the older order
+    order_version: Positive = ORDER_VERSION
     mix: Mix | None = None
     raw: bool = False  # the consumer has `process_function` run elsewhere
     parked: tuple[Count, Count, bytes] | None = None  # in a message only; see `memory/streams.py`

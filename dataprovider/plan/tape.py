@@ -1,7 +1,8 @@
 """One pass over data that is larger than the window.
 
-The blocks of a pool are laid end to end in a random order: the *tape*. It is cut at exact rows into one *lane* for
-each rank, and each lane into equal windows, whose rows are shuffled. So a rank decodes only its own share.
+The blocks of a pool are laid end to end in a random order: the *tape*. It is cut at exact rows into
+one *lane* for each rank, and each lane into equal windows, whose rows are shuffled. So a rank
+decodes only its own share.
 """
 
 import numpy as np
@@ -15,8 +16,8 @@ from dataprovider.plan.ranges import Runs, edges_of
 def spread(n_blocks: int, n_windows: int, key: int) -> Rows:
     """A place on the tape for each block, such that every window draws evenly on the whole data.
 
-    Each run of `n_windows` neighbouring blocks gives one to each window. Files are often sorted by class, and a plain
-    shuffle of the blocks would leave the class shares of a window to chance.
+    Each run of `n_windows` neighbouring blocks gives one to each window. Files are often sorted by
+    class, and a plain shuffle of the blocks would leave the class shares of a window to chance.
     """
     n_windows = min(n_windows, n_blocks)
     phase = derive(key, "phase") % n_windows
@@ -28,13 +29,18 @@ def spread(n_blocks: int, n_windows: int, key: int) -> Rows:
 
 
 def lane_bounds(size: int, lanes: int, lane: int) -> tuple[int, int]:
-    """The start and length of one of `lanes` nearly equal stretches of `size` rows. The longer ones come first."""
+    """The start and length of one of `lanes` nearly equal stretches of `size` rows.
+
+    The longer ones come first.
+    """
     length, longer = divmod(size, lanes)
     return lane * length + min(lane, longer), length + (lane < longer)
 
 
 def window_at(index: int, length: int, n_windows: int) -> int:
-    """The window that holds row `index` of a lane, where window `k` starts at `k * length // n_windows`."""
+    """The window that holds row `index` of a lane, where window `k` starts at `k * length //
+    n_windows`.
+    """
     return ((index + 1) * n_windows - 1) // length
 
 

@@ -41,10 +41,13 @@ def can_keep_step(rules: Rules, size: int, lanes: int, per_sweep: Fraction) -> b
 
 
 class Weighted(Schedule):
-    """Each class is a pool of its own. In every step the ranks together take the next positions of each.
+    """Each class is a pool of its own.
+
+    In every step the ranks together take the next positions of each.
 
     Attributes:
-        places: Of the classes that are drawn on. `weights`, and all arrays here, follow their order.
+        places: Of the classes that are drawn on. `weights`, and all arrays here, follow their
+            order.
         tracks: Where every class stood at the latest change, by place. None if there was none.
     """
 
@@ -68,7 +71,9 @@ class Weighted(Schedule):
 
     @property
     def _varies_by_epoch(self) -> bool:
-        """Without wrapping, each epoch starts the comb anew, and must still have other sets of classes."""
+        """Without wrapping, each epoch starts the comb anew, and must still have other sets of
+        classes.
+        """
         return not self.rules.wrap_examples and self.rules.shuffle != "once"
 
     def _make_comb(self, turns: int, batch_size: int) -> ClassCounts:
@@ -76,12 +81,15 @@ class Weighted(Schedule):
             return Comb(self.weights, batch_size, turns)
         comb = ShuffledComb(self.weights, batch_size, derive(self.stream.seed, "comb"), turns)
         if turns and self._varies_by_epoch:
-            return comb.varied(self.stream.detour.epoch)  # so that the round under way goes on as it began
+            # so that the round under way goes on as it began
+            return comb.varied(self.stream.detour.epoch)
         return comb
 
     @cached_property
     def _comb(self) -> _Combs:
-        """After a change the comb turns on, or frequent ones would round the same classes down every time."""
+        """After a change the comb turns on, or frequent ones would round the same classes down
+        every time.
+        """
         turns = 0
         if self.stream.mix or self.tracks is not None:
             detour = self.stream.detour
@@ -149,7 +157,8 @@ class Weighted(Schedule):
         if self.stream.mix and self.stream.mix.epoch_rows:
             rows = super()._rows_left()
         else:
-            # The epoch's length depends on the batch size here, so only whole steps are sure to fit.
+            # The epoch's length depends on the batch size here, so only whole steps are sure to
+            # fit.
             step = self.stream.world_size * self.stream.batch_size
             done = sum(world_size * batch_size * steps for world_size, batch_size, steps in history)
             rows = max(0, self.epoch_rows - done) // step * step
@@ -180,7 +189,9 @@ class Weighted(Schedule):
         return np.array([self.tracks[place].position for place in self.places], np.int64)
 
     def _start_of(self, epoch: int) -> tuple[Rows, int, int]:
-        """Where `epoch` starts: each class's position, the number of its first full step, and that of its tail."""
+        """Where `epoch` starts: each class's position, the number of its first full step, and that
+        of its tail.
+        """
         later = epoch - self.stream.detour.epoch if self.rules.wrap_examples else 0
         positions = self._first_positions
         if not later:
@@ -213,8 +224,8 @@ class Weighted(Schedule):
     def draws(self, epoch: int, first: int, count: int) -> Iterator[tuple[Rows, Rows]]:
         """Pairs of (a position for each class, rows of each class in each of some batches).
 
-        A class's rows lie at that position and at every `world_size`-th one after it. A batch of the tail may take
-        several pairs to complete.
+        A class's rows lie at that position and at every `world_size`-th one after it. A batch of
+        the tail may take several pairs to complete.
         """
         deal, rank, world_size = self.deal(epoch), self.stream.rank, self.stream.world_size
         comb = self._comb_of_full_batches(epoch)
@@ -275,7 +286,8 @@ class Weighted(Schedule):
 
     def changed(self, epoch: int, steps: int, world_size: int) -> Detour:
         history = self._history(epoch, steps)
-        if len(history) > 1 and history[-1][:2] == history[-2][:2]:  # so that new weights do not make it grow
+        # so that new weights do not make it grow
+        if len(history) > 1 and history[-1][:2] == history[-2][:2]:
             history = (*history[:-2], (*history[-1][:2], history[-2][2] + history[-1][2]))
         restarts = self.stream.detour.restarts
         if not (history or (epoch and self.rules.wrap_examples)):
@@ -307,7 +319,10 @@ class Weighted(Schedule):
         return tracks
 
     def _first_tracks(self, given: list[int]) -> list[Track]:
-        """Return the tracks at a stream's first change. `given` has the rows of each drawn class."""
+        """Return the tracks at a stream's first change.
+
+        `given` has the rows of each drawn class.
+        """
         lanes = self.stream.world_size
         tracks = progress.tracks_of(self.rules, Progress())
         for index, place in enumerate(self.places):
@@ -321,7 +336,9 @@ class Weighted(Schedule):
         return tracks
 
     def reweighed(self, epoch: int, steps: int, weights: tuple[float, ...]) -> Stream:
-        """The stream that goes on with other weights after `steps` of `epoch`, which gets no longer."""
+        """The stream that goes on with other weights after `steps` of `epoch`, which gets no
+        longer.
+        """
         lanes = self.stream.world_size
         detour = self.changed(epoch, steps, lanes)
         reached = detour.progress or Progress()

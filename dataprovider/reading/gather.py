@@ -171,7 +171,8 @@ class Gatherer:
         out: Outputs,
         memory: _MapsAndCache | None,
     ) -> None:
-        reader_of: Any = partial(self.decoder.reader_of, plan)  # Only a `FormatSource` is asked for.
+        # Only a `FormatSource` is asked for.
+        reader_of: Any = partial(self.decoder.reader_of, plan)
         gather(fetches, samples, out, memory, Scratch(fetches, samples, reader_of))
 
     def _count_decoding(self, n_rows: int, started: float) -> None:

@@ -16,7 +16,8 @@ _ROWS_THAT_MISS_NO_BLOCK = 16
 
 class Planned(NamedTuple):
     request: ReadRequest  # whose addresses are still to be filled in
-    ahead: tuple[Rows, Rows]  # the starts and stops of the runs of rows that later spans will draw on
+    # the starts and stops of the runs of rows that later spans will draw on
+    ahead: tuple[Rows, Rows]
 
 
 def plan_span(catalog: Catalog, contents: Contents, span: Span, *, fresh: bool, look_ahead: bool) -> Planned:

@@ -28,7 +28,8 @@ _SECONDS_OF_UNITS = {
 }
 _SECONDS_OF_UNIT = {name: seconds for names, seconds in _SECONDS_OF_UNITS.items() for name in names}
 
-_REAL_CALENDARS = ("standard", "proleptic_gregorian", "julian")  # these name the same days in different ways
+# these name the same days in different ways
+_REAL_CALENDARS = ("standard", "proleptic_gregorian", "julian")
 _CALENDAR_ALIASES = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 _FIRST_GREGORIAN_DATE = (1582, 10, 15)
 _DAYS_BEFORE_MONTH = (0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334)

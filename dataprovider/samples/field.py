@@ -16,7 +16,8 @@ from dataprovider.samples.stand_ins import Default
 from dataprovider.samples.stored import Reach
 
 Ragged = Literal["pad", "list", "concat"]
-UNSET: Any = "unset"  # MATLAB files must say which axis they mean, so the default must differ from 0
+# MATLAB files must say which axis they mean, so the default must differ from 0
+UNSET: Any = "unset"
 _DEFAULTS = {"sample_axis": UNSET, "offset": 0, "step": 1}
 
 
@@ -25,29 +26,34 @@ class Field:
     """One field of a source of arrays, such as an `H5Source`.
 
     Args:
-        dataset: The name of a dataset, a sparse matrix, a categorical or a pandas frame. A list of names is stacked on
-            a new last axis. `{}` stands for what the `*` of `groups` matched.
-        columns: Members of a compound type or columns by name, stacked on a new last axis, or indices on a row's first
-            axis. A single name or index adds no axis.
+        dataset: The name of a dataset, a sparse matrix, a categorical or a pandas frame. A list of
+            names is stacked on a new last axis. `{}` stands for what the `*` of `groups` matched.
+        columns: Members of a compound type or columns by name, stacked on a new last axis, or
+            indices on a row's first axis. A single name or index adds no axis.
         dtype: A type to cast to. `bytes` leaves strings undecoded.
         file: A parallel file to read from. Several pair up with the source's files in order.
         attribute: Deliver this attribute of the dataset or group, the same for all its rows.
-        sample_axis: The axis that rows run along, 0 unless given. With several, samples lie on a grid. None makes the
-            whole dataset one row, which is repeated beside fields that have rows.
-        window: Deliver this many stored rows, on a new first axis. On a grid, each axis keeps its place.
+        sample_axis: The axis that rows run along, 0 unless given. With several, samples lie on a
+            grid. None makes the whole dataset one row, which is repeated beside fields that have
+            rows.
+        window: Deliver this many stored rows, on a new first axis. On a grid, each axis keeps its
+            place.
         offset: Start this many stored rows on, or back.
         step: The distance between the stored rows of a window.
-        pad: `"edge"` or `"zero"` keeps samples that cross the edge of their file, and adds `<name>_mask`.
-        ragged: `"pad"` pads rows to the batch's longest, and `"concat"` joins them; both add `<name>_length`. `"list"`
-            hands them to `process_function` as a list.
-        row_splits: Cut rows from a flat array: a dataset of N + 1 boundaries, or `f(h5py file or group)` that gives
-            those, or (N, 2) starts and stops.
+        pad: `"edge"` or `"zero"` keeps samples that cross the edge of their file, and adds
+            `<name>_mask`.
+        ragged: `"pad"` pads rows to the batch's longest, and `"concat"` joins them; both add
+            `<name>_length`. `"list"` hands them to `process_function` as a list.
+        row_splits: Cut rows from a flat array: a dataset of N + 1 boundaries, or `f(h5py file or
+            group)` that gives those, or (N, 2) starts and stops.
         row_lengths: The same, from a dataset of N lengths.
-        unpack: By default, a variable with netCDF's `scale_factor` or `add_offset`, and a float variable that can
-            have missing values, comes as the netCDF4 library gives it, with NaN where a value is missing. True does
-            that for plain integers too. False gives the stored numbers.
-        default: Stands in for rows that were never written, and for a dataset, an attribute or a named column that
-            some files or groups lack. It adds `<name>_present`, which is false for a sample that is all stand-in.
+        unpack: By default, a variable with netCDF's `scale_factor` or `add_offset`, and a float
+            variable that can have missing values, comes as the netCDF4 library gives it, with NaN
+            where a value is missing. True does that for plain integers too. False gives the stored
+            numbers.
+        default: Stands in for rows that were never written, and for a dataset, an attribute or a
+            named column that some files or groups lack. It adds `<name>_present`, which is false
+            for a sample that is all stand-in.
     """
 
     dataset: str | tuple[str, ...]
@@ -231,7 +237,9 @@ def _plain(value: Any) -> Any:
 
 
 def _one_or_more(value: Any, kind: type) -> tuple[Any, ...]:
-    """`value` as a tuple of `kind`, or an empty one if it is something else. h5py gives some names as bytes."""
+    """`value` as a tuple of `kind`, or an empty one if it is something else. h5py gives some names
+    as bytes.
+    """
     many = hasattr(value, "__iter__") and not isinstance(value, str | bytes | set | dict)
     items = [
         each.decode(errors="replace") if isinstance(each, bytes) else each for each in (value if many else [value])

@@ -18,7 +18,8 @@ def label_array(given: Any) -> Array:
     Raises:
         ValueError: If they make no such array.
     """
-    if hasattr(given, "isna") and np.asarray(given.isna()).any():  # pandas knows its own missing values
+    # pandas knows its own missing values
+    if hasattr(given, "isna") and np.asarray(given.isna()).any():
         return _with_missing(np.asarray(given, object), np.asarray(given.isna()))
     if isinstance(given, np.ndarray) and values.has_masked_values(given):
         return _with_missing(np.ma.getdata(given), np.ma.getmaskarray(given))
@@ -52,7 +53,8 @@ def missing_among(entries: Sequence[Any]) -> Mask:
     """Return, for each of some Python objects, whether it stands for a missing label."""
     is_missing = np.zeros(len(entries), bool)
     types = set(map(type, entries))
-    if types == {int} or (types == {str} and all(entries)):  # the usual labels, ahead of the slower loop
+    # the usual labels, ahead of the slower loop
+    if types == {int} or (types == {str} and all(entries)):
         return is_missing
 
     pandas_missing = getattr(sys.modules.get("pandas"), "NA", None)

@@ -29,10 +29,12 @@ _STORED_NUMBERS = "Field(unpack=False) gives the stored numbers."
 class Packing(Struct, frozen=True, array_like=True):
     """How to turn the stored numbers of one variable into its values."""
 
-    dtype: np.dtype  # of the values: the field's own, or else the smaller float that keeps them apart
+    # of the values: the field's own, or else the smaller float that keeps them apart
+    dtype: np.dtype
     scale: float
     offset: float
-    is_unsigned: bool  # the file's signed integers are meant as unsigned ones, and so are the next three
+    # the file's signed integers are meant as unsigned ones, and so are the next three
+    is_unsigned: bool
     missing: tuple[int | float, ...]
     lowest: int | float | None
     highest: int | float | None

@@ -27,7 +27,8 @@ def refuse_rounding(where: str, integers: Array) -> None:
     with np.errstate(invalid="ignore"):
         as_floats = integers.astype(np.float64)
         is_rounded = as_floats.astype(integers.dtype) != integers
-    is_rounded |= as_floats == float(np.iinfo(integers.dtype).max)  # that float is one more than the type holds
+    # that float is one more than the type holds
+    is_rounded |= as_floats == float(np.iinfo(integers.dtype).max)
     if is_rounded.any():
         raise RoundingError(
             f"{where} has the value {integers[is_rounded][0]}, which would be rounded in float64, "

@@ -20,8 +20,10 @@ from dataprovider.errors import DataError
 from dataprovider.samples.clocks import ELAPSED, Clock, clock_of, seconds_in
 
 _LONGEST_STEP = 1.5  # times the usual one
-_ALIKE = 0.11  # the share by which steps may differ and still be alike, as those from month to month do
-_UNSTEADY = 0.5  # the share by which nearly all steps may differ, if times are noted by an unsteady clock
+# the share by which steps may differ and still be alike, as those from month to month do
+_ALIKE = 0.11
+# the share by which nearly all steps may differ, if times are noted by an unsteady clock
+_UNSTEADY = 0.5
 _FEW_STEPS = 8
 
 
@@ -68,8 +70,10 @@ class Times(Struct, frozen=True, array_like=True):
     calendar: str  # as in `Clock`
     first: float
     last: float
-    longest_step: float  # among those that are no gaps; negative if times fall, and 0 for a single time
-    few_steps: tuple[float, ...] | None  # all its steps, if they are too few for the file to be judged alone
+    # among those that are no gaps; negative if times fall, and 0 for a single time
+    longest_step: float
+    # all its steps, if they are too few for the file to be judged alone
+    few_steps: tuple[float, ...] | None
     resolution: float  # the distance between two times that the file's type can tell apart
 
 
@@ -86,7 +90,8 @@ def look_at(clock: Clock, numbers: Array, stored_type: np.dtype[Any]) -> tuple[T
         largest = np.abs(numbers[np.isfinite(numbers)]).max(initial=0)
         resolution = float(np.spacing(stored_type.type(largest))) * unit
     if numbers.dtype.kind in "iu":
-        numbers = numbers.astype(np.int64)  # so that a step can be negative, or longer than the type's numbers
+        # so that a step can be negative, or longer than the type's numbers
+        numbers = numbers.astype(np.int64)
     steps = np.diff(numbers).astype(np.float64) * unit
     few_steps = tuple(steps.tolist()) if len(steps) <= _FEW_STEPS else None
     direction = -1 if np.count_nonzero(steps < 0) > len(steps) / 2 else 1

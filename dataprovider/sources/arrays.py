@@ -271,7 +271,10 @@ class ArraySource(FormatSource):
         return ArraysFormat(self._access, arrays)
 
     def _checksum(self, root: Group) -> int:
-        """Return a checksum of a few rows of each array. Saved states have it, so it must not change."""
+        """Return a checksum of a few rows of each array.
+
+        Saved states have it, so it must not change.
+        """
         checksum = 0
         for name in sorted({name for field in self.fields.values() for name in _names_in(field)}):
             dataset = root.child(name)

@@ -26,7 +26,8 @@ class DatasetSource(Source):
 
     Args:
         dataset: Its items are arrays, tensors, numbers or strings, or tuples or dicts of them.
-        label: A member's name or position, or an array with each item's class, which spares reading every item.
+        label: A member's name or position, or an array with each item's class, which spares reading
+            every item.
         ragged: `"pad"` or `"list"`, if the items' arrays differ in shape.
     """
 
@@ -57,7 +58,8 @@ class DatasetSource(Source):
         return f"DatasetSource({fingerprint_of(self.dataset)}, {self.ragged}, {fingerprint_of(self.label)})"
 
     def scan(self, item: None) -> list[Part]:
-        # Items have no known place on a disk, so there are no blocks to keep together: the shuffle is always whole.
+        # Items have no known place on a disk, so there are no blocks to keep together: the shuffle
+        # is always whole.
         part = Part(f"<{type(self.dataset).__name__}>", len(self.dataset), {}, row_bytes=0)
         count = min(part.n_rows, _SAMPLED_ITEMS if self.ragged in ("pad", "concat") else 1)
         sample = [index * part.n_rows // count for index in range(count)]
@@ -73,7 +75,10 @@ class DatasetSource(Source):
         return [part]
 
     def _present_labels(self, part: Part, sampled: Sequence[Any]) -> Sequence[Any]:
-        """Return labels that show the field's type. If all sampled ones are missing, look further."""
+        """Return labels that show the field's type.
+
+        If all sampled ones are missing, look further.
+        """
         labels = label_fields.present(sampled)
         for number in range(part.n_rows):
             if not all(map(_is_nan, labels)):
@@ -86,7 +91,8 @@ class DatasetSource(Source):
     def _fetch(self, part: Part, numbers: list[int]) -> list[Any]:
         dataset = self.dataset
         fetch = getattr(dataset, "__getitems__", None)
-        # Each is copied before the next is asked for, since a dataset may fill one buffer again and again.
+        # Each is copied before the next is asked for, since a dataset may fill one buffer again and
+        # again.
         fetched = list(map(items.copied, fetch(numbers) if fetch else map(dataset.__getitem__, numbers)))
         if len(fetched) != len(numbers):
             raise DataError(f"{part.name}: __getitems__ gave {len(fetched):,} items for {len(numbers):,} indices.")
@@ -145,7 +151,10 @@ def _as_field(column: Sequence[Any], info: FieldInfo) -> Any:
 
 
 def _as_fields(part: Part, fetched: list[Any], converters: Mapping[str, Convert]) -> dict[str, Any]:
-    """Return the columns of some items, some of them as arrays. Raises `ValueError` unless they are like item 0."""
+    """Return the columns of some items, some of them as arrays.
+
+    Raises `ValueError` unless they are like item 0.
+    """
     columns: dict[str, Any] = items.columns(fetched)
     if columns.keys() != part.fields.keys():
         raise ValueError(f"the members are {list(columns)}, and not {list(part.fields)}")

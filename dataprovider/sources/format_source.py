@@ -404,7 +404,8 @@ class FormatSource(Source):
         if not (len(rows) and fields):
             return {name: [] for name in fields if name not in arrays}
         if part.samples:
-            # A block also has rows that are no samples. Whatever stands for them is never delivered.
+            # A block also has rows that are no samples. Whatever stands for them is never
+            # delivered.
             rows = rows.clip(part.samples[0], max(part.samples[0], part.samples[1] - 1))
         layout = self.layout_of(part)
         edges = np.array([0, part.n_rows])
@@ -462,7 +463,10 @@ class FormatSource(Source):
 
 
 def _path_in(name: str, part: Part) -> str:
-    """Return the start of `path::group`. Both of those may have "::" in them, but the stamps tell."""
+    """Return the start of `path::group`.
+
+    Both of those may have "::" in them, but the stamps tell.
+    """
     # The stamp of a format whose files are folders is that of a file within.
     stamped = {stamp.path for stamp in part.stamps}
     stamped |= {path.rpartition("/")[0] for path in stamped}

@@ -22,7 +22,10 @@ _RAW_FORM = "a raw file is {'path': ..., 'dtype': ...}, with an optional 'row_sh
 
 @dataclass(frozen=True)
 class Files:
-    """.npy files, or raw files if there is a `dtype`. Each path may be a glob, a folder or a URL."""
+    """.npy files, or raw files if there is a `dtype`.
+
+    Each path may be a glob, a folder or a URL.
+    """
 
     paths: tuple[str, ...]
     dtype: np.dtype[Any] | None = None

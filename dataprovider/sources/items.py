@@ -1,4 +1,7 @@
-"""Samples as Python objects: arrays, numbers and text, alone or in tuples and dicts. These become named columns."""
+"""Samples as Python objects: arrays, numbers and text, alone or in tuples and dicts.
+
+These become named columns.
+"""
 
 import copy
 import sys
@@ -48,7 +51,10 @@ def copied(item: Any) -> Any:
 
 
 def columns(items: Sequence[Any], name: str = "") -> dict[str, Sequence[Any]]:
-    """Each member of all items. Members of members are called `outer/inner`. Raises `ValueError` if items differ."""
+    """Each member of all items.
+
+    Members of members are called `outer/inner`. Raises `ValueError` if items differ.
+    """
     first = items[0]
     if (names := members(first)) is None:
         return {name or "field_0": items}
@@ -70,7 +76,10 @@ def columns(items: Sequence[Any], name: str = "") -> dict[str, Sequence[Any]]:
 
 
 def stack(column: Sequence[Any]) -> Array | list[Array]:
-    """One array, or a list of them if their shapes differ. Raises `ValueError` for values that make no array."""
+    """One array, or a list of them if their shapes differ.
+
+    Raises `ValueError` for values that make no array.
+    """
     torch = sys.modules.get("torch")
     try:
         # torch would promote tensors of different types, and round integers on the way.
@@ -121,7 +130,10 @@ def widest(infos: Sequence[FieldInfo | None]) -> FieldInfo | None:
 
 
 def conform(stacked: Array | list[Array], info: FieldInfo) -> Any:
-    """Rows of the type that `info` promises. Raises `ValueError` where a cast would change a value."""
+    """Rows of the type that `info` promises.
+
+    Raises `ValueError` where a cast would change a value.
+    """
     if isinstance(stacked, list):
         if -1 not in info.shape:
             shapes = list(dict.fromkeys([info.shape, *(row.shape for row in stacked)]))

@@ -68,7 +68,8 @@ def as_labels(column: Sequence[Any], info: FieldInfo) -> Array:
 
 def _missing_in_field(column: Sequence[Any], info: FieldInfo) -> Array:
     if info.dtype == TEXT:
-        return missing_among(["", *column])[1:]  # NaN is among text, even if these few rows have none.
+        # NaN is among text, even if these few rows have none.
+        return missing_among(["", *column])[1:]
     return missing_among(column)
 
 

@@ -14,18 +14,21 @@ _WITHIN_A_STORE = re.compile(r"\.zarr/([^.]*)$", re.I)
 
 
 class ZarrSource(FormatSource):
-    """Rows of Zarr stores: version 2 or 3, sharded or not, with the conventions of xarray and AnnData.
+    """Rows of Zarr stores: version 2 or 3, sharded or not, with the conventions of xarray and
+    AnnData.
 
-    It needs the extra `zarr`. A store counts as one file, and its arrays as datasets. A store that is
-    only an array has the one dataset `"data"`.
+    It needs the extra `zarr`. A store counts as one file, and its arrays as datasets. A store that
+    is only an array has the one dataset `"data"`.
 
     Args:
         path: A store, a glob, a folder of stores or a URL, or a list of them. A store may be a
             `.zarr.zip`.
         fields: An array's name, a list of names, or `{output name: array's name or Field}`.
-        groups: A glob or a list of names. Each match counts as a file, and `fields` are relative to it.
+        groups: A glob or a list of names. Each match counts as a file, and `fields` are relative to
+            it.
         stride: Samples start only at multiples of this: a number, or one for each sample axis.
-        concatenate: The stores or groups are one series, so that windows cross from one to the next.
+        concatenate: The stores or groups are one series, so that windows cross from one to the
+            next.
         class_name: The class of every row.
         label: Instead of `class_name`, each row's class: an array's name, a `Field`, an array over
             all stored rows, or `f(zarr group)` that gives one class, or one for each row.

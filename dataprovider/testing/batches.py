@@ -115,7 +115,9 @@ class BatchChecks(Subject):
         require(listed == paths, f"The folder stands for {listed}, and not for {paths}. {cure}")
 
     def _three_files(self, folder: Path) -> tuple[list[str], Array]:
-        """Return their paths and all rows of "x". The dataset "row" numbers those, and "label" is its parity."""
+        """Return their paths and all rows of "x". The dataset "row" numbers those, and "label" is
+        its parity.
+        """
         x = numbers((3 * _N_ROWS, 5))
         paths = []
         for number, rows in enumerate(np.split(np.arange(len(x)), [_N_ROWS + 11, 2 * _N_ROWS])):

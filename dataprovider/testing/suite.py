@@ -14,7 +14,8 @@ class FormatConformance(InterfaceChecks, BatchChecks):
     Attributes:
         source: Your subclass of `FormatSource`.
         suffix: The ending of a file's name, such as `".npz"`.
-        dtypes: The types to try. Add others that the format has, such as `">f4"`, `"S5"` or records.
+        dtypes: The types to try. Add others that the format has, such as `">f4"`, `"S5"` or
+            records.
         has_groups: Whether a name such as `"a/b"` makes groups.
         has_attributes: Whether datasets have attributes. Then also give the method
             `write_attributes(self, path, name, attributes)`.
@@ -23,7 +24,8 @@ class FormatConformance(InterfaceChecks, BatchChecks):
         has_scalars: Whether it stores arrays without axes.
         has_chunks: Whether what `write` stores is decoded in chunks.
         has_checksums: Whether it notices flipped bytes.
-        reads_urls: Whether it reads only through `access`. A server on the loopback address tries it.
+        reads_urls: Whether it reads only through `access`. A server on the loopback address tries
+            it.
 
     Example:
         class TestNpz(FormatConformance):

@@ -16,7 +16,8 @@ def source_of(path, labels, row_bytes=1 << 16, **storage):
     with h5py.File(path, "w") as file:
         file["y"] = labels
         if not storage:
-            storage = dict(fill_time="never")  # Or HDF5 would fill the whole hole at the first write.
+            # Or HDF5 would fill the whole hole at the first write.
+            storage = dict(fill_time="never")
         rows = file.create_dataset("x", (len(labels), row_bytes), "u1", fillvalue=1, **storage)
         rows[-1, -1] = 1
     return dp.H5Source(path, "x", label="y")

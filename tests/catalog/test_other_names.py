@@ -15,7 +15,10 @@ def values(sources):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """Six files, and six groups, each with its number for a value. Number 4 is also called `best`."""
+    """Six files, and six groups, each with its number for a value.
+
+    Number 4 is also called `best`.
+    """
     monkeypatch.chdir(tmp_path)
     with h5py.File("groups.h5", "w") as file:
         for number in range(6):

@@ -1,4 +1,7 @@
-"""A warning comes once, in the training job, with its cure. Every other test fails on any warning."""
+"""A warning comes once, in the training job, with its cure.
+
+Every other test fails on any warning.
+"""
 
 import re
 

@@ -1,4 +1,6 @@
-"""Whatever gets killed, the stream stays the same or ends with a plain error, and nothing is left behind."""
+"""Whatever gets killed, the stream stays the same or ends with a plain error, and nothing is left
+behind.
+"""
 
 import gc
 import itertools
@@ -73,7 +75,9 @@ def test_work_that_keeps_killing_its_reader_is_an_error_in_its_place(tmp_path, d
 @pytest.mark.parametrize("fatal", [50, 70])
 def test_messages_that_die_with_a_reader_put_no_blame_on_good_batches(tmp_path, fatal):
     class Tardy(QueueDriver):
-        """Like a driver that sends from a thread, at its worst: nothing leaves a reader until it has to wait."""
+        """Like a driver that sends from a thread, at its worst: nothing leaves a reader until it
+        has to wait.
+        """
 
         def open(self, name):
             channel, unsent = super().open(name), []

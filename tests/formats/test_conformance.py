@@ -125,7 +125,10 @@ def test_the_format_in_the_docs_passes_as_a_users_file(tmp_path):
 
 
 def with_info(**changes):
-    """A method `info_of` that gets some things wrong. Each change is a function of the right info."""
+    """A method `info_of` that gets some things wrong.
+
+    Each change is a function of the right info.
+    """
 
     def info_of(self, *arguments):
         info = NpzFormat.info_of(self, *arguments)

@@ -1,4 +1,6 @@
-"""Weighted classes go on where they were, through changes of the weights, the batch size and the world size."""
+"""Weighted classes go on where they were, through changes of the weights, the batch size and the
+world size.
+"""
 
 import itertools
 import json

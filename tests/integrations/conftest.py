@@ -1,4 +1,6 @@
-"""Each framework runs in a process of its own, so that its threads and settings stay out of the other tests."""
+"""Each framework runs in a process of its own, so that its threads and settings stay out of the
+other tests.
+"""
 
 import importlib.util
 import os
@@ -14,7 +16,8 @@ def framework(request, tmp_path, monkeypatch, isolated):
     for marker in request.node.iter_markers("needs"):
         for name in marker.args:
             if not importlib.util.find_spec(name):
-                required = os.environ.get("REQUIRE_FRAMEWORKS") and name != "tensorflow"  # it has a target of its own
+                # it has a target of its own
+                required = os.environ.get("REQUIRE_FRAMEWORKS") and name != "tensorflow"
                 (pytest.fail if required else pytest.skip)(f"{name} is not installed")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'examples'}{os.pathsep}{ROOT}")
@@ -30,9 +33,11 @@ def framework(request, tmp_path, monkeypatch, isolated):
 
 @pytest.fixture
 def local_ray(monkeypatch, tmp_path):
-    # Without a cluster config, Ray asks the clouds' metadata addresses where it runs, even with usage stats off.
+    # Without a cluster config, Ray asks the clouds' metadata addresses where it runs, even with
+    # usage stats off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps the cluster on loopback
-    monkeypatch.setenv("RAY_worker_niceness", "0")  # or the tests that run beside this one starve its workers
+    # or the tests that run beside this one starve its workers
+    monkeypatch.setenv("RAY_worker_niceness", "0")

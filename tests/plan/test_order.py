@@ -104,7 +104,8 @@ def weighted_world(weights, rows, sort, **options):
     st.booleans(),
 )
 @settings(max_examples=draws(300))
-@example([1, 2, 10], 60, "auto", True, 32, 2, None, False, False)  # one rank's last batch is full, the other's short
+# one rank's last batch is full, the other's short
+@example([1, 2, 10], 60, "auto", True, 32, 2, None, False, False)
 def test_weighted_batches_hold_their_shares(
     weights, rows, window, shuffle, batch_size, world_size, size, in_step, drop
 ):

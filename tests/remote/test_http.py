@@ -225,7 +225,8 @@ def test_an_expired_token_is_named(serve, refusal):
 
 # Redirects and proxies
 
-with warnings.catch_warnings(action="ignore"):  # aiohttp has deprecated what fsspec's users still write
+# aiohttp has deprecated what fsspec's users still write
+with warnings.catch_warnings(action="ignore"):
     MY_PASSWORD = aiohttp.BasicAuth("me", "hunter2")
     OTHER_PASSWORD = aiohttp.BasicAuth("all", "usual")
 

@@ -1,4 +1,6 @@
-"""Through a URL, every layout gives the stream and the states of a local copy, or is refused by name."""
+"""Through a URL, every layout gives the stream and the states of a local copy, or is refused by
+name.
+"""
 
 import gzip
 import tempfile

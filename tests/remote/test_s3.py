@@ -22,7 +22,9 @@ PORTS = [f"{role}.port{kind}" for role in ("master", "volume", "filer", "s3") fo
 
 @pytest.fixture
 def s3(tmp_path, monkeypatch):
-    """The server's options, which are in the environment too, and a file system with the bucket `archive`."""
+    """The server's options, which are in the environment too, and a file system with the bucket
+    `archive`.
+    """
     if not (WEED and importlib.util.find_spec("s3fs")):
         (pytest.fail if os.environ.get("REQUIRE_FRAMEWORKS") else pytest.skip)("SeaweedFS or s3fs is not installed")
     import s3fs

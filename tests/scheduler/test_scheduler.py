@@ -1,4 +1,6 @@
-"""The scheduler, with simulated peers, in any order of deaths, joins, seeks, snapshots and failures."""
+"""The scheduler, with simulated peers, in any order of deaths, joins, seeks, snapshots and
+failures.
+"""
 
 import itertools
 from collections import deque
@@ -68,7 +70,8 @@ class Simulation:
         self.tasks, self.generators, self.requests, self.memory = {}, {}, {}, {}
         self.cache = np.full(cache_rows, -1)
         self.reads, self.quiet = 0, False
-        self.version, self.kept, self.slots = 0, set(), {}  # of a store; what is readable; each slot's snapshot
+        # of a store; what is readable; each slot's snapshot
+        self.version, self.kept, self.slots = 0, set(), {}
         for role in ("filler", "reader", "reader"):
             self.spawn(role)
 

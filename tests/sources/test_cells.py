@@ -179,7 +179,8 @@ def test_the_order_counts_numeric_categories_as_their_text(tmp_path):
 def test_members_of_records_from_before_0_7(tmp_path):
     as_of_0_6(path := tmp_path / "a.h5ad", [0, 1, 1, 0], [5.0, 0.25])
     assert np.array_equal(field(path, "obs", columns=["size", "kind"]), read_obs(path)[["size", "kind"]].astype("f8"))
-    as_of_0_6(path, [0, 1, 9, 0], ["of", "var"])  # These categories belong to a member of var with the same name.
+    # These categories belong to a member of var with the same name.
+    as_of_0_6(path, [0, 1, 9, 0], ["of", "var"])
     assert field(path, "obs", columns="kind").tolist() == read_obs(path).kind.tolist() == [0, 1, 9, 0]
 
 

@@ -1,4 +1,7 @@
-"""A reader keeps each large constant once. It must never give one constant in the place of another."""
+"""A reader keeps each large constant once.
+
+It must never give one constant in the place of another.
+"""
 
 import h5py
 import numpy as np

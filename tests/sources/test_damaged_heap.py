@@ -1,4 +1,7 @@
-"""A hole in a heap is an error wherever the heap is read. HDF5 itself would loop on it, so the reads run in a child."""
+"""A hole in a heap is an error wherever the heap is read.
+
+HDF5 itself would loop on it, so the reads run in a child.
+"""
 
 import json
 

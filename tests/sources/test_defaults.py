@@ -1,4 +1,6 @@
-"""Rows that were never written are refused, and `Field(default=...)` stands in for what a file does not have."""
+"""Rows that were never written are refused, and `Field(default=...)` stands in for what a file does
+not have.
+"""
 
 import itertools
 import pickle
@@ -66,7 +68,9 @@ def test_a_dataset_that_was_never_allocated(tmp_path):
 
 
 def test_what_counts_as_written(tmp_path):
-    """A fill value says what the rest is, and HDF5 knows nothing finer than a chunk or a contiguous dataset."""
+    """A fill value says what the rest is, and HDF5 knows nothing finer than a chunk or a contiguous
+    dataset.
+    """
     assert everything(dp.H5Source(partly_written(tmp_path / "a.h5", fillvalue=0), "x")).x.sum() == 120
     assert everything(dp.H5Source(partly_written(tmp_path / "b.h5", chunks=None), "x")).x.sum() == 120
     with h5py.File(tmp_path / "c.h5", "w") as file:

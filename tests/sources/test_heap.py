@@ -76,7 +76,8 @@ def test_a_block_of_very_many_strings_equals_h5py(tmp_path, without_h5py, longes
 def test_a_fill_value_is_not_taken_for_empty_text(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("t", (6,), TEXT, chunks=(2,), fillvalue="none")[2:4] = ["a", "b"]
-    with pytest.raises(dp.DataError, match="no write intent"):  # HDF5 cannot give it from a read-only file
+    # HDF5 cannot give it from a read-only file
+    with pytest.raises(dp.DataError, match="no write intent"):
         list(dp.DataProvider(dp.H5Source(tmp_path / "a.h5", "t"), batch_size=6, n_readers=0))
 
 

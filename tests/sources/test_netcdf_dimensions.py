@@ -61,7 +61,9 @@ def test_inspect_uses_the_names_of_variables(tmp_path, suggested):
 
 
 def ending_early(path, n_written, n_steps=6, first_step=0, dtype="f4", coordinate=True, attributes=None, **options):
-    """`v` and `across` end early along `time`, whose length comes from `whole` and perhaps its coordinate."""
+    """`v` and `across` end early along `time`, whose length comes from `whole` and perhaps its
+    coordinate.
+    """
     steps = first_step + np.arange(n_steps)
     with netCDF4.Dataset(path, "w") as file:
         file.createDimension("time", None)

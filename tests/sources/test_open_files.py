@@ -1,4 +1,6 @@
-"""What the job's own use of HDF5 means for the provider: files that it has open, and filters that it has loaded."""
+"""What the job's own use of HDF5 means for the provider: files that it has open, and filters that
+it has loaded.
+"""
 
 import fcntl
 import shutil

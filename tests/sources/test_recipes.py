@@ -1,4 +1,7 @@
-"""Each recipe in the docs, on a look-alike of its data set. A look-alike writes its files, yields, and checks."""
+"""Each recipe in the docs, on a look-alike of its data set.
+
+A look-alike writes its files, yields, and checks.
+"""
 
 import os
 

@@ -40,7 +40,8 @@ def test_every_sample_is_equally_likely_to_be_kept():
         kept = held(store, str(trial))
         assert len(set(kept)) == store.count(str(trial)) == 10
         counts[kept] += 1
-    assert ((counts - trials / 5) ** 2 / (trials * 0.2 * 0.8)).sum() < 90  # chi-squared, 49 degrees, p = 0.0003
+    # chi-squared, 49 degrees, p = 0.0003
+    assert ((counts - trials / 5) ** 2 / (trials * 0.2 * 0.8)).sum() < 90
 
 
 def test_capacity_by_name_bounds_the_disk(tmp_path):
@@ -238,7 +239,9 @@ def test_a_weighted_class_joins_the_mix_with_its_first_rows(wrap_examples, n_bat
 
 @pytest.fixture
 def served(tmp_path):
-    """A store with the samples 0 to 39, and the one handle of a service named "replay" that reads it."""
+    """A store with the samples 0 to 39, and the one handle of a service named "replay" that reads
+    it.
+    """
     add(store := dp.SampleStore(tmp_path), 0, 40)
     provider = dp.DataProvider(store.source("set"), batch_size=10, n_readers=1, n_fillers=1)
     with dp.connect("replay", start=provider) as handle:
@@ -268,7 +271,9 @@ def has_task(handle, role):
 
 
 def test_a_service_outlives_a_consumer_that_dies_as_its_snapshot_is_answered(served):
-    """The coordinator wakes up to find both the filler's answer and the hang-up of the job that asked."""
+    """The coordinator wakes up to find both the filler's answer and the hang-up of the job that
+    asked.
+    """
     _, handle = served
     (coordinator,), (filler,) = workers_of(handle, "coordinator"), workers_of(handle, "filler")
     with ExitStack() as stack, ExitStack() as filler_held:

@@ -1,4 +1,6 @@
-"""CSV and TSV files give the records that the csv module gives, and their columns are never mixed up."""
+"""CSV and TSV files give the records that the csv module gives, and their columns are never mixed
+up.
+"""
 
 import csv
 import functools

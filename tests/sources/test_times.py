@@ -14,7 +14,9 @@ HOURS = "hours since 2020-01-01"
 
 
 def timed(path, times, units=HOURS, first=None, **attributes):
-    """Write `time`, and `x` with three columns, which has the same numbers unless they are to count from `first`."""
+    """Write `time`, and `x` with three columns, which has the same numbers unless they are to count
+    from `first`.
+    """
     times = np.asarray(times)
     with h5py.File(path, "w") as file:
         file["time"] = times

@@ -99,7 +99,10 @@ def _lines(row: Array, axes: Any) -> None:
 
 
 def _image(row: Array, axes: Any) -> None:
-    """Its last two long axes, in colour if another has three entries. Of any other axis, the middle is shown."""
+    """Its last two long axes, in colour if another has three entries.
+
+    Of any other axis, the middle is shown.
+    """
     axes.set(xticks=[], yticks=[])
     if not row.size or row.ndim < 2:
         return

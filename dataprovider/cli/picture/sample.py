@@ -68,7 +68,10 @@ def _rows(batch: Batch, name: str) -> list[Array]:
 
 
 def _classes_of(provider: DataProvider, first: int, count: int) -> Array | None:
-    """Of the rows of some batches of the first epoch, from the order alone. None if some rows have no class."""
+    """Of the rows of some batches of the first epoch, from the order alone.
+
+    None if some rows have no class.
+    """
     position = provider._position
     assert isinstance(position.feed, LocalFeed)
     contents = position.feed.contents_of(position.stream)
@@ -78,7 +81,10 @@ def _classes_of(provider: DataProvider, first: int, count: int) -> Array | None:
 
 
 def _shown_classes(provider: DataProvider, batches: list[Batch]) -> list[int]:
-    """A `process_function` may have moved the rows. Then only one of its own fields can tell their classes."""
+    """A `process_function` may have moved the rows.
+
+    Then only one of its own fields can tell their classes.
+    """
     if (planned := _classes_of(provider, 0, len(batches))) is None:
         return []
     if not (provider._position.info.processed or any(source.longest_first for source in provider._recipe.sources)):

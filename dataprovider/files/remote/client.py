@@ -214,5 +214,6 @@ class _Work:
 
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 _inherited: list[Client] = []
-# A forked child must not clean its parent's connections up, which would close them for the parent too.
+# A forked child must not clean its parent's connections up, which would close them for the parent
+# too.
 os.register_at_fork(after_in_child=lambda: _inherited.extend(_clients))

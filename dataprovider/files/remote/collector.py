@@ -1,7 +1,7 @@
 """Keeps Python's garbage collector off fsspec's thread while HDF5 may be waiting for that thread.
 
-h5py holds its one lock during a read, and needs the same lock to free any of its objects. So a collection that began on
-fsspec's thread would wait for the read, and the read for that thread.
+h5py holds its one lock during a read, and needs the same lock to free any of its objects. So a
+collection that began on fsspec's thread would wait for the read, and the read for that thread.
 """
 
 import gc
@@ -34,7 +34,8 @@ def paused() -> Iterator[None]:
         if is_first and (loop := getattr(sys.modules.get("fsspec.asyn"), "loop", [None])[0]):
             import asyncio  # slow to import, and fsspec has done so
 
-            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()  # one that has begun there is now over
+            # one that has begun there is now over
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
         yield
     finally:
         with _pauses.lock:

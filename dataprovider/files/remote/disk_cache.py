@@ -1,9 +1,10 @@
 """`disk_cache`: fetched bytes, kept for later epochs, runs and other jobs.
 
-Each *section* of 4 MiB of one version of an object has a file, to which fetched ranges are appended, each with a
-checksum. A reader takes no lock, and passes over what is torn or damaged. A writer holds the lock of the file `size`,
-which has the total. That is raised before each write, so a kill can only leave it too high, and it is counted anew
-whenever room is short. Any failure here only means that the bytes are fetched again.
+Each *section* of 4 MiB of one version of an object has a file, to which fetched ranges are
+appended, each with a checksum. A reader takes no lock, and passes over what is torn or damaged. A
+writer holds the lock of the file `size`, which has the total. That is raised before each write, so
+a kill can only leave it too high, and it is counted anew whenever room is short. Any failure here
+only means that the bytes are fetched again.
 """
 
 import fcntl
@@ -31,7 +32,8 @@ _OWN_FILE = re.compile(r"[0-9a-f]{32}-\d+\.ranges")
 _PAGE = 4 * KIB
 _MAX_LISTINGS = 1024
 _FREED_SHARE = 16  # room is made for this part of the bound at once
-_LOCK_SECONDS, _FULL_SECONDS = 2.0, 30.0  # to wait for a writer, which may be suspended; between searches for room
+# to wait for a writer, which may be suspended; between searches for room
+_LOCK_SECONDS, _FULL_SECONDS = 2.0, 30.0
 
 
 class _Range(NamedTuple):
@@ -44,7 +46,8 @@ class _Range(NamedTuple):
 class DiskCache:
     """Room is made only from files that were not used since this object was made.
 
-    So data that is larger than the cache keeps a steady part there, and does not push itself out in every epoch.
+    So data that is larger than the cache keeps a steady part there, and does not push itself out in
+    every epoch.
     """
 
     def __init__(self, folder: str, size: int | None) -> None:
@@ -156,7 +159,8 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
         yield fd
     finally:
         if flags & os.O_CREAT:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough if another thread forked meanwhile
+            # closing is not enough if another thread forked meanwhile
+            fcntl.flock(fd, fcntl.LOCK_UN)
         os.close(fd)
 
 
@@ -179,7 +183,8 @@ class _Listings:
     """What each section's file holds, so that a header is read only once while the file grows."""
 
     def __init__(self) -> None:
-        self._known: dict[Path, tuple[list[_Range], int, bytes]] = {}  # with its end, and the header of its last range
+        # with its end, and the header of its last range
+        self._known: dict[Path, tuple[list[_Range], int, bytes]] = {}
 
     def of(self, path: Path, fd: int) -> tuple[list[_Range], int]:
         """The ranges that are whole, by their start, and where they end in the file."""

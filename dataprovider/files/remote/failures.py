@@ -1,4 +1,7 @@
-"""Which failures of a request may pass, and words for those that last. The words never hold a secret."""
+"""Which failures of a request may pass, and words for those that last.
+
+The words never hold a secret.
+"""
 
 import errno
 import re

@@ -21,12 +21,15 @@ T = TypeVar("T")
 Range = tuple[int, int]
 """A start and a stop."""
 
-# The bounds on a process's memory: for what is fetched and not read yet, what was read for this task, and what is kept.
+# The bounds on a process's memory: for what is fetched and not read yet, what was read for this
+# task, and what is kept.
 _AHEAD_BYTES, _USED_BYTES, _KEPT_BYTES = 32 * MIB, 32 * MIB, 64 * MIB
 _PIECE_OVERHEAD = KIB
 _REQUEST_BYTES = MIB  # a longer range is fetched over several connections
-_FREE_GAP, _GAP_SHARE = 2 * KIB, 1 / 8  # a gap is fetched along if it is so small, or this share of the range after it
-# What nobody has announced comes in pages. They grow while that goes on, since each one costs a round trip.
+# a gap is fetched along if it is so small, or this share of the range after it
+_FREE_GAP, _GAP_SHARE = 2 * KIB, 1 / 8
+# What nobody has announced comes in pages. They grow while that goes on, since each one costs a
+# round trip.
 _FIRST_PAGE, _LARGEST_PAGE, _MISSES_FOR_A_DOUBLING = 4 * KIB, 256 * KIB, 8
 _MAX_ROUNDS = 24
 _start_of = attrgetter("start")
@@ -78,7 +81,8 @@ class _Queue(OrderedDict[_Piece, None]):
 
 
 class Fetched:
-    """Whoever knows what will be read announces it with `want`, so that it is fetched together, and early.
+    """Whoever knows what will be read announces it with `want`, so that it is fetched together, and
+    early.
 
     That is only ever a matter of speed: `read` fetches whatever it lacks. It is for one thread.
     """
@@ -125,9 +129,12 @@ class Fetched:
             start = piece.stop
 
     def prepare(self, jobs: Sequence[Callable[[], object]]) -> None:
-        """Run jobs that find out what to `want`, and must read to do so. Their round trips are made together.
+        """Run jobs that find out what to `want`, and must read to do so.
 
-        A job that lacks bytes ends there, and starts again once all jobs have theirs. Its errors are passed over.
+        Their round trips are made together.
+
+        A job that lacks bytes ends there, and starts again once all jobs have theirs. Its errors
+        are passed over.
         """
         if self._wanted is not None:
             if self._unfinished(jobs):
@@ -182,7 +189,9 @@ class Fetched:
             self._missed_in.pop().n_misses = 0
 
     def result_of(self, request: "Future[T]") -> T:
-        """Like `wait`, but a job within `prepare` ends here, and starts again once the answer is there."""
+        """Like `wait`, but a job within `prepare` ends here, and starts again once the answer is
+        there.
+        """
         if self._wanted is not None and not request.done():
             self._unanswered.append(request)
             raise NotYet

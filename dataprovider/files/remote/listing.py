@@ -1,6 +1,7 @@
 """The files that a URL means: itself, those in a folder, or the matches of a glob.
 
-fsspec's own `glob` passes over a folder that it fails to list, which would lose files without a word.
+fsspec's own `glob` passes over a folder that it fails to list, which would lose files without a
+word.
 """
 
 import fnmatch

@@ -78,7 +78,10 @@ class Network:
         return found
 
     def watch(self) -> None:
-        """Cached rows are right whatever happens to their file. A change is still reported, without waiting for it."""
+        """Cached rows are right whatever happens to their file.
+
+        A change is still reported, without waiting for it.
+        """
         self._begin()
         if self._look and self._look[1].done():
             stamp, look = self._look

@@ -37,7 +37,10 @@ class RemoteObject(ABC):
         """Return each name in the folder, and whether it is a folder too."""
 
     async def read_whole(self, size: int, known: Version | None) -> tuple[bytes, Version]:
-        """Return all of a file of about `size` bytes. `known` is its version, if it was read before."""
+        """Return all of a file of about `size` bytes.
+
+        `known` is its version, if it was read before.
+        """
         version = known or await self.look()
         if not version.size:
             return b"", version

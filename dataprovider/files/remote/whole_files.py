@@ -59,7 +59,10 @@ class _Queue(OrderedDict[_Key, _File]):
 
 
 class WholeFiles:
-    """Fetches the files that are announced with `want` together, and early. It is for one thread."""
+    """Fetches the files that are announced with `want` together, and early.
+
+    It is for one thread.
+    """
 
     def __init__(self, fetched: Fetched) -> None:
         self._fetched = fetched

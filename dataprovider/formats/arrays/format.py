@@ -98,7 +98,10 @@ class ArrayGroup(Group):
 
     @property
     def native(self) -> Mapping[str, Array]:
-        """The arrays by their names. Local ones are maps, and remote ones are fetched when asked for."""
+        """The arrays by their names.
+
+        Local ones are maps, and remote ones are fetched when asked for.
+        """
         arrays = _ArraysOnDemand(self, self._arrays)
         if any(array.file.is_remote for array in self._arrays.values()):
             return arrays

@@ -21,7 +21,10 @@ _LIST_OF_MAPS = "/proc/self/maps"
 
 
 def file_behind(array: Array) -> ArrayFile | None:
-    """Return where a map, or any view of one, lies in its file. Return None if it must be copied."""
+    """Return where a map, or any view of one, lies in its file.
+
+    Return None if it must be copied.
+    """
     whole = _whole_map_of(array)
     if whole is None or whole.mode == "c" or whole.filename is None:
         return None

@@ -14,7 +14,9 @@ _FILL_VALUE = "_FillValue"
 
 
 def attributes_of(entry: Entry) -> dict[str, Any]:
-    """Return the attributes, with numbers and lists of them in NumPy's types, as other formats have them."""
+    """Return the attributes, with numbers and lists of them in NumPy's types, as other formats have
+    them.
+    """
     attributes = {}
     for name, value in entry.attributes.items():
         if value is not None and name != _DIMENSIONS:

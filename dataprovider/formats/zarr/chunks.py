@@ -62,7 +62,9 @@ class Chunks:
         self._read(positions, put)
 
     def read_rows(self, rows: Rows, out: Array) -> bool:
-        """Fill a C-contiguous array with scattered rows if each is one chunk, and return whether it did."""
+        """Fill a C-contiguous array with scattered rows if each is one chunk, and return whether it
+        did.
+        """
         if self._shape != (1, *self._array_shape[1:]) or self._dtype.hasobject:
             return False
         memory = out.reshape(-1).view(np.uint8).data
@@ -188,7 +190,9 @@ def _part_of(array: Array, slices: list[slice]) -> Array:
 
 
 def _overlaps(axis: range, length: int) -> list[tuple[slice, slice]]:
-    """For each chunk that meets `axis`, return the part that is wanted, and where that goes in the box."""
+    """For each chunk that meets `axis`, return the part that is wanted, and where that goes in the
+    box.
+    """
     overlaps = []
     for start in range(axis.start - axis.start % length, axis.stop, length):
         low = max(start, axis.start)

@@ -68,7 +68,8 @@ class Decoder:
                 return
         except Exception:
             pass
-        # numcodecs knows some rare forms, such as gzip in several members. Otherwise, it says what is wrong.
+        # numcodecs knows some rare forms, such as gzip in several members. Otherwise, it says what
+        # is wrong.
         out[:] = self._decode_slowly(stored).view(np.uint8).data
 
     def _decode_slowly(self, data: Any) -> Array:

@@ -50,7 +50,9 @@ class ZarrFormat(Format):
     # Finding stores
 
     def recognises(self, path: str) -> bool:
-        """Go by the name, so that a damaged store is reported and not passed over, or else by the files."""
+        """Go by the name, so that a damaged store is reported and not passed over, or else by the
+        files.
+        """
         if urls.plain_path(path).rstrip("/").lower().endswith(self.suffixes):
             return True
         if not urls.is_url(path):

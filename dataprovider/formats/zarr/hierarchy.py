@@ -84,7 +84,8 @@ class Hierarchy:
         else:
             self._document_names = (_V2_ARRAY, _V2_GROUP)
 
-        self._listing: dict[str, list[str]] | None = None  # the names in each group, if consolidated
+        # the names in each group, if consolidated
+        self._listing: dict[str, list[str]] | None = None
         if self.root.stamps[0].is_remote and not self.root.is_array:
             self._consolidate()
         self._entries[self.root.key] = self.root

@@ -148,7 +148,10 @@ def _of_v3(array: Any, document: dict[str, Any]) -> ArrayMetadata:
 
 
 def _sharding_of(pipeline: list[Any], shard_shape: tuple[int, ...]) -> Sharding | None:
-    """Return None also for shards whose chunks cannot be read by themselves. They are decoded whole."""
+    """Return None also for shards whose chunks cannot be read by themselves.
+
+    They are decoded whole.
+    """
     if [codec["name"] for codec in pipeline] != ["sharding_indexed"]:
         return None
     options = pipeline[0]["configuration"]

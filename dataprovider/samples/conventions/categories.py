@@ -29,7 +29,10 @@ def names_by_code(categories: Array) -> Array:
 
 
 def numbers_by_code(categories: Array, may_be_missing: bool) -> Array:
-    """Likewise for numbers and times, with NaN or NaT last. Integers have 0 there if no code is missing."""
+    """Likewise for numbers and times, with NaN or NaT last.
+
+    Integers have 0 there if no code is missing.
+    """
     categories = categories.astype(values.delivered(categories.dtype))
     if categories.dtype.kind in "mM":
         return np.append(categories, np.array("NaT", categories.dtype))
@@ -48,7 +51,9 @@ def fit_floats(numbers: Array) -> bool:
 
 
 def refuse_rounding(where: str, field: Field) -> None:
-    """For integers that do not fit the floats which missing values call for: raise, unless a cast is asked for."""
+    """For integers that do not fit the floats which missing values call for: raise, unless a cast
+    is asked for.
+    """
     if field.dtype is None:
         raise DataError(
             f"{where} has missing values, which come as NaN, and integers that a float would round. "

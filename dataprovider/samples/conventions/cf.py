@@ -110,7 +110,8 @@ def _time_coordinate(dataset: Dataset, axis: int) -> tuple[Dataset, clocks.Clock
         units = _UNITS_OF_NUMPY.get(coordinate.dtype.kind) or _text(coordinate, "units")
         if clock := clocks.clock_of(units, _text(coordinate, "calendar")):
             return coordinate, clock
-        # Other durations along a dimension, such as each image's exposure, do not tell when a row was.
+        # Other durations along a dimension, such as each image's exposure, do not tell when a row
+        # was.
         if coordinate in of_dimension and (stopwatch := clocks.stopwatch_of(units)):
             elapsed = coordinate, stopwatch
     return elapsed
@@ -137,7 +138,9 @@ def _auxiliary_coordinates(dataset: Dataset, axis: int) -> Iterator[Dataset]:
 
 
 def _bounded_by(dataset: Dataset) -> Dataset | None:
-    """A variable of bounds, such as `time_bnds`, counts in the units of the coordinate that names it."""
+    """A variable of bounds, such as `time_bnds`, counts in the units of the coordinate that names
+    it.
+    """
     if dataset.shape[1:] != (2,) or "units" in dataset.attrs:
         return None
     last_name = posixpath.basename(dataset.stored_name)

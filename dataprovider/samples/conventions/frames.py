@@ -154,7 +154,8 @@ def _table_frame(where: str, group: Group) -> Frame:
         raise ValueError("it is stored transposed")
     order = names.column_names(stored_names)
 
-    # The levels of an index are stored as columns, and the member "index" then only counts the rows.
+    # The levels of an index are stored as columns, and the member "index" then only counts the
+    # rows.
     levels = []
     if isinstance(group.attrs.get("levels"), bytes):
         levels = names.column_names(pickles.attribute(group, "levels"))
@@ -194,7 +195,9 @@ def _names_in(table: Dataset, member: str) -> list[str]:
 
 
 def type_of(dataset: Dataset) -> np.dtype[Any]:
-    """Return a type for the same bytes, with pandas' booleans and times, and a member for each column."""
+    """Return a type for the same bytes, with pandas' booleans and times, and a member for each
+    column.
+    """
     dtype = dataset.dtype
     if dtype.names is None:
         meant = names.attribute(dataset, "value_type") or names.attribute(dataset, "kind")
@@ -248,7 +251,8 @@ def text_coding_of(where: str, group: Group, column: Column | None = None) -> Te
         has_zeros = b"\0" in "a".encode(given)
     except LookupError:
         has_zeros = True
-    if has_zeros:  # HDF5 drops the zeros at the end of a string, so pandas cannot read these either.
+    # HDF5 drops the zeros at the end of a string, so pandas cannot read these either.
+    if has_zeros:
         raise DataError(
             f"{where} has its text in the encoding {given!r}, which cannot be read. Save the frame "
             "again with encoding='utf-8'."

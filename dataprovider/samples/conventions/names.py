@@ -41,7 +41,10 @@ def as_names(entries: Array) -> list[str]:
 
 
 def column_names(pickled: Any) -> list[str]:
-    """Spell out the names of pandas' columns, from `pickles`. A name on several levels is a tuple."""
+    """Spell out the names of pandas' columns, from `pickles`.
+
+    A name on several levels is a tuple.
+    """
     if not isinstance(pickled, list):
         raise ValueError("they are not a list")
     for name in pickled:
@@ -84,7 +87,8 @@ def _categories_of(dataset: Dataset, member: str | None) -> Array | None:
 
 
 def columns_of(node: Node, member: str | None = None) -> tuple[str, list[str]] | None:
-    """Return a word for the columns of a matrix or of a pandas table's member, and the name of each.
+    """Return a word for the columns of a matrix or of a pandas table's member, and the name of
+    each.
 
     The names run along the axis that `named_axis` gives for that word.
     """

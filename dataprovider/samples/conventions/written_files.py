@@ -7,7 +7,8 @@ from dataprovider.formats.nodes import Dataset
 
 FORMAT = 1
 FORMAT_ATTRIBUTE = "dataprovider_format"  # of the file
-SHAPE_ATTRIBUTE = "dataprovider_row_shape"  # of each ragged dataset, with -1 for an axis that varies
+# of each ragged dataset, with -1 for an axis that varies
+SHAPE_ATTRIBUTE = "dataprovider_row_shape"
 
 
 def row_shape_of(dataset: Dataset) -> tuple[int, ...] | None:

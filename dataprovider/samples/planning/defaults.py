@@ -1,4 +1,6 @@
-"""A field as found in a file that lacks some of it, or that has rows of it which were never written."""
+"""A field as found in a file that lacks some of it, or that has rows of it which were never
+written.
+"""
 
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -99,7 +101,10 @@ def _has_on_last_axis(scanned: ScannedField, n_entries: int) -> bool:
 
 
 def _absent(field: Field, lack: str) -> ScannedField:
-    """The type and the shape are guesses, until those of the other parts are known. So are the lengths."""
+    """The type and the shape are guesses, until those of the other parts are known.
+
+    So are the lengths.
+    """
     assert field.default is not None
     dtype = values.delivered(field.default.dtype)
     if field.dtype is not None and field.dtype.itemsize:
@@ -163,7 +168,9 @@ def _with_default_in_holes(real: ScannedField, places: tuple[int, ...] | None = 
 
 
 def _holes(scanned: ScannedField) -> Iterator[tuple[str, Hole]]:
-    """Yield the rows of each of a field's datasets that were never written, with that dataset for a message."""
+    """Yield the rows of each of a field's datasets that were never written, with that dataset for a
+    message.
+    """
     if all(description.written is None for description in scanned.descriptions) or not all(scanned.lengths):
         return
     if scanned.bounds:
@@ -178,7 +185,9 @@ def _holes(scanned: ScannedField) -> Iterator[tuple[str, Hole]]:
 
 
 def _holes_of_cut_rows(scanned: ScannedField) -> Iterator[tuple[str, Hole]]:
-    """A row that is cut from flat arrays counts as unwritten if any of its values is, or its length or boundary."""
+    """A row that is cut from flat arrays counts as unwritten if any of its values is, or its length
+    or boundary.
+    """
     assert scanned.bounds
     numbers = scanned.bounds.numbers
     starts, stops = numbers.T if numbers.ndim == 2 else (numbers[:-1], numbers[1:])
@@ -188,7 +197,8 @@ def _holes_of_cut_rows(scanned: ScannedField) -> Iterator[tuple[str, Hole]]:
             masks[where] = hole.rows.meets(starts, stops) | masks.get(where, False)
     for description in scanned.bounds.descriptions:
         rows = np.arange(len(starts))
-        rows += description.info.shape[0] - len(starts)  # of N + 1 boundaries, a row's own is its stop
+        # of N + 1 boundaries, a row's own is its stop
+        rows += description.info.shape[0] - len(starts)
         masks[description.info.where] = _unwritten(description, (0,)).mask_of((rows,))
     if damaged := [where for where, mask in masks.items() if mask.any()]:
         yield damaged[0], Hole(Region.of_mask(np.logical_or.reduce(list(masks.values()))), None)

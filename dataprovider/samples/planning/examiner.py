@@ -33,7 +33,10 @@ class Examiner:
         return self._roots[path]
 
     def find(self, path: str, name: str) -> Node:
-        """Return what a user calls `name`. A broken link is damage, and so raises no `LackingError`."""
+        """Return what a user calls `name`.
+
+        A broken link is damage, and so raises no `LackingError`.
+        """
         root = self.root(path)
         try:
             node = root.find(name)

@@ -63,7 +63,8 @@ class ScannedField(Struct):
     n_columns: int | None = None
     sparse_columns: tuple[int, ...] | None = None
     node: Node | None = None  # the group of a sparse matrix
-    stand_in: StandIn | None = None  # with one, the terms and the flat arrays are those of its `real`
+    # with one, the terms and the flat arrays are those of its `real`
+    stand_in: StandIn | None = None
 
     @property
     def is_absent(self) -> bool:
@@ -78,7 +79,9 @@ class ScannedField(Struct):
         return self
 
     def axes_in(self, term: ScannedTerm) -> tuple[int, ...]:
-        """Stacked datasets may differ in their number of axes, and so in what a negative axis means."""
+        """Stacked datasets may differ in their number of axes, and so in what a negative axis
+        means.
+        """
         given = term.field.sample_axis
         if isinstance(given, int):
             return (given % len(term.description.info.shape),)
@@ -219,7 +222,10 @@ def unequal_lengths(where: str, one: tuple[str, int], other: tuple[str, int], ax
 
 
 def _window_axes(scanned: ScannedField) -> tuple[int, ...]:
-    """With one sample axis a window comes first. With several, each stays in its place among the other axes."""
+    """With one sample axis a window comes first.
+
+    With several, each stays in its place among the other axes.
+    """
     field = scanned.field
     term = scanned.terms[0]
     windowed = [axis for axis, reach in zip(scanned.axes, field.reaches, strict=False) if reach.window]
@@ -256,7 +262,9 @@ def _cut_from_flat(examiner: Examiner, field: Field, path: str, group: str | Non
 
 
 def _typed_even_if_empty(flat: ScannedField) -> ScannedField:
-    """The type of a dataset without rows does not count, but rows that are all empty still have one."""
+    """The type of a dataset without rows does not count, but rows that are all empty still have
+    one.
+    """
     if flat.n_rows:
         return flat
     rows = [term.row_type((0,)) for term in flat.terms]

@@ -16,7 +16,10 @@ from dataprovider.samples.stored import decode_layout
 
 
 def from_function(function: Callable[[Any], Any], node: Any, part: Part) -> Labels:
-    """Call a user's function on a file or group. It gives one class, or one for each row or sample."""
+    """Call a user's function on a file or group.
+
+    It gives one class, or one for each row or sample.
+    """
     try:
         result = function(node)
     except Exception as error:
@@ -47,7 +50,10 @@ def _of_result(given: Array, part: Part) -> Labels:
 
 
 def from_array(given: Array, categories: list[ClassName], parts: list[Part]) -> list[Part]:
-    """One entry for each stored row. Where a part's datasets differ in length, those of the shortest will do."""
+    """One entry for each stored row.
+
+    Where a part's datasets differ in length, those of the shortest will do.
+    """
     stored = [part.n_rows for part in parts]
     sizes = stored if len(given) == sum(stored) else [_n_needed(part) for part in parts]
     if len(given) != sum(sizes):

@@ -56,7 +56,10 @@ def refuse_if_it_has_data(format: Format, path: str, patterns: Sequence[str]) ->
 
 
 def _has_data(group: Group, visited: set[Hashable]) -> bool:
-    """Whether there is an array with values, or a link to another file. Single values do not count."""
+    """Whether there is an array with values, or a link to another file.
+
+    Single values do not count.
+    """
     visited.add(group.identity)
     for name in group.names():
         if group.link_kind(name) == "external":

@@ -31,8 +31,8 @@ def checked_groups(groups: Any) -> tuple[str, ...]:
 def without_linked_repeats(parts: list[Part]) -> list[Part]:
     """Leave out each group behind an external link that is also a part by another name.
 
-    Such a group stays a part of the file that holds it, if that is listed, or else of the first in natural order
-    that links to it.
+    Such a group stays a part of the file that holds it, if that is listed, or else of the first in
+    natural order that links to it.
     """
     if not any(part.group_address and part.group_address[0] != THIS_FILE for part in parts):
         return parts

@@ -133,7 +133,8 @@ def _for_every_row(part: Part, scanned: ScannedField, read: Read, classify: Call
     labels = classify(read, math.prod(scanned.lengths), f"{part.name}: {subject}", chunk_rows)
     if labels.codes is None:
         return labels
-    if isinstance(labels, Labels) and not scanned.axes:  # The whole part has one label, which is one-hot.
+    # The whole part has one label, which is one-hot.
+    if isinstance(labels, Labels) and not scanned.axes:
         its_class = labels.names.pop(int(labels.codes[0]))
         labels.names.insert(0, its_class)
         return replace(labels, codes=None)
@@ -159,13 +160,15 @@ def _of_categorical(context: ReadContext, part: Part, scanned: ScannedField, as_
     for code in labels.names:
         if not (isinstance(code, int) and -1 <= code < len(term.categories) - 1):
             raise DataError(f"{term.where} has the code {code}, but {len(term.categories) - 1:,} categories.")
-        categories.append(term.categories[code].decode(errors="backslashreplace"))  # The code -1 finds "".
+        # The code -1 finds "".
+        categories.append(term.categories[code].decode(errors="backslashreplace"))
     return Labels(categories, labels.codes)
 
 
 def _reader(context: ReadContext, part: Part, scanned: ScannedField) -> Read:
     """Return a function that gives some entries of a field, while the part is being scanned."""
-    scanned = replace(scanned, field=scanned.field._with(ragged=None))  # One part's rows have one shape.
+    # One part's rows have one shape.
+    scanned = replace(scanned, field=scanned.field._with(ragged=None))
     arrays = StoredArrays(context.format, {"": scanned}, part.stamps, PartShape(on_grid=len(scanned.axes) > 1))
     term = arrays.layout.views[""].terms[0]
     array = arrays.layout.arrays[term.array]

@@ -28,7 +28,8 @@ def sample_bytes(format: Format, scanned: ScannedField) -> int:
     if scanned.info.varies:
         scanned = scanned.real
     n_rows = scanned.n_rows
-    if scanned.bounds and n_rows:  # Such rows count as they are stored, even those of a sparse matrix.
+    # Such rows count as they are stored, even those of a sparse matrix.
+    if scanned.bounds and n_rows:
         value_bytes = sum(map(_counted_bytes, scanned.inner.values()))
         return int(scanned.bounds.lengths.mean() * value_bytes) + _BOUNDARY_BYTES
     if not scanned.info.varies or not n_rows:
@@ -104,9 +105,9 @@ def _least_block_rows(fields: Sequence[ScannedField], stride: int) -> int:
 def chunk_rows(fields: Sequence[ScannedField]) -> int:
     """Return the fewest rows that are worth decoding together.
 
-    A dataset whose chunks span more rows than that is decoded again for each block. That is accepted
-    while it adds at most half to the work, so that long chunks of labels do not make huge blocks of
-    images.
+    A dataset whose chunks span more rows than that is decoded again for each block. That is
+    accepted while it adds at most half to the work, so that long chunks of labels do not make huge
+    blocks of images.
     """
     bytes_by_span = Counter[int]()  # in one row of the datasets whose chunks span so many rows
     for scanned in fields:

@@ -85,7 +85,10 @@ def _measure_varying_arrays(
 
 
 def _look_for_rounding(context: ReadContext, arrays: StoredArrays) -> None:
-    """Read the first rows of each array whose values might be rounded. Readers check all the others."""
+    """Read the first rows of each array whose values might be rounded.
+
+    Readers check all the others.
+    """
     most_bytes = _MAX_CHECKED_BYTES // context.format.n_parts
     for name, origin in arrays.origins.items():
         array = arrays.layout.arrays[name]

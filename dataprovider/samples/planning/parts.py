@@ -212,7 +212,8 @@ def _add_what_the_catalog_checks(part: Part, wanted: Wanted, fields: Mapping[Fie
     part.lacks = _lacks(wanted, fields)
     part.open_types = {output: scanned.open_type for output, scanned in outputs.items() if scanned.open_type}
     part.time_units = _time_units(subjects)
-    # Where some columns are lacking, the others were found by their names, and need not be compared.
+    # Where some columns are lacking, the others were found by their names, and need not be
+    # compared.
     whole = {subject: scanned.real for subject, scanned in subjects.items() if scanned.row == scanned.real.row}
     part.meanings = meanings.meanings_of(whole)
     if wanted.split_by:

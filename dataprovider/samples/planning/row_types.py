@@ -54,7 +54,10 @@ def rounded_columns(field: Field, stored: np.dtype[Any], columns: Columns, deliv
 
 
 def _members(field: Field, dtype: np.dtype[Any]) -> str | tuple[str, ...] | None:
-    """Return the members of a compound type that the field picks. A cast to a plain type picks all."""
+    """Return the members of a compound type that the field picks.
+
+    A cast to a plain type picks all.
+    """
     columns = field.columns
     if columns is None and field.dtype is not None and field.dtype.names is None:
         return dtype.names

@@ -51,7 +51,10 @@ def shape_of_part(name: str, fields: Sequence[ScannedField]) -> tuple[PartShape,
 
 
 def starts_along(axis: int, fields: Iterable[tuple[Field, int]]) -> range:
-    """Return the starts at which only padded fields cross an edge. Each field comes with its length."""
+    """Return the starts at which only padded fields cross an edge.
+
+    Each field comes with its length.
+    """
     first = 0
     stops = []
     longest = 0

@@ -1,4 +1,6 @@
-"""`concatenate=True`: files or groups as one part, whose stored arrays run on from each to the next."""
+"""`concatenate=True`: files or groups as one part, whose stored arrays run on from each to the
+next.
+"""
 
 import itertools
 import math
@@ -156,8 +158,8 @@ def _add_storage(series: Part, files: list[_File], wanted: Wanted) -> tuple[Stor
 class _Joiner:
     """Builds the stored arrays and the views of a series, field by field.
 
-    Where all files store a field alike, each of its stored arrays runs on from file to file. Otherwise each file makes
-    the field's rows in its own way, and those are what runs on.
+    Where all files store a field alike, each of its stored arrays runs on from file to file.
+    Otherwise each file makes the field's rows in its own way, and those are what runs on.
     """
 
     def __init__(self, series: Part, files: list[_File]) -> None:
@@ -249,7 +251,9 @@ class _Joiner:
 
 
 def _is_stored_alike(name: str, layouts: list[StoredLayout]) -> bool:
-    """Whether one view makes a field of every file's stored arrays, once those have their common type."""
+    """Whether one view makes a field of every file's stored arrays, once those have their common
+    type.
+    """
     distinct = list({id(layout): layout for layout in layouts}.values())
     views = [layout.views[name] for layout in distinct]
     if len({(view.stacked, view.dense, *(term.columns for term in view.terms)) for view in views}) > 1:
@@ -278,7 +282,8 @@ def _access(arrays: Sequence[StoredArray], on_grid: bool) -> Access:
     first = arrays[0]
     if any(array.constant for array in arrays):
         tiny = first.rows == "fixed" and first.nbytes <= _TINY_CONSTANT
-        return "by block" if tiny and not on_grid else "direct"  # on a grid, a sample's number is no stored row
+        # on a grid, a sample's number is no stored row
+        return "by block" if tiny and not on_grid else "direct"
     if "direct" in accesses and first.rows == "varying":
         return "direct"
     lie_alike = first.rows != "grid" and all(array.dtype == first.dtype for array in arrays)

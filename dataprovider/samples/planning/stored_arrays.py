@@ -24,7 +24,8 @@ from dataprovider.samples.stored import Access, Columns, Reach, StoredArray, Sto
 from dataprovider.sizes import KIB
 
 _WIDE_ROW = 16 * KIB  # from here on, decoding a row takes longer than the calls that lead to it
-SMALL_CONSTANT = 4 * KIB  # each cache block may hold a copy of it; a larger one is kept once by each reader
+# each cache block may hold a copy of it; a larger one is kept once by each reader
+SMALL_CONSTANT = 4 * KIB
 
 
 class _Use(NamedTuple):
@@ -37,8 +38,8 @@ class StoredArrays:
     """Builds the layout of a part that has rows.
 
     Attributes:
-        layout: The stored arrays and the views. A varying array is "by block" here, whether it can be
-            measured or not.
+        layout: The stored arrays and the views. A varying array is "by block" here, whether it can
+            be measured or not.
         origins: Where each stored array comes from.
         extents: As in `Storage`.
     """
@@ -96,7 +97,9 @@ class StoredArrays:
         return tuple(terms)
 
     def _add_derived(self, output: str, scanned: ScannedField, stand_in: StandIn) -> str:
-        """Add the one stored array of a field whose default stands in somewhere, and return its name."""
+        """Add the one stored array of a field whose default stands in somewhere, and return its
+        name.
+        """
         derived = Derived(f"{self._stamps[0].path}: {output!r}", None, {}, {}, scanned.field.default, stand_in.holes)
         if stand_in.real:
             inner = StoredArrays(self._format, {"": stand_in.real}, self._stamps, self._shape)
@@ -136,7 +139,9 @@ class StoredArrays:
         return StoredArray(dtype, shape, "varying", access, constant=origin.repeated, short=self._shape.short(scanned))
 
     def _add_fixed(self, name: str, uses: list[_Use]) -> None:
-        """Add a stored array whose rows have one shape, with the columns that any of its uses wants."""
+        """Add a stored array whose rows have one shape, with the columns that any of its uses
+        wants.
+        """
         scanned, term, _ = uses[0]
         axes = scanned.axes_in(term)
         kept = _union([use.columns for use in uses])
@@ -184,10 +189,12 @@ class StoredArrays:
         self.layout.arrays[name] = array
 
     def _choose_access(self, name: str, origin: Origin, needs_a_look: bool) -> Access:
-        """Return what it takes to get an array's rows, and note the extents of one that is in place.
+        """Return what it takes to get an array's rows, and note the extents of one that is in
+        place.
 
         Args:
-            needs_a_look: Whether its values must be converted or checked, and so cannot just be copied.
+            needs_a_look: Whether its values must be converted or checked, and so cannot just be
+                copied.
         """
         dataset = origin.dataset
         assert dataset is not None
@@ -252,7 +259,8 @@ def derived_array(
 
     Args:
         row: The shape that one stored row is delivered in.
-        like: Tells whether the array is constant, how short it is, and how many axes it has on a grid.
+        like: Tells whether the array is constant, how short it is, and how many axes it has on a
+            grid.
     """
     array = StoredArray(info.dtype, row, "fixed", "by block", constant=like.constant, short=like.short, computed=True)
     if info.varies:
@@ -291,7 +299,8 @@ def add_presence(
 def add_flat_arrays(layout: StoredLayout, origins: dict[str, Origin], where: str) -> dict[str, bytes]:
     """Add the flat array behind each varying one whose rows overlap or are out of order.
 
-    Return `Storage.cuts`. The cache would hold such rows many times over, or decode much more than it holds.
+    Return `Storage.cuts`. The cache would hold such rows many times over, or decode much more than
+    it holds.
     """
     cuts = {}
     for name, array in list(layout.arrays.items()):

@@ -1,4 +1,7 @@
-"""The datasets behind one name of a field. Most names are a dataset; some are a group, by a format's convention."""
+"""The datasets behind one name of a field.
+
+Most names are a dataset; some are a group, by a format's convention.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -30,9 +33,11 @@ class ScannedTerm(Struct):
     dataset: Dataset
     stored: DatasetInfo  # as the field sees it
     packing: Packing | None = None
-    categories: Array | None = None  # the name of each code, and last the empty name of a missing one
+    # the name of each code, and last the empty name of a missing one
+    categories: Array | None = None
     category_numbers: Array | None = None  # likewise, if the categories are delivered as numbers
-    # Of AnnData before 0.8: the order and the splits go by the codes, since saved states depend on them.
+    # Of AnnData before 0.8: the order and the splits go by the codes, since saved states depend on
+    # them.
     counts_as_codes: bool = False
     text: TextCoding | None = None  # of a frame's strings
     has_missing_numbers: bool = False  # as far as the scan had to find out; see `categories`
@@ -47,7 +52,10 @@ class ScannedTerm(Struct):
 
     @property
     def plain_field(self) -> Field:
-        """The field, as it applies to the stored array. That has picked a converted member already."""
+        """The field, as it applies to the stored array.
+
+        That has picked a converted member already.
+        """
         if self.member:
             return self.field._with(columns=None)
         return self.field
@@ -124,7 +132,10 @@ def terms_of(examiner: Examiner, field: Field, node: Node) -> tuple[list[Scanned
 
 
 def _with_categories(term: ScannedTerm, stored_categories: Array, member: str | None = None) -> ScannedTerm:
-    """Make a term of codes deliver their categories. `member` has the codes in a dataset of records."""
+    """Make a term of codes deliver their categories.
+
+    `member` has the codes in a dataset of records.
+    """
     term = replace(term, categories=categories.names_by_code(stored_categories), by_name=True)
     cast_kind = "" if term.field.dtype is None else term.field.dtype.kind
     if stored_categories.dtype.kind not in "biufcmM" or cast_kind in ("U", "S"):
@@ -164,7 +175,8 @@ def _of_old_anndata_frame(examiner: Examiner, field: Field, records: Dataset) ->
         term = _of_dataset(examiner, field._with(columns=member), records)
         if (stored_categories := cells.older_categories_of(records, member)) is not None:
             entries = np.ravel(stored_categories.read())
-            # `obs` and `var` may have a member of one name. Like AnnData, go by whether the codes fit.
+            # `obs` and `var` may have a member of one name. Like AnnData, go by whether the codes
+            # fit.
             if all((codes < len(entries)).all() for codes in categories.slabs_of(records, member)):
                 term = _with_categories(term, entries, member)
                 term.counts_as_codes = True

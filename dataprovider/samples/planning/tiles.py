@@ -1,8 +1,8 @@
 """The size of a grid's tiles. Saved states depend on it, so it must never change.
 
-The order shuffles a grid tile by tile. A tile needs the rows beyond it that its windows reach, and is
-decoded in whole chunks. Small tiles shuffle best, so they are only as large as it takes to keep that
-waste down.
+The order shuffles a grid tile by tile. A tile needs the rows beyond it that its windows reach, and
+is decoded in whole chunks. Small tiles shuffle best, so they are only as large as it takes to keep
+that waste down.
 """
 
 import math
@@ -17,7 +17,8 @@ from dataprovider.samples.origins.origin import Origin
 from dataprovider.samples.stored import StoredLayout
 from dataprovider.sizes import KIB, MIB
 
-_WASTE_ON_AN_AXIS = 1.39  # times the data may be decoded, for each axis along which samples overlap; 2.7 for three
+# times the data may be decoded, for each axis along which samples overlap; 2.7 for three
+_WASTE_ON_AN_AXIS = 1.39
 _MIN_TILE_BYTES = 64 * KIB
 _USUAL_TILE_BYTES = MIB
 _USUAL_TILES = 1024  # in a part
@@ -96,7 +97,10 @@ def _chunk_spans(origin: Origin, rank: int) -> list[int]:
 
 
 def _counted_itemsize(origin: Origin, dtype: np.dtype[Any]) -> int:
-    """Return the bytes of one value of a stored array. An unpacked value counts as its `Packing` says."""
+    """Return the bytes of one value of a stored array.
+
+    An unpacked value counts as its `Packing` says.
+    """
     if origin.packing:
         return origin.packing.order_itemsize
     if any(member.origin.packing for member in origin.series):

@@ -1,4 +1,5 @@
-"""How many bytes the rows of a variable-length type hold, so that the cache can give a block its room beforehand.
+"""How many bytes the rows of a variable-length type hold, so that the cache can give a block its
+room beforehand.
 
 A format may know the length of each value without reading it, as HDF5 does from the references into
 its heap. A wrong size costs speed and never a byte, since a block that does not fit is not cached.
@@ -19,14 +20,18 @@ from dataprovider.sizes import KIB, MIB
 
 _SLAB_BYTES = 4 * MIB
 _MAX_REFERENCES = 1 << 30  # beyond this, the start would wait too long for them
-_MAX_READ_BYTES = 64 * MIB  # of values that are read to measure them, where the references are out of reach
-_MAX_SPACING = 64 * KIB  # between the places at which the total is noted; a block gets up to twice this too much
+# of values that are read to measure them, where the references are out of reach
+_MAX_READ_BYTES = 64 * MIB
+# between the places at which the total is noted; a block gets up to twice this too much
+_MAX_SPACING = 64 * KIB
 _MIN_PLACES = 16
 _ENTRY_BYTES = 16  # what a file is taken to spend on each value beside its content
 
 
 def measure(format: Format, origin: Origin, n_rows: int, usual_bytes: int, n_places: int) -> bytes | None:
-    """Return an entry of `Storage.sizes` with `n_places` totals or more, or None if that takes long."""
+    """Return an entry of `Storage.sizes` with `n_places` totals or more, or None if that takes
+    long.
+    """
     if origin.flat:
         return _from_bounds(origin.flat, n_places)
     stored = origin.dataset

@@ -1,4 +1,6 @@
-"""The SQLite file under a store: its format, and connections that are safe across threads and forks."""
+"""The SQLite file under a store: its format, and connections that are safe across threads and
+forks.
+"""
 
 import os
 import sqlite3
@@ -18,8 +20,8 @@ _MAPPED_BYTES = 1 << 40
 
 # A sample's id is `set << 40 | number`, where `number` counts all that were ever added to the set.
 _TABLES = (
-    # `name` is NULL once a set is cleared. Snapshots of fewer than `floor` samples are gone; `stale` counts the samples
-    # that have been replaced and not deleted yet.
+    # `name` is NULL once a set is cleared. Snapshots of fewer than `floor` samples are gone;
+    # `stale` counts the samples that have been replaced and not deleted yet.
     """CREATE TABLE sets (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT UNIQUE, capacity INTEGER, seed TEXT NOT NULL,
         added INTEGER NOT NULL DEFAULT 0, floor INTEGER NOT NULL DEFAULT 0, stale INTEGER NOT NULL DEFAULT 0)""",
     "CREATE TABLE samples (id INTEGER PRIMARY KEY, data BLOB NOT NULL)",
@@ -27,7 +29,8 @@ _TABLES = (
     "CREATE TABLE layouts (id INTEGER PRIMARY KEY, fields TEXT NOT NULL)",
     # For each add that replaced samples: pairs of (number, slot), as little-endian int64.
     "CREATE TABLE swaps (id INTEGER PRIMARY KEY, pairs BLOB NOT NULL)",
-    # Snapshots that a running provider reads. `holder` tells a source apart from others of the same process.
+    # Snapshots that a running provider reads. `holder` tells a source apart from others of the same
+    # process.
     "CREATE TABLE pins (snapshot INTEGER NOT NULL, pid INTEGER NOT NULL, holder TEXT NOT NULL)",
 )
 
@@ -36,7 +39,10 @@ _open: "weakref.WeakSet[Database]" = weakref.WeakSet()
 
 
 class Database:
-    """One connection, opened on first use and closed before a fork. A pickled copy opens its own."""
+    """One connection, opened on first use and closed before a fork.
+
+    A pickled copy opens its own.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
@@ -58,7 +64,9 @@ class Database:
 
     @contextmanager
     def unmapped(self) -> Iterator[None]:
-        """For a pass over every sample, which through the map would make the whole file part of this process."""
+        """For a pass over every sample, which through the map would make the whole file part of
+        this process.
+        """
         with _lock:
             self._map(0)
             try:

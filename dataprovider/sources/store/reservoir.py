@@ -1,8 +1,8 @@
 """Which samples a set keeps, now and in any earlier snapshot.
 
-Sample `n` of a full set replaces slot `hash(n) mod (n + 1)` if there is such a slot (Vitter's algorithm R), so every
-sample ever added is equally likely to be kept. The swaps are logged, and replaying them gives any snapshot. A snapshot
-is `set << 40 | samples added`.
+Sample `n` of a full set replaces slot `hash(n) mod (n + 1)` if there is such a slot (Vitter's
+algorithm R), so every sample ever added is equally likely to be kept. The swaps are logged, and
+replaying them gives any snapshot. A snapshot is `set << 40 | samples added`.
 """
 
 import os
@@ -76,7 +76,10 @@ def _swaps(db: Connection, own: Set, start: int, stop: int) -> Rows:
 
 
 def members(db: Connection, own: Set, added: int) -> Rows | None:
-    """The number of the sample in each slot, once `added` had been added. None if slot `n` holds sample `n`."""
+    """The number of the sample in each slot, once `added` had been added.
+
+    None if slot `n` holds sample `n`.
+    """
     if not len(swaps := _swaps(db, own, 0, added)):
         return None
     numbers = np.arange(own.size(added))

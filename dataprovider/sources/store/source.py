@@ -20,7 +20,9 @@ from dataprovider.sources.store.reservoir import NUMBERS, SHIFT
 
 
 class StoreSource(LiveSource):
-    """A part's key has the first id of its set, the sample in each slot, and the fields as they are encoded."""
+    """A part's key has the first id of its set, the sample in each slot, and the fields as they are
+    encoded.
+    """
 
     def __init__(
         self, database: Database, name: str, ragged: Ragged | None, longest_first: bool, owner: object, **common: Any

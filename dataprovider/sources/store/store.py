@@ -26,10 +26,10 @@ class SampleStore:
     """Named sets of samples. Any number of processes on one machine may add and read at once.
 
     Args:
-        folder: Where the store lives. Without one it lives in memory, until this object or its process ends; a
-            pickled copy reaches it from other processes.
-        capacity: The most samples that a set keeps, or `{name: capacity}`. Every sample ever added is then equally
-            likely to be kept. A set's capacity is fixed by its first `add`.
+        folder: Where the store lives. Without one it lives in memory, until this object or its
+            process ends; a pickled copy reaches it from other processes.
+        capacity: The most samples that a set keeps, or `{name: capacity}`. Every sample ever added
+            is then equally likely to be kept. A set's capacity is fixed by its first `add`.
         seed: Decides which samples are kept.
     """
 
@@ -57,7 +57,8 @@ class SampleStore:
         """Store all of `samples` or none. Once this returns, they survive any process being killed.
 
         Args:
-            samples: Arrays, numbers or strings, or tuples or dicts of them; or one dict with a row for each sample.
+            samples: Arrays, numbers or strings, or tuples or dicts of them; or one dict with a row
+                for each sample.
         """
         _check_name(name)
         try:
@@ -94,7 +95,10 @@ class SampleStore:
         return own.size(own.added) if own else 0
 
     def clear(self, name: str | None = None) -> None:
-        """Empty one set, or all. An epoch that is under way keeps its samples, and no other file is touched."""
+        """Empty one set, or all.
+
+        An epoch that is under way keeps its samples, and no other file is touched.
+        """
         with self._database.transaction(write=True) as db:
             db.execute("UPDATE sets SET name = NULL WHERE ? IS NULL OR name = ?", (name, name))
             reservoir.drop_cleared(db)
@@ -114,8 +118,9 @@ class SampleStore:
         """A set as of each epoch's start.
 
         Args:
-            ragged: Fields whose samples differ in length are padded. `"pad"` or `"list"` treats every field with an
-                axis so, and keeps a batch's fields the same while the first samples happen to be equally long.
+            ragged: Fields whose samples differ in length are padded. `"pad"` or `"list"` treats
+                every field with an axis so, and keeps a batch's fields the same while the first
+                samples happen to be equally long.
             longest_first: Sort each batch by the length of its first padded field.
         """
         common = dict(class_name=class_name, label=label, split=split, split_by=split_by)
@@ -154,7 +159,10 @@ def _columns(samples: Any) -> dict[str, Any]:
 
 
 def _fit(name: str, before: encoding.SampleFields, columns: dict[str, Any]) -> tuple[encoding.SampleFields, list[Any]]:
-    """The set's fields with these samples in it, and the samples in their types. The first `add` fixes those."""
+    """The set's fields with these samples in it, and the samples in their types.
+
+    The first `add` fixes those.
+    """
     if before and before.keys() != columns.keys():
         raise DataError(f"Nothing was added to {name!r}: its samples have {list(before)}, and these {list(columns)}.")
     layout, rows = {}, []

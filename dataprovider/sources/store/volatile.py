@@ -22,7 +22,8 @@ class VolatileFolder:
     """A pickled copy names the same folder, and does not own it."""
 
     def __init__(self) -> None:
-        # Containers often have a /dev/shm of 64 MB. The temporary folder's pages stay in memory while there is room.
+        # Containers often have a /dev/shm of 64 MB. The temporary folder's pages stay in memory
+        # while there is room.
         roomy = os.access(_SHM, os.W_OK) and shutil.disk_usage(_SHM).free >= GIB
         parent = Path(_SHM if roomy else tempfile.gettempdir())
         _remove_abandoned(parent)

@@ -25,7 +25,9 @@ def stands_above_header(record: bytes) -> bool:
 
 
 def takes_header(parse: Callable[..., Any] | None) -> bool:
-    """Whether `parse` has a parameter `header` that its user has not given a value, as `functools.partial` does."""
+    """Whether `parse` has a parameter `header` that its user has not given a value, as
+    `functools.partial` does.
+    """
     if parse is None:
         return False
     try:
@@ -46,10 +48,13 @@ def is_required(parse: Callable[..., Any] | None) -> bool:
 
 
 def meaning_of(path: str, header: str, first_record: str, parse: object) -> dict[str, Meaning]:
-    """Return the columns that a header names, for comparison among all files that the same function parses."""
+    """Return the columns that a header names, for comparison among all files that the same function
+    parses.
+    """
     names = _columns(header)
     if header.startswith("#") and "\t" not in header:
-        # NumPy's savetxt puts the names in a comment. Other comments, such as the date of an export, say nothing.
+        # NumPy's savetxt puts the names in a comment. Other comments, such as the date of an
+        # export, say nothing.
         are_names = all(name[:1].isalpha() and " " not in name for name in names)
         if not are_names or len(names) != len(_columns(first_record)):
             return {}
@@ -65,7 +70,8 @@ def meaning_of(path: str, header: str, first_record: str, parse: object) -> dict
 
 
 def _columns(record: str) -> list[str]:
-    """Split a record roughly, and leave out what does not change a name: quotes, outer space and case.
+    """Split a record roughly, and leave out what does not change a name: quotes, outer space and
+    case.
 
     Case counts where it tells two columns apart, as in `m,M`.
     """

@@ -1,7 +1,7 @@
 """A text file as pieces of whole records that can be read at any offset.
 
-A plain file is used where it lies. One that is remote or compressed, or whose lines do not end in the byte LF, is first
-unpacked into the scratch file.
+A plain file is used where it lies. One that is remote or compressed, or whose lines do not end in
+the byte LF, is first unpacked into the scratch file.
 """
 
 import codecs
@@ -28,7 +28,8 @@ from dataprovider.sources.text.tables import RECORD_LIMIT, Table
 from dataprovider.text import encoding_of
 
 _PIECE_BYTES = MIB
-_LOOK_AHEAD = _PIECE_BYTES + 3 * RECORD_LIMIT  # the longest run, and what it takes to find its last record's end
+# the longest run, and what it takes to find its last record's end
+_LOOK_AHEAD = _PIECE_BYTES + 3 * RECORD_LIMIT
 _GZIP = b"\x1f\x8b"
 
 
@@ -123,7 +124,9 @@ def _first_record(text: Text, data: bytes) -> bytes | None:
 
 
 def _whole_records(runs: Iterator[bytes], table: Table, path: str) -> Iterator[bytes]:
-    """Lengthen each run of whole lines that would end within a quoted value, at the cost of the next ones."""
+    """Lengthen each run of whole lines that would end within a quoted value, at the cost of the
+    next ones.
+    """
     waiting: deque[bytes] = deque()
     line = 1
     while True:
@@ -163,7 +166,9 @@ def _whole_lines(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _recoded(file: IO[bytes], encoding: str) -> Iterator[bytes]:
-    """A stray surrogate or byte becomes bytes that are not UTF-8 either, and so is reported with its line."""
+    """A stray surrogate or byte becomes bytes that are not UTF-8 either, and so is reported with
+    its line.
+    """
     text = io.TextIOWrapper(file, encoding, "surrogateescape" if "\n".encode(encoding) == b"\n" else "surrogatepass")
     while data := text.read(_PIECE_BYTES):
         yield (data + text.readline(RECORD_LIMIT + 2)).encode(errors="surrogatepass")

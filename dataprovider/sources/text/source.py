@@ -50,10 +50,12 @@ class TextSource(Source):
 
     Args:
         path: A file, glob, folder or URL, or a list of them.
-        parse: Takes a line without its ending, and returns a list of none, one or several rows, each a dict. It must
-            always give the same rows for the same line. Without it, a row has the one field `line`. A parameter
-            named `header` gets the header line of the line's own file, and the files' columns may then differ.
-        header: The first line of each file is a header, and no row. A `parse` that needs `header` implies this.
+        parse: Takes a line without its ending, and returns a list of none, one or several rows,
+            each a dict. It must always give the same rows for the same line. Without it, a row has
+            the one field `line`. A parameter named `header` gets the header line of the line's own
+            file, and the files' columns may then differ.
+        header: The first line of each file is a header, and no row. A `parse` that needs `header`
+            implies this.
         encoding: That of files without a byte order mark.
         label: The name of a field that `parse` gives.
         storage_options: Passed to fsspec, for URLs.
@@ -174,7 +176,8 @@ class TextSource(Source):
                         f"{where}: rows have the fields {list(part.key.kinds)}, unlike in {filled[0].name}."
                     )
                 if name == self.label and part.labels and part.labels.names == [MISSING]:
-                    fields.setdefault(name, FieldInfo(TEXT))  # Only the other lines can show its type.
+                    # Only the other lines can show its type.
+                    fields.setdefault(name, FieldInfo(TEXT))
                     continue
                 try:
                     kinds = list(dict.fromkeys([*kinds, part.key.kinds[name]]))

@@ -1,8 +1,9 @@
 """Where the records of a CSV or TSV file end.
 
-A record is one line, unless a quoted value in it has line breaks (RFC 4180). Such a value opens with a quote at the
-start of a column, has its own quotes doubled, and closes with a quote at the end of the column. Any other quote is
-ordinary text, as in `5" disk`. Splitting a record into its columns is left to the user's `parse`.
+A record is one line, unless a quoted value in it has line breaks (RFC 4180). Such a value opens
+with a quote at the start of a column, has its own quotes doubled, and closes with a quote at the
+end of the column. Any other quote is ordinary text, as in `5" disk`. Splitting a record into its
+columns is left to the user's `parse`.
 """
 
 import re
@@ -27,7 +28,8 @@ class Quoting:
     """The patterns that find quoted values between some delimiters."""
 
     def __init__(self, delimiters: bytes, spaces_allowed: bool) -> None:
-        # Each pattern starts with the quote itself, and then looks behind it. That is the quickest to search for.
+        # Each pattern starts with the quote itself, and then looks behind it. That is the quickest
+        # to search for.
         at_column_start = rb'(?<![^%s\r\n]")' % delimiters
         closing = rb'"(?=[%s\r\n]|\Z)' % delimiters
         if spaces_allowed:
@@ -78,7 +80,8 @@ class Table(Struct, frozen=True):
     def end_of_record(self, data: bytes, line_end: int) -> int:
         """Return the first offset from `line_end` on at which a record ends.
 
-        `data` starts with a record. It must go on for twice `RECORD_LIMIT` beyond `line_end`, or to the file's end.
+        `data` starts with a record. It must go on for twice `RECORD_LIMIT` beyond `line_end`, or to
+        the file's end.
         """
         record_end = line_end
         for _, value_stop in self._values_with_line_breaks(data, line_end):
@@ -87,7 +90,9 @@ class Table(Struct, frozen=True):
         return record_end
 
     def _values_with_line_breaks(self, data: bytes, stop: int) -> Iterator[tuple[int, int]]:
-        """Yield the start and stop of each such value, in the records that start before the line end `stop`."""
+        """Yield the start and stop of each such value, in the records that start before the line
+        end `stop`.
+        """
         quoting = _BETWEEN_TABS if self.delimiter == _TAB else _BETWEEN_OTHERS
         position = checked_until = 0
         while (quote := _end_of_match(quoting.unremarkable, data, position, stop)) < stop:
@@ -104,14 +109,19 @@ class Table(Struct, frozen=True):
             position = quote + 1
 
     def _are_complete_lines(self, data: bytes, opening: int, closing: int) -> bool:
-        """Many TSV files quote nothing. Two quotes in them are just text if both lines have all their columns."""
+        """Many TSV files quote nothing.
+
+        Two quotes in them are just text if both lines have all their columns.
+        """
         if self.delimiter != _TAB:
             return False
         n_tabs = _line_at(data, opening).count(_TAB)
         return n_tabs >= self.n_delimiters and n_tabs == _line_at(data, closing).count(_TAB)
 
     def _check_stray_quote(self, data: bytes, quote: int) -> None:
-        """Raise if a quote that is never properly closed seems to have been meant as the start of a value."""
+        """Raise if a quote that is never properly closed seems to have been meant as the start of a
+        value.
+        """
         if _line_at(data, quote).count(b'"') % 2 == 0:
             return
         limit = quote + RECORD_LIMIT

@@ -232,7 +232,10 @@ def _version_in(info: Mapping[str, Any]) -> Version:
 
 
 def _written_in(info: Mapping[str, Any]) -> float:
-    """Only the clouds' dates count. Others may be in a local time, or from a clock that is wrong."""
+    """Only the clouds' dates count.
+
+    Others may be in a local time, or from a clock that is wrong.
+    """
     for key in _DATE_KEYS:
         date = info.get(key)
         if isinstance(date, datetime) and date.tzinfo is not None:
