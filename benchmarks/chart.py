@@ -21,7 +21,9 @@ EPOCHS = {"later": "Later epochs", "first": "First epoch, with start-up"}
 
 def short(rate):
     scale, unit = next(
-        (scale, unit) for scale, unit in [(1e6, " M"), (1e3, " k"), (1, "")] if rate >= scale or scale == 1
+        (scale, unit)
+        for scale, unit in [(1e6, " M"), (1e3, " k"), (1, "")]
+        if rate >= scale or scale == 1
     )
     return f"{rate / scale:.3g}{unit}"
 
@@ -37,7 +39,9 @@ def table(results, epoch):
     for name, result in results.items():
         own = {contender: figures[epoch] for contender, figures in result["contenders"].items()}
         best = max(figures["median"] for figures in own.values())
-        cells = [cell(own[each], own[each]["median"] == best) if each in own else "" for each in STYLES]
+        cells = [
+            cell(own[each], own[each]["median"] == best) if each in own else "" for each in STYLES
+        ]
         lines.append([name, *cells, *([cell(result["limit"])] if epoch == "first" else [])])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -46,7 +50,9 @@ def draw(results, hardware):
     from matplotlib.figure import Figure
 
     figure = Figure((11, 5.6), layout="constrained")
-    for axes, (epoch, title) in zip(figure.subplots(1, 2, sharex=True, sharey=True), EPOCHS.items(), strict=True):
+    for axes, (epoch, title) in zip(
+        figure.subplots(1, 2, sharex=True, sharey=True), EPOCHS.items(), strict=True
+    ):
         for name, (colour, marker) in reversed(STYLES.items()):
             rows = [
                 (y, r["contenders"][name][epoch]["median"])
@@ -54,15 +60,36 @@ def draw(results, hardware):
                 if name in r["contenders"]
             ]
             size = 80 if name == "dataprovider" else 32
-            axes.scatter([x for _, x in rows], [y for y, _ in rows], size, colour, marker=marker, label=name, zorder=3)
-        axes.set(xscale="log", title=title, xlabel="shuffled rows a second", ylim=(len(results) - 0.5, -0.5))
+            axes.scatter(
+                [x for _, x in rows],
+                [y for y, _ in rows],
+                size,
+                colour,
+                marker=marker,
+                label=name,
+                zorder=3,
+            )
+        axes.set(
+            xscale="log",
+            title=title,
+            xlabel="shuffled rows a second",
+            ylim=(len(results) - 0.5, -0.5),
+        )
         axes.set_yticks(range(len(results)), results)
         axes.grid(color="#e5e7eb")
     handles, labels = axes.get_legend_handles_labels()
     figure.legend(
-        handles[::-1], labels[::-1], loc="outside lower center", ncols=7, frameon=False, fontsize=9, columnspacing=1
+        handles[::-1],
+        labels[::-1],
+        loc="outside lower center",
+        ncols=7,
+        frameon=False,
+        fontsize=9,
+        columnspacing=1,
     )
-    figure.suptitle(f"Medians on {hardware['cores']} cores ({hardware['cpu']}); further right is faster")
+    figure.suptitle(
+        f"Medians on {hardware['cores']} cores ({hardware['cpu']}); further right is faster"
+    )
     figure.savefig(DOCS / "benchmarks.png", dpi=110)
 
 
@@ -72,7 +99,11 @@ def main():
     draw(results, hardware)
     text = (DOCS / "benchmarks.md").read_text()
     for epoch in EPOCHS:
-        text = re.sub(rf"(?s)(<!-- {epoch} -->\n).*?(<!-- end -->)", rf"\g<1>{table(results, epoch)}\n\2", text)
+        text = re.sub(
+            rf"(?s)(<!-- {epoch} -->\n).*?(<!-- end -->)",
+            rf"\g<1>{table(results, epoch)}\n\2",
+            text,
+        )
     (DOCS / "benchmarks.md").write_text(text)
 
 

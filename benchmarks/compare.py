@@ -79,13 +79,16 @@ def trial(workload, make, workers):
     assert workload.weights or len(np.unique(seen)) == len(seen), "a row came twice"
     if workload.weights:
         shares = np.histogram(seen, files.edges)[0] / len(seen)
-        assert np.allclose(shares, np.divide(workload.weights, sum(workload.weights)), atol=0.03), "a wrong mix"
+        assert np.allclose(shares, np.divide(workload.weights, sum(workload.weights)), atol=0.03), (
+            "a wrong mix"
+        )
     for sample in samples[-3:]:
         file = files.edges.searchsorted(number := data.numbers(sample[None])[0], "right") - 1
         with h5py.File(files.paths[file]) as stored:
-            assert files.finish(stored["x"][number - files.edges[file]][None]).tobytes() == sample.tobytes(), (
-                "a wrong row"
-            )
+            assert (
+                files.finish(stored["x"][number - files.edges[file]][None]).tobytes()
+                == sample.tobytes()
+            ), "a wrong row"
     return workload.shape[0] / seconds
 
 
@@ -114,14 +117,21 @@ def summary(rates):
 
 def compare(workload):
     field = peers.contenders(workload, machine.cpus())
-    best = {name: max(counts, key=lambda n: alone(trial, workload, make, n)) for name, (make, counts) in field.items()}
+    best = {
+        name: max(counts, key=lambda n: alone(trial, workload, make, n))
+        for name, (make, counts) in field.items()
+    }
     runs, limits = {name: [] for name in field}, []
     for _ in range(RUNS):
         limits.append(workloads.limit(workload))
         for name, (make, _) in field.items():
             runs[name].append(alone(measure, workload, make, best[name]))
     figures = {
-        name: dict(workers=best[name], first=summary([run[0] for run in own]), later=summary([run[1] for run in own]))
+        name: dict(
+            workers=best[name],
+            first=summary([run[0] for run in own]),
+            later=summary([run[1] for run in own]),
+        )
         for name, own in runs.items()
     }
     return dict(limit=summary(limits), contenders=figures)
@@ -145,7 +155,8 @@ def main():
         print(f"{name}: limit {figures['limit']['median']:,.0f} rows/s")
         for contender, own in figures["contenders"].items():
             print(
-                f"  {contender:24} {own['workers']:>5} {own['first']['median']:14,.0f} {own['later']['median']:14,.0f}",
+                f"  {contender:24} {own['workers']:>5} {own['first']['median']:14,.0f} "
+                f"{own['later']['median']:14,.0f}",
                 flush=True,
             )
     chart.main()

@@ -11,7 +11,11 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-FOLDER = Path(os.environ.get("DATAPROVIDER_BENCH_DATA", Path(tempfile.gettempdir()) / "dataprovider-benchmarks"))
+FOLDER = Path(
+    os.environ.get(
+        "DATAPROVIDER_BENCH_DATA", Path(tempfile.gettempdir()) / "dataprovider-benchmarks"
+    )
+)
 TABLE, IMAGES = (2_000_000, 32), (24_000, 96, 96, 3)
 GZIP = dict(compression="gzip", compression_opts=1)
 SETS = {  # name: (shape, files, how it is stored)
@@ -38,9 +42,15 @@ def rows(start, count, shape):
     if len(shape) == 1:
         values = rng.standard_normal((count, *shape), "f4").round(2)
     else:
-        coarse = rng.integers(0, 240, (count, shape[0] // 8, shape[1] // 8, 1), "u1").repeat(8, 1).repeat(8, 2)
+        coarse = (
+            rng.integers(0, 240, (count, shape[0] // 8, shape[1] // 8, 1), "u1")
+            .repeat(8, 1)
+            .repeat(8, 2)
+        )
         values = coarse + (rng.integers(0, 256, (count, *shape), "u1") > 200)
-    values.reshape(count, -1).view("u1")[:, :8] = np.arange(start, start + count)[:, None].view("u1")
+    values.reshape(count, -1).view("u1")[:, :8] = np.arange(start, start + count)[:, None].view(
+        "u1"
+    )
     return values
 
 
@@ -63,11 +73,16 @@ def paths(name):
     (total, *shape), n_files, options = SETS[name]
 
     def write(folder):
-        edges, step = np.linspace(0, total, n_files + 1).astype(int), 125_000 if len(shape) == 1 else 1500
+        edges, step = (
+            np.linspace(0, total, n_files + 1).astype(int),
+            125_000 if len(shape) == 1 else 1500,
+        )
         for number in range(n_files):
             first, count = int(edges[number]), int(edges[number + 1] - edges[number])
             with h5py.File(folder / f"{number:04}.h5", "w") as file:
-                x = file.create_dataset("x", (count, *shape), "f4" if len(shape) == 1 else "u1", **options)
+                x = file.create_dataset(
+                    "x", (count, *shape), "f4" if len(shape) == 1 else "u1", **options
+                )
                 for start in range(0, count, step):
                     x[start : start + step] = rows(first + start, min(step, count - start), shape)
 

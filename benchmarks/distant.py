@@ -25,10 +25,14 @@ class _Storage:
             raise web.HTTPNotFound
         found = path.stat()
         wanted = range(found.st_size)[request.http_range]
-        response = web.StreamResponse(headers={"ETag": f'"{found.st_mtime_ns}"', "Accept-Ranges": "bytes"})
+        response = web.StreamResponse(
+            headers={"ETag": f'"{found.st_mtime_ns}"', "Accept-Ranges": "bytes"}
+        )
         if "Range" in request.headers:
             response.set_status(206)
-            response.headers["Content-Range"] = f"bytes {wanted.start}-{wanted.stop - 1}/{found.st_size}"
+            response.headers["Content-Range"] = (
+                f"bytes {wanted.start}-{wanted.stop - 1}/{found.st_size}"
+            )
         response.content_length = len(wanted)
         with contextlib.suppress(ConnectionError), open(path, "rb") as file:
             await response.prepare(request)
@@ -60,7 +64,9 @@ def storage(folder):
     context = multiprocessing.get_context("spawn")
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listening:
         sent = context.RawValue("q")
-        (server := context.Process(target=_serve, args=(folder, listening, sent), daemon=True)).start()
+        (
+            server := context.Process(target=_serve, args=(folder, listening, sent), daemon=True)
+        ).start()
         try:
             yield f"http://127.0.0.1:{listening.getsockname()[1]}", sent
         finally:

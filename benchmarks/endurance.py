@@ -97,13 +97,21 @@ def soak():
             service.stop(NAME)
         rows = [int(np.load(checkpoint)["total"]) for checkpoint, _ in jobs]
     tenths = [float(np.median(each)) for each in np.array_split(memory, 10)]
-    return dict(seconds=SOAK_SECONDS, kills=kills, restarts=restarts, rows_checked=rows, megabytes_by_tenth=tenths)
+    return dict(
+        seconds=SOAK_SECONDS,
+        kills=kills,
+        restarts=restarts,
+        rows_checked=rows,
+        megabytes_by_tenth=tenths,
+    )
 
 
 def usage():
     gc.collect()
     own = psutil.Process()
-    return dict(descriptors=own.num_fds(), threads=own.num_threads(), megabytes=footprint() / harness.MB)
+    return dict(
+        descriptors=own.num_fds(), threads=own.num_threads(), megabytes=footprint() / harness.MB
+    )
 
 
 def repetition():
@@ -129,10 +137,14 @@ def fifty_epochs():
     """Memory beside its budget: buckets, the cache, and 80 MB for each process."""
     figures = {}
     for name, window in [("table", "auto"), ("table-gzip", "auto"), ("table-tenth", "4MiB")]:
-        with dp.DataProvider(dp.H5Source(data.paths(name), "x"), batch_size=2048, shuffle_window=window) as provider:
+        with dp.DataProvider(
+            dp.H5Source(data.paths(name), "x"), batch_size=2048, shuffle_window=window
+        ) as provider:
             memory = [harness.drain(provider) and harness.megabytes(provider) for _ in range(50)]
             s = provider.statistics()
-        budget = (s.n_buckets * s.bucket_bytes + s.cache_bytes) / harness.MB + 80 * (len(s.workers) + 1)
+        budget = (s.n_buckets * s.bucket_bytes + s.cache_bytes) / harness.MB + 80 * (
+            len(s.workers) + 1
+        )
         figures[name] = dict(epoch_5=memory[4], epoch_50=memory[-1], budget=budget)
     return figures
 

@@ -49,11 +49,22 @@ def rounded(value):
 
 
 def hardware():
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if os.path.exists("/proc/cpuinfo") else []
-    cpu = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
+    lines = (
+        Path("/proc/cpuinfo").read_text().splitlines() if os.path.exists("/proc/cpuinfo") else []
+    )
+    cpu = next(
+        (line.partition(": ")[2] for line in lines if line.startswith("model name")),
+        platform.processor(),
+    )
     versions = {name: metadata.version(name) for name in ("numpy", "h5py", "imagecodecs")}
     memory = round(psutil.virtual_memory().total / 2**30)
-    return {"cpu": cpu, "cores": machine.cpus(), "memory_gib": memory, "python": platform.python_version(), **versions}
+    return {
+        "cpu": cpu,
+        "cores": machine.cpus(),
+        "memory_gib": memory,
+        "python": platform.python_version(),
+        **versions,
+    }
 
 
 def drain(batches):

@@ -45,12 +45,19 @@ def measure(source, batch_size, items, gather, **loader_options):
 
     def from_memory():
         order = np.random.default_rng().permutation(len(items))
-        return (gather(order[start : start + batch_size])[0] for start in range(0, len(order), batch_size))
+        return (
+            gather(order[start : start + batch_size])[0]
+            for start in range(0, len(order), batch_size)
+        )
 
     data.warm(items.paths)
     sampler = np.random.default_rng(0).permutation(len(items))[:200_000].tolist()
-    peers = harness.in_loaders("DataLoader", items, batch_size=min(256, batch_size), sampler=sampler, **loader_options)
-    return harness.side_by_side(source, dict(batch_size=batch_size), peers | {"all in memory": from_memory})
+    peers = harness.in_loaders(
+        "DataLoader", items, batch_size=min(256, batch_size), sampler=sampler, **loader_options
+    )
+    return harness.side_by_side(
+        source, dict(batch_size=batch_size), peers | {"all in memory": from_memory}
+    )
 
 
 def _made(name, write):
@@ -91,15 +98,22 @@ def columns():
     table, names = data.rows(0, 1_000_000, (32,)), [f"c{number}" for number in range(32)]
     path = _made("columns", lambda file, _: file.update(dict(zip(names, table.T, strict=True))))
     items = Items([path], len(table), lambda get, row: np.array([get(name)[row] for name in names]))
-    return measure(dp.H5Source(path, {"x": dp.Field(names)}), 2048, items, lambda rows: [table.take(rows, 0)])
+    return measure(
+        dp.H5Source(path, {"x": dp.Field(names)}), 2048, items, lambda rows: [table.take(rows, 0)]
+    )
 
 
 def small_fields():
     """250 fields of 2,000 rows, each delivered by itself."""
-    table, names = data.rows(0, 2000, (250,)).T.astype("f8"), [f"c{number}" for number in range(250)]
+    table, names = (
+        data.rows(0, 2000, (250,)).T.astype("f8"),
+        [f"c{number}" for number in range(250)],
+    )
     path = _made("small-fields", lambda file, _: file.update(dict(zip(names, table, strict=True))))
     items = Items([path], 2000, lambda get, row: [get(name)[row] for name in names])
-    return measure(dp.H5Source(path, names), 256, items, lambda rows: [column.take(rows) for column in table])
+    return measure(
+        dp.H5Source(path, names), 256, items, lambda rows: [column.take(rows) for column in table]
+    )
 
 
 def text_ids():
@@ -107,7 +121,12 @@ def text_ids():
     table, ids = data.rows(0, 1_000_000, (32,)), [f"event-{number}" for number in range(1_000_000)]
     path, as_array = _made("text-ids", lambda file, _: file.update(x=table, id=ids)), np.array(ids)
     items = Items([path], len(table), lambda get, row: (get("x")[row], get("id")[row]))
-    return measure(dp.H5Source(path, ["x", "id"]), 2048, items, lambda rows: [table.take(rows, 0), as_array.take(rows)])
+    return measure(
+        dp.H5Source(path, ["x", "id"]),
+        2048,
+        items,
+        lambda rows: [table.take(rows, 0), as_array.take(rows)],
+    )
 
 
 def _padded(rows):
@@ -122,17 +141,24 @@ def blobs():
 
     def write(file, rng):
         x = file.create_dataset("x", (40_000,), h5py.vlen_dtype("u1"))
-        x[:] = [rng.integers(256, size=size, dtype="u1") for size in rng.integers(4000, 8000, len(x))]
+        x[:] = [
+            rng.integers(256, size=size, dtype="u1") for size in rng.integers(4000, 8000, len(x))
+        ]
 
     x = _loaded(path := _made("blobs", write), "x")
     items = Items([path], len(x), lambda get, row: get("x")[row])
-    return measure(dp.H5Source(path, "x"), 256, items, lambda rows: [_padded(x[rows])], collate_fn=_padded)
+    return measure(
+        dp.H5Source(path, "x"), 256, items, lambda rows: [_padded(x[rows])], collate_fn=_padded
+    )
 
 
 def dataset_for_each_sample():
     """5,000 traces of (6000, 3) floats."""
     x = np.random.default_rng(0).random((5000, 6000, 3), "f4")
-    path = _made("traces", lambda file, _: file.update({f"trace_{number}": own for number, own in enumerate(x)}))
+    path = _made(
+        "traces",
+        lambda file, _: file.update({f"trace_{number}": own for number, own in enumerate(x)}),
+    )
     items = Items([path], len(x), lambda get, row: get("/")[f"trace_{row}"][()])
     source = dp.H5Source(path, {"x": dp.Field(".", sample_axis=None)}, groups="*")
     return measure(source, 64, items, lambda rows: [x.take(rows, 0)])
@@ -145,14 +171,20 @@ def episodes():
     def write(file, _):
         for number in range(150):
             own = slice(100 * number, 100 * number + 100)
-            file[f"demo_{number}/frames"], file[f"demo_{number}/actions"] = frames[own], actions[own]
+            file[f"demo_{number}/frames"], file[f"demo_{number}/actions"] = (
+                frames[own],
+                actions[own],
+            )
 
     def window(dataset, step, length):
         rows = dataset[step : step + length]
         return rows if len(rows) == length else rows[np.minimum(np.arange(length), len(rows) - 1)]
 
     def item(get, row):
-        return [window(get(f"demo_{row // 100}/{name}"), row % 100, n) for name, n in [("frames", 2), ("actions", 16)]]
+        return [
+            window(get(f"demo_{row // 100}/{name}"), row % 100, n)
+            for name, n in [("frames", 2), ("actions", 16)]
+        ]
 
     def gather(rows):
         steps = np.minimum(rows[:, None] + np.arange(16), (rows // 100 * 100 + 99)[:, None])
@@ -160,7 +192,9 @@ def episodes():
 
     path = _made("episodes", write)
     fields = [dp.Field("frames", window=2, pad="edge"), dp.Field("actions", window=16, pad="edge")]
-    return measure(dp.H5Source(path, fields, groups="*"), 64, Items([path], len(frames), item), gather)
+    return measure(
+        dp.H5Source(path, fields, groups="*"), 64, Items([path], len(frames), item), gather
+    )
 
 
 def series():
@@ -169,7 +203,9 @@ def series():
     path = _made("series", lambda file, _: file.create_dataset("x", data=x, compression="gzip"))
     items = Items([path], len(x) - 95, lambda get, row: get("x")[row : row + 96])
     windows = np.lib.stride_tricks.sliding_window_view(x, (96, 8))[:, 0]
-    return measure(dp.H5Source(path, dp.Field("x", window=96)), 256, items, lambda rows: [windows[rows]])
+    return measure(
+        dp.H5Source(path, dp.Field("x", window=96)), 256, items, lambda rows: [windows[rows]]
+    )
 
 
 if __name__ == "__main__":

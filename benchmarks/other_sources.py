@@ -42,7 +42,11 @@ def writing():
                 with h5py.File(folder / "a.h5", "w") as file:
                     shape = batch.shape[1:]
                     x = file.create_dataset(
-                        "x", (0, *shape), batch.dtype, maxshape=(None, *shape), compression=compression
+                        "x",
+                        (0, *shape),
+                        batch.dtype,
+                        maxshape=(None, *shape),
+                        compression=compression,
                     )
                     for _ in range(count):
                         x.resize(len(x) + len(batch), 0)
@@ -50,15 +54,21 @@ def writing():
 
             def fill(folder, batch=batch, count=count):
                 with h5py.File(folder / "a.h5", "w") as file:
-                    x = file.create_dataset("x", (count * len(batch), *batch.shape[1:]), batch.dtype)
+                    x = file.create_dataset(
+                        "x", (count * len(batch), *batch.shape[1:]), batch.dtype
+                    )
                     for start in range(0, len(x), len(batch)):
                         x[start : start + len(batch)] = batch
 
             def ours(folder, batch=batch, count=count, compression=compression):
                 dp.H5Writer(folder / "a.h5", compression=compression).write([batch] * count)
 
-            others = {"h5py, appending": append} | ({} if compression else {"h5py, known size": fill})
-            figures[f"{name}, {compression}"] = alternate(count * len(batch), H5Writer=ours, **others)
+            others = {"h5py, appending": append} | (
+                {} if compression else {"h5py, known size": fill}
+            )
+            figures[f"{name}, {compression}"] = alternate(
+                count * len(batch), H5Writer=ours, **others
+            )
     return figures
 
 
@@ -82,10 +92,13 @@ def small_items():
         loader = torch.utils.data.DataLoader(
             SmallItems(), batch_size, shuffle=True, num_workers=2, persistent_workers=True
         )
-        with dp.DataProvider(dp.DatasetSource(SmallItems()), batch_size=batch_size, n_readers=2) as provider:
+        with dp.DataProvider(
+            dp.DatasetSource(SmallItems()), batch_size=batch_size, n_readers=2
+        ) as provider:
             next(iter(loader)), next(iter(provider))
             contenders = dict(
-                DatasetSource=lambda _, p=provider: sum(1 for _ in p), DataLoader=lambda _, p=loader: sum(1 for _ in p)
+                DatasetSource=lambda _, p=provider: sum(1 for _ in p),
+                DataLoader=lambda _, p=loader: sum(1 for _ in p),
             )
             figures[batch_size] = alternate(100_000, **contenders)
     return figures
@@ -111,14 +124,23 @@ def sample_store():
             loaded = [pickle.loads((folder / f"{number}.pkl").read_bytes()) for number in numbers]
             np.stack([each["x"] for each in loaded]), np.array([each["y"] for each in loaded])
 
-    adding = alternate(len(samples), store=add, pickles=dump, **{"store, one to a call": lambda folder: add(folder, 1)})
+    adding = alternate(
+        len(samples),
+        store=add,
+        pickles=dump,
+        **{"store, one to a call": lambda folder: add(folder, 1)},
+    )
     with (
         tempfile.TemporaryDirectory() as name,
         dp.DataProvider(add(Path(name)).source("set"), batch_size=256) as provider,
     ):
         dump(Path(name))
         harness.drain(provider)
-        reading = alternate(len(samples), store=lambda _: harness.drain(provider), pickles=lambda _: load(Path(name)))
+        reading = alternate(
+            len(samples),
+            store=lambda _: harness.drain(provider),
+            pickles=lambda _: load(Path(name)),
+        )
     return dict(adding=adding, reading=reading)
 
 

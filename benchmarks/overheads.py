@@ -25,7 +25,11 @@ def ready_batch():
     The loop pauses between batches, as training would.
     """
     figures = {}
-    for name, batch_size, pause in [("table", 32, 0.0002), ("table", 2048, 0.0005), ("images", 256, 0.005)]:
+    for name, batch_size, pause in [
+        ("table", 32, 0.0002),
+        ("table", 2048, 0.0005),
+        ("images", 256, 0.005),
+    ]:
         with provider(name, batch_size) as made:
             stream, times = made.generate(), []
             for _ in range(1000):
@@ -43,12 +47,17 @@ def ready_batch():
 def first_batch():
     """Seconds in a fresh interpreter, for a small file."""
     code = (
-        "from time import perf_counter as now; a = now(); import sys, dataprovider as dp; b = now();"
+        "from time import perf_counter as now; "
+        "a = now(); import sys, dataprovider as dp; b = now();"
         "next(iter(dp.DataProvider([[sys.argv[1], 'x']], batch_size=10))); print(b - a, now() - b)"
     )
-    runs = [subprocess.check_output([sys.executable, "-c", code, *data.paths("tiny")]).split() for _ in range(7)]
+    runs = [
+        subprocess.check_output([sys.executable, "-c", code, *data.paths("tiny")]).split()
+        for _ in range(7)
+    ]
     return {
-        name: statistics.median(float(run[at]) for run in runs) for at, name in enumerate(["import", "first batch"])
+        name: statistics.median(float(run[at]) for run in runs)
+        for at, name in enumerate(["import", "first batch"])
     }
 
 
@@ -65,7 +74,9 @@ def resume():
                 made.load_state_dict(made.state_dict() | {"batch": batch})
                 next(made.generate())
                 own.append(1e3 * (time.perf_counter() - started))
-        figures["weighted" if weights else "plain"] = {batch: statistics.median(own) for batch, own in times.items()}
+        figures["weighted" if weights else "plain"] = {
+            batch: statistics.median(own) for batch, own in times.items()
+        }
     return figures
 
 
@@ -101,7 +112,10 @@ def _cpu(made, seconds):
     for old, new in zip(before.workers, after.workers, strict=True):
         cpu[new.role] += new.cpu_seconds - old.cpu_seconds
     rows, buckets = after.rows_read - before.rows_read, after.buckets_filled - before.buckets_filled
-    return {role: dict(ns_per_row=1e9 * own / rows, us_per_bucket=1e6 * own / buckets) for role, own in cpu.items()}
+    return {
+        role: dict(ns_per_row=1e9 * own / rows, us_per_bucket=1e6 * own / buckets)
+        for role, own in cpu.items()
+    }
 
 
 def cpu_by_role():
@@ -127,7 +141,9 @@ def cpu_by_role():
             reader = _cpu(made, 4)["reader"]["ns_per_row"]
         figures[name] = dict(reader_ns_per_row=reader)
         for size in sizes:
-            buckets = dict(read_multiplier=(size << 20) // batch_bytes, n_buckets=min(76, 3072 // size))
+            buckets = dict(
+                read_multiplier=(size << 20) // batch_bytes, n_buckets=min(76, 3072 // size)
+            )
             with provider(files, batch_size, n_readers=64, **buckets, **options) as made:
                 # until each has its memory
                 while made.statistics().buckets_filled < 2 * buckets["n_buckets"]:
@@ -135,7 +151,11 @@ def cpu_by_role():
                 _drain_for(made, 2)
                 costs, n_fillers = _cpu(made, 4), made.statistics().n_fillers
             figures[name][f"{size} MiB"] = {
-                role: dict(processes=count, **costs[role], readers_fed=count * reader / costs[role]["ns_per_row"])
+                role: dict(
+                    processes=count,
+                    **costs[role],
+                    readers_fed=count * reader / costs[role]["ns_per_row"],
+                )
                 for role, count in [("coordinator", 1), ("filler", n_fillers)]
             }
     return figures
@@ -144,7 +164,13 @@ def cpu_by_role():
 def drivers():
     """The table's rows a second with each comm driver."""
     names = "queue", "zmq"
-    return dict(zip(names, _median_rates([("table", dict(comm_driver=n)) for n in names], 2048, 3, 1), strict=True))
+    return dict(
+        zip(
+            names,
+            _median_rates([("table", dict(comm_driver=n)) for n in names], 2048, 3, 1),
+            strict=True,
+        )
+    )
 
 
 def automatic_options():
@@ -154,12 +180,21 @@ def automatic_options():
     afresh.
     """
     figures = {}
-    for name, batch_size, multipliers in [("table", 2048, (4, 8, 32, 128)), ("images", 256, (1, 2, 8))]:
-        sweep = dict(n_readers=(1, 3, 4), n_fillers=(2,), n_buckets=(4, 6, 16), read_multiplier=multipliers)
+    for name, batch_size, multipliers in [
+        ("table", 2048, (4, 8, 32, 128)),
+        ("images", 256, (1, 2, 8)),
+    ]:
+        sweep = dict(
+            n_readers=(1, 3, 4), n_fillers=(2,), n_buckets=(4, 6, 16), read_multiplier=multipliers
+        )
         settings = [{option: value} for option, values in sweep.items() for value in values]
-        rates = _median_rates([(name, options) for options in settings], batch_size, runs=1, seconds=0.7)
+        rates = _median_rates(
+            [(name, options) for options in settings], batch_size, runs=1, seconds=0.7
+        )
         best = settings[rates.index(max(rates))]
-        automatic, by_hand = _median_rates([(name, {}), (name, best)], batch_size, runs=7, seconds=0.5)
+        automatic, by_hand = _median_rates(
+            [(name, {}), (name, best)], batch_size, runs=7, seconds=0.5
+        )
         figures[name] = dict(share_of_best=automatic / by_hand, best=str(best))
     return figures
 

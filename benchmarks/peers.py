@@ -22,10 +22,16 @@ SMALL_WINDOW = "64MiB"  # for the workloads that stand for data beyond memory
 
 def provider(workload, workers):
     weights = workload.weights
-    spec = [[path, "x", n, weights[n]] for n, path in enumerate(workload.paths)] if weights else [[workload.paths, "x"]]
+    spec = (
+        [[path, "x", n, weights[n]] for n, path in enumerate(workload.paths)]
+        if weights
+        else [[workload.paths, "x"]]
+    )
     process = data.process if workload.costly else None
     window = SMALL_WINDOW if workload.beyond else "auto"
-    made = dp.DataProvider(spec, batch_size=workload.batch_size, process_function=process, shuffle_window=window)
+    made = dp.DataProvider(
+        spec, batch_size=workload.batch_size, process_function=process, shuffle_window=window
+    )
     return lambda epoch: (x for (x,) in made)
 
 
@@ -75,7 +81,9 @@ class MappedBatches(Files):
         cuts = rows.searchsorted(self.edges).tolist()
         pairs = zip(self.paths, self.edges, cuts, cuts[1:], strict=False)
         return self.finish(
-            np.concatenate([_mapped(path).take(rows[a:b] - first, 0) for path, first, a, b in pairs if a < b])
+            np.concatenate(
+                [_mapped(path).take(rows[a:b] - first, 0) for path, first, a, b in pairs if a < b]
+            )
         )
 
 
@@ -86,7 +94,9 @@ def in_memory(workload, workers):
         with h5py.File(path) as file:
             x = np.empty(workload.shape, file["x"].dtype) if x is None else x
             file["x"].read_direct(x[start:stop])
-    return lambda epoch: (batches.finish(x.take(rows, 0, mode="clip")) for rows in batches.tasks(epoch))
+    return lambda epoch: (
+        batches.finish(x.take(rows, 0, mode="clip")) for rows in batches.tasks(epoch)
+    )
 
 
 class Slabs(Files):
@@ -99,13 +109,19 @@ class Slabs(Files):
         shape, span = self.workload.shape, self.workload.storage.get("chunks", (1,))[0]
         row_bytes = int(np.prod(shape[1:])) * (4 if len(shape) == 2 else 1)
         rows = min(max(1, SLAB_BYTES // row_bytes // span) * span, int(self.edges[1]))
-        slabs = [(n, at, at + rows) for n, count in enumerate(np.diff(self.edges)) for at in range(0, count, rows)]
+        slabs = [
+            (n, at, at + rows)
+            for n, count in enumerate(np.diff(self.edges))
+            for at in range(0, count, rows)
+        ]
         slabs = [slabs[index] for index in np.random.default_rng(epoch).permutation(len(slabs))]
         together = max(2, BUFFER_BYTES // (rows * row_bytes))
         return [slabs[start : start + together] for start in range(0, len(slabs), together)]
 
     def __getitem__(self, slabs):
-        x = np.concatenate([_opened(self.paths[file], os.getpid())[start:stop] for file, start, stop in slabs])
+        x = np.concatenate(
+            [_opened(self.paths[file], os.getpid())[start:stop] for file, start, stop in slabs]
+        )
         x = x.take(np.random.default_rng().permutation(len(x)), 0)
         size = self.workload.batch_size
         return (
@@ -147,8 +163,13 @@ def _data_loader(workload, workers, dataset, draw, batch_size=None):
 def loader_by_row(workload, workers):
     # Where each row costs a whole run of chunks, one full batch would take a minute. The rate does
     # not depend on it.
-    rows, batch_size = Rows(workload), 4 if workload.storage.get("chunks", (1,))[0] > 100 else workload.batch_size
-    return _data_loader(workload, workers, rows, lambda epoch: map(int, rows.order(epoch)), batch_size)
+    rows, batch_size = (
+        Rows(workload),
+        4 if workload.storage.get("chunks", (1,))[0] > 100 else workload.batch_size,
+    )
+    return _data_loader(
+        workload, workers, rows, lambda epoch: map(int, rows.order(epoch)), batch_size
+    )
 
 
 def loader_mapped(workload, workers):
@@ -161,7 +182,9 @@ def loader_slabs(workload, workers):
 
 def _best_reader(workload):
     return (
-        Slabs(workload) if workload.storage or workload.cold or len(workload.paths) > 100 else MappedBatches(workload)
+        Slabs(workload)
+        if workload.storage or workload.cold or len(workload.paths) > 100
+        else MappedBatches(workload)
     )
 
 
@@ -172,16 +195,26 @@ def grain_pipeline(workload, workers):
     reader = _best_reader(workload)
 
     def epoch(number):
-        options = grain.ReadOptions(num_threads=max(0, -workers), prefetch_buffer_size=4 * max(0, -workers))
-        return grain.MapDataset.source(reader.tasks(number)).map(reader.__getitem__).to_iter_dataset(options)
+        options = grain.ReadOptions(
+            num_threads=max(0, -workers), prefetch_buffer_size=4 * max(0, -workers)
+        )
+        return (
+            grain.MapDataset.source(reader.tasks(number))
+            .map(reader.__getitem__)
+            .to_iter_dataset(options)
+        )
 
     if workers <= 0:
         return lambda number: _batches(workload, epoch(number))
     # Processes start once, so the epochs are laid end to end.
     count, quiet = len(reader.tasks(0)), grain.ReadOptions(0, 0)
-    tasks = grain.MapDataset.source([task for number in range(3) for task in reader.tasks(number)]).repeat()
+    tasks = grain.MapDataset.source(
+        [task for number in range(3) for task in reader.tasks(number)]
+    ).repeat()
     stream = iter(
-        tasks.map(reader.__getitem__).to_iter_dataset(quiet).mp_prefetch(grain.MultiprocessingOptions(workers, 2))
+        tasks.map(reader.__getitem__)
+        .to_iter_dataset(quiet)
+        .mp_prefetch(grain.MultiprocessingOptions(workers, 2))
     )
     return lambda number: _batches(workload, itertools.islice(stream, count))
 
@@ -191,7 +224,9 @@ def spdl_pipeline(workload, workers):
     from spdl.pipeline import PipelineBuilder
 
     reader = _best_reader(workload)
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) if workers > 0 else None
+    pool = (
+        ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) if workers > 0 else None
+    )
     if pool:
         pool.submit(int).result()  # forks before any thread starts
 

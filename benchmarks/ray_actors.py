@@ -19,11 +19,15 @@ def _cluster():
     with tempfile.TemporaryDirectory() as home:
         # Without a cluster config, Ray asks the clouds' metadata addresses where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        on_loopback = dict(HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        on_loopback = dict(
+            HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
+        )
         with mock.patch.dict(os.environ, on_loopback):
             import ray
 
-            ray.init(address="local", num_cpus=8, include_dashboard=False, _node_ip_address="127.0.0.1")
+            ray.init(
+                address="local", num_cpus=8, include_dashboard=False, _node_ip_address="127.0.0.1"
+            )
             try:
                 yield
             finally:
@@ -35,7 +39,9 @@ def _measure(name, batch_size, n_actors, seconds):
         time.sleep(seconds)
         return {"x": batch["x"], "pid": os.getpid()}
 
-    provider = dp.DataProvider(dp.H5Source(data.paths(name), "x"), batch_size=batch_size, process_function=wait)
+    provider = dp.DataProvider(
+        dp.H5Source(data.paths(name), "x"), batch_size=batch_size, process_function=wait
+    )
     with provider.ray(n_actors) as handle:
         stream, at_work = handle.generate(), set()
         while len(at_work) < n_actors:

@@ -39,17 +39,26 @@ def _link(name):
     with _served() as (root, sent):
         with dp.DataProvider(dp.H5Source(_url(root, path), "x"), **options) as provider:
             figures["rows_per_second"] = rate = harness.steady_rate(provider, 10)
-            figures["share_of_link"], figures["megabytes"] = rate / limit, harness.megabytes(provider)
+            figures["share_of_link"], figures["megabytes"] = (
+                rate / limit,
+                harness.megabytes(provider),
+            )
             figures["bytes_over_needed"] = sent.value / (provider.epoch * path.stat().st_size)
         with tempfile.TemporaryDirectory() as folder:
             for run in ("filling the disk cache", "from the disk cache"):
                 before, started = sent.value, time.perf_counter()
-                with dp.DataProvider(dp.H5Source(_url(root, path), "x"), disk_cache=folder, **options) as provider:
+                with dp.DataProvider(
+                    dp.H5Source(_url(root, path), "x"), disk_cache=folder, **options
+                ) as provider:
                     rate = harness.drain(provider) / (time.perf_counter() - started)
-                figures[run] = dict(rows_per_second=rate, megabytes_fetched=(sent.value - before) / harness.MB)
+                figures[run] = dict(
+                    rows_per_second=rate, megabytes_fetched=(sent.value - before) / harness.MB
+                )
     with dp.DataProvider(dp.H5Source(path, "x"), **options) as provider:
         rate = harness.steady_rate(provider)
-        return figures | {"a local file": dict(rows_per_second=rate, megabytes=harness.megabytes(provider))}
+        return figures | {
+            "a local file": dict(rows_per_second=rate, megabytes=harness.megabytes(provider))
+        }
 
 
 @functools.cache
@@ -57,7 +66,11 @@ def _remote_dataset(url, library, pid):
     import fsspec
     import remfile
 
-    file = remfile.File(url) if library == "remfile" else fsspec.open(url, cache_type="blockcache", block_size=1 << 16)
+    file = (
+        remfile.File(url)
+        if library == "remfile"
+        else fsspec.open(url, cache_type="blockcache", block_size=1 << 16)
+    )
     return h5py.File(file if library == "remfile" else file.open())["x"]
 
 
@@ -74,7 +87,9 @@ class Rows:
 
 def _download(url, size, target):
     def piece(start):
-        request = urllib.request.Request(url, headers={"Range": f"bytes={start}-{min(size, start + (8 << 20)) - 1}"})
+        request = urllib.request.Request(
+            url, headers={"Range": f"bytes={start}-{min(size, start + (8 << 20)) - 1}"}
+        )
         with urllib.request.urlopen(request) as answer:
             os.pwrite(target.fileno(), answer.read(), start)
 
@@ -106,7 +121,9 @@ def other_ways():
                 if name != "streaming":
                     _download(url, path.stat().st_size, copy)
                 source = dp.H5Source(url if name == "streaming" else copy.name, "x")
-                with dp.DataProvider(source, batch_size=256, shuffle_window=SMALL_WINDOW) as provider:
+                with dp.DataProvider(
+                    source, batch_size=256, shuffle_window=SMALL_WINDOW
+                ) as provider:
                     times = [time.perf_counter() - started for _ in provider]
             figures[name] = dict(first_batch=times[0], first_epoch=times[-1])
     return figures
@@ -116,7 +133,10 @@ def _first_batch(source, sent, **options):
     before, started = sent.value, time.perf_counter()
     with dp.DataProvider(source, batch_size=256, **options) as provider:
         next(iter(provider))
-        return dict(seconds=time.perf_counter() - started, megabytes_fetched=(sent.value - before) / harness.MB)
+        return dict(
+            seconds=time.perf_counter() - started,
+            megabytes_fetched=(sent.value - before) / harness.MB,
+        )
 
 
 def many_chunks():
@@ -132,7 +152,9 @@ def many_chunks():
     with _served() as (root, sent):
         for window in (SMALL_WINDOW, "auto"):
             with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
-                figures[window] = _first_batch(dp.H5Source(_url(root, path), "x"), sent, shuffle_window=window)
+                figures[window] = _first_batch(
+                    dp.H5Source(_url(root, path), "x"), sent, shuffle_window=window
+                )
     return figures | dict(seconds_of_the_link_for_the_file=path.stat().st_size / distant.LINK_RATE)
 
 
@@ -140,7 +162,10 @@ def many_files():
     paths = data.paths("table-1000-files")
     with _served() as (root, sent), tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
         source = dp.H5Source([_url(root, path) for path in paths], "x")
-        return {name: _first_batch(source, sent, shuffle_window="16MiB") for name in ("first start", "second start")}
+        return {
+            name: _first_batch(source, sent, shuffle_window="16MiB")
+            for name in ("first start", "second start")
+        }
 
 
 if __name__ == "__main__":

@@ -50,7 +50,10 @@ def many_files():
                 file["x"] = data.rows(number * 20, 20, (32,))
 
     folder = data.made("10000-files", write)
-    return {count: with_few_descriptors(dp.H5Source(folder / glob, "x")) for count, glob in [(10_000, "*")]}
+    return {
+        count: with_few_descriptors(dp.H5Source(folder / glob, "x"))
+        for count, glob in [(10_000, "*")]
+    }
 
 
 def many_groups():
@@ -60,7 +63,10 @@ def many_groups():
                 file[f"episode_{number}/x"] = data.rows(number * 5, 5, (32,))
 
     folder, globs = data.made("100000-groups", write), {100_000: "episode_*"}
-    return {count: with_few_descriptors(dp.H5Source(folder, "x", groups=glob)) for count, glob in globs.items()}
+    return {
+        count: with_few_descriptors(dp.H5Source(folder, "x", groups=glob))
+        for count, glob in globs.items()
+    }
 
 
 def many_rows():
@@ -77,13 +83,18 @@ def many_rows():
 def many_classes():
     def write(folder):
         with h5py.File(folder / "a.h5", "w") as file:
-            file["x"], file["y"] = data.rows(0, 10**6, (32,)), np.random.default_rng(0).integers(5000, size=10**6)
+            file["x"], file["y"] = (
+                data.rows(0, 10**6, (32,)),
+                np.random.default_rng(0).integers(5000, size=10**6),
+            )
 
     source = dp.H5Source(data.made("5000-classes", write), "x", label="y")
     tiny = dp.H5Source(data.paths("tiny"), "x")
     runs = {"5,000 balanced classes": (source, "balanced"), "a tiny file": (tiny, None)}
     return {
-        name: harness.median_of(3, lambda own=own, weights=weights: first_batch(own, class_weights=weights)["seconds"])
+        name: harness.median_of(
+            3, lambda own=own, weights=weights: first_batch(own, class_weights=weights)["seconds"]
+        )
         for name, (own, weights) in runs.items()
     }
 
@@ -94,13 +105,17 @@ def chunk_for_each_row():
     def write(folder):
         chunks = [zlib.compress(row.tobytes(), 1) for row in data.rows(0, 1000, data.IMAGES[1:])]
         with h5py.File(folder / "a.h5", "w") as file:
-            x = file.create_dataset("x", (128_000, *data.IMAGES[1:]), "u1", chunks=(1, *data.IMAGES[1:]), **data.GZIP)
+            x = file.create_dataset(
+                "x", (128_000, *data.IMAGES[1:]), "u1", chunks=(1, *data.IMAGES[1:]), **data.GZIP
+            )
             for row in range(len(x)):
                 x.id.write_direct_chunk((row, 0, 0, 0), chunks[row % len(chunks)])
 
     data.warm([path := data.made("128000-images", write) / "a.h5"])
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
-        return {name: first_batch(dp.H5Source(path, "x")) for name in ("first start", "second start")}
+        return {
+            name: first_batch(dp.H5Source(path, "x")) for name in ("first start", "second start")
+        }
 
 
 def _read_past_the_page_cache(path, offsets):
@@ -117,7 +132,9 @@ def larger_than_memory():
     band = data.rows(0, 10_000, data.IMAGES[1:])
     with tempfile.TemporaryDirectory(dir=data.FOLDER) as folder:
         with h5py.File(path := f"{folder}/a.h5", "w") as file:
-            x = file.create_dataset("x", (machine.memory() * 5 // 4 // band.nbytes * len(band), *band.shape[1:]), "u1")
+            x = file.create_dataset(
+                "x", (machine.memory() * 5 // 4 // band.nbytes * len(band), *band.shape[1:]), "u1"
+            )
             for start in range(0, len(x), len(band)):
                 x[start : start + len(band)] = band
         data.evict([path])
@@ -128,9 +145,15 @@ def larger_than_memory():
             while times[-1] < times[0] + 30:
                 next(stream)
                 times.append(time.perf_counter())
-            busy = sum(getattr(psutil.cpu_times(), kind) - getattr(cpu, kind) for kind in ("user", "system"))
+            busy = sum(
+                getattr(psutil.cpu_times(), kind) - getattr(cpu, kind)
+                for kind in ("user", "system")
+            )
             verdict = provider.statistics().bottleneck
-        started, lanes = time.perf_counter(), [range(lane << 22, 1 << 32, 4 << 22) for lane in range(4)]
+        started, lanes = (
+            time.perf_counter(),
+            [range(lane << 22, 1 << 32, 4 << 22) for lane in range(4)],
+        )
         with ThreadPoolExecutor(len(lanes)) as pool:
             disk = sum(pool.map(_read_past_the_page_cache, [path] * len(lanes), lanes)) / (
                 time.perf_counter() - started
@@ -152,16 +175,26 @@ def balanced_labels():
 
     def write(folder):
         with h5py.File(folder / "a.h5", "w") as file:
-            file.create_dataset("x", data=data.rows(0, n_rows, (32,)), chunks=(1024, 32), **data.GZIP)
+            file.create_dataset(
+                "x", data=data.rows(0, n_rows, (32,)), chunks=(1024, 32), **data.GZIP
+            )
             for name, weights in shares.items():
-                file[name] = np.random.default_rng(0).choice(len(weights), n_rows, p=weights / weights.sum())
+                file[name] = np.random.default_rng(0).choice(
+                    len(weights), n_rows, p=weights / weights.sum()
+                )
 
     figures = {}
     for name in ("plain", *shares):
-        source = dp.H5Source(data.made("labelled", write), "x", label=None if name == "plain" else name)
-        options = dict(shuffle_window=n_rows * 128 // 10, class_weights=None if name == "plain" else "balanced")
+        source = dp.H5Source(
+            data.made("labelled", write), "x", label=None if name == "plain" else name
+        )
+        options = dict(
+            shuffle_window=n_rows * 128 // 10, class_weights=None if name == "plain" else "balanced"
+        )
         for epoch in (0, 1000):
-            with dp.DataProvider(source, batch_size=2000, max_batches=3 * n_rows // 2000, **options) as provider:
+            with dp.DataProvider(
+                source, batch_size=2000, max_batches=3 * n_rows // 2000, **options
+            ) as provider:
                 provider.set_epoch(epoch)
                 rows = harness.drain(provider.generate())
                 figures[f"{name}, from epoch {epoch}"] = provider.statistics().rows_decoded / rows

@@ -23,12 +23,17 @@ def cells():
 
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
-        x = scipy.sparse.random(100_000, 2000, 0.05, "csr", "f4", rng, lambda n: 1 + rng.poisson(1, n))
+        x = scipy.sparse.random(
+            100_000, 2000, 0.05, "csr", "f4", rng, lambda n: 1 + rng.poisson(1, n)
+        )
         anndata.AnnData(x).write_h5ad(path := Path(folder, "cells.h5ad"), compression="gzip")
         backed = anndata.read_h5ad(path, backed="r")
 
         def by_batch():
-            return (backed.X[np.sort(rows)].toarray() for rows in np.array_split(rng.permutation(x.shape[0]), 390))
+            return (
+                backed.X[np.sort(rows)].toarray()
+                for rows in np.array_split(rng.permutation(x.shape[0]), 390)
+            )
 
         blocks = scDataset(
             backed,
@@ -46,7 +51,9 @@ class Slices:
     def __init__(self, path, side, stride):
         self.path, self.side, self.dataset = path, side, None
         with h5py.File(path) as file:
-            self.corners = list(itertools.product(*(range(0, n - side + 1, stride) for n in file["raw"].shape)))
+            self.corners = list(
+                itertools.product(*(range(0, n - side + 1, stride) for n in file["raw"].shape))
+            )
 
     def __len__(self):
         return len(self.corners)
@@ -82,7 +89,9 @@ class Windows:
 
         if self.windows is None:
             variable = xarray.open_dataset(self.path).t2m
-            self.windows = xbatcher.BatchGenerator(variable, {"time": 4, "y": 64, "x": 128}, {"time": 3})
+            self.windows = xbatcher.BatchGenerator(
+                variable, {"time": 4, "y": 64, "x": 128}, {"time": 3}
+            )
         return self.windows[index].to_numpy().astype("f4")
 
 
@@ -95,12 +104,19 @@ def netcdf():
     with tempfile.TemporaryDirectory() as folder:
         kelvin = np.random.default_rng(0).normal(280, 5, (4000, 64, 128))
         packing = dict(
-            dtype="i2", scale_factor=0.1, add_offset=280, _FillValue=-32767, zlib=True, chunksizes=(1, 64, 128)
+            dtype="i2",
+            scale_factor=0.1,
+            add_offset=280,
+            _FillValue=-32767,
+            zlib=True,
+            chunksizes=(1, 64, 128),
         )
         dataset = xarray.Dataset({"t2m": (("time", "y", "x"), kelvin)})
         dataset.to_netcdf(path := Path(folder, "t2m.nc"), encoding={"t2m": packing})
         peers = in_loaders("xbatcher", Windows(path), batch_size=32, shuffle=True)
-        return side_by_side(dp.H5Source(path, dp.Field("t2m", window=4, unpack=True)), dict(batch_size=32), peers)
+        return side_by_side(
+            dp.H5Source(path, dp.Field("t2m", window=4, unpack=True)), dict(batch_size=32), peers
+        )
 
 
 if __name__ == "__main__":

@@ -38,7 +38,9 @@ def serve_to(n_jobs):
     for each in jobs:
         each.join()
     service.stop(NAME)
-    return dict(cpu_seconds=sum(worker.cpu_seconds for worker in workers), megabytes=memory / harness.MB)
+    return dict(
+        cpu_seconds=sum(worker.cpu_seconds for worker in workers), megabytes=memory / harness.MB
+    )
 
 
 def shared_bytes(pid):
@@ -55,9 +57,15 @@ def four_jobs():
 
 def eight_ranks():
     """Rows that each rank decodes, over its share, on compressed data of ten windows."""
-    source, window, ratios = dp.H5Source(data.paths("images-gzip"), "x"), 24_000 * 96 * 96 * 3 // 10, []
+    source, window, ratios = (
+        dp.H5Source(data.paths("images-gzip"), "x"),
+        24_000 * 96 * 96 * 3 // 10,
+        [],
+    )
     for rank in range(8):
-        options = dict(batch_size=64, shuffle_window=window, rank=rank, world_size=8, max_batches=3 * 47)
+        options = dict(
+            batch_size=64, shuffle_window=window, rank=rank, world_size=8, max_batches=3 * 47
+        )
         with dp.DataProvider(source, **options) as provider:
             rows = harness.drain(provider.generate())
             ratios.append(provider.statistics().rows_decoded / rows)

@@ -80,7 +80,9 @@ def mapped(path):
 
 def _gatherer(workload):
     source, rng = mapped(data.paths(workload.data.partition("-")[0])[0]), np.random.default_rng()
-    out = np.zeros_like(source[: workload.batch_size if workload.costly else 4_000_000 // source[0].nbytes])
+    out = np.zeros_like(
+        source[: workload.batch_size if workload.costly else 4_000_000 // source[0].nbytes]
+    )
 
     def step():
         source.take(rng.integers(len(source), size=len(out)), 0, out, "clip")
@@ -94,9 +96,13 @@ def _decoder(workload):
         x, rng = file["x"], np.random.default_rng()
         count = x.id.get_num_chunks()
         chunks = [
-            x.id.read_direct_chunk(x.id.get_chunk_info(int(n)).chunk_offset)[1] for n in rng.integers(count, size=200)
+            x.id.read_direct_chunk(x.id.get_chunk_info(int(n)).chunk_offset)[1]
+            for n in rng.integers(count, size=200)
         ]
-        out, decode = bytearray(np.prod(x.chunks) * x.dtype.itemsize), x.compression.replace("gzip", "deflate")
+        out, decode = (
+            bytearray(np.prod(x.chunks) * x.dtype.itemsize),
+            x.compression.replace("gzip", "deflate"),
+        )
 
     def step():
         for chunk in chunks[:: 1 if len(out) < 50_000 else 8]:

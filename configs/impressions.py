@@ -3,4 +3,8 @@ def clicks(line):
     user, history, shown = line.split("\t")
     items = [each.split("-") for each in shown.split()]
     history = [int(item) for item in history.split()]
-    return [{"user": user, "history": history, "item": int(item)} for item, clicked in items if clicked == "1"]
+    return [
+        {"user": user, "history": history, "item": int(item)}
+        for item, clicked in items
+        if clicked == "1"
+    ]

@@ -46,7 +46,9 @@ def optional(check: Check) -> Check:
 # Numbers
 
 
-def integer(name: str, value: Any, least: int = 1, most: int = _LARGEST_INTEGER, otherwise: str = "") -> int:
+def integer(
+    name: str, value: Any, least: int = 1, most: int = _LARGEST_INTEGER, otherwise: str = ""
+) -> int:
     """Check an integer from `least` to `most`. `otherwise` tells the user what else is allowed."""
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if is_integer and least <= int(value) <= most:
@@ -84,7 +86,10 @@ def world_size(name: str, value: Any) -> Any:
 
 def seconds(name: str, value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise ConfigError(f"{name} must be a positive number of seconds, or None for no limit, not {shown(value)}.")
+        raise ConfigError(
+            f"{name} must be a positive number of seconds, "
+            f"or None for no limit, not {shown(value)}."
+        )
     if value == math.inf:
         return None
     return float(value)
@@ -135,7 +140,8 @@ def _by_class(name: str, value: Any, check_entry: Check) -> dict[ClassName, Any]
     is_dict = isinstance(value, Mapping)
     if not is_dict or not all(isinstance(key, str | numbers.Integral) for key in value):
         raise ConfigError(
-            f"{name} must be a dict whose keys are classes, which are strings or integers: {shown(value)}."
+            f"{name} must be a dict whose keys are classes, which are strings or integers: "
+            f"{shown(value)}."
         )
     entries: dict[ClassName, Any] = {}
     for key, entry in value.items():
@@ -158,7 +164,10 @@ def class_index_map(name: str, value: Any) -> dict[ClassName, int | None]:
         if all(isinstance(entry, str | numbers.Integral | None) for entry in value):
             value = _indices_of_listed_classes(name, value)
     if not isinstance(value, Mapping):
-        raise ConfigError(f"{name} must be a list of classes, or a dict of each class's index, not {shown(value)}.")
+        raise ConfigError(
+            f"{name} must be a list of classes, "
+            f"or a dict of each class's index, not {shown(value)}."
+        )
     return _by_class(name, value, optional(_class_index))
 
 
@@ -166,7 +175,9 @@ def _indices_of_listed_classes(name: str, classes: Any) -> dict[Any, int]:
     index_of = {}
     for index, class_name in enumerate(classes):
         if class_name in index_of:
-            raise ConfigError(f"{name} lists the class {class_name!r} twice. A class has one index.")
+            raise ConfigError(
+                f"{name} lists the class {class_name!r} twice. A class has one index."
+            )
         if class_name is not None:
             index_of[class_name] = index
     return index_of
@@ -181,7 +192,9 @@ def weight(name: str, value: Any) -> float:
         value = value.item()
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not 0 <= value <= sys.float_info.max:
-        raise ConfigError(f"{name} must be a weight, which is a finite number of 0 or more, not {shown(value)}.")
+        raise ConfigError(
+            f"{name} must be a weight, which is a finite number of 0 or more, not {shown(value)}."
+        )
     return float(value)
 
 

@@ -25,13 +25,17 @@ class _Short(reprlib.Repr):
 
     def repr_ndarray(self, array: Any, level: int) -> str:
         return (
-            self.repr_instance(array, level) if array.size <= self.maxlist else f"<{array.dtype} array {array.shape}>"
+            self.repr_instance(array, level)
+            if array.size <= self.maxlist
+            else f"<{array.dtype} array {array.shape}>"
         )
 
     def repr_dict(self, given: dict[Any, Any], level: int) -> str:
         """In its own order."""
         first = itertools.islice(given.items(), self.maxdict if level > 0 else 0)
-        pieces = [f"{self.repr1(key, level - 1)}: {self.repr1(value, level - 1)}" for key, value in first]
+        pieces = [
+            f"{self.repr1(key, level - 1)}: {self.repr1(value, level - 1)}" for key, value in first
+        ]
         return "{" + ", ".join(pieces + ["..."] * (len(given) > len(pieces))) + "}"
 
 
@@ -96,7 +100,9 @@ def combined(errors: Sequence[DataProviderError]) -> DataProviderError:
     """One error that tells each cause once, with a count and examples, so that a user can mend them
     in one go.
     """
-    problems = list(dict.fromkeys(text for error in errors for text in error._problems or [str(error)]))
+    problems = list(
+        dict.fromkeys(text for error in errors for text in error._problems or [str(error)])
+    )
     if len(problems) == 1:
         return errors[0]
     causes = _by_cause(problems, lambda text: _PARTICULARS.sub("", text))
@@ -122,8 +128,12 @@ def _examples(alike: list[str]) -> list[str]:
     count = 1 if "\n" in alike[0] else _MAX_EXAMPLES  # one traceback is enough
     lines = [f"- {clipped(text, _MAX_EXAMPLE_CHARACTERS)}" for text in alike[:count]]
     if rest := alike[count:]:
-        paths = dict.fromkeys(found[0].rstrip(":,.") for text in rest if (found := re.search(r"\S*/\S+", text)))
-        lines.append(f"  and {len(rest):,} more like that" + (f", in {some(list(paths))}" if paths else "."))
+        paths = dict.fromkeys(
+            found[0].rstrip(":,.") for text in rest if (found := re.search(r"\S*/\S+", text))
+        )
+        lines.append(
+            f"  and {len(rest):,} more like that" + (f", in {some(list(paths))}" if paths else ".")
+        )
     return lines
 
 
@@ -131,4 +141,7 @@ def blame(what: str, error: BaseException) -> DataProviderError:
     """The error to report when `what`, which is a user's code, raised `error`."""
     if isinstance(error, DataProviderError):
         return error
-    return WorkerError(f"{what} raised {type(error).__name__}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+    return WorkerError(
+        f"{what} raised "
+        f"{type(error).__name__}:\n{''.join(traceback.format_exception(error)).rstrip()}"
+    )

@@ -30,8 +30,22 @@ _HEAP_TYPE = 1 << 9  # a class that was made while the program ran
 _MAX_PATHS = 2000  # strings that are tried as relative paths
 _PLAIN = (str, bytes, int, float, complex, bool, type(None), range, type(...))
 # What Python and its libraries note in a class, and may note differently in two processes.
-_BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__module__", "__doc__", "__firstlineno__", "_abc_impl"}
-_BOOKKEEPING |= {"__annotations__", "__dataclass_fields__", "__orig_bases__", "__parameters__", "__annotate_func__"}
+_BOOKKEEPING = {
+    "__dict__",
+    "__weakref__",
+    "__slotnames__",
+    "__module__",
+    "__doc__",
+    "__firstlineno__",
+    "_abc_impl",
+}
+_BOOKKEEPING |= {
+    "__annotations__",
+    "__dataclass_fields__",
+    "__orig_bases__",
+    "__parameters__",
+    "__annotate_func__",
+}
 _CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
 
 
@@ -77,7 +91,12 @@ class _Digests:
         if isinstance(value, type | types.FunctionType | types.ModuleType):
             yield from _parts_of_code(value)
         elif kind is types.CodeType:
-            yield from (value.co_code, value.co_names, value.co_consts, value.co_varnames[: value.co_argcount])
+            yield from (
+                value.co_code,
+                value.co_names,
+                value.co_consts,
+                value.co_varnames[: value.co_argcount],
+            )
         elif kind in (list, tuple):
             yield from value
         elif kind in (dict, types.MappingProxyType):
@@ -89,10 +108,14 @@ class _Digests:
         elif isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
             yield from (repr(value.dtype), value.shape)
             yield (
-                value.tolist() if value.dtype.hasobject else np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+                value.tolist()
+                if value.dtype.hasobject
+                else np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
             )
         elif torch and isinstance(value, torch.Tensor):
-            dense = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().to_dense().reshape(-1))
+            dense = torch.empty(value.numel(), dtype=value.dtype).copy_(
+                value.detach().to_dense().reshape(-1)
+            )
             yield from (str(value.dtype), tuple(value.shape), dense.view(torch.uint8).numpy())
         elif _draws_globally(value):
             yield value.__name__
@@ -110,7 +133,9 @@ class _Digests:
 
 def _parts_of_code(value: Any) -> Iterator[Any]:
     module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
-    is_users = _is_users(module) or (isinstance(value, type) and not _can_be_imported(value, module))
+    is_users = _is_users(module) or (
+        isinstance(value, type) and not _can_be_imported(value, module)
+    )
     if isinstance(value, types.FunctionType):
         is_users = is_users or value.__globals__ is not getattr(module, "__dict__", None)
         yield from (value.__code__, value.__defaults__, value.__kwdefaults__, vars(value))
@@ -122,9 +147,13 @@ def _parts_of_code(value: Any) -> Iterator[Any]:
         yield from ((name, member.value) for name, member in value.__members__.items())  # type: ignore[var-annotated]
     elif isinstance(value, type) and is_users:
         yield from value.__bases__
-        yield from ((name, each) for name, each in sorted(vars(value).items()) if name not in _BOOKKEEPING)
+        yield from (
+            (name, each) for name, each in sorted(vars(value).items()) if name not in _BOOKKEEPING
+        )
     elif is_users:
-        yield from ((name, each) for name, each in sorted(vars(value).items()) if not name.startswith("__"))
+        yield from (
+            (name, each) for name, each in sorted(vars(value).items()) if not name.startswith("__")
+        )
     else:
         yield from (getattr(module, "__name__", None), getattr(value, "__qualname__", None))
 
@@ -150,7 +179,9 @@ def _parts_of_object(value: Any) -> Iterator[Any]:
         if isinstance(part, Iterator):
             yield list(part)
         else:
-            yield sorted(part.items(), key=lambda pair: str(pair[0])) if type(part) is dict else part
+            yield (
+                sorted(part.items(), key=lambda pair: str(pair[0])) if type(part) is dict else part
+            )
 
 
 def _class_of_instance(kind: type) -> Iterator[Any]:
@@ -160,10 +191,16 @@ def _class_of_instance(kind: type) -> Iterator[Any]:
     """
     for base in kind.__mro__:
         module = sys.modules.get(base.__module__)
-        if isinstance(base, enum.EnumType) or (not _is_users(module) and _can_be_imported(base, module)):
+        if isinstance(base, enum.EnumType) or (
+            not _is_users(module) and _can_be_imported(base, module)
+        ):
             yield base
         else:
-            yield from (pair for pair in sorted(vars(base).items()) if pair[0] not in _BOOKKEEPING | _CONSTRUCTORS)
+            yield from (
+                pair
+                for pair in sorted(vars(base).items())
+                if pair[0] not in _BOOKKEEPING | _CONSTRUCTORS
+            )
 
 
 def _draws_globally(value: Any) -> bool:
@@ -173,7 +210,10 @@ def _draws_globally(value: Any) -> bool:
     """
     if not isinstance(value, types.MethodType | types.BuiltinMethodType):
         return False
-    return any(getattr(sys.modules.get(name), value.__name__, None) == value for name in ("random", "numpy.random"))
+    return any(
+        getattr(sys.modules.get(name), value.__name__, None) == value
+        for name in ("random", "numpy.random")
+    )
 
 
 def _globals(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -196,9 +236,15 @@ def _globals(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
                 yield step.argval, os.environ.get(step.argval)
             elif step.opname == "LOAD_GLOBAL" and step.argval in ("eval", "exec", "globals"):
                 yield step.argval, os.urandom(8)
-            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in function.__globals__:
-                chain = itertools.takewhile(lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD"), steps[at + 1 :])
-                yield from _followed(step.argval, function.__globals__[step.argval], [each.argval for each in chain])
+            elif (
+                step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in function.__globals__
+            ):
+                chain = itertools.takewhile(
+                    lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD"), steps[at + 1 :]
+                )
+                yield from _followed(
+                    step.argval, function.__globals__[step.argval], [each.argval for each in chain]
+                )
 
 
 def _source_of(module: str) -> bytes | None:
@@ -206,8 +252,16 @@ def _source_of(module: str) -> bytes | None:
     top, *inner = module.split(".")
     with suppress(ImportError, ValueError, OSError):
         spec = importlib.util.find_spec(top)
-        if spec and spec.origin and not os.path.realpath(spec.origin).startswith(_library_folders()):
-            own = Path(spec.origin).parent.joinpath(*inner).with_suffix(".py") if inner else Path(spec.origin)
+        if (
+            spec
+            and spec.origin
+            and not os.path.realpath(spec.origin).startswith(_library_folders())
+        ):
+            own = (
+                Path(spec.origin).parent.joinpath(*inner).with_suffix(".py")
+                if inner
+                else Path(spec.origin)
+            )
             return own.read_bytes()
     return None
 
@@ -216,7 +270,11 @@ def _followed(name: str, value: Any, attributes: list[str]) -> Iterator[tuple[st
     for attribute in attributes:
         own = getattr(value, "__dict__", {})
         is_method = isinstance(value, type) and hasattr(own.get(attribute), "__get__")
-        if attribute not in own or is_method or (isinstance(value, types.ModuleType) and not _is_users(value)):
+        if (
+            attribute not in own
+            or is_method
+            or (isinstance(value, types.ModuleType) and not _is_users(value))
+        ):
             break
         name, value = attribute, own[attribute]
     if name != "__name__":
@@ -224,7 +282,10 @@ def _followed(name: str, value: Any, attributes: list[str]) -> Iterator[tuple[st
 
 
 def _can_be_imported(kind: type, module: types.ModuleType | None) -> bool:
-    return not kind.__flags__ & _HEAP_TYPE or getattr(module, kind.__qualname__.split(".")[0], None) is not None
+    return (
+        not kind.__flags__ & _HEAP_TYPE
+        or getattr(module, kind.__qualname__.split(".")[0], None) is not None
+    )
 
 
 def _is_users(module: types.ModuleType | None) -> bool:

@@ -325,7 +325,10 @@ class GeneratorHandle:
         if name in OPTIONS or name == "sources":
             current = self._option_in_force(name)
             if current is not NOT_SET_YET and not _is_same_option(value, current):
-                raise ConfigError(f"{name} cannot be changed. Make a new provider, and load this one's state_dict().")
+                raise ConfigError(
+                    f"{name} cannot be changed. "
+                    "Make a new provider, and load this one's state_dict()."
+                )
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:

@@ -70,7 +70,9 @@ class NameTaken(ServiceError):
 class Coordinator:
     """Starts a coordinator, and waits until it serves. An owned one ends when this is dropped."""
 
-    def __init__(self, recipe: Recipe, name: str | None = None, lifetime: Lifetime = "owned") -> None:
+    def __init__(
+        self, recipe: Recipe, name: str | None = None, lifetime: Lifetime = "owned"
+    ) -> None:
         self.folder = runtime.folder_of(name)
         config = _config_of(recipe, self.folder, name, lifetime)
         ours, theirs = socket.socketpair()
@@ -117,10 +119,13 @@ class Coordinator:
                 bar.close()
         if isinstance(message, control.Taken):
             raise NameTaken(
-                f"A service named {self.folder.stem!r} is running already. Stop it, or choose another name."
+                f"A service named {self.folder.stem!r} is running already. "
+                "Stop it, or choose another name."
             )
         if not isinstance(message, control.Started):
-            raise ServiceError("The coordinator died while it was starting. Its last words, if any, are above.")
+            raise ServiceError(
+                "The coordinator died while it was starting. Its last words, if any, are above."
+            )
         return message
 
     def wait(self) -> None:
@@ -138,7 +143,9 @@ class Coordinator:
             self._end()
 
 
-def _config_of(recipe: Recipe, folder: Path, name: str | None, lifetime: Lifetime) -> CoordinatorConfig:
+def _config_of(
+    recipe: Recipe, folder: Path, name: str | None, lifetime: Lifetime
+) -> CoordinatorConfig:
     options = recipe.options
     delivery = None
     if name and options.delivery_function:  # A service hands it on to its consumers.
@@ -159,7 +166,9 @@ def _config_of(recipe: Recipe, folder: Path, name: str | None, lifetime: Lifetim
     )
 
 
-def _spawn(recipe: Recipe, config: CoordinatorConfig, owner_socket: socket.socket) -> "subprocess.Popen[bytes]":
+def _spawn(
+    recipe: Recipe, config: CoordinatorConfig, owner_socket: socket.socket
+) -> "subprocess.Popen[bytes]":
     """Run `coordinator.main.main`, with the socket and the pickles that it takes."""
     # Each process loads only the pickles that it needs, and the coordinator only the first. They
     # are listed by the name that an error gives them. Only a driver can make the first one fail.
@@ -212,7 +221,9 @@ def explaining_pickle_errors(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         if isinstance(error, OSError) and error.errno == errno.EFBIG:
-            raise ConfigError(f"{what} must go into shared memory, and ulimit -f is too low for that.") from None
+            raise ConfigError(
+                f"{what} must go into shared memory, and ulimit -f is too low for that."
+            ) from None
         raise ConfigError(
             f"{what} cannot be sent to the workers: {error}. Whatever it refers to is pickled with "
             "it, so open files, locks and h5py objects must be made inside the function, or in "

@@ -10,7 +10,9 @@ UNLIMITED = 1 << 62
 
 
 def cpus() -> int:
-    bound_to = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    bound_to = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     return min(bound_to, all_cpus())
 
 
@@ -18,7 +20,9 @@ def all_cpus() -> int:
     """Those of the machine or the container, whichever of them this process is bound to."""
     usable = os.cpu_count() or 1
     for folder in _cgroups("cpu"):
-        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        quota = _numbers(folder / "cpu.max") or _numbers(
+            folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"
+        )
         if len(quota) == 2 and quota[0] > 0:
             usable = min(usable, math.ceil(quota[0] / quota[1]))
     return usable

@@ -88,25 +88,43 @@ class Options:
     make_class_index: bool | None = _option(None, optional(checks.flag), decides_batches=True)
     make_one_hot: bool = _option(False, checks.flag, decides_batches=True)
     make_file_index: bool = _option(False, checks.flag, decides_batches=True)
-    process_function: Function | None = _option(None, checks.function, decides_batches=True, is_code=True)
+    process_function: Function | None = _option(
+        None, checks.function, decides_batches=True, is_code=True
+    )
     # It may set up whatever `process_function` or a dataset uses.
-    worker_init_function: Function | None = _option(None, checks.function, decides_batches=True, is_code=True)
+    worker_init_function: Function | None = _option(
+        None, checks.function, decides_batches=True, is_code=True
+    )
 
     # What each consumer of a service has for itself
 
     rank: int | None = _option(None, optional(checks.integer_from(0)), decides_batches=False)
-    world_size: int | Literal["auto"] | None = _option(None, optional(checks.world_size), decides_batches=False)
-    delivery_function: Function | None = _option(None, checks.function, decides_batches=False, is_code=True)
+    world_size: int | Literal["auto"] | None = _option(
+        None, optional(checks.world_size), decides_batches=False
+    )
+    delivery_function: Function | None = _option(
+        None, checks.function, decides_batches=False, is_code=True
+    )
 
     # How the rows are read
 
-    n_readers: int | None = _option(None, checks.integer_or_auto(0, _MAX_WORKERS), decides_batches=False)
-    n_fillers: int | None = _option(None, checks.integer_or_auto(1, _MAX_WORKERS), decides_batches=False)
-    read_multiplier: int | None = _option(None, checks.integer_or_auto(1, 1 << 20), decides_batches=False)
-    n_buckets: int | None = _option(None, checks.integer_or_auto(1, _MAX_BUCKETS), decides_batches=False)
+    n_readers: int | None = _option(
+        None, checks.integer_or_auto(0, _MAX_WORKERS), decides_batches=False
+    )
+    n_fillers: int | None = _option(
+        None, checks.integer_or_auto(1, _MAX_WORKERS), decides_batches=False
+    )
+    read_multiplier: int | None = _option(
+        None, checks.integer_or_auto(1, 1 << 20), decides_batches=False
+    )
+    n_buckets: int | None = _option(
+        None, checks.integer_or_auto(1, _MAX_BUCKETS), decides_batches=False
+    )
     cache_size: int | None = _option(None, checks.size_or_auto, decides_batches=False)
     disk_cache: str | None = _option(None, optional(checks.folder), decides_batches=False)
-    disk_cache_size: int | None = _option(None, optional(checks.size_or_auto), decides_batches=False)
+    disk_cache_size: int | None = _option(
+        None, optional(checks.size_or_auto), decides_batches=False
+    )
     comm_driver: str | CommDriver = _option("queue", checks.comm_driver, decides_batches=False)
     n_generators: int = _option(1, checks.integer_from(1, _MAX_WORKERS), decides_batches=False)
     writers: tuple[H5Writer, ...] = _option((), checks.writers, decides_batches=False, is_code=True)
@@ -134,9 +152,14 @@ class Options:
         shard_of(self.rank, self.world_size)
         if self.n_readers == 0 and (self.writers or self.n_generators > 1):
             others = "writers" if self.writers else "n_generators above 1"
-            raise ConfigError(f"n_readers=0 starts no process, so it cannot serve {others}. Leave one of the two out.")
+            raise ConfigError(
+                f"n_readers=0 starts no process, so it cannot serve {others}. "
+                "Leave one of the two out."
+            )
         if self.disk_cache_size and not self.disk_cache:
-            raise ConfigError("disk_cache_size is the bound of disk_cache, so give that folder too.")
+            raise ConfigError(
+                "disk_cache_size is the bound of disk_cache, so give that folder too."
+            )
 
     def without(self, *names: str) -> Self:
         """Return a copy in which the named options have their defaults."""
@@ -188,7 +211,9 @@ def shard_of(rank: int | None, world_size: int | Literal["auto"] | None) -> Shar
     """Join `rank` and `world_size`, which have been checked one by one, or raise `ConfigError`."""
     if world_size == "auto":
         if rank is not None:
-            raise ConfigError("world_size='auto' finds the rank too. Leave rank out, or give both as numbers.")
+            raise ConfigError(
+                "world_size='auto' finds the rank too. Leave rank out, or give both as numbers."
+            )
         return "auto"
     if rank is None and world_size is None:
         return None

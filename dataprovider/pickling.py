@@ -28,7 +28,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _restore, (make, arguments, value.co_filename, linecache.getlines(value.co_filename))
 
 
-def _restore(make: Callable[..., CodeType], arguments: tuple[Any, ...], file: str, lines: list[str]) -> CodeType:
+def _restore(
+    make: Callable[..., CodeType], arguments: tuple[Any, ...], file: str, lines: list[str]
+) -> CodeType:
     if lines:
         linecache.cache[file] = (0, None, lines, file)
     return make(*arguments).replace(co_filename=file)

@@ -12,7 +12,14 @@ from contextlib import suppress
 from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
-WARNING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+WARNING_SIGNALS = (
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+)
 """A batch system sends these to every process of a job, so that the job can save its work before it
 is killed.
 """
@@ -55,11 +62,15 @@ class Fork:
         return os.waitpid(self.pid, 0)[1]
 
 
-def _run_child(main: Callable[[], object], keep: Collection[int | None], parent: int, tie: int) -> NoReturn:
+def _run_child(
+    main: Callable[[], object], keep: Collection[int | None], parent: int, tie: int
+) -> NoReturn:
     status = 1
     try:
         # Not a range up to the limit, which can be a billion.
-        for fd in map(int, os.listdir("/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd")):
+        for fd in map(
+            int, os.listdir("/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd")
+        ):
             if fd > 2 and fd not in keep:
                 with suppress(OSError):
                     os.close(fd)

@@ -279,7 +279,9 @@ class DataProvider(GeneratorHandle):
         n_actors = checks.integer("n_actors", n_actors)
         refused = sorted({"name", "get_if_exists", "lifetime"} & actor_options.keys())
         if refused:
-            raise ConfigError(f"ray() makes and ends actors of its own, so it does not take {', '.join(refused)}.")
+            raise ConfigError(
+                f"ray() makes and ends actors of its own, so it does not take {', '.join(refused)}."
+            )
         if importlib.util.find_spec("ray") is None:
             raise ConfigError("ray() needs Ray. Run `pip install ray`, or install the extra 'ray'.")
         from dataprovider.integrations.ray.actors import Settings

@@ -87,7 +87,10 @@ def connect(
                 # The shard is this consumer's alone, and no default for others.
                 Coordinator(recipe.with_options(rank=None, world_size=None), name, "on demand")
     else:
-        raise ServiceError(f"The service {name!r} keeps ending as soon as it starts. See {runtime.log_file(folder)}.")
+        raise ServiceError(
+            f"The service {name!r} keeps ending as soon as it starts. "
+            f"See {runtime.log_file(folder)}."
+        )
 
     for warning in position.info.warnings:
         warn(warning)
@@ -104,9 +107,14 @@ def _recipe_of(start: PathLike | DataProvider) -> Recipe:
     else:
         raise ConfigError(f"start= takes a config path or a DataProvider, not {shown(start)}.")
     if provider._recipe.options.n_readers == 0:
-        raise ConfigError("A service needs readers of its own, so it cannot have n_readers=0. Leave n_readers out.")
+        raise ConfigError(
+            "A service needs readers of its own, so it cannot have n_readers=0. "
+            "Leave n_readers out."
+        )
     if provider._running:
-        raise ConfigError("start= takes a provider that has not been started, and this one is running.")
+        raise ConfigError(
+            "start= takes a provider that has not been started, and this one is running."
+        )
     return provider._recipe
 
 
@@ -134,7 +142,9 @@ def _delivery_function_of(info: ServiceInfo) -> Callable[..., Any] | None:
             import_beside(Path(info.config or ".").parent, error.name or "")
             function = pickle.loads(info.delivery)
         except ImportError:
-            raise ConfigError(f"The service's delivery_function cannot be loaded here: {error}.") from None
+            raise ConfigError(
+                f"The service's delivery_function cannot be loaded here: {error}."
+            ) from None
     return function
 
 

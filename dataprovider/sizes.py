@@ -17,11 +17,21 @@ def parse_size(value: object, option: str) -> int:
     size = 0
     if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
         number, prefix, binary = match.groups()
-        size = int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
-    elif hasattr(value, "__index__") and not isinstance(value, bool) and not getattr(value, "ndim", 0):
+        size = int(
+            float(number)
+            * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)
+        )
+    elif (
+        hasattr(value, "__index__")
+        and not isinstance(value, bool)
+        and not getattr(value, "ndim", 0)
+    ):
         size = value.__index__()
     if size < 1:
-        raise ConfigError(f"{option} must be a positive number of bytes or a size such as '8GiB', not {shown(value)}.")
+        raise ConfigError(
+            f"{option} must be a positive number of bytes or a size such as '8GiB', "
+            f"not {shown(value)}."
+        )
     return min(size, _BEYOND_ALL_DATA)
 
 

@@ -15,7 +15,9 @@ def encoding_of(head: bytes, otherwise: str = "utf-8") -> str:
 
 def printable(text: str, keep: str = "") -> str:
     """Names come from users' files, so control characters in them are shown and not obeyed."""
-    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
+    return "".join(
+        each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text
+    )
 
 
 def warn(text: str) -> None:

@@ -19,7 +19,9 @@ def write(folder: Path = Path("data")) -> list[list]:
             if not (path := folder / name / f"part_{number}.h5").exists():
                 with h5py.File(path, "w") as file:
                     file["jets"] = rng.normal(shift, 1, (rows, 4)).astype("f4")
-                    file.create_dataset("tracks", data=rng.normal(0, 1, (rows, 6)).astype("f4"), compression="gzip")
+                    file.create_dataset(
+                        "tracks", data=rng.normal(0, 1, (rows, 6)).astype("f4"), compression="gzip"
+                    )
     return [[str(folder.absolute() / name), ["jets", "tracks"], name] for name in FILES]
 
 

@@ -18,7 +18,9 @@ if __name__ == "__main__":
     store = dp.SampleStore(capacity=500)
     play(store, seed=0, games=50)
     actors = [multiprocessing.Process(target=play, args=(store, seed, 400)) for seed in (1, 2)]
-    with dp.DataProvider(store.source("games", ragged="pad", longest_first=True), batch_size=32) as provider:
+    with dp.DataProvider(
+        store.source("games", ragged="pad", longest_first=True), batch_size=32
+    ) as provider:
         for actor in actors:
             actor.start()
         for actor in (None, *actors):

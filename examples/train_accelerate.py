@@ -29,7 +29,9 @@ def train(accelerator, provider, stop_after):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     # len(loader) is for one process, and a prepared scheduler steps once for each process.
     updates = EPOCHS * math.ceil(len(loader) / ACCUMULATION)
-    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, updates * accelerator.num_processes)
+    scheduler = torch.optim.lr_scheduler.LinearLR(
+        optimizer, 1.0, 0.0, updates * accelerator.num_processes
+    )
     model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
 
     accelerator.register_for_checkpointing(loader)  # `prepare` does this only for a DataLoader
@@ -40,11 +42,15 @@ def train(accelerator, provider, stop_after):
     while loader.epoch < EPOCHS:
         for batch in loader:
             with accelerator.accumulate(model):
-                accelerator.backward(torch.nn.functional.cross_entropy(model(batch.jets), batch.class_index))
+                accelerator.backward(
+                    torch.nn.functional.cross_entropy(model(batch.jets), batch.class_index)
+                )
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
-            log.append((batch.file_index.tolist(), accelerator.sync_gradients, scheduler.get_last_lr()[0]))
+            log.append(
+                (batch.file_index.tolist(), accelerator.sync_gradients, scheduler.get_last_lr()[0])
+            )
             if sum(synced for _, synced, _ in log) == stop_after:
                 accelerator.save_state("checkpoint")
                 return log

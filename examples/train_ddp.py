@@ -27,7 +27,10 @@ def train(handle, checkpoint, stop_after=None):
         saved = torch.load(checkpoint)
         model.load_state_dict(saved["model"])
         handle.load_state_dict(saved["data"])
-    parallel, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    parallel, optimizer = (
+        DistributedDataParallel(model),
+        torch.optim.SGD(model.parameters(), lr=0.1),
+    )
     for batch in handle.torch():
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(parallel(batch.jets), batch.class_index).backward()
@@ -46,10 +49,17 @@ if __name__ == "__main__":
     parser.add_argument("--class-weights", choices=["balanced"])
     arguments = parser.parse_args()
     torch.distributed.init_process_group("gloo")
-    options = dict(batch_size=50, class_weights=arguments.class_weights, make_class_index=True, make_file_index=True)
+    options = dict(
+        batch_size=50,
+        class_weights=arguments.class_weights,
+        make_class_index=True,
+        make_file_index=True,
+    )
     # The ranks on a node share one service, and so its readers and its cache.
     name = f"jets-{arguments.class_weights}-node-{os.environ['GROUP_RANK']}"
-    with dp.connect(name, start=dp.DataProvider(jets.write(), **options), world_size="auto") as handle:
+    with dp.connect(
+        name, start=dp.DataProvider(jets.write(), **options), world_size="auto"
+    ) as handle:
         seen = train(handle, Path("checkpoint.pt"), arguments.stop_after)
     Path(f"seen-{torch.distributed.get_rank()}.json").write_text(json.dumps(seen))
     torch.distributed.destroy_process_group()

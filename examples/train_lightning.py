@@ -16,15 +16,24 @@ class Tagger(lightning.LightningModule):
         return torch.nn.functional.cross_entropy(self.layer(batch.jets), batch.class_index)
 
     def validation_step(self, batch):
-        self.log("accuracy", (self.layer(batch.jets).argmax(1) == batch.class_index).float().mean(), sync_dist=True)
+        self.log(
+            "accuracy",
+            (self.layer(batch.jets).argmax(1) == batch.class_index).float().mean(),
+            sync_dist=True,
+        )
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
 def loader(split, **options):
-    sources = [dp.H5Source(path, fields, class_name=name, split=split) for path, fields, name in jets.write()]
-    return dp.DataProvider(sources, batch_size=64, world_size="auto", make_class_index=True, **options).torch()
+    sources = [
+        dp.H5Source(path, fields, class_name=name, split=split)
+        for path, fields, name in jets.write()
+    ]
+    return dp.DataProvider(
+        sources, batch_size=64, world_size="auto", make_class_index=True, **options
+    ).torch()
 
 
 if __name__ == "__main__":

@@ -29,8 +29,18 @@ if __name__ == "__main__":
     parser.add_argument("--class-weights", choices=["balanced"])
     arguments = parser.parse_args()
     ray.cloudpickle.register_pickle_by_value(train_ddp)
-    ray.init(address="local", num_cpus=arguments.workers + 1, include_dashboard=False, object_store_memory=10**8)
-    options = dict(batch_size=50, class_weights=arguments.class_weights, make_class_index=True, make_file_index=True)
+    ray.init(
+        address="local",
+        num_cpus=arguments.workers + 1,
+        include_dashboard=False,
+        object_store_memory=10**8,
+    )
+    options = dict(
+        batch_size=50,
+        class_weights=arguments.class_weights,
+        make_class_index=True,
+        make_file_index=True,
+    )
     config = {
         "name": f"jets-{arguments.class_weights}",
         # not started, so it travels as its options

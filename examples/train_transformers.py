@@ -57,7 +57,9 @@ def as_inputs(batch):
 def loader(split):
     windows = {"tokens": dp.Field("tokens", window=CONTEXT)}
     source = dp.H5Source("tokens.h5", windows, stride=CONTEXT, split=split, split_by="range")
-    return dp.DataProvider(source, batch_size=4, world_size="auto", delivery_function=as_inputs).torch()
+    return dp.DataProvider(
+        source, batch_size=4, world_size="auto", delivery_function=as_inputs
+    ).torch()
 
 
 def main():
@@ -79,7 +81,9 @@ def main():
                 file["tokens"] = np.arange(VOCABULARY)
 
     sizes = dict(vocab_size=VOCABULARY, n_positions=CONTEXT, n_embd=16, n_layer=1, n_head=1)
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes))
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)
+    )
     seen = []
 
     def note_first_tokens(module, _, inputs):
@@ -90,7 +94,11 @@ def main():
 
     with loader((0, 0.8)) as train, loader((0.8, 1)) as validation:
         trainer = ProviderTrainer(
-            model, arguments, train_dataset=train, eval_dataset=validation, callbacks=[StopAfter(stop_after)]
+            model,
+            arguments,
+            train_dataset=train,
+            eval_dataset=validation,
+            callbacks=[StopAfter(stop_after)],
         )
         trainer.train(resume_from_checkpoint=get_last_checkpoint("checkpoints"))
     Path(f"seen-{arguments.process_index}.json").write_text(json.dumps(seen))

@@ -14,7 +14,11 @@ from dataprovider.cli import main
 from tests.web_server import WebServer
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -36,7 +40,11 @@ def isolated(monkeypatch):
     left = [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
     for process in left:
         process.kill()
-    sockets = [name for name in os.listdir(runtime) if name.endswith(".sockets")] if os.path.isdir(runtime) else []
+    sockets = (
+        [name for name in os.listdir(runtime) if name.endswith(".sockets")]
+        if os.path.isdir(runtime)
+        else []
+    )
     shutil.rmtree(folder)
     assert not left and not sockets
 
@@ -46,7 +54,11 @@ def started_with(runtime):
     for process in psutil.process_iter():
         try:
             if process.pid > 2 and "dataprovider" in process.cmdline():
-                found += [process] if process.environ().get("DATAPROVIDER_RUNTIME_DIR") == runtime else []
+                found += (
+                    [process]
+                    if process.environ().get("DATAPROVIDER_RUNTIME_DIR") == runtime
+                    else []
+                )
         except psutil.Error:
             continue
     return found
@@ -64,11 +76,15 @@ def suggested(tmp_path):
     """
 
     def run(*paths):
-        result = CliRunner().invoke(main, ["inspect", "--config", *map(str, paths)], catch_exceptions=False)
+        result = CliRunner().invoke(
+            main, ["inspect", "--config", *map(str, paths)], catch_exceptions=False
+        )
         if result.exit_code:
             return result.output, None
         (config := tmp_path / "suggested.toml").write_bytes(result.stdout_bytes)
-        return result.stdout, DataProvider.from_config(config, batch_size=1 << 16, shuffle=False, n_readers=0)[0]
+        return result.stdout, DataProvider.from_config(
+            config, batch_size=1 << 16, shuffle=False, n_readers=0
+        )[0]
 
     return run
 

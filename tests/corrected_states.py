@@ -38,7 +38,10 @@ def jobs(folder):
         "labels that spell numbers": (digits, {}),
         "a split by row": (dp.H5Source(paths, "x", split=(0, 0.6)), {}),
         "a split by file": (dp.H5Source(paths, "x", split=(0, 0.6), split_by="file"), {}),
-        "numbers whose indices are not shown": (digits, dict(make_class_index=False, class_weights="balanced")),
+        "numbers whose indices are not shown": (
+            digits,
+            dict(make_class_index=False, class_weights="balanced"),
+        ),
     }
 
 

@@ -27,9 +27,16 @@ def read_stored(group, parallel_group, fields):
     """
     holders = {name: parallel_group if "file" in field else group for name, field in fields.items()}
     stored = {name: read_field(holders[name], field) for name, field in fields.items()}
-    repeated = [name for name, field in fields.items() if "attribute" in field or field.get("sample_axis", 0) is None]
+    repeated = [
+        name
+        for name, field in fields.items()
+        if "attribute" in field or field.get("sample_axis", 0) is None
+    ]
     n_rows = next((len(rows) for name, rows in stored.items() if name not in repeated), 1)
-    return {name: rows.repeat(n_rows, axis=0) if name in repeated else rows for name, rows in stored.items()}
+    return {
+        name: rows.repeat(n_rows, axis=0) if name in repeated else rows
+        for name, rows in stored.items()
+    }
 
 
 def make_parts(series, fields, stride):
@@ -38,14 +45,20 @@ def make_parts(series, fields, stride):
     arrays, is_sample = {}, np.arange(sum(sizes)) % stride == 0
     for name, field in fields.items():
         pieces = [stored[name] for stored in series if len(stored[name])] or [series[0][name]]
-        arrays[name], inside = cut_windows(np.concatenate(pieces) if len(pieces) > 1 else pieces[0], field)
+        arrays[name], inside = cut_windows(
+            np.concatenate(pieces) if len(pieces) > 1 else pieces[0], field
+        )
         if "pad" in field:
             arrays[f"{name}_mask"] = inside
         else:
             is_sample &= inside.all(axis=tuple(range(1, inside.ndim)))
     edges = np.cumsum([0, *sizes])
     return [
-        Part({name: rows[own] for name, rows in arrays.items()}, is_sample[own], [None] * (own.stop - own.start))
+        Part(
+            {name: rows[own] for name, rows in arrays.items()},
+            is_sample[own],
+            [None] * (own.stop - own.start),
+        )
         for own in map(slice, edges, edges[1:])
     ]
 
@@ -79,11 +92,15 @@ def read_values(node, field):
         return values
     exact = values.astype("f8") * node.attrs["scale_factor"] + node.attrs["add_offset"]
     smallest = "f4" if values.itemsize <= 2 else "f8"
-    return np.where(values == node.attrs["_FillValue"], np.nan, exact).astype(field.get("dtype", smallest))
+    return np.where(values == node.attrs["_FillValue"], np.nan, exact).astype(
+        field.get("dtype", smallest)
+    )
 
 
 def cut_rows(group, field):
-    flat = read_field(group, {key: value for key, value in field.items() if not key.startswith("row_")})
+    flat = read_field(
+        group, {key: value for key, value in field.items() if not key.startswith("row_")}
+    )
     if "row_lengths" in field:
         bounds = np.cumsum([0, *group[field["row_lengths"]][...]])
     else:
@@ -126,7 +143,9 @@ def convert(rows, field):
             if isinstance(each, bytes):
                 converted[index] = each.decode("utf-8", "surrogateescape")
             else:
-                converted[index] = each.astype(field.get("dtype", h5py.check_vlen_dtype(rows.dtype)))
+                converted[index] = each.astype(
+                    field.get("dtype", h5py.check_vlen_dtype(rows.dtype))
+                )
         return converted
     return rows.astype(field.get("dtype", rows.dtype.newbyteorder("=")))
 
@@ -168,7 +187,9 @@ class Model:
         self.class_indices, self.extras = class_indices, extras
         self.filled = [part for part in parts if len(part.is_sample)]
         self.samples = {
-            (file, row) for file, part in enumerate(parts) for row in np.flatnonzero(part.is_sample).tolist()
+            (file, row)
+            for file, part in enumerate(parts)
+            for row in np.flatnonzero(part.is_sample).tolist()
         }
 
     def class_of(self, sample):

@@ -25,7 +25,11 @@ def more_classes_than_a_batch_has_rows(folder):
 
 
 def changes_within_the_window(folder):
-    return dict(sources=dp.ArraySource({"x": ROWS}, label=ROWS**2 % 7 % 3), class_weights="balanced", changes=CHANGES)
+    return dict(
+        sources=dp.ArraySource({"x": ROWS}, label=ROWS**2 % 7 % 3),
+        class_weights="balanced",
+        changes=CHANGES,
+    )
 
 
 def changes_with_labels_beyond_the_window(folder):
@@ -41,7 +45,9 @@ def sorted_classes(folder, n_classes=4096, **storage):
     """Each class is a block of 1 MiB, and the rows are a hole on the disk."""
     with h5py.File(folder / "a.h5", "w") as file:
         file["y"] = np.arange(16 * n_classes) // 16
-        rows = file.create_dataset("x", (16 * n_classes, 1 << 16), "u1", fillvalue=1, fill_time="never", **storage)
+        rows = file.create_dataset(
+            "x", (16 * n_classes, 1 << 16), "u1", fillvalue=1, fill_time="never", **storage
+        )
         rows[-1, -1] = 1
     return dict(sources=dp.H5Source(folder / "a.h5", "x", label="y"), rank=1, world_size=2)
 

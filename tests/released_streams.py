@@ -49,7 +49,11 @@ def long_chunks_widen_the_default_window(folder):
 
 
 def patches_come_tile_by_tile(folder):
-    volume = dict(data=np.arange(40 * 50 * 30, dtype="i4").reshape(40, 50, 30), chunks=(8, 8, 8), compression="lzf")
+    volume = dict(
+        data=np.arange(40 * 50 * 30, dtype="i4").reshape(40, 50, 30),
+        chunks=(8, 8, 8),
+        compression="lzf",
+    )
     field = dp.Field("x", sample_axis=(0, 1, 2), window=(4, 6, 6))
     return dict(sources=dp.H5Source(file_with(folder, x=volume), field, stride=(2, 3, 3)), **SMALL)
 
@@ -66,21 +70,31 @@ def flat_rows(folder):
 
 def a_series_with_a_stride(folder):
     paths = [file_with(folder, f"{n}.h5", x=TABLE[n::3]) for n in range(3)]
-    return dict(sources=dp.H5Source(paths, dp.Field("x", window=3, step=2), stride=2, concatenate=True), **SMALL)
+    return dict(
+        sources=dp.H5Source(paths, dp.Field("x", window=3, step=2), stride=2, concatenate=True),
+        **SMALL,
+    )
 
 
 def many_classes_shrink_the_blocks(folder):
-    sources = [dp.H5Source(file_with(folder, f"{n}.h5", x=TABLE[n::20]), "x", class_name=n) for n in range(20)]
+    sources = [
+        dp.H5Source(file_with(folder, f"{n}.h5", x=TABLE[n::20]), "x", class_name=n)
+        for n in range(20)
+    ]
     return dict(sources=sources, class_weights="balanced", shuffle_window="256KiB")
 
 
 def chunks_of_two_spans(folder):
-    path = file_with(folder, x=dict(data=TABLE, chunks=(3, 20)), y=dict(data=LABELS.astype("i2"), chunks=(700,)))
+    path = file_with(
+        folder, x=dict(data=TABLE, chunks=(3, 20)), y=dict(data=LABELS.astype("i2"), chunks=(700,))
+    )
     return dict(sources=dp.H5Source(path, ["x", "y"]), **SMALL)
 
 
 def rows_that_vary(folder):
-    steps = np.array([np.arange(n * n % 61 + 90 * (n % 333 == 0), dtype="i4") for n in range(ROWS)], object)
+    steps = np.array(
+        [np.arange(n * n % 61 + 90 * (n % 333 == 0), dtype="i4") for n in range(ROWS)], object
+    )
     words = np.array(["é" * (n % 7) + str(n) for n in range(ROWS)], h5py.string_dtype())
     path = file_with(folder, steps=dict(data=steps, dtype=h5py.vlen_dtype("i4")), word=words)
     return dict(sources=dp.H5Source(path, ["steps", "word"]), **SMALL)
@@ -98,17 +112,29 @@ def a_rare_class(folder):
 
 def windows_casts_and_columns(folder):
     for number in range(3):
-        file_with(folder, f"{number}.h5", x=dict(data=TABLE[number::3], chunks=(16, 5), compression="gzip"))
-    fields = {"past": dp.Field("x", window=4, offset=-3, pad="edge"), "next": dp.Field("x", offset=2, columns=[3, 1])}
+        file_with(
+            folder,
+            f"{number}.h5",
+            x=dict(data=TABLE[number::3], chunks=(16, 5), compression="gzip"),
+        )
+    fields = {
+        "past": dp.Field("x", window=4, offset=-3, pad="edge"),
+        "next": dp.Field("x", offset=2, columns=[3, 1]),
+    }
     fields["wide"] = dp.Field("x", columns=0, dtype="f8")
-    return dict(sources=dp.H5Source(folder / "*.h5", fields, split=(0.1, 0.9), split_by="row"), **SMALL)
+    return dict(
+        sources=dp.H5Source(folder / "*.h5", fields, split=(0.1, 0.9), split_by="row"), **SMALL
+    )
 
 
 def a_store_beside_files(folder):
     store = dp.SampleStore(folder / "store")
     store.add("s", {"x": -TABLE[:700], "y": LABELS[:700]})
     path = file_with(folder, x=dict(data=TABLE, chunks=(8, 20), compression="lzf"), y=LABELS)
-    sources = [store.source("s", label="y", split=(0, 0.8)), dp.H5Source(path, ["x", "y"], class_name=1)]
+    sources = [
+        store.source("s", label="y", split=(0, 0.8)),
+        dp.H5Source(path, ["x", "y"], class_name=1),
+    ]
     return dict(sources=sources, class_weights="balanced", **SMALL)
 
 
@@ -149,7 +175,13 @@ def as_version_1(state):
     if order["n_rows"] is None:  # beside a sample store
         order = {name: order[name] for name in list(order)[:12]}
     kept = {name: state[name] for name in ("epoch", "batch", "world_size", "batch_size")}
-    return {"version": 1, **kept, "detour": details["changes"][:4], "snapshot": snapshot, "order": order}
+    return {
+        "version": 1,
+        **kept,
+        "detour": details["changes"][:4],
+        "snapshot": snapshot,
+        "order": order,
+    }
 
 
 def record(name, folder, resumed=False, **speed_options):
@@ -159,7 +191,9 @@ def record(name, folder, resumed=False, **speed_options):
     """
     options, found = CASES[name](folder), hashlib.sha256()
     count = options.pop("batches", 40)
-    with dp.DataProvider(batch_size=53, seed=7, make_file_index=True, **options, **speed_options) as provider:
+    with dp.DataProvider(
+        batch_size=53, seed=7, make_file_index=True, **options, **speed_options
+    ) as provider:
         if resumed:
             provider.load_state_dict(as_version_1(provider.state_dict()))
         for epoch in (0, 3):

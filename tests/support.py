@@ -31,7 +31,11 @@ def write(path, options=None, **datasets):
 
 def numbered(path, rows, width=4, start=0, **options):
     """A dataset `x` in which every value tells its row."""
-    return write(path, options, x=(np.arange(start, start + rows)[:, None] * width + np.arange(width)).astype("i8"))
+    return write(
+        path,
+        options,
+        x=(np.arange(start, start + rows)[:, None] * width + np.arange(width)).astype("i8"),
+    )
 
 
 def write_zarr(path, options=None, zarr_format=3, **arrays):
@@ -62,7 +66,10 @@ def joined(batches, name):
 
 def frozen(batches):
     """Batches as values that are equal only if the batches are, byte for byte."""
-    return [[(name, a.dtype, a.shape, a.tobytes()) for name, a in batch._asdict().items()] for batch in batches]
+    return [
+        [(name, a.dtype, a.shape, a.tobytes()) for name, a in batch._asdict().items()]
+        for batch in batches
+    ]
 
 
 def catalog_of(source, **choices):
@@ -96,7 +103,11 @@ def cli(*arguments, **options):
 
 
 def workers_of(handle, *roles):
-    return [psutil.Process(each.pid) for each in handle.statistics().workers if each.role in roles or not roles]
+    return [
+        psutil.Process(each.pid)
+        for each in handle.statistics().workers
+        if each.role in roles or not roles
+    ]
 
 
 def gone(processes, timeout=30):
@@ -115,7 +126,10 @@ def gone(processes, timeout=30):
 def doc_blocks(page):
     """The Python blocks of a page in docs/, as (heading, code)."""
     sections = re.split(r"(?<=\n\n)#{2,3} ", (ROOT / page).read_text(), flags=re.M)
-    blocks = [(each.partition("\n")[0], re.findall(r"```python\n(.*?)```", each, re.S)) for each in sections]
+    blocks = [
+        (each.partition("\n")[0], re.findall(r"```python\n(.*?)```", each, re.S))
+        for each in sections
+    ]
     return [(heading, "\n".join(code)) for heading, code in blocks if code]
 
 

@@ -123,7 +123,11 @@ def draw_dataset(random, kinds, whole):
     kind = "number" if whole and kind in MADE_OF_SEVERAL else kind
     dtype = np.dtype(pick(random, *TYPES[kind]))
     if kind in MADE_OF_SEVERAL:
-        shape = {"flat": pick(random, (), (3,)), "sparse": pick(random, (7,), (300,)), "categorical": ()}[kind]
+        shape = {
+            "flat": pick(random, (), (3,)),
+            "sparse": pick(random, (7,), (300,)),
+            "categorical": (),
+        }[kind]
         return Dataset(kind, dtype, shape, 0, parallel=one_in(random, 8))
     if kind in VARIABLE_KINDS:
         shape = pick(random, (), (), (2,)) if kind == "text" else ()
@@ -153,7 +157,9 @@ def draw_window(random):
     pad = pick(random, None, None, "edge", "zero")
     offsets = [1, -1, -4, 25, -25, *([1000, -1000] if pad else [])]
     offset = pick(random, *offsets) if window is None or one_in(random, 2) else None
-    return dict(window=window, offset=offset, pad=pad, step=pick(random, None, None, 3) if window else None)
+    return dict(
+        window=window, offset=offset, pad=pad, step=pick(random, None, None, 3) if window else None
+    )
 
 
 def draw_field(random, names, dataset, beside):
@@ -177,11 +183,18 @@ def draw_field(random, names, dataset, beside):
     varies = element.hasobject or dataset.kind == "flat"
     if dataset.kind == "flat":
         field |= pick(random, *({key: f"{names[0]}_{name}"} for key, name in BOUNDS))
-    if dataset.sample_axis is not None and not varies and dataset.kind != "sparse" and one_in(random, 2):
+    if (
+        dataset.sample_axis is not None
+        and not varies
+        and dataset.kind != "sparse"
+        and one_in(random, 2)
+    ):
         field |= draw_window(random)
     if dataset.kind != "sparse" and (dataset.uneven_axes or one_in(random, 3 if varies else 12)):
         joinable = dataset.kind in ("flat", "sequence") or (
-            dataset.uneven_axes == (0,) and set(field) == {"dataset", "columns"} and field["columns"] is None
+            dataset.uneven_axes == (0,)
+            and set(field) == {"dataset", "columns"}
+            and field["columns"] is None
         )
         field["ragged"] = pick(random, "pad", "list", *["concat"] * joinable)
     if dataset.parallel:
@@ -200,10 +213,19 @@ def draw_source(random, kind, class_names, can_concatenate):
     if kind != "hdf5":
         n_files, n_groups = 1, 0
     layouts = [pick(random, "contiguous", *LAYOUTS) for _ in range(pick(random, 1, 1, 2, 3))]
-    split_by = pick(random, "row", "file", "range", *["keep"] * (kind == "hdf5")) if one_in(random, 4) else None
-    source = Source(kind, n_files, n_groups, most_rows, layouts, pick(random, *class_names), split_by)
+    split_by = (
+        pick(random, "row", "file", "range", *["keep"] * (kind == "hdf5"))
+        if one_in(random, 4)
+        else None
+    )
+    source = Source(
+        kind, n_files, n_groups, most_rows, layouts, pick(random, *class_names), split_by
+    )
     if kind == "hdf5":
-        source.stride, source.concatenate = pick(random, 1, 1, 1, 2, 5), can_concatenate and one_in(random, 3)
+        source.stride, source.concatenate = (
+            pick(random, 1, 1, 1, 2, 5),
+            can_concatenate and one_in(random, 3),
+        )
     return source
 
 
@@ -214,7 +236,9 @@ def draw_case(random):
     datasets, fields = {}, {}
     for name in "xyz"[: pick(random, 1, 2, 2, 3)]:
         repeated = name != "x" and one_in(random, 5)
-        datasets[name] = dataset = draw_dataset(random, KINDS_BESIDE.get(beside, list(TYPES)), whole or repeated)
+        datasets[name] = dataset = draw_dataset(
+            random, KINDS_BESIDE.get(beside, list(TYPES)), whole or repeated
+        )
         names = [name]
         if dataset.kind == "number" and not dataset.uneven_axes and one_in(random, 3):
             names.append(f"more/{name}")
@@ -231,8 +255,12 @@ def draw_case(random):
     named = not label and one_in(random, 2)
     class_names = ["b", "a", "c"] if named else [None, None, "other"] if label else [None]
     kinds = ["hdf5"] * pick(random, 1, 1, 2, 3) + ([beside] if beside else [])
-    alike = not any(each.uneven_axes or each.kind == "compound with payload" for each in datasets.values())
-    sources = [draw_source(random, kind, class_names, alike) for kind in random.sample(kinds, len(kinds))]
+    alike = not any(
+        each.uneven_axes or each.kind == "compound with payload" for each in datasets.values()
+    )
+    sources = [
+        draw_source(random, kind, class_names, alike) for kind in random.sample(kinds, len(kinds))
+    ]
 
     if not any(dataset.kind in KINDS_ONLY_OF_HDF5 for dataset in datasets.values()):
         for source in sources:
@@ -291,7 +319,11 @@ def random_values(rng, dtype, shape):
     elif dtype.kind == "f":
         values[...] = rng.uniform(-2000, 2000, shape)
     else:
-        values[...] = rng.integers(2, size=shape) if dtype.kind == "b" else rng.integers(-30_000, 30_000, shape)
+        values[...] = (
+            rng.integers(2, size=shape)
+            if dtype.kind == "b"
+            else rng.integers(-30_000, 30_000, shape)
+        )
     return values
 
 
@@ -315,7 +347,9 @@ def write_contiguous(group, name, values, axis, rng):
 
 
 def write_chunked(group, name, values, axis, rng, rows=None, tiles=False, hole=False, **filters):
-    chunks = [math.ceil(length / rng.integers(1, 4)) if tiles else length for length in values.shape]
+    chunks = [
+        math.ceil(length / rng.integers(1, 4)) if tiles else length for length in values.shape
+    ]
     length = values.shape[axis]
     chunks[axis] = rows or int(rng.choice([2, 5, 16, 64]))
     maxshape = [None if index == axis else each for index, each in enumerate(values.shape)]
@@ -323,7 +357,9 @@ def write_chunked(group, name, values, axis, rng, rows=None, tiles=False, hole=F
         filters["fillvalue"] = 7
     else:
         hole = False  # without a fill value, it would be refused
-    dataset = group.create_dataset(name, values.shape, values.dtype, chunks=tuple(chunks), maxshape=maxshape, **filters)
+    dataset = group.create_dataset(
+        name, values.shape, values.dtype, chunks=tuple(chunks), maxshape=maxshape, **filters
+    )
     for start, stop in [(0, length // 4), (3 * length // 4, length)] if hole else [(0, length)]:
         if start < stop:
             dataset.write_direct(values, along(axis, start, stop), along(axis, start, stop))
@@ -346,14 +382,18 @@ def write_virtual(group, name, values, axis, rng):
             write = LAYOUTS[rng.choice(["contiguous", "contiguous", "chunks of rows", "gzip"])]
             write(holder, own_name, stored, axis, rng)
             piece = h5py.VirtualSource(holder[own_name])
-            layout[along(cut_axis, start, stop)] = piece[along(cut_axis, lead, None)] if lead else piece
+            layout[along(cut_axis, start, stop)] = (
+                piece[along(cut_axis, lead, None)] if lead else piece
+            )
     group.create_virtual_dataset(name, layout, fillvalue=0 if values.dtype.kind in "iuf" else None)
 
 
 def write_linked(group, name, values, axis, rng):
     path, own_name = Path(f"{group.file.filename}.linked"), f"{group.name}/{name}_elsewhere"
     with h5py.File(path, "a") as file:
-        LAYOUTS[rng.choice(["contiguous", "chunks of rows", "gzip"])](file, own_name, values, axis, rng)
+        LAYOUTS[rng.choice(["contiguous", "chunks of rows", "gzip"])](
+            file, own_name, values, axis, rng
+        )
     group[name] = h5py.ExternalLink(path.name, own_name)
 
 
@@ -363,7 +403,9 @@ LAYOUTS = {
     "a chunk for each row": partial(write_chunked, rows=1),
     "tiles": partial(write_chunked, tiles=True),
     "gzip": partial(write_chunked, compression="gzip", compression_opts=1),
-    "gzip, a chunk for each row": partial(write_chunked, rows=1, compression="gzip", compression_opts=1),
+    "gzip, a chunk for each row": partial(
+        write_chunked, rows=1, compression="gzip", compression_opts=1
+    ),
     "lzf tiles": partial(write_chunked, tiles=True, compression="lzf", shuffle=True),
     "partly unwritten": partial(write_chunked, hole=True),
     "partly unwritten lzf": partial(write_chunked, hole=True, compression="lzf"),
@@ -387,8 +429,14 @@ def write_companions(group, name, dataset, n_rows, rng):
         group[f"{name}_pairs"] = np.sort(rng.integers(splits[-1] + 1, size=(n_rows, 2)), axis=1)
         return name, random_values(rng, dataset.dtype, (splits[-1], *dataset.row_shape))
     (width,), tidy = dataset.row_shape, rng.random() < 0.7
-    indices = [np.sort(rng.choice(width, n, replace=False)) if tidy else rng.integers(width, size=n) for n in lengths]
-    group[f"{name}/indptr"], group[f"{name}/indices"] = splits, np.concatenate([[], *indices]).astype("i4")
+    indices = [
+        np.sort(rng.choice(width, n, replace=False)) if tidy else rng.integers(width, size=n)
+        for n in lengths
+    ]
+    group[f"{name}/indptr"], group[f"{name}/indices"] = (
+        splits,
+        np.concatenate([[], *indices]).astype("i4"),
+    )
     group[name].attrs.update({"encoding-type": "csr_matrix", "shape": (n_rows, width)})
     return f"{name}/data", rng.integers(-99, 99, splits[-1]).astype(dataset.dtype)
 
@@ -412,7 +460,9 @@ def write_part(case, source, group, parallel_group, n_rows, rng):
         LAYOUTS[layout](holder, name, values, (dataset.sample_axis or 0) % max(1, values.ndim), rng)
         if dataset.kind == "packed":
             missing = values.flat[0] if values.size else 0
-            holder[name].attrs.update(scale_factor=rng.random(), add_offset=rng.random(), _FillValue=missing)
+            holder[name].attrs.update(
+                scale_factor=rng.random(), add_offset=rng.random(), _FillValue=missing
+            )
     group["keep"] = rng.random(n_rows) < 0.7
     if case.label:
         group["label"] = LABELS[case.label](rng.choice(3, n_rows, p=[0.6, 0.3, 0.1]))
@@ -436,7 +486,9 @@ def copy_as_zarr(path, rng):
     import zarr
 
     options = dict(rng.choice(ZARR_ENCODINGS))
-    root = zarr.open_group(path.with_suffix(".zarr"), mode="w", zarr_format=options.pop("zarr_format", 3))
+    root = zarr.open_group(
+        path.with_suffix(".zarr"), mode="w", zarr_format=options.pop("zarr_format", 3)
+    )
     is_sharded = options.pop("shards", False)
 
     def copy(node, target):
@@ -472,7 +524,11 @@ def row_counts(case, source, rng):
     unpadded = [field for field in case.fields.values() if "pad" not in field]
     before = max((-field.get("offset", 0) for field in unpadded), default=0)
     after = max(
-        (field.get("offset", 0) + field.get("window", 1) * field.get("step", 1) for field in unpadded), default=0
+        (
+            field.get("offset", 0) + field.get("window", 1) * field.get("step", 1)
+            for field in unpadded
+        ),
+        default=0,
     )
     others = rng.integers(source.most_rows + 1, size=n_parts - 1).tolist()
     return [max(0, before) + max(0, after) + source.most_rows, *others]
@@ -487,7 +543,8 @@ def write_source(case, source, folder, rng):
         userblock, libver = rng.choice([0, 0, 512]), rng.choice(["earliest", "latest"])
         with ExitStack() as stack:
             files = [
-                stack.enter_context(h5py.File(path, "w", userblock_size=userblock, libver=libver)) for path in paths
+                stack.enter_context(h5py.File(path, "w", userblock_size=userblock, libver=libver))
+                for path in paths
             ]
             files[0]["odd"] = np.zeros(3, "u1")  # leaves what follows unaligned
             for group in [f"runs/run_{index}" for index in range(source.n_groups)] or ["/"]:
@@ -509,11 +566,16 @@ class Data:
             places = write_source(case, source, own_folder, rng)
             own_parts = self.read_parts(source, places)
             if source.as_zarr:
-                stores = {path: copy_as_zarr(path, rng) for path in sorted(own_folder.rglob("*.h5"))}
+                stores = {
+                    path: copy_as_zarr(path, rng) for path in sorted(own_folder.rglob("*.h5"))
+                }
                 places = [(stores[path], None, group) for path, _, group in places]
             if source.kind == "hdf5":
                 self.makers.append(self.hdf5_maker(source, own_folder))
-                self.names += [f"{path}::{group}" if source.n_groups else str(path) for path, _, group in places]
+                self.names += [
+                    f"{path}::{group}" if source.n_groups else str(path)
+                    for path, _, group in places
+                ]
             else:
                 self.makers.append(self.other_maker(source, own_folder, *own_parts))
                 self.names.append(None)
@@ -533,7 +595,9 @@ class Data:
         stored, parts = [], []
         for path, parallel_path, group in places:
             with h5py.File(path) as file, h5py.File(parallel_path) as parallel_file:
-                stored.append(model.read_stored(file[group], parallel_file[group], self.case.fields))
+                stored.append(
+                    model.read_stored(file[group], parallel_file[group], self.case.fields)
+                )
         for series in [stored] if source.concatenate else [[each] for each in stored]:
             parts += model.make_parts(series, self.case.fields, source.stride)
         for part, (path, _, group) in zip(parts, places, strict=True):
@@ -552,7 +616,9 @@ class Data:
         suffix = ".zarr" if source.as_zarr else ".h5"
         fields = {}
         for name, field in self.case.fields.items():
-            parallel = {"file": (folder / field["file"]).with_suffix(suffix)} if "file" in field else {}
+            parallel = (
+                {"file": (folder / field["file"]).with_suffix(suffix)} if "file" in field else {}
+            )
             fields[name] = dp.Field(**field | parallel)
         groups = "runs/*" if source.n_groups else None
         label = "label" if self.case.label and not source.class_name else None
@@ -574,8 +640,13 @@ class Data:
             with h5py.File(folder / "part_0.h5") as file:
                 label = file["label"][...]
         if source.kind == "dataset":
-            columns = {name: rows.tolist() if rows.dtype == object else rows for name, rows in part.arrays.items()}
-            items = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+            columns = {
+                name: rows.tolist() if rows.dtype == object else rows
+                for name, rows in part.arrays.items()
+            }
+            items = [
+                dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+            ]
             return partial(dp.DatasetSource, items, label=label)
         arrays = dict(part.arrays)
         if source.kind == "npy":
@@ -588,7 +659,10 @@ class Data:
         sources = []
         for source, make in zip(self.case.sources, self.makers, strict=True):
             split = (
-                dict(split=share, split_by=dp.Field("keep") if source.split_by == "keep" else source.split_by)
+                dict(
+                    split=share,
+                    split_by=dp.Field("keep") if source.split_by == "keep" else source.split_by,
+                )
                 if source.split_by
                 else {}
             )
@@ -658,10 +732,16 @@ def check_batch(data, batch, process):
     got = batch._asdict()
     assert list(got) == list(expected)
     for name, array in got.items():
-        assert (name, array.dtype, array.shape) == (name, expected[name].dtype, expected[name].shape)
+        assert (name, array.dtype, array.shape) == (
+            name,
+            expected[name].dtype,
+            expected[name].shape,
+        )
         assert array.flags.c_contiguous and array.flags.aligned
         if array.tobytes() != expected[name].tobytes():
-            pytest.fail(f"{name!r} of the samples {samples} is\n{array}\nand should be\n{expected[name]}")
+            pytest.fail(
+                f"{name!r} of the samples {samples} is\n{array}\nand should be\n{expected[name]}"
+            )
     return samples
 
 
@@ -699,17 +779,29 @@ def check_split(data, options):
     for number, source in enumerate(case.sources):
         files = [file for file, owner in enumerate(data.source_of) if owner == number]
         sides = [{sample for sample in side if sample[0] in files} for side in (first, rest)]
-        if not (moves and (source.split_by in ("range", "keep") or (source.split_by == "file" and source.concatenate))):
-            assert sides[0] | sides[1] == {sample for sample in data.model.samples if sample[0] in files}
+        if not (
+            moves
+            and (
+                source.split_by in ("range", "keep")
+                or (source.split_by == "file" and source.concatenate)
+            )
+        ):
+            assert sides[0] | sides[1] == {
+                sample for sample in data.model.samples if sample[0] in files
+            }
         if source.split_by is None:
             assert sides[0] == sides[1]
             continue
         if source.split_by == "keep":
-            assert not set.intersection(*({parts[file].keys[row] for file, row in side} for side in sides))
+            assert not set.intersection(
+                *({parts[file].keys[row] for file, row in side} for side in sides)
+            )
             continue
         if source.split_by == "range":
             assert not sides[0] & sides[1]
-            assert all(a < b for a in sides[0] for b in sides[1] if a[0] == b[0] or source.concatenate)
+            assert all(
+                a < b for a in sides[0] for b in sides[1] if a[0] == b[0] or source.concatenate
+            )
             continue
         sizes = [len(parts[file].is_sample) for file in files]
         total = sum(sizes)

@@ -17,8 +17,10 @@ WIDE = 4096  # values of four bytes in a wide row
 
 
 def read(sources, **options):
-    """Batches of one epoch, the stored row of each of their samples, and the statistics after them."""
-    with dp.DataProvider(sources, **dict(batch_size=500, make_file_index=True) | options) as provider:
+    """Batches of one epoch, the stored row of each sample, and the statistics after them."""
+    with dp.DataProvider(
+        sources, **dict(batch_size=500, make_file_index=True) | options
+    ) as provider:
         batches = list(provider)
         return batches, joined(batches, "file_index")[:, 1], provider.statistics()
 
@@ -142,7 +144,9 @@ def test_data_beyond_the_shuffle_window_takes_two_of_them(tmp_path, window):
 @pytest.mark.parametrize("make", [sequences, sentences])
 def test_rows_of_variable_length_are_decoded_once(tmp_path, make, storage):
     values = make(3000)
-    batches, first, second = read_twice(dp.H5Source(write(tmp_path / "a.h5", storage, x=values), "x"))
+    batches, first, second = read_twice(
+        dp.H5Source(write(tmp_path / "a.h5", storage, x=values), "x")
+    )
     assert delivered_rows(batches) == stored_rows(values, joined(batches, "file_index")[:, 1])
     assert first.cache_bytes > 0
     assert second.rows_decoded == first.rows_decoded > 0
@@ -179,7 +183,9 @@ def in_a_virtual_dataset(folder, pieces):
     return dp.H5Source(folder / "all.h5", "x")
 
 
-@pytest.mark.parametrize("store", [in_chunks, in_a_chunk_each, in_many_files, in_many_groups, in_a_virtual_dataset])
+@pytest.mark.parametrize(
+    "store", [in_chunks, in_a_chunk_each, in_many_files, in_many_groups, in_a_virtual_dataset]
+)
 def test_wide_uncompressed_rows_take_no_cache(tmp_path, store):
     values = table(48 * 4, WIDE)
     batches, _, statistics = read(store(tmp_path, values.reshape(48, 4, WIDE)), batch_size=32)
@@ -232,7 +238,9 @@ def test_a_first_batch_decodes_only_its_own_rows(tmp_path, n_readers, window):
 @pytest.mark.parametrize("n_readers", [0, 3])
 def test_rows_on_demand_are_kept_beside_whole_blocks(tmp_path, n_readers):
     values = a_chunk_for_each_row(tmp_path)
-    source = dp.H5Source(tmp_path / "a.h5", {"x": dp.Field("x", dtype="f8"), "y": "y"}, label=np.arange(600) < 5)
+    source = dp.H5Source(
+        tmp_path / "a.h5", {"x": dp.Field("x", dtype="f8"), "y": "y"}, label=np.arange(600) < 5
+    )
     options = dict(batch_size=50, n_readers=n_readers, class_weights="balanced", read_multiplier=1)
     # readers meet at the rows of the rare class
     with dp.DataProvider(source, **options) as provider:
@@ -246,7 +254,11 @@ def test_rows_on_demand_are_kept_beside_whole_blocks(tmp_path, n_readers):
 FAR_REACHES = {
     "step": {"x": dp.Field("x", window=3, step=700)},
     "many steps": {"x": dp.Field("x", window=12, step=150)},
-    "offsets": {"x": "x", "later": dp.Field("x", offset=1500), "earlier": dp.Field("x", offset=-333, pad="edge")},
+    "offsets": {
+        "x": "x",
+        "later": dp.Field("x", offset=1500),
+        "earlier": dp.Field("x", offset=-333, pad="edge"),
+    },
 }
 
 
@@ -270,15 +282,34 @@ def test_patches_come_from_blocks_that_share_no_value(tmp_path, window, shuffle_
     volume = np.arange(120 * 2 * 96 * 96, dtype="i4").reshape(120, 2, 96, 96)
     path = write(tmp_path / "a.h5", GZIP | dict(chunks=(4, 2, 12, 12)), x=volume)
     patch = dict(sample_axis=(0, 2, 3), window=window)
-    fields = {"x": dp.Field("x", **patch), "y": dp.Field("x", offset=(9, -5, 3), pad="edge", columns=1, **patch)}
-    options = dict(shuffle_window=shuffle_window, n_readers=0, batch_size=16, max_batches=20, make_file_index=True)
+    fields = {
+        "x": dp.Field("x", **patch),
+        "y": dp.Field("x", offset=(9, -5, 3), pad="edge", columns=1, **patch),
+    }
+    options = dict(
+        shuffle_window=shuffle_window,
+        n_readers=0,
+        batch_size=16,
+        max_batches=20,
+        make_file_index=True,
+    )
     with dp.DataProvider(dp.H5Source(path, fields, stride=(3, 7, 7)), **options) as provider:
-        for x, y, _, (_, *start) in (sample for batch in provider for sample in zip(*batch, strict=True)):
-            t, h, w = (first + np.arange(length) for first, length in zip(start, window, strict=True))
+        for x, y, _, (_, *start) in (
+            sample for batch in provider for sample in zip(*batch, strict=True)
+        ):
+            t, h, w = (
+                first + np.arange(length) for first, length in zip(start, window, strict=True)
+            )
             assert np.array_equal(x, volume[np.ix_(t, [0, 1], h, w)])
-            assert np.array_equal(y, volume[:, 1][np.ix_((t + 9).clip(0, 119), (h - 5).clip(0), (w + 3).clip(0, 95))])
+            assert np.array_equal(
+                y, volume[:, 1][np.ix_((t + 9).clip(0, 119), (h - 5).clip(0), (w + 3).clip(0, 95))]
+            )
         cache_bytes = provider.statistics().cache_bytes
-    assert cache_bytes == volume.nbytes if shuffle_window > volume.nbytes else 0 < cache_bytes < volume.nbytes
+    assert (
+        cache_bytes == volume.nbytes
+        if shuffle_window > volume.nbytes
+        else 0 < cache_bytes < volume.nbytes
+    )
 
 
 def test_two_shuffle_windows_are_the_limit_while_they_hold_the_tiles_of_one(tmp_path):
@@ -294,7 +325,9 @@ def test_two_shuffle_windows_are_the_limit_while_they_hold_the_tiles_of_one(tmp_
 def test_a_shuffle_window_below_the_chunks_takes_those_of_three_tiles(tmp_path):
     volume = np.arange(64 * 256 * 256, dtype="i4").reshape(64, 256, 256)
     path = write(tmp_path / "a.h5", GZIP | dict(chunks=(16, 16, 16)), x=volume)
-    source = dp.H5Source(path, dp.Field("x", sample_axis=(0, 1, 2), window=(9, 9, 9)), stride=(8, 8, 8))
+    source = dp.H5Source(
+        path, dp.Field("x", sample_axis=(0, 1, 2), window=(9, 9, 9)), stride=(8, 8, 8)
+    )
     options = dict(shuffle_window=16 << 10, n_readers=0, batch_size=64, read_multiplier=1)
     batches, _, statistics = read(source, **options)
     _, *starts = joined(batches, "file_index").T
@@ -302,25 +335,35 @@ def test_a_shuffle_window_below_the_chunks_takes_those_of_three_tiles(tmp_path):
 
     tile = np.array(catalog_of(source).fixed.parts[0].grid.tile)
     chunks_of_a_tile = np.ceil(((tile - 1) * 8 + 9) / 16).prod()
-    assert 2 * (16 << 10) < statistics.cache_bytes <= 3 * chunks_of_a_tile * 16**3 * 4 < volume.nbytes
+    assert (
+        2 * (16 << 10) < statistics.cache_bytes <= 3 * chunks_of_a_tile * 16**3 * 4 < volume.nbytes
+    )
     assert statistics.rows_decoded < 3 * len(starts[0])
 
 
 @pytest.mark.parametrize("concatenate", [False, True])
 @pytest.mark.parametrize("shuffle_window", ["64KiB", "auto"])
 @pytest.mark.parametrize("order", ["overlapping", "shuffled"])
-def test_rows_that_overlap_or_are_out_of_order_are_cut_from_one_copy(tmp_path, order, shuffle_window, concatenate):
+def test_rows_that_overlap_or_are_out_of_order_are_cut_from_one_copy(
+    tmp_path, order, shuffle_window, concatenate
+):
     rng = np.random.default_rng(0)
     starts = np.arange(0, 36_000, 100)
     pairs = np.column_stack([starts, starts + rng.choice([0, 1, 100, 4000], len(starts))])
     pairs = rng.permutation(pairs) if order == "shuffled" else pairs
     for number in range(2):
         with h5py.File(write(tmp_path / f"{number}.h5", pairs=pairs), "a") as file:
-            file.create_dataset("x", data=np.arange(40_000, dtype="i4") - 50_000 * number, chunks=(500,), **GZIP)
+            file.create_dataset(
+                "x", data=np.arange(40_000, dtype="i4") - 50_000 * number, chunks=(500,), **GZIP
+            )
     source = dp.H5Source(tmp_path, dp.Field("x", row_splits="pairs"), concatenate=concatenate)
-    batches, rows, statistics = read(source, shuffle_window=shuffle_window, n_readers=0, batch_size=16)
+    batches, rows, statistics = read(
+        source, shuffle_window=shuffle_window, n_readers=0, batch_size=16
+    )
     files = joined(batches, "file_index")[:, 0]
-    expected = [list(range(*(pairs[row] - 50_000 * file))) for file, row in zip(files, rows, strict=True)]
+    expected = [
+        list(range(*(pairs[row] - 50_000 * file))) for file, row in zip(files, rows, strict=True)
+    ]
     assert len(rows) == 2 * len(pairs) and delivered_rows(batches) == expected
     assert statistics.cache_bytes <= (128 << 10 if shuffle_window == "64KiB" else 2 * 40_000 * 4)
     assert shuffle_window != "auto" or 0 < statistics.rows_decoded <= 1.1 * len(rows)
@@ -341,14 +384,25 @@ class Counting(dp.Source):
 
     def read(self, part, rows, fields):
         Counting.n_read += len(rows)
-        return {"x": [self.make(row) if self.info.dtype is str else np.arange(row % 4) for row in rows.tolist()]}
+        return {
+            "x": [
+                self.make(row) if self.info.dtype is str else np.arange(row % 4)
+                for row in rows.tolist()
+            ]
+        }
 
 
-@pytest.mark.parametrize("info", [dp.FieldInfo(str, blockwise=True), dp.FieldInfo("i8", (-1,), blockwise=True)])
+@pytest.mark.parametrize(
+    "info", [dp.FieldInfo(str, blockwise=True), dp.FieldInfo("i8", (-1,), blockwise=True)]
+)
 def test_blockwise_holds_for_rows_that_vary(monkeypatch, info):
     monkeypatch.setattr(Counting, "n_read", 0)
-    with dp.DataProvider(Counting(info), batch_size=100, n_readers=0, make_file_index=True) as provider:
+    with dp.DataProvider(
+        Counting(info), batch_size=100, n_readers=0, make_file_index=True
+    ) as provider:
         batches = [batch for _ in range(3) for batch in provider]
     rows = joined(batches, "file_index")[:, 1].tolist()
-    assert delivered_rows(batches) == [Counting.make(row) if info.dtype is str else [*range(row % 4)] for row in rows]
+    assert delivered_rows(batches) == [
+        Counting.make(row) if info.dtype is str else [*range(row % 4)] for row in rows
+    ]
     assert Counting.n_read == 2 * 5000  # once to measure them, and once into the cache

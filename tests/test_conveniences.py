@@ -22,8 +22,17 @@ def source(**arrays):
 
 def test_a_batch_works_as_a_dict():
     batch = everything(source(**{"x": np.arange(3), "a/b": np.ones(3)}))
-    assert list(batch.keys()) == list(dict(batch)) == [name for name, _ in batch.items()] == ["x", "a/b"]
-    assert "a/b" in batch and "y" not in batch and (lambda x, **_: x)(**batch) is batch.x is next(iter(batch))
+    assert (
+        list(batch.keys())
+        == list(dict(batch))
+        == [name for name, _ in batch.items()]
+        == ["x", "a/b"]
+    )
+    assert (
+        "a/b" in batch
+        and "y" not in batch
+        and (lambda x, **_: x)(**batch) is batch.x is next(iter(batch))
+    )
 
 
 def test_a_field_named_keys_or_items_is_still_that_attribute():
@@ -36,8 +45,15 @@ def test_process_function_gets_the_epoch_and_may_nest_dicts(n_readers):
     def process(batch, epoch, rng):
         return {"inputs": {"x": batch["x"], "when": {"epoch": epoch}}}
 
-    with dp.DataProvider(source(), batch_size=4, process_function=process, n_readers=n_readers) as provider:
-        assert [int(batch["inputs/when/epoch"]) for _ in range(2) for batch in provider] == [0, 0, 1, 1]
+    with dp.DataProvider(
+        source(), batch_size=4, process_function=process, n_readers=n_readers
+    ) as provider:
+        assert [int(batch["inputs/when/epoch"]) for _ in range(2) for batch in provider] == [
+            0,
+            0,
+            1,
+            1,
+        ]
         assert list(provider[0].keys()) == ["inputs/x", "inputs/when/epoch"]
     assert everything(source(), process_function=lambda batch, epoch=7: [epoch])[0] == 7
     with pytest.raises(dp.DataError, match="Two fields would be called 'a/b'"):
@@ -51,7 +67,9 @@ def test_an_attribute_of_process_functions_dict_is_explained():
 
 def test_a_traceback_shows_the_lines_of_a_notebook_cell(monkeypatch):
     cell, names = "def process(batch):\n    return batch['x'][10**6]  # the guilty line\n", {}
-    monkeypatch.setitem(linecache.cache, "<cell 3>", (len(cell), None, cell.splitlines(True), "<cell 3>"))
+    monkeypatch.setitem(
+        linecache.cache, "<cell 3>", (len(cell), None, cell.splitlines(True), "<cell 3>")
+    )
     exec(compile(cell, "<cell 3>", "exec"), names)
     with pytest.raises(dp.WorkerError, match="the guilty line"):
         everything(source(), process_function=names["process"], n_readers=1)
@@ -65,12 +83,16 @@ def test_reprs_say_what_things_are_and_start_nothing(tmp_path):
         dp.DatasetSource(range(10**9)),
     ]
     assert list(map(repr, sources)) == [
-        "H5Source(path='/no/such.h5', fields=['x'], label=<int64 array (1000000,)>, split=(0.0, 0.5))",
+        "H5Source(path='/no/such.h5', "
+        "fields=['x'], label=<int64 array (1000000,)>, split=(0.0, 0.5))",
         "ArraySource(arrays={'x': <float64 array (1000, 3)>}, class_name='cat')",
         "TextSource(path='/no/such.csv', header=True)",
         "DatasetSource(dataset=<class 'range'>)",
     ]
-    provider, children = dp.DataProvider(sources * 100, batch_size=4, seed=3), psutil.Process().children()
+    provider, children = (
+        dp.DataProvider(sources * 100, batch_size=4, seed=3),
+        psutil.Process().children(),
+    )
     assert repr(provider).endswith("and 397 more, batch_size=4, seed=3): not started>")
     assert provider._repr_html_() is None and psutil.Process().children() == children
 
@@ -79,7 +101,10 @@ def test_a_notebook_shows_a_table_in_which_text_stays_text():
     own = dp.ArraySource({"<b>x</b>": np.zeros((8, 3), "f4")}, label=["<script>", "dog"] * 4)
     with dp.DataProvider(own, batch_size=4, class_weights={"<script>": 3, "dog": 1}) as provider:
         next(provider.generate())
-        assert repr(provider.generators[0]) == "<GeneratorHandle: 8 rows in batches of 4, epoch 0, batch 1>"
+        assert (
+            repr(provider.generators[0])
+            == "<GeneratorHandle: 8 rows in batches of 4, epoch 0, batch 1>"
+        )
     html = provider._repr_html_()
     assert "<script>" not in html and "<b>" not in html
     assert "<td>&lt;b&gt;x&lt;/b&gt;</td><td>float32</td><td>(3,)</td>" in html
@@ -154,7 +179,10 @@ def test_a_writer_that_fails_or_is_forgotten_leaves_no_file(tmp_path):
         dp.H5Writer(tmp_path / "out.h5").append([1])
         gc.collect()
     output_of(
-        python("import sys, dataprovider as dp; w = dp.H5Writer(sys.argv[1]); w.append([1])", tmp_path / "out.h5")
+        python(
+            "import sys, dataprovider as dp; w = dp.H5Writer(sys.argv[1]); w.append([1])",
+            tmp_path / "out.h5",
+        )
     )
     assert not list(tmp_path.iterdir())
 
@@ -172,7 +200,13 @@ def test_a_value_is_on_one_side_in_a_store_and_in_a_file():
     sides = []
     for share in [(0, 0.5), (0.5, 1)]:
         split = dict(split=share, split_by=dp.Field("patient"))
-        sides.append(set(everything([dp.ArraySource(patients, **split), store.source("new", **split)]).patient))
+        sides.append(
+            set(
+                everything(
+                    [dp.ArraySource(patients, **split), store.source("new", **split)]
+                ).patient
+            )
+        )
     assert sides[0] ^ sides[1] == set(range(40))
 
 

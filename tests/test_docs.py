@@ -10,7 +10,9 @@ import dataprovider as dp
 from tests.support import ROOT, doc_blocks, example, joined
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/sources.md", "docs/writing.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tutorial.md", "docs/sources.md", "docs/writing.md"]
+)
 def test_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example("jets.py")
@@ -25,8 +27,17 @@ def test_the_configs(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     example("jets.py", cwd=tmp_path)
     configs = shutil.copytree(ROOT / "configs", tmp_path / "configs")
-    assert dp.DataProvider.from_config(configs / "jets.toml")[0].one_hot.sum(axis=0).tolist() == [64, 192]
-    assert sorted(joined(dp.DataProvider.from_config(configs / "impressions.toml"), "item")) == [3, 4, 5, 16, 42]
+    assert dp.DataProvider.from_config(configs / "jets.toml")[0].one_hot.sum(axis=0).tolist() == [
+        64,
+        192,
+    ]
+    assert sorted(joined(dp.DataProvider.from_config(configs / "impressions.toml"), "item")) == [
+        3,
+        4,
+        5,
+        16,
+        42,
+    ]
 
 
 def test_self_play(tmp_path):
@@ -41,11 +52,19 @@ def test_every_link_leads_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
-            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
+            assert target.exists() and (not anchor or anchor in anchors(target)), (
+                page.name,
+                path,
+                anchor,
+            )
 
 
 @pytest.mark.parametrize("page", ["architecture.md", "design.md", "contributing.md"])
 def test_every_file_that_a_page_names_exists(page):
     paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / page).read_text())
-    missing = [path for path in paths if not (ROOT / "dataprovider" / path).exists() and not (ROOT / path).exists()]
+    missing = [
+        path
+        for path in paths
+        if not (ROOT / "dataprovider" / path).exists() and not (ROOT / path).exists()
+    ]
     assert paths and not missing

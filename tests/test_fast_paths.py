@@ -107,7 +107,9 @@ def test_the_disk_is_asked_for_rows_before_they_are_gathered(tmp_path, monkeypat
             all_are_asked.set()
 
     monkeypatch.setattr(maps, "read_ahead", note)
-    with dp.DataProvider(dp.H5Source(path, field), batch_size=2, read_multiplier=1, n_readers=0) as provider:
+    with dp.DataProvider(
+        dp.H5Source(path, field), batch_size=2, read_multiplier=1, n_readers=0
+    ) as provider:
         next(iter(provider))
         assert all_are_asked.wait(60)
 
@@ -162,7 +164,9 @@ def test_rows_that_stay_in_memory_are_asked_for_once(tmp_path, monkeypatch):
 def test_an_idle_reader_decodes_the_next_shuffle_window(tmp_path):
     path = numbered(tmp_path / "a.h5", 1 << 17, chunks=(64, 4), **GZIP)
     window_rows = 1 << 13
-    options = dict(batch_size=256, read_multiplier=1, n_buckets=2, n_readers=1, shuffle_window=window_rows * 32)
+    options = dict(
+        batch_size=256, read_multiplier=1, n_buckets=2, n_readers=1, shuffle_window=window_rows * 32
+    )
     with dp.DataProvider(dp.H5Source(path, "x"), **options) as provider:
         list(itertools.islice(provider, window_rows * 3 // 4 // 256))
         statistics = statistics_once(provider, lambda now: now.rows_decoded > 1.5 * window_rows)
@@ -193,10 +197,14 @@ def test_a_cache_that_has_everything_pins_no_more_blocks():
     for token in range(2):
         scheduler.seek(2, Seek(token, Cursor(Stream(0, 1, 0, 1), 0, token, 9, 9, 1), []))
         while commands := scheduler.commands():
-            seen += [command.message if isinstance(command, Send) else command for command in commands]
+            seen += [
+                command.message if isinstance(command, Send) else command for command in commands
+            ]
             for command in commands:
                 if isinstance(command, Send) and command.peer < 2:
-                    scheduler.done(command.peer, Done(good=1, rows=1, n_blocks=4), lambda _: request)
+                    scheduler.done(
+                        command.peer, Done(good=1, rows=1, n_blocks=4), lambda _: request
+                    )
     assert sum(isinstance(command, Settle) for command in seen) == 1
     assert [command.settled for command in seen if isinstance(command, Read)] == [False, True]
 
@@ -224,7 +232,9 @@ def test_a_few_columns_of_wide_rows_are_fetched_alone(tmp_path, columns):
     values = np.zeros((1000, 256), "f8")
     if columns == "energy":
         values = np.zeros(1000, [("hits", "f8", (255,)), ("energy", "f8")])
-    batches, calls, _ = an_epoch(dp.H5Source(write(tmp_path / "a.h5", x=values), dp.Field("x", columns=columns)))
+    batches, calls, _ = an_epoch(
+        dp.H5Source(write(tmp_path / "a.h5", x=values), dp.Field("x", columns=columns))
+    )
     assert copied_bytes(calls) == joined(batches, "x").nbytes
 
 
@@ -246,17 +256,29 @@ def test_narrow_rows_that_are_scattered_over_many_files_are_cached(tmp_path, n_f
 @pytest.mark.parametrize("dtype", [None, "f8"])
 def test_stacked_columns_are_cached_side_by_side(tmp_path, dtype):
     columns = {f"c{number}": np.arange(2000, dtype="f4") + number for number in range(8)}
-    source = dp.H5Source(write(tmp_path / "a.h5", **columns), {"x": dp.Field(list(columns), dtype=dtype)})
+    source = dp.H5Source(
+        write(tmp_path / "a.h5", **columns), {"x": dp.Field(list(columns), dtype=dtype)}
+    )
     batches, calls, statistics = an_epoch(source)
     assert (np.diff(joined(batches, "x")) == 1).all()
-    assert len(calls["RowRuns.take"]) == statistics.buckets_filled and statistics.cache_bytes == 2000 * 8 * 4
+    assert (
+        len(calls["RowRuns.take"]) == statistics.buckets_filled
+        and statistics.cache_bytes == 2000 * 8 * 4
+    )
 
 
 def test_rows_with_a_chunk_each_are_decoded_straight_into_the_batch(tmp_path):
     path = numbered(tmp_path / "a.h5", 200, width=4096, chunks=(1, 4096), **GZIP)
-    batches, calls, statistics = an_epoch(dp.H5Source(path, "x"), batch_size=20, shuffle_window="1MiB")
+    batches, calls, statistics = an_epoch(
+        dp.H5Source(path, "x"), batch_size=20, shuffle_window="1MiB"
+    )
     assert sorted(row_numbers(batches)) == list(range(200)) and statistics.rows_decoded == 200
-    assert not (calls["copy_rows"] or calls["RowRuns.take"] or calls["scatter"] or calls["ChunkReader._decode"])
+    assert not (
+        calls["copy_rows"]
+        or calls["RowRuns.take"]
+        or calls["scatter"]
+        or calls["ChunkReader._decode"]
+    )
 
 
 def test_rows_that_lie_in_one_run_need_no_search(tmp_path):
@@ -305,7 +327,9 @@ class TellingReadSizes(dp.Source):
 
 
 def test_the_batches_of_a_bucket_are_read_at_once_for_a_process_function():
-    options = dict(batch_size=50, read_multiplier=4, n_readers=1, process_function=lambda batch: batch)
+    options = dict(
+        batch_size=50, read_multiplier=4, n_readers=1, process_function=lambda batch: batch
+    )
     with dp.DataProvider(TellingReadSizes(), **options) as provider:
         assert joined(list(provider), "x").max() == 200
 
@@ -352,7 +376,9 @@ def test_a_window_takes_a_piece_for_each_block_and_not_for_each_row(tmp_path, sh
 @pytest.mark.parametrize("storage", [{}, GZIP | dict(chunks=(8, 8))], ids=["mapped", "cached"])
 def test_a_patch_within_one_block_needs_no_address_for_each_value(tmp_path, storage):
     path = write(tmp_path / "a.h5", storage, x=np.zeros((40, 40), "f4"))
-    batches, calls, _ = an_epoch(dp.H5Source(path, dp.Field("x", sample_axis=(0, 1), window=(8, 8))))
+    batches, calls, _ = an_epoch(
+        dp.H5Source(path, dp.Field("x", sample_axis=(0, 1), window=(8, 8)))
+    )
     assert len(joined(batches, "x")) == 33 * 33
     assert not (calls["_cell_by_cell"] or calls["_Delivery.put_piece"])
 

@@ -1,14 +1,17 @@
 from tests.support import output_of, python
 
 CODE = """
-    import argparse, dataclasses, datetime, enum, functools, logging, os, pathlib, re, sys, threading
+    import argparse, dataclasses, datetime, enum, functools, logging, os, pathlib, re, sys
+    import threading
     import numpy as np, dataprovider as dp, settings
     from dataprovider.fingerprint import fingerprint_of
+
     SCALE, arguments = int(sys.argv[1]), argparse.Namespace(scale=sys.argv[1], rank=sys.argv[2])
 
     @dataclasses.dataclass(slots=True)
     class Step:
         settings: object
+
         def __call__(self, batch):
             return batch in {"a", "b", "c"}
 
@@ -24,9 +27,11 @@ CODE = """
     class Helped:
         def __init__(self):
             assert rank
+
         def __getitem__(self, index):
             with lock:
                 return log.info(self.rank) or self.load(index)
+
         @functools.lru_cache
         def load(self, index):
             return index * SCALE
@@ -64,6 +69,10 @@ CODE = """
 
 def test_functions_are_equal_across_processes_only_if_their_settings_are(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "settings.py").write_text("def scaled(batch): return helper(batch)\ndef helper(x): return x * scale\n")
-    first, same, other = (output_of(python(CODE, *each)).splitlines() for each in [(1, 0), (1, 1), (2, 0)])
+    (tmp_path / "settings.py").write_text(
+        "def scaled(batch): return helper(batch)\ndef helper(x): return x * scale\n"
+    )
+    first, same, other = (
+        output_of(python(CODE, *each)).splitlines() for each in [(1, 0), (1, 1), (2, 0)]
+    )
     assert len(first) == 20 and first == same and not set(first) & set(other)

@@ -26,7 +26,9 @@ def test_a_row_on_demand_counts_as_cached_only_once_all_of_it_is(tmp_path, monke
         put_rows(cache, rows, starts)
 
     monkeypatch.setattr(BlockCache, "put_rows", put_or_break_off)
-    with dp.DataProvider(dp.H5Source(path, ["x", "y"]), batch_size=6, shuffle=False, n_readers=0) as provider:
+    with dp.DataProvider(
+        dp.H5Source(path, ["x", "y"]), batch_size=6, shuffle=False, n_readers=0
+    ) as provider:
         with pytest.raises(KeyboardInterrupt):
             provider[0]
         batch = provider[0]
@@ -44,9 +46,13 @@ def test_a_map_outlives_its_eviction_while_its_rows_are_in_use(tmp_path, n_files
         from dataprovider.files import maps
         from tests.support import row_numbers
 
-        with dp.DataProvider([[sys.argv[1], "x"]], batch_size=7, n_readers=0, read_multiplier=1) as provider:
+        with dp.DataProvider(
+            [[sys.argv[1], "x"]], batch_size=7, n_readers=0, read_multiplier=1
+        ) as provider:
             maps.MAX_MAPS = 1  # the rows keep their route, and each new map evicts the last
             for epoch in range(2):
                 print(sorted(row_numbers(provider)))
     """
-    assert output_of(python(code, tmp_path, cwd=ROOT)).splitlines() == 2 * [str(list(range(5 * n_files)))]
+    assert output_of(python(code, tmp_path, cwd=ROOT)).splitlines() == 2 * [
+        str(list(range(5 * n_files)))
+    ]

@@ -13,14 +13,49 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from tests.support import frozen, joined, numbered, output_of, python, row_numbers, workers_of, write
+from tests.support import (
+    frozen,
+    joined,
+    numbered,
+    output_of,
+    python,
+    row_numbers,
+    workers_of,
+    write,
+)
 
 
 def test_the_public_names_are_these():
     assert set(dp.__all__) == {
-        *("Batch", "Channel", "CommDriver", "ConfigError", "DataError", "DataProvider", "DataProviderError", "Field"),
-        *("FieldInfo", "GeneratorHandle", "H5Source", "Part", "ServiceError", "Source", "Statistics", "WorkerError"),
-        *("__version__", "connect", "ArraySource", "DatasetSource", "H5Writer", "SampleStore", "TextSource"),
+        *(
+            "Batch",
+            "Channel",
+            "CommDriver",
+            "ConfigError",
+            "DataError",
+            "DataProvider",
+            "DataProviderError",
+            "Field",
+        ),
+        *(
+            "FieldInfo",
+            "GeneratorHandle",
+            "H5Source",
+            "Part",
+            "ServiceError",
+            "Source",
+            "Statistics",
+            "WorkerError",
+        ),
+        *(
+            "__version__",
+            "connect",
+            "ArraySource",
+            "DatasetSource",
+            "H5Writer",
+            "SampleStore",
+            "TextSource",
+        ),
         *("FormatSource", "ZarrSource"),
     }
 
@@ -28,7 +63,17 @@ def test_the_public_names_are_these():
 def test_importing_loads_no_framework_or_codec():
     loaded = set(output_of(python("import dataprovider, sys; print(*sys.modules)")).split())
     assert "numpy" in loaded
-    assert not loaded & {"h5py", "imagecodecs", "hdf5plugin", "zmq", "torch", "jax", "keras", "tqdm", "click"}
+    assert not loaded & {
+        "h5py",
+        "imagecodecs",
+        "hdf5plugin",
+        "zmq",
+        "torch",
+        "jax",
+        "keras",
+        "tqdm",
+        "click",
+    }
 
 
 def test_three_weighted_classes(tmp_path, driver):
@@ -52,7 +97,9 @@ def test_three_weighted_classes(tmp_path, driver):
         assert [each.dtype for each in batch[2:]] == [np.int64, np.float32, np.int64]
         file, row = batch.file_index.T
         assert np.array_equal(batch.a, a[file, row]) and np.array_equal(batch.b, b[file, row])
-        assert np.array_equal(batch.class_index, file) and np.array_equal(batch.one_hot, np.eye(3)[file])
+        assert np.array_equal(batch.class_index, file) and np.array_equal(
+            batch.one_hot, np.eye(3)[file]
+        )
         assert (abs(np.bincount(file) - np.array([1, 2, 10]) * 500 / 13) < 1).all()
 
 
@@ -62,7 +109,9 @@ def test_the_speed_options_never_change_a_byte(tmp_path, driver, storage):
         numbered(tmp_path / f"{index}.h5", 3000, start=3000 * index, **storage)
 
     def stream(**options):
-        with dp.DataProvider(dp.H5Source(tmp_path, "x"), batch_size=128, shuffle_window="64KiB", **options) as provider:
+        with dp.DataProvider(
+            dp.H5Source(tmp_path, "x"), batch_size=128, shuffle_window="64KiB", **options
+        ) as provider:
             return list(provider) + list(provider)
 
     expected = stream()
@@ -102,7 +151,9 @@ def test_several_readers_fill_one_large_batch(tmp_path, driver):
 
 def test_ranks_share_out_each_pass(tmp_path):
     source = dp.H5Source(numbered(tmp_path / "a.h5", 301), "x")
-    shards = [list(dp.DataProvider(source, batch_size=50, rank=rank, world_size=3)) for rank in range(3)]
+    shards = [
+        list(dp.DataProvider(source, batch_size=50, rank=rank, world_size=3)) for rank in range(3)
+    ]
     assert [len(shard) for shard in shards] == [3, 3, 3]
     assert sorted(row for shard in shards for row in row_numbers(shard)) == list(range(301))
 
@@ -129,8 +180,12 @@ def test_random_numbers_depend_on_the_batch_and_not_on_the_reader(tmp_path):
 
     def draws(**options):
         process = lambda batch, rng: ([rng.random(), np.random.random(), random.random()],)  # noqa: E731
-        with dp.DataProvider(source, batch_size=10, process_function=process, **options) as provider:
-            return [value for (values,) in itertools.islice(provider.generate(), 20) for value in values]
+        with dp.DataProvider(
+            source, batch_size=10, process_function=process, **options
+        ) as provider:
+            return [
+                value for (values,) in itertools.islice(provider.generate(), 20) for value in values
+            ]
 
     first = draws(n_readers=1)
     assert first == draws(n_readers=3, read_multiplier=3)
@@ -142,19 +197,29 @@ def test_each_function_runs_in_its_place(tmp_path):
         os.environ["READER"] = str(number)
 
     options = dict(
-        filter_function={"odd": lambda file, names: file[names[0]][:, 0] % 8 == 4, "few": lambda file, names: [0, 2]},
+        filter_function={
+            "odd": lambda file, names: file[names[0]][:, 0] % 8 == 4,
+            "few": lambda file, names: [0, 2],
+        },
         worker_init_function=init,
-        process_function=lambda batch: {"x": batch["x"], "reader": int(os.environ["READER"]), "pid": os.getpid()},
+        process_function=lambda batch: {
+            "x": batch["x"],
+            "reader": int(os.environ["READER"]),
+            "pid": os.getpid(),
+        },
         delivery_function=lambda batch: (batch, os.getpid()),
     )
     spec = [
-        [numbered(tmp_path / f"{name}.h5", 10, start=10 * i), "x", name] for i, name in enumerate(["odd", "few", "all"])
+        [numbered(tmp_path / f"{name}.h5", 10, start=10 * i), "x", name]
+        for i, name in enumerate(["odd", "few", "all"])
     ]
     with dp.DataProvider(spec, batch_size=2, n_readers=2, **options) as provider:
         batches, consumers = zip(*provider, strict=True)
     assert sorted(row_numbers(batches)) == [1, 3, 5, 7, 9, 10, 12, *range(20, 30)]
     assert {int(batch.reader) for batch in batches} <= {0, 1}
-    assert set(consumers) == {os.getpid()} and os.getpid() not in {int(batch.pid) for batch in batches}
+    assert set(consumers) == {os.getpid()} and os.getpid() not in {
+        int(batch.pid) for batch in batches
+    }
 
 
 def test_an_exception_arrives_in_its_place_with_its_traceback(tmp_path, driver):
@@ -164,7 +229,9 @@ def test_an_exception_arrives_in_its_place_with_its_traceback(tmp_path, driver):
     source, got = dp.H5Source(numbered(tmp_path / "a.h5", 200), "x"), []
     options = dict(shuffle=False, process_function=fragile, read_multiplier=5, comm_driver=driver)
     with dp.DataProvider(source, batch_size=10, **options) as provider:
-        with pytest.raises(dp.WorkerError, match=r"(?s)batch 7 of epoch 0.*in fragile.*ZeroDivisionError"):
+        with pytest.raises(
+            dp.WorkerError, match=r"(?s)batch 7 of epoch 0.*in fragile.*ZeroDivisionError"
+        ):
             got.extend(provider)
         assert row_numbers(got) == list(range(70)) and provider.state_dict()["batch"] == 7
         assert row_numbers([provider[8]]) == list(range(80, 90))
@@ -189,7 +256,9 @@ def test_a_batch_does_not_get_the_error_of_an_earlier_one_in_its_bucket(tmp_path
         with gate.open("wb"):
             gate.unlink()
             answer = pool.submit(lambda: asker[3])
-            while not answer.done() and all(each.batch != 3 for each in observer.statistics().consumers):
+            while not answer.done() and all(
+                each.batch != 3 for each in observer.statistics().consumers
+            ):
                 pass
         assert row_numbers([answer.result()]) == list(range(30, 40))
         with pytest.raises(dp.WorkerError, match="a bad batch"):
@@ -198,15 +267,22 @@ def test_a_batch_does_not_get_the_error_of_an_earlier_one_in_its_bucket(tmp_path
 
 @pytest.mark.parametrize("option", ["worker_init_function", "filter_function"])
 def test_an_exception_at_the_start_fails_the_start(tmp_path, option):
-    provider = dp.DataProvider([[numbered(tmp_path / "a.h5", 5), "x"]], batch_size=1, **{option: lambda *_: 1 / 0})
+    provider = dp.DataProvider(
+        [[numbered(tmp_path / "a.h5", 5), "x"]], batch_size=1, **{option: lambda *_: 1 / 0}
+    )
     with pytest.raises(dp.WorkerError, match=rf"(?s){option}.*ZeroDivisionError"):
         provider.start()
 
 
 @pytest.mark.parametrize("result", [None, {"x": [[1], [1, 2]]}, {"x": object()}])
 def test_a_result_that_is_no_batch_is_explained(tmp_path, result):
-    provider = dp.DataProvider([[numbered(tmp_path / "a.h5", 5), "x"]], batch_size=1, process_function=lambda _: result)
-    with provider, pytest.raises(dp.WorkerError, match=r"process_function (must return|returned 'x')"):
+    provider = dp.DataProvider(
+        [[numbered(tmp_path / "a.h5", 5), "x"]], batch_size=1, process_function=lambda _: result
+    )
+    with (
+        provider,
+        pytest.raises(dp.WorkerError, match=r"process_function (must return|returned 'x')"),
+    ):
         next(iter(provider))
 
 
@@ -230,7 +306,14 @@ def test_a_users_own_comm_driver_plugs_in(tmp_path):
 
 # The system calls in which a thread may sleep, by machine and number.
 WAITS = {
-    "x86_64": {0: "read", 7: "poll", 202: "futex", 232: "epoll_wait", 271: "ppoll", 281: "epoll_wait"},
+    "x86_64": {
+        0: "read",
+        7: "poll",
+        202: "futex",
+        232: "epoll_wait",
+        271: "ppoll",
+        281: "epoll_wait",
+    },
     "aarch64": {22: "epoll_wait", 63: "read", 73: "ppoll", 98: "futex"},
 }
 
@@ -257,16 +340,25 @@ def calls_once_asleep(processes):
     """The system call of every thread, at a moment when all of them sleep."""
     before = None
     while True:
-        threads = [thread for each in processes for thread in Path(f"/proc/{each.pid}/task").iterdir()]
+        threads = [
+            thread for each in processes for thread in Path(f"/proc/{each.pid}/task").iterdir()
+        ]
         # A status counts the thread's context switches, so it differs if the thread ran in between.
-        now = {thread: [(thread / name).read_text() for name in ("status", "syscall")] for thread in threads}
-        if now == before and all("S (sleeping)" in status and "running" not in call for status, call in now.values()):
+        now = {
+            thread: [(thread / name).read_text() for name in ("status", "syscall")]
+            for thread in threads
+        }
+        if now == before and all(
+            "S (sleeping)" in status and "running" not in call for status, call in now.values()
+        ):
             return [call for _, call in now.values()]
         before = now
         os.sched_yield()
 
 
-@pytest.mark.skipif(platform.machine() not in WAITS, reason="the numbers of the system calls are not known")
+@pytest.mark.skipif(
+    platform.machine() not in WAITS, reason="the numbers of the system calls are not known"
+)
 def test_an_idle_provider_sleeps(tmp_path, driver):
     """A thread that polled, however slowly, would be found in a call with a time-out."""
     source = dp.H5Source(numbered(tmp_path / "a.h5", 100), "x")
@@ -280,9 +372,18 @@ def test_an_idle_provider_sleeps(tmp_path, driver):
 def test_an_all_but_endless_epoch_goes_through_the_same_passes(tmp_path):
     source, streams = dp.H5Source(numbered(tmp_path / "a.h5", 2000, chunks=(50, 4)), "x"), []
     for epoch_size in (None, 10**15):
-        with dp.DataProvider(source, batch_size=100, shuffle_window="8KiB", epoch_size=epoch_size, max_batches=50) as p:
+        with dp.DataProvider(
+            source, batch_size=100, shuffle_window="8KiB", epoch_size=epoch_size, max_batches=50
+        ) as p:
             streams.append(row_numbers(p.generate()))
     assert streams[0] == streams[1]
-    options = dict(batch_size=100, shuffle_window="8KiB", epoch_size=10**15, rank=1, world_size=4, max_batches=5)
+    options = dict(
+        batch_size=100,
+        shuffle_window="8KiB",
+        epoch_size=10**15,
+        rank=1,
+        world_size=4,
+        max_batches=5,
+    )
     with dp.DataProvider(source, **options) as provider:
         assert len(set(row_numbers(provider))) == 500

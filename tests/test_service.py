@@ -15,7 +15,17 @@ from dataprovider import service
 from dataprovider.comm import control, runtime
 from dataprovider.comm.messages import Advance
 from dataprovider.generator import connection
-from tests.support import ROOT, cli, frozen, gone, numbered, output_of, python, row_numbers, workers_of
+from tests.support import (
+    ROOT,
+    cli,
+    frozen,
+    gone,
+    numbered,
+    output_of,
+    python,
+    row_numbers,
+    workers_of,
+)
 
 STEPS = """
 import os, pathlib
@@ -41,8 +51,12 @@ def config(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def make(name="c", **options):
-        lines = [f"{key} = {json.dumps(value)}" for key, value in ({"batch_size": 20} | options).items()]
-        (path := tmp_path / f"{name}.toml").write_text("\n".join([*lines, '[[sources]]\npath = "a.h5"\nfields = "x"']))
+        lines = [
+            f"{key} = {json.dumps(value)}" for key, value in ({"batch_size": 20} | options).items()
+        ]
+        (path := tmp_path / f"{name}.toml").write_text(
+            "\n".join([*lines, '[[sources]]\npath = "a.h5"\nfields = "x"'])
+        )
         return path
 
     yield make
@@ -61,7 +75,11 @@ def test_serve_status_and_stop(config, driver):
         (consumer,) = status["consumers"]
         assert (consumer["pid"], consumer["epoch"], consumer["rows"]) == (os.getpid(), 1, 2000)
         assert consumer["rows_per_second"] > 0 and 0 <= consumer["waiting_share"] <= 1
-        assert status["decoding_seconds"] > 0 and status["cache_hits"] > 0 and "bottleneck" in status["bottleneck"]
+        assert (
+            status["decoding_seconds"] > 0
+            and status["cache_hits"] > 0
+            and "bottleneck" in status["bottleneck"]
+        )
         assert all(worker["memory_bytes"] > 0 for worker in status["workers"])
         assert status["log_file"] in cli("status", "jets").stdout and "jets" in cli("status").stdout
         assert [each["name"] for each in json.loads(cli("status", "--json").stdout)] == ["jets"]
@@ -70,14 +88,18 @@ def test_serve_status_and_stop(config, driver):
         with pytest.raises(dp.ServiceError, match="stopped"):
             list(handle)
     for command in ("status", "stop"):
-        assert (result := cli(command, "jets")).returncode == 1 and "No service named 'jets'" in result.stderr
+        assert (
+            result := cli(command, "jets")
+        ).returncode == 1 and "No service named 'jets'" in result.stderr
 
 
 def test_serving_and_watching_in_the_foreground_end_on_ctrl_c(config):
     def start(*arguments):
         command = [sys.executable, "-m", "dataprovider", *map(str, arguments)]
         default = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-        return subprocess.Popen(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=default)
+        return subprocess.Popen(
+            command, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=default
+        )
 
     server = start("serve", config("jets"))
     assert "Serving 'jets'" in server.stdout.readline()
@@ -118,7 +140,9 @@ def test_a_killed_service_does_not_block_the_next(config):
 
 @pytest.mark.slow
 def test_a_service_started_on_demand_ends_after_its_last_consumer(config, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text("from dataprovider.coordinator import server\nserver.LINGER_SECONDS = 2")
+    (tmp_path / "sitecustomize.py").write_text(
+        "from dataprovider.coordinator import server\nserver.LINGER_SECONDS = 2"
+    )
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}")
     with dp.connect("jets", start=config()) as handle:
         everyone = workers_of(handle)
@@ -127,11 +151,21 @@ def test_a_service_started_on_demand_ends_after_its_last_consumer(config, tmp_pa
 
 
 def test_other_options_are_named(config):
-    with dp.connect("jets", start=dp.DataProvider.from_config(config(), process_function=lambda batch: batch)):
-        dp.connect("jets", start=dp.DataProvider.from_config(config(), process_function=lambda batch: batch)).close()
-        with pytest.raises(dp.ServiceError, match="shuffle is True there and False here; process_function"):
+    with dp.connect(
+        "jets", start=dp.DataProvider.from_config(config(), process_function=lambda batch: batch)
+    ):
+        dp.connect(
+            "jets",
+            start=dp.DataProvider.from_config(config(), process_function=lambda batch: batch),
+        ).close()
+        with pytest.raises(
+            dp.ServiceError, match="shuffle is True there and False here; process_function"
+        ):
             dp.connect(
-                "jets", start=dp.DataProvider.from_config(config(shuffle=False), process_function=lambda batch: {})
+                "jets",
+                start=dp.DataProvider.from_config(
+                    config(shuffle=False), process_function=lambda batch: {}
+                ),
             )
 
 
@@ -149,7 +183,8 @@ def test_consumers_may_stall_seek_and_die(config, driver):
     expected = frozen(itertools.islice(dp.DataProvider.from_config(path).generate(), 200))
     leader, stalled, seeker = (dp.connect("jets", start=path) for _ in range(3))
     doomed = python(
-        "import dataprovider as dp; handle = dp.connect('jets'); print(len(handle[0]), flush=True); input()"
+        "import dataprovider as dp; "
+        "handle = dp.connect('jets'); print(len(handle[0]), flush=True); input()"
     )
     doomed.stdout.readline()
     begun = frozen(itertools.islice(stalled.generate(), 3))
@@ -208,7 +243,11 @@ def test_the_folder_must_be_private(monkeypatch):
 
 def test_a_malformed_message_drops_that_peer_only(config, driver):
     handle, folder = dp.connect("jets", start=config(comm_driver=driver)), runtime.folder_of("jets")
-    for rubbish in (b"GET / HTTP/1.1\r\n", struct.pack("<I", 3) + b"abc", control.frame(control.Stop())):
+    for rubbish in (
+        b"GET / HTTP/1.1\r\n",
+        struct.pack("<I", 3) + b"abc",
+        control.frame(control.Stop()),
+    ):
         with socket.socket(socket.AF_UNIX) as raw:
             raw.connect(runtime.control_socket(folder))
             raw.sendall(rubbish)
@@ -228,7 +267,9 @@ def test_a_malformed_message_drops_that_peer_only(config, driver):
 def test_another_version_is_told_so(config, monkeypatch):
     dp.connect("jets", start=config())
     monkeypatch.setattr(control, "__version__", "99.0")
-    with pytest.raises(dp.ServiceError, match=rf"runs dataprovider {dp.__version__}, and this process has 99.0"):
+    with pytest.raises(
+        dp.ServiceError, match=rf"runs dataprovider {dp.__version__}, and this process has 99.0"
+    ):
         dp.connect("jets")
 
 

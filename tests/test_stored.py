@@ -26,10 +26,19 @@ ORDERS = {
     "whole": (dict(files=[30_000]), Stream(5, 100, 1, 3)),
     "once": (dict(files=[30_000], shuffle="once", epoch_size=7001), Stream(0, 100, 0, 2)),
     "windows": (dict(files=[9000, 21_000], window=6000, chunk=11), Stream(1, 64, 2, 3)),
-    "resharded": (dict(files=[30_000], window=6000), Stream(1, 64, 1, 3, Detour(0, ((2, 50, 9),), ((0, 2),)))),
+    "resharded": (
+        dict(files=[30_000], window=6000),
+        Stream(1, 64, 1, 3, Detour(0, ((2, 50, 9),), ((0, 2),))),
+    ),
     "weights": (dict(files=[30_000], **WEIGHTED), Stream(2, 37, 6, 7)),
-    "weights, windows": (dict(files=[30_000], window=6000, **WEIGHTED), Stream(2, 37, 0, 2, Detour(restarts=1))),
-    "labels in step": (dict(files=[30_000], window=6000, in_step=True, **WEIGHTED), Stream(2, 37, 1, 2)),
+    "weights, windows": (
+        dict(files=[30_000], window=6000, **WEIGHTED),
+        Stream(2, 37, 0, 2, Detour(restarts=1)),
+    ),
+    "labels in step": (
+        dict(files=[30_000], window=6000, in_step=True, **WEIGHTED),
+        Stream(2, 37, 1, 2),
+    ),
     "no wrapping": (
         dict(files=[30_000], window=6000, in_step=True, wrap_examples=False, **WEIGHTED),
         Stream(2, 37, 0, 1),
@@ -47,10 +56,15 @@ def digests():
         order = World(**world).follow(stream)
         found[name] = digest(batch for epoch in (0, 1, 1000) for batch in batches(order, epoch))
     source = dp.ArraySource({"x": [0]}, split=(0.2, 0.7))
-    found["split"] = digest(splits_of([source], [dp.Part("", rows, {}) for rows in (3000, 5000)], [0, 0]))
+    found["split"] = digest(
+        splits_of([source], [dp.Part("", rows, {}) for rows in (3000, 5000)], [0, 0])
+    )
     process = lambda batch, rng: {"seed": np.uint64(rng.bit_generator.seed_seq.entropy)}  # noqa: E731
     found["seeds"] = digest(
-        seed for (seed,) in dp.DataProvider(dp.ArraySource({"x": [0, 1]}), batch_size=1, process_function=process)
+        seed
+        for (seed,) in dp.DataProvider(
+            dp.ArraySource({"x": [0, 1]}), batch_size=1, process_function=process
+        )
     )
     return found
 
@@ -72,8 +86,12 @@ def test_whole_streams_are_pinned(name, tmp_path):
 
 
 def test_a_written_file_of_version_1():
-    (batch,) = dp.DataProvider([[STORED / "written-1.h5", ["n", "word", "steps"]]], batch_size=500, shuffle=False)
-    assert batch.n.tolist() == list(range(120)) and batch.word.tolist() == [f"é{n}" for n in range(120)]
+    (batch,) = dp.DataProvider(
+        [[STORED / "written-1.h5", ["n", "word", "steps"]]], batch_size=500, shuffle=False
+    )
+    assert batch.n.tolist() == list(range(120)) and batch.word.tolist() == [
+        f"é{n}" for n in range(120)
+    ]
     assert np.array_equal(batch.steps_length, batch.n % 4)
     assert np.array_equal(batch.steps.sum(axis=(1, 2)), 2 * batch.n * (batch.n % 4))
 
@@ -91,7 +109,9 @@ def test_a_store_of_version_1(tmp_path):
     store.add("games", [{"n": n, "moves": np.arange(n % 5), "name": str(n)} for n in range(30, 60)])
     (batch,) = dp.DataProvider(store.source("games"), batch_size=99, shuffle=False)
     assert batch.n.tolist() == json.loads((STORED / "store-1/kept.json").read_text())
-    assert np.array_equal(batch.moves_length, batch.n % 5) and batch.name.tolist() == list(map(str, batch.n))
+    assert np.array_equal(batch.moves_length, batch.n % 5) and batch.name.tolist() == list(
+        map(str, batch.n)
+    )
 
 
 def test_a_state_of_version_2_with_a_mix():
@@ -106,7 +126,10 @@ def test_a_state_of_version_2_with_a_mix():
 def test_a_state_goes_on_in_its_own_order_also_once_it_is_saved_again(name, version, tmp_path):
     saved = json.loads((STORED / f"resumes-{version}.json").read_text())[name]
     options = released_states.CASES[name](tmp_path)
-    with released_states.provider_of(options) as provider, released_states.provider_of(options) as again:
+    with (
+        released_states.provider_of(options) as provider,
+        released_states.provider_of(options) as again,
+    ):
         provider.load_state_dict(saved["state"])
         again.load_state_dict(provider.state_dict())
         assert released_states.rest_of(provider) == released_states.rest_of(again) == saved["rest"]
@@ -114,7 +137,10 @@ def test_a_state_goes_on_in_its_own_order_also_once_it_is_saved_again(name, vers
 
 @pytest.mark.parametrize("name", released_states.CASES)
 def test_a_new_job_saves_the_pinned_state_of_version_3(name, tmp_path):
-    assert released_states.record(name, tmp_path) == json.loads((STORED / "resumes-3.json").read_text())[name]
+    assert (
+        released_states.record(name, tmp_path)
+        == json.loads((STORED / "resumes-3.json").read_text())[name]
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*label")

@@ -41,20 +41,28 @@ def test_mean_and_standard_deviation(run):
 def test_k_fold(run):
     folds = [list(map(rows, run("K-fold")["fold"](k))) for k in range(5)]
     assert sorted(np.concatenate([held for _, held in folds])) == list(range(300))
-    assert all(sorted([*train, *held]) == list(range(300)) and len(held) == 60 for train, held in folds)
+    assert all(
+        sorted([*train, *held]) == list(range(300)) and len(held) == 60 for train, held in folds
+    )
 
 
 def test_splits_by_patient_and_time(run):
     ran = run("Splitting")
     train, held = (set(PATIENTS[rows(source)]) for source in ran["by_patient"])
     assert (len(train), len(held), train & held) == (16, 4, set())
-    assert [rows(source).tolist() for source in ran["by_time"]] == [list(range(240)), list(range(240, 300))]
+    assert [rows(source).tolist() for source in ran["by_time"]] == [
+        list(range(240)),
+        list(range(240, 300)),
+    ]
 
 
 def test_a_transform_for_each_sample(run):
     known = {each.tobytes() for each in np.concatenate([IMAGES, IMAGES[:, :, ::-1]])}
     with run("A transform")["provider"] as provider:
-        plain, noisy = ([image.astype("f4").tobytes() in known for b in provider for image in b.images] for _ in "01")
+        plain, noisy = (
+            [image.astype("f4").tobytes() in known for b in provider for image in b.images]
+            for _ in "01"
+        )
     assert plain == [True] * 300 and not any(noisy)
 
 
@@ -65,13 +73,17 @@ def test_loss_weights(run):
 
 
 def test_a_curriculum(run):
-    assert run("A curriculum")["seen"] == [[15, 15, 0]] * 10 + [[12, 12, 6]] * 10 + [[10, 10, 10]] * 10
+    assert (
+        run("A curriculum")["seen"] == [[15, 15, 0]] * 10 + [[12, 12, 6]] * 10 + [[10, 10, 10]] * 10
+    )
 
 
 def test_predictions_from_a_callback(run, tmp_path):
     run("Predictions")
     with h5py.File("predictions.h5") as file:
-        assert len(file["row"]) == 60 and set(file["file"].asstr()[:]) == {str(tmp_path / "scans.h5")}
+        assert len(file["row"]) == 60 and set(file["file"].asstr()[:]) == {
+            str(tmp_path / "scans.h5")
+        }
         assert np.allclose(file["score"][:], IMAGES[file["row"][:]].mean(axis=(1, 2)))
 
 

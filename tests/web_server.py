@@ -58,7 +58,9 @@ class Answer(BaseHTTPRequestHandler):
     def do_GET(self):
         name, _, query = self.path[1:].partition("?")
         first, last = self.headers.get("Range", "bytes=0--1").removeprefix("bytes=").split("-", 1)
-        request = Request(unquote(name), query, int(first), int(last) + 1, self.headers["Authorization"])
+        request = Request(
+            unquote(name), query, int(first), int(last) + 1, self.headers["Authorization"]
+        )
         self.server.asked.append(request)
         fault, path = self.server.fault(request), self.server.folder / request.name
         if isinstance(fault, int):
@@ -69,7 +71,11 @@ class Answer(BaseHTTPRequestHandler):
             os.close(self.connection.detach())
         elif path.is_dir():
             links = [f'<a href="{link}">x</a>' for link in self.server.links_in(path)]
-            self.reply(200, "".join(['<a href="?sort=1"></a>', *links]).encode(), {"Content-Type": "text/html"})
+            self.reply(
+                200,
+                "".join(['<a href="?sort=1"></a>', *links]).encode(),
+                {"Content-Type": "text/html"},
+            )
         elif not path.exists():
             self.reply(404, b"")
         else:
@@ -83,11 +89,15 @@ class Answer(BaseHTTPRequestHandler):
                 if fault == "whole"
                 else os.pread(file.fileno(), request.stop - request.start, request.start)
             )
-        headers = {"ETag": f'"{found.st_ino}-{found.st_mtime_ns}"'} if self.server.tells_version else {}
+        headers = (
+            {"ETag": f'"{found.st_ino}-{found.st_mtime_ns}"'} if self.server.tells_version else {}
+        )
         if fault == "whole" or not body:
             self.reply(200 if body else 416, body, headers)
             return
-        headers["Content-Range"] = f"bytes {request.start}-{request.start + len(body) - 1}/{found.st_size}"
+        headers["Content-Range"] = (
+            f"bytes {request.start}-{request.start + len(body) - 1}/{found.st_size}"
+        )
         self.server.served += [request] * (not fault)
         self.reply(206, body, headers, len(body) // 2 if fault else None)
         if fault == "stall":

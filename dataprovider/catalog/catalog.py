@@ -46,10 +46,14 @@ class Catalog:
         extras: The names of the fields that a batch has beside those of the sources.
     """
 
-    def __init__(self, sources: Sequence[Source], scan: ScanResult, options: Options, memory: int) -> None:
+    def __init__(
+        self, sources: Sequence[Source], scan: ScanResult, options: Options, memory: int
+    ) -> None:
         self.options = options
         self.classes = number_classes(sources, scan.parts, scan.filters, options)
-        self.live = [number for number, source in enumerate(sources) if isinstance(source, LiveSource)]
+        self.live = [
+            number for number, source in enumerate(sources) if isinstance(source, LiveSource)
+        ]
         self.seeded = any(source.seeded for source in sources)
         self.has_urls = any(source._has_urls for source in sources)
         self.longest_first = any(source.longest_first for source in sources)
@@ -81,17 +85,25 @@ class Catalog:
         # Like parts share their dict of fields, and one of them speaks for all.
         part_of_kind = {id(part.fields): part for part in fixed_parts if part.n_rows}
         self._one_of_each_kind = list(part_of_kind.values())
-        self._mixing_sizes = clumping.choose_sizes(self.fixed, self.classes, options, self.row_bytes)
+        self._mixing_sizes = clumping.choose_sizes(
+            self.fixed, self.classes, options, self.row_bytes
+        )
         self.at_start = self.contents(self.overlay(sources, (), live_parts))
         self.n_rows = self.at_start.rules.n_rows
 
-        self.placement = place(sources, self.fixed, self.at_start, self.row_bytes, options.cache_size, memory)
+        self.placement = place(
+            sources, self.fixed, self.at_start, self.row_bytes, options.cache_size, memory
+        )
         working_bytes = self.placement.working_bytes
         clumping.refuse_beyond_memory(self._mixing_sizes, working_bytes, options.cache_size, memory)
-        order_warnings = start_warnings.of_order(self.at_start, self.placement, options, self.row_bytes)
+        order_warnings = start_warnings.of_order(
+            self.at_start, self.placement, options, self.row_bytes
+        )
         self.warnings = [*label_warnings, *order_warnings]
 
-    def overlay(self, sources: Sequence[Source], snapshot: tuple[int, ...], parts: list[Part]) -> Overlay:
+    def overlay(
+        self, sources: Sequence[Source], snapshot: tuple[int, ...], parts: list[Part]
+    ) -> Overlay:
         """Check the parts that the live sources have in a snapshot, and return what they add."""
         with_rows = self._one_of_each_kind + [part for part in parts if part.n_rows]
         errors = schema.conflicts(with_rows)
@@ -113,7 +125,9 @@ class Catalog:
         return Overlay(snapshot, live, fields)
 
     def contents(self, overlay: Overlay) -> Contents:
-        return Contents(self.fixed, overlay, self.classes, self.options, self.row_bytes, self._mixing_sizes)
+        return Contents(
+            self.fixed, overlay, self.classes, self.options, self.row_bytes, self._mixing_sizes
+        )
 
 
 def _parts_with_rows(sources: Sequence[Source], scan: ScanResult) -> list[tuple[Source, Part]]:
@@ -134,7 +148,9 @@ def _row_bytes(part: Part) -> int:
     return sum(info.nbytes for info in part.fields.values())
 
 
-def _extras(options: Options, sources: Sequence[Source], with_rows: list[tuple[Source, Part]]) -> list[str]:
+def _extras(
+    options: Options, sources: Sequence[Source], with_rows: list[tuple[Source, Part]]
+) -> list[str]:
     """Return the names of the fields that a batch has beside those of the sources."""
     has_class_index = options.make_class_index
     if has_class_index is None:

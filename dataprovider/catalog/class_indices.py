@@ -76,7 +76,9 @@ def number_classes(
         index_of = {name: index for name, index in given.items() if index is not None}
         _refuse_unmapped([name for name in names if name not in index_of], mentions, index_map)
     else:
-        _refuse_near_misses(index_map, [name for name in names if name not in given], mentions.names)
+        _refuse_near_misses(
+            index_map, [name for name in names if name not in given], mentions.names
+        )
         _refuse_lookalikes(name for name in names if name not in mentions.without_samples)
         index_of = _natural_indices(names, mentions, options.shows_indices(sources))
 
@@ -89,7 +91,9 @@ def number_classes(
     return Classes(placed, indices, by_index, frozenset(left_out), counts_by_place)
 
 
-def _mentions(sources: Sequence[Source], parts: Sequence[Part], filters: Mapping[int, Mask]) -> _Mentions:
+def _mentions(
+    sources: Sequence[Source], parts: Sequence[Part], filters: Mapping[int, Mask]
+) -> _Mentions:
     in_rows: set[ClassName | NoClass] = set()
     in_samples: set[ClassName | NoClass] = set()
     categories: set[ClassName] = set()
@@ -120,7 +124,9 @@ def _mentions(sources: Sequence[Source], parts: Sequence[Part], filters: Mapping
     )
 
 
-def _given_indices(mentions: _Mentions, index_map: Mapping[ClassName, int | None]) -> dict[ClassName, int | None]:
+def _given_indices(
+    mentions: _Mentions, index_map: Mapping[ClassName, int | None]
+) -> dict[ClassName, int | None]:
     """Return what `index_map` says of each class. It may spell a number in another way."""
     known = lookup(index_map.items())
     indices_of_number: dict[int | None, set[int | None]] = {}
@@ -147,7 +153,9 @@ def _numbers(names: Sequence[ClassName], mentions: _Mentions) -> dict[ClassName,
     return numbers | (_spelt_numbers(texts) or _spelt_numbers(text_labels))
 
 
-def _natural_indices(names: Sequence[ClassName], mentions: _Mentions, are_shown: bool) -> dict[ClassName, int]:
+def _natural_indices(
+    names: Sequence[ClassName], mentions: _Mentions, are_shown: bool
+) -> dict[ClassName, int]:
     """Numbers are their own index, and the other names count on from the largest of those."""
     numbers = _numbers(names, mentions)
     index_of = {}
@@ -216,7 +224,9 @@ def _no_index(name: ClassName, number: int) -> ConfigError:
     )
 
 
-def _refuse_unmapped(names: Iterable[ClassName], mentions: _Mentions, index_map: Iterable[ClassName]) -> None:
+def _refuse_unmapped(
+    names: Iterable[ClassName], mentions: _Mentions, index_map: Iterable[ClassName]
+) -> None:
     unmapped = [name for name in names if name not in mentions.without_samples]
     if unmapped:
         raise ConfigError(

@@ -48,7 +48,9 @@ def match_names(
         if place is not None:
             matched[place] = value
         elif str(name) not in known_texts:
-            raise ConfigError(f"{option} names {name!r}, which is not a class. {nearest(name, names)}")
+            raise ConfigError(
+                f"{option} names {name!r}, which is not a class. {nearest(name, names)}"
+            )
     return matched
 
 
@@ -76,7 +78,9 @@ def weigh(
         raise ConfigError(f"class_weights has no weight for {some(without_weight)}. {hint}")
 
     in_data = {str(name) for name in classes.names}
-    not_in_data = [repr(name) for name, weight in given.items() if weight and str(name) not in in_data]
+    not_in_data = [
+        repr(name) for name, weight in given.items() if weight and str(name) not in in_data
+    ]
     if not_in_data or without_rows:
         raise _no_rows(not_in_data or without_rows)
     return weights

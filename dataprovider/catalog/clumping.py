@@ -38,14 +38,23 @@ class MixingSizes(NamedTuple):
     usual_window_bytes: int
 
 
-def choose_sizes(table: PartTable, classes: Classes, options: Options, row_bytes: int) -> MixingSizes | None:
+def choose_sizes(
+    table: PartTable, classes: Classes, options: Options, row_bytes: int
+) -> MixingSizes | None:
     """Return the sizes that mix the classes of the files, or None if the usual ones do.
 
     Weighted batches hold each class's share anyway, and a size that the user gave is obeyed.
     """
-    is_automatic = options.shuffle and options.shuffle_window == "auto" and options.class_weights is None
+    is_automatic = (
+        options.shuffle and options.shuffle_window == "auto" and options.class_weights is None
+    )
     total_bytes = table.n_rows * row_bytes
-    if not is_automatic or total_bytes <= GIB or len(classes.names) < 2 or not len(table.samples[0]):
+    if (
+        not is_automatic
+        or total_bytes <= GIB
+        or len(classes.names) < 2
+        or not len(table.samples[0])
+    ):
         return None
     judge = _Judge(table, classes, row_bytes)
     block_rows = block_bytes("auto", total_bytes, 1) // row_bytes
@@ -65,7 +74,9 @@ def choose_sizes(table: PartTable, classes: Classes, options: Options, row_bytes
     return MixingSizes(block_rows, window_bytes, usual_window_bytes)
 
 
-def refuse_beyond_memory(sizes: MixingSizes | None, needed: int, cache_size: int | None, memory: int) -> None:
+def refuse_beyond_memory(
+    sizes: MixingSizes | None, needed: int, cache_size: int | None, memory: int
+) -> None:
     """Raise if a shuffle window that has grown needs more of the cache than there can be."""
     room = cache_size or memory // 2
     if sizes is None or sizes.window_bytes == sizes.usual_window_bytes or needed <= room:
@@ -93,13 +104,17 @@ class _Judge:
         self._index_of_place = np.array([*classes.indices, len(classes.by_index)], np.int64)
         classless = len(self._samples) - int(table.class_counts.sum())
         self._rows_of_index = np.zeros(len(classes.by_index) + 1, np.int64)
-        np.add.at(self._rows_of_index, self._index_of_place, np.append(table.class_counts, classless))
+        np.add.at(
+            self._rows_of_index, self._index_of_place, np.append(table.class_counts, classless)
+        )
 
     def layout(self, block_rows: int, window: ShuffleWindow) -> Layout:
         table = self._table
         edges = table.block_edges(block_rows)
         block_of = Locator(edges)
-        return Layout(block_of, [Pool.of(self._samples, block_of)], window, self._row_bytes, in_step=False)
+        return Layout(
+            block_of, [Pool.of(self._samples, block_of)], window, self._row_bytes, in_step=False
+        )
 
     def lacking(self, layout: Layout) -> Fraction:
         """Return the share of a full shuffle's classes that as many rows of a shuffle window lack.

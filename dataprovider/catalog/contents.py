@@ -240,7 +240,14 @@ class Contents:
         if self._mixing_sizes:
             window = self._mixing_sizes.window_bytes
         sweep_rows = self._options.epoch_size if self._on_grid else None
-        return Layout(self._block_of, pools, window, self._row_bytes, in_step=self._in_step, sweep_rows=sweep_rows)
+        return Layout(
+            self._block_of,
+            pools,
+            window,
+            self._row_bytes,
+            in_step=self._in_step,
+            sweep_rows=sweep_rows,
+        )
 
     @cached_property
     def layout(self) -> Layout:
@@ -256,7 +263,9 @@ class Contents:
 
     @cached_property
     def _before_order_3(self) -> "Contents":
-        return Contents(self._fixed, self.overlay, self._classes, self._options, self._row_bytes, None)
+        return Contents(
+            self._fixed, self.overlay, self._classes, self._options, self._row_bytes, None
+        )
 
     def layout_in(self, order_version: int) -> Layout:
         """Return `layout` as it is in this version of the order."""
@@ -271,7 +280,10 @@ class Contents:
         if not self.widest_layout.windowed:
             return ()
         modes: list[ClassMode] = ["whole"] * len(self._sample_counts)
-        layouts = [(self.widest_layout, self._pools_with_samples), (self.layout, tuple(self._weights))]
+        layouts = [
+            (self.widest_layout, self._pools_with_samples),
+            (self.layout, tuple(self._weights)),
+        ]
         for layout, places in layouts:
             for place, pool in zip(places, layout.pools, strict=True):
                 if layout.in_step:
@@ -296,7 +308,9 @@ class Contents:
             weights=tuple(weights.values()),
             class_rows=tuple(self._sample_counts[pool] for pool in weights),
             windowed=self.layout.windowed,
-            class_counts=tuple((self._fixed.class_counts + self.overlay.live.class_counts).tolist()),
+            class_counts=tuple(
+                (self._fixed.class_counts + self.overlay.live.class_counts).tolist()
+            ),
             class_places=tuple(weights),
             class_modes=self._class_modes(),
             sweep_rows=self.layout.sweep_rows,

@@ -64,4 +64,6 @@ def _intersection(runs: Rows, others: Rows) -> Rows:
     counts = others[:, 0].searchsorted(runs[:, 1]) - firsts
     met = others[expand(firsts, counts)]
     meeting = runs.repeat(counts, axis=0)
-    return np.stack([np.maximum(meeting[:, 0], met[:, 0]), np.minimum(meeting[:, 1], met[:, 1])], axis=1)
+    return np.stack(
+        [np.maximum(meeting[:, 0], met[:, 0]), np.minimum(meeting[:, 1], met[:, 1])], axis=1
+    )

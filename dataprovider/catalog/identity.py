@@ -39,7 +39,9 @@ def identity_of(catalog: Catalog, order_version: int) -> Identity:
         identity[MAP_COUNTS_BY_PLACE] = True
     grids = [part.grid for part in fixed if part.grid]
     if grids:
-        identity["grids"] = _digest([(grid.firsts, grid.strides, grid.counts, grid.tile) for grid in grids])
+        identity["grids"] = _digest(
+            [(grid.firsts, grid.strides, grid.counts, grid.tile) for grid in grids]
+        )
     if catalog.live:  # Which rows are samples depends on the snapshot.
         return identity
 

@@ -110,7 +110,9 @@ def _settled_fields(
     return fields, records.encode(layout)
 
 
-def _widen(name: str, dtype: np.dtype[Any], fields: dict[str, FieldInfo], layout: StoredLayout) -> None:
+def _widen(
+    name: str, dtype: np.dtype[Any], fields: dict[str, FieldInfo], layout: StoredLayout
+) -> None:
     fields[name] = replace(fields[name], dtype=dtype)
     view = replace(layout.views[name], dtype=dtype)
     layout.views[name] = view
@@ -121,7 +123,12 @@ def _widen(name: str, dtype: np.dtype[Any], fields: dict[str, FieldInfo], layout
 
 
 def _copy_model(
-    where: str, open_type: OpenType, name: str, model: _Model, fields: dict[str, FieldInfo], layout: StoredLayout
+    where: str,
+    open_type: OpenType,
+    name: str,
+    model: _Model,
+    fields: dict[str, FieldInfo],
+    layout: StoredLayout,
 ) -> None:
     """Give a field that is all stand-in the type and the shape that it has elsewhere."""
     default = open_type.default
@@ -133,7 +140,9 @@ def _copy_model(
     if window_axes and len(model.window_axes or ()) == n_windows:
         window_axes = model.window_axes
     not_of_the_row = window_axes or range(n_windows)
-    row = tuple(length for axis, length in enumerate(model.info.shape) if axis not in not_of_the_row)
+    row = tuple(
+        length for axis, length in enumerate(model.info.shape) if axis not in not_of_the_row
+    )
     if fields[name].ragged and row and not n_windows and not model.info.varies:
         # The rows differ in size from file to file, so the model's size says nothing.
         row = default.shape if len(default.shape) == len(row) else (0, *row[1:])

@@ -30,12 +30,19 @@ class _Context(multiprocessing.context.ForkContext):
 
 
 def run_all(
-    job: Callable[[int], T], count: int, *, cpus: int, progress: Progress, before_fork: Callable[[], None]
+    job: Callable[[int], T],
+    count: int,
+    *,
+    cpus: int,
+    progress: Progress,
+    before_fork: Callable[[], None],
 ) -> list[T]:
     """`job` of each number below `count`. With one CPU, no process is started."""
     results: list[T] = []
     deadline = time.monotonic() + _ALONE_SECONDS
-    while len(results) < count and (cpus == 1 or len(results) == count - 1 or time.monotonic() < deadline):
+    while len(results) < count and (
+        cpus == 1 or len(results) == count - 1 or time.monotonic() < deadline
+    ):
         results.append(job(len(results)))
         progress(len(results), count)
     if left := count - len(results):

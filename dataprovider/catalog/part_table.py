@@ -123,7 +123,9 @@ class PartTable:
             edges = np.unique(np.concatenate([edges, *tile_edges]))
         return self.first_row + edges
 
-    def _assign_classes(self, sources: Sequence[Source], classes: Classes) -> tuple[Array, Array | None]:
+    def _assign_classes(
+        self, sources: Sequence[Source], classes: Classes
+    ) -> tuple[Array, Array | None]:
         """Return the place of each part's class, and of each row's if rows of a part differ."""
         place_of: dict[object, int] = {name: place for place, name in enumerate(classes.names)}
         dtype = np.min_scalar_type(-len(place_of) - 2)
@@ -168,7 +170,9 @@ class PartTable:
         runs, masks = self._runs_and_masks(sources, filters)
         classes_pick_rows = False
         if self._class_of_row is not None:
-            classes_pick_rows = n_classes is not None or bool((self._class_of_row == _LEFT_OUT).any())
+            classes_pick_rows = n_classes is not None or bool(
+                (self._class_of_row == _LEFT_OUT).any()
+            )
 
         if not (masks or classes_pick_rows or self._has_strides):
             parts, starts, stops = runs.T
@@ -188,7 +192,9 @@ class PartTable:
             return [rows]
         return list(_group(rows, self.class_places(rows), n_classes))
 
-    def _runs_and_masks(self, sources: Sequence[Source], filters: Mapping[int, Mask]) -> tuple[Rows, dict[int, Mask]]:
+    def _runs_and_masks(
+        self, sources: Sequence[Source], filters: Mapping[int, Mask]
+    ) -> tuple[Rows, dict[int, Mask]]:
         """Return what splits, filters and windows leave of the parts.
 
         The runs have the shape (runs, 3): a part's number, and a start and a stop in that part. If

@@ -57,7 +57,9 @@ class Scan:
     ) -> None:
         self._sources = sources
         self._resources = resources
-        self._run_all = partial(run_all, cpus=cpus, progress=progress, before_fork=resources.close_files)
+        self._run_all = partial(
+            run_all, cpus=cpus, progress=progress, before_fork=resources.close_files
+        )
         self._errors: list[DataProviderError] = []
         self._traffic = Traffic()
         for source in sources:
@@ -105,7 +107,9 @@ class Scan:
         result.traffic = self._traffic
         return Catalog(self._sources, result, options, memory or machine.memory())
 
-    def _run(self, work: Callable[..., Sequence[T]], jobs: Sequence[tuple[Any, ...]]) -> list[Sequence[T]]:
+    def _run(
+        self, work: Callable[..., Sequence[T]], jobs: Sequence[tuple[Any, ...]]
+    ) -> list[Sequence[T]]:
         """Return `work(*job)` for each job, whose first entry is a source.
 
         A job that fails gives an empty list, and its error is kept for later.
@@ -130,7 +134,9 @@ class Scan:
         sources = self._sources
         cache = ScanCache(sources)
         # Live sources come last.
-        numbers = sorted(range(len(sources)), key=lambda number: isinstance(sources[number], LiveSource))
+        numbers = sorted(
+            range(len(sources)), key=lambda number: isinstance(sources[number], LiveSource)
+        )
         items = self._locate(numbers)
         self._resources.n_files = len(items)
 
@@ -205,7 +211,9 @@ class Scan:
             result.source_of += [number] * len(parts)
         return result
 
-    def _filter_masks(self, result: ScanResult, filters: Filter, options: Options) -> dict[int, Mask]:
+    def _filter_masks(
+        self, result: ScanResult, filters: Filter, options: Options
+    ) -> dict[int, Mask]:
         """Return the rows that the filters keep, by the number of each part that has a filter."""
         if isinstance(filters, Mapping):
             filters = self._with_class_names_matched(filters, result.parts, options)
@@ -237,7 +245,10 @@ class Scan:
         mentioned = dict.fromkeys([*labels, *(source.class_name for source in self._sources)])
         names = [name for name in mentioned if isinstance(name, str | int)]
         largest_label = max((name for name in labels if isinstance(name, int)), default=0)
-        without_rows = options.class_index_map or [*range(min(_MAX_GAPS, largest_label)), *categories]
+        without_rows = options.class_index_map or [
+            *range(min(_MAX_GAPS, largest_label)),
+            *categories,
+        ]
         matched = match_names(filters, names, "filter_function", without_rows)
         return {names[place]: function for place, function in matched.items()}
 
@@ -324,7 +335,9 @@ def _attempt(work: Callable[..., T], source: Source, *arguments: Any) -> T | Dat
         return blame(f"Scanning a {type(source).__name__}", error)
 
 
-def scan_snapshot(sources: Sequence[Source], catalog: Catalog, snapshot: tuple[int, ...]) -> Overlay:
+def scan_snapshot(
+    sources: Sequence[Source], catalog: Catalog, snapshot: tuple[int, ...]
+) -> Overlay:
     """Scan the live sources at the versions in a snapshot."""
     parts = []
     for number, version in zip(catalog.live, snapshot, strict=True):

@@ -44,7 +44,9 @@ class _File(NamedTuple):
     stop: int
 
 
-def splits_of(sources: Sequence[Source], parts: Sequence[Part], source_of: Sequence[int]) -> list[InSplit]:
+def splits_of(
+    sources: Sequence[Source], parts: Sequence[Part], source_of: Sequence[int]
+) -> list[InSplit]:
     """Return the rows of each part that are in the split of its source."""
     part_numbers: dict[int, list[int]] = {}
     for part_number, source_number in enumerate(source_of):
@@ -54,7 +56,9 @@ def splits_of(sources: Sequence[Source], parts: Sequence[Part], source_of: Seque
     splits: list[InSplit] = [True] * len(parts)
     for source_number, numbers in part_numbers.items():
         source_parts = [parts[number] for number in numbers]
-        source_splits = _split_source(sources[source_number], source_parts, sides.get(source_number))
+        source_splits = _split_source(
+            sources[source_number], source_parts, sides.get(source_number)
+        )
         for number, split in zip(numbers, source_splits, strict=True):
             splits[number] = split
     return splits
@@ -142,14 +146,18 @@ def _by_row(parts: Sequence[Part], files: Sequence[_File], shares: Sequence[Shar
     if not any(part.grid or part.stride > 1 for part in parts):
         is_inside = lottery.mask(n_tickets)  # One draw for all is quicker than one for each file.
         for file, first in first_tickets.items():
-            masks[file.part][file.start : file.stop] = is_inside[first : first + file.stop - file.start]
+            masks[file.part][file.start : file.stop] = is_inside[
+                first : first + file.stop - file.start
+            ]
         return masks
 
     for number, part_files in files_by_part.items():
         part = parts[number]
         if part.grid:
             for samples in _slabs(range(part.n_rows)):
-                tickets = first_tickets[part_files[0]] + _unstrided_numbers(part, part_files, samples)
+                tickets = first_tickets[part_files[0]] + _unstrided_numbers(
+                    part, part_files, samples
+                )
                 masks[number][samples] = lottery.is_inside(tickets)
             continue
         for file in part_files:
@@ -196,7 +204,9 @@ def _by_hash_of_row(part: Part, shares: Sequence[Share]) -> Mask:
     return among(fractions, shares)
 
 
-def _by_file(parts: Sequence[Part], files: Sequence[_File], shares: Sequence[Share]) -> list[InSplit]:
+def _by_file(
+    parts: Sequence[Part], files: Sequence[_File], shares: Sequence[Share]
+) -> list[InSplit]:
     is_inside = _Lottery(len(files), shares).mask(len(files))
     kept_rows: dict[int, list[tuple[int, int]]] = {}
     for file in itertools.compress(files, is_inside):

@@ -31,12 +31,16 @@ class _Reading(NamedTuple):
     n_rows: int
 
 
-def refuse_rows_in_two_classes(sources: Sequence[Source], table: PartTable, classes: Classes) -> None:
+def refuse_rows_in_two_classes(
+    sources: Sequence[Source], table: PartTable, classes: Classes
+) -> None:
     """Raise if a sample has two classes.
 
     Sources may share a file, as long as their fields, splits or filters keep their samples apart.
     """
-    with_classes = [source for source in sources if source.class_name is not None or source.label is not None]
+    with_classes = [
+        source for source in sources if source.class_name is not None or source.label is not None
+    ]
     if len(with_classes) < 2:
         return
     readings_by_file: dict[object, list[_Reading]] = {}
@@ -50,7 +54,9 @@ def refuse_rows_in_two_classes(sources: Sequence[Source], table: PartTable, clas
     for readings in shared:
         if len({class_rules[reading.source] for reading in readings}) > 1:
             for first in range(0, readings[0].n_rows, _SLAB):
-                _compare(readings, range(first, min(readings[0].n_rows, first + _SLAB)), table, classes)
+                _compare(
+                    readings, range(first, min(readings[0].n_rows, first + _SLAB)), table, classes
+                )
 
 
 def _readings(sources: Sequence[Source], table: PartTable) -> Iterator[tuple[object, _Reading]]:
@@ -76,7 +82,9 @@ def _readings(sources: Sequence[Source], table: PartTable) -> Iterator[tuple[obj
                 yield (samples, place), reading
 
 
-def _places(part: Part, path: str, group: str, identity_of: Callable[[str], object]) -> Iterator[object]:
+def _places(
+    part: Part, path: str, group: str, identity_of: Callable[[str], object]
+) -> Iterator[object]:
     """Yield where a file or group of a part lies: by its name, and by where its links lead."""
     file = identity_of(path)
     if part.members:

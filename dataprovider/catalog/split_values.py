@@ -31,7 +31,9 @@ class _Values(NamedTuple):
     tidy_hashes: Array  # for each of those, that of its tidy form
 
 
-def sides_of_values(sources: Sequence[Source], parts: Sequence[Part], source_of: Sequence[int]) -> dict[int, Sides]:
+def sides_of_values(
+    sources: Sequence[Source], parts: Sequence[Part], source_of: Sequence[int]
+) -> dict[int, Sides]:
     """Return the sides, by the number of each source that is split by a field."""
     parts_by_source: dict[int, list[Part]] = {}
     for number, part in zip(source_of, parts, strict=True):
@@ -51,7 +53,9 @@ def sides_of_values(sources: Sequence[Source], parts: Sequence[Part], source_of:
 
     # Where values may still come, a share cannot count them. The other sources must agree with
     # that.
-    may_gain_values = any(isinstance(source, LiveSource) and isinstance(source.split_by, Field) for source in sources)
+    may_gain_values = any(
+        isinstance(source, LiveSource) and isinstance(source.split_by, Field) for source in sources
+    )
     sides = {}
     for values in groups:
         for number in values.sources:

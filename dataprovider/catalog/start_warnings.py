@@ -26,7 +26,9 @@ def of_missing_labels(parts: Sequence[Part]) -> Iterator[str]:
         )
 
 
-def of_order(contents: Contents, placement: Placement, options: Options, row_bytes: int) -> Iterator[str]:
+def of_order(
+    contents: Contents, placement: Placement, options: Options, row_bytes: int
+) -> Iterator[str]:
     order = contents.layout
     if not order.windowed:
         return

@@ -14,7 +14,9 @@ from dataprovider.samples.stand_ins import Unwritten
 _SAMPLES_AT_A_TIME = 1 << 16
 
 
-def refuse_unwritten(parts: Sequence[Part], first_rows: Rows, samples: Sequence[Runs | Rows]) -> None:
+def refuse_unwritten(
+    parts: Sequence[Part], first_rows: Rows, samples: Sequence[Runs | Rows]
+) -> None:
     """Raise an error that names each dataset of which a sample needs such a row.
 
     Args:
@@ -70,7 +72,9 @@ def _samples_among(runs: Rows, samples: Runs | Rows) -> Iterator[Rows]:
     places = samples.searchsorted(runs)
     among = Runs(places[:, 0], places[:, 1] - places[:, 0])
     for start in range(0, len(among), _SAMPLES_AT_A_TIME):
-        yield samples.take(among.take(np.arange(start, min(len(among), start + _SAMPLES_AT_A_TIME))))
+        yield samples.take(
+            among.take(np.arange(start, min(len(among), start + _SAMPLES_AT_A_TIME)))
+        )
 
 
 def _error(unwritten: Unwritten) -> DataError:

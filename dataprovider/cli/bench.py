@@ -23,7 +23,12 @@ _SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few 
 
 @click.command()
 @click.argument("file_or_config")
-@click.option("--field", "fields", multiple=True, help="A dataset to read. By default, what `inspect --config` takes.")
+@click.option(
+    "--field",
+    "fields",
+    multiple=True,
+    help="A dataset to read. By default, what `inspect --config` takes.",
+)
 @click.option("--batch-size", type=click.IntRange(1), help="By default the config's, or 256.")
 @click.option(
     "--seconds",
@@ -33,7 +38,13 @@ _SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few 
     help="For each measurement, at most.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
-def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, seconds: float, as_json: bool) -> None:
+def bench(
+    file_or_config: str,
+    fields: Sequence[str],
+    batch_size: int | None,
+    seconds: float,
+    as_json: bool,
+) -> None:
     """Measure the speed and memory of HDF5 files, Zarr stores or a TOML config, beside plain h5py
     or zarr.
     """
@@ -74,7 +85,10 @@ def bench(file_or_config: str, fields: Sequence[str], batch_size: int | None, se
         for name, each in lines.items()
         if each
     ]
-    click.echo(f"{n_rows:,} rows. Start-up took {start_up:.2f} s, and memory peaked at {format_size(max(peak))}.\n")
+    click.echo(
+        f"{n_rows:,} rows. Start-up took {start_up:.2f} s, "
+        f"and memory peaked at {format_size(max(peak))}.\n"
+    )
     click.echo(table([["", "rows/s", "MB/s"], *rows]))
     click.echo(f"\n{bottleneck}")
 
@@ -102,7 +116,11 @@ def _measure(provider: DataProvider, seconds: float, epochs: int | None) -> dict
 
 
 def _rates(rows: int, nbytes: int, seconds: float) -> dict[str, float]:
-    return {"rows": rows, "rows_per_second": rows / seconds, "megabytes_per_second": nbytes / seconds / 1e6}
+    return {
+        "rows": rows,
+        "rows_per_second": rows / seconds,
+        "megabytes_per_second": nbytes / seconds / 1e6,
+    }
 
 
 @contextmanager

@@ -14,11 +14,20 @@ def footprint(pids: Iterable[int] | None = None) -> int:
     import psutil
 
     total = 0
-    for pid in [os.getpid(), *(each.pid for each in psutil.Process().children(True))] if pids is None else pids:
+    for pid in (
+        [os.getpid(), *(each.pid for each in psutil.Process().children(True))]
+        if pids is None
+        else pids
+    ):
         with suppress(psutil.Error, OSError):
             if os.path.exists("/proc/self/smaps_rollup"):
-                lines = [line.split() for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()]
-                total += sum(1024 * int(line[1]) for line in lines if line[0] in ("Pss_Anon:", "Pss_Shmem:"))
+                lines = [
+                    line.split()
+                    for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+                ]
+                total += sum(
+                    1024 * int(line[1]) for line in lines if line[0] in ("Pss_Anon:", "Pss_Shmem:")
+                )
             else:
                 total += psutil.Process(pid).memory_info().rss
     return total

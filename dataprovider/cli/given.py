@@ -22,7 +22,9 @@ def provider_for(
 
     if Path(file_or_config).suffix.lower() == ".toml":
         if fields:
-            raise click.UsageError("--field is for HDF5 files and Zarr stores. A config names its own fields.")
+            raise click.UsageError(
+                "--field is for HDF5 files and Zarr stores. A config names its own fields."
+            )
         if batch_size:
             overrides["batch_size"] = batch_size
         provider = DataProvider.from_config(file_or_config, **overrides)
@@ -34,5 +36,8 @@ def provider_for(
         source = inspection.source_type_of([file_or_config])(file_or_config, fields)
         return DataProvider(source, batch_size=batch_size or 256, **overrides)
     found = suggestion.suggest(inspection.find_files([file_or_config]))
-    click.echo(printable(f"A sample is {found.choice.sample}. `dataprovider inspect --config` has more."), err=True)
+    click.echo(
+        printable(f"A sample is {found.choice.sample}. `dataprovider inspect --config` has more."),
+        err=True,
+    )
     return DataProvider(found.source, batch_size=batch_size or found.batch_size, **overrides)

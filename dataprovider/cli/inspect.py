@@ -34,8 +34,14 @@ def inspect(given: Sequence[str], config: bool) -> None:
         except DataProviderError as error:
             errors.append(error)
             continue
-        rows = [[e.name, e.shape, e.dtype, e.chunks, e.filters, f"{e.read_path}: {e.reason}"] for e in entries]
-        click.echo(printable(path) + (f" ({convention}; --config shows how to read its samples)" if convention else ""))
+        rows = [
+            [e.name, e.shape, e.dtype, e.chunks, e.filters, f"{e.read_path}: {e.reason}"]
+            for e in entries
+        ]
+        click.echo(
+            printable(path)
+            + (f" ({convention}; --config shows how to read its samples)" if convention else "")
+        )
         click.echo(table([_HEADINGS, *rows], left=len(_HEADINGS)))
         for entry in entries:
             for warning in entry.warnings:

@@ -17,7 +17,7 @@ from dataprovider.writing.writer import COMPRESSIONS, H5Writer
 @click.option("--compression", type=click.Choice(COMPRESSIONS), help="By default there is none.")
 @click.option("--overwrite", is_flag=True, help="Replace OUT if it exists.")
 def pack(config: str, out: str, compression: str | None, overwrite: bool) -> None:
-    """Save one epoch of a TOML config, or its max_batches, as an HDF5 file that is quick to read."""
+    """Save one epoch of a TOML config, or its max_batches, as an HDF5 file that reads quickly."""
     from tqdm import tqdm
 
     writer = H5Writer(out, compression=compression, overwrite=overwrite)
@@ -26,5 +26,11 @@ def pack(config: str, out: str, compression: str | None, overwrite: bool) -> Non
         writer.check(name.partition("::")[0] for name in provider.files)
         most = provider._recipe.options.max_batches
         total = len(provider) if most is None else most
-        rows = writer.write(tqdm(itertools.islice(provider.generate(), total), total=total, unit=" batches"))
-    click.echo(printable(f"Wrote {rows:,} rows, {format_size(os.path.getsize(writer.path))}, to {writer.path}."))
+        rows = writer.write(
+            tqdm(itertools.islice(provider.generate(), total), total=total, unit=" batches")
+        )
+    click.echo(
+        printable(
+            f"Wrote {rows:,} rows, {format_size(os.path.getsize(writer.path))}, to {writer.path}."
+        )
+    )

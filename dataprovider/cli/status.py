@@ -19,7 +19,12 @@ _WATCH_SECONDS = 1
 
 @click.command()
 @click.argument("name", required=False)
-@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON: an object, or with no name a list.")
+@click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    help="Print one line of JSON: an object, or with no name a list.",
+)
 @click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
 def status(name: str | None, as_json: bool, watch: bool) -> None:
     """Show a service's consumers, workers and bottleneck, or list all services."""
@@ -42,7 +47,10 @@ def _all(as_json: bool) -> str:
         except ServiceError as error:
             found[name] = str(error)
     if as_json:
-        entries = [{"name": name, "error": each} if isinstance(each, str) else each for name, each in found.items()]
+        entries = [
+            {"name": name, "error": each} if isinstance(each, str) else each
+            for name, each in found.items()
+        ]
         return json.dumps(msgspec.to_builtins(entries))
     rows = [
         [name, each, "", "", ""]
@@ -50,7 +58,11 @@ def _all(as_json: bool) -> str:
         else [name, "serving", each.pid, len(each.consumers), f"{each.uptime_seconds:,.0f} s"]
         for name, each in found.items()
     ]
-    return table([["service", "state", "pid", "consumers", "uptime"], *rows], 2) if rows else "No service is running."
+    return (
+        table([["service", "state", "pid", "consumers", "uptime"], *rows], 2)
+        if rows
+        else "No service is running."
+    )
 
 
 def _one(s: Statistics, as_json: bool) -> str:
@@ -67,7 +79,9 @@ def _one(s: Statistics, as_json: bool) -> str:
         ]
         for c in s.consumers
     ]
-    workers = [[w.role, w.pid, f"{w.cpu_seconds:,.1f} s", format_size(w.memory_bytes)] for w in s.workers]
+    workers = [
+        [w.role, w.pid, f"{w.cpu_seconds:,.1f} s", format_size(w.memory_bytes)] for w in s.workers
+    ]
     sections = [
         printable(f"{s.name}: pid {s.pid}, up {s.uptime_seconds:,.0f} s. Log: {s.log_file}"),
         table([["consumer", "rank", "epoch", "batch", "rows/s", "waiting"], *consumers])
@@ -77,7 +91,8 @@ def _one(s: Statistics, as_json: bool) -> str:
         f"Time: planning {s.planning_seconds:,.1f} s, reading {s.reading_seconds:,.1f} s, decoding "
         f"{s.decoding_seconds:,.1f} s, user functions {s.user_function_seconds:,.1f} s\n"
         f"Cache: {format_size(s.cache_bytes)}, {s.cache_hits:,} hits, {s.cache_misses:,} misses\n"
-        f"Network: {format_size(s.bytes_fetched)} in {s.requests:,} requests, {s.retries:,} retries, "
+        f"Network: {format_size(s.bytes_fetched)} in {s.requests:,} requests, "
+        f"{s.retries:,} retries, "
         f"{s.network_seconds:,.1f} s of waiting\n"
         f"Buckets: {s.n_buckets} of {format_size(s.bucket_bytes)}. Restarts: {s.restarts}",
         s.bottleneck,

@@ -173,7 +173,9 @@ class Lifeline:
             except ConnectionError:
                 return None
             except TimeoutError:
-                raise ServiceError("The coordinator does not answer. Is its process suspended?") from None
+                raise ServiceError(
+                    "The coordinator does not answer. Is its process suspended?"
+                ) from None
             for fd in fds:
                 os.set_inheritable(fd, False)
             self.fds += fds

@@ -30,7 +30,9 @@ class Failure(Struct, array_like=True):
         data, half = self.text.encode(), _TEXT_LIMIT // 2
         if len(data) <= _TEXT_LIMIT:
             return self
-        return Failure(self.kind, (data[:half] + b"\n[...]\n" + data[-half:]).decode(errors="ignore"))
+        return Failure(
+            self.kind, (data[:half] + b"\n[...]\n" + data[-half:]).decode(errors="ignore")
+        )
 
     def error(self) -> errors.DataProviderError:
         error: errors.DataProviderError = getattr(errors, self.kind)(self.text)

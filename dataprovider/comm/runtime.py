@@ -33,18 +33,26 @@ def root() -> Path:
         path.mkdir(0o700, parents=True, exist_ok=True)
         link, found = path.lstat(), path.stat()
     except OSError as error:
-        raise ServiceError(f"Cannot make the runtime folder {path}: {error.strerror}. Allow that, {cure}.") from None
+        raise ServiceError(
+            f"Cannot make the runtime folder {path}: {error.strerror}. Allow that, {cure}."
+        ) from None
     if found.st_uid != os.geteuid() or link.st_uid not in (os.geteuid(), 0):
-        raise ServiceError(f"The runtime folder {path} belongs to another user. Have it removed, {cure}.")
+        raise ServiceError(
+            f"The runtime folder {path} belongs to another user. Have it removed, {cure}."
+        )
     if (mode := stat.S_IMODE(found.st_mode)) & 0o077:
-        raise ServiceError(f"The runtime folder {path} is open to others (mode {mode:o}). Run chmod 700 on it, {cure}.")
+        raise ServiceError(
+            f"The runtime folder {path} is open to others (mode {mode:o}). "
+            f"Run chmod 700 on it, {cure}."
+        )
     return path
 
 
 def check_name(name: object) -> str:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ConfigError(
-            f"{shown(name)} cannot name a service. Use up to 64 letters, digits, '_', '-' and '.', and start with "
+            f"{shown(name)} cannot name a service. "
+            "Use up to 64 letters, digits, '_', '-' and '.', and start with "
             "neither of the last two."
         )
     return name
@@ -55,7 +63,9 @@ def folder_of(name: str | None) -> Path:
 
     A provider with no name gets a new folder each time.
     """
-    return root() / ((check_name(name) if name is not None else _UNNAMED + secrets.token_hex(6)) + _SUFFIX)
+    return root() / (
+        (check_name(name) if name is not None else _UNNAMED + secrets.token_hex(6)) + _SUFFIX
+    )
 
 
 def names() -> list[str]:
@@ -159,7 +169,9 @@ def socket_path(path: str) -> Iterator[str]:
         yield path
         return
     if not os.path.isdir("/proc/self/fd"):
-        raise ServiceError(f"{path} is too long for a socket. Set DATAPROVIDER_RUNTIME_DIR to a shorter path.")
+        raise ServiceError(
+            f"{path} is too long for a socket. Set DATAPROVIDER_RUNTIME_DIR to a shorter path."
+        )
     fd = os.open(os.path.dirname(path), os.O_RDONLY)
     try:
         yield f"/proc/self/fd/{fd}/{os.path.basename(path)}"

@@ -49,7 +49,11 @@ class _Socket(Channel):
     def try_read(self) -> bytes | None:
         try:
             # Asking for the events re-arms the descriptor, which is edge-triggered.
-            return self._socket.recv(zmq.NOBLOCK) if int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN else None
+            return (
+                self._socket.recv(zmq.NOBLOCK)
+                if int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN
+                else None
+            )
         except zmq.Again:
             return None
 

@@ -175,7 +175,10 @@ def _shard(rank: int, size_name: str) -> Shard:
     """Return `rank` with the world size that is in the variable `size_name`."""
     world_size = _required_number(size_name)
     if rank >= world_size:
-        raise ConfigError(f"The launcher's settings disagree: the rank is {rank}, and {size_name} is {world_size}.")
+        raise ConfigError(
+            "The launcher's settings disagree: "
+            f"the rank is {rank}, and {size_name} is {world_size}."
+        )
     return rank, world_size
 
 

@@ -53,7 +53,9 @@ def _source_for(path: Any, datasets: Any, class_name: Any) -> Source:
     if datasets is None or callable(datasets):
         return TextSource(path, datasets, class_name=class_name)
     name = _one_name(
-        datasets, f"{shown(path)} is read line by line, so it takes a parse function, or one name for the line"
+        datasets,
+        f"{shown(path)} is read line by line, "
+        "so it takes a parse function, or one name for the line",
     )
     return TextSource(path, lambda line: [{name: line}], class_name=class_name)
 
@@ -64,7 +66,9 @@ def one_array(path: Any, fields: Any) -> dict[str, Any]:
     if fields is not None:
         names = {name for field in checked_fields(fields).values() for name in field.datasets}
     if len(names) != 1:
-        raise ConfigError(f"{shown(path)} holds one array, so it takes one name for that, not {shown(fields)}.")
+        raise ConfigError(
+            f"{shown(path)} holds one array, so it takes one name for that, not {shown(fields)}."
+        )
     return {names.pop(): path}
 
 
@@ -88,7 +92,9 @@ def add_weight(weights: dict[ClassName, float], class_name: ClassName | None, we
     if weight is None:
         return
     if class_name is None:
-        raise ConfigError(f"The weight {shown(weight)} belongs to no class. Give its source a class_name.")
+        raise ConfigError(
+            f"The weight {shown(weight)} belongs to no class. Give its source a class_name."
+        )
     weight = checks.weight(f"The weight of {class_name!r}", weight)
     if weights.setdefault(class_name, weight) != weight:
         raise ConfigError(
@@ -105,7 +111,8 @@ def merge_weights(weights: dict[ClassName, float], class_weights: Any) -> Any:
         return weights
     if not isinstance(class_weights, Mapping):
         raise ConfigError(
-            f"The sources have weights, and class_weights is {shown(class_weights)}. Give one or the other."
+            f"The sources have weights, and class_weights is {shown(class_weights)}. "
+            "Give one or the other."
         )
     for name, weight in class_weights.items():
         add_weight(weights, tidied(name) if isinstance(name, str) else name, weight)

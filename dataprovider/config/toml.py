@@ -66,7 +66,10 @@ def load(path: PathLike, overrides: Mapping[str, Any]) -> tuple[list[Source], di
     """
     name = absolute(path, "A config")[0]
     if is_url(name):
-        raise ConfigError(f"A config must be a local TOML file, not {name}. `dataprovider inspect --config` makes one.")
+        raise ConfigError(
+            f"A config must be a local TOML file, not {name}. "
+            "`dataprovider inspect --config` makes one."
+        )
     file = Path(name)
     try:
         return _Reader(file.parent).provider(_parse(file), overrides)
@@ -99,10 +102,14 @@ class _Reader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def provider(self, table: dict[str, Any], overrides: Mapping[str, Any]) -> tuple[list[Source], dict[str, Any]]:
+    def provider(
+        self, table: dict[str, Any], overrides: Mapping[str, Any]
+    ) -> tuple[list[Source], dict[str, Any]]:
         version = table.pop("version", VERSION)
         if version != VERSION:
-            raise ConfigError(f"it has version = {version!r}, and this release reads version {VERSION}.")
+            raise ConfigError(
+                f"it has version = {version!r}, and this release reads version {VERSION}."
+            )
         _refuse_unknown_keys(table, ["sources", *OPTIONS])
         sources, weights = self._sources(table.pop("sources", None))
 
@@ -120,7 +127,9 @@ class _Reader:
         """Return the Python value of an option in the file. Most need no change."""
         if name == "writers":
             if not _is_list_of_tables(value):
-                raise ConfigError("it needs one [[writers]] table for each writer, with double brackets.")
+                raise ConfigError(
+                    "it needs one [[writers]] table for each writer, with double brackets."
+                )
             return [self._build(H5Writer, table) for table in value]
         if name == "filter_function" and isinstance(value, dict):
             return {key: self._named(name, function) for key, function in value.items()}
@@ -146,7 +155,9 @@ class _Reader:
     def _sources(self, tables: Any) -> tuple[list[Source], dict[ClassName, float]]:
         """Return the sources, and the weights that they give to their classes."""
         if not tables or not _is_list_of_tables(tables):
-            raise ConfigError("it needs one [[sources]] table for each source, with double brackets.")
+            raise ConfigError(
+                "it needs one [[sources]] table for each source, with double brackets."
+            )
         sources = []
         weights: dict[ClassName, float] = {}
         for number, table in enumerate(tables, 1):
@@ -178,7 +189,9 @@ class _Reader:
             table[key] = self._field(table[key])
         if kind == "dataset" and "dataset" in table:
             found = self._named("dataset", table["dataset"])
-            table["dataset"] = found() if inspect.isclass(found) or inspect.isfunction(found) else found
+            table["dataset"] = (
+                found() if inspect.isclass(found) or inspect.isfunction(found) else found
+            )
         source: Source = self._build(_KINDS[kind], table, ["kind", "weight"])
         return source
 
@@ -194,7 +207,9 @@ class _Reader:
             table["row_splits"] = self._named("row_splits", row_splits)
         return self._build(Field, table)
 
-    def _build(self, make: Callable[..., Any], table: dict[str, Any], also: Iterable[str] = ()) -> Any:
+    def _build(
+        self, make: Callable[..., Any], table: dict[str, Any], also: Iterable[str] = ()
+    ) -> Any:
         """Call `make` with a table's keys. An error for a misspelt key may `also` suggest these."""
         parameters = inspect.signature(make).parameters
         _refuse_unknown_keys(table, [*parameters, *also])
@@ -248,7 +263,9 @@ class _Reader:
             return attrgetter(attribute)(module)
         except AttributeError:
             public = [member for member in dir(module) if not member.startswith("_")]
-            raise ConfigError(f"{key}: {module_name!r} has no {attribute!r}. {nearest(attribute, public)}") from None
+            raise ConfigError(
+                f"{key}: {module_name!r} has no {attribute!r}. {nearest(attribute, public)}"
+            ) from None
 
 
 def _is_list_of_tables(value: Any) -> bool:

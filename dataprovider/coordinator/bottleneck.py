@@ -16,7 +16,9 @@ _MANY_FIELDS = 16
 _FEW_BYTES = 128 * KIB  # The calls for a field or a bucket this small take longer than its bytes.
 
 
-def verdict(recent: RecentWork, totals: Totals, sizing: Sizing, catalog: Catalog, slowest: WorkerStatistics) -> str:
+def verdict(
+    recent: RecentWork, totals: Totals, sizing: Sizing, catalog: Catalog, slowest: WorkerStatistics
+) -> str:
     """Return the sentence.
 
     Args:
@@ -31,7 +33,10 @@ def verdict(recent: RecentWork, totals: Totals, sizing: Sizing, catalog: Catalog
     if not recent.waiting_shares:
         return "No consumer has taken a batch, so there is no bottleneck yet."
     if max(recent.waiting_shares) < _KEEPING_UP:
-        return "The bottleneck is the consumer's own work: it hardly waits for data, so no option needs to change."
+        return (
+            "The bottleneck is the consumer's own work: "
+            "it hardly waits for data, so no option needs to change."
+        )
     return f"The bottleneck is {_slow_stage(recent, totals, sizing, catalog)}."
 
 
@@ -45,7 +50,9 @@ def _slow_stage(recent: RecentWork, totals: Totals, sizing: Sizing, catalog: Cat
 
     workers_are_idle = max(seconds_per_filler, seconds_per_reader) < _IDLE * recent.seconds
     if workers_are_idle and min(recent.waiting_shares) < _KEEPING_UP:
-        return "a slower consumer of the same stream: to let one go ahead, give it a seed of its own"
+        return (
+            "a slower consumer of the same stream: to let one go ahead, give it a seed of its own"
+        )
     if seconds_per_filler > seconds_per_reader:
         return f"planning: raise n_fillers (now {sizing.n_fillers}) or read_multiplier"
     if work.network_seconds > max(our_seconds, work.user_function_seconds):
@@ -63,27 +70,40 @@ def _slow_stage(recent: RecentWork, totals: Totals, sizing: Sizing, catalog: Cat
     return _about_gathering(work, sizing, catalog, add_cpus)
 
 
-def _about_decoding(work: Totals, totals: Totals, sizing: Sizing, catalog: Catalog, add_cpus: str) -> str:
+def _about_decoding(
+    work: Totals, totals: Totals, sizing: Sizing, catalog: Catalog, add_cpus: str
+) -> str:
     bypasses_cache = any(plan.decodes_rows for plan in catalog.placement.plans)
     if sizing.cache.total <= sizing.cache.usual and not bypasses_cache:
-        return f"decoding each row once, after which all come from the cache: to get there sooner, {add_cpus}"
+        return (
+            "decoding each row once, after which all come from the cache: "
+            f"to get there sooner, {add_cpus}"
+        )
     # Filling the cache at the start is no waste, though nothing has been read from it yet.
     wasteful_in_all = totals.rows_decoded > _WASTEFUL * (totals.rows_read + sizing.cached_rows)
     wasteful_lately = work.rows_decoded > _WASTEFUL * work.rows_read
     if wasteful_in_all and wasteful_lately:
         return "decoding the same blocks again and again: raise cache_size or lower shuffle_window"
-    return f"decoding in every epoch: {add_cpus}, or raise cache_size until it holds all of the data"
+    return (
+        f"decoding in every epoch: {add_cpus}, or raise cache_size until it holds all of the data"
+    )
 
 
 def _about_gathering(work: Totals, sizing: Sizing, catalog: Catalog, add_cpus: str) -> str:
     if catalog.live or any(plan.calls_sources for plan in catalog.placement.plans):
-        return f"reading through the source's own calls: {add_cpus}, or rewrite the data with `dataprovider pack`"
+        return (
+            "reading through the source's own calls: "
+            f"{add_cpus}, or rewrite the data with `dataprovider pack`"
+        )
     n_fields = len(catalog.at_start.fields)
     bucket_bytes = work.rows_read / max(1, work.buckets_filled) * sizing.row_bytes
     if n_fields >= _MANY_FIELDS and bucket_bytes < n_fields * _FEW_BYTES:
         return (
-            f"the calls for each of {n_fields:,} small fields: stack them into one with Field([names]), or read fewer"
+            f"the calls for each of {n_fields:,} small fields: "
+            "stack them into one with Field([names]), or read fewer"
         )
     if bucket_bytes < _FEW_BYTES:
-        return "handing small buckets over: raise read_multiplier, or with very little data epoch_size"
+        return (
+            "handing small buckets over: raise read_multiplier, or with very little data epoch_size"
+        )
     return f"copying rows at the speed of memory: {add_cpus}, or read fewer fields"

@@ -51,11 +51,13 @@ class CoordinatorConfig:
         for info in contents.fields:
             if info.ragged == "list" and not self.processed:
                 raise ConfigError(
-                    f"{info.name!r} has ragged='list', which needs a process_function to make arrays of it."
+                    f"{info.name!r} has ragged='list', "
+                    "which needs a process_function to make arrays of it."
                 )
             if info.ragged == "concat" and catalog.longest_first:
                 raise ConfigError(
-                    "longest_first sorts a batch's rows, which ragged='concat' has joined. Leave one out."
+                    "longest_first sorts a batch's rows, which ragged='concat' has joined. "
+                    "Leave one out."
                 )
         needs_repeats = (options.epoch_size or 0) > catalog.n_rows and not contents.rules.weights
         if needs_repeats and not options.wrap_examples:

@@ -100,7 +100,9 @@ class Consumers:
         except MALFORMED as error:
             self.drop(consumer.caller, not_understood(error))
 
-    def _handle(self, peer: int, consumer: Consumer, message: Advance | Seek | Attach | Refresh) -> None:
+    def _handle(
+        self, peer: int, consumer: Consumer, message: Advance | Seek | Attach | Refresh
+    ) -> None:
         if isinstance(message, Advance):
             self._scheduler.positions.advance(peer, message)
             consumer.progress = message

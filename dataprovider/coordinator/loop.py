@@ -47,7 +47,9 @@ class Loop:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self.watch(self._signals, self._on_signal)
 
-    def watch(self, fd: int, callback: Callable[[], None], *, write: bool = False, can_wait: bool = False) -> None:
+    def watch(
+        self, fd: int, callback: Callable[[], None], *, write: bool = False, can_wait: bool = False
+    ) -> None:
         """Have `wait` return `callback` whenever `fd` can be read, or with `write` written."""
         events = selectors.EVENT_READ
         if write:
@@ -97,7 +99,9 @@ class Loop:
         self.on_child()
 
 
-def _register(selector: selectors.BaseSelector, fd: int, events: int, callback: Callable[[], None]) -> None:
+def _register(
+    selector: selectors.BaseSelector, fd: int, events: int, callback: Callable[[], None]
+) -> None:
     if fd in selector.get_map():
         selector.modify(fd, events, callback)
     else:

@@ -33,7 +33,9 @@ _LOG_BYTES = MIB  # in the log file, and as many in the one before it
 _MAX_DESCRIPTORS = 1 << 16
 
 
-def main(owner_fd: int, config_fd: int, sources_fd: int, filters_fd: int, functions_fd: int) -> NoReturn:
+def main(
+    owner_fd: int, config_fd: int, sources_fd: int, filters_fd: int, functions_fd: int
+) -> NoReturn:
     """Run a coordinator. `launch.py` has made the owner's socket and the four pickles."""
     _prepare_process()
     for fd in (owner_fd, config_fd, sources_fd, filters_fd, functions_fd):
@@ -64,7 +66,9 @@ class _Process:
         self._server: Server | None = None
         self._has_started = False
 
-    def serve(self, config: CoordinatorConfig, sources_fd: int, filters_fd: int, functions_fd: int) -> None:
+    def serve(
+        self, config: CoordinatorConfig, sources_fd: int, filters_fd: int, functions_fd: int
+    ) -> None:
         self._config = config
         loop = self._loop
         listener = Listener(loop)
@@ -79,7 +83,9 @@ class _Process:
         scratch_fd = scratch.create()
         inputs = ScanInputs(sources_fd, filters_fd, functions_fd, scratch_fd)
         catalog = scan_in_child(loop, config, inputs, tell_owner=self._owner.send)
-        self._server = Server(loop, listener, home, config, catalog, sources_fd, functions_fd, scratch_fd)
+        self._server = Server(
+            loop, listener, home, config, catalog, sources_fd, functions_fd, scratch_fd
+        )
         self._server.start()
         self._has_started = True
         for warning in catalog.warnings:
@@ -155,7 +161,9 @@ def _set_up_log(loop: Loop, file: Path | None) -> None:
     else:
         from logging.handlers import RotatingFileHandler
 
-        handler = RotatingFileHandler(file, maxBytes=_LOG_BYTES, backupCount=1, errors="backslashreplace")
+        handler = RotatingFileHandler(
+            file, maxBytes=_LOG_BYTES, backupCount=1, errors="backslashreplace"
+        )
         handler.setFormatter(_Printable("%(asctime)s %(message)s"))
         log.setLevel(logging.INFO)
         _log_printed_output(loop)

@@ -38,7 +38,9 @@ def of_consumer(consumer: Consumer) -> ConsumerStatistics:
     )
 
 
-def of_workers(scheduler: Scheduler, supervisor: Supervisor, writers: Writers) -> list[WorkerStatistics]:
+def of_workers(
+    scheduler: Scheduler, supervisor: Supervisor, writers: Writers
+) -> list[WorkerStatistics]:
     """Return the figures of the coordinator and of all its children."""
     workers = [_of_process("coordinator", os.getpid())]
     for peer, child in supervisor.children.items():

@@ -96,7 +96,9 @@ def _wait_for_exit(loop: Loop, child: processes.Fork, timeout: float | None) -> 
     return status
 
 
-def _scan(config: CoordinatorConfig, inputs: ScanInputs, result_fd: int, line: socket.socket) -> None:
+def _scan(
+    config: CoordinatorConfig, inputs: ScanInputs, result_fd: int, line: socket.socket
+) -> None:
     """This runs in the child. It leaves the catalog or a `Failure` in `result_fd`."""
     told_at = time.monotonic()
 

@@ -110,7 +110,8 @@ class Supervisor:
             n_failed_starts = child.n_failed_starts + 1
             if worker.hung or n_failed_starts >= _MAX_FAILED_STARTS:
                 raise WorkerError(
-                    f"A {child.role} {cause} while it loaded the user's code or ran worker_init_function."
+                    f"A {child.role} {cause} while it loaded the user's code or ran "
+                    "worker_init_function."
                 )
         who = f"{child.role.capitalize()} {child.number} (pid {child.process.pid})"
         log.warning("%s %s, and is replaced.", who, cause)

@@ -78,7 +78,9 @@ class Writers:
             writer.process.reap(now=True)
 
 
-def _write(context: Context, number: int, batches: Callable[[], Iterable[object]], lifeline: socket.socket) -> None:
+def _write(
+    context: Context, number: int, batches: Callable[[], Iterable[object]], lifeline: socket.socket
+) -> None:
     """This runs in the writer's own process."""
     who = "A writer"
     try:

@@ -33,7 +33,10 @@ class FileAccess:
     """
 
     def __init__(
-        self, file_maps: FileMaps | None = None, network: Network | None = None, options: StorageOptions | None = None
+        self,
+        file_maps: FileMaps | None = None,
+        network: Network | None = None,
+        options: StorageOptions | None = None,
     ) -> None:
         self.maps, self.network = file_maps or FileMaps(), network or Network(None)
         self.options, self.urls = options or StorageOptions(), KnownUrls()
@@ -83,7 +86,11 @@ class FileAccess:
         return paths.distinct(self.list_names(given, belongs))
 
     def _remote_names(
-        self, name: str, looks: dict[str, "Future[Stamp]"], belongs: Callable[[str], bool], takes_folders: bool
+        self,
+        name: str,
+        looks: dict[str, "Future[Stamp]"],
+        belongs: Callable[[str], bool],
+        takes_folders: bool,
     ) -> list[str]:
         client, wait = self.network.client(self.urls, self.options), self.network.fetched.wait
 
@@ -97,7 +104,9 @@ class FileAccess:
         return sorted(set(found), key=lambda each: paths.natural(unquote(each)))
 
     def _look_at(self, names: Iterable[str]) -> dict[str, "Future[Stamp]"]:
-        unknown = dict.fromkeys(name for name in names if name not in self._stamps and not listing.may_be_folder(name))
+        unknown = dict.fromkeys(
+            name for name in names if name not in self._stamps and not listing.may_be_folder(name)
+        )
         return {name: self.network.client(self.urls, self.options).look(name) for name in unknown}
 
     def look_at(self, names: Iterable[str]) -> None:
@@ -110,7 +119,9 @@ class FileAccess:
         if not is_url(path):
             return Stamp.of(path)
         if path not in self._stamps:
-            self._stamps[path] = self.network.fetched.wait(self.network.client(self.urls, self.options).look(path))
+            self._stamps[path] = self.network.fetched.wait(
+                self.network.client(self.urls, self.options).look(path)
+            )
         return self._stamps[path]
 
     def exists(self, path: str) -> bool:
@@ -129,7 +140,9 @@ class FileAccess:
         folder, file = posixpath.split(urls.plain_path(link))
         key = urls.beside(name, "."), folder
         if key not in self._ways:
-            ways = {urls.beside(name, posixpath.join(way, file)): way for way in urls.ways_to(folder)}
+            ways = {
+                urls.beside(name, posixpath.join(way, file)): way for way in urls.ways_to(folder)
+            }
             found = self._first_of([each for each in ways if each != name])
             if found is None:
                 return urls.beside(name, file)
@@ -213,7 +226,9 @@ class FileAccess:
     def open(self, file: Stamp) -> IO[bytes]:
         """For reading from start to end."""
         return (
-            io.BufferedReader(FileStream(self, file, _STREAM_AHEAD), MIB) if file.is_remote else open(file.path, "rb")
+            io.BufferedReader(FileStream(self, file, _STREAM_AHEAD), MIB)
+            if file.is_remote
+            else open(file.path, "rb")
         )
 
 

@@ -32,19 +32,28 @@ class AtomicFile(io.RawIOBase):
                 os.stat("/proc/self/fd")
                 self._fd, self._nameless = os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o666), True
             except (OSError, AttributeError):
-                self._fd, self._nameless = os.open(self._hidden, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), False
+                self._fd, self._nameless = (
+                    os.open(self._hidden, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666),
+                    False,
+                )
         except OSError as error:
             raise ConfigError(f"Cannot write in {folder}: {error.strerror}.") from None
 
     def _refuse_to_replace(self) -> None:
         if not self._overwrite and os.path.lexists(self._path):
-            raise ConfigError(f"{self._path} exists. To replace it, ask for that with overwrite=True or --overwrite.")
+            raise ConfigError(
+                f"{self._path} exists. To replace it, "
+                "ask for that with overwrite=True or --overwrite."
+            )
 
     def writable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, whence == os.SEEK_END and os.fstat(self._fd).st_size)[whence]
+        self._position = (
+            offset
+            + (0, self._position, whence == os.SEEK_END and os.fstat(self._fd).st_size)[whence]
+        )
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -70,7 +79,9 @@ class AtomicFile(io.RawIOBase):
 
     def check(self) -> None:
         if self._error.errno:
-            raise DataError(f"{self._path} was not written, and is as it was: {self._error.strerror}.")
+            raise DataError(
+                f"{self._path} was not written, and is as it was: {self._error.strerror}."
+            )
 
     def __enter__(self) -> Self:
         return self

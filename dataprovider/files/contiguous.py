@@ -32,7 +32,10 @@ class Contiguous(NamedTuple):
 
     @property
     def _strides(self) -> list[int]:
-        return [math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(self.shape))]
+        return [
+            math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize
+            for axis in range(len(self.shape))
+        ]
 
     def ranges(self, box: Sequence[range]) -> Iterator[Range]:
         return (own for _, own in self._pieces(box))
@@ -48,7 +51,9 @@ class Contiguous(NamedTuple):
                 break
             spans.append(spans[-1] + (len(axis) - 1) * stride)
         n_outer = len(box) + 1 - len(spans)
-        first = self.offset + sum(axis.start * stride for axis, stride in zip(box, strides, strict=True))
+        first = self.offset + sum(
+            axis.start * stride for axis, stride in zip(box, strides, strict=True)
+        )
         for corner in itertools.product(*(range(len(axis)) for axis in box[:n_outer])):
             start = first + sum(map(int.__mul__, corner, strides))
             yield (*corner, ...), (start, start + spans[-1])
@@ -62,14 +67,21 @@ class Contiguous(NamedTuple):
             for place, (start, _) in self._pieces(box):
                 self._copy(access, start, out[place])
         else:
-            whole = np.ndarray(self.shape, self.dtype, access.maps.bytes_of(self.file, out.nbytes), self.offset)
+            whole = np.ndarray(
+                self.shape, self.dtype, access.maps.bytes_of(self.file, out.nbytes), self.offset
+            )
             out[...] = whole[tuple(slice(axis.start, axis.stop) for axis in box)]
 
     def _copy(self, access: FileAccess, start: int, out: Array) -> None:
         strides = self._strides[len(self.shape) - out.ndim :]
-        size = sum((length - 1) * stride for length, stride in zip(out.shape, strides, strict=True)) + out.itemsize
+        size = (
+            sum((length - 1) * stride for length, stride in zip(out.shape, strides, strict=True))
+            + out.itemsize
+        )
         if size <= _SLAB_BYTES or not out.ndim:
-            out[...] = np.ndarray(out.shape, self.dtype, access.read(self.file, start, size), 0, strides)
+            out[...] = np.ndarray(
+                out.shape, self.dtype, access.read(self.file, start, size), 0, strides
+            )
         elif len(out) == 1:
             self._copy(access, start, out[0, ...])
         else:
@@ -81,10 +93,18 @@ class Contiguous(NamedTuple):
         width = out.nbytes // len(out)
         if not self.file.is_remote:
             stop = self.offset + self.nbytes
-            take_rows(access.maps.bytes_of(self.file, out.nbytes)[self.offset : stop].reshape(-1, width), rows, out)
+            take_rows(
+                access.maps.bytes_of(self.file, out.nbytes)[self.offset : stop].reshape(-1, width),
+                rows,
+                out,
+            )
             return
         heads = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
         starts, counts = self.offset + rows[heads] * width, np.diff(heads, append=len(rows))
-        access.will_read(self.file, zip(starts.tolist(), (starts + counts * width).tolist(), strict=True))
-        for start, head, count in zip(starts.tolist(), heads.tolist(), counts.tolist(), strict=True):
+        access.will_read(
+            self.file, zip(starts.tolist(), (starts + counts * width).tolist(), strict=True)
+        )
+        for start, head, count in zip(
+            starts.tolist(), heads.tolist(), counts.tolist(), strict=True
+        ):
             access.read_into(self.file, start, as_bytes(out)[head : head + count])

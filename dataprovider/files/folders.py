@@ -64,14 +64,18 @@ class Folder(ABC):
         witness: A file that is removed or written anew whenever the whole folder is.
     """
 
-    def __init__(self, access: FileAccess, path: str, since: int | None, witness: Stamp | None) -> None:
+    def __init__(
+        self, access: FileAccess, path: str, since: int | None, witness: Stamp | None
+    ) -> None:
         self.access = access
         self.path = path
         self._since = since
         self._witness = witness
 
     @staticmethod
-    def at(access: FileAccess, path: str, since: int | None = None, witness: Stamp | None = None) -> "Folder":
+    def at(
+        access: FileAccess, path: str, since: int | None = None, witness: Stamp | None = None
+    ) -> "Folder":
         """Return the right kind of folder for a path or URL."""
         if urls.is_url(path):
             return _RemoteFolder(access, path, since, witness)
@@ -132,7 +136,9 @@ class _LocalFolder(Folder):
         while not os.path.lexists(nearest):
             nearest = os.path.dirname(nearest)
         if not os.path.exists(nearest):
-            raise DataError(f"{nearest} is a link to something that does not exist. Fetch or restore that.")
+            raise DataError(
+                f"{nearest} is a link to something that does not exist. Fetch or restore that."
+            )
         if self._since is not None and _has_other_files(nearest, self._since):
             raise stamps.changed(nearest, "had files added or removed")
 
@@ -152,7 +158,7 @@ class _LocalFolder(Folder):
 
 
 def _was_written(status: os.stat_result, since: int) -> bool:
-    """A program can set the time of modification to anything, and chmod moves the time of change."""
+    """A program can set any time of modification, and chmod moves the time of change."""
     return status.st_mtime_ns > since and status.st_ctime_ns > since
 
 
@@ -170,7 +176,9 @@ class _LocalFile(OpenFile):
         self._descriptor = descriptor
         self._since = since
         status = os.fstat(descriptor)
-        self.stamp = Stamp(path, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
+        self.stamp = Stamp(
+            path, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
+        )
 
     def read(self, offset: int, size: int) -> bytes:
         data = os.pread(self._descriptor, size, offset)
@@ -199,7 +207,9 @@ class _LocalFile(OpenFile):
 
 
 class _RemoteFolder(Folder):
-    def __init__(self, access: FileAccess, path: str, since: int | None, witness: Stamp | None) -> None:
+    def __init__(
+        self, access: FileAccess, path: str, since: int | None, witness: Stamp | None
+    ) -> None:
         super().__init__(access, path, since, witness)
         self._url = urls.pieces_of(path)
         self._looks: dict[str, Future[Answer]] = {}

@@ -65,7 +65,9 @@ class FileMaps:
             return self._held[file]
         self.count(wanted)
         if (found := self._maps.get(file)) is None:
-            while self._maps and (len(self._maps) >= MAX_MAPS or self._mapped + file.size > budget()):
+            while self._maps and (
+                len(self._maps) >= MAX_MAPS or self._mapped + file.size > budget()
+            ):
                 self._mapped -= len(self._maps.popitem(last=False)[1])
             check([file])  # touching a map beyond the end of a truncated file kills the process
             with opened(file.path) as fd:
@@ -104,7 +106,9 @@ def read_ahead(path: str, ranges: Iterable[tuple[int, int]]) -> None:
         with opened(path) as fd:
             for first, stop in ranges:
                 for start in range(first, stop, _ADVICE_STEP):
-                    os.posix_fadvise(fd, start, min(_ADVICE_STEP, stop - start), os.POSIX_FADV_WILLNEED)
+                    os.posix_fadvise(
+                        fd, start, min(_ADVICE_STEP, stop - start), os.POSIX_FADV_WILLNEED
+                    )
 
 
 @contextmanager

@@ -42,8 +42,10 @@ def check_pairs(pairs: Sequence[tuple[str, str]], *, are_listed: bool) -> None:
                     continue
                 at = next(at for at in range(len(pairs)) if first[at] != second[at])
                 raise ConfigError(
-                    f"Parallel files pair up in order, so {pairs[at][0]} would go with {pairs[at][1]}, but their names "
-                    f"disagree: {first[at]!r} and {second[at]!r}. Check that no file is missing, and give both in the "
+                    "Parallel files pair up in order, "
+                    f"so {pairs[at][0]} would go with {pairs[at][1]}, but their names "
+                    f"disagree: {first[at]!r} and {second[at]!r}. "
+                    "Check that no file is missing, and give both in the "
                     "same order. If they do belong together, give each pair a source of its own."
                 )
 
@@ -64,7 +66,8 @@ def _refuse_other_order(pairs: Sequence[tuple[str, str]]) -> None:
     for (first, second), key in zip(pairs, first_keys, strict=True):
         if path_of_key[key] != second:
             raise ConfigError(
-                f"Parallel files pair up in order, so {first} would go with {second}, but their names disagree: it "
+                "Parallel files pair up in order, "
+                f"so {first} would go with {second}, but their names disagree: it "
                 f"seems to belong with {path_of_key[key]}. List both in the same order."
             )
 

@@ -15,7 +15,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 
 # Slips after which a URL's secrets would be taken for its path, and shown.
-_SPLIT_PASSWORD = re.compile(r"(?:https?|s?ftp|ssh|smb)://[^/?@:\[]*:(?!\d*(?:[/?]|$))[^/?@]*[/?][^@]*@")
+_SPLIT_PASSWORD = re.compile(
+    r"(?:https?|s?ftp|ssh|smb)://[^/?@:\[]*:(?!\d*(?:[/?]|$))[^/?@]*[/?][^@]*@"
+)
 _SPOILT_URL = re.compile(r"(\s*[a-z][a-z0-9]+:)/")
 
 
@@ -26,17 +28,23 @@ def absolute(paths: Paths, option: str = "path") -> tuple[str, ...]:
         # a file would pass for a list of its datasets' names
         if type(each).__module__.startswith("h5py."):
             raise ConfigError(
-                f"{option} takes a file's name, and not an h5py {type(each).__name__}, since each worker opens the "
+                f"{option} takes a file's name, "
+                f"and not an h5py {type(each).__name__}, since each worker opens the "
                 "file for itself. Give its .filename, and close it if it is open for writing."
             )
     if isinstance(paths, io.IOBase):  # it would pass for a list of its lines
-        raise ConfigError(f"{option} takes a file's name or a URL, and not an open file, since each worker opens it.")
+        raise ConfigError(
+            f"{option} takes a file's name or a URL, "
+            "and not an open file, since each worker opens it."
+        )
     try:
         names = [os.fsdecode(path) for path in given]
     except TypeError:
         names = []
     if not names or not all(name and "\0" not in name for name in names):
-        raise ConfigError(f"{option} must be a file, a glob, a folder or a list of them, not {shown(paths)}.")
+        raise ConfigError(
+            f"{option} must be a file, a glob, a folder or a list of them, not {shown(paths)}."
+        )
     return told_apart(list(map(_absolute, names)))
 
 
@@ -44,7 +52,10 @@ def _absolute(name: str) -> str:
     if _SPLIT_PASSWORD.match(name):
         raise ConfigError("The password in a URL holds a '/' or a '?'. Write those as %2F and %3F.")
     if (spoilt := _SPOILT_URL.match(name)) and not is_url(name) and not os.path.exists(spoilt[1]):
-        raise ConfigError(f"{shown(name)} is no URL. Give one as a str with no space before it: a Path drops a slash.")
+        raise ConfigError(
+            f"{shown(name)} is no URL. Give one as a str with no space before it: "
+            "a Path drops a slash."
+        )
     if is_url(name) and not name.startswith("file://"):
         if isinstance(name, Url):
             return name
@@ -73,7 +84,9 @@ def as_given(names: Sequence[str]) -> str | list[str]:
 
 def natural(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts `part_2` before `part_10`."""
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", name))], name
+    return [
+        int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", name))
+    ], name
 
 
 def is_pattern(name: str) -> bool:
@@ -123,7 +136,10 @@ def matches(path: str, belongs: Callable[[str], bool], takes_folders: bool = Fal
 
     if not is_file(path):
         found = [each for each in _matches(path, "*", is_file) if belongs(each)]
-        problem = f"The folder {path} holds no file of this kind. For its subfolders, use a glob with '**'."
+        problem = (
+            f"The folder {path} holds no file of this kind. "
+            "For its subfolders, use a glob with '**'."
+        )
     elif os.path.exists(path):
         found, problem = [path], ""
     else:

@@ -32,7 +32,10 @@ class Resources:
     """
 
     def __init__(
-        self, scratch: int | None = None, owner: tuple[int, str] | None = None, disk_cache: DiskCache | None = None
+        self,
+        scratch: int | None = None,
+        owner: tuple[int, str] | None = None,
+        disk_cache: DiskCache | None = None,
     ) -> None:
         self.scratch, self.owner = scratch, owner or (os.getpid(), os.urandom(8).hex())
         self.maps, self.network = FileMaps(), Network(disk_cache, scratch)

@@ -51,7 +51,9 @@ def _locked(fd: int | None, what: str) -> Iterator[int]:
             finally:
                 fcntl.lockf(fd, fcntl.LOCK_UN, 1)
     except OSError as error:
-        raise DataError(f"Cannot unpack {what}: {error.strerror}. Set TMPDIR to a folder with room for it.") from None
+        raise DataError(
+            f"Cannot unpack {what}: {error.strerror}. Set TMPDIR to a folder with room for it."
+        ) from None
 
 
 class Shelf:

@@ -64,4 +64,6 @@ def check(stamps: Iterable[Stamp]) -> None:
 
 
 def changed(path: str, what: str = "was replaced") -> DataError:
-    return DataError(f"{path} {what} while it was in use. Start the provider again to read it as it is now.")
+    return DataError(
+        f"{path} {what} while it was in use. Start the provider again to read it as it is now."
+    )

@@ -100,11 +100,17 @@ def _name_of(url: str, with_credentials: bool) -> str:
     if not is_url(url):
         return url
     own = pieces_of(url)
-    user = "" if own.is_web else own.user if "github" in own.scheme else re.sub(":.*@", "@", own.user)
+    user = (
+        "" if own.is_web else own.user if "github" in own.scheme else re.sub(":.*@", "@", own.user)
+    )
     pairs = parse_qsl(own.query[1:], keep_blank_values=True)
     if any(_SIGNATURE.fullmatch(key) for key, _ in pairs):
         pairs = [pair for pair in pairs if not _OF_A_SIGNATURE.fullmatch(pair[0])]
-    query = f"?query={hashlib.blake2b(repr(pairs).encode(), digest_size=6).hexdigest()}" if pairs else ""
+    query = (
+        f"?query={hashlib.blake2b(repr(pairs).encode(), digest_size=6).hexdigest()}"
+        if pairs
+        else ""
+    )
     if with_credentials and (digest := credentials_digest(str(own._replace(chain="")))):
         query = (query or "?query=") + digest
     chain = own.chain and f"::{_name_of(own.chain[2:], with_credentials)}"
@@ -156,7 +162,9 @@ def told_apart(paths: Sequence[str]) -> tuple[str, ...]:
         if len(credentials) > 1 and _may_overlap(group):
             confusable.update(group)
     return tuple(
-        Url.of(path.secret, with_credentials=True) if isinstance(path, Url) and path in confusable else path
+        Url.of(path.secret, with_credentials=True)
+        if isinstance(path, Url) and path in confusable
+        else path
         for path in paths
     )
 
@@ -175,7 +183,9 @@ def beside(name: str, link: str) -> str:
     own = pieces_of(name)
     folder = posixpath.dirname("/" + own.path.removeprefix(own.host).lstrip("/"))
     path = posixpath.normpath(posixpath.join(folder, quote(link) if own.is_web else link))
-    return str(own._replace(path=own.host + (path if own.host or own.path.startswith("/") else path[1:])))
+    return str(
+        own._replace(path=own.host + (path if own.host or own.path.startswith("/") else path[1:]))
+    )
 
 
 def ways_to(folder: str) -> list[str]:
@@ -185,7 +195,11 @@ def ways_to(folder: str) -> list[str]:
     """
     steps = [step for step in folder.split("/") if step]
     lengths = range(min(len(steps), _MAX_FOLDERS_MATCHED), 0, -1)
-    return [posixpath.join(*[".."] * up, *steps[-length:]) for length in lengths for up in range(length + 1)] + [""]
+    return [
+        posixpath.join(*[".."] * up, *steps[-length:])
+        for length in lengths
+        for up in range(length + 1)
+    ] + [""]
 
 
 class KnownUrls:
@@ -207,7 +221,8 @@ class KnownUrls:
         earlier = self._given.get(url, url.secret)
         if earlier != url.secret and credentials_in(earlier) != credentials_in(url.secret):
             raise ConfigError(
-                f"One source has two URLs for {url} that differ only in their user or signature, and "
+                f"One source has two URLs for {url} that differ only in their user or signature, "
+                "and "
                 "so may lead to different files. Spell them alike if they do not. Otherwise, add a "
                 "parameter that tells them apart, such as part=2."
             )

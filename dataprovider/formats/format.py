@@ -136,7 +136,7 @@ class Format(ABC):
         mapped.
 
         Returns:
-            As `(runs, 3)`, each run's first row, its file among `file_numbers` and its offset there.
+            As `(runs, 3)`, each run's first row, file among `file_numbers` and offset there.
             None unless all rows of the first axis lie so.
         """
         return None

@@ -55,7 +55,9 @@ class Node:
         attrs: Its attributes: text, numbers, and arrays or lists of those.
     """
 
-    def __init__(self, format: "Format", path: str, name: str, attrs: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, format: "Format", path: str, name: str, attrs: Mapping[str, Any] | None = None
+    ) -> None:
         self.format = format
         self.path = path
         self.name = name
@@ -319,7 +321,7 @@ class Dataset(Node):
 
     @property
     def has_reversed_axes(self) -> bool:
-        """Whether the program that wrote it shows its axes in the opposite order, as MATLAB does."""
+        """Whether the program that wrote it shows its axes reversed, as MATLAB does."""
         return False
 
     def sources(self) -> Iterable["Dataset"]:
@@ -332,4 +334,6 @@ class Dataset(Node):
         The members either all have a fixed size, and the result's type has at least those. Or they
         are a single one that varies, whose values `Format.read_varying` then gives.
         """
-        raise NotImplementedError(f"{self.where} has members of variable length, which its format cannot read.")
+        raise NotImplementedError(
+            f"{self.where} has members of variable length, which its format cannot read."
+        )

@@ -31,7 +31,9 @@ _KEPT_PAGE = 64 * KIB
 
 def seen_as(dataset: DatasetInfo, dtype: np.dtype[Any]) -> DatasetInfo:
     """Describe the same bytes as values of another type, which has the same size."""
-    return replace(dataset, dtype=dtype, key=None, chunk_table=None, original=dataset.original or dataset)
+    return replace(
+        dataset, dtype=dtype, key=None, chunk_table=None, original=dataset.original or dataset
+    )
 
 
 def seen_as_bytes(dataset: DatasetInfo) -> DatasetInfo:
@@ -172,7 +174,9 @@ def will_read_contiguous(access: FileAccess, array: Contiguous, box: Box, keep: 
     access.will_read(array.file, pages, keep=True)
 
 
-def extents_of(format: "Format", dataset: DatasetInfo, file_numbers: Mapping[Stamp, int]) -> Rows | None:
+def extents_of(
+    format: "Format", dataset: DatasetInfo, file_numbers: Mapping[Stamp, int]
+) -> Rows | None:
     """Return where the rows lie as they are, as `Format.extents` does, for any dataset."""
     if dataset.offset is not None:
         return np.array([[0, file_numbers[dataset.file], dataset.offset]])

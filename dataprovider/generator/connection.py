@@ -152,10 +152,13 @@ def dial(folder: Path, *, generator: bool, timeout: float | None = None) -> Life
         return Lifeline.dial(folder, generator=generator, timeout=timeout)
     except (FileNotFoundError, ConnectionError):
         raise Unreachable(
-            f"No provider is running in {folder}. A handle works only on its provider's machine, while that runs."
+            f"No provider is running in {folder}. "
+            "A handle works only on its provider's machine, while that runs."
         ) from None
     except OSError as error:
-        raise ServiceError(f"Cannot connect to the provider in {folder}: {error.strerror}.") from None
+        raise ServiceError(
+            f"Cannot connect to the provider in {folder}: {error.strerror}."
+        ) from None
 
 
 def ask_for_statistics(folder: Path, timeout: float | None = None) -> Statistics:

@@ -42,7 +42,9 @@ class Loans:
     def in_use(self) -> list[int]:
         """Return the buckets of which some view is still alive, and forget the others."""
         with _lock:
-            self._loans = {bucket: loan for bucket, loan in self._loans.items() if loan.memory() is not None}
+            self._loans = {
+                bucket: loan for bucket, loan in self._loans.items() if loan.memory() is not None
+            }
             return list(self._loans)
 
     def end_all(self) -> None:
@@ -60,4 +62,6 @@ def _before_fork() -> None:
         loans.end_all()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release
+)

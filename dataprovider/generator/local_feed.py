@@ -154,7 +154,8 @@ class LocalFeed(ProviderFeed):
             log_file=None,
             uptime_seconds=now - self._started_at,
             bottleneck=(
-                "With n_readers=0, each batch is read while the consumer waits. Leave n_readers out for speed."
+                "With n_readers=0, each batch is read while the consumer waits. "
+                "Leave n_readers out for speed."
             ),
             consumers=(consumer,),
             workers=(),

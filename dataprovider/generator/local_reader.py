@@ -101,7 +101,9 @@ class LocalReader:
                 with suppress(DataError):  # the store may be gone
                     source.release()
 
-    def refresh(self, versions: tuple[int, ...] | None, binding: bool, seat: Seat | None) -> Contents | None:
+    def refresh(
+        self, versions: tuple[int, ...] | None, binding: bool, seat: Seat | None
+    ) -> Contents | None:
         """Return the data as of a snapshot, as `ProviderFeed.refresh` describes."""
         known = {contents.overlay.snapshot: contents for contents in self._snapshots.values()}
         snapshot = take_snapshot(self._sources, versions, list(known), seat)
@@ -113,7 +115,9 @@ class LocalReader:
         self._snapshots[binding] = contents
         return contents
 
-    def read(self, span: Span, *, fresh: bool, look_ahead: bool) -> tuple[Bytes, Done, DataProviderError | None]:
+    def read(
+        self, span: Span, *, fresh: bool, look_ahead: bool
+    ) -> tuple[Bytes, Done, DataProviderError | None]:
         """Return the bucket, what it holds, and the error of the batch after those, if any.
 
         The bucket is good until the next call.
@@ -130,7 +134,9 @@ class LocalReader:
             if not span.stream.raw:
                 self._initialise(0)
             self._fill_cache(request, stack)
-            done, error = read_span(self._tools, contents, span, request, buckets.Packer(self._buckets, 0))
+            done, error = read_span(
+                self._tools, contents, span, request, buckets.Packer(self._buckets, 0)
+            )
         self.totals.add(done)
         self.totals.buckets_filled += 1
         return self._buckets.map(0, done.size).array(), done, error

@@ -307,7 +307,9 @@ class Position:
             self._next_seek_limit = (self.n_yielded - self._weights_changed_at) or None
         self._weights_changed_at = self.n_yielded
 
-    def _follow_snapshot(self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True) -> bool:
+    def _follow_snapshot(
+        self, epoch: int, versions: tuple[int, ...] | None, binding: bool = True
+    ) -> bool:
         """Follow the snapshot that `ProviderFeed.refresh` gives. Returns False if it is gone."""
         snapshot = self.feed.refresh(epoch, versions, binding, self._seat(epoch, binding))
         if snapshot is None:

@@ -48,12 +48,18 @@ def rate(sources: Sequence[FormatSource], seconds: float) -> tuple[int, int, flo
     return None
 
 
-def _reads_of(source: FormatSource, part: Part) -> list[tuple[Origin, tuple[Reach, ...], list[Any]]]:
+def _reads_of(
+    source: FormatSource, part: Part
+) -> list[tuple[Origin, tuple[Reach, ...], list[Any]]]:
     format = source._format
     origins = source._context.origins(part.key)
     views = source.layout_of(part).views.values()
     return [
-        (origins[array], reaches, [_opened(format, dataset) for dataset in origins[array].datasets()])
+        (
+            origins[array],
+            reaches,
+            [_opened(format, dataset) for dataset in origins[array].datasets()],
+        )
         for array, reaches in {(term.array, view.reaches) for view in views for term in view.terms}
     ]
 
@@ -62,7 +68,9 @@ def _opened(format: Format, dataset: DatasetInfo) -> Any:
     return format.open(dataset.path)[dataset.name].native
 
 
-def _index(origin: Origin, reaches: Sequence[Reach], lengths: Sequence[int], places: Sequence[float]) -> Any:
+def _index(
+    origin: Origin, reaches: Sequence[Reach], lengths: Sequence[int], places: Sequence[float]
+) -> Any:
     """Of the sample that lies at these shares of the sample axes."""
     if origin.flat:
         starts, stops = origin.flat.ranges(slice(row := int(places[0] * (lengths[0] - 1)), row + 1))

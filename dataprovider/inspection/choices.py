@@ -55,10 +55,20 @@ class Survey(NamedTuple):
 
     def as_field(self, axis: int | None = 0, **options: Any) -> Field:
         """With the cast and the padding that it needs to be alike in all places."""
-        rows = {shape if axis is None else tuple(np.delete(shape, axis)) for shape in set(self.shapes) if all(shape)}
-        if len(self.dtypes) > 1 and all(dtype.kind in "biufc" for dtype in self.dtypes) and not options.get("unpack"):
+        rows = {
+            shape if axis is None else tuple(np.delete(shape, axis))
+            for shape in set(self.shapes)
+            if all(shape)
+        }
+        if (
+            len(self.dtypes) > 1
+            and all(dtype.kind in "biufc" for dtype in self.dtypes)
+            and not options.get("unpack")
+        ):
             options["dtype"] = np.result_type(*self.dtypes)
-        if len(rows) > 1 or (axis is None and any(dtype.kind == "V" and not dtype.names for dtype in self.dtypes)):
+        if len(rows) > 1 or (
+            axis is None and any(dtype.kind == "V" and not dtype.names for dtype in self.dtypes)
+        ):
             options["ragged"] = "pad"
         if axis != 0:
             options["sample_axis"] = axis
@@ -66,7 +76,7 @@ class Survey(NamedTuple):
 
 
 def surveys_of(format: Format, places: Sequence[Place], names: Iterable[str]) -> list[Survey]:
-    """Of those datasets that can be read, and that every place has, with the same number of axes."""
+    """Of the readable datasets that every place has, with the same number of axes."""
     found = {name: Survey(name, [], set(), False) for name in names}
     for path, group in places:
         root = format.open(path)
@@ -103,7 +113,10 @@ def _can_read(format: Format, path: str, group: str | None, name: str) -> bool:
     for axis in (0, None):
         try:
             part = scan_part(
-                Examiner(ReadContext(format)), path, group, Wanted(fields={"x": Field(name, sample_axis=axis)})
+                Examiner(ReadContext(format)),
+                path,
+                group,
+                Wanted(fields={"x": Field(name, sample_axis=axis)}),
             )
         except (DataProviderError, OSError, RuntimeError, KeyError, ValueError):
             continue

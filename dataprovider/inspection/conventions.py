@@ -24,7 +24,8 @@ def format_of(format: Format, path: str, tree: Tree) -> str | None:
     file = format.open(path)
     signs = {
         "MATLAB": _is_matlab(format, path),
-        "AnnData": "X" in tree and ("obs" in tree or names.attribute(file, "encoding-type") == "anndata"),
+        "AnnData": "X" in tree
+        and ("obs" in tree or names.attribute(file, "encoding-type") == "anndata"),
         "loom": {"matrix", "col_attrs", "row_attrs"} <= tree.keys(),
         "10x": any(_SPARSE | {"barcodes"} <= branch.keys() for branch in tree.values()),
         "pandas": any(_frames(file, tree)),
@@ -40,7 +41,9 @@ def choices_of(format: Format, paths: Sequence[str], tree: Tree) -> list[Choice]
     file, places = format.open(paths[0]), [(path, None) for path in paths]
     match format_of(format, paths[0], tree):
         case "AnnData":
-            return [Choice("a cell: a row of X", {"X": Field("X")}, notes=_labels_of_cells(file, tree))]
+            return [
+                Choice("a cell: a row of X", {"X": Field("X")}, notes=_labels_of_cells(file, tree))
+            ]
         case "loom":
             fields = {"matrix": Field("matrix", sample_axis=1)}
             return [Choice("a cell: a column of matrix", fields, notes=_labels("col_attrs", tree))]
@@ -52,7 +55,10 @@ def choices_of(format: Format, paths: Sequence[str], tree: Tree) -> list[Choice]
             return _of_matlab(surveys_of(format, places, outline.leaves(tree)))
     matrices = [name for name in _groups_with(_SPARSE, tree) if sparse.shape_of(file[name])]
     return [
-        Choice(f"{'a cell' if 'barcodes' in file[name] else 'a row'} of the sparse {name}", {name: Field(name)})
+        Choice(
+            f"{'a cell' if 'barcodes' in file[name] else 'a row'} of the sparse {name}",
+            {name: Field(name)},
+        )
         for name in matrices[: outline.MANY]
     ]
 
@@ -82,11 +88,18 @@ def _labels_of_cells(file: Group, tree: Tree) -> list[str]:
     members = list(obs.dtype.names[1:])
     if not members:
         return []
-    return [f'For classes, set label = {{ dataset = "obs", columns = "NAME" }} with one of {some(members, 12)}.']
+    return [
+        f'For classes, set label = {{ dataset = "obs", columns = "NAME" }} with one of '
+        f"{some(members, 12)}."
+    ]
 
 
 def _frames(file: Group, tree: Tree) -> list[str]:
-    found = [name for member in ("axis0", "axis0_level0", "table", "values") for name in _groups_with({member}, tree)]
+    found = [
+        name
+        for member in ("axis0", "axis0_level0", "table", "values")
+        for name in _groups_with({member}, tree)
+    ]
     found = [name for name in dict.fromkeys(found) if frames.is_frame(file[name])]
     # The categories of a table are series within its group.
     return [name for name in found if name.rpartition("/meta/")[0] not in found]
@@ -112,12 +125,17 @@ def _of_frame(name: str, group: Group) -> Choice:
 
     sample = f"a row of the frame {name}"
     if not numbers:
-        readable = [column_name for column_name in others if not frame.columns[column_name].is_pickled]
-        return Choice(sample, {column_name: Field(name, columns=column_name) for column_name in readable})
+        readable = [
+            column_name for column_name in others if not frame.columns[column_name].is_pickled
+        ]
+        return Choice(
+            sample, {column_name: Field(name, columns=column_name) for column_name in readable}
+        )
     choice = Choice(sample, {name: Field(name, columns=numbers)})
     if others:
         choice.notes.append(
-            f"Left out, since they are no numbers: the columns {some(others, 12)}. Each can be a field or the label."
+            f"Left out, since they are no numbers: the columns {some(others, 12)}. "
+            "Each can be a field or the label."
         )
     return choice
 
@@ -167,10 +185,13 @@ def _of_netcdf(file: Group, surveys: list[Survey]) -> list[Choice]:
             along[name].append(variable.as_field(axis, **options))
     times = [name for name in along if _is_time(name, file.child(name))]
     note = (
-        "For several steps in a sample, give the fields a window. With concatenate = true, it crosses files. "
+        "For several steps in a sample, give the fields a window. "
+        "With concatenate = true, it crosses files. "
         'Windows overlap, so a split then needs split_by = "range" or "file".'
     )
-    return [Choice(f"a step along {name}", named(along[name]), notes=[note]) for name in times or along]
+    return [
+        Choice(f"a step along {name}", named(along[name]), notes=[note]) for name in times or along
+    ]
 
 
 def _is_time(name: str, coordinate: Node | None) -> bool:
@@ -178,7 +199,9 @@ def _is_time(name: str, coordinate: Node | None) -> bool:
         return True
     if not isinstance(coordinate, Dataset):
         return False
-    has_dates = coordinate.dtype.kind == "M" or " since " in str(names.attribute(coordinate, "units"))
+    has_dates = coordinate.dtype.kind == "M" or " since " in str(
+        names.attribute(coordinate, "units")
+    )
     return has_dates or coordinate.can_grow
 
 

@@ -25,7 +25,10 @@ from dataprovider.sources.format_source import FormatSource
 from dataprovider.sources.hdf5 import H5Source
 from dataprovider.sources.zarr import ZarrSource, is_zarr
 
-_PACKED = "It is packed with scale_factor or add_offset, and comes unpacked unless a Field has unpack=False."
+_PACKED = (
+    "It is packed with scale_factor or add_offset, "
+    "and comes unpacked unless a Field has unpack=False."
+)
 _REPACK = "`dataprovider pack` rewrites it with chunks that suit shuffling."
 _LONG_BLOCK = 64 * MIB  # 64 such blocks make a window of 4 GiB
 _MANY_CHUNKS = 1000
@@ -74,7 +77,9 @@ def source_type_of(given: Sequence[str]) -> type[FormatSource]:
     """
     source_types = {ZarrSource if is_zarr(path) else H5Source for path in given}
     if len(source_types) > 1:
-        raise ConfigError("Some of these files are Zarr stores, and some are not. Give one kind at a time.")
+        raise ConfigError(
+            "Some of these files are Zarr stores, and some are not. Give one kind at a time."
+        )
     return source_types.pop()
 
 
@@ -88,7 +93,9 @@ def find_files(given: Sequence[str], source_type: type[FormatSource] | None = No
     format.n_parts = _COUNTLESS_PARTS
     names = paths.distinct(format.list_files(given))
     access.look_at(name for name in names if not is_zarr(name))  # all at once, and not one by one
-    return Files(source_type, format, [access.urls[name] if is_url(name) else name for name in names])
+    return Files(
+        source_type, format, [access.urls[name] if is_url(name) else name for name in names]
+    )
 
 
 def entries(format: Format, path: str, tree: outline.Tree) -> list[Entry]:
@@ -100,7 +107,11 @@ def entries(format: Format, path: str, tree: outline.Tree) -> list[Entry]:
         datasets = [name for name in looked_at if not _is_no_dataset(root.child(name))]
         if datasets:
             own = [_entry(root, name) for name in datasets]
-            found.append(own[0] if len(members) == 1 else _summed_up(f"{form} ({len(members):,} of them)", own))
+            found.append(
+                own[0]
+                if len(members) == 1
+                else _summed_up(f"{form} ({len(members):,} of them)", own)
+            )
     return found
 
 
@@ -117,7 +128,9 @@ def _entry(root: Group, name: str) -> Entry:
         return Entry(name, reason=str(error).removeprefix(f"{root.path}: "))
     shape = str(summary.shape)
     if references := references_in(summary.dtype):
-        return Entry(name, shape, references, reason="references point to other data, and make no array")
+        return Entry(
+            name, shape, references, reason="references point to other data, and make no array"
+        )
     if dataset.is_bare_dimension:
         return Entry(name, shape, reason="it stands for a netCDF dimension, and has no values")
     if empty := placeholders.empty_array_of(dataset):
@@ -145,12 +158,17 @@ def _summed_up(name: str, alike: list[Entry]) -> Entry:
     def merged(texts: list[str]) -> str:
         pieces = [re.split(r"(\d+)", text) for text in texts]
         if texts[0].startswith("(") and len(set(map(len, pieces))) == 1:
-            return "".join(same[0] if len(set(same)) == 1 else "*" for same in zip(*pieces, strict=True))
+            return "".join(
+                same[0] if len(set(same)) == 1 else "*" for same in zip(*pieces, strict=True)
+            )
         return texts[0] if len(set(texts)) == 1 else "varies"
 
     if unread := next((each for each in alike if each.read_path == _UNREADABLE), None):
         return replace(unread, name=name)
-    columns = {key: merged([getattr(each, key) for each in alike]) for key in ("shape", "dtype", "chunks", "filters")}
+    columns = {
+        key: merged([getattr(each, key) for each in alike])
+        for key in ("shape", "dtype", "chunks", "filters")
+    }
     return replace(max(alike, key=lambda each: len(each.warnings)), name=name, **columns)  # type: ignore[arg-type]
 
 
@@ -174,10 +192,14 @@ def _warnings(dataset: DatasetInfo) -> list[str]:
     block = nbytes // dataset.shape[0] * min(chunk_rows, dataset.shape[0])
     if block > _LONG_BLOCK and nbytes > GIB and chunk_rows > 1:
         warnings.append(
-            f"Its chunks span {chunk_rows:,} rows, so {format_size(block)} must be decoded to get any one "
+            f"Its chunks span {chunk_rows:,} rows, "
+            f"so {format_size(block)} must be decoded to get any one "
             f"row, and a shuffle window takes {format_size(min(nbytes, 64 * block))}. {_REPACK}"
         )
     chunk_bytes = math.prod(dataset.chunks) * dataset.dtype.itemsize
     if chunk_bytes < 4 * KIB and nbytes > _MANY_CHUNKS * chunk_bytes:
-        warnings.append(f"Its chunks hold only {format_size(chunk_bytes)}, which makes it slow to read. {_REPACK}")
+        warnings.append(
+            f"Its chunks hold only {format_size(chunk_bytes)}, which makes it slow to read. "
+            f"{_REPACK}"
+        )
     return warnings

@@ -44,7 +44,10 @@ def summary(tree: Tree) -> dict[str, list[str]]:
 
 
 def _summed_up(prefix: str, alike: list[tuple[str, Tree]]) -> Iterator[tuple[str, list[str]]]:
-    groups, datasets = defaultdict[str, list[tuple[str, Tree]]](list), defaultdict[str, list[str]](list)
+    groups, datasets = (
+        defaultdict[str, list[tuple[str, Tree]]](list),
+        defaultdict[str, list[str]](list),
+    )
     for place, tree in alike:
         for name, branch in tree.items():
             if branch:
@@ -89,7 +92,11 @@ def grouped(names: Sequence[str], key: Callable[[str], Any]) -> dict[Any, list[s
 def glob_of(names: Sequence[str]) -> str:
     """One `*` between the start and the end that the names share, apart from digits."""
     start = _shared_start(names)
-    start = start if all(name[len(start) :][:1].isdigit() for name in names) or start.endswith("_") else ""
+    start = (
+        start
+        if all(name[len(start) :][:1].isdigit() for name in names) or start.endswith("_")
+        else ""
+    )
     end = _shared_start([name[len(start) :][::-1] for name in names])[::-1]
     end = next(iter(re.findall(r"[_.]\D*$", end)), "")
     return f"{glob.escape(start.rstrip('0123456789'))}*{glob.escape(end)}"
@@ -97,7 +104,10 @@ def glob_of(names: Sequence[str]) -> str:
 
 def _shared_start(names: Sequence[str]) -> str:
     return "".join(
-        a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(min(names), max(names), strict=False))
+        a
+        for a, _ in itertools.takewhile(
+            lambda pair: pair[0] == pair[1], zip(min(names), max(names), strict=False)
+        )
     )
 
 

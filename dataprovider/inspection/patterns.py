@@ -46,7 +46,9 @@ def choices_of(format: Format, paths: Sequence[str], tree: Tree) -> list[Choice]
 def _like_groups(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Tree]]:
     """A glob for groups that hold the same names, and those groups. The outermost come first."""
     groups = [name for name, branch in tree.items() if branch]
-    for names in sorted(outline.grouped(groups, lambda name: frozenset(tree[name])).values(), key=len, reverse=True):
+    for names in sorted(
+        outline.grouped(groups, lambda name: frozenset(tree[name])).values(), key=len, reverse=True
+    ):
         is_numbered = all(re.search(r"\d", name) for name in names)
         is_split = len(names) < outline.MANY and any(_HELD_OUT.search(name) for name in names)
         if len(names) >= (2 if is_numbered else 3) and not is_split:
@@ -59,7 +61,9 @@ def _places(format: Format, paths: Sequence[str], pattern: str) -> list[Place]:
     return [(path, group) for path in paths for group in match_groups(format, path, [pattern])]
 
 
-def _of_keyed(format: Format, paths: Sequence[str], keyed: dict[str, list[str]], others: list[str]) -> list[Choice]:
+def _of_keyed(
+    format: Format, paths: Sequence[str], keyed: dict[str, list[str]], others: list[str]
+) -> list[Choice]:
     """A dataset for each sample, and with it those of other families that have its key."""
 
     def keys_of(form: str) -> set[tuple[str, ...]]:
@@ -68,15 +72,18 @@ def _of_keyed(format: Format, paths: Sequence[str], keyed: dict[str, list[str]],
 
     choices = []
     for forms in outline.grouped(list(keyed), lambda form: frozenset(keys_of(form))).values():
-        surveys = {form: surveys_of(format, _places(format, paths, _as_glob(form)), ["."]) for form in forms}
+        surveys = {
+            form: surveys_of(format, _places(format, paths, _as_glob(form)), ["."])
+            for form in forms
+        }
         usable = {form: own[0] for form, own in surveys.items() if own}
         if not usable:
             continue
         first = max(usable, key=lambda form: usable[form].nbytes)
         fields = {
-            form.replace("*", "").strip("_./") if len(usable) > 1 else "x": survey.as_field(None)._with(
-                dataset="." if form == first else "/" + form.replace("*", "{}")
-            )
+            form.replace("*", "").strip("_./") if len(usable) > 1 else "x": survey.as_field(
+                None
+            )._with(dataset="." if form == first else "/" + form.replace("*", "{}"))
             for form, survey in usable.items()
         }
         sample = f"a dataset {first}" + (", with the others of its key" if len(usable) > 1 else "")
@@ -86,7 +93,9 @@ def _of_keyed(format: Format, paths: Sequence[str], keyed: dict[str, list[str]],
         # they may be columns
         if len(rows) == 1 and any(each.rank and set(each.rows()) == rows for each in beside):
             places: list[Place] = [(path, None) for path in paths]
-            choices += _by_rows(format, places, surveys_of(format, places, [*keyed[first], *others]))
+            choices += _by_rows(
+                format, places, surveys_of(format, places, [*keyed[first], *others])
+            )
     return choices
 
 
@@ -94,7 +103,9 @@ def _as_glob(form: str) -> str:
     return "*".join(map(glob.escape, form.split("*")))
 
 
-def _of_places(format: Format, places: list[Place], names: list[str], groups: str | None) -> list[Choice]:
+def _of_places(
+    format: Format, places: list[Place], names: list[str], groups: str | None
+) -> list[Choice]:
     """Rows of the files or groups, or each as a whole."""
     surveys = surveys_of(format, places, [name for name in names if not _is_index(name)])
     if not surveys:
@@ -103,7 +114,9 @@ def _of_places(format: Format, places: list[Place], names: list[str], groups: st
     what = f"group {groups}" if groups else "file"
     whole = [Choice(f"a whole {what}", named(survey.as_field(None) for survey in surveys), groups)]
     rows = [replace(each, groups=groups) for each in _by_rows(format, places, surveys)]
-    has_scalars = any(not each.rank and all(dtype.kind in "biuf" for dtype in each.dtypes) for each in surveys)
+    has_scalars = any(
+        not each.rank and all(dtype.kind in "biuf" for dtype in each.dtypes) for each in surveys
+    )
     if not rows:
         return whole
     if largest.is_picture:
@@ -146,26 +159,40 @@ def _by_rows(format: Format, places: list[Place], surveys: list[Survey]) -> list
     best = max(sizes, key=sizes.__getitem__)
     if found := _transitions(by_length, best) or _flat(format, places, by_length, best):
         return [found]
-    rivals = sorted((rows for rows in sizes if 2 * sizes[rows] > sizes[best]), key=sizes.__getitem__, reverse=True)
+    rivals = sorted(
+        (rows for rows in sizes if 2 * sizes[rows] > sizes[best]),
+        key=sizes.__getitem__,
+        reverse=True,
+    )
     return [
-        Choice(f"one of the {sum(rows):,} rows", named(each.as_field() for each in by_length[rows])) for rows in rivals
+        Choice(f"one of the {sum(rows):,} rows", named(each.as_field() for each in by_length[rows]))
+        for rows in rivals
     ]
 
 
-def _transitions(by_length: dict[tuple[int, ...], list[Survey]], best: tuple[int, ...]) -> Choice | None:
+def _transitions(
+    by_length: dict[tuple[int, ...], list[Survey]], best: tuple[int, ...]
+) -> Choice | None:
     """Episodes with one observation more than actions."""
     for shift in (0, 1):
-        longer, shorter = (by_length.get(tuple(rows + shift - less for rows in best)) for less in (0, 1))
+        longer, shorter = (
+            by_length.get(tuple(rows + shift - less for rows in best)) for less in (0, 1)
+        )
         if longer and shorter and all(re.search("obs|state", each.name, re.I) for each in longer):
             fields = named(each.as_field() for each in [*longer, *shorter])
             fields |= {f"next_{each.name}": each.as_field(offset=1) for each in longer}
             note = 'Transitions share observations, so a split needs split_by = "file" or "range".'
-            return Choice("a transition: one step, and the observation after it", fields, notes=[note])
+            return Choice(
+                "a transition: one step, and the observation after it", fields, notes=[note]
+            )
     return None
 
 
 def _flat(
-    format: Format, places: list[Place], by_length: dict[tuple[int, ...], list[Survey]], best: tuple[int, ...]
+    format: Format,
+    places: list[Place],
+    by_length: dict[tuple[int, ...], list[Survey]],
+    best: tuple[int, ...],
 ) -> Choice | None:
     """Flat arrays, if a shorter dataset holds lengths or boundaries that cut them up exactly."""
     for rows, surveys in by_length.items():
@@ -173,8 +200,12 @@ def _flat(
             if survey.rank > 1 or any(dtype.kind not in "iu" for dtype in survey.dtypes):
                 continue
             ways = {
-                _way_to_cut(format.open(path)[posixpath.join(group or "", survey.name)].read(), total)
-                for (path, group), total in outline.spread(list(zip(places, best, strict=False)), outline.MANY)
+                _way_to_cut(
+                    format.open(path)[posixpath.join(group or "", survey.name)].read(), total
+                )
+                for (path, group), total in outline.spread(
+                    list(zip(places, best, strict=False)), outline.MANY
+                )
             }
             if len(ways) == 1 and (way := ways.pop()):
                 cut = [each.as_field()._with(**{way: survey.name}) for each in by_length[best]]

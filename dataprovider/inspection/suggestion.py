@@ -59,13 +59,21 @@ class Suggestion:
             notes.append("URLs are shown without their query or password. Put those back.")
         if self.unwritten:
             notes.append(
-                f"Some rows of {some(self.unwritten)} were never written. A default stands in for them, and the "
+                f"Some rows of {some(self.unwritten)} were never written. "
+                "A default stands in for them, and the "
                 "field NAME_present is false there. To leave them out instead, set filter_function."
             )
         if self.left_out:
-            notes.append(f'Left out: {some(self.left_out, 12)}. sample_axis = "none" repeats a dataset in every row.')
-        comments = "".join(f"# {line}\n" for note in notes for line in textwrap.wrap(printable(note), 110))
-        return comments + tomli_w.dumps({"version": 1, "batch_size": self.batch_size, "sources": [source]})
+            notes.append(
+                f"Left out: {some(self.left_out, 12)}. "
+                'sample_axis = "none" repeats a dataset in every row.'
+            )
+        comments = "".join(
+            f"# {line}\n" for note in notes for line in textwrap.wrap(printable(note), 110)
+        )
+        return comments + tomli_w.dumps(
+            {"version": 1, "batch_size": self.batch_size, "sources": [source]}
+        )
 
 
 @collector.paused()
@@ -77,32 +85,43 @@ def suggest(files: Files) -> Suggestion:
         # These hold the contents of cells and objects.
         if conventions.format_of(format, paths[0], tree) == "MATLAB":
             tree = {name: branch for name, branch in tree.items() if not name.startswith("#")}
-        choices = conventions.choices_of(format, paths, tree) or patterns.choices_of(format, paths, tree)
+        choices = conventions.choices_of(format, paths, tree) or patterns.choices_of(
+            format, paths, tree
+        )
         bare_dimensions = conventions.bare_dimensions(format, paths[0], tree)
     found, errors = [], []
     for choice in choices[:16]:
         left_out = [name for name in _left_out(choice, tree) if name not in bare_dimensions]
         try:
             parts = _first_parts(choice, files)
-            unwritten = _add_defaults(choice, files) if any(part.unwritten for part in parts) else []
+            unwritten = (
+                _add_defaults(choice, files) if any(part.unwritten for part in parts) else []
+            )
             found.append(Suggestion(choice, files, _batch_size(choice, parts), left_out, unwritten))
         except DataProviderError as error:
             errors.append(error)
     if len(found) > 1:
         configs = "\n".join(each.as_toml() for each in found[:_MOST_CHOICES])
-        shown = f"the first {_MOST_CHOICES} of {len(found)}" if len(found) > _MOST_CHOICES else "the"
+        shown = (
+            f"the first {_MOST_CHOICES} of {len(found)}" if len(found) > _MOST_CHOICES else "the"
+        )
         raise ConfigError(
-            f"{some(paths, 1)} does not say what a sample is. Here are {shown} choices; save the one that you mean as "
+            f"{some(paths, 1)} does not say what a sample is. "
+            f"Here are {shown} choices; save the one that you mean as "
             f"a .toml file, and use that.\n\n{configs}"
         )
     if found and found[0].unwritten:
         raise ConfigError(
-            f"{some(paths, 1)} has rows that were never written. If they should come all the same, save this as a "
+            f"{some(paths, 1)} has rows that were never written. "
+            "If they should come all the same, save this as a "
             f".toml file, and use that.\n\n{found[0].as_toml()}"
         )
     if found:
         return found[0]
-    unread = ConfigError(f"No dataset has rows that can be read from all of {some(paths)}. See `dataprovider inspect`.")
+    unread = ConfigError(
+        f"No dataset has rows that can be read from all of {some(paths)}. "
+        "See `dataprovider inspect`."
+    )
     raise errors[0] if errors else unread
 
 
@@ -116,7 +135,7 @@ def _first_parts(choice: Choice, files: Files) -> list[Part]:
 
 
 def _add_defaults(choice: Choice, files: Files) -> list[str]:
-    """Give a default to each field that has rows which were never written, and return their names."""
+    """Give a default to each field with rows that were never written, and return their names."""
     changed = []
     for name, field in choice.fields.items():
         for part in _first_parts(replace(choice, fields={name: field}), files):
@@ -129,15 +148,27 @@ def _add_defaults(choice: Choice, files: Files) -> list[str]:
 
 
 def _batch_size(choice: Choice, parts: list[Part]) -> int:
-    padded = {f"{name}_length": name for part in parts for name, info in part.fields.items() if info.varies}
+    padded = {
+        f"{name}_length": name
+        for part in parts
+        for name, info in part.fields.items()
+        if info.varies
+    }
     for name in padded.keys() & {name for part in parts for name in part.fields}:
         choice.fields[f"{name}_stored"] = choice.fields.pop(name)
-    sizes = [max(part.row_bytes or 0, sum(info.nbytes for info in part.fields.values())) for part in parts]
+    sizes = [
+        max(part.row_bytes or 0, sum(info.nbytes for info in part.fields.values()))
+        for part in parts
+    ]
     return max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(1, *sizes, 1)))
 
 
 def _left_out(choice: Choice, tree: outline.Tree) -> Iterator[str]:
-    given = [name for each in choice.fields.values() for name in (*each.datasets, each.row_splits, each.row_lengths)]
+    given = [
+        name
+        for each in choice.fields.values()
+        for name in (*each.datasets, each.row_splits, each.row_lengths)
+    ]
     used = {
         posixpath.normpath(posixpath.join("/", choice.groups or "", name)).replace("{}", "*")
         for name in given
@@ -154,7 +185,9 @@ def _left_out(choice: Choice, tree: outline.Tree) -> Iterator[str]:
 def _as_table(field: Field) -> str | dict[str, Any]:
     plain = Field(field.dataset)
     given = {each.name: getattr(field, each.name) for each in fields(field)}
-    options = {name: value for name, value in given.items() if repr(value) != repr(getattr(plain, name))}
+    options = {
+        name: value for name, value in given.items() if repr(value) != repr(getattr(plain, name))
+    }
     options |= {"dtype": field.dtype.name} if field.dtype is not None else {}
     options |= {"default": field.default.array.tolist()} if field.default is not None else {}
     options = {name: "none" if value is None else value for name, value in options.items()}

@@ -21,7 +21,9 @@ class _LoaderState(DataLoaderStateMixin):  # type: ignore[misc]
         self.gradient_state = GradientState()
 
 
-def as_running_loader(handle: Handle, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
+def as_running_loader(
+    handle: Handle, batches: Generator[Any, None, None]
+) -> Generator[Any, None, None]:
     """Yield one epoch of a handle's batches, so that gradients are synced on the last one."""
     position = handle._position
     state = _LoaderState()

@@ -174,7 +174,9 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
             for batch in self._handle.generate():
                 self._place = position.step_in_epoch
                 return batch
-        raise ConfigError("Keras asked for a batch beyond max_batches. Leave that unset, and use steps_per_epoch.")
+        raise ConfigError(
+            "Keras asked for a batch beyond max_batches. Leave that unset, and use steps_per_epoch."
+        )
 
     def _begin_pass(self) -> None:
         """Go back if the last pass was only a peek, and to the next epoch if it was cut short."""

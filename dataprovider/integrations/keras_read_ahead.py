@@ -31,7 +31,9 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
         on_end: Called under that lock when `fit` ends.
     """
 
-    def __init__(self, handle: Handle, lock: AbstractContextManager[Any], on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, handle: Handle, lock: AbstractContextManager[Any], on_end: Callable[[], None]
+    ) -> None:
         super().__init__()
         self._handle = handle
         self._lock = lock
@@ -103,7 +105,9 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
     def _is_ahead(self) -> bool:
         """Whether batches are waiting, and nobody has moved the handle since they were read."""
         position = self._handle._position
-        is_untouched = position.state_in_training is not None and position.step_in_epoch == self._place
+        is_untouched = (
+            position.state_in_training is not None and position.step_in_epoch == self._place
+        )
         return bool(self._waiting) and is_untouched
 
     def _state(self) -> dict[str, Any]:

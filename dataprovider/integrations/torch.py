@@ -37,7 +37,10 @@ class TensorDelivery:
         self._moves = self._device.type != "cpu"
         # After `is_available()`, a forked child could not use CUDA. Counting has no such effect.
         if self._device.type == "cuda" and not torch.cuda.device_count():
-            raise ConfigError("device='cuda' needs a GPU, and torch finds none: torch.cuda.is_available() is False.")
+            raise ConfigError(
+                "device='cuda' needs a GPU, and torch finds none: "
+                "torch.cuda.is_available() is False."
+            )
         self._mover: Mover | None = None
         self._ahead: _MovingBatch | None = None
 

@@ -154,12 +154,16 @@ class Packer:
         places = list(map(self._places.get, map(id, arrays)))
         elsewhere = [index for index, place in enumerate(places) if place is None]
         if elsewhere:
-            kinds = [(arrays[index].dtype.newbyteorder("="), arrays[index].shape) for index in elsewhere]
+            kinds = [
+                (arrays[index].dtype.newbyteorder("="), arrays[index].shape) for index in elsewhere
+            ]
             for index, copy in zip(elsewhere, self.allocate(kinds), strict=True):
                 copy[...] = arrays[index]
                 places[index] = self._places[id(copy)]
         counts = list(map(len, fields.values()))
-        self._sections.append(Section(tuple(fields), counts, cast(list[BucketArray], places), sizes))
+        self._sections.append(
+            Section(tuple(fields), counts, cast(list[BucketArray], places), sizes)
+        )
 
     def seal(self) -> int:
         """Write the description, and return the bucket's size."""

@@ -178,7 +178,9 @@ def copy_pieces(addresses: Rows, widths: Rows, out: Bytes, begins: Rows) -> None
     source = memory_between(low, low + int(stops.max())).data
     target = out.data
     ends = begins + widths
-    for begin, end, start, stop in zip(begins.data, ends.data, starts.data, stops.data, strict=True):
+    for begin, end, start, stop in zip(
+        begins.data, ends.data, starts.data, stops.data, strict=True
+    ):
         target[begin:end] = source[start:stop]
 
 

@@ -21,7 +21,9 @@ def _flatten(dtype: np.dtype[Any]) -> Any:
     if dtype.subdtype:
         return [_flatten(dtype.base), dtype.shape]
     if dtype.names is not None and dtype.fields is not None:
-        members = [[name, _flatten(dtype.fields[name][0]), dtype.fields[name][1]] for name in dtype.names]
+        members = [
+            [name, _flatten(dtype.fields[name][0]), dtype.fields[name][1]] for name in dtype.names
+        ]
         return {"members": members, "size": dtype.itemsize}
     # bfloat16 and its like have no type string of their own
     if dtype.type.__module__ == "ml_dtypes":
@@ -40,5 +42,7 @@ def _build(flat: Any) -> np.dtype[Any]:
     else:
         names, formats, offsets = zip(*flat["members"], strict=True)
         formats = tuple(map(_build, formats))
-        built = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": flat["size"]})
+        built = np.dtype(
+            {"names": names, "formats": formats, "offsets": offsets, "itemsize": flat["size"]}
+        )
     return built

@@ -26,7 +26,14 @@ _COLLAPSE = 25  # Linux 6.1
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_void_p
-libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+libc.mmap.argtypes = [
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int64,
+]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -71,7 +78,9 @@ def _map_for_huge_pages(size: int, writable: bool, flags: int, fd: int, offset: 
 class MemoryMap:
     """`size` bytes of a file, from any offset."""
 
-    def __init__(self, fd: int, offset: int, size: int, *, writable: bool = False, shared: bool = True) -> None:
+    def __init__(
+        self, fd: int, offset: int, size: int, *, writable: bool = False, shared: bool = True
+    ) -> None:
         self.size = size
         self._skip = offset % PAGE
         self._offset = offset - self._skip  # A map must begin with a page.

@@ -33,7 +33,9 @@ class Requests:
 
     def settle(self, blocks: Rows, addresses: Rows) -> None:
         """Say where all blocks lie from now on."""
-        self.write(self._last_place, ReadRequest(blocks[:0], blocks[:0], blocks, addresses, blocks[:0]))
+        self.write(
+            self._last_place, ReadRequest(blocks[:0], blocks[:0], blocks, addresses, blocks[:0])
+        )
 
     @property
     def settled(self) -> tuple[Rows, Rows]:
@@ -44,7 +46,9 @@ class Requests:
         """Store the length of each array of a request, and then the arrays."""
         lengths = [len(array) for array in request]
         size = _WORD * (_ARRAYS + sum(lengths))
-        np.concatenate([lengths, *request], out=self._words(bucket, size, write=True)[: size // _WORD])
+        np.concatenate(
+            [lengths, *request], out=self._words(bucket, size, write=True)[: size // _WORD]
+        )
 
     def read(self, bucket: int) -> ReadRequest:
         """Return views of a request, which are good until its bucket is freed."""

@@ -34,10 +34,12 @@ class Series(NamedTuple):
 class Chain:
     def __init__(self, series: list[Series]) -> None:
         self._series = series
-        self._edges = list(accumulate((each.strand.length * each.times for each in series), initial=0))
+        self._edges = list(
+            accumulate((each.strand.length * each.times for each in series), initial=0)
+        )
 
     def strand_with(self, position: int) -> tuple[Strand, int]:
-        """Return the strand that has this position of the chain, and the positions before it there."""
+        """Return the strand with this position of the chain, and the positions before it there."""
         index = bisect_right(self._edges, position) - 1
         series = self._series[index]
         repeat, skipped = divmod(position - self._edges[index], series.strand.length)
@@ -46,6 +48,10 @@ class Chain:
     def cut(self, skip: int, length: int) -> list[Series]:
         """`length` of the positions, after the first `skip`."""
         found, edges, stop = [], self._edges, skip + length
-        for index in range(bisect_right(edges, skip) - 1, min(len(self._series), bisect_left(edges, stop))):
-            found += self._series[index].cut(max(0, skip - edges[index]), min(stop, edges[index + 1]) - edges[index])
+        for index in range(
+            bisect_right(edges, skip) - 1, min(len(self._series), bisect_left(edges, stop))
+        ):
+            found += self._series[index].cut(
+                max(0, skip - edges[index]), min(stop, edges[index + 1]) - edges[index]
+            )
         return found

@@ -51,7 +51,10 @@ def passes_of_classes(layout: Layout, widest: Layout, schedule: Weighted, key: i
     rules = schedule.provider_rules
     filled_places = [place for place, count in enumerate(rules.class_counts) if count]
     groups = [
-        (_Group(layout, rules, stream, key, list(map(Fraction, rules.weights))), rules.class_places),
+        (
+            _Group(layout, rules, stream, key, list(map(Fraction, rules.weights))),
+            rules.class_places,
+        ),
         (_Group(widest, rules, stream, derive(key, "turned on"), []), filled_places),
     ]
     per_sweep = dict(zip(schedule.places, schedule.per_sweep, strict=True))
@@ -73,7 +76,12 @@ class _Group:
     """
 
     def __init__(
-        self, layout: Layout, rules: Rules, stream: Stream, key: int, first_weights: Sequence[Fraction]
+        self,
+        layout: Layout,
+        rules: Rules,
+        stream: Stream,
+        key: int,
+        first_weights: Sequence[Fraction],
     ) -> None:
         self._layout = layout
         self._rules = rules
@@ -96,7 +104,9 @@ class _Group:
         if not self._shares_tape:
             return passes_alone(self._layout, self._rules, pool, self._key_of(index), self._lanes)
         if index in self._first_rare.sweeps:
-            return self._rare_passes(index, self._first_rare, per_sweep / self._first_rare.sweeps[index])
+            return self._rare_passes(
+                index, self._first_rare, per_sweep / self._first_rare.sweeps[index]
+            )
         if can_keep_step(self._rules, len(pool), self._lanes, per_sweep):
             return self._in_step(index, self._lanes, per_sweep)
         return self._out_of_step(index, self._lanes)
@@ -108,7 +118,9 @@ class _Group:
         if not self._shares_tape:
             if not (track.origin or track.legs):
                 return passes_alone(self._layout, self._rules, pool, key, self._lanes)
-            return Continued(partial(_on_own_tape, self._layout, self._rules, pool, key), track, self._lanes)
+            return Continued(
+                partial(_on_own_tape, self._layout, self._rules, pool, key), track, self._lanes
+            )
 
         if index in self._first_rare.sweeps:
             per_sweep = self._first_per_sweep(self._lanes)[index] / self._first_rare.sweeps[index]
@@ -127,7 +139,9 @@ class _Group:
 
         in_step_for = first_passes if self._rules.wrap_examples else None
         turn_key = key if self._once and self._rules.wrap_examples else None
-        return Paced(partial(self._on_shared_tape, index), track, self._lanes, pace, in_step_for, turn_key)
+        return Paced(
+            partial(self._on_shared_tape, index), track, self._lanes, pace, in_step_for, turn_key
+        )
 
     def _key_of(self, index: int) -> int:
         return derive(self._key, index)
@@ -149,7 +163,9 @@ class _Group:
         pool = self._layout.pools[index]
         n_windows = self._layout.windows(pool.stored, self._lanes, rare.share)
         if n_windows and len(pool) >= self._lanes:
-            return InStep(pool, self._key_of(index), self._once, self._lanes, n_windows, None, per_sweep)
+            return InStep(
+                pool, self._key_of(index), self._once, self._lanes, n_windows, None, per_sweep
+            )
         return Whole(pool, self._key_of(index), self._once)
 
     def _n_windows(self, lanes: int) -> int:
@@ -166,12 +182,16 @@ class _Group:
     def _in_step(self, index: int, lanes: int, per_sweep: Fraction) -> Windowed:
         pool = self._layout.pools[index]
         places = self._places_of(index, lanes)
-        return InStep(pool, self._key_of(index), self._once, lanes, self._n_windows(lanes), places, per_sweep)
+        return InStep(
+            pool, self._key_of(index), self._once, lanes, self._n_windows(lanes), places, per_sweep
+        )
 
     def _on_shared_tape(self, index: int, lanes: int) -> Windowed:
         pool = self._layout.pools[index]
         places = self._places_of(index, lanes)
-        return Windowed(pool, self._key_of(index), self._once, lanes, self._n_windows(lanes), places)
+        return Windowed(
+            pool, self._key_of(index), self._once, lanes, self._n_windows(lanes), places
+        )
 
     def _out_of_step(self, index: int, lanes: int) -> Windowed:
         pool = self._layout.pools[index]

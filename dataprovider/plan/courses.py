@@ -238,7 +238,9 @@ class Paced(Passes):
 
     def ahead(self, strand: Strand, fresh: bool, next_pass: bool) -> list[Rows]:
         before = strand.start - strand.step
-        has_moved = fresh or before < self._track.position or self._stay_at(before).steps <= strand.length
+        has_moved = (
+            fresh or before < self._track.position or self._stay_at(before).steps <= strand.length
+        )
         if not has_moved:
             return []
         now = self._stay_at(strand.last)

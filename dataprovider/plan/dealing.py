@@ -20,10 +20,14 @@ class Deal:
     even_batches: bool
 
     def __post_init__(self) -> None:
-        if self._stretches(self.rows // self.world_size) and (self.batch_size == 1 or self.rows < self.world_size):
+        if self._stretches(self.rows // self.world_size) and (
+            self.batch_size == 1 or self.rows < self.world_size
+        ):
             raise ConfigError(
-                f"{self.rows:,} rows cannot make the same number of batches on each of {self.world_size} ranks with "
-                f"batch_size={self.batch_size}, and rows are never repeated as padding. Set drop_last=True to leave "
+                f"{self.rows:,} rows cannot make the same number of batches on each of "
+                f"{self.world_size} ranks with "
+                f"batch_size={self.batch_size}, and rows are never repeated as padding. "
+                "Set drop_last=True to leave "
                 "out the odd rows, or even_batches=False to let some ranks have one batch more."
             )
 
@@ -56,9 +60,14 @@ class Deal:
 
     def sizes(self, rank: int, first: int, count: int) -> list[int]:
         full = max(0, min(count, self.full_steps - first))
-        return [self.batch_size] * full + [self.size(rank, step) for step in range(first + full, first + count)]
+        return [self.batch_size] * full + [
+            self.size(rank, step) for step in range(first + full, first + count)
+        ]
 
     @property
     def full_steps(self) -> int:
         """Steps in which every rank gets a full batch."""
-        return self.taken(self.world_size - 1, self.rows // self.world_size // self.batch_size) // self.batch_size
+        return (
+            self.taken(self.world_size - 1, self.rows // self.world_size // self.batch_size)
+            // self.batch_size
+        )

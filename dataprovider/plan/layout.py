@@ -43,7 +43,9 @@ def cut_blocks(file_rows: Rows, chunk_rows: Rows, target_rows: int) -> Locator:
     block_rows = rows_in_block(chunk_rows, target_rows)
     counts = -(-file_rows // block_rows)
     file_edges = edges_of(file_rows)
-    starts = np.repeat(file_edges[:-1], counts) + expand(np.zeros_like(counts), counts) * np.repeat(block_rows, counts)
+    starts = np.repeat(file_edges[:-1], counts) + expand(np.zeros_like(counts), counts) * np.repeat(
+        block_rows, counts
+    )
     return Locator(np.append(starts, file_edges[-1]))
 
 
@@ -68,9 +70,18 @@ class Pool:
             starts = edges_of(rows.lengths)[run] + np.maximum(bounds[blocks] - rows.starts[run], 0)
         else:
             few = len(rows) < len(bounds)
-            blocks = np.unique(block_of(rows)) if few else np.flatnonzero(np.diff(np.searchsorted(rows, bounds)))
+            blocks = (
+                np.unique(block_of(rows))
+                if few
+                else np.flatnonzero(np.diff(np.searchsorted(rows, bounds)))
+            )
             starts = np.searchsorted(rows, bounds[blocks])
-        return cls(rows, blocks, np.append(starts, len(rows)), int((bounds[blocks + 1] - bounds[blocks]).sum()))
+        return cls(
+            rows,
+            blocks,
+            np.append(starts, len(rows)),
+            int((bounds[blocks + 1] - bounds[blocks]).sum()),
+        )
 
     def followed_by(self, other: "Pool") -> "Pool":
         """With the samples of `other`, which all lie in later blocks."""
@@ -78,7 +89,10 @@ class Pool:
             return self if len(self) else other
         edges = np.append(self.edges[:-1], other.edges + len(self))
         return Pool(
-            Joined(self.rows, other.rows), np.append(self.blocks, other.blocks), edges, self.stored + other.stored
+            Joined(self.rows, other.rows),
+            np.append(self.blocks, other.blocks),
+            edges,
+            self.stored + other.stored,
         )
 
     def __len__(self) -> int:
@@ -110,19 +124,24 @@ class Layout:
         if window == "auto":
             self.shuffle_window_rows = max(GIB // row_bytes, _MIN_BLOCKS * self.largest_block)
         else:
-            self.shuffle_window_rows = self.stored if window == "all" else max(1, window // row_bytes)
+            self.shuffle_window_rows = (
+                self.stored if window == "all" else max(1, window // row_bytes)
+            )
         self.windowed = self.stored > self.shuffle_window_rows
         self.in_step = in_step and self.windowed and len(pools) > 1
 
         sizes = [self.stored] if self.in_step else [pool.stored for pool in pools]
         share = fair_share(sizes, self.shuffle_window_rows) if self.windowed else self.stored
         self._share = share
-        needs = sum(size if size <= share else self._reach_of(share) + 2 * self.largest_block for size in sizes)
+        needs = sum(
+            size if size <= share else self._reach_of(share) + 2 * self.largest_block
+            for size in sizes
+        )
         self.working_rows = min(self.stored, max(self.shuffle_window_rows, needs))
         """Stored rows that must be at hand for no block to be decoded twice in one window."""
 
     def windows(self, stored: int, lanes: int, share: int | None = None) -> int:
-        """How many windows each lane of a pool has. 0 means that the pool is shuffled as a whole."""
+        """How many windows each lane of a pool has. With 0, the pool is shuffled as a whole."""
         share = self._share if share is None else share
         return 0 if stored <= share else -(-stored // (lanes * self._reach_of(share)))
 

@@ -46,7 +46,9 @@ class Comb:
         """Batch 0 finds the comb turned so often."""
         self._phase = (_PHASE + turns * _TURN) % _CIRCLE
         total = sum(weights)
-        self._marks = [0] + [round(batch_size * _CIRCLE * part / total) for part in accumulate(weights)]
+        self._marks = [0] + [
+            round(batch_size * _CIRCLE * part / total) for part in accumulate(weights)
+        ]
         self._known: dict[int, Rows] = {0: np.zeros(len(weights), np.int64)}
 
     def counts(self, first: int, count: int = 1) -> Rows:
@@ -80,13 +82,17 @@ class ShuffledComb:
     share, and the rows that were used before any batch still have a closed form.
     """
 
-    def __init__(self, weights: Sequence[Fraction], batch_size: int, key: int, turns: int = 0) -> None:
+    def __init__(
+        self, weights: Sequence[Fraction], batch_size: int, key: int, turns: int = 0
+    ) -> None:
         """Batch 0 is the one that would otherwise have the number `turns`."""
         self._key = key
         self._turns = turns
         self._n_classes = len(weights)
         median_share = batch_size * sorted(weights)[len(weights) // 2] / sum(weights)
-        for_median_class = min(math.ceil(1 / median_share), _LONG_ROUND, _MAX_ROUND_ROWS // batch_size)
+        for_median_class = min(
+            math.ceil(1 / median_share), _LONG_ROUND, _MAX_ROUND_ROWS // batch_size
+        )
         self._length = max(math.ceil(len(weights) / batch_size), for_median_class)
 
         line = shuffles(derive(key, "line"), self._n_classes)[0]
@@ -102,7 +108,9 @@ class ShuffledComb:
         comb starts with a round, those batches then keep their totals.
         """
         comb = copy.copy(self)
-        comb._n_varied_rounds = _EVERY_ROUND if batches is None else (self._turns + batches) // self._length
+        comb._n_varied_rounds = (
+            _EVERY_ROUND if batches is None else (self._turns + batches) // self._length
+        )
         comb._varied_key = derive(self._key, "variant", variant)
         return comb
 
@@ -125,7 +133,9 @@ class ShuffledComb:
         if n_varied:
             pieces.append(shuffles(derive(self._varied_key, purpose), size, first, n_varied))
         if n_varied < count:
-            pieces.append(shuffles(derive(self._key, purpose), size, first + n_varied, count - n_varied))
+            pieces.append(
+                shuffles(derive(self._key, purpose), size, first + n_varied, count - n_varied)
+            )
         return join(pieces)
 
     def counts(self, first: int, count: int = 1) -> Rows:
@@ -134,7 +144,9 @@ class ShuffledComb:
         rounds, batches = np.divmod(skipped + np.arange(count), self._length)
         starts, stops, first_rows = self._deal(first_round, int(rounds[-1]) + 1)
         shifts = self._length - 1 - first_rows[rounds, batches][:, None]
-        counts: Rows = (stops[rounds] + shifts) // self._length - (starts[rounds] + shifts) // self._length
+        counts: Rows = (stops[rounds] + shifts) // self._length - (
+            starts[rounds] + shifts
+        ) // self._length
         return counts
 
     def used(self, batches: int) -> Rows:

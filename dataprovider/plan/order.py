@@ -32,14 +32,18 @@ class Order:
     It remembers recent passes for speed, and has no other state.
     """
 
-    def __init__(self, layout: Layout, rules: Rules, stream: Stream, widest: Layout | None = None) -> None:
+    def __init__(
+        self, layout: Layout, rules: Rules, stream: Stream, widest: Layout | None = None
+    ) -> None:
         """`widest` also has the classes of weight 0, if there are any."""
         self._layout, self._rules, self._stream = layout, rules, stream
         self._widest = widest or layout
         self.block_edges = layout.block_of.edges
         self._once = rules.shuffle == "once"
         self.schedule = Weighted(rules, stream) if rules.weights else Plain(rules, stream)
-        self._all = lru_cache(2)(partial(passes_alone, layout, rules, layout.pools[0], derive(stream.seed, "all")))
+        self._all = lru_cache(2)(
+            partial(passes_alone, layout, rules, layout.pools[0], derive(stream.seed, "all"))
+        )
         self._classes = lru_cache(2)(self._class_passes)
 
     def batches(self, epoch: int, first: int, count: int, fresh: bool = False) -> Batches:
@@ -70,30 +74,48 @@ class Order:
                         ahead.append(classes[index].passes.ahead(strand, **fetch))
                 begins = edges_of(counts.T.ravel())[:-1].reshape(counts.T.shape).T
                 pieces.append(join(by_class)[expand(begins.ravel(), counts.ravel())])
-            rows = self._mix(join(pieces), sizes, epoch, first) if self._rules.shuffle else join(pieces)
-        return Batches(rows, sizes, join([blocks[when] for when in (0, 1) for blocks in ahead if len(blocks) > when]))
+            rows = (
+                self._mix(join(pieces), sizes, epoch, first)
+                if self._rules.shuffle
+                else join(pieces)
+            )
+        return Batches(
+            rows,
+            sizes,
+            join([blocks[when] for when in (0, 1) for blocks in ahead if len(blocks) > when]),
+        )
 
     def _class_passes(self, epoch: int) -> list["_Pages"]:
         assert isinstance(self.schedule, Weighted)
         key = derive(self._stream.seed, "classes", self._stream.detour.restarts, epoch)
-        return [_Pages(passes) for passes in passes_of_classes(self._layout, self._widest, self.schedule, key)]
+        return [
+            _Pages(passes)
+            for passes in passes_of_classes(self._layout, self._widest, self.schedule, key)
+        ]
 
     def _mix(self, rows: Rows, sizes: list[int], epoch: int, first: int) -> Rows:
         """Shuffle each batch, so that no slice of it is sorted by class."""
         stream = self._stream
-        key = derive(stream.seed, "mix", stream.detour.restarts, 0 if self._once else epoch, stream.rank)
+        key = derive(
+            stream.seed, "mix", stream.detour.restarts, 0 if self._once else epoch, stream.rank
+        )
         if stream.detour.progress is not None:
             first += stream.detour.steps_before(epoch)
         # Sorting (noise, position) as one integer is several times as fast as an argsort of the
         # noise.
-        low, full = np.uint64((1 << stream.batch_size.bit_length()) - 1), sizes.count(stream.batch_size)
+        low, full = (
+            np.uint64((1 << stream.batch_size.bit_length()) - 1),
+            sizes.count(stream.batch_size),
+        )
         shapes = [(full, stream.batch_size)] * bool(full) + [(1, size) for size in sizes[full:]]
         orders, start = [], 0
         for count, size in shapes:
             keys = hashes(key, first * stream.batch_size, count * size).reshape(count, size) & ~low
             keys |= np.arange(size, dtype=np.uint64)
             keys.sort(axis=1)
-            orders.append(((keys & low).astype(np.int64) + (start + size * np.arange(count))[:, None]).ravel())
+            orders.append(
+                ((keys & low).astype(np.int64) + (start + size * np.arange(count))[:, None]).ravel()
+            )
             first, start = first + count, start + count * size
         return rows.take(join(orders))
 
@@ -109,5 +131,9 @@ class _Pages:
         skip, off_lane = divmod(strand.start - self._start, strand.step)
         if off_lane or not 0 <= skip <= len(self._rows) - strand.length:
             page = strand._replace(length=max(strand.length, min(_PAGE, len(self.passes.pool))))
-            self._start, self._rows, skip = strand.start, self.passes.pool.rows.take(self.passes.indices(page)), 0
+            self._start, self._rows, skip = (
+                strand.start,
+                self.passes.pool.rows.take(self.passes.indices(page)),
+                0,
+            )
         return self._rows[skip : skip + strand.length]

@@ -62,11 +62,15 @@ class InOrder(Passes):
     """No shuffle: every pass is in the order of the files."""
 
     def indices(self, strand: Strand) -> Rows:
-        return (strand.start % len(self.pool) + np.arange(strand.length) * strand.step) % len(self.pool)
+        return (strand.start % len(self.pool) + np.arange(strand.length) * strand.step) % len(
+            self.pool
+        )
 
     def ahead(self, strand: Strand, fresh: bool, next_pass: bool) -> list[Rows]:
         size = len(self.pool)
-        before, now = self.pool.edges.searchsorted([(strand.start - strand.step) % size, strand.last % size], "right")
+        before, now = self.pool.edges.searchsorted(
+            [(strand.start - strand.step) % size, strand.last % size], "right"
+        )
         return [self.pool.blocks[now - 1 : now + _BLOCKS_AHEAD]] if fresh or before != now else []
 
 
@@ -103,7 +107,13 @@ class Windowed(Passes):
     """
 
     def __init__(
-        self, pool: Pool, key: int, once: bool, lanes: int, n_windows: int, places: Callable[[int], Rows] | None = None
+        self,
+        pool: Pool,
+        key: int,
+        once: bool,
+        lanes: int,
+        n_windows: int,
+        places: Callable[[int], Rows] | None = None,
     ) -> None:
         super().__init__(pool)
         self._shared_places = places
@@ -114,14 +124,18 @@ class Windowed(Passes):
     def _places(self, sweep: int) -> Rows:
         if self._shared_places:
             return self._shared_places(sweep)
-        return spread(len(self.pool.blocks), self._lanes * self._n_windows, derive(self._key, "tape", sweep))
+        return spread(
+            len(self.pool.blocks), self._lanes * self._n_windows, derive(self._key, "tape", sweep)
+        )
 
     def visit(self, position: int) -> Visit:
         sweep, offset = divmod(position, len(self.pool))
         index, lane = divmod(offset, self._lanes)
         origin, length = lane_bounds(len(self.pool), self._lanes, lane)
         start, stop = self._bounds(index, length)
-        return Visit(sweep, origin + start, origin + stop, index - start, stop - index, stop == length)
+        return Visit(
+            sweep, origin + start, origin + stop, index - start, stop - index, stop == length
+        )
 
     def _bounds(self, index: int, length: int) -> tuple[int, int]:
         window = window_at(index, length, self._n_windows)
@@ -151,7 +165,10 @@ class Windowed(Passes):
             return []
         if next_pass or not now.last:
             visits.append(self.visit(strand.last + now.left * self._lanes))
-        return [self._tape(sweep).blocks(start, stop) for sweep, start, stop in map(self._stretch, visits)]
+        return [
+            self._tape(sweep).blocks(start, stop)
+            for sweep, start, stop in map(self._stretch, visits)
+        ]
 
     def blocks_at(self, position: int) -> Rows:
         """Return the blocks of the shuffle window that has this position."""
@@ -166,7 +183,9 @@ class Swept(Windowed):
     Random crops have so many starts that a whole training would otherwise stay in the first window.
     """
 
-    def __init__(self, pool: Pool, key: int, once: bool, lanes: int, n_windows: int, per_visit: int) -> None:
+    def __init__(
+        self, pool: Pool, key: int, once: bool, lanes: int, n_windows: int, per_visit: int
+    ) -> None:
         super().__init__(pool, key, once, lanes, n_windows)
         self._per_visit = per_visit
 
@@ -184,7 +203,10 @@ class Swept(Windowed):
         else:
             index, rest = index - count * in_whole_visits, length - count * in_whole_visits
             window = window_at(index, rest, count)
-            used, left = in_whole_visits + index - window * rest // count, (window + 1) * rest // count - index
+            used, left = (
+                in_whole_visits + index - window * rest // count,
+                (window + 1) * rest // count - index,
+            )
         start, stop = window * length // count, (window + 1) * length // count
         return Visit(sweep, origin + start, origin + stop, used, left, False)
 
@@ -223,4 +245,11 @@ class InStep(Windowed):
         # With one fixed shuffle, each visit goes on from the last, or some rows of a common class
         # would never come.
         earlier = floor(sweep * (stop - start) * rate) if self._once else 0
-        return Visit(sweep, origin + start, origin + stop, earlier + taken - begin, end - taken, stop == length)
+        return Visit(
+            sweep,
+            origin + start,
+            origin + stop,
+            earlier + taken - begin,
+            end - taken,
+            stop == length,
+        )

@@ -67,7 +67,12 @@ class Feistel:
         self._reduced = np.tile(np.arange(highs) << self._bits, _DOUBLE_ROUNDS + 1)
 
     def __call__(self, positions: Rows) -> Rows:
-        values = join([self._encrypt(positions[at : at + _AT_A_TIME]) for at in range(0, len(positions), _AT_A_TIME)])
+        values = join(
+            [
+                self._encrypt(positions[at : at + _AT_A_TIME])
+                for at in range(0, len(positions), _AT_A_TIME)
+            ]
+        )
         # The network's domain is slightly larger than `size`. Following the cycle leads back
         # inside.
         outside = np.flatnonzero(values >= self._size)

@@ -131,7 +131,9 @@ def end_leg(track: Track, size: int, lanes: int, pace: Fraction) -> Track:
     return Track(track.taken, clock, origin=track.taken, number=number, legs=legs)
 
 
-def bring_in_step(tracks: Sequence[Track], rules: Rules, lanes: int, per_sweep: Mapping[int, Fraction]) -> list[Track]:
+def bring_in_step(
+    tracks: Sequence[Track], rules: Rules, lanes: int, per_sweep: Mapping[int, Fraction]
+) -> list[Track]:
     """Move the clocks of all paced classes to one place on the tape, such as those of weight 0.
 
     `per_sweep` has the rows that each drawn class has been giving in a sweep, by place. The class

@@ -77,7 +77,9 @@ class Runs:
         if not len(self.starts):
             return np.zeros_like(numbers)
         run = np.maximum(self.starts.searchsorted(numbers, "right") - 1, 0)
-        below: Rows = self._locate.edges[run] + (numbers - self.starts[run]).clip(0, self.lengths[run])
+        below: Rows = self._locate.edges[run] + (numbers - self.starts[run]).clip(
+            0, self.lengths[run]
+        )
         return below
 
     def take(self, positions: Rows) -> Rows:
@@ -108,4 +110,7 @@ def split_by(keys: Rows, n_keys: int) -> list[tuple[int, Rows]]:
     ordered = keys.take(order)
     heads = np.flatnonzero(np.diff(ordered, prepend=-1))
     starts = heads.tolist()
-    return [(key, order[a:b]) for key, a, b in zip(ordered[heads].tolist(), starts, [*starts[1:], None], strict=True)]
+    return [
+        (key, order[a:b])
+        for key, a, b in zip(ordered[heads].tolist(), starts, [*starts[1:], None], strict=True)
+    ]

@@ -37,7 +37,10 @@ def find_rare(layout: Layout, draws: Sequence[Fraction]) -> RareClasses:
         """Whether the last of so many does, and then all before it do."""
         share, stored = share_among(count), pools[repeated[count - 1]].stored
         fits = stored <= share
-        return fits or (share >= 2 * layout.largest_block and share * layout.stored >= _MIN_GAIN * window * stored)
+        return fits or (
+            share >= 2 * layout.largest_block
+            and share * layout.stored >= _MIN_GAIN * window * stored
+        )
 
     count, high = 0, len(repeated)
     while count < high:
@@ -49,5 +52,10 @@ def find_rare(layout: Layout, draws: Sequence[Fraction]) -> RareClasses:
     rare, share = repeated[:count], share_among(count)
     n_moving = max(1, sum(pools[index].stored > share for index in rare))
     budget = _EXTRA_DECODING * layout.stored / n_moving
-    sweeps = {index: max(1, min(budget // pools[index].stored, draws[index] // len(pools[index]))) for index in rare}
-    return RareClasses(share, sweeps, window - sum(min(share, pools[index].stored) for index in rare))
+    sweeps = {
+        index: max(1, min(budget // pools[index].stored, draws[index] // len(pools[index])))
+        for index in rare
+    }
+    return RareClasses(
+        share, sweeps, window - sum(min(share, pools[index].stored) for index in rare)
+    )

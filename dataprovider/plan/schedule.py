@@ -44,7 +44,7 @@ class Schedule(ABC):
 
     @abstractmethod
     def at_start_of(self, epoch: int) -> Stream:
-        """The stream for the whole of `epoch`, less the parts of the detour that no longer matter."""
+        """The stream for all of `epoch`, less the parts of the detour that no longer matter."""
 
     @abstractmethod
     def changed(self, epoch: int, steps: int, world_size: int) -> Detour:
@@ -71,30 +71,44 @@ class Plain(Schedule):
     def _lanes(self, number: int) -> int:
         if not self._has_lanes:
             return 1
-        return next((lanes for last, lanes in self.stream.detour.lanes if number <= last), self.stream.world_size)
+        return next(
+            (lanes for last, lanes in self.stream.detour.lanes if number <= last),
+            self.stream.world_size,
+        )
 
     def _lane_changes(self, first: int, last: int) -> list[int]:
         """The passes from `first` to `last` after which the number of lanes changes, and `last`."""
         ends = sorted({number for number, _ in self.stream.detour.lanes if first <= number < last})
-        return [*(number for number in ends if self._lanes(number) != self._lanes(number + 1)), last]
+        return [
+            *(number for number in ends if self._lanes(number) != self._lanes(number + 1)),
+            last,
+        ]
 
     def _epoch(self, epoch: int) -> list[Series]:
         """The epoch's positions, lane by lane.
 
         Each strand's step is the number of lanes of its pass.
         """
-        size, start, stop = self.rules.n_rows, epoch * self.epoch_rows, (epoch + 1) * self.epoch_rows
+        size, start, stop = (
+            self.rules.n_rows,
+            epoch * self.epoch_rows,
+            (epoch + 1) * self.epoch_rows,
+        )
         if not self._has_lanes:
             return [Series(Strand(start, stop - start, 1))]
         first, last, series = start // size, (stop - 1) // size, []
         # The passes between two cuts are whole, and have the same lanes.
-        cuts = sorted({first, first + 1, last, *(number + 1 for number in self._lane_changes(first, last))})
+        cuts = sorted(
+            {first, first + 1, last, *(number + 1 for number in self._lane_changes(first, last))}
+        )
         for number, following in pairwise(cuts):
             lanes, origin = self._lanes(number), number * size
             begin, end = max(start, origin), min(stop, origin + size)
             for position in range(begin, min(end, begin + lanes)):
                 strand = Strand(position, -(-(end - position) // lanes), lanes)
-                series.append(((position - origin) % lanes, Series(strand, following - number, size)))
+                series.append(
+                    ((position - origin) % lanes, Series(strand, following - number, size))
+                )
         return [each for _, each in sorted(series)]
 
     def _stretch_of_rank(self, epoch: int) -> Chain:
@@ -116,14 +130,24 @@ class Plain(Schedule):
 
     def at_start_of(self, epoch: int) -> Stream:
         detour = self.stream.detour
-        lanes = tuple(entry for entry in detour.lanes if (entry[0] + 1) * self.rules.n_rows > epoch * self.epoch_rows)
+        lanes = tuple(
+            entry
+            for entry in detour.lanes
+            if (entry[0] + 1) * self.rules.n_rows > epoch * self.epoch_rows
+        )
         # A pass that starts afresh has no reason to keep old lanes.
         begun = lanes and epoch >= detour.epoch and epoch * self.epoch_rows % self.rules.n_rows
-        return replace(self.stream, detour=replace(detour, history=(), lanes=lanes) if begun else Detour())
+        return replace(
+            self.stream, detour=replace(detour, history=(), lanes=lanes) if begun else Detour()
+        )
 
     def changed(self, epoch: int, steps: int, world_size: int) -> Detour:
         history, size = self._history(epoch, steps), self.rules.n_rows
         start, stop = epoch * self.epoch_rows, (epoch + bool(history)) * self.epoch_rows
         begun = range(start // size, (stop - 1) // size + 1) if self._has_lanes else range(0)
-        lanes = tuple((n, self._lanes(n)) for n in self._lane_changes(begun[0], begun[-1])) if begun else ()
+        lanes = (
+            tuple((n, self._lanes(n)) for n in self._lane_changes(begun[0], begun[-1]))
+            if begun
+            else ()
+        )
         return Detour(epoch, history, lanes) if history or lanes else Detour()

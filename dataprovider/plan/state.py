@@ -99,7 +99,9 @@ def parse(saved: object) -> State:
     saved = _with_plain_values(saved)
     version = saved.get("version") if isinstance(saved, dict) else None
     if isinstance(version, int) and version > VERSION:
-        raise ConfigError(f"The state has format version {version}, and this release reads {VERSION}. Upgrade it.")
+        raise ConfigError(
+            f"The state has format version {version}, and this release reads {VERSION}. Upgrade it."
+        )
     try:
         if version == VERSION:
             saved = _with_texts_decoded(saved)
@@ -107,7 +109,9 @@ def parse(saved: object) -> State:
     except msgspec.MsgspecError as error:
         raise ConfigError(f"This is not what state_dict() returns: {error}.") from None
     if state.order_version > ORDER_VERSION:
-        raise ConfigError(f"The state is in order {state.order_version}, which this release lacks. Upgrade it.")
+        raise ConfigError(
+            f"The state is in order {state.order_version}, which this release lacks. Upgrade it."
+        )
     if state.version == 1:
         return replace(state, order_version=1)
     return state
@@ -158,20 +162,25 @@ def check(state: State, identity: Identity, seed: int) -> None:
     changed = [name for name, value in entries.items() if state.order.get(name) != value]
     if not changed:
         return
-    differences = [f"{name} was {state.order.get(name)!r} and is now {entries[name]!r}" for name in changed]
+    differences = [
+        f"{name} was {state.order.get(name)!r} and is now {entries[name]!r}" for name in changed
+    ]
     sentences = [
         f"The state was saved with other data or another order: {'; '.join(differences)}.",
         f"Restore those to resume, or call set_epoch({state.epoch}) to start that epoch afresh.",
     ]
     if is_older and CHOICE_OF_ROWS in changed:
         sentences.append(
-            "If you have changed nothing, the release that saved it chose these rows wrongly (in a split, by their "
+            "If you have changed nothing, "
+            "the release that saved it chose these rows wrongly (in a split, by their "
             "labels, or over a gap in time), and set_epoch is the way on."
         )
     if is_older and had_no_map and "class_index_map" in changed:
         sentences.append(
-            "If you have changed nothing, the release that saved it gave the classes other indices: text labels in "
-            "sorted order, and class names in order of first mention. List them so in class_index_map to keep those."
+            "If you have changed nothing, "
+            "the release that saved it gave the classes other indices: text labels in "
+            "sorted order, and class names in order of first mention. "
+            "List them so in class_index_map to keep those."
         )
     raise ConfigError(" ".join(sentences))
 
@@ -185,19 +194,31 @@ def resume(state: State, rules: Rules, consumer: Stream) -> tuple[Stream, int, i
             f"set_epoch({state.epoch}) to start that epoch afresh."
         )
     stream = replace(
-        consumer, detour=state.detour, snapshot=state.snapshot, order_version=state.order_version, mix=state.mix
+        consumer,
+        detour=state.detour,
+        snapshot=state.snapshot,
+        order_version=state.order_version,
+        mix=state.mix,
     )
-    before = schedule_of(rules, replace(stream, batch_size=state.batch_size, rank=0, world_size=state.world_size))
+    before = schedule_of(
+        rules, replace(stream, batch_size=state.batch_size, rank=0, world_size=state.world_size)
+    )
     if state.batch > before.length(state.epoch) or state.epoch < state.detour.epoch:
-        raise ConfigError(f"The state is damaged: epoch {state.epoch} has no batch {state.batch:,}.")
+        raise ConfigError(
+            f"The state is damaged: epoch {state.epoch} has no batch {state.batch:,}."
+        )
     batch = state.batch
     if (state.world_size, state.batch_size) != (consumer.world_size, consumer.batch_size):
-        stream = replace(stream, detour=before.changed(state.epoch, state.batch, consumer.world_size))
+        stream = replace(
+            stream, detour=before.changed(state.epoch, state.batch, consumer.world_size)
+        )
         batch = 0
     if len(msgspec.msgpack.encode(replace(stream.detour, progress=None))) > _MAX_DETOUR_BYTES:
         raise ConfigError(
-            f"world_size or batch_size has changed {len(stream.detour.history):,} times in epoch {state.epoch}, which "
-            f"is the limit. Resume with the sizes of the state, or call set_epoch({state.epoch + 1}) to leave the rest "
+            f"world_size or batch_size has changed {len(stream.detour.history):,} times in epoch "
+            f"{state.epoch}, which "
+            "is the limit. Resume with the sizes of the state, "
+            f"or call set_epoch({state.epoch + 1}) to leave the rest "
             "out."
         )
     return stream, state.epoch, batch

@@ -53,14 +53,18 @@ class Tape:
         self._edges = edges_of(np.diff(pool.edges)[self._order])
 
     def _span(self, start: int, stop: int) -> slice:
-        return slice(int(self._edges.searchsorted(start, "right")) - 1, int(self._edges.searchsorted(stop)))
+        return slice(
+            int(self._edges.searchsorted(start, "right")) - 1, int(self._edges.searchsorted(stop))
+        )
 
     def stretch(self, start: int, stop: int) -> Runs:
         """The positions in the pool that lie on this stretch."""
         span = self._span(start, stop)
         begins, ends = self._edges[:-1][span], self._edges[1:][span]
         skipped = np.maximum(start - begins, 0)
-        return Runs(self._pool.edges[self._order[span]] + skipped, np.minimum(ends, stop) - begins - skipped)
+        return Runs(
+            self._pool.edges[self._order[span]] + skipped, np.minimum(ends, stop) - begins - skipped
+        )
 
     def blocks(self, start: int, stop: int) -> Rows:
         return self._pool.blocks[self._order[self._span(start, stop)]]

@@ -55,9 +55,17 @@ class Weighted(Schedule):
         self.provider_rules = rules
         if stream.mix:
             if not (drawn := drawn_classes(rules, stream.mix)):
-                raise ConfigError("None of the classes that set_class_weights has given a weight has any rows now.")
+                raise ConfigError(
+                    "None of the classes that set_class_weights has given a weight has any rows "
+                    "now."
+                )
             class_rows = tuple(rules.class_counts[place] for place in drawn)
-            rules = replace(rules, weights=tuple(drawn.values()), class_rows=class_rows, class_places=tuple(drawn))
+            rules = replace(
+                rules,
+                weights=tuple(drawn.values()),
+                class_rows=class_rows,
+                class_places=tuple(drawn),
+            )
         self.places = rules.class_places
         self.weights = [Fraction(weight) for weight in rules.weights]
         self.tracks: list[Track] | None = None
@@ -102,7 +110,11 @@ class Weighted(Schedule):
         """Whole epochs must be equally long, so their last, incomplete round does not vary."""
         deal = self.deal(epoch)
         comb = self._comb(deal.batch_size)
-        if isinstance(comb, ShuffledComb) and self._varies_by_epoch and not self.stream.detour.history:
+        if (
+            isinstance(comb, ShuffledComb)
+            and self._varies_by_epoch
+            and not self.stream.detour.history
+        ):
             return comb.varied(epoch, deal.full_steps)
         return comb
 
@@ -118,8 +130,10 @@ class Weighted(Schedule):
         rows = self._rows_that_fit(rows, held, cache(partial(self._make_comb, 0)))
         if not rows:
             raise ConfigError(
-                f"With wrap_examples=False, the classes ({', '.join(f'{n:,}' for n in held[:8])} rows) cannot fill one "
-                f"batch of {self.stream.batch_size:,} rows on each of {self.stream.world_size} ranks at these weights. "
+                "With wrap_examples=False, "
+                f"the classes ({', '.join(f'{n:,}' for n in held[:8])} rows) cannot fill one "
+                f"batch of {self.stream.batch_size:,} rows on each of {self.stream.world_size} "
+                "ranks at these weights. "
                 "Lower batch_size, or set wrap_examples=True."
             )
         return rows
@@ -127,7 +141,9 @@ class Weighted(Schedule):
     def _rows_at_hand(self, tracks: Sequence[Track]) -> Rows:
         sizes = self.rules.class_counts
         lanes = self.stream.world_size
-        return np.array([progress.rows_at_hand(tracks[place], sizes[place], lanes) for place in self.places])
+        return np.array(
+            [progress.rows_at_hand(tracks[place], sizes[place], lanes) for place in self.places]
+        )
 
     def _rows_that_fit(self, rows: int, held: Rows, combs: _Combs) -> int:
         """Return how many of `rows` come before the first batch that a class cannot fill."""
@@ -171,7 +187,10 @@ class Weighted(Schedule):
     def _tail_sizes(self, deal: Deal) -> list[list[int]]:
         """Each rank's batch size in the steps, two at most, in which some batch is short."""
         ranks = range(deal.world_size)
-        return [[deal.size(rank, step) for rank in ranks] for step in range(deal.full_steps, deal.batches(0))]
+        return [
+            [deal.size(rank, step) for rank in ranks]
+            for step in range(deal.full_steps, deal.batches(0))
+        ]
 
     def _used(self, deal: Deal, first: int, epochs: int, combs: _Combs) -> Rows:
         """Rows of each class in `epochs` equal epochs. Each batch size has a comb of its own."""
@@ -198,7 +217,11 @@ class Weighted(Schedule):
             return positions, 0, 0
         first, usual = self._rest, self.usual
         if first == usual:
-            return positions + self._used(usual, 0, later, self._comb), later * usual.full_steps, later
+            return (
+                positions + self._used(usual, 0, later, self._comb),
+                later * usual.full_steps,
+                later,
+            )
         positions = positions + self._used(first, 0, 1, self._comb)
         positions = positions + self._used(usual, first.full_steps, later - 1, self._comb)
         return positions, first.full_steps + (later - 1) * usual.full_steps, later - 1
@@ -231,10 +254,14 @@ class Weighted(Schedule):
         comb = self._comb_of_full_batches(epoch)
         at = self._positions_after(epoch, min(first, deal.full_steps), comb)
         if first < deal.full_steps:
-            counts = comb.counts(self._origin(epoch)[1] + first, min(count, deal.full_steps - first))
+            counts = comb.counts(
+                self._origin(epoch)[1] + first, min(count, deal.full_steps - first)
+            )
             yield at + (rank - at) % world_size, counts
             at = at + world_size * counts.sum(axis=0)
-        for step, counts in zip(range(deal.full_steps, first + count), self._tail_counts(epoch), strict=False):
+        for step, counts in zip(
+            range(deal.full_steps, first + count), self._tail_counts(epoch), strict=False
+        ):
             if step >= first:
                 # What all ranks take stays in their lanes. The few odd rows follow, rank by rank.
                 common = counts.min(axis=0)
@@ -282,7 +309,11 @@ class Weighted(Schedule):
         detour = self.stream.detour
         if epoch < detour.epoch or not self.rules.wrap_examples:
             return self.stream.afresh()
-        return replace(self.stream, detour=replace(detour, history=())) if epoch == detour.epoch else self.stream
+        return (
+            replace(self.stream, detour=replace(detour, history=()))
+            if epoch == detour.epoch
+            else self.stream
+        )
 
     def changed(self, epoch: int, steps: int, world_size: int) -> Detour:
         history = self._history(epoch, steps)
@@ -315,7 +346,9 @@ class Weighted(Schedule):
         if world_size != lanes:
             for place, size in enumerate(self.rules.class_counts):
                 if self.rules.mode_of(place) != "whole":
-                    tracks[place] = progress.end_leg(tracks[place], size, lanes, pace_of.get(place, Fraction(1)))
+                    tracks[place] = progress.end_leg(
+                        tracks[place], size, lanes, pace_of.get(place, Fraction(1))
+                    )
         return tracks
 
     def _first_tracks(self, given: list[int]) -> list[Track]:
@@ -330,7 +363,9 @@ class Weighted(Schedule):
             if self.rules.mode_of(place) != "paced":
                 tracks[place] = Track(given[index])
             elif can_keep_step(self.rules, size, lanes, self.per_sweep[index]):
-                tracks[place] = progress.first_paced_track(given[index], size, lanes, self.per_sweep[index])
+                tracks[place] = progress.first_paced_track(
+                    given[index], size, lanes, self.per_sweep[index]
+                )
             elif self.per_sweep[index]:
                 tracks[place] = Track(given[index])
         return tracks
@@ -348,6 +383,12 @@ class Weighted(Schedule):
             reached = progress.progress_of(self.rules, tracks)
         epoch_rows = 0
         if detour.history and not self.rules.wrap_examples:
-            earlier = sum(world_size * batch_size * n for world_size, batch_size, n in self._history(epoch, 0))
-            epoch_rows = (self.stream.mix and self.stream.mix.epoch_rows) or earlier + self.deal(epoch).rows
-        return replace(self.stream, detour=replace(detour, progress=reached), mix=Mix(weights, epoch_rows))
+            earlier = sum(
+                world_size * batch_size * n for world_size, batch_size, n in self._history(epoch, 0)
+            )
+            epoch_rows = (self.stream.mix and self.stream.mix.epoch_rows) or earlier + self.deal(
+                epoch
+            ).rows
+        return replace(
+            self.stream, detour=replace(detour, progress=reached), mix=Mix(weights, epoch_rows)
+        )

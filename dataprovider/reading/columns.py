@@ -77,7 +77,9 @@ def read_columns(
     return columns
 
 
-def _fill_extras(catalog: Catalog, contents: Contents, rows: Rows, out: Mapping[str, Array]) -> None:
+def _fill_extras(
+    catalog: Catalog, contents: Contents, rows: Rows, out: Mapping[str, Array]
+) -> None:
     if "class_index" in catalog.extras or "one_hot" in catalog.extras:
         classes = contents.class_index(rows)
         if "class_index" in catalog.extras:

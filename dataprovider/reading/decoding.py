@@ -46,7 +46,13 @@ class _Block(NamedTuple):
 class Decoder:
     """One process's way to put stored rows into the cache."""
 
-    def __init__(self, catalog: Catalog, sources: Sequence[Source], cache: BlockCache, network: Network | None) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        sources: Sequence[Source],
+        cache: BlockCache,
+        network: Network | None,
+    ) -> None:
         self._sources = sources
         self._source_of = catalog.fixed.source_of
         self._cache = cache
@@ -89,7 +95,10 @@ class Decoder:
         for member, places in split_by(samples.members[missing], len(bundle.like_parts)):
             first_row = bundle.partition.numbering.firsts[member, 0]
             for chosen in np.split(missing[places], range(step, len(places), step)):
-                staged = {name: np.empty((len(chosen), *array.shape), array.dtype) for name, array in arrays.items()}
+                staged = {
+                    name: np.empty((len(chosen), *array.shape), array.dtype)
+                    for name, array in arrays.items()
+                }
                 rows_in_part = rows[chosen] - first_row
                 with checked_read(bundle.like_parts.parts[member], rows_in_part):
                     self._read_fixed(plan, member, rows_in_part, staged)
@@ -99,7 +108,9 @@ class Decoder:
                 cache.memory[marks[chosen]] = 1
         return len(missing)
 
-    def decode_blocks(self, numbers: Rows, addresses: Rows, untouched: int) -> tuple[int, list[int]]:
+    def decode_blocks(
+        self, numbers: Rows, addresses: Rows, untouched: int
+    ) -> tuple[int, list[int]]:
         """Put blocks into the cache. Return the samples that they count for, and those that failed.
 
         Args:
@@ -193,9 +204,13 @@ class Decoder:
             targets = {name: target[within] for name, target in fixed.items()}
             self._read_fixed(plan, block.member, slab, targets)
 
-    def _read_fixed(self, plan: GroupPlan, member: int, rows: Rows | range, out: Mapping[str, Array]) -> None:
+    def _read_fixed(
+        self, plan: GroupPlan, member: int, rows: Rows | range, out: Mapping[str, Array]
+    ) -> None:
         """Fill cached arrays whose rows have one shape. Each stored array is read once."""
-        read = partial(self.reader_of(plan, member).read_stored, plan.like_parts.parts[member], rows)
+        read = partial(
+            self.reader_of(plan, member).read_stored, plan.like_parts.parts[member], rows
+        )
         converted = plan.form.converted
         if not converted:
             read(out)

@@ -36,7 +36,9 @@ def read_fields(
                 _read(source, part, rows, fields, out, part_places)
 
 
-def _read(source: Source, part: Part, rows: Rows, fields: list[str], out: Outputs, places: Rows | None) -> None:
+def _read(
+    source: Source, part: Part, rows: Rows, fields: list[str], out: Outputs, places: Rows | None
+) -> None:
     read = source._read_as_declared(part, rows, fields)
     for name in fields:
         values = read[name]
@@ -46,6 +48,8 @@ def _read(source: Source, part: Part, rows: Rows, fields: list[str], out: Output
             array[slice(None) if places is None else places] = values
             continue
         if len(values) != len(rows):
-            raise DataError(f"{part.name}: {name!r} gave {len(values):,} values for {len(rows):,} rows.")
+            raise DataError(
+                f"{part.name}: {name!r} gave {len(values):,} values for {len(rows):,} rows."
+            )
         refuse_masked(values, part, name)
         out.put(name, values, places)

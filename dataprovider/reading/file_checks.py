@@ -20,7 +20,9 @@ class FileChecks:
     def __init__(self, parts: Sequence[Part], network: Network | None) -> None:
         self._network = network
         sets = list(map(attrgetter("stamps"), parts))  # equal ones are one object
-        _, firsts, self._set_of_part = np.unique(list(map(id, sets)), return_index=True, return_inverse=True)
+        _, firsts, self._set_of_part = np.unique(
+            list(map(id, sets)), return_index=True, return_inverse=True
+        )
         self._sets: list[tuple[Stamp, ...]] = [sets[at] for at in firsts.tolist()]
         self._due: set[int] = set()
         self._turn = 0

@@ -35,7 +35,9 @@ from dataprovider.sources.source import Source
 class _MapsAndCache:
     """Where the mapped and the cached arrays of some like parts lie in this process."""
 
-    def __init__(self, plan: GroupPlan, bundles: Sequence[BundleBlocks], maps: FileMaps, cache: CacheReader) -> None:
+    def __init__(
+        self, plan: GroupPlan, bundles: Sequence[BundleBlocks], maps: FileMaps, cache: CacheReader
+    ) -> None:
         self._mapped = {name: MappedArray(extents, maps) for name, extents in plan.extents.items()}
         self._bundle_of = {name: blocks for blocks in bundles for name in blocks.names}
         self._cache = cache
@@ -96,7 +98,9 @@ class Gatherer:
         self.rows_decoded = 0
         self.decoding_seconds = 0.0
 
-    def gather(self, contents: Contents, rows: Rows, arrays: Mapping[str, Array]) -> dict[str, list[Any] | VaryingRows]:
+    def gather(
+        self, contents: Contents, rows: Rows, arrays: Mapping[str, Array]
+    ) -> dict[str, list[Any] | VaryingRows]:
         """Fill the fixed fields in `arrays`. Return the others, valid until the next call."""
         self._maps.count(sum(map(attrgetter("nbytes"), arrays.values())))
         if self._maps_generation != self._maps.generation:

@@ -20,7 +20,9 @@ class Planned(NamedTuple):
     ahead: tuple[Rows, Rows]
 
 
-def plan_span(catalog: Catalog, contents: Contents, span: Span, *, fresh: bool, look_ahead: bool) -> Planned:
+def plan_span(
+    catalog: Catalog, contents: Contents, span: Span, *, fresh: bool, look_ahead: bool
+) -> Planned:
     """Work out a span's request. `fresh` says that the batches before it were not asked for."""
     order = contents.order_of(span.stream)
     rows, sizes, ahead = order.batches(span.epoch, span.first, span.count, fresh)

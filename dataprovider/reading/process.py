@@ -25,7 +25,9 @@ os.register_at_fork(after_in_child=_globals_lock._at_fork_reinit)  # type: ignor
 
 def batch_key(stream: Stream, epoch: int, batch: int) -> int:
     """Return the seed of everything random in one batch."""
-    return derive(stream.seed, "batch", epoch, stream.rank, stream.detour.steps_before(epoch) + batch)
+    return derive(
+        stream.seed, "batch", epoch, stream.rank, stream.detour.steps_before(epoch) + batch
+    )
 
 
 def seed_globals(key: int) -> None:
@@ -92,7 +94,9 @@ class Process:
         if "epoch" in list(parameters)[1:]:
             self._takes_epoch = parameters["epoch"].default is inspect.Parameter.empty
 
-    def __call__(self, batch: dict[str, Any], key: int, epoch: int, number: int) -> dict[str, Array]:
+    def __call__(
+        self, batch: dict[str, Any], key: int, epoch: int, number: int
+    ) -> dict[str, Array]:
         """Process the batch with this number in an epoch. `key` is from `batch_key`."""
         keywords: dict[str, Any] = {}
         if self._takes_epoch:
@@ -123,7 +127,9 @@ def _add_hint(error: BaseException, batch: dict[str, Any]) -> None:
         error.add_note(f"process_function gets a dict. Write batch[{error.name!r}].")
     # Without a frame of the function in the traceback, the call itself has failed.
     if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
-        error.add_note("process_function gets the batch first, and then only `rng` and `epoch`, by name.")
+        error.add_note(
+            "process_function gets the batch first, and then only `rng` and `epoch`, by name."
+        )
 
 
 def _as_array(name: object, value: Any) -> Array:

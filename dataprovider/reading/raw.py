@@ -29,7 +29,9 @@ def pack(batch: dict[str, Any], *, seeded: bool) -> dict[str, Array]:
     return {_REST: np.frombuffer(pickle.dumps((rest, state)), np.uint8), **arrays}
 
 
-def finish(process: Process, packed: dict[str, Array], key: int, epoch: int, number: int) -> dict[str, Array]:
+def finish(
+    process: Process, packed: dict[str, Array], key: int, epoch: int, number: int
+) -> dict[str, Array]:
     """Return what a reader would have put into the bucket for a packed batch."""
     batch, state = pickle.loads(packed[_REST].data)
     for name in batch:

@@ -65,7 +65,9 @@ def decode_blocks(tools: Tools, task: Decode) -> Done:
     decoder = tools.gatherer.decoder
     done = Done()
     with tools.task():
-        done.rows_decoded, done.failed_blocks = decoder.decode_blocks(blocks, addresses, task.untouched)
+        done.rows_decoded, done.failed_blocks = decoder.decode_blocks(
+            blocks, addresses, task.untouched
+        )
     done.traffic = tools.end_task()
     done.seconds = time.perf_counter() - started
     done.decoding_seconds = done.seconds
@@ -148,7 +150,9 @@ class _SpanReader:
         reader_number, n_readers = share
         start, length = lane_bounds(len(self._rows), n_readers, reader_number)
         try:
-            columns = self._read(self._rows, self._sizes, self._packer.allocate, slice(start, start + length))
+            columns = self._read(
+                self._rows, self._sizes, self._packer.allocate, slice(start, start + length)
+            )
         except DataProviderError:
             if is_one_batch:
                 raise
@@ -205,9 +209,13 @@ class _SpanReader:
         except DataProviderError:
             return None  # Going batch by batch finds the first that fails.
 
-    def _read(self, rows: Rows, sizes: list[int], allocate: Allocate, share: slice = slice(None)) -> BatchColumns:
+    def _read(
+        self, rows: Rows, sizes: list[int], allocate: Allocate, share: slice = slice(None)
+    ) -> BatchColumns:
         tools = self._tools
-        return read_columns(tools.catalog, self._contents, tools.gatherer, rows, sizes, allocate, share)
+        return read_columns(
+            tools.catalog, self._contents, tools.gatherer, rows, sizes, allocate, share
+        )
 
 
 def _batch_of(columns: BatchColumns, index: int, rows: slice) -> dict[str, Any]:

@@ -50,8 +50,14 @@ class ReadAhead:
 
         self._thread: threading.Thread | None = None
         # A shuffle window that memory cannot hold would be evicted before its use.
-        if any(map(any, self._wanted)) and catalog.prefetches and layout.working_rows < rows_in_memory:
-            self._thread = threading.Thread(target=self._work, name="dataprovider-read-ahead", daemon=True)
+        if (
+            any(map(any, self._wanted))
+            and catalog.prefetches
+            and layout.working_rows < rows_in_memory
+        ):
+            self._thread = threading.Thread(
+                target=self._work, name="dataprovider-read-ahead", daemon=True
+            )
             self._thread.start()
 
     def fetch(self, starts: Rows, stops: Rows) -> None:
@@ -143,4 +149,6 @@ def _ask_files(extents: Extents, files: Rows, starts: Rows, stops: Rows) -> None
         joined_starts = sorted_starts[np.append(True, is_apart)]
         joined_stops = furthest_stops[np.append(is_apart, True)]
         with suppress(OSError):
-            maps.read_ahead(file.path, zip(joined_starts.tolist(), joined_stops.tolist(), strict=True))
+            maps.read_ahead(
+                file.path, zip(joined_starts.tolist(), joined_stops.tolist(), strict=True)
+            )

@@ -50,7 +50,9 @@ def as_declared(rows: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
     if dtype.kind in "US" and dtype.itemsize == 0 and not shape:
         kind = str if dtype.kind == "U" else bytes
         if not all(isinstance(row, kind) for row in rows):
-            raise ValueError(f"it has the type {kind.__name__}, and not all of these values are such")
+            raise ValueError(
+                f"it has the type {kind.__name__}, and not all of these values are such"
+            )
         return rows
     return _array_as_declared(rows, dtype)
 

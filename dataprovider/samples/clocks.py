@@ -98,7 +98,11 @@ def _moment(text: str, calendar: str) -> Fraction | None:
     days = _day_number(int(date["year"]), int(date["month"] or 1), int(date["day"] or 1), calendar)
     if days is None:
         return None
-    seconds = 3600 * int(date["hour"] or 0) + 60 * int(date["minute"] or 0) + Fraction(date["second"] or 0)
+    seconds = (
+        3600 * int(date["hour"] or 0)
+        + 60 * int(date["minute"] or 0)
+        + Fraction(date["second"] or 0)
+    )
     zone_seconds = 3600 * int(date["zone_hours"] or 0) + 60 * int(date["zone_minutes"] or 0)
     if date["sign"] == "-":
         zone_seconds = -zone_seconds
@@ -112,7 +116,9 @@ def _day_number(year: int, month: int, day: int, calendar: str) -> int | None:
     without_leap_days = 365 * year + _DAYS_BEFORE_MONTH[month - 1] + day
     last_february = year if month > 2 else year - 1  # the year of the last February that has ended
     if calendar == "standard":
-        calendar = "proleptic_gregorian" if (year, month, day) >= _FIRST_GREGORIAN_DATE else "julian"
+        calendar = (
+            "proleptic_gregorian" if (year, month, day) >= _FIRST_GREGORIAN_DATE else "julian"
+        )
     leap_days = {
         "noleap": 0,
         "all_leap": last_february,

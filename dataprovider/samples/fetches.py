@@ -62,7 +62,9 @@ class FetchPlan:
         in_scratch: The arrays that are neither mapped nor cached.
     """
 
-    def __init__(self, layout: StoredLayout, fields: Iterable[str], in_scratch: Collection[str]) -> None:
+    def __init__(
+        self, layout: StoredLayout, fields: Iterable[str], in_scratch: Collection[str]
+    ) -> None:
         self.views = {name: layout.views[name] for name in fields}
         self.padded = [name for name, view in self.views.items() if view.pad]
         self.empty = []

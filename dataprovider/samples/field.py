@@ -92,7 +92,11 @@ class Field:
         default: Any = None,
     ) -> None:
         names = _one_or_more(dataset, str)
-        chosen = None if columns is None else _one_or_more(columns, str) or _one_or_more(columns, numbers.Integral)
+        chosen = (
+            None
+            if columns is None
+            else _one_or_more(columns, str) or _one_or_more(columns, numbers.Integral)
+        )
         is_single = chosen and isinstance(columns, str | bytes | numbers.Integral)
         vars(self).update(
             dataset=names[0] if isinstance(dataset, str | bytes) else names,
@@ -119,13 +123,20 @@ class Field:
         rank = len(self.sample_axis) if isinstance(self.sample_axis, tuple) else None
 
         def on_each_axis(value: Any, holds: Callable[[Any], bool]) -> bool:
-            return len(value) == rank and all(map(holds, value)) if isinstance(value, tuple) else holds(value)
+            return (
+                len(value) == rank and all(map(holds, value))
+                if isinstance(value, tuple)
+                else holds(value)
+            )
 
         per_axis = ", or with several sample axes one for each"
         rules = {
             "dataset": (self.datasets and all(self.datasets), "a name or a list of names"),
             "columns": (self.columns != (), "member names or indices"),
-            "dtype": (self.dtype is None or not (self.dtype.hasobject or self.dtype.subdtype), "a type to cast to"),
+            "dtype": (
+                self.dtype is None or not (self.dtype.hasobject or self.dtype.subdtype),
+                "a type to cast to",
+            ),
             "attribute": (isinstance(self.attribute, str | None), "a name"),
             "sample_axis": (
                 self.sample_axis is None
@@ -133,9 +144,15 @@ class Field:
                 or (rank != 0 and on_each_axis(self.sample_axis, _whole)),
                 "an axis, several, or None",
             ),
-            "window": (on_each_axis(self.window, lambda n: n is None or (_whole(n) and n > 0)), f"1 or more{per_axis}"),
+            "window": (
+                on_each_axis(self.window, lambda n: n is None or (_whole(n) and n > 0)),
+                f"1 or more{per_axis}",
+            ),
             "offset": (on_each_axis(self.offset, _whole), f"an integer{per_axis}"),
-            "step": (on_each_axis(self.step, lambda n: _whole(n) and n > 0), f"1 or more{per_axis}"),
+            "step": (
+                on_each_axis(self.step, lambda n: _whole(n) and n > 0),
+                f"1 or more{per_axis}",
+            ),
             "pad": (self.pad in (None, "edge", "zero"), "'edge' or 'zero'"),
             "ragged": (self.ragged in (None, "pad", "list", "concat"), "'pad', 'concat' or 'list'"),
             "row_splits": (
@@ -146,24 +163,38 @@ class Field:
             "unpack": (isinstance(self.unpack, bool | None), "True or False"),
         }
         bad = ((name, wanted) for name, (holds, wanted) in rules.items() if not holds)
-        return next((f"{name} must be {wanted}, not {shown((vars(self) | given)[name])}" for name, wanted in bad), None)
+        return next(
+            (
+                f"{name} must be {wanted}, not {shown((vars(self) | given)[name])}"
+                for name, wanted in bad
+            ),
+            None,
+        )
 
     def _bad_combination(self) -> str | None:
-        has_rows = self.has_rows
-        is_float = self.dtype is None or self.dtype.kind == "f"
-        problems = {
-            "pad needs a window or an offset; for rows that differ in length, use ragged": self.pad and not self.moves,
-            "a window or offset needs stored rows": self.moves and not has_rows,
-            "step needs a window; for fewer samples, use the source's stride": self.step != 1
-            and not any(reach.window for reach in self.reaches),
-            "an attribute belongs to one dataset or group": self.attribute and not isinstance(self.dataset, str),
-            "an attribute has no grid, and is not packed": self.attribute and (self.on_grid or self.unpack),
-            "give row_splits or row_lengths, not both": self.row_splits and self.row_lengths,
-            "rows that are cut from a flat array lie along its first axis, and take no window or offset": self.is_flat
-            and (self.moves or not has_rows or self.sample_axis not in (UNSET, 0)),
-            "unpacked values are floats, so dtype must be one": self.unpack and not is_float,
-        }
-        return next((problem for problem, found in problems.items() if found), None)
+        """Return what is wrong with the arguments taken together, or None."""
+        has_window = any(reach.window for reach in self.reaches)
+        is_along_first_axis = self.has_rows and self.sample_axis in (UNSET, 0)
+        if self.pad and not self.moves:
+            return "pad needs a window or an offset; for rows that differ in length, use ragged"
+        if self.moves and not self.has_rows:
+            return "a window or offset needs stored rows"
+        if self.step != 1 and not has_window:
+            return "step needs a window; for fewer samples, use the source's stride"
+        if self.attribute and not isinstance(self.dataset, str):
+            return "an attribute belongs to one dataset or group"
+        if self.attribute and (self.on_grid or self.unpack):
+            return "an attribute has no grid, and is not packed"
+        if self.row_splits and self.row_lengths:
+            return "give row_splits or row_lengths, not both"
+        if self.is_flat and (self.moves or not is_along_first_axis):
+            return (
+                "rows that are cut from a flat array lie along its first axis, "
+                "and take no window or offset"
+            )
+        if self.unpack and self.dtype is not None and self.dtype.kind != "f":
+            return "unpacked values are floats, so dtype must be one"
+        return None
 
     def _with(self, **changes: Any) -> "Field":
         changed = copy.copy(self)
@@ -193,7 +224,8 @@ class Field:
         """For each sample axis."""
         rank = len(self.sample_axis) if isinstance(self.sample_axis, tuple) else 1
         each = [
-            value if isinstance(value, tuple) else (value,) * rank for value in (self.window, self.offset, self.step)
+            value if isinstance(value, tuple) else (value,) * rank
+            for value in (self.window, self.offset, self.step)
         ]
         return tuple(map(Reach, *each))
 
@@ -203,8 +235,13 @@ class Field:
 
     def __repr__(self) -> str:
         values = {each.name: getattr(self, each.name) for each in fields(self)[1:]}
-        texts = {name: fingerprint_of(value) if callable(value) else repr(value) for name, value in values.items()}
-        given = [f"{name}={text}" for name, text in texts.items() if text != repr(_DEFAULTS.get(name))]
+        texts = {
+            name: fingerprint_of(value) if callable(value) else repr(value)
+            for name, value in values.items()
+        }
+        given = [
+            f"{name}={text}" for name, text in texts.items() if text != repr(_DEFAULTS.get(name))
+        ]
         return f"Field({', '.join([repr(self.dataset), *given])})"
 
 
@@ -213,7 +250,8 @@ def _as_default(dataset: Any, given: Any) -> Default:
         return Default.of(given)
     except ValueError as error:
         raise ConfigError(
-            f"Field({shown(dataset)}): default must be a number, a string or an array of them, but {error}."
+            f"Field({shown(dataset)}): default must be a number, "
+            f"a string or an array of them, but {error}."
         ) from None
 
 
@@ -231,9 +269,18 @@ def _whole(value: object) -> bool:
 
 def _plain(value: Any) -> Any:
     """With Python's integers, and a tuple for any list."""
-    if isinstance(value, list | tuple | range | np.ndarray) and np.ndim(np.asarray(value, object)) == 1:
+    if (
+        isinstance(value, list | tuple | range | np.ndarray)
+        and np.ndim(np.asarray(value, object)) == 1
+    ):
         return tuple(map(_plain, value))
-    return UNSET if isinstance(value, str) and value == UNSET else int(value) if _whole(value) else value
+    return (
+        UNSET
+        if isinstance(value, str) and value == UNSET
+        else int(value)
+        if _whole(value)
+        else value
+    )
 
 
 def _one_or_more(value: Any, kind: type) -> tuple[Any, ...]:
@@ -242,7 +289,8 @@ def _one_or_more(value: Any, kind: type) -> tuple[Any, ...]:
     """
     many = hasattr(value, "__iter__") and not isinstance(value, str | bytes | set | dict)
     items = [
-        each.decode(errors="replace") if isinstance(each, bytes) else each for each in (value if many else [value])
+        each.decode(errors="replace") if isinstance(each, bytes) else each
+        for each in (value if many else [value])
     ]
     if not all(isinstance(item, kind) and not isinstance(item, bool) for item in items):
         return ()

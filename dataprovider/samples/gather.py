@@ -27,7 +27,9 @@ class Memory(Protocol):
         """Return the cuts of an array that lies in memory as a flat one."""
 
 
-def gather(plan: FetchPlan, samples: Samples, out: Outputs, memory: Memory | None, scratch: Scratch) -> None:
+def gather(
+    plan: FetchPlan, samples: Samples, out: Outputs, memory: Memory | None, scratch: Scratch
+) -> None:
     """Fill the fields of a plan. It needs no `memory` if all its arrays are in scratch memory."""
     destinations = _Destinations(plan.views, samples, out)
     for fetch in plan.from_memory:
@@ -102,7 +104,9 @@ def _take(fetch: Fetch, rows: RowsInMemory, samples: Samples, out: Outputs) -> b
     return rows.take(samples.rows_in(fetch.array), array)
 
 
-def _varying_rows(fetch: Fetch, memory: Memory, samples: Samples, delivered: np.dtype[Any]) -> VaryingRows:
+def _varying_rows(
+    fetch: Fetch, memory: Memory, samples: Samples, delivered: np.dtype[Any]
+) -> VaryingRows:
     in_memory = memory.rows(fetch.name)
     if fetch.array.rows == "flat":
         starts, stops = memory.cuts(fetch.name).of(samples.members, samples.numbers)

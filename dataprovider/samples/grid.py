@@ -83,7 +83,9 @@ class Grid(Struct, frozen=True, array_like=True):
             of_axes.append(range(first, first + count * stride, stride))
         starts = of_axes[0]
         within = starts[bisect_left(starts, low) : bisect_left(starts, high)]
-        of_axes[0] = range(within.start - low, within.stop - low, within.step) if within else range(0)
+        of_axes[0] = (
+            range(within.start - low, within.stop - low, within.step) if within else range(0)
+        )
         return of_axes
 
     def for_samples(self, entries: Array, *, by_start: bool) -> Array:

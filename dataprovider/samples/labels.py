@@ -74,7 +74,9 @@ class Labels(Struct, array_like=True, gc=False):
         return errors
 
 
-def read_labels(read: Callable[[range], Any], n_rows: int, where: str, chunk_rows: int = 1) -> Labels:
+def read_labels(
+    read: Callable[[range], Any], n_rows: int, where: str, chunk_rows: int = 1
+) -> Labels:
     """Read labels a slab at a time, so that wide one-hot rows are never in memory together.
 
     `read` returns the labels of some rows, and masks those that are missing.
@@ -90,7 +92,9 @@ def read_labels(read: Callable[[range], Any], n_rows: int, where: str, chunk_row
     return Labels(list(code_of), np.concatenate(slabs))
 
 
-def slabs_of(read: Callable[[range], Any], n_rows: int, chunk_rows: int) -> Iterator[tuple[range, Array]]:
+def slabs_of(
+    read: Callable[[range], Any], n_rows: int, chunk_rows: int
+) -> Iterator[tuple[range, Array]]:
     """Yield whole chunks of rows with their values. The first few tell how many fit into a slab."""
     start = 0
     step = 1024

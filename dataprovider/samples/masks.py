@@ -36,7 +36,9 @@ def of_rows(result: Any, where: str, n_rows: int, fewest: int | None = None) -> 
         )
     if values.size and not 0 <= values.min() <= values.max() < n_rows:
         outside = values.min() if values.min() < 0 else values.max()
-        raise ConfigError(f"filter_function gave row {outside:,} for {where}, which has {n_rows:,} rows.")
+        raise ConfigError(
+            f"filter_function gave row {outside:,} for {where}, which has {n_rows:,} rows."
+        )
     mask = np.zeros(n_rows, bool)
     mask[values.astype(np.int64)] = True
     return mask
@@ -50,14 +52,18 @@ def of_starts(result: Any, where: str, starts: list[range], shape: tuple[int, ..
         return values.reshape(counts)
     if values.dtype == bool and values.shape == shape:
         return values[tuple(slice(axis.start, axis.stop, axis.step) for axis in starts)]
-    raise _unfit(result, values, where, f"a boolean mask of the shape {counts}, with an entry for each start")
+    raise _unfit(
+        result, values, where, f"a boolean mask of the shape {counts}, with an entry for each start"
+    )
 
 
 def _as_array(result: Any, where: str) -> Array:
     if hasattr(result, "__next__") or isinstance(result, set | frozenset):
         result = list(result)
     if has_masked_values(result):
-        raise ConfigError(f"filter_function gave masked values for {where}. Decide on them with its filled().")
+        raise ConfigError(
+            f"filter_function gave masked values for {where}. Decide on them with its filled()."
+        )
     return np.asarray(result)
 
 

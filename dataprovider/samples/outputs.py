@@ -32,7 +32,9 @@ class Outputs:
         """The other fields: a list of rows, unless all rows still lie where they are stored."""
         self._n_rows = n_rows
 
-    def put(self, name: str, rows: Sequence[Any] | Array | VaryingRows, places: Rows | None) -> None:
+    def put(
+        self, name: str, rows: Sequence[Any] | Array | VaryingRows, places: Rows | None
+    ) -> None:
         """Add rows of a field that has no array."""
         if places is None and isinstance(rows, VaryingRows):
             self.varying[name] = rows

@@ -19,7 +19,13 @@ from dataprovider.samples.field import Field
 _MISSING_ATTRIBUTES = ("_FillValue", "missing_value")
 _RANGE_ATTRIBUTES = ("valid_range", "valid_min", "valid_max")
 _NETCDF_ATTRIBUTES = ("_Netcdf4Coordinates", "_Netcdf4Dimid")
-ATTRIBUTES = (*SCALING_ATTRIBUTES, *_MISSING_ATTRIBUTES, *_RANGE_ATTRIBUTES, *_NETCDF_ATTRIBUTES, "_Unsigned")
+ATTRIBUTES = (
+    *SCALING_ATTRIBUTES,
+    *_MISSING_ATTRIBUTES,
+    *_RANGE_ATTRIBUTES,
+    *_NETCDF_ATTRIBUTES,
+    "_Unsigned",
+)
 """All the attributes that this module looks at."""
 
 _VALUES_AT_A_TIME = 1 << 15  # as doubles, so many stay in the CPU's cache
@@ -94,7 +100,9 @@ def packing_of(
     if field.unpack is None and not _asks_for_unpacking(field, dtype, attributes, fill_value):
         return None
     if dtype.kind not in "iuf":
-        raise ConfigError(f"{where} has the type {dtype}, and only numbers can be unpacked. {_STORED_NUMBERS}")
+        raise ConfigError(
+            f"{where} has the type {dtype}, and only numbers can be unpacked. {_STORED_NUMBERS}"
+        )
 
     scale = float(_single_number(where, attributes, "scale_factor", 1))
     offset = float(_single_number(where, attributes, "add_offset", 0))
@@ -133,7 +141,9 @@ def as_unsigned(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(dtype.str.replace("i", "u"))
 
 
-def _asks_for_unpacking(field: Field, dtype: np.dtype[Any], attributes: Mapping[str, Any], fill_value: Any) -> bool:
+def _asks_for_unpacking(
+    field: Field, dtype: np.dtype[Any], attributes: Mapping[str, Any], fill_value: Any
+) -> bool:
     """Return whether a variable is unpacked by default.
 
     Integers that are not scaled stay integers, although some may stand for missing values.

@@ -41,7 +41,9 @@ class Partition:
         self.numbering = numbering
         self.axes = [
             _slices(firsts, lengths, axis_cuts)
-            for firsts, lengths, axis_cuts in zip(numbering.firsts.T, numbering.lengths.T, cuts, strict=True)
+            for firsts, lengths, axis_cuts in zip(
+                numbering.firsts.T, numbering.lengths.T, cuts, strict=True
+            )
         ]
         counts = [np.diff(axis.first_of_member, append=len(axis.starts)) for axis in self.axes]
         self._counts = np.stack(counts, axis=1)

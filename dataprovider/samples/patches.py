@@ -45,7 +45,9 @@ def fetch_patches(
     slices = [axis.slice_of(rows) for axis, rows in zip(partition.axes, corners, strict=True)]
     box_numbers = partition.box_at(samples.members, slices)
     boxes = partition.describe(box_numbers)
-    is_in_one_box = ((firsts >= boxes.corners) & (lasts < boxes.corners + boxes.lengths)).all(axis=1)
+    is_in_one_box = ((firsts >= boxes.corners) & (lasts < boxes.corners + boxes.lengths)).all(
+        axis=1
+    )
 
     delivery = _Delivery(fetch, views, out)
     chosen = np.flatnonzero(is_in_one_box)
@@ -182,7 +184,9 @@ def _pieces(
         yield _box_at(fetch, box_memory, 0, lengths)[sources], places
 
 
-def _cell_by_cell(fetch: Fetch, memory: BoxesInMemory, members: Rows, rows: Sequence[Rows]) -> Array:
+def _cell_by_cell(
+    fetch: Fetch, memory: BoxesInMemory, members: Rows, rows: Sequence[Rows]
+) -> Array:
     """Return small patches, as (samples, windows..., row).
 
     A *cell* is all that lies behind the last sample axis, and so is in one piece.
@@ -229,7 +233,9 @@ def with_sample_axes_first(view: View, delivered: Array) -> Array:
 class _Delivery:
     """Converts patches into the fields of one fetch. A patch has an axis for each sample axis."""
 
-    def __init__(self, fetch: Fetch, views: Mapping[str, View], out: Mapping[str, Destination]) -> None:
+    def __init__(
+        self, fetch: Fetch, views: Mapping[str, View], out: Mapping[str, Destination]
+    ) -> None:
         self._n_axes = len(fetch.view.reaches)
         self._targets = []
         for target in fetch.targets:

@@ -64,7 +64,9 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
         for axis in range(rank):
             np.cumsum(counts, axis=axis, out=counts)
         is_uncovered = counts[(slice(-1),) * rank] == 0
-        return cls(tuple(edges_of_axis[1:-1] for edges_of_axis in edges), is_uncovered)._simplified()
+        return cls(
+            tuple(edges_of_axis[1:-1] for edges_of_axis in edges), is_uncovered
+        )._simplified()
 
     @classmethod
     def end_to_end(cls, regions: Sequence["Region"], starts: Sequence[int]) -> "Region":
@@ -78,7 +80,9 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
             cuts_of_files.append(start + np.append(0, region.cuts[0]))
         first_cuts = np.concatenate(cuts_of_files)
         _checked_shape([len(first_cuts), *(len(cuts) + 1 for cuts in other_cuts)])
-        inside = np.concatenate([region._on_cells([region.cuts[0], *other_cuts]) for region in regions])
+        inside = np.concatenate(
+            [region._on_cells([region.cuts[0], *other_cuts]) for region in regions]
+        )
         return cls((first_cuts[1:], *other_cuts), inside)._simplified()
 
     @property
@@ -91,13 +95,18 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
 
     def has(self, positions: Rows) -> Mask:
         """Tell which of (positions, axes) are inside. Axes beyond the region's do not count."""
-        cells = tuple(cuts.searchsorted(positions[:, axis], "right") for axis, cuts in enumerate(self.cuts))
+        cells = tuple(
+            cuts.searchsorted(positions[:, axis], "right") for axis, cuts in enumerate(self.cuts)
+        )
         is_inside: Mask = self.inside[cells]
         return is_inside
 
     def mask_of(self, box: Box | tuple[Rows]) -> Mask:
         """Return an array of the box's shape, which is true at the positions that are inside."""
-        cells = [cuts.searchsorted(np.asarray(axis), "right") for cuts, axis in zip(self.cuts, box, strict=True)]
+        cells = [
+            cuts.searchsorted(np.asarray(axis), "right")
+            for cuts, axis in zip(self.cuts, box, strict=True)
+        ]
         mask: Mask = self.inside[np.ix_(*cells)]
         return mask
 
@@ -106,7 +115,9 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
         cells_inside_before = np.append(0, self.inside.cumsum())
         firsts = self.cuts[0].searchsorted(starts, "right")
         lasts = self.cuts[0].searchsorted(stops - 1, "right")
-        does_meet: Mask = (starts < stops) & (cells_inside_before[lasts + 1] > cells_inside_before[firsts])
+        does_meet: Mask = (starts < stops) & (
+            cells_inside_before[lasts + 1] > cells_inside_before[firsts]
+        )
         return does_meet
 
     def stretches(self, length: int) -> Rows:
@@ -147,9 +158,13 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
         return Region(tuple(cuts), self.inside)
 
     def _combined(self, other: "Region", operation: Callable[[Array, Array], Array]) -> "Region":
-        cuts = [np.union1d(mine, theirs) for mine, theirs in zip(self.cuts, other.cuts, strict=True)]
+        cuts = [
+            np.union1d(mine, theirs) for mine, theirs in zip(self.cuts, other.cuts, strict=True)
+        ]
         _checked_shape([len(cuts_of_axis) + 1 for cuts_of_axis in cuts])
-        return Region(tuple(cuts), operation(self._on_cells(cuts), other._on_cells(cuts)))._simplified()
+        return Region(
+            tuple(cuts), operation(self._on_cells(cuts), other._on_cells(cuts))
+        )._simplified()
 
     def _on_cells(self, finer_cuts: Sequence[Rows]) -> Mask:
         """Return `inside` for cuts that include the region's own."""

@@ -69,7 +69,10 @@ def read_to_places(
             place = int(places[start])
             read(some_rows, {name: array[place : place + 1] for name, array in out.items()})
             continue
-        staged = {name: np.empty((len(some_rows), *array.shape[1:]), array.dtype) for name, array in out.items()}
+        staged = {
+            name: np.empty((len(some_rows), *array.shape[1:]), array.dtype)
+            for name, array in out.items()
+        }
         read(some_rows, staged)
         for name, array in staged.items():
             scatter(array, places[start : start + step], out[name])
@@ -82,7 +85,9 @@ class Scratch:
         reader_of: Returns the source of a member.
     """
 
-    def __init__(self, plan: FetchPlan, samples: Samples, reader_of: Callable[[int], ArrayReader]) -> None:
+    def __init__(
+        self, plan: FetchPlan, samples: Samples, reader_of: Callable[[int], ArrayReader]
+    ) -> None:
         self._views = plan.views
         self._fetches = plan.from_scratch
         self._samples = samples
@@ -199,7 +204,9 @@ class Scratch:
         reaches = fetch.view.reaches
         lowest, highest = samples.bounds(fetch.view.short)
         starts = samples.starts[:, : len(reaches)] - lowest
-        for member, start, last_rows in zip(samples.members.tolist(), starts, (highest - lowest).tolist(), strict=True):
+        for member, start, last_rows in zip(
+            samples.members.tolist(), starts, (highest - lowest).tolist(), strict=True
+        ):
             rows = [
                 reach.stored_rows(start[axis : axis + 1])[0].clip(0, last_rows[axis])
                 for axis, reach in enumerate(reaches)

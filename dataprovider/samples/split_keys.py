@@ -30,14 +30,18 @@ class SplitKeys(Struct, array_like=True, gc=False):
     untidy: np.ndarray
 
 
-def read_keys(read: Callable[[range], Any], n_rows: int, where: str, chunk_rows: int = 1) -> SplitKeys:
+def read_keys(
+    read: Callable[[range], Any], n_rows: int, where: str, chunk_rows: int = 1
+) -> SplitKeys:
     """Read any single values. Equal ones have one hash, whatever their type."""
     hash_of_row = np.empty(n_rows, np.uint64)
     untidy: dict[int, int] = {}
     for rows, values in slabs_of(read, n_rows, chunk_rows):
         if values.size != len(values) or values.dtype.kind not in "biufSUMO":
             given = f"{values.dtype} {values.shape[1:]}"
-            raise DataError(f"{where}: split_by needs one number or string for each row, not {given}.")
+            raise DataError(
+                f"{where}: split_by needs one number or string for each row, not {given}."
+            )
         distinct, places = np.unique(values.ravel(), return_inverse=True)
         hash_of_row[rows.start : rows.stop] = _hashes(_spellings(distinct), untidy)[places]
     return _from_hashes(hash_of_row, _as_pairs(untidy))

@@ -92,7 +92,11 @@ class Default(Struct, frozen=True, array_like=True):
                 raise ValueError("it is not text")
             text: Array = values.text(given)
             return text if dtype.kind == "U" else values.encoded(text)
-        if dtype.names is not None and given.shape == (len(dtype.names),) and given.dtype.names is None:
+        if (
+            dtype.names is not None
+            and given.shape == (len(dtype.names),)
+            and given.dtype.names is None
+        ):
             return np.array(tuple(given.tolist()), dtype)
         if dtype.kind not in "biufc":
             return given.astype(dtype)
@@ -117,7 +121,10 @@ class Default(Struct, frozen=True, array_like=True):
         if not row_shape:
             return value.item()
         if -1 in row_shape and value.ndim == len(row_shape):
-            shape = [given if length < 0 else length for length, given in zip(row_shape, value.shape, strict=True)]
+            shape = [
+                given if length < 0 else length
+                for length, given in zip(row_shape, value.shape, strict=True)
+            ]
         else:
             shape = [max(0, length) for length in row_shape]
         if not value.size and 0 in shape:

@@ -77,7 +77,9 @@ class Times(Struct, frozen=True, array_like=True):
     resolution: float  # the distance between two times that the file's type can tell apart
 
 
-def look_at(clock: Clock, numbers: Array, stored_type: np.dtype[Any]) -> tuple[Times, tuple[int, ...]]:
+def look_at(
+    clock: Clock, numbers: Array, stored_type: np.dtype[Any]
+) -> tuple[Times, tuple[int, ...]]:
     """Describe the times of one file, and list the rows that come right after a gap.
 
     Args:
@@ -101,7 +103,9 @@ def look_at(clock: Clock, numbers: Array, stored_type: np.dtype[Any]) -> tuple[T
     first = float(clock.start) + float(numbers[0]) * unit
     last = float(clock.start) + float(numbers[-1]) * unit
     rows_after_gaps = np.flatnonzero(is_gap) + 1
-    return Times(clock.calendar, first, last, longest_step, few_steps, resolution), tuple(rows_after_gaps.tolist())
+    return Times(clock.calendar, first, last, longest_step, few_steps, resolution), tuple(
+        rows_after_gaps.tolist()
+    )
 
 
 class _Step(NamedTuple):

@@ -27,7 +27,9 @@ def delivered(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(dtype.str).newbyteorder("=")
 
 
-def select(rows: Array, columns: int | str | tuple[int | str, ...] | None, out: Array, axis: int = 1) -> None:
+def select(
+    rows: Array, columns: int | str | tuple[int | str, ...] | None, out: Array, axis: int = 1
+) -> None:
     """Convert some members of `rows`, or some columns on `axis`, into `out`.
 
     Several members are stacked on the last axis of `out`.

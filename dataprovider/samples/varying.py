@@ -89,7 +89,9 @@ class VaryingRows:
     scratch: Bytes | None = None  # memory that some of the addresses lead to, and that must last
 
     @classmethod
-    def in_blocks(cls, array: StoredArray, memory: RowsInMemory, rows: Rows, delivered: np.dtype[Any]) -> "VaryingRows":
+    def in_blocks(
+        cls, array: StoredArray, memory: RowsInMemory, rows: Rows, delivered: np.dtype[Any]
+    ) -> "VaryingRows":
         """Look rows up in the tables of their blocks. To `memory`, a row is its entry there."""
         entry_bytes = table_row_bytes(array)
         # The number after an entry is the end of its last value.
@@ -114,10 +116,14 @@ class VaryingRows:
                 shapes = numbers[:, n_values:-1]
             else:
                 shapes = _shapes_from_sizes(array, sizes)
-        return cls(addresses=addresses, sizes=sizes, shapes=shapes, stored=array.dtype, delivered=delivered)
+        return cls(
+            addresses=addresses, sizes=sizes, shapes=shapes, stored=array.dtype, delivered=delivered
+        )
 
     @classmethod
-    def end_to_end(cls, array: StoredArray, rows: FlatRows, delivered: np.dtype[Any]) -> "VaryingRows":
+    def end_to_end(
+        cls, array: StoredArray, rows: FlatRows, delivered: np.dtype[Any]
+    ) -> "VaryingRows":
         """Describe rows of numbers that a source has just read."""
         return cls(
             addresses=address_of(rows.values) + edges_of(rows.sizes)[:-1],

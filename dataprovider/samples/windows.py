@@ -28,7 +28,9 @@ def stored_rows_of(fetch: Fetch, samples: Samples) -> Rows:
     return rows
 
 
-def fetch_windows(fetch: Fetch, memory: RowsInMemory, samples: Samples, out: Mapping[str, Destination]) -> None:
+def fetch_windows(
+    fetch: Fetch, memory: RowsInMemory, samples: Samples, out: Mapping[str, Destination]
+) -> None:
     """Fill the fetch's targets. A row beyond the edge of its part comes as the row at that edge."""
     reach = fetch.view.reach
     if not reach.moves:
@@ -142,7 +144,9 @@ def _deliver(fetch: Fetch, stretches: _Stretches, out: Mapping[str, Destination]
             _convert(target, staged, len(window_shape), out[target.field], chosen)
 
 
-def _convert(target: Target, staged: Array, n_window_axes: int, out: Destination, chosen: slice) -> None:
+def _convert(
+    target: Target, staged: Array, n_window_axes: int, out: Destination, chosen: slice
+) -> None:
     array, places = out
     if places is None:
         result = array[chosen]

@@ -93,7 +93,9 @@ class Scheduler:
         expect_company: Whether several generators may come to read the same stream.
     """
 
-    def __init__(self, sizing: Sizing, cache_policy: CachePolicy | None, expect_company: bool) -> None:
+    def __init__(
+        self, sizing: Sizing, cache_policy: CachePolicy | None, expect_company: bool
+    ) -> None:
         self.sizing = sizing
         self.cache_policy = cache_policy
         self.watcher = Watcher(sizing.n_buckets, on_free=self._unpin_blocks)
@@ -154,7 +156,9 @@ class Scheduler:
     def working(self, peer: int, working: Working) -> None:
         self.tasks.note_progress(peer, working, self.now)
 
-    def done(self, peer: int, answer: Done | Refreshed, request_of: Callable[[int], BlocksWanted]) -> None:
+    def done(
+        self, peer: int, answer: Done | Refreshed, request_of: Callable[[int], BlocksWanted]
+    ) -> None:
         """Take a worker's answer to its oldest task. `request_of` reads a bucket's request."""
         assignment = self.tasks.take_back(peer, self.now)
         task = assignment.task
@@ -184,7 +188,9 @@ class Scheduler:
         bucket.fail(failure, n_good=0)
         bucket.state = State.READY
 
-    def _planned(self, bucket: Bucket, done: Done, request_of: Callable[[int], BlocksWanted]) -> None:
+    def _planned(
+        self, bucket: Bucket, done: Done, request_of: Callable[[int], BlocksWanted]
+    ) -> None:
         self.totals.planning_seconds += done.seconds
         if self.cache_policy is None:
             self._queue_reads(bucket)
@@ -333,7 +339,9 @@ class Scheduler:
             self._queues["filler"].append(Assignment(task, bucket))
 
     def _batches_in_bucket(self, batch_size: int) -> int:
-        return self.sizing.batches_in_bucket(batch_size, self._row_seconds, self._row_bytes, self.totals.rows_read)
+        return self.sizing.batches_in_bucket(
+            batch_size, self._row_seconds, self._row_bytes, self.totals.rows_read
+        )
 
     def _batch_seconds(self, batch_size: int) -> float:
         return batch_size * (self._row_seconds or 0) / self.sizing.n_readers

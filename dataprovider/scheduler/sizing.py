@@ -44,7 +44,9 @@ class Sizing:
     n_weights: int = 0
     is_remote: bool = False  # Blocks come over a network.
 
-    def batches_in_bucket(self, batch_size: int, row_seconds: float | None, row_bytes: float, rows_read: float) -> int:
+    def batches_in_bucket(
+        self, batch_size: int, row_seconds: float | None, row_bytes: float, rows_read: float
+    ) -> int:
         """Return how many batches a new bucket should hold.
 
         Args:

@@ -68,7 +68,9 @@ class Snapshots:
             if not epoch.holders and not epoch.heirs:
                 del self._epochs[number]
 
-    def next(self, being_read: Callable[[], Iterable[Snapshot]]) -> Iterator[tuple[int, Snap | Refreshed]]:
+    def next(
+        self, being_read: Callable[[], Iterable[Snapshot]]
+    ) -> Iterator[tuple[int, Snap | Refreshed]]:
         """Yield the answers that are known already, and then perhaps a task for a filler.
 
         Each comes with the generator that asked. `being_read` gives the snapshots of all buckets.
@@ -95,7 +97,9 @@ class Snapshots:
         self.slots = {snapshot: slot for snapshot, slot in self.slots.items() if snapshot in in_use}
         return next(slot for slot in itertools.count() if slot not in self.slots.values())
 
-    def answered(self, task: Snap, answer: Refreshed, connected: Collection[int]) -> tuple[int, Refreshed]:
+    def answered(
+        self, task: Snap, answer: Refreshed, connected: Collection[int]
+    ) -> tuple[int, Refreshed]:
         """Take the filler's answer. Return the generator that asked, and what to tell it."""
         assert self._at_filler
         peer, refresh = self._at_filler

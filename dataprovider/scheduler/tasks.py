@@ -33,7 +33,10 @@ class Assignment:
 
     @property
     def is_hopeless(self) -> bool:
-        return self.n_deaths_on_batch >= _MAX_DEATHS_ON_A_BATCH or self.n_deaths >= _MAX_DEATHS_ON_A_TASK
+        return (
+            self.n_deaths_on_batch >= _MAX_DEATHS_ON_A_BATCH
+            or self.n_deaths >= _MAX_DEATHS_ON_A_TASK
+        )
 
     def count_death(self, hung: bool) -> None:
         """Note that a worker died on this task. From now on, a read announces each batch."""

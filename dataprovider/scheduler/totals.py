@@ -28,7 +28,9 @@ class Totals:
         return {name: value for name, value in vars(self).items() if name != "disk_seconds"}
 
     def since(self, earlier: "Totals") -> "Totals":
-        return Totals(**{name: value - getattr(earlier, name) for name, value in vars(self).items()})
+        return Totals(
+            **{name: value - getattr(earlier, name) for name, value in vars(self).items()}
+        )
 
     def add_traffic(self, traffic: Traffic) -> None:
         self.bytes_fetched += traffic.bytes_fetched

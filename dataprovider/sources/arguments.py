@@ -24,7 +24,9 @@ def checked_fields(fields: Any) -> dict[str, Field]:
 
     for name, _ in pairs:
         if isinstance(name, tuple):
-            raise ConfigError(f"A Field that stacks {shown(name)} needs a name: fields={{'x': Field(...)}}.")
+            raise ConfigError(
+                f"A Field that stacks {shown(name)} needs a name: fields={{'x': Field(...)}}."
+            )
     if not pairs or not all(isinstance(name, str) for name, _ in pairs):
         raise ConfigError(
             "fields must be a dataset name, a list of names, or {output: dataset name or Field}, "
@@ -34,7 +36,10 @@ def checked_fields(fields: Any) -> dict[str, Field]:
     named = {}
     for name, field in pairs:
         if name in named:
-            raise ConfigError(f"fields has a name twice: {shown(fields)}. Use a dict to give each a name of its own.")
+            raise ConfigError(
+                f"fields has a name twice: {shown(fields)}. "
+                "Use a dict to give each a name of its own."
+            )
         named[name] = field if isinstance(field, Field) else Field(field)
     _refuse_clashes(named)
     return named
@@ -52,9 +57,13 @@ def _with_name(field: Any) -> tuple[Any, Any]:
 def _refuse_clashes(fields: Mapping[str, Field]) -> None:
     for name, field in fields.items():
         if field.pad and f"{name}_mask" in fields:
-            raise ConfigError(f"pad adds a field named {name + '_mask'!r}, so yours needs another name.")
+            raise ConfigError(
+                f"pad adds a field named {name + '_mask'!r}, so yours needs another name."
+            )
         if field.default is not None and f"{name}_present" in fields:
-            raise ConfigError(f"default adds a field named {name + '_present'!r}, so yours needs another name.")
+            raise ConfigError(
+                f"default adds a field named {name + '_present'!r}, so yours needs another name."
+            )
 
 
 def checked_label(label: Any) -> Any:
@@ -68,7 +77,9 @@ def checked_label(label: Any) -> Any:
     except ValueError as error:
         raise ConfigError(f"label makes no array: {error}.") from None
     if not array.ndim:
-        raise ConfigError(f"label must be a dataset name, a Field, an array or a function, not {shown(label)}.")
+        raise ConfigError(
+            f"label must be a dataset name, a Field, an array or a function, not {shown(label)}."
+        )
     return array
 
 
@@ -78,4 +89,6 @@ def checked_stride(stride: Any) -> int | tuple[int, ...]:
         numbers = np.asarray(stride)
         if numbers.dtype.kind in "iu" and numbers.ndim <= 1 and numbers.size and numbers.min() >= 1:
             return tuple(numbers.tolist()) if numbers.ndim else int(numbers)
-    raise ConfigError(f"stride must be 1 or more, or one such number for each sample axis, not {shown(stride)}.")
+    raise ConfigError(
+        f"stride must be 1 or more, or one such number for each sample axis, not {shown(stride)}."
+    )

@@ -111,10 +111,14 @@ class ArraySource(FormatSource):
     def _check_fields(self) -> None:
         for field in self._every_field:
             if field.file:
-                raise ConfigError(f"{field}: an ArraySource takes no file=. Give that file a name in its arrays.")
+                raise ConfigError(
+                    f"{field}: an ArraySource takes no file=. Give that file a name in its arrays."
+                )
             for name in _names_in(field):
                 if name not in self._given_arrays and field.default is None:
-                    raise ConfigError(f"ArraySource has no array {name!r}. {nearest(name, self._given_arrays)}")
+                    raise ConfigError(
+                        f"ArraySource has no array {name!r}. {nearest(name, self._given_arrays)}"
+                    )
 
     # What the source is
 
@@ -162,7 +166,9 @@ class ArraySource(FormatSource):
     @property
     def _files(self) -> dict[str, Files]:
         """The arrays that are given by the names of files."""
-        return {name: given for name, given in self._given_arrays.items() if isinstance(given, Files)}
+        return {
+            name: given for name, given in self._given_arrays.items() if isinstance(given, Files)
+        }
 
     # The way to the workers
 
@@ -191,9 +197,13 @@ class ArraySource(FormatSource):
         """Return the sets of files that go together. Each has a path for each array in `_files`."""
         matches = {name: files.list_files(self._access) for name, files in self._files.items()}
         counts = {name: len(matches.get(name, [name])) for name in self._given_arrays}
-        differing = ConfigError(f"The arrays of an ArraySource pair up in order, but their numbers differ: {counts}.")
+        differing = ConfigError(
+            f"The arrays of an ArraySource pair up in order, but their numbers differ: {counts}."
+        )
 
-        constants = [name for name, count in counts.items() if count == 1 and self._is_constant(name)]
+        constants = [
+            name for name, count in counts.items() if count == 1 and self._is_constant(name)
+        ]
         columns = []
         for name, names in matches.items():
             columns.append(names * max(counts.values()) if name in constants else names)
@@ -207,7 +217,9 @@ class ArraySource(FormatSource):
         paired = [number for number, name in enumerate(matches) if name not in constants]
         are_listed = all(len(self._files[name].paths) == len(matches[name]) for name in matches)
         for number in paired[1:]:
-            check_pairs([(files[paired[0]], files[number]) for files in file_sets], are_listed=are_listed)
+            check_pairs(
+                [(files[paired[0]], files[number]) for files in file_sets], are_listed=are_listed
+            )
         return file_sets or [()]
 
     def _is_constant(self, name: str) -> bool:
@@ -238,7 +250,11 @@ class ArraySource(FormatSource):
 
     def _comes_from_read(self, field: Any) -> bool:
         """Return whether a label or a split_by is a field that a subclass's own `read` delivers."""
-        if self.reads_as_stored or not isinstance(field, Field) or not isinstance(field.dataset, str):
+        if (
+            self.reads_as_stored
+            or not isinstance(field, Field)
+            or not isinstance(field.dataset, str)
+        ):
             return False
         are_plain = all(other == Field(name) for name, other in self.fields.items())
         return are_plain and field.dataset in self.fields and field == Field(field.dataset)
@@ -247,7 +263,9 @@ class ArraySource(FormatSource):
         if not self._comes_from_read(self.label):
             return super().labels(part)
         name = self.label.dataset
-        return read_labels(self._field_reader(part, name, self.read), part.n_rows, f"{part.name}: {name!r}")
+        return read_labels(
+            self._field_reader(part, name, self.read), part.n_rows, f"{part.name}: {name!r}"
+        )
 
     def _name_of(self, files: tuple[str, ...]) -> str:
         """Name a part after its first file, but not after one that serves all parts."""
@@ -296,10 +314,16 @@ class ArraySource(FormatSource):
 
 
 def _check_names(arrays: Any) -> None:
-    if not isinstance(arrays, Mapping) or not arrays or not all(isinstance(name, str) and name for name in arrays):
+    if (
+        not isinstance(arrays, Mapping)
+        or not arrays
+        or not all(isinstance(name, str) and name for name in arrays)
+    ):
         raise ConfigError(f"ArraySource takes {{name: array or '.npy' path}}, not {shown(arrays)}.")
     if len(set(map(posixpath.normpath, arrays))) < len(arrays):
-        raise ConfigError(f"ArraySource: two of the names {shown(list(arrays))} are the same path. Rename one.")
+        raise ConfigError(
+            f"ArraySource: two of the names {shown(list(arrays))} are the same path. Rename one."
+        )
 
 
 def _loses_something(labels: Any) -> bool:

@@ -45,8 +45,12 @@ class DatasetSource(Source):
     ) -> None:
         label = f"field_{label}" if isinstance(label, int) else label
         super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, type):
-            raise ConfigError(f"DatasetSource needs an object with __len__ and __getitem__, not {shown(dataset)}.")
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(
+            dataset, type
+        ):
+            raise ConfigError(
+                f"DatasetSource needs an object with __len__ and __getitem__, not {shown(dataset)}."
+            )
         if ragged not in (None, "pad", "list", "concat"):
             raise ConfigError(f"ragged must be 'pad', 'concat' or 'list', not {shown(ragged)}.")
         self.dataset, self.ragged = dataset, ragged
@@ -55,7 +59,10 @@ class DatasetSource(Source):
         return {"dataset": type(self.dataset), "ragged": self.ragged}
 
     def recipe(self) -> str:
-        return f"DatasetSource({fingerprint_of(self.dataset)}, {self.ragged}, {fingerprint_of(self.label)})"
+        return (
+            f"DatasetSource({fingerprint_of(self.dataset)}, "
+            f"{self.ragged}, {fingerprint_of(self.label)})"
+        )
 
     def scan(self, item: None) -> list[Part]:
         # Items have no known place on a disk, so there are no blocks to keep together: the shuffle
@@ -69,9 +76,15 @@ class DatasetSource(Source):
             try:
                 info = items.field_info(items.stack(column)) or FieldInfo(np.dtype(float), (0,))
             except ValueError as error:
-                raise DataError(f"{part.name}: {name!r} of item {some(sample)} makes no array: {error}.") from None
+                raise DataError(
+                    f"{part.name}: {name!r} of item {some(sample)} makes no array: {error}."
+                ) from None
             rest = info.shape[1:] if self.ragged != "list" else (-1,) * (len(info.shape) - 1)
-            part.fields[name] = FieldInfo(info.dtype, (-1, *rest), self.ragged) if self.ragged and info.shape else info
+            part.fields[name] = (
+                FieldInfo(info.dtype, (-1, *rest), self.ragged)
+                if self.ragged and info.shape
+                else info
+            )
         return [part]
 
     def _present_labels(self, part: Part, sampled: Sequence[Any]) -> Sequence[Any]:
@@ -93,13 +106,19 @@ class DatasetSource(Source):
         fetch = getattr(dataset, "__getitems__", None)
         # Each is copied before the next is asked for, since a dataset may fill one buffer again and
         # again.
-        fetched = list(map(items.copied, fetch(numbers) if fetch else map(dataset.__getitem__, numbers)))
+        fetched = list(
+            map(items.copied, fetch(numbers) if fetch else map(dataset.__getitem__, numbers))
+        )
         if len(fetched) != len(numbers):
-            raise DataError(f"{part.name}: __getitems__ gave {len(fetched):,} items for {len(numbers):,} indices.")
+            raise DataError(
+                f"{part.name}: __getitems__ gave {len(fetched):,} items for {len(numbers):,} "
+                "indices."
+            )
         for number, item in zip(numbers, fetched, strict=True):
             if item is None:
                 raise DataError(
-                    f"{part.name}: item {number} is None. Return a sample for it, or leave it out with filter_function."
+                    f"{part.name}: item {number} is None. "
+                    "Return a sample for it, or leave it out with filter_function."
                 )
         return fetched
 
@@ -116,7 +135,9 @@ class DatasetSource(Source):
     def _read_label(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
         return self._read(part, rows, fields, label_fields.as_labels)
 
-    def _read(self, part: Part, rows: Rows, fields: Sequence[str], convert_label: Convert) -> dict[str, Any]:
+    def _read(
+        self, part: Part, rows: Rows, fields: Sequence[str], convert_label: Convert
+    ) -> dict[str, Any]:
         converters: dict[str, Convert] = dict.fromkeys(fields, _as_field)
         if isinstance(self.label, str) and self.label in converters:
             converters[self.label] = convert_label
@@ -134,8 +155,10 @@ class DatasetSource(Source):
                 culprit = f"item {number}"
                 break
         raise DataError(
-            f"{part.name}: {culprit} is unlike item 0. Among the items {some(numbers)}, {problem}. Give all items the "
-            "same members and types; for shapes that differ, use DatasetSource(ragged='pad') or 'list'."
+            f"{part.name}: {culprit} is unlike item 0. "
+            f"Among the items {some(numbers)}, {problem}. Give all items the "
+            "same members and types; for shapes that differ, "
+            "use DatasetSource(ragged='pad') or 'list'."
         )
 
     def filter(self, part: Part, function: Callable[..., Any]) -> Any:

@@ -29,7 +29,9 @@ class FieldsAsArrays:
         info = part.fields[array]
         listed = self._source._read_as_declared(part, np.asarray(rows), [array])[array]
         if len(listed) != len(rows):
-            raise DataError(f"{part.name}: {array!r} gave {len(listed):,} values for {len(rows):,} rows.")
+            raise DataError(
+                f"{part.name}: {array!r} gave {len(listed):,} values for {len(rows):,} rows."
+            )
         shapes = None
         if info.dtype.kind in "US":
             strings = np.ravel(np.array(listed, object)).tolist()

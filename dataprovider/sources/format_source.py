@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataprovider.array_types import Array, Mask, Rows
-from dataprovider.errors import ConfigError, DataError, DataProviderError, combined, nearest, shown, some
+from dataprovider.errors import (
+    ConfigError,
+    DataError,
+    DataProviderError,
+    combined,
+    nearest,
+    shown,
+    some,
+)
 from dataprovider.files import paths
 from dataprovider.files.access import FileAccess
 from dataprovider.files.pairs import check_pairs
@@ -129,7 +137,9 @@ class FormatSource(Source):
         if not isinstance(concatenate, bool):
             raise ConfigError(f"concatenate must be True or False, not {shown(concatenate)}.")
         if any(isinstance(field, Field) and field.moves for field in (self.label, self.split_by)):
-            raise ConfigError("A label or a split_by takes no window or offset. Move the other fields instead.")
+            raise ConfigError(
+                "A label or a split_by takes no window or offset. Move the other fields instead."
+            )
         if self.groups:
             check_keys(self._every_field, self.groups)
 
@@ -192,8 +202,10 @@ class FormatSource(Source):
 
     @property
     def scan_cached(self) -> bool:  # type: ignore[override]
-        """A user's function or format may depend on files and code that the cache knows nothing of."""
-        has_functions = any(map(callable, [self.label, *(field.row_splits for field in self._every_field)]))
+        """A user's function or format may depend on files and code that the cache cannot see."""
+        has_functions = any(
+            map(callable, [self.label, *(field.row_splits for field in self._every_field)])
+        )
         return is_ours(self._class_with_format) and not has_functions
 
     @property
@@ -225,7 +237,9 @@ class FormatSource(Source):
         try:
             file_sets = paths.pair_up([main_files, *parallel_files.values()])
         except ValueError:
-            field = next(field for field, names in parallel_files.items() if len(names) != len(main_files))
+            field = next(
+                field for field, names in parallel_files.items() if len(names) != len(main_files)
+            )
             raise ConfigError(
                 f"{field} has {len(parallel_files[field]):,} parallel files, but its source has "
                 f"{len(main_files):,} files. They pair up in order, so there must be equally many. "
@@ -233,7 +247,9 @@ class FormatSource(Source):
             ) from None
         for number, field in enumerate(parallel_files, 1):
             pairs = [(files[0], files[number]) for files in file_sets]
-            check_pairs(pairs, are_listed=len(self.path) == len(field.file or ()) == len(main_files))
+            check_pairs(
+                pairs, are_listed=len(self.path) == len(field.file or ()) == len(main_files)
+            )
         return file_sets
 
     @property
@@ -254,8 +270,15 @@ class FormatSource(Source):
             groups = list(match_groups(self._format, item[0], self.groups).items())
             if not groups:
                 refuse_if_it_has_data(self._format, item[0], self.groups)
-        step = _REMOTE_GROUPS_AT_A_TIME if is_url(item[0]) else max(_GROUPS_AT_A_TIME, len(groups) // _MAX_PIECES)
-        return [Piece(item, groups[start : start + step], len(groups)) for start in range(0, len(groups), step)]
+        step = (
+            _REMOTE_GROUPS_AT_A_TIME
+            if is_url(item[0])
+            else max(_GROUPS_AT_A_TIME, len(groups) // _MAX_PIECES)
+        )
+        return [
+            Piece(item, groups[start : start + step], len(groups))
+            for start in range(0, len(groups), step)
+        ]
 
     def scan(self, item: Piece) -> list[Part]:
         path, *others = item.paths
@@ -294,13 +317,19 @@ class FormatSource(Source):
             parts = given_labels.from_array(self.label, self._label_categories, parts)
         if self.concatenate and len(parts) > 1 and any(part.n_rows for part in parts):
             series = concatenated(parts, self._wanted)
-            cuts = [(part.overlapping_cuts, row) for part, (_, row) in zip(parts, series.members, strict=True)]
+            cuts = [
+                (part.overlapping_cuts, row)
+                for part, (_, row) in zip(parts, series.members, strict=True)
+            ]
             series.overlapping_cuts = overlaps.join_cuts(cuts)
             parts = [series]
         on_grid = [given_labels.for_samples(part) if part.grid else part for part in parts]
         if any(part.n_rows for part in parts) and not any(part.n_rows for part in on_grid):
             shapes = some(list({part.grid.shape: None for part in parts if part.grid}), 3)
-            raise ConfigError(f"No sample of {self!r} fits a grid of the shape {shapes}. Use a smaller window, or pad.")
+            raise ConfigError(
+                f"No sample of {self!r} fits a grid of the shape {shapes}. "
+                "Use a smaller window, or pad."
+            )
         if shares_of(self.split) and not self._split_by_was_given:
             self._refuse_overlap(on_grid)
         return on_grid
@@ -310,9 +339,12 @@ class FormatSource(Source):
         for part in parts:
             if overlaps.samples_overlap(part, fields):
                 raise ConfigError(
-                    f"The samples of {part.name} overlap through a window, an offset or row_splits, so a split by row "
-                    "would put the same stored values on both of its sides. Add split_by='range' for a stretch of "
-                    "each file, or split_by='file' for whole files or groups. split_by='row' accepts the overlap."
+                    f"The samples of {part.name} overlap through a window, "
+                    "an offset or row_splits, so a split by row "
+                    "would put the same stored values on both of its sides. "
+                    "Add split_by='range' for a stretch of "
+                    "each file, or split_by='file' for whole files or groups. "
+                    "split_by='row' accepts the overlap."
                 )
 
     def nothing_found(self) -> ConfigError:
@@ -325,7 +357,7 @@ class FormatSource(Source):
     # Users' functions
 
     def _node(self, part: Part, member: int) -> Any:
-        """Return the file or group of a part, or of one member of a series, for a user's function."""
+        """Return the file or group of a part, or of a series' member, for a user's function."""
         if member == 0:
             self._access.expect(part.stamps)
         name = part.members[member][0] if part.members else part.name
@@ -338,7 +370,9 @@ class FormatSource(Source):
         return self._call_filter(part, 0, function)
 
     def _call_filter(self, part: Part, member: int, function: Callable[..., Any]) -> Any:
-        names = [name for field in self.fields.values() if not field.file for name in field.datasets]
+        names = [
+            name for field in self.fields.values() if not field.file for name in field.datasets
+        ]
         with self._format.checked():
             result = function(self._node(part, member), names)
             # A dataset that is returned as it is must be read while its file is open.
@@ -359,7 +393,9 @@ class FormatSource(Source):
                 result = self.filter(part, function)
             if part.grid:
                 shape = (stop - start, *part.grid.shape[1:])
-                pieces.append(masks.of_starts(result, name, part.grid.starts_within(start, stop), shape))
+                pieces.append(
+                    masks.of_starts(result, name, part.grid.starts_within(start, stop), shape)
+                )
             else:
                 short = max(array.short[0] for array in self.layout_of(part).arrays.values())
                 pieces.append(masks.of_rows(result, name, stop - start, stop - start - short))
@@ -399,7 +435,9 @@ class FormatSource(Source):
     def read_into(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
         self._gather(part, np.asarray(rows), list(out), out)
 
-    def _gather(self, part: Part, rows: Rows, fields: Sequence[str], arrays: Mapping[str, Array]) -> dict[str, Any]:
+    def _gather(
+        self, part: Part, rows: Rows, fields: Sequence[str], arrays: Mapping[str, Array]
+    ) -> dict[str, Any]:
         """Fill `arrays`, and return the other fields."""
         if not (len(rows) and fields):
             return {name: [] for name in fields if name not in arrays}
@@ -427,7 +465,7 @@ class FormatSource(Source):
             origins.read_rows(self._context, self._origin(part, name), rows, target)
 
     def read_box(self, part: Part, box: Box, array: str, out: Array) -> None:
-        """Read the kept columns of a stored array on a grid, with its axes in their stored order."""
+        """Read the kept columns of a stored array on a grid, with its axes in stored order."""
         origins.read_box(self._context, self._origin(part, array), box, out)
 
     def read_varying(self, part: Part, rows: Rows, array: str) -> list[Any]:
@@ -452,14 +490,20 @@ class FormatSource(Source):
         wanted = []
         for array, reaches, shorts in drawn_on:
             box = []
-            for first, last, reach, length, short in zip(firsts, lasts, reaches, lengths, shorts, strict=False):
-                box.append(range(max(0, first + reach.offset), min(length - short, last + reach.last + 1)))
+            for first, last, reach, length, short in zip(
+                firsts, lasts, reaches, lengths, shorts, strict=False
+            ):
+                box.append(
+                    range(max(0, first + reach.offset), min(length - short, last + reach.last + 1))
+                )
             wanted.append((self._origin(part, array), tuple(box)))
         read_ahead(self._format, wanted, remote=False)
 
     def will_read(self, part: Part, wanted: Sequence[tuple[str, Box]]) -> None:
         """Announce what is about to be read of some stored arrays, as far as it is remote."""
-        read_ahead(self._format, [(self._origin(part, array), box) for array, box in wanted], remote=True)
+        read_ahead(
+            self._format, [(self._origin(part, array), box) for array, box in wanted], remote=True
+        )
 
 
 def _path_in(name: str, part: Part) -> str:

@@ -44,7 +44,11 @@ class Files:
     def as_given(self) -> Any:
         if self.dtype is None:
             return paths.as_given(self.paths)
-        return {"path": paths.as_given(self.paths), "dtype": self.dtype, "row_shape": self.row_shape}
+        return {
+            "path": paths.as_given(self.paths),
+            "dtype": self.dtype,
+            "row_shape": self.row_shape,
+        }
 
 
 GivenArray = Files | ArrayFile | HeldArray

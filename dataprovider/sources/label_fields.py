@@ -42,10 +42,13 @@ def as_field(column: Sequence[Any], info: FieldInfo) -> Any:
         stand_in = math.nan
     else:
         raise ValueError(
-            f"a label is missing, which {info.dtype} cannot show. Give such rows a number of their own, or take '' out "
+            f"a label is missing, which {info.dtype} cannot show. "
+            "Give such rows a number of their own, or take '' out "
             "of class_index_map"
         )
-    filled = [stand_in if missing else entry for entry, missing in zip(column, is_missing, strict=True)]
+    filled = [
+        stand_in if missing else entry for entry, missing in zip(column, is_missing, strict=True)
+    ]
     return items.conform(items.stack(filled), info)
 
 

@@ -104,7 +104,9 @@ class Source(ABC):
         if isinstance(class_name, str):
             class_name = tidied(str(class_name))
         if not isinstance(class_name, str | int | None):
-            raise ConfigError(f"class_name must be a string or an integer, not {shown(class_name)}.")
+            raise ConfigError(
+                f"class_name must be a string or an integer, not {shown(class_name)}."
+            )
         if class_name is not None and label is not None:
             choices = "class_name (one class for all rows) or label (each row's)"
             raise ConfigError(f"A source takes {choices}, not both.")
@@ -358,7 +360,9 @@ class LiveSource(Source):
     """A source whose rows change between epochs. It is one part, and `scan` takes a snapshot."""
 
     @abstractmethod
-    def snapshot(self, wanted: int | None, keep: Sequence[int], seat: Seat | None = None) -> int | None:
+    def snapshot(
+        self, wanted: int | None, keep: Sequence[int], seat: Seat | None = None
+    ) -> int | None:
         """Hold a version of the rows, and return its number, or None if that version is gone.
 
         The rows must stay readable until the next call, for as long as the provider runs.

@@ -13,13 +13,22 @@ from dataprovider.files.access import FileAccess
 from dataprovider.provider import DataProvider
 from dataprovider.samples.field import Field
 from dataprovider.sources.source import Source
-from dataprovider.testing.checking import numbers, require, require_equal, sequences, succeeding, texts
+from dataprovider.testing.checking import (
+    numbers,
+    require,
+    require_equal,
+    sequences,
+    succeeding,
+    texts,
+)
 from dataprovider.testing.server import serving
 from dataprovider.testing.subject import Subject, files_in
 
 _N_ROWS = 60
 _IN_SMALL_STEPS: dict[str, Any] = {"batch_size": 7, "read_multiplier": 1, "n_readers": 0}
-_BOXES_FIRST = "The package builds this on describe() and read_box, so mend any failing check of those first."
+_BOXES_FIRST = (
+    "The package builds this on describe() and read_box, so mend any failing check of those first."
+)
 _ERRORS = "Raise DataError, OSError or ValueError for such a file, in `open` and in `read_box`."
 
 
@@ -70,7 +79,9 @@ class BatchChecks(Subject):
         arrays = {f"run_{number}/x": numbers((number, 2)) for number in (2, 3, 10)}
         source = self.make_source([self._written(tmp_path, arrays)], "x", groups="run_*")
         expected = np.concatenate(list(arrays.values()))
-        require_equal(_delivered(source, "groups='run_*'")["x"], expected, "'x' of all groups", _BOXES_FIRST)
+        require_equal(
+            _delivered(source, "groups='run_*'")["x"], expected, "'x' of all groups", _BOXES_FIRST
+        )
 
     def test_attributes_unpack_values(self, tmp_path: Path) -> None:
         self._needs("has_attributes")
@@ -78,7 +89,9 @@ class BatchChecks(Subject):
         path = self._written(tmp_path, {"x": stored})
         self.write_attributes(Path(path), "x", {"scale_factor": 0.5, "add_offset": 3.0})
         got = _delivered(self.make_source([path], "x"), "A dataset with a scale_factor")
-        require_equal(got["x"], stored * 0.5 + 3, "The unpacked 'x'", "Give the Dataset its `attrs`.")
+        require_equal(
+            got["x"], stored * 0.5 + 3, "The unpacked 'x'", "Give the Dataset its `attrs`."
+        )
 
     def test_a_filter_gets_the_file(self, tmp_path: Path) -> None:
         path = self._written(tmp_path, {"x": np.arange(9)})
@@ -87,21 +100,32 @@ class BatchChecks(Subject):
             "filter_function",
             filter_function=lambda root, names: [2, 5] if names[0] in root else [],
         )
-        require_equal(got["x"], [2, 5], "The filtered 'x'", "The root's `native` must tell names with `in`.")
+        require_equal(
+            got["x"], [2, 5], "The filtered 'x'", "The root's `native` must tell names with `in`."
+        )
 
     # Several files
 
     def test_workers_shuffle_several_files(self, tmp_path: Path) -> None:
         paths, expected = self._three_files(tmp_path)
         before = [file.read_bytes() for file in files_in(tmp_path)]
-        cure = "Workers get the source by pickle, and make their own format. Open files only on first use."
+        cure = (
+            "Workers get the source by pickle, and make their own format. "
+            "Open files only on first use."
+        )
         self._check_shuffled(paths, expected, cure, n_readers=2)
-        require(before == [file.read_bytes() for file in files_in(tmp_path)], "Reading changed the files.")
+        require(
+            before == [file.read_bytes() for file in files_in(tmp_path)],
+            "Reading changed the files.",
+        )
 
     def test_urls_give_the_same_rows(self, tmp_path: Path) -> None:
         self._needs("reads_urls")
         paths, expected = self._three_files(tmp_path)
-        cure = "Get stamps from `access.stamp_of`, and bytes only from `access.read` and `access.open`."
+        cure = (
+            "Get stamps from `access.stamp_of`, "
+            "and bytes only from `access.read` and `access.open`."
+        )
         with serving(tmp_path) as url:
             urls = [f"{url}/{Path(path).name}" for path in paths]
             self._check_shuffled(urls, expected, cure, n_readers=0)
@@ -121,16 +145,31 @@ class BatchChecks(Subject):
         x = numbers((3 * _N_ROWS, 5))
         paths = []
         for number, rows in enumerate(np.split(np.arange(len(x)), [_N_ROWS + 11, 2 * _N_ROWS])):
-            paths.append(self._written(folder, {"x": x[rows], "row": rows, "label": rows % 2}, f"part_{number}"))
+            paths.append(
+                self._written(
+                    folder, {"x": x[rows], "row": rows, "label": rows % 2}, f"part_{number}"
+                )
+            )
         return paths, x
 
     def _check_shuffled(self, paths: list[str], x: Array, cure: str, n_readers: int) -> None:
         fields = {"row": "row", "pair": Field("x", window=2)}
         source = self.make_source(paths, fields, label="label", concatenate=True)
-        got = _delivered(source, "A shuffled epoch", cure, shuffle=True, make_class_index=True, n_readers=n_readers)
+        got = _delivered(
+            source,
+            "A shuffled epoch",
+            cure,
+            shuffle=True,
+            make_class_index=True,
+            n_readers=n_readers,
+        )
         rows = got["row"]
-        require_equal(np.sort(rows), np.arange(len(x) - 1), "The sorted numbers of an epoch's rows", cure)
-        require_equal(got["pair"], np.stack([x[rows], x[rows + 1]], axis=1), "The shuffled windows", cure)
+        require_equal(
+            np.sort(rows), np.arange(len(x) - 1), "The sorted numbers of an epoch's rows", cure
+        )
+        require_equal(
+            got["pair"], np.stack([x[rows], x[rows + 1]], axis=1), "The shuffled windows", cure
+        )
         require_equal(got["class_index"], rows % 2, "The shuffled labels", cure)
 
     # Damaged and changed files
@@ -140,7 +179,10 @@ class BatchChecks(Subject):
         for file in files_in(path):
             file.write_bytes(b"This is some other kind of file.\n" * 40)
         outcome = _outcome(self.make_source([path], "x"))
-        require(isinstance(outcome, DataError), f"A file of another kind gave {_told(outcome)}. {_ERRORS}")
+        require(
+            isinstance(outcome, DataError),
+            f"A file of another kind gave {_told(outcome)}. {_ERRORS}",
+        )
 
     def test_a_truncated_file_gives_no_wrong_rows(self, tmp_path: Path) -> None:
         expected = numbers((_N_ROWS, 50))
@@ -149,7 +191,9 @@ class BatchChecks(Subject):
             file = _largest_file(path)
             file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
             what = f"A file that is cut to {share:.0%}"
-            _require_error_or_values(self.make_source([path], "x"), expected, what, "Check that no bytes are lacking.")
+            _require_error_or_values(
+                self.make_source([path], "x"), expected, what, "Check that no bytes are lacking."
+            )
 
     def test_flipped_bytes_give_no_wrong_rows(self, tmp_path: Path) -> None:
         self._needs("has_checksums")
@@ -160,7 +204,9 @@ class BatchChecks(Subject):
             content = np.fromfile(file, np.uint8)
             content[int(share * len(content)) :][:8] ^= 0x55
             content.tofile(file)
-            _require_error_or_values(self.make_source([path], "x"), expected, "A damaged file", "Verify the checksums.")
+            _require_error_or_values(
+                self.make_source([path], "x"), expected, "A damaged file", "Verify the checksums."
+            )
 
     def test_a_file_that_changes_gives_no_wrong_rows(self, tmp_path: Path) -> None:
         old = numbers((_N_ROWS, 5))
@@ -168,7 +214,9 @@ class BatchChecks(Subject):
         path = self._written(tmp_path, {"x": old})
         new_path = self._written(tmp_path, {"x": new}, "new")
         cure = "Put a stamp of every file that the values depend on into the Description."
-        with DataProvider(self.make_source([path], "x"), shuffle=False, **_IN_SMALL_STEPS) as provider:
+        with DataProvider(
+            self.make_source([path], "x"), shuffle=False, **_IN_SMALL_STEPS
+        ) as provider:
             batches = iter(provider)
             got = [next(batches)["x"]]
             _overwrite(path, new_path)
@@ -177,10 +225,17 @@ class BatchChecks(Subject):
             except DataError:
                 pass
             else:
-                require_equal(np.concatenate(got), old, "'x' of a file that changed meanwhile", cure)
+                require_equal(
+                    np.concatenate(got), old, "'x' of a file that changed meanwhile", cure
+                )
 
         cure = "Keep nothing of a file beyond the format's instance, as in a class or a module."
-        require_equal(_delivered(self.make_source([path], "x"), "A new provider")["x"], new, "The new 'x'", cure)
+        require_equal(
+            _delivered(self.make_source([path], "x"), "A new provider")["x"],
+            new,
+            "The new 'x'",
+            cure,
+        )
 
     def test_a_saved_state_tells_other_data_from_the_same(self, tmp_path: Path) -> None:
         first, same, other = (
@@ -202,7 +257,9 @@ class BatchChecks(Subject):
 
         cure = "Description.checksum must depend on some values, and on no path or time."
         require(accepts_state(same), f"A state was refused for a copy of its file. {cure}")
-        require(not accepts_state(other), f"A state was accepted for a file with other values. {cure}")
+        require(
+            not accepts_state(other), f"A state was accepted for a file with other values. {cure}"
+        )
 
 
 def _epoch(source: Source, **options: Any) -> dict[str, Array]:
@@ -212,7 +269,9 @@ def _epoch(source: Source, **options: Any) -> dict[str, Array]:
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
-def _delivered(source: Source, what: str, cure: str = _BOXES_FIRST, **options: Any) -> dict[str, Array]:
+def _delivered(
+    source: Source, what: str, cure: str = _BOXES_FIRST, **options: Any
+) -> dict[str, Array]:
     with succeeding(what, cure):
         return _epoch(source, **options)
 

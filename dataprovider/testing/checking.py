@@ -55,11 +55,16 @@ def require_equal(got: Any, expected: Any, what: str, cure: str) -> None:
     __tracebackhide__ = True
     got = np.asarray(got)
     expected = np.asarray(expected)
-    require(got.shape == expected.shape, f"{what} has the shape {got.shape}, and not {expected.shape}. {cure}")
+    require(
+        got.shape == expected.shape,
+        f"{what} has the shape {got.shape}, and not {expected.shape}. {cure}",
+    )
     differs = got != expected
     if np.any(differs):
         place = tuple(np.argwhere(differs)[0].tolist())
-        raise AssertionError(f"{what} has {got[place]} at {place}, and not {expected[place]}. {cure}")
+        raise AssertionError(
+            f"{what} has {got[place]} at {place}, and not {expected[place]}. {cure}"
+        )
 
 
 @contextmanager

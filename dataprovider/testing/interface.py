@@ -14,10 +14,23 @@ from dataprovider.formats import Box, Dataset, DatasetInfo, Description, Format,
 from dataprovider.formats.info import element_of, is_text
 from dataprovider.memory import records
 from dataprovider.samples import values
-from dataprovider.testing.checking import numbers, require, require_equal, sequences, succeeding, texts
+from dataprovider.testing.checking import (
+    numbers,
+    require,
+    require_equal,
+    sequences,
+    succeeding,
+    texts,
+)
 from dataprovider.testing.subject import Subject
 
-_SHAPES = {"line": (101,), "table": (37, 11), "volume": (9, 5, 7, 3), "column": (20, 1), "row": (1, 6)}
+_SHAPES = {
+    "line": (101,),
+    "table": (37, 11),
+    "volume": (9, 5, 7, 3),
+    "column": (20, 1),
+    "row": (1, 6),
+}
 _N_RANDOM_BOXES = 12
 _SCATTERED_ROWS = np.array([36, 0, 17, 17, 18, 3])
 _decode_info = records.decoder(DatasetInfo)
@@ -34,12 +47,19 @@ class InterfaceChecks(Subject):
             root = _opened(format, path)
             require(
                 sorted(root.names()) == ["x", "y"],
-                f"The root lists {list(root.names())}, and not x and y. Give the Group each dataset as a child.",
+                f"The root lists {list(root.names())}, and not x and y. "
+                "Give the Group each dataset as a child.",
             )
             with succeeding("child('missing')", "Return None for a name that leads nowhere."):
                 missing = root.child("missing")
-            require(missing is None, "child('missing') gave a node. Return None for a name that leads nowhere.")
-            require(root.child("/") is not None, "child('/') gave None. A group's own name is '/' or '.'.")
+            require(
+                missing is None,
+                "child('missing') gave a node. Return None for a name that leads nowhere.",
+            )
+            require(
+                root.child("/") is not None,
+                "child('/') gave None. A group's own name is '/' or '.'.",
+            )
 
     def test_a_dataset_has_its_type_and_shape(self, tmp_path: Path) -> None:
         arrays = {name: numbers(shape) for name, shape in _SHAPES.items()} | self._of_each_type()
@@ -50,30 +70,38 @@ class InterfaceChecks(Subject):
             expected = arrays[name]
             require(
                 (info.path, info.name) == (path, name),
-                f"The DatasetInfo of {name!r} has the path {info.path!r} and the name {info.name!r}. Give it the "
+                f"The DatasetInfo of {name!r} has the path {info.path!r} and the name "
+                f"{info.name!r}. Give it the "
                 "path that `open` got, and the dataset's name without a slash before it.",
             )
             require(
                 isinstance(info.shape, tuple) and info.shape == expected.shape,
-                f"{name!r} has the shape {info.shape!r}. DatasetInfo.shape must be the tuple {expected.shape}.",
+                f"{name!r} has the shape {info.shape!r}. "
+                f"DatasetInfo.shape must be the tuple {expected.shape}.",
             )
             require(
-                isinstance(info.dtype, np.dtype) and info.dtype.newbyteorder("=") == expected.dtype.newbyteorder("="),
-                f"{name!r} has the type {info.dtype!r}. DatasetInfo.dtype must be the np.dtype {expected.dtype}.",
+                isinstance(info.dtype, np.dtype)
+                and info.dtype.newbyteorder("=") == expected.dtype.newbyteorder("="),
+                f"{name!r} has the type {info.dtype!r}. "
+                f"DatasetInfo.dtype must be the np.dtype {expected.dtype}.",
             )
             require(
                 info.file in description.stamps,
-                f"The stamps of {name!r} lack its DatasetInfo.file. List every file that its values depend on.",
+                f"The stamps of {name!r} lack its DatasetInfo.file. "
+                "List every file that its values depend on.",
             )
 
     def test_chunks_fit_their_dataset(self, tmp_path: Path) -> None:
         arrays = {name: numbers(shape) for name, shape in _SHAPES.items()}
-        for name, description in self._descriptions(self._written(tmp_path, arrays), arrays).items():
+        for name, description in self._descriptions(
+            self._written(tmp_path, arrays), arrays
+        ).items():
             chunks = description.info.chunks
             if chunks is None:
                 require(
                     not self.has_chunks,
-                    f"{name!r} has no DatasetInfo.chunks, so a chunk would be decoded again for each block of rows. "
+                    f"{name!r} has no DatasetInfo.chunks, "
+                    "so a chunk would be decoded again for each block of rows. "
                     "Give the shape of what is decoded as a whole.",
                 )
                 continue
@@ -83,22 +111,40 @@ class InterfaceChecks(Subject):
             )
             require(
                 description.info.offset is None,
-                f"{name!r} has both chunks and an offset. Give an offset only for values in one piece.",
+                f"{name!r} has both chunks and an offset. "
+                "Give an offset only for values in one piece.",
             )
 
     def test_groups_lead_to_their_datasets(self, tmp_path: Path) -> None:
         self._needs("has_groups")
-        arrays = {"a/x": numbers((4,), seed=1), "a/b/x": numbers((4,), seed=2), "x": numbers((4,), seed=3)}
+        arrays = {
+            "a/x": numbers((4,), seed=1),
+            "a/b/x": numbers((4,), seed=2),
+            "x": numbers((4,), seed=3),
+        }
         path = self._written(tmp_path, arrays)
         with self._format() as format:
             root = _opened(format, path)
-            cure = "Make a Group for each folder, named from the root as in 'a/b', with its children."
+            cure = (
+                "Make a Group for each folder, named from the root as in 'a/b', with its children."
+            )
             names = sorted(root.all_names())
-            require(names == ["a", "a/b", "a/b/x", "a/x", "x"], f"The file has the names {names}. {cure}")
+            require(
+                names == ["a", "a/b", "a/b/x", "a/x", "x"],
+                f"The file has the names {names}. {cure}",
+            )
             require(isinstance(root.child("a/b"), Group), f"'a/b' is no Group. {cure}")
-            require(root["a/b/x"].parent.stored_name == "/a/b", f"The parent of 'a/b/x' is not 'a/b'. {cure}")
+            require(
+                root["a/b/x"].parent.stored_name == "/a/b",
+                f"The parent of 'a/b/x' is not 'a/b'. {cure}",
+            )
             for name, expected in arrays.items():
-                require_equal(root[name].read(), expected, repr(name), "Tell datasets apart by their whole names.")
+                require_equal(
+                    root[name].read(),
+                    expected,
+                    repr(name),
+                    "Tell datasets apart by their whole names.",
+                )
 
     def test_attributes_are_kept(self, tmp_path: Path) -> None:
         self._needs("has_attributes")
@@ -110,7 +156,12 @@ class InterfaceChecks(Subject):
             cure = "Give the Dataset its `attrs`, as text, numbers and arrays."
             for name, expected in attributes.items():
                 require(name in attrs, f"'x' lacks its attribute {name!r}. {cure}")
-                require_equal(values.text(attrs[name]) if name == "title" else attrs[name], expected, repr(name), cure)
+                require_equal(
+                    values.text(attrs[name]) if name == "title" else attrs[name],
+                    expected,
+                    repr(name),
+                    cure,
+                )
 
     # Reading
 
@@ -130,7 +181,10 @@ class InterfaceChecks(Subject):
     def test_a_box_fills_an_array_with_any_strides(self, tmp_path: Path) -> None:
         expected = numbers(_SHAPES["volume"])
         info = self._info(self._written(tmp_path, {"x": expected}), "x")
-        cure = "Assign to it with `out[...] = values`. A reshape or a buffer of such an array is a copy."
+        cure = (
+            "Assign to it with `out[...] = values`. "
+            "A reshape or a buffer of such an array is a copy."
+        )
         with self._format() as format:
             for box in _boxes_in(info.shape):
                 shape = tuple(map(len, box))
@@ -144,12 +198,22 @@ class InterfaceChecks(Subject):
 
     def test_two_files_are_told_apart(self, tmp_path: Path) -> None:
         arrays = [numbers((8, 3), seed=number) for number in range(2)]
-        paths = [self._written(tmp_path, {"x": array}, f"file_{number}") for number, array in enumerate(arrays)]
+        paths = [
+            self._written(tmp_path, {"x": array}, f"file_{number}")
+            for number, array in enumerate(arrays)
+        ]
         infos = [self._info(path, "x") for path in paths]
-        cure = "One instance reads many files. Key what it keeps by `dataset.file` and `dataset.name`."
+        cure = (
+            "One instance reads many files. Key what it keeps by `dataset.file` and `dataset.name`."
+        )
         with self._format() as format:
             for number in (0, 1, 0):
-                require_equal(_read_all(format, infos[number]), arrays[number], f"'x' of {paths[number]}", cure)
+                require_equal(
+                    _read_all(format, infos[number]),
+                    arrays[number],
+                    f"'x' of {paths[number]}",
+                    cure,
+                )
 
     def test_files_are_opened_again_after_clear(self, tmp_path: Path) -> None:
         expected = numbers((8, 3))
@@ -181,28 +245,45 @@ class InterfaceChecks(Subject):
             return  # The package reads such a dataset by itself.
         with self._format() as format:
             out = np.zeros((len(_SCATTERED_ROWS), *info.shape[1:]), info.dtype)
-            cure = "Its rows come in any order, and may repeat. Return False to leave them to read_box."
+            cure = (
+                "Its rows come in any order, and may repeat. "
+                "Return False to leave them to read_box."
+            )
             with succeeding("read_rows", cure):
                 is_read = format.read_rows(info, _SCATTERED_ROWS.copy(), out)
             if is_read:
-                require_equal(out, expected[_SCATTERED_ROWS], f"read_rows of {_SCATTERED_ROWS}", cure)
+                require_equal(
+                    out, expected[_SCATTERED_ROWS], f"read_rows of {_SCATTERED_ROWS}", cure
+                )
 
-            extents = format.extents(info, {stamp: number for number, stamp in enumerate(description.stamps)})
+            extents = format.extents(
+                info, {stamp: number for number, stamp in enumerate(description.stamps)}
+            )
             if extents is None:
                 return
-            cure = "Give each run's first row, file and offset, or None unless all rows lie there as they are."
-            require(len(extents) and extents[0, 0] == 0, f"The extents do not begin with row 0. {cure}")
+            cure = (
+                "Give each run's first row, "
+                "file and offset, or None unless all rows lie there as they are."
+            )
+            require(
+                len(extents) and extents[0, 0] == 0, f"The extents do not begin with row 0. {cure}"
+            )
             stops = [*extents[1:, 0].tolist(), len(expected)]
             for (start, file, offset), stop in zip(extents.tolist(), stops, strict=True):
                 rows = expected[start:stop].astype(info.dtype)
                 stored = format.access.read(description.stamps[file], offset, rows.nbytes)
-                require(stored == rows.tobytes(), f"The extent at row {start} has other bytes than its rows. {cure}")
+                require(
+                    stored == rows.tobytes(),
+                    f"The extent at row {start} has other bytes than its rows. {cure}",
+                )
 
     def test_text_has_its_values(self, tmp_path: Path) -> None:
         self._needs("has_text")
         expected = texts(37)
         info = self._info(self._written(tmp_path, {"x": expected}), "x")
-        require(info.dtype.hasobject and is_text(info.dtype), "Give text the type varying_type(str).")
+        require(
+            info.dtype.hasobject and is_text(info.dtype), "Give text the type varying_type(str)."
+        )
         self._check_varying(info, [text.encode() for text in expected])
 
     def test_sequences_have_their_values(self, tmp_path: Path) -> None:
@@ -210,7 +291,10 @@ class InterfaceChecks(Subject):
         expected = sequences(37)
         info = self._info(self._written(tmp_path, {"x": expected}), "x")
         element = element_of(info.dtype)
-        require(element is not None and element.name == "int16", "Give these rows the type varying_type('int16').")
+        require(
+            element is not None and element.name == "int16",
+            "Give these rows the type varying_type('int16').",
+        )
         self._check_varying(info, [row.astype(element).tobytes() for row in expected])
 
     # What the checks share
@@ -224,13 +308,18 @@ class InterfaceChecks(Subject):
         finally:
             format.clear()
 
-    def _descriptions(self, path: str, names: Mapping[str, Array] | list[str]) -> dict[str, Description]:
+    def _descriptions(
+        self, path: str, names: Mapping[str, Array] | list[str]
+    ) -> dict[str, Description]:
         descriptions = {}
         with self._format() as format:
             root = _opened(format, path)
             for name in names:
                 dataset = root.child(name)
-                require(isinstance(dataset, Dataset), f"child({name!r}) gave {dataset!r}, and no Dataset.")
+                require(
+                    isinstance(dataset, Dataset),
+                    f"child({name!r}) gave {dataset!r}, and no Dataset.",
+                )
                 assert isinstance(dataset, Dataset)
                 cure = "By default, describe() calls read_box for a few values at each end."
                 with succeeding(f"describe() of {name!r}", cure):
@@ -241,17 +330,23 @@ class InterfaceChecks(Subject):
         return _as_readers_get_it(self._descriptions(path, [name])[name].info)
 
     def _of_each_type(self) -> dict[str, Array]:
-        return {f"type_{number}": numbers((13, 3), dtype) for number, dtype in enumerate(self.dtypes)}
+        return {
+            f"type_{number}": numbers((13, 3), dtype) for number, dtype in enumerate(self.dtypes)
+        }
 
     def _check_boxes(self, path: str, arrays: Mapping[str, Array]) -> None:
         for name, description in self._descriptions(path, arrays).items():
             info = _as_readers_get_it(description.info)
             cure = (
-                "Fill all of `out`, also where a box crosses chunks. A reader has a new instance and only the "
+                "Fill all of `out`, also where a box crosses chunks. "
+                "A reader has a new instance and only the "
                 "DatasetInfo, in whose key each tuple has become a list."
             )
             if info.offset is not None:
-                cure = "DatasetInfo.offset must be where the values begin, uncompressed, in C order and in `dtype`."
+                cure = (
+                    "DatasetInfo.offset must be where the values begin, "
+                    "uncompressed, in C order and in `dtype`."
+                )
             with self._format() as format:
                 for box in _boxes_in(info.shape):
                     what = f"read_box of {_spelt(box)} in {name!r}, {info.dtype} {info.shape},"
@@ -264,14 +359,25 @@ class InterfaceChecks(Subject):
         """Compare each way to a dataset's values of variable length with the bytes of each."""
         element = element_of(info.dtype)
         with self._format() as format:
-            for rows in (range(len(expected)), range(5, 6), range(11, 30), np.array([0, 1, 17, 36])):
+            for rows in (
+                range(len(expected)),
+                range(5, 6),
+                range(11, 30),
+                np.array([0, 1, 17, 36]),
+            ):
                 wanted = [expected[row] for row in rows]
                 what = f"read_varying of the rows {rows}"
-                cure = "Return an array of objects, with one entry for each row. Rows are a range or an array."
+                cure = (
+                    "Return an array of objects, with one entry for each row. "
+                    "Rows are a range or an array."
+                )
                 with succeeding(what, cure):
                     got = format.read_varying(info, rows)
                     as_bytes = [_bytes_of(value, element) for value in got]
-                require(isinstance(got, np.ndarray) and got.dtype.hasobject, f"{what} gave no such array. {cure}")
+                require(
+                    isinstance(got, np.ndarray) and got.dtype.hasobject,
+                    f"{what} gave no such array. {cure}",
+                )
                 require(as_bytes == wanted, f"{what} gave other values than were written. {cure}")
                 if not isinstance(rows, range):
                     continue
@@ -281,8 +387,13 @@ class InterfaceChecks(Subject):
                 if (measured := format.measure_varying(info, rows)) is not None:
                     require_equal(measured, sizes, f"measure_varying of {rows}", cure)
                 if (end_to_end := format.read_end_to_end(info, rows)) is not None:
-                    require_equal(end_to_end[1], sizes, f"read_end_to_end of {rows}, in its sizes,", cure)
-                    require(bytes(end_to_end[0]) == b"".join(wanted), f"read_end_to_end of {rows} gave other bytes.")
+                    require_equal(
+                        end_to_end[1], sizes, f"read_end_to_end of {rows}, in its sizes,", cure
+                    )
+                    require(
+                        bytes(end_to_end[0]) == b"".join(wanted),
+                        f"read_end_to_end of {rows} gave other bytes.",
+                    )
 
 
 def _opened(format: Format, path: str) -> Group:
@@ -294,7 +405,10 @@ def _opened(format: Format, path: str) -> Group:
 
 def _as_readers_get_it(info: DatasetInfo) -> DatasetInfo:
     """Send a description as the package does. That is by msgpack, which allows less than pickle."""
-    cure = "Its key may hold only bytes, text, Python's numbers and lists of those, and its shapes only Python's int."
+    cure = (
+        "Its key may hold only bytes, "
+        "text, Python's numbers and lists of those, and its shapes only Python's int."
+    )
     with succeeding(f"Sending the DatasetInfo of {info.name!r} to another process", cure):
         sent: DatasetInfo = _decode_info(records.encode(info))
     return sent
@@ -307,7 +421,7 @@ def _read_all(format: Format, info: DatasetInfo) -> Array:
 
 
 def _boxes_in(shape: tuple[int, ...]) -> Iterator[Box]:
-    """Yield the whole, its first and last value, a slab across each axis, and some boxes at random."""
+    """Yield the whole, its first and last value, a slab across each axis, and some random boxes."""
     whole = tuple(map(range, shape))
     yield whole
     yield tuple(axis[:1] for axis in whole)
@@ -320,7 +434,9 @@ def _boxes_in(shape: tuple[int, ...]) -> Iterator[Box]:
         yield tuple(range(first, last + 1) for first, last in ends)
 
 
-def _strided_arrays(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Iterator[tuple[str, Array, Array]]:
+def _strided_arrays(
+    shape: tuple[int, ...], dtype: np.dtype[np.generic]
+) -> Iterator[tuple[str, Array, Array]]:
     """Yield a description, an array of zeros, and a view of that which has the given shape."""
     transposed = np.zeros(shape[::-1], dtype)
     yield "a transposed array", transposed, transposed.T

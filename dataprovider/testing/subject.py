@@ -21,7 +21,15 @@ class Subject:
 
     source: ClassVar[type[FormatSource]]
     suffix: ClassVar[str]
-    dtypes: ClassVar[Sequence[Any]] = ("bool", "uint8", "int16", "int32", "int64", "float32", "float64")
+    dtypes: ClassVar[Sequence[Any]] = (
+        "bool",
+        "uint8",
+        "int16",
+        "int32",
+        "int64",
+        "float32",
+        "float64",
+    )
 
     has_groups: ClassVar[bool] = False
     has_attributes: ClassVar[bool] = False
@@ -34,11 +42,15 @@ class Subject:
 
     def write(self, path: Path, arrays: Mapping[str, Array]) -> None:
         """Write a new file, or a new folder, that has each array as a dataset of that name."""
-        raise NotImplementedError(f"{type(self).__name__} needs a method write(self, path, arrays).")
+        raise NotImplementedError(
+            f"{type(self).__name__} needs a method write(self, path, arrays)."
+        )
 
     def write_attributes(self, path: Path, name: str, attributes: Mapping[str, Any]) -> None:
         """Give the dataset `name` of a written file some attributes."""
-        raise NotImplementedError(f"With has_attributes, {type(self).__name__} needs write_attributes.")
+        raise NotImplementedError(
+            f"With has_attributes, {type(self).__name__} needs write_attributes."
+        )
 
     def make_format(self, access: FileAccess) -> Format:
         """Return a new instance of the format."""

@@ -37,7 +37,9 @@ class Context:
     its own, after the fork.
     """
 
-    def __init__(self, catalog: Catalog, segments: Segments, cache_bytes: int, disk: DiskCache | None) -> None:
+    def __init__(
+        self, catalog: Catalog, segments: Segments, cache_bytes: int, disk: DiskCache | None
+    ) -> None:
         self.catalog = catalog
         self.segments = segments
         self.cache_bytes = cache_bytes
@@ -64,7 +66,9 @@ class Context:
         if slot is None:
             raise samples_gone()
         if slot not in self._in_slot or self._in_slot[slot].overlay.snapshot != snapshot:
-            self.remember(slot, self.catalog.contents(overlays.read_overlay(self.segments.overlays, slot)))
+            self.remember(
+                slot, self.catalog.contents(overlays.read_overlay(self.segments.overlays, slot))
+            )
         assert self._in_slot[slot].overlay.snapshot == snapshot
         return self._in_slot[slot]
 
@@ -73,7 +77,9 @@ class Context:
 
 
 def samples_gone() -> DataError:
-    return DataError("The samples of this epoch are no longer all in the store. Go on with the next epoch.")
+    return DataError(
+        "The samples of this epoch are no longer all in the store. Go on with the next epoch."
+    )
 
 
 def load(fd: int, what: str) -> Any:

@@ -46,8 +46,12 @@ class Filler:
         started = time.perf_counter()
         context = self._context
         contents = context.contents_at(task.span.stream.snapshot, task.slot)
-        span = replace(task.span, stream=streams.restored(task.span.stream, context.segments.streams))
-        request, ahead = plan_span(context.catalog, contents, span, fresh=task.fresh, look_ahead=task.look_ahead)
+        span = replace(
+            task.span, stream=streams.restored(task.span.stream, context.segments.streams)
+        )
+        request, ahead = plan_span(
+            context.catalog, contents, span, fresh=task.fresh, look_ahead=task.look_ahead
+        )
         self._read_ahead.fetch(*ahead)
         self._requests.write(task.bucket, request)
         # Getting fresh memory is slow. Done here, it takes none of a reader's time.
@@ -55,13 +59,17 @@ class Filler:
         if size > self._reserved.get(task.bucket, 0):
             buckets.reserve(context.segments.buckets, task.bucket, size)
             self._reserved[task.bucket] = size
-        return Done(time.perf_counter() - started, rows=len(request.rows), n_blocks=len(request.blocks))
+        return Done(
+            time.perf_counter() - started, rows=len(request.rows), n_blocks=len(request.blocks)
+        )
 
     def _take_snapshot(self, task: Snap) -> Refreshed:
         context = self._context
         snapshot = take_snapshot(context.sources, task.snapshot, task.keep, task.seat)
         if snapshot is not None and snapshot not in task.keep:
-            contents = context.catalog.contents(scan_snapshot(context.sources, context.catalog, snapshot))
+            contents = context.catalog.contents(
+                scan_snapshot(context.sources, context.catalog, snapshot)
+            )
             overlays.write(context.segments.overlays, task.slot, contents.rules, contents.overlay)
             context.remember(task.slot, contents)
             gc.collect()  # An order refers to itself, and would keep an old snapshot's index.

@@ -209,7 +209,9 @@ class VaryingColumn:
             has_same_type = dtype == self._dtype or (self._is_text and dtype.kind == "U")
             if not (has_same_type and self._fits(shape)):
                 first = f"{self._dtype} {self._row_shape}"
-                raise ValueError(f"a row of {self._name!r} has {dtype} {shape}, but the first had {first}")
+                raise ValueError(
+                    f"a row of {self._name!r} has {dtype} {shape}, but the first had {first}"
+                )
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
         if len(shape) != len(self._row_shape):

@@ -56,7 +56,9 @@ class Table:
             _refuse_nested_names(list(fields))
             self._columns = {name: self._new_column(name, fields) for name in fields}
         if fields.keys() != self._columns.keys():
-            raise ValueError(f"the fields are {list(fields)}, but at first they were {list(self._columns)}")
+            raise ValueError(
+                f"the fields are {list(fields)}, but at first they were {list(self._columns)}"
+            )
         for name, column in self._columns.items():
             column.append(fields[name], fields.get(f"{name}_length"))
         self.n_rows += n_rows

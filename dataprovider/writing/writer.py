@@ -46,7 +46,9 @@ class H5Writer:
             given = shown(pre_write_function)
             raise ConfigError(f"pre_write_function must be a function, not {given}.")
         if compression is not None and compression not in COMPRESSIONS:
-            raise ConfigError(f"compression must be one of {COMPRESSIONS} or None, not {shown(compression)}.")
+            raise ConfigError(
+                f"compression must be one of {COMPRESSIONS} or None, not {shown(compression)}."
+            )
         if not isinstance(overwrite, bool):
             raise ConfigError(f"overwrite must be True or False, not {shown(overwrite)}.")
         self.path = paths.to_write(path, "path")
@@ -107,7 +109,9 @@ class H5Writer:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no part in a file that is being written."""
-        return {name: value for name, value in vars(self).items() if name not in ("_draft", "_in_block")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_draft", "_in_block")
+        }
 
     def check(self, inputs: Iterable[str]) -> None:
         """Raise what would make `write` fail, given the files that are being read."""

@@ -42,14 +42,21 @@ def given_as(request, tmp_path):
         if request.param == "array":
             return labelled(labels)
         path = write(tmp_path / "a.h5", x=np.arange(len(labels)))
-        return dp.H5Source(path, "x", label=(lambda _: labels) if request.param == "function" else labels)
+        return dp.H5Source(
+            path, "x", label=(lambda _: labels) if request.param == "function" else labels
+        )
 
     return make
 
 
 @pytest.mark.parametrize(
     ("names", "indices"),
-    [((1, 0), [1, 0]), ((5, "noise", 2), [5, 6, 2]), (("1", "0"), [1, 0]), (("7", "b", "a"), [0, 1, 2])],
+    [
+        ((1, 0), [1, 0]),
+        ((5, "noise", 2), [5, 6, 2]),
+        (("1", "0"), [1, 0]),
+        (("7", "b", "a"), [0, 1, 2]),
+    ],
 )
 def test_a_class_name_that_is_a_number_is_its_own_index(names, indices):
     assert indices_of(named(*names)) == indices
@@ -111,8 +118,12 @@ def test_all_stored_categories_are_classes_in_sorted_order(tmp_path):
 
 
 def test_the_categories_of_a_series_and_of_pandas_count_too(tmp_path, given_as):
-    assert indices_of(given_as(pd.Series(["T", "B"], dtype=pd.CategoricalDtype(["T", "NK", "B"])))) == [2, 0]
-    paths = [categorical(tmp_path / f"{n}.h5", [0, 2], [b"B", b"NK", b"T"]).path[0] for n in range(2)]
+    assert indices_of(
+        given_as(pd.Series(["T", "B"], dtype=pd.CategoricalDtype(["T", "NK", "B"])))
+    ) == [2, 0]
+    paths = [
+        categorical(tmp_path / f"{n}.h5", [0, 2], [b"B", b"NK", b"T"]).path[0] for n in range(2)
+    ]
     assert indices_of(dp.H5Source(paths, "x", label="y", concatenate=True)) == [0, 2, 0, 2]
 
 
@@ -159,7 +170,9 @@ def test_the_map_can_say_what_a_missing_label_means():
     assert indices_of(source, class_index_map={"": None}) == [1, 0]
 
 
-@pytest.mark.parametrize("twin", ["caf\xe9 ", "\tcaf\xe9", "cafe\u0301", "\ufeffcaf\xe9", "caf\xe9\xa0"])
+@pytest.mark.parametrize(
+    "twin", ["caf\xe9 ", "\tcaf\xe9", "cafe\u0301", "\ufeffcaf\xe9", "caf\xe9\xa0"]
+)
 def test_outer_space_and_normal_form_make_no_class(given_as, twin):
     source = given_as(["caf\xe9", twin, "tea"])
     with provider_of(source) as provider:
@@ -170,7 +183,9 @@ def test_outer_space_and_normal_form_make_no_class(given_as, twin):
         indices_of(source, class_index_map=["caf\xe9", twin, "tea"])
 
 
-@pytest.mark.parametrize("pair", [("B cell", "b cell"), ("F", "f"), ("B  cell", "B cell"), ("B\u200bc", "Bc")])
+@pytest.mark.parametrize(
+    "pair", [("B cell", "b cell"), ("F", "f"), ("B  cell", "B cell"), ("B\u200bc", "Bc")]
+)
 def test_names_that_differ_by_case_need_the_map(pair):
     source = labelled([*pair, "T"])
     with pytest.raises(dp.ConfigError, match=r"differ only by case.*class_index_map"):
@@ -195,7 +210,9 @@ def test_a_list_of_classes_has_each_once_and_in_an_order(bad):
 def test_running_providers_number_their_classes_alike(n_readers):
     train, val = labelled(["cat", "dog", "fox"]), labelled(["cat", "fox"])
     with provider_of(train) as first:
-        with pytest.raises(dp.ConfigError, match=r"'fox' has the index 1 .* and 2 .*class_index_map=train.classes"):
+        with pytest.raises(
+            dp.ConfigError, match=r"'fox' has the index 1 .* and 2 .*class_index_map=train.classes"
+        ):
             indices_of(val, n_readers=n_readers)
         assert indices_of(val, class_index_map=first.classes, n_readers=n_readers) == [0, 2]
     assert indices_of(val) == [0, 1]
@@ -206,7 +223,10 @@ def test_the_provider_with_fewer_classes_may_start_first():
         for options in ({}, dict(class_index_map=["cat", "dog", "fox"])):
             with pytest.raises(dp.ConfigError, match=r"train.classes"):
                 indices_of(labelled(["cat", "dog", "fox"]), **options)
-    with provider_of(named("signal", "noise"), make_class_index=True), pytest.raises(dp.ConfigError):
+    with (
+        provider_of(named("signal", "noise"), make_class_index=True),
+        pytest.raises(dp.ConfigError),
+    ):
         indices_of(named("noise", "signal"))
 
 
@@ -234,7 +254,10 @@ def test_the_same_rows_in_two_classes_are_refused(tmp_path, how, options):
     sources = {
         "glob": [[tmp_path / "ant*.h5", "x", "ant"], antelopes],
         "link": [[tmp_path / "ant.h5", "x", "ant"], [tmp_path / "bee.h5", "x", "bee"]],
-        "series": [dp.H5Source(tmp_path / "ant*.h5", "x", class_name="ant", concatenate=True), antelopes],
+        "series": [
+            dp.H5Source(tmp_path / "ant*.h5", "x", class_name="ant", concatenate=True),
+            antelopes,
+        ],
         "label": [dp.H5Source(tmp_path / "ant*.h5", "x", label="y"), antelopes],
         "npy": [[tmp_path / f"{name}*.npy", "x", name] for name in ("ant", "antelope")],
         "text": [[tmp_path / f"{name}*.txt", None, name] for name in ("ant", "antelope")],
@@ -246,11 +269,18 @@ def test_the_same_rows_in_two_classes_are_refused(tmp_path, how, options):
 def test_classes_may_share_a_file_but_not_a_row(tmp_path):
     path = write(tmp_path / "a.h5", x=np.arange(10), other=np.arange(10, 20))
     both = [[path, "x", "low"], [path, "x", "high"]]
-    assert indices_of(both, filter_function={"low": lambda *_: [0, 1], "high": lambda *_: [2]}) == [0, 0, 1]
+    assert indices_of(both, filter_function={"low": lambda *_: [0, 1], "high": lambda *_: [2]}) == [
+        0,
+        0,
+        1,
+    ]
     with pytest.raises(dp.ConfigError, match="row 1, is in two classes"):
         indices_of(both, filter_function={"low": lambda *_: [0, 1], "high": lambda *_: [1, 2]})
     assert len(indices_of([[path, "x", "a"], [path, {"x": "other"}, "b"]])) == 20
-    halves = [dp.H5Source(path, "x", class_name=n, split=(n / 2, n / 2 + 0.5), split_by="range") for n in (0, 1)]
+    halves = [
+        dp.H5Source(path, "x", class_name=n, split=(n / 2, n / 2 + 0.5), split_by="range")
+        for n in (0, 1)
+    ]
     assert indices_of(halves) == [0] * 5 + [1] * 5
 
 
@@ -267,7 +297,9 @@ def test_classes_may_share_a_file_but_not_a_row(tmp_path):
     ids=str,
 )
 def test_a_fill_value_is_a_missing_label(tmp_path, marker, attribute, dtype):
-    with h5py.File(write(tmp_path / "a.nc", x=np.arange(3), y=np.array([1, marker, 0], marker.dtype)), "a") as file:
+    with h5py.File(
+        write(tmp_path / "a.nc", x=np.arange(3), y=np.array([1, marker, 0], marker.dtype)), "a"
+    ) as file:
         file["y"].attrs[attribute] = [marker]
     with pytest.warns(UserWarning, match="1 rows of"):
         batch = everything(dp.H5Source(tmp_path / "a.nc", "x", label=dp.Field("y", dtype=dtype)))
@@ -276,7 +308,9 @@ def test_a_fill_value_is_a_missing_label(tmp_path, marker, attribute, dtype):
 
 @pytest.mark.parametrize("dtype", ["S4", h5py.string_dtype()])
 def test_stored_text_may_be_empty_or_the_fill_value(tmp_path, dtype):
-    with h5py.File(write(tmp_path / "a.nc", x=np.arange(4), y=np.array(["b", "", "n/a", "a"], dtype)), "a") as file:
+    with h5py.File(
+        write(tmp_path / "a.nc", x=np.arange(4), y=np.array(["b", "", "n/a", "a"], dtype)), "a"
+    ) as file:
         file["y"].attrs["_FillValue"] = "n/a"
     with pytest.warns(UserWarning, match="2 rows of"):
         assert indices_of(dp.H5Source(tmp_path / "a.nc", "x", label="y")) == [1, 0]

@@ -24,7 +24,9 @@ def source_of(path, labels, row_bytes=1 << 16, **storage):
 
 
 def provider_of(source, **options):
-    return dp.DataProvider(source, **dict(batch_size=50, n_readers=0, make_file_index=True) | options)
+    return dp.DataProvider(
+        source, **dict(batch_size=50, n_readers=0, make_file_index=True) | options
+    )
 
 
 def window_rows(provider):
@@ -32,7 +34,13 @@ def window_rows(provider):
 
 
 def classes_met(provider, n_rows=2000):
-    return len({index for batch in itertools.islice(provider, n_rows // 50) for index in batch.class_index.tolist()})
+    return len(
+        {
+            index
+            for batch in itertools.islice(provider, n_rows // 50)
+            for index in batch.class_index.tolist()
+        }
+    )
 
 
 @pytest.mark.parametrize(("n_classes", "class_rows"), [(6000, 20), (100_000, 16), (3000, 200)])
@@ -45,7 +53,9 @@ def test_smaller_blocks_mix_rows_that_lie_in_place(tmp_path, n_classes, class_ro
 
 
 def test_a_given_size_is_obeyed(tmp_path):
-    with provider_of(source_of(tmp_path / "a.h5", np.arange(128_000) // 16), shuffle_window="1GiB") as provider:
+    with provider_of(
+        source_of(tmp_path / "a.h5", np.arange(128_000) // 16), shuffle_window="1GiB"
+    ) as provider:
         assert classes_met(provider) <= 1024
 
 
@@ -59,18 +69,24 @@ def test_data_that_does_not_clump_keeps_its_order(tmp_path, kind):
         "a class for each row": rows,
     }
     source = source_of(tmp_path / "a.h5", labels[kind])
-    assert np.array_equal(provider_of(source)[0].file_index, provider_of(source, shuffle_window=GIB)[0].file_index)
+    assert np.array_equal(
+        provider_of(source)[0].file_index, provider_of(source, shuffle_window=GIB)[0].file_index
+    )
 
 
 def test_the_window_grows_where_a_chunk_is_a_class(tmp_path):
-    source = source_of(tmp_path / "a.h5", np.arange(16 * 3000) // 16, chunks=(16, 1 << 16), compression="lzf")
+    source = source_of(
+        tmp_path / "a.h5", np.arange(16 * 3000) // 16, chunks=(16, 1 << 16), compression="lzf"
+    )
     with provider_of(source, batch_size=4, read_multiplier=1) as provider:
         assert window_rows(provider) is None and provider.statistics().cache_bytes >= 3000 << 20
         assert provider[0].class_index.tolist() == (provider[0].file_index[:, 1] // 16).tolist()
 
 
 def test_it_is_refused_where_memory_does_not_allow_that(tmp_path, monkeypatch):
-    source = source_of(tmp_path / "a.h5", np.arange(16 * 3000) // 16, chunks=(16, 1 << 16), compression="lzf")
+    source = source_of(
+        tmp_path / "a.h5", np.arange(16 * 3000) // 16, chunks=(16, 1 << 16), compression="lzf"
+    )
     with pytest.raises(dp.ConfigError, match=r"sorted by so many classes.*cache_size is 2.*pack"):
         provider_of(source, cache_size="2GiB").start()
     monkeypatch.setattr("dataprovider.machine.memory", lambda: 4 * GIB)

@@ -95,14 +95,20 @@ def test_labels_that_differ_in_size_are_refused():
         read(store.source("set", label="y"))
 
 
-@pytest.mark.parametrize(("labels", "name"), [(["3.0", "1.0"], 3), (["03", "1", "3"], "03"), ([3, 1], "3.0")])
+@pytest.mark.parametrize(
+    ("labels", "name"), [(["3.0", "1.0"], 3), (["03", "1", "3"], "03"), ([3, 1], "3.0")]
+)
 def test_a_number_is_left_out_however_it_is_spelt(labels, name):
-    batch, _ = read(dp.ArraySource({"x": np.arange(len(labels))}, label=labels), class_index_map={name: None})
+    batch, _ = read(
+        dp.ArraySource({"x": np.arange(len(labels))}, label=labels), class_index_map={name: None}
+    )
     assert batch.x.tolist() == [1]
 
 
 def test_the_classes_of_another_provider_fit_numbers_in_another_spelling():
-    batch, _ = read(dp.ArraySource({"x": np.arange(2)}, label=["2.0", "1.0"]), class_index_map=[0, "1", "2"])
+    batch, _ = read(
+        dp.ArraySource({"x": np.arange(2)}, label=["2.0", "1.0"]), class_index_map=[0, "1", "2"]
+    )
     assert batch.class_index.tolist() == [2, 1]
 
 

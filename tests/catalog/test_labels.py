@@ -20,10 +20,19 @@ def test_a_mask_of_integers_is_not_taken_for_row_numbers(mask):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_the_numbers_of_all_rows_of_a_tiny_part_are_no_mask(count):
-    assert len(everything(dp.ArraySource({"x": np.arange(count)}), filter_function=lambda *_: range(count)).x) == count
+    assert (
+        len(
+            everything(
+                dp.ArraySource({"x": np.arange(count)}), filter_function=lambda *_: range(count)
+            ).x
+        )
+        == count
+    )
 
 
-@pytest.mark.parametrize(("bad", "dtype"), [(np.nan, "u1"), (np.nan, "?"), (np.inf, "i8"), (300, "u1"), (-1, "u2")])
+@pytest.mark.parametrize(
+    ("bad", "dtype"), [(np.nan, "u1"), (np.nan, "?"), (np.inf, "i8"), (300, "u1"), (-1, "u2")]
+)
 def test_a_cast_does_not_make_a_class_of_what_is_none(tmp_path, bad, dtype):
     source = labelled(tmp_path, [1, bad, 0], dtype=dtype)
     with pytest.raises(dp.DataError, match=r"row 1: the label is NaN, or does not fit"):
@@ -31,19 +40,31 @@ def test_a_cast_does_not_make_a_class_of_what_is_none(tmp_path, bad, dtype):
     assert everything(source, filter_function=lambda *_: [0, 2]).class_index.tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("labels", [[0, -1, 1, 1], [0, np.nan, 1, 1], [0, 0.5, 1, 1], [[1, 0], [0, 0], [0, 1], [0, 1]]])
-@pytest.mark.parametrize("options", [{}, dict(class_index_map={0: 0, 1: 1}), dict(class_weights={0: 1, 1: 2})], ids=str)
+@pytest.mark.parametrize(
+    "labels", [[0, -1, 1, 1], [0, np.nan, 1, 1], [0, 0.5, 1, 1], [[1, 0], [0, 0], [0, 1], [0, 1]]]
+)
+@pytest.mark.parametrize(
+    "options", [{}, dict(class_index_map={0: 0, 1: 1}), dict(class_weights={0: 1, 1: 2})], ids=str
+)
 def test_labels_of_rows_that_the_filter_removes_are_no_error(tmp_path, labels, options):
     source = labelled(tmp_path, labels)
     batch = everything(source, filter_function=lambda *_: [0, 2, 3], make_one_hot=True, **options)
-    assert (batch.x.tolist(), batch.class_index.tolist(), batch.one_hot.shape) == ([0, 2, 3], [0, 1, 1], (3, 2))
+    assert (batch.x.tolist(), batch.class_index.tolist(), batch.one_hot.shape) == (
+        [0, 2, 3],
+        [0, 1, 1],
+        (3, 2),
+    )
     with pytest.raises(dp.DataProviderError):
         everything(source, filter_function=lambda *_: [1, 2], **options)
 
 
 def test_balanced_balances_the_classes_that_have_rows(tmp_path):
-    options = dict(filter_function=lambda file, _: file["y"][:] != 1, class_weights="balanced", batch_size=10)
-    assert np.bincount(everything(labelled(tmp_path, np.arange(30) % 3), **options).class_index).tolist() == [5, 0, 5]
+    options = dict(
+        filter_function=lambda file, _: file["y"][:] != 1, class_weights="balanced", batch_size=10
+    )
+    assert np.bincount(
+        everything(labelled(tmp_path, np.arange(30) % 3), **options).class_index
+    ).tolist() == [5, 0, 5]
 
 
 @pytest.mark.parametrize(

@@ -28,12 +28,17 @@ def categories(file, names):
 
 def flags(file, names):
     file["x"] = np.zeros(4, "i1")
-    file["x"].attrs.update(flag_values=np.arange(len(names)), flag_meanings=np.bytes_(" ".join(names)))
+    file["x"].attrs.update(
+        flag_values=np.arange(len(names)), flag_meanings=np.bytes_(" ".join(names))
+    )
     return "x"
 
 
 def pandas_fixed(file, names):
-    file["df/block0_values"], file["df/block0_items"] = np.zeros((4, len(names))), np.array(names, "S")
+    file["df/block0_values"], file["df/block0_items"] = (
+        np.zeros((4, len(names))),
+        np.array(names, "S"),
+    )
     return "df/block0_values"
 
 
@@ -56,7 +61,9 @@ def two_files(folder, store, first, second):
     return field
 
 
-@pytest.mark.parametrize("store", [enum, enum_member, categories, flags, pandas_fixed, pandas_table, genes])
+@pytest.mark.parametrize(
+    "store", [enum, enum_member, categories, flags, pandas_fixed, pandas_table, genes]
+)
 @pytest.mark.parametrize("other", ["bac", "abd"])
 def test_other_names_or_another_order_are_refused(tmp_path, store, other):
     field = two_files(tmp_path, store, "abc", other)

@@ -46,7 +46,9 @@ OVERLAPPING = {
     "padded window": dict(fields=dp.Field("x", window=5, pad="edge"), stride=4),
     "two offsets": dict(fields={"x": "x", "next": dp.Field("/x", offset=1)}),
     "offset against the label": dict(fields={"x": dp.Field("y", offset=1)}, label="y"),
-    "second axis": dict(fields={"x": dp.Field("image", sample_axis=(0, 1), window=(2, 3))}, stride=2),
+    "second axis": dict(
+        fields={"x": dp.Field("image", sample_axis=(0, 1), window=(2, 3))}, stride=2
+    ),
     "cuts": dict(fields=dp.Field("x", row_splits="sliding")),
     "cuts out of order": dict(fields=dp.Field("x", row_splits="scattered")),
     "cuts of two fields": dict(
@@ -56,7 +58,9 @@ OVERLAPPING = {
 APART = {
     "stride": dict(fields=dp.Field("x", window=4), stride=4),
     "offset in another dataset": dict(fields=["x", dp.Field("y", offset=1)]),
-    "one start on the axis": dict(fields={"x": dp.Field("image", sample_axis=(0, 1), window=(2, 6))}, stride=(2, 1)),
+    "one start on the axis": dict(
+        fields={"x": dp.Field("image", sample_axis=(0, 1), window=(2, 6))}, stride=(2, 1)
+    ),
     "cuts": dict(fields=dp.Field("x", row_splits="apart")),
 }
 
@@ -66,7 +70,10 @@ def test_samples_that_overlap_need_a_split_by(path, name):
     with pytest.raises(dp.ConfigError, match=r"overlap.*split_by='range'.*split_by='file'"):
         everything(dp.H5Source(path, split=(0, 0.7), **OVERLAPPING[name]))
     whole = starts_of(dp.H5Source(path, **OVERLAPPING[name]))
-    train, val = (starts_of(dp.H5Source(path, split=side, split_by="row", **OVERLAPPING[name])) for side in SIDES)
+    train, val = (
+        starts_of(dp.H5Source(path, split=side, split_by="row", **OVERLAPPING[name]))
+        for side in SIDES
+    )
     assert train | val == whole and not train & val
 
 
@@ -88,7 +95,9 @@ def test_windows_overlap_across_the_files_of_a_series(tmp_path):
 def test_a_range_shares_no_value_of_overlapping_cuts(tmp_path, sides, concatenate):
     cuts = np.column_stack([np.arange(93), np.arange(93) + 8])
     paths = [write(tmp_path / f"{n}.h5", x=np.arange(100) + 100 * n, cuts=cuts) for n in range(3)]
-    options = dict(fields=dp.Field("x", row_splits="cuts"), split_by="range", concatenate=concatenate)
+    options = dict(
+        fields=dp.Field("x", row_splits="cuts"), split_by="range", concatenate=concatenate
+    )
     train, val = (values_of(dp.H5Source(paths, split=side, **options)) for side in sides)
     assert not train & val
     assert len(train) > 130 and len(val) > 30
@@ -105,7 +114,8 @@ def test_a_patch_stays_within_the_values_of_its_side(tmp_path, key_axes, moves):
     patch = dp.Field("x", sample_axis=(0, 1), **moves)
     sides = [everything(dp.H5Source(path, patch, split=side, split_by=key)).x for side in SIDES]
     plain = [
-        values_of(dp.H5Source(path, dp.Field("x", sample_axis=(0, 1)), split=side, split_by=key)) for side in SIDES
+        values_of(dp.H5Source(path, dp.Field("x", sample_axis=(0, 1)), split=side, split_by=key))
+        for side in SIDES
     ]
     assert [set(side.ravel().tolist()) for side in sides] == plain
     if "pad" not in moves:
@@ -116,7 +126,11 @@ def test_a_patch_stays_within_the_values_of_its_side(tmp_path, key_axes, moves):
 @pytest.mark.parametrize("concatenate", [False, True])
 @pytest.mark.parametrize(
     ("field", "stride"),
-    [(dp.Field("x", window=3), 3), (dp.Field("x"), 7), (dp.Field("x", sample_axis=(0, 1), window=(2, 4)), (2, 5))],
+    [
+        (dp.Field("x", window=3), 3),
+        (dp.Field("x"), 7),
+        (dp.Field("x", sample_axis=(0, 1), window=(2, 4)), (2, 5)),
+    ],
 )
 def test_a_stride_moves_no_start_to_the_other_side(tmp_path, field, stride, concatenate):
     chunks = dict(chunks=(16, 8), compression="lzf")
@@ -124,14 +138,21 @@ def test_a_stride_moves_no_start_to_the_other_side(tmp_path, field, stride, conc
     options = dict(path=paths, fields=field, concatenate=concatenate)
     in_split = starts_of(dp.H5Source(split=(0.2, 0.7), split_by="row", **options))
     on_stride = starts_of(dp.H5Source(stride=stride, **options))
-    assert starts_of(dp.H5Source(split=(0.2, 0.7), stride=stride, **options)) == in_split & on_stride
+    assert (
+        starts_of(dp.H5Source(split=(0.2, 0.7), stride=stride, **options)) == in_split & on_stride
+    )
 
 
 @pytest.mark.parametrize("split_by", ["row", "file"])
 @pytest.mark.parametrize("concatenate", [False, True])
-@pytest.mark.parametrize("field", [dp.Field("x"), dp.Field("x", sample_axis=(0, 1))], ids=["rows", "grid"])
+@pytest.mark.parametrize(
+    "field", [dp.Field("x"), dp.Field("x", sample_axis=(0, 1))], ids=["rows", "grid"]
+)
 def test_the_order_of_a_list_of_files_moves_no_row(tmp_path, split_by, concatenate, field):
-    paths = [write(tmp_path / f"p_{n}.h5", x=np.arange(6 + 2 * n).reshape(-1, 2) + 100 * n) for n in range(12)]
+    paths = [
+        write(tmp_path / f"p_{n}.h5", x=np.arange(6 + 2 * n).reshape(-1, 2) + 100 * n)
+        for n in range(12)
+    ]
     options = dict(fields=field, split=(0, 0.6), split_by=split_by, concatenate=concatenate)
     in_natural_order = values_of(dp.H5Source(tmp_path / "p_*.h5", **options))
     assert values_of(dp.H5Source(sorted(paths), **options)) == in_natural_order
@@ -151,7 +172,9 @@ def test_the_order_of_groups_arrays_and_text_files_moves_no_row(tmp_path, split_
     for source in [
         dp.H5Source(tmp_path / "a.h5", "x", groups=[f"run_{n}" for n in backwards], **options),
         dp.ArraySource({"x": [tmp_path / f"{n}.npy" for n in backwards]}, **options),
-        dp.TextSource([tmp_path / f"{n}.txt" for n in backwards], lambda line: [{"x": int(line)}], **options),
+        dp.TextSource(
+            [tmp_path / f"{n}.txt" for n in backwards], lambda line: [{"x": int(line)}], **options
+        ),
     ]:
         assert values_of(source) == expected
 
@@ -159,7 +182,10 @@ def test_the_order_of_groups_arrays_and_text_files_moves_no_row(tmp_path, split_
 def test_two_spellings_of_a_value_are_on_one_side():
     patients = [f"P{n}{space}" for space in ("", " ") for n in range(30)]
     arrays = {"x": np.arange(60) % 30, "patient": patients}
-    train, val = (values_of(dp.ArraySource(arrays, split=side, split_by=dp.Field("patient"))) for side in SIDES)
+    train, val = (
+        values_of(dp.ArraySource(arrays, split=side, split_by=dp.Field("patient")))
+        for side in SIDES
+    )
     assert (len(train), len(val)) == (21, 9) and not train & val
 
 
@@ -168,10 +194,14 @@ def test_a_key_that_varies_in_size_is_refused_as_such(tmp_path):
         write(tmp_path / f"{n}.h5", x=np.zeros(4), patient=np.arange(2 + n))
     key = dp.Field("patient", sample_axis=None, ragged="pad")
     with pytest.raises(dp.DataError, match="split_by needs one"):
-        everything(dp.H5Source(tmp_path, dp.Field("x", sample_axis=None), split=(0, 0.5), split_by=key))
+        everything(
+            dp.H5Source(tmp_path, dp.Field("x", sample_axis=None), split=(0, 0.5), split_by=key)
+        )
 
 
-RANGES = st.lists(st.tuples(st.integers(0, 30), st.integers(1, 9), st.integers(0, 2)), min_size=1, max_size=7)
+RANGES = st.lists(
+    st.tuples(st.integers(0, 30), st.integers(1, 9), st.integers(0, 2)), min_size=1, max_size=7
+)
 
 
 @settings(max_examples=draws(300))
@@ -183,7 +213,9 @@ def test_overlaps_agree_with_sets(ranges, others):
     starts, lengths, owners = np.array(ranges).T
     other_starts, other_lengths, _ = np.array(others).T
     pairs = itertools.combinations(sets(ranges), 2)
-    assert owners_overlap(starts, starts + lengths, owners) == any(a & b and i != j for (a, i), (b, j) in pairs)
+    assert owners_overlap(starts, starts + lengths, owners) == any(
+        a & b and i != j for (a, i), (b, j) in pairs
+    )
     meets = meets_any(starts, starts + lengths, other_starts, other_starts + other_lengths)
     assert meets.tolist() == [any(a & b for b, _ in sets(others)) for a, _ in sets(ranges)]
 
@@ -191,7 +223,9 @@ def test_overlaps_agree_with_sets(ranges, others):
 @settings(max_examples=draws(100))
 @given(
     st.lists(
-        st.tuples(st.integers(0, 3), st.integers(1, 3), st.integers(1, 9), st.integers(1, 5)), min_size=1, max_size=3
+        st.tuples(st.integers(0, 3), st.integers(1, 3), st.integers(1, 9), st.integers(1, 5)),
+        min_size=1,
+        max_size=3,
     )
 )
 def test_a_start_leads_back_to_its_sample(axes):

@@ -7,19 +7,28 @@ from tests.support import cli, numbered
 def test_the_demo_learns(tmp_path):
     result = cli("demo", "--epochs", 1, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert float(re.search(r"([\d.]+)%", result.stdout)[1]) > 90 and "rows a second" in result.stdout
+    assert (
+        float(re.search(r"([\d.]+)%", result.stdout)[1]) > 90 and "rows a second" in result.stdout
+    )
     assert not list(tmp_path.iterdir())
 
 
 def test_bench_measures_a_file_and_a_config(tmp_path):
     path = numbered(tmp_path / "a.h5", 1000)
     assert re.search(
-        r"(?s)1,000 rows.*first epoch.*later epochs.*plain h5py", cli("bench", path, "--seconds", 0.1).stdout
+        r"(?s)1,000 rows.*first epoch.*later epochs.*plain h5py",
+        cli("bench", path, "--seconds", 0.1).stdout,
     )
-    (tmp_path / "c.toml").write_text('batch_size = 10\nmax_batches = 150\n[[sources]]\npath = "a.h5"\nfields = "x"')
+    (tmp_path / "c.toml").write_text(
+        'batch_size = 10\nmax_batches = 150\n[[sources]]\npath = "a.h5"\nfields = "x"'
+    )
     figures = json.loads(cli("bench", tmp_path / "c.toml", "--json", "--seconds", 30).stdout)
     assert (figures["first_epoch"]["rows"], figures["later_epochs"]["rows"]) == (1000, 500)
-    assert figures["h5py"]["rows"] > 0 and figures["peak_memory_bytes"] > 0 and figures["start_up_seconds"] > 0
+    assert (
+        figures["h5py"]["rows"] > 0
+        and figures["peak_memory_bytes"] > 0
+        and figures["start_up_seconds"] > 0
+    )
 
 
 def test_an_error_is_one_plain_message(tmp_path):

@@ -11,10 +11,16 @@ from tests.support import cli, write
 def test_each_dataset_gets_its_read_path_and_warnings(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["plain\x1b[2J"] = np.zeros((5, 3), "f4")
-        file.create_dataset("group/packed", data=np.zeros((5000, 3)), chunks=(2, 3), compression="gzip", shuffle=True)
-        file.create_dataset("long", (480_000, 64, 64, 3), "u1", chunks=(15_000, 4, 4, 1), compression="gzip")[
-            0, 0, 0, 0
-        ] = 1
+        file.create_dataset(
+            "group/packed",
+            data=np.zeros((5000, 3)),
+            chunks=(2, 3),
+            compression="gzip",
+            shuffle=True,
+        )
+        file.create_dataset(
+            "long", (480_000, 64, 64, 3), "u1", chunks=(15_000, 4, 4, 1), compression="gzip"
+        )[0, 0, 0, 0] = 1
         file["words"], file["broken"] = ["a", "b"], h5py.SoftLink("/nowhere")
     (tmp_path / "b.h5").write_text("no")
     result = cli("inspect", tmp_path / "a.h5", tmp_path / "b.h5")
@@ -33,16 +39,28 @@ def test_each_dataset_gets_its_read_path_and_warnings(tmp_path):
 @pytest.mark.parametrize(
     ("files", "n_rows", "fields"),
     [
-        ([{'im"é😀\\': np.zeros((9, 8)), "y": np.zeros(9), "edges": np.zeros(3), "n": 1}], 9, ['im"é😀\\', "y"]),
+        (
+            [{'im"é😀\\': np.zeros((9, 8)), "y": np.zeros(9), "edges": np.zeros(3), "n": 1}],
+            9,
+            ['im"é😀\\', "y"],
+        ),
         ([{"x": np.zeros((2, 3), "f4")}, {"x": np.zeros((4, 5))}], 6, ["x", "x_length"]),
-        ([{f"data/demo_{n}/{name}": np.zeros(n + 1) for n in range(3) for name in "ab"}], 6, ["a", "b"]),
+        (
+            [{f"data/demo_{n}/{name}": np.zeros(n + 1) for n in range(3) for name in "ab"}],
+            6,
+            ["a", "b"],
+        ),
         ([{f"traces/{n}": np.zeros((6, 3)) for n in range(20)}], 20, ["x"]),
     ],
 )
 def test_the_printed_config_works_as_it_is(tmp_path, files, n_rows, fields):
-    names = [write(tmp_path / f"[{index}] é.h5", **datasets).name for index, datasets in enumerate(files)]
+    names = [
+        write(tmp_path / f"[{index}] é.h5", **datasets).name for index, datasets in enumerate(files)
+    ]
     (tmp_path / "elsewhere").mkdir()
-    (config := tmp_path / "elsewhere/c.toml").write_text(cli("inspect", "--config", *names, cwd=tmp_path).stdout)
+    (config := tmp_path / "elsewhere/c.toml").write_text(
+        cli("inspect", "--config", *names, cwd=tmp_path).stdout
+    )
     (batch,) = dp.DataProvider.from_config(config)
     assert len(batch[0]) == n_rows and list(batch._asdict()) == fields
 
@@ -64,8 +82,17 @@ MOLECULES = {"water": 3, "urea": 8, "alanine": 13, "ethanol": 9}
             "Left out: alanine/z",
         ),
         (
-            {f"{n}_{kind}": Z((10 + n, width)) for n in range(20) for kind, width in (("features", 8), ("boxes", 4))},
-            {"boxes": (20, 29, 4), "boxes_length": (20,), "features": (20, 29, 8), "features_length": (20,)},
+            {
+                f"{n}_{kind}": Z((10 + n, width))
+                for n in range(20)
+                for kind, width in (("features", 8), ("boxes", 4))
+            },
+            {
+                "boxes": (20, 29, 4),
+                "boxes_length": (20,),
+                "features": (20, 29, 8),
+                "features_length": (20,),
+            },
             "of its key",
         ),
         (
@@ -92,8 +119,16 @@ MOLECULES = {"water": 3, "urea": 8, "alanine": 13, "ethanol": 9}
             {"observations": (10,), "actions": (10,), "next_observations": (10,)},
             "transition",
         ),
-        ({"xyz": Z((9, 3)), "n": [2, 3, 4], "y": Z(3)}, {"xyz": (3, 4, 3), "xyz_length": (3,), "y": (3,)}, "n cuts"),
-        ({"t": Z(9), "ends": [0, 2, 9], "y": Z(2)}, {"t": (2, 7), "t_length": (2,), "y": (2,)}, "ends cuts"),
+        (
+            {"xyz": Z((9, 3)), "n": [2, 3, 4], "y": Z(3)},
+            {"xyz": (3, 4, 3), "xyz_length": (3,), "y": (3,)},
+            "n cuts",
+        ),
+        (
+            {"t": Z(9), "ends": [0, 2, 9], "y": Z(2)},
+            {"t": (2, 7), "t_length": (2,), "y": (2,)},
+            "ends cuts",
+        ),
         (
             {"train/x": Z((9, 2)), "test/x": Z((8, 2)), "val/x": Z((8, 2))},
             {"train/x": (9, 2)},
@@ -158,5 +193,7 @@ def test_rows_that_were_never_written_are_a_choice(tmp_path, suggested):
     assert batch is None and "Some rows of n, word, x were never written" in text
     (tmp_path / "c.toml").write_text(text[text.index("# A sample") :])
     (batch,) = dp.DataProvider.from_config(tmp_path / "c.toml", shuffle=False, n_readers=0)
-    assert np.array_equal(batch.x, [1, 1, np.nan, np.nan], equal_nan=True) and batch.word.tolist() == ["1", "1", "", ""]
+    assert np.array_equal(
+        batch.x, [1, 1, np.nan, np.nan], equal_nan=True
+    ) and batch.word.tolist() == ["1", "1", "", ""]
     assert batch.n_present.tolist() == [True, True, False, False] and "y_present" not in batch

@@ -17,7 +17,9 @@ IMAGES = np.random.default_rng(0).integers(256, size=(400, 3, 10, 12), dtype="u1
 
 
 def drawn(arrays, **options):
-    with dp.DataProvider(dp.ArraySource(arrays, label=LABELS), batch_size=20, n_readers=0, **options) as provider:
+    with dp.DataProvider(
+        dp.ArraySource(arrays, label=LABELS), batch_size=20, n_readers=0, **options
+    ) as provider:
         taken = sample.take(provider)
     picture = figure.draw(taken, "title")
     picture.draw_without_rendering()
@@ -26,7 +28,11 @@ def drawn(arrays, **options):
 
 def test_images_are_shown_after_process_function_with_their_classes():
     def process(batch):
-        return {"image": 255 - batch["image"][::-1], "row": batch["row"][::-1], "y": batch["class_index"][::-1]}
+        return {
+            "image": 255 - batch["image"][::-1],
+            "row": batch["row"][::-1],
+            "y": batch["class_index"][::-1],
+        }
 
     taken, panels = drawn({"image": IMAGES, "row": np.arange(400)}, process_function=process)
     for axes, row in zip(panels[:16], taken.first.row, strict=False):
@@ -35,9 +41,14 @@ def test_images_are_shown_after_process_function_with_their_classes():
 
 
 def test_series_are_lines_and_columns_are_histograms():
-    series, columns = np.arange(400 * 50.0).reshape(400, 50), np.random.default_rng(0).random((400, 2))
+    series, columns = (
+        np.arange(400 * 50.0).reshape(400, 50),
+        np.random.default_rng(0).random((400, 2)),
+    )
     columns[:100, 1] = np.nan
-    taken, panels = drawn({"series": series, "columns": columns, "text": LABELS, "same": np.full(400, 1e30)})
+    taken, panels = drawn(
+        {"series": series, "columns": columns, "text": LABELS, "same": np.full(400, 1e30)}
+    )
     assert np.array_equal(panels[0].lines[0].get_ydata(), taken.first.series[0])
     assert [axes.patches[0].get_data().values.sum() for axes in panels[4:6]] == [400, 300]
     assert panels[5].texts[0].get_text() == "25.0% NaN or infinite"
@@ -45,7 +56,8 @@ def test_series_are_lines_and_columns_are_histograms():
 
 def test_the_class_shares_make_a_poor_shuffle_visible():
     poor, good = (
-        drawn({"x": np.arange(400)}, **own)[0].shares for own in [{"shuffle": False}, {"class_weights": "balanced"}]
+        drawn({"x": np.arange(400)}, **own)[0].shares
+        for own in [{"shuffle": False}, {"class_weights": "balanced"}]
     )
     assert poor.shares[0].tolist() == [1] * 10 + [0] * 10 and (good.shares == 0.5).all()
 
@@ -56,7 +68,9 @@ def test_the_command_writes_a_png(tmp_path):
     assert imagecodecs.png_decode((tmp_path / "preview.png").read_bytes()).std() > 10
 
 
-@pytest.mark.parametrize(("out", "words"), [("a.h5", "must name a .png"), ("a.png", "pip install matplotlib")])
+@pytest.mark.parametrize(
+    ("out", "words"), [("a.h5", "must name a .png"), ("a.png", "pip install matplotlib")]
+)
 def test_refusals(tmp_path, monkeypatch, out, words):
     if "matplotlib" in words:
         monkeypatch.setitem(sys.modules, "matplotlib", None)

@@ -27,17 +27,25 @@ def test_inspect_tells_how_each_array_is_read(tmp_path, web, by_url):
     write_zarr(path, dict(compressors=None), plain=np.arange(3))
     write_zarr(path, dict(filters=zarr.codecs.numcodecs.Delta(dtype="i8")), rare=np.arange(3))
     write_zarr(path, **{"meta/words": np.array(["a"], "T"), "novel": np.arange(3)})
-    (path / "novel/zarr.json").write_text((path / "novel/zarr.json").read_text().replace("zstd", "other"))
+    (path / "novel/zarr.json").write_text(
+        (path / "novel/zarr.json").read_text().replace("zstd", "other")
+    )
     if not by_url:
         (path / "meta/loop").symlink_to(path)
 
     output = run("inspect", web.url_of(path) if by_url else path)
-    lines = {line.split()[0]: " ".join(line.split()[1:]) for line in output.splitlines()[2:] if line}
+    lines = {
+        line.split()[0]: " ".join(line.split()[1:]) for line in output.splitlines()[2:] if line
+    }
     assert lines.pop("x") == "(100, 4) int64 (5, 4) in shards of (50, 4) zstd direct decoding:"
-    assert lines.pop("plain") == "(3,) int64 (3,) - " + ("ranged reads:" if by_url else "memory map:")
+    assert lines.pop("plain") == "(3,) int64 (3,) - " + (
+        "ranged reads:" if by_url else "memory map:"
+    )
     assert "numcodecs.delta+zstd zarr: only zarr itself" in lines.pop("rare")
     assert "text (1,) vlen-utf8+zstd direct decoding" in lines.pop("meta/words")
-    assert "unreadable: 'novel' cannot be read: its codec 'other' is not known" in lines.pop("novel")
+    assert "unreadable: 'novel' cannot be read: its codec 'other' is not known" in lines.pop(
+        "novel"
+    )
     assert not lines
 
 
@@ -51,7 +59,10 @@ def test_suggested_configs_work(tmp_path, suggested):
     config, batch = suggested(write_zarr(tmp_path / "robot.zarr", zarr_format=2, **episodes))
     assert 'groups = "episode_*"' in config
     assert np.array_equal(batch["action"], np.concatenate(list(episodes.values())))
-    assert "one kind at a time" in suggested(tmp_path / "robot.zarr", numbered(tmp_path / "a.h5", 3))[0]
+    assert (
+        "one kind at a time"
+        in suggested(tmp_path / "robot.zarr", numbered(tmp_path / "a.h5", 3))[0]
+    )
 
 
 def test_bench_preview_and_pack(tmp_path):

@@ -17,7 +17,11 @@ from tests.support import frozen, numbered
         ("LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2", (1, 2)),
         ("LOCAL_RANK=1 NODE_RANK=1 LOCAL_WORLD_SIZE=4 WORLD_SIZE=8", (5, 8)),
         ("SLURM_PROCID=2 SLURM_NTASKS=4", (2, 4)),
-        ("SLURM_PROCID=1 SLURM_NTASKS=4 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 ENVIRONMENT=BATCH", (1, 2)),
+        (
+            "SLURM_PROCID=1 SLURM_NTASKS=4 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 "
+            "ENVIRONMENT=BATCH",
+            (1, 2),
+        ),
         ("SLURM_PROCID=0 SLURM_NTASKS=4 ENVIRONMENT=BATCH", (0, 1)),
         ("SLURM_PROCID=1 SLURM_NTASKS=2 RANK=6 WORLD_SIZE=8", (6, 8)),
         ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=3", (1, 3)),
@@ -25,7 +29,11 @@ from tests.support import frozen, numbered
         ("SLURM_NTASKS=4 SLURM_JOB_ID=1", (0, 1)),
         ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=4294967290", (0, 1)),
         ("SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=1", (0, 1)),
-        ("SLURM_PROCID=0 SLURM_STEP_ID=1 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=1 SLURM_TASK_PID=OWN", (0, 4)),
+        (
+            "SLURM_PROCID=0 SLURM_STEP_ID=1 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=1 "
+            "SLURM_TASK_PID=OWN",
+            (0, 4),
+        ),
         ("SLURM_PROCID=2 SLURM_STEP_ID=1 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=1", (2, 4)),
         ("LOCAL_RANK=0", (0, 1)),
         ("RANK=1", "WORLD_SIZE is not set"),
@@ -78,13 +86,21 @@ def counting(**options):
 def test_several_ranks_without_world_size_are_refused(monkeypatch, environment):
     started_before = counting().start()
     set_launcher(monkeypatch, environment)
-    for use in (counting().start, lambda: list(started_before), lambda: next(started_before.generate())):
-        with pytest.raises(dp.ConfigError, match=r"one of 2 ranks.*world_size='auto'.*world_size=1"):
+    for use in (
+        counting().start,
+        lambda: list(started_before),
+        lambda: next(started_before.generate()),
+    ):
+        with pytest.raises(
+            dp.ConfigError, match=r"one of 2 ranks.*world_size='auto'.*world_size=1"
+        ):
             use()
     assert len(list(counting(world_size=1))) == 10
 
 
-@pytest.mark.parametrize("environment", ["RANK=0 WORLD_SIZE=1", "LOCAL_RANK=0", "RANK=first", "WORLD_SIZE=2"])
+@pytest.mark.parametrize(
+    "environment", ["RANK=0 WORLD_SIZE=1", "LOCAL_RANK=0", "RANK=first", "WORLD_SIZE=2"]
+)
 def test_one_rank_or_a_stray_variable_needs_no_world_size(monkeypatch, environment):
     set_launcher(monkeypatch, environment)
     assert len(list(counting())) == 10
@@ -92,7 +108,9 @@ def test_one_rank_or_a_stray_variable_needs_no_world_size(monkeypatch, environme
 
 @pytest.mark.parametrize("class_weights", [None, "balanced"])
 @pytest.mark.parametrize("before_launch", ["load", "peek", "set_epoch"])
-def test_a_rank_that_is_launched_late_goes_on_like_the_others(monkeypatch, class_weights, before_launch):
+def test_a_rank_that_is_launched_late_goes_on_like_the_others(
+    monkeypatch, class_weights, before_launch
+):
     saving = counting(class_weights=class_weights, rank=0, world_size=2)
     list(itertools.islice(saving.generate(), 7))
     late = counting(class_weights=class_weights, world_size="auto")

@@ -18,7 +18,10 @@ from tests.support import ROOT, numbered, write
         (dict(batch_size=None), "batch_size is required"),
         (dict(batch_size=0), "batch_size must be an integer of 1 or more, not 0"),
         (dict(batch_size=True), "not True"),
-        (dict(epoch_size=2**63 - 1), "epoch_size must be an integer from 1 to 4,611,686,018,427,387,904"),
+        (
+            dict(epoch_size=2**63 - 1),
+            "epoch_size must be an integer from 1 to 4,611,686,018,427,387,904",
+        ),
         (dict(seed=-1), "seed"),
         (dict(shuffle="yes"), "'once'"),
         (dict(drop_last="false"), "True or False"),
@@ -68,12 +71,20 @@ def test_a_bad_specification_is_explained(sources, words):
         (["signal.h5", "jets"], dict(rank=0, world_size=3), "even_batches=False"),
         (["signal.h5", "jets"], dict(cache_size=100), "a shuffle window needs"),
         (["signal.h5", "jets"], dict(epoch_size=101, wrap_examples=False), "forbids repeating"),
-        (["signal.h5", "jets"], dict(epoch_size=10**12, batch_size=10**9, n_buckets=1000), "do not fit.*n_buckets"),
+        (
+            ["signal.h5", "jets"],
+            dict(epoch_size=10**12, batch_size=10**9, n_buckets=1000),
+            "do not fit.*n_buckets",
+        ),
     ],
 )
 def test_what_is_wrong_with_the_data_fails_the_start(tmp_path, monkeypatch, row, options, words):
     write(
-        tmp_path / "signal.h5", dict(compression="gzip"), jets=np.zeros((100, 4)), short=np.zeros(3), none=np.zeros(0)
+        tmp_path / "signal.h5",
+        dict(compression="gzip"),
+        jets=np.zeros((100, 4)),
+        short=np.zeros(3),
+        none=np.zeros(0),
     )
     monkeypatch.chdir(tmp_path)
     with pytest.raises(dp.DataProviderError, match=words):
@@ -81,8 +92,13 @@ def test_what_is_wrong_with_the_data_fails_the_start(tmp_path, monkeypatch, row,
 
 
 def test_a_closure_over_an_open_file_is_explained(tmp_path):
-    with h5py.File(numbered(tmp_path / "a.h5", 3)) as file, pytest.raises(dp.ConfigError, match="inside the function"):
-        dp.DataProvider([[tmp_path / "a.h5", "x"]], batch_size=1, process_function=lambda _: file["x"]).start()
+    with (
+        h5py.File(numbered(tmp_path / "a.h5", 3)) as file,
+        pytest.raises(dp.ConfigError, match="inside the function"),
+    ):
+        dp.DataProvider(
+            [[tmp_path / "a.h5", "x"]], batch_size=1, process_function=lambda _: file["x"]
+        ).start()
 
 
 def test_sizes():
@@ -95,7 +111,11 @@ def test_assigning_to_an_option_raises():
     for name, value in dict(batch_size=7, shuffle=False, process_function=print, rank=1).items():
         with pytest.raises(dp.ConfigError, match=f"{name} cannot be changed"):
             setattr(provider, name, value)
-    provider.batch_size, provider.world_size, provider.note = 3, 2, "a subclass may keep what it likes"
+    provider.batch_size, provider.world_size, provider.note = (
+        3,
+        2,
+        "a subclass may keep what it likes",
+    )
 
 
 def test_the_signature_and_the_reference_agree_with_the_record():
@@ -109,5 +129,7 @@ def test_the_signature_and_the_reference_agree_with_the_record():
 
 def test_the_coordinator_gets_no_code_of_the_user(tmp_path):
     functions = {name: print for name in OPTIONS if name.endswith("_function")}
-    options = Options.checked(functions | dict(batch_size=2, writers=dp.H5Writer(tmp_path / "a.h5")))
+    options = Options.checked(
+        functions | dict(batch_size=2, writers=dp.H5Writer(tmp_path / "a.h5"))
+    )
     assert options.without_code() == Options(batch_size=2)

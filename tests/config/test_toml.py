@@ -32,7 +32,9 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     numbered(tmp_path / "data/a.h5", 20)
     numbered(tmp_path / "data/b.h5", 20, start=20)
-    (tmp_path / "steps.py").write_text("def double(batch):\n    return batch | {'x': 2 * batch['x']}\n")
+    (tmp_path / "steps.py").write_text(
+        "def double(batch):\n    return batch | {'x': 2 * batch['x']}\n"
+    )
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield tmp_path
@@ -41,14 +43,22 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "saved",
-    [CONFIG.encode(), codecs.BOM_UTF8 + CONFIG.replace("\n", "\r\n").encode(), CONFIG.rstrip().encode("utf-16")],
+    [
+        CONFIG.encode(),
+        codecs.BOM_UTF8 + CONFIG.replace("\n", "\r\n").encode(),
+        CONFIG.rstrip().encode("utf-16"),
+    ],
     ids=["plain", "bom-crlf", "utf-16"],
 )
 def test_a_config_means_the_same_as_python(folder, saved):
     (folder / "c.toml").write_bytes(saved)
     spec = [[folder / "data/a.h5", "x", "a", 1], [folder / "data/b.h5", "x", "b", 3]]
-    options = dict(batch_size=8, seed=3, make_one_hot=True, process_function=lambda b: b | {"x": 2 * b["x"]})
-    assert frozen(dp.DataProvider.from_config(folder / "c.toml")) == frozen(dp.DataProvider(spec, **options))
+    options = dict(
+        batch_size=8, seed=3, make_one_hot=True, process_function=lambda b: b | {"x": 2 * b["x"]}
+    )
+    assert frozen(dp.DataProvider.from_config(folder / "c.toml")) == frozen(
+        dp.DataProvider(spec, **options)
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,7 +92,9 @@ def test_text_that_is_not_utf8_names_its_line(folder):
 
 def test_two_configs_may_have_modules_of_one_name(folder):
     (other := folder / "other").mkdir()
-    (other / "steps.py").write_text("def double(batch):\n    return batch | {'x': 0 * batch['x']}\n")
+    (other / "steps.py").write_text(
+        "def double(batch):\n    return batch | {'x': 0 * batch['x']}\n"
+    )
     (other / "data").symlink_to(folder / "data")
     for each in (folder, other):
         (each / "c.toml").write_text(CONFIG)
@@ -93,7 +105,8 @@ def test_two_configs_may_have_modules_of_one_name(folder):
 def test_a_keyword_names_code_as_the_file_does(tmp_path):
     write(tmp_path / "a.h5", x=np.arange(4))
     (tmp_path / "keyword_steps.py").write_text(
-        "def double(batch):\n    return {'x': 2 * batch['x']}\n\ndef odd(file, names):\n    return [1, 3]\n"
+        "def double(batch):\n    return {'x': "
+        "2 * batch['x']}\n\ndef odd(file, names):\n    return [1, 3]\n"
     )
     config = tmp_path / "a.toml"
     config.write_text(
@@ -104,7 +117,10 @@ def test_a_keyword_names_code_as_the_file_does(tmp_path):
     def rows(**keywords):
         return dp.DataProvider.from_config(config, n_readers=0, **keywords)[0]["x"].tolist()
 
-    assert rows(process_function="keyword_steps:double", filter_function="keyword_steps:odd") == [2, 6]
+    assert rows(process_function="keyword_steps:double", filter_function="keyword_steps:odd") == [
+        2,
+        6,
+    ]
     assert rows(process_function=None, filter_function={"signal": "keyword_steps:odd"}) == [1, 3]
     with pytest.raises(dp.ConfigError, match=r"has no 'duble'\. Did you mean 'double'"):
         rows(process_function="keyword_steps:duble")

@@ -33,14 +33,18 @@ class Waits(dp.Source):
 
 
 def verdict_on(source, steps=40, step=lambda: None, **options):
-    with dp.DataProvider(source, **dict(batch_size=8, read_multiplier=1, n_readers=1, n_buckets=2) | options) as made:
+    with dp.DataProvider(
+        source, **dict(batch_size=8, read_multiplier=1, n_readers=1, n_buckets=2) | options
+    ) as made:
         for _ in itertools.islice(made.generate(), steps):
             step()
         return made.statistics().bottleneck
 
 
 def gzip(tmp_path, rows):
-    return dp.H5Source(write(tmp_path / "a.h5", dict(chunks=(rows, 1 << 15), compression=1), x=NOISE), "x")
+    return dp.H5Source(
+        write(tmp_path / "a.h5", dict(chunks=(rows, 1 << 15), compression=1), x=NOISE), "x"
+    )
 
 
 def test_no_batch_yet():
@@ -66,7 +70,10 @@ def test_only_recent_time_counts():
         for _ in itertools.islice(slow.generate(), 40):
             time.sleep(0.05)
         statistics = slow.statistics()
-    assert "consumer's own work" in statistics.bottleneck and statistics.consumers[0].waiting_share > 0.1
+    assert (
+        "consumer's own work" in statistics.bottleneck
+        and statistics.consumers[0].waiting_share > 0.1
+    )
 
 
 def test_decoding(tmp_path):
@@ -96,19 +103,25 @@ def test_many_small_fields(tmp_path):
 
 
 def test_small_buckets(tmp_path):
-    source = dp.H5Source(write(tmp_path / "a.h5", x=NOISE[:, :8]), dp.Field("x", window=3, pad="zero", dtype="f4"))
+    source = dp.H5Source(
+        write(tmp_path / "a.h5", x=NOISE[:, :8]), dp.Field("x", window=3, pad="zero", dtype="f4")
+    )
     assert "read_multiplier" in verdict_on(source, steps=300, shuffle=False)
 
 
 def test_planning(tmp_path):
-    source = dp.H5Source(write(tmp_path / "a.h5", x=np.arange(4000), y=np.arange(4000) // 4), "x", label="y")
+    source = dp.H5Source(
+        write(tmp_path / "a.h5", x=np.arange(4000), y=np.arange(4000) // 4), "x", label="y"
+    )
     assert "planning" in verdict_on(source, steps=5, batch_size=4000, class_weights="balanced")
 
 
 def test_the_network(tmp_path, web):
     path = write(tmp_path / "a.h5", x=NOISE[:, :1024])
     web.fault = lambda request: time.sleep(0.1)
-    assert "the network" in verdict_on(dp.H5Source(web.url_of(path), "x"), steps=16, shuffle_window="32KiB")
+    assert "the network" in verdict_on(
+        dp.H5Source(web.url_of(path), "x"), steps=16, shuffle_window="32KiB"
+    )
 
 
 def test_a_slower_companion():
@@ -126,4 +139,6 @@ def test_a_slower_companion():
 
 def test_a_task_that_may_hang():
     stuck = WorkerStatistics("reader", 7, 0, 0, task_seconds=31)
-    assert "pid 7 has been on one task" in verdict(RecentWork(1, Totals(), [1]), Totals(), None, None, stuck)
+    assert "pid 7 has been on one task" in verdict(
+        RecentWork(1, Totals(), [1]), Totals(), None, None, stuck
+    )

@@ -1,4 +1,4 @@
-"""What batch systems and containers do to a job, none of which may end it or leave anything behind."""
+"""What batch systems and containers do to a job, none of which may end it or leave anything."""
 
 import contextlib
 import json
@@ -47,7 +47,10 @@ def test_ulimit_v_with_a_file_that_is_larger():
         file.create_dataset("x", (1 << 23, 1 << 10), "u1")[-1] = 7  # 8 GiB, nearly all of it a hole
     code = """
         import dataprovider as dp
-        with dp.DataProvider([["large.h5", "x"]], batch_size=64, shuffle=False, shuffle_window="8MiB") as provider:
+
+        with dp.DataProvider(
+            [["large.h5", "x"]], batch_size=64, shuffle=False, shuffle_window="8MiB"
+        ) as provider:
             for _ in range(30):  # each seek frees buckets
                 next(iter(provider))
             print(provider[-1].x.sum())
@@ -73,15 +76,20 @@ def test_a_fork_closes_only_the_descriptors_that_are_open():
     code = """
         import os
         from dataprovider.processes import Fork
+
         os.dup2(1, 900), os.dup2(1, 901)
         os.closerange = None  # which takes minutes for a limit of a billion
-        child = Fork(lambda: print(*(os.path.exists(f"/proc/self/fd/{fd}") for fd in (900, 901))), [901])
+        child = Fork(
+            lambda: print(*(os.path.exists(f"/proc/self/fd/{fd}") for fd in (900, 901))), [901]
+        )
         os.waitpid(child.pid, 0)
     """
     assert output_of(python(code)) == "False True\n"
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda each: each.name
+)
 @pytest.mark.parametrize("on_demand", [False, True])
 def test_a_warning_signal_to_every_process_leaves_the_stream_running(number, on_demand):
     code = """
@@ -141,7 +149,9 @@ def test_a_deleted_runtime_folder_does_not_break_recovery(isolated, driver):
         provider[0]  # from now on, the names of its channels are gone
         shutil.rmtree(isolated)
         send(readers := workers_of(provider, "reader"), signal.SIGKILL)
-        assert gone(readers) and frozen(provider) == expected and provider.statistics().restarts == 1
+        assert (
+            gone(readers) and frozen(provider) == expected and provider.statistics().restarts == 1
+        )
 
 
 def test_a_service_that_lost_its_folder_leaves_its_successor_alone(isolated):
@@ -159,7 +169,9 @@ def test_a_readers_own_children_end_with_it(role):
     def start_child(_):
         subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"])
 
-    provider = dp.DataProvider([["a.h5", "x"]], batch_size=9, n_readers=1, worker_init_function=start_child).start()
+    provider = dp.DataProvider(
+        [["a.h5", "x"]], batch_size=9, n_readers=1, worker_init_function=start_child
+    ).start()
     children = workers_of(provider, "reader")[0].children()
     send(workers_of(provider, role), signal.SIGKILL)
     assert len(children) == 1 and gone(children)
@@ -168,7 +180,10 @@ def test_a_readers_own_children_end_with_it(role):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
 def test_a_store_in_memory_is_not_left_by_a_cancelled_job(number):
-    job = python("import dataprovider as dp; print((s := dp.SampleStore())._volatile.path, flush=True); input()")
+    job = python(
+        "import dataprovider as dp; "
+        "print((s := dp.SampleStore())._volatile.path, flush=True); input()"
+    )
     folder, processes = Path(job.stdout.readline().strip()), tree_of(job)
     send(processes[::-1], number)
     job.communicate()
@@ -180,7 +195,11 @@ def test_a_store_in_memory_is_not_left_by_a_cancelled_job(number):
 
 def test_statistics_from_another_thread_while_the_loop_waits():
     os.mkfifo("gate")
-    options = dict(batch_size=9, max_batches=1, process_function=lambda batch: Path("gate").read_text() and batch)
+    options = dict(
+        batch_size=9,
+        max_batches=1,
+        process_function=lambda batch: Path("gate").read_text() and batch,
+    )
     with dp.DataProvider([["a.h5", "x"]], **options) as provider:
         (training := threading.Thread(target=list, args=(provider,))).start()
         with open("gate", "w") as gate:
@@ -210,7 +229,8 @@ def test_a_writer_finishes_after_an_earlier_error_at_the_prompt():
 def test_what_workers_print_stays_text_in_the_log():
     Path("noisy.py").write_text("def greet(_): print('\\x1b[2J\\rhello')\n")
     Path("c.toml").write_text(
-        'batch_size = 5\nworker_init_function = "noisy:greet"\n[[sources]]\npath = "a.h5"\nfields = "x"\n'
+        'batch_size = 5\nworker_init_function = "noisy:greet"\n[[sources]]\npath = "a.h5"\nfields '
+        '= "x"\n'
     )
     cli("serve", "c.toml", "--detach")
     log = Path(service.status("c").log_file)

@@ -23,14 +23,25 @@ from dataprovider.comm.queue import QueueDriver
 from dataprovider.coordinator import sizing
 from dataprovider.coordinator.config import CoordinatorConfig
 from dataprovider.options import Options
-from tests.support import catalog_of, frozen, gone, numbered, output_of, python, row_numbers, workers_of
+from tests.support import (
+    catalog_of,
+    frozen,
+    gone,
+    numbered,
+    output_of,
+    python,
+    row_numbers,
+    workers_of,
+)
 
 GZIP = dict(compression="gzip", chunks=(64, 4))
 
 
 def test_killing_workers_changes_no_byte(tmp_path, driver):
     source = dp.H5Source(numbered(tmp_path / "a.h5", 40_000, **GZIP), "x")
-    options = dict(batch_size=200, shuffle_window="128KiB", read_multiplier=2, max_batches=400, n_readers=2)
+    options = dict(
+        batch_size=200, shuffle_window="128KiB", read_multiplier=2, max_batches=400, n_readers=2
+    )
     expected, got, rng = frozen(dp.DataProvider(source, **options).generate()), [], random.Random(0)
     with dp.DataProvider(source, comm_driver=driver, **options) as provider:
         for index, batch in enumerate(provider.generate()):
@@ -46,14 +57,20 @@ def test_killing_workers_changes_no_byte(tmp_path, driver):
 def test_a_reader_killed_in_mid_decode_leaves_no_torn_block(tmp_path, driver):
     class Dying(dp.H5Source):
         def read_into(self, part, rows, out):
-            if isinstance(rows, range) and rows.start in (0, 192) and not (mark := tmp_path / f"{rows.start}").exists():
+            if (
+                isinstance(rows, range)
+                and rows.start in (0, 192)
+                and not (mark := tmp_path / f"{rows.start}").exists()
+            ):
                 mark.touch()
                 out["x"][...] = -1
                 os.kill(os.getpid(), signal.SIGKILL)
             super().read_into(part, rows, out)
 
     source = Dying(numbered(tmp_path / "a.h5", 2000, **GZIP), "x")
-    with dp.DataProvider(source, batch_size=50, shuffle_window="16KiB", comm_driver=driver) as provider:
+    with dp.DataProvider(
+        source, batch_size=50, shuffle_window="16KiB", comm_driver=driver
+    ) as provider:
         assert sorted(row_numbers(provider)) == list(range(2000))
         assert provider.statistics().restarts == 2
 
@@ -90,7 +107,10 @@ def test_messages_that_die_with_a_reader_put_no_blame_on_good_batches(tmp_path, 
                 return message
 
             if os.getpid() != job:
-                channel.try_read, channel.try_write = read_or_flush, lambda message: not unsent.append(message)
+                channel.try_read, channel.try_write = (
+                    read_or_flush,
+                    lambda message: not unsent.append(message),
+                )
             return channel
 
     def crash(batch):
@@ -99,7 +119,9 @@ def test_messages_that_die_with_a_reader_put_no_blame_on_good_batches(tmp_path, 
         return batch
 
     source, got, job = dp.H5Source(numbered(tmp_path / "a.h5", 200), "x"), [], os.getpid()
-    options = dict(shuffle=False, process_function=crash, read_multiplier=5, n_readers=1, comm_driver=Tardy())
+    options = dict(
+        shuffle=False, process_function=crash, read_multiplier=5, n_readers=1, comm_driver=Tardy()
+    )
     with dp.DataProvider(source, batch_size=10, **options) as provider:
         with pytest.raises(dp.WorkerError, match=rf"SIGKILL.*a\.h5 rows {fatal}, "):
             got.extend(provider)
@@ -114,7 +136,9 @@ def test_a_block_that_keeps_killing_its_reader_names_its_rows(tmp_path, driver):
             super().read_into(part, rows, out)
 
     source, got = Fatal(numbered(tmp_path / "a.h5", 2000, **GZIP), "x"), []
-    with dp.DataProvider(source, batch_size=64, shuffle=False, shuffle_window="16KiB", comm_driver=driver) as provider:
+    with dp.DataProvider(
+        source, batch_size=64, shuffle=False, shuffle_window="16KiB", comm_driver=driver
+    ) as provider:
         with pytest.raises(dp.WorkerError, match=r"SIGABRT.*a\.h5 rows 640, 641"):
             got.extend(provider)
     assert row_numbers(got) == list(range(640))
@@ -129,7 +153,13 @@ def test_a_hung_reader_is_reported_and_replaced(tmp_path, driver, capfd):
         return batch
 
     source, got = dp.H5Source(numbered(tmp_path / "a.h5", 100), "x"), []
-    options = dict(shuffle=False, process_function=hang, worker_timeout=1.5, comm_driver=driver, read_multiplier=1)
+    options = dict(
+        shuffle=False,
+        process_function=hang,
+        worker_timeout=1.5,
+        comm_driver=driver,
+        read_multiplier=1,
+    )
     with dp.DataProvider(source, batch_size=10, max_batches=10, **options) as provider:
         with pytest.raises(dp.WorkerError, match=r"hung for 1.5 s.*rows 80"):
             got.extend(provider)
@@ -138,7 +168,10 @@ def test_a_hung_reader_is_reported_and_replaced(tmp_path, driver, capfd):
 
 def test_a_reader_that_cannot_start_fails_the_start(tmp_path):
     provider = dp.DataProvider(
-        [[numbered(tmp_path / "a.h5", 5), "x"]], batch_size=1, worker_init_function=os._exit, n_readers=1
+        [[numbered(tmp_path / "a.h5", 5), "x"]],
+        batch_size=1,
+        worker_init_function=os._exit,
+        n_readers=1,
     )
     with pytest.raises(dp.WorkerError, match=r"exited with status 0.*worker_init_function"):
         provider.start()
@@ -203,8 +236,17 @@ def test_ctrl_c_while_waiting_loses_no_batch(tmp_path, driver):
     reached, interrupted, got = threading.Event(), threading.Event(), []
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     (thread := threading.Thread(target=interrupt)).start()
-    options = dict(batch_size=1, shuffle=False, max_batches=9, read_multiplier=1, n_buckets=1, comm_driver=driver)
-    with dp.DataProvider([[numbered(tmp_path / "a.h5", 9), "x"]], process_function=wait_at_gate, **options) as provider:
+    options = dict(
+        batch_size=1,
+        shuffle=False,
+        max_batches=9,
+        read_multiplier=1,
+        n_buckets=1,
+        comm_driver=driver,
+    )
+    with dp.DataProvider(
+        [[numbered(tmp_path / "a.h5", 9), "x"]], process_function=wait_at_gate, **options
+    ) as provider:
         got += itertools.islice(provider.generate(), 3)
         with pytest.raises(KeyboardInterrupt):
             reached.set()
@@ -222,7 +264,9 @@ def overwrite(path):
 
 CHANGES = {
     "truncated": lambda path: os.truncate(path, 5000),
-    "replaced": lambda path: os.replace(numbered(path.with_name("new"), 20_000, start=1 << 20), path),
+    "replaced": lambda path: os.replace(
+        numbered(path.with_name("new"), 20_000, start=1 << 20), path
+    ),
     "changed": overwrite,
     "no longer": os.unlink,
 }
@@ -254,28 +298,52 @@ SMALL_JOB = """
 def test_long_folder_names(tmp_path, driver):
     (long := tmp_path / ("t" * 150)).mkdir(0o700)
     env = os.environ | {"TMPDIR": str(long), "DATAPROVIDER_RUNTIME_DIR": str(long)}
-    assert output_of(python(SMALL_JOB, numbered(tmp_path / "a.h5", 10), driver, env=env)).split()[0] == "10"
+    assert (
+        output_of(python(SMALL_JOB, numbered(tmp_path / "a.h5", 10), driver, env=env)).split()[0]
+        == "10"
+    )
     assert not list(long.iterdir())
 
 
 def test_a_limit_on_the_size_of_files(tmp_path):
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100 << 20, 100 << 20))  # noqa: E731
     assert (
-        output_of(python(SMALL_JOB, numbered(tmp_path / "a.h5", 9000), "queue", preexec_fn=limit)).split()[0] == "9000"
+        output_of(
+            python(SMALL_JOB, numbered(tmp_path / "a.h5", 9000), "queue", preexec_fn=limit)
+        ).split()[0]
+        == "9000"
     )
 
 
 def test_without_memfd_a_temporary_file_serves(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("from dataprovider.memory import segment\nsegment.libc = None")
-    env, path = os.environ | {"PYTHONPATH": str(tmp_path)}, numbered(tmp_path / "a.h5", 9000, **GZIP)
+    (tmp_path / "sitecustomize.py").write_text(
+        "from dataprovider.memory import segment\nsegment.libc = None"
+    )
+    env, path = (
+        os.environ | {"PYTHONPATH": str(tmp_path)},
+        numbered(tmp_path / "a.h5", 9000, **GZIP),
+    )
     assert output_of(python(SMALL_JOB, path, "queue", env=env)).split()[0] == "9000"
 
 
 def in_namespaces(flags, script, *arguments):
-    if not shutil.which("unshare") or subprocess.run(["unshare", *flags, "true"], capture_output=True).returncode:
+    if (
+        not shutil.which("unshare")
+        or subprocess.run(["unshare", *flags, "true"], capture_output=True).returncode
+    ):
         pytest.skip("needs Linux namespaces")
     code = "\n".join(line[4:] for line in SMALL_JOB.splitlines())
-    command = ["unshare", *flags, "sh", "-c", f'{script} exec "$@"', "sh", sys.executable, "-c", code]
+    command = [
+        "unshare",
+        *flags,
+        "sh",
+        "-c",
+        f'{script} exec "$@"',
+        "sh",
+        sys.executable,
+        "-c",
+        code,
+    ]
     result = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout.split()
@@ -283,7 +351,10 @@ def in_namespaces(flags, script, *arguments):
 
 def test_a_tiny_dev_shm(tmp_path, driver):
     path = numbered(tmp_path / "a.h5", 20_000, width=64, compression="lzf")
-    assert in_namespaces(["-rm"], "mount -t tmpfs -o size=1m none /dev/shm &&", path, driver)[0] == "20000"
+    assert (
+        in_namespaces(["-rm"], "mount -t tmpfs -o size=1m none /dev/shm &&", path, driver)[0]
+        == "20000"
+    )
 
 
 def test_a_user_other_than_root(tmp_path, driver):
@@ -291,7 +362,10 @@ def test_a_user_other_than_root(tmp_path, driver):
     path = numbered(tmp_path / "data/a.h5", 10)
     path.chmod(0o444)
     path.parent.chmod(0o555)
-    assert in_namespaces(["--map-user=1234", "--map-group=1234"], "", path, driver) == ["10", "1234"]
+    assert in_namespaces(["--map-user=1234", "--map-group=1234"], "", path, driver) == [
+        "10",
+        "1234",
+    ]
     assert os.listdir(path.parent) == ["a.h5"]
 
 
@@ -309,9 +383,12 @@ def test_a_cgroups_limits_are_found(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(machine._cgroups, "__defaults__", (tmp_path,))
     assert (machine.memory(), machine.cpus()) == (8 << 20, 1)
-    catalog = catalog_of(dp.H5Source(numbered(tmp_path / "a.h5", 20_000, width=64, compression="lzf"), "x"))
+    catalog = catalog_of(
+        dp.H5Source(numbered(tmp_path / "a.h5", 20_000, width=64, compression="lzf"), "x")
+    )
     with pytest.raises(
-        dp.ConfigError, match=r"cache of 9.8 MiB do not fit in the 8.0 MiB.*cache_size or shuffle_window"
+        dp.ConfigError,
+        match=r"cache of 9.8 MiB do not fit in the 8.0 MiB.*cache_size or shuffle_window",
     ):
         sizing.size(CoordinatorConfig(options=Options(batch_size=10), processed=False), catalog)
 
@@ -349,9 +426,12 @@ def test_starts_and_stops_leave_nothing(tmp_path, driver):
 def test_a_signal_handler_may_stop_a_provider_that_is_waited_for(tmp_path, driver):
     code = """
         import os, signal, socket, sys, dataprovider as dp
+
         socket.setdefaulttimeout(0.001)
         stuck = lambda batch: print(f"printed in a reader{os.linesep}", end="") or signal.pause()
-        provider = dp.DataProvider([[sys.argv[1], "x"]], batch_size=9, process_function=stuck, comm_driver=sys.argv[2])
+        provider = dp.DataProvider(
+            [[sys.argv[1], "x"]], batch_size=9, process_function=stuck, comm_driver=sys.argv[2]
+        )
         signal.signal(signal.SIGTERM, lambda *_: provider.stop())
         try:
             provider.start()

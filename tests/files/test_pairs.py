@@ -70,6 +70,8 @@ def test_a_list_in_another_order_than_a_glob_is_refused(tmp_path):
 def test_numbers_are_compared_by_the_words_before_them(tmp_path):
     firsts = ["sub1_run1", "sub1_run2", "sub2_run1", "sub2_run2"]
     seconds = ["run1_sub1", "run2_sub1", "run1_sub2", "run2_sub2"]
-    with pytest.raises(dp.ConfigError, match=r"sub1_run2.h5 would go with .*run1_sub2.h5.* belong with .*run2_sub1"):
+    with pytest.raises(
+        dp.ConfigError, match=r"sub1_run2.h5 would go with .*run1_sub2.h5.* belong with .*run2_sub1"
+    ):
         paired(tmp_path, firsts, seconds)
     assert paired(tmp_path, firsts, seconds, listed=True).y.tolist() == [0, 1, 2, 3]

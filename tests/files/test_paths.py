@@ -19,7 +19,10 @@ def test_a_file_with_several_names_counts_once():
     os.makedirs("data/run")
     write("data/run/a.h5", x=np.arange(5)), np.save("data/run/a.npy", np.arange(5))
     os.symlink("run", "data/latest"), os.link("data/run/a.h5", "data/b.h5")
-    for source in (dp.H5Source(["data/**/*.h5", "data/run/../run/a.h5"], "x"), dp.ArraySource({"x": "data/*/*.npy"})):
+    for source in (
+        dp.H5Source(["data/**/*.h5", "data/run/../run/a.h5"], "x"),
+        dp.ArraySource({"x": "data/*/*.npy"}),
+    ):
         assert everything(source).x.tolist() == list(range(5))
 
 

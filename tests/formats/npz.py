@@ -33,10 +33,14 @@ class NpzFormat(Format):
             shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
         dtype = varying_type(str) if dtype.kind == "U" else dtype
         chunks = tuple(max(1, length) for length in shape)
-        return DatasetInfo(path, member.removesuffix(".npy"), dtype, shape, file, chunks, key=member)
+        return DatasetInfo(
+            path, member.removesuffix(".npy"), dtype, shape, file, chunks, key=member
+        )
 
     def group(self, path, prefix, infos):
-        inside = {info.name.removeprefix(prefix): info for info in infos if info.name.startswith(prefix)}
+        inside = {
+            info.name.removeprefix(prefix): info for info in infos if info.name.startswith(prefix)
+        }
         children = [self.dataset(info) for name, info in inside.items() if "/" not in name]
         folders = {name.partition("/")[0] for name in inside if "/" in name}
         children += [self.group(path, f"{prefix}{folder}/", infos) for folder in folders]
@@ -61,5 +65,8 @@ class NpzSource(dp.FormatSource):
 
 
 def write_npz(path, arrays):
-    plain = {name: values.astype(str) if values.dtype.hasobject else values for name, values in arrays.items()}
+    plain = {
+        name: values.astype(str) if values.dtype.hasobject else values
+        for name, values in arrays.items()
+    }
     np.savez_compressed(path, **plain)

@@ -53,7 +53,9 @@ class TestZarr(FormatConformance):
     source = dp.ZarrSource
     suffix = ".zarr"
     dtypes = (*FormatConformance.dtypes, "f2", "c8")
-    has_groups = has_attributes = has_text = has_scalars = has_chunks = has_checksums = reads_urls = True
+    has_groups = has_attributes = has_text = has_scalars = has_chunks = has_checksums = (
+        reads_urls
+    ) = True
 
     def write(self, path, arrays):
         zarr = pytest.importorskip("zarr")
@@ -62,7 +64,9 @@ class TestZarr(FormatConformance):
             chunks = tuple(max(1, -(-length // 2)) for length in values.shape)
             dtype = str if values.dtype.hasobject else values.dtype
             compressors = zarr.codecs.ZstdCodec(checksum=True)
-            array = root.create_array(name, shape=values.shape, dtype=dtype, chunks=chunks, compressors=compressors)
+            array = root.create_array(
+                name, shape=values.shape, dtype=dtype, chunks=chunks, compressors=compressors
+            )
             array[...] = values
 
     def write_attributes(self, path, name, attributes):
@@ -115,9 +119,14 @@ class TestNpz(FormatConformance):
 
 def test_the_format_in_the_docs_passes_as_a_users_file(tmp_path):
     blocks = dict(doc_blocks("docs/sources.md"))
-    code = [blocks[heading] for heading in ("# Other sources", "A format of your own", "The conformance suite")]
+    code = [
+        blocks[heading]
+        for heading in ("# Other sources", "A format of your own", "The conformance suite")
+    ]
     (tmp_path / "test_npz.py").write_text("\n".join(code))
-    run = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True
+    )
     assert run.returncode == 0 and " passed" in run.stdout, run.stdout
 
 
@@ -191,30 +200,69 @@ def raises_its_own_error(self, path):
 
 
 BROKEN = {
-    "box": ({"read_box": ignores_inner_starts}, "every_box_has_its_values", r"read_box of \[.*Fill all of"),
-    "strides": ({"read_box": assumes_c_order}, "a_box_fills_an_array_with_any_strides", r"transposed.*out\[\.\.\.\]"),
+    "box": (
+        {"read_box": ignores_inner_starts},
+        "every_box_has_its_values",
+        r"read_box of \[.*Fill all of",
+    ),
+    "strides": (
+        {"read_box": assumes_c_order},
+        "a_box_fills_an_array_with_any_strides",
+        r"transposed.*out\[\.\.\.\]",
+    ),
     "shape": (
         with_info(shape=lambda info: info.shape[::-1]) | checksum(id),
         "a_dataset_has_its_type_and_shape",
         "tuple",
     ),
-    "name": (with_info(name=lambda info: f"/{info.name}"), "a_file_lists_its_datasets", "as a child"),
-    "offset": (with_info(offset=lambda info: 0), "every_box_has_its_values", "offset must be where"),
+    "name": (
+        with_info(name=lambda info: f"/{info.name}"),
+        "a_file_lists_its_datasets",
+        "as a child",
+    ),
+    "offset": (
+        with_info(offset=lambda info: 0),
+        "every_box_has_its_values",
+        "offset must be where",
+    ),
     "no chunks": (with_info(chunks=lambda info: None), "chunks_fit_their_dataset", "decoded again"),
-    "key": (with_info(address=lambda info: object()), "every_box_has_its_values", "to another process"),
+    "key": (
+        with_info(address=lambda info: object()),
+        "every_box_has_its_values",
+        "to another process",
+    ),
     "state of the scan": (
-        {"open": relies_on_the_scan, "load": lambda self, info: self.was_opened and NpzFormat.load(self, info)},
+        {
+            "open": relies_on_the_scan,
+            "load": lambda self, info: self.was_opened and NpzFormat.load(self, info),
+        },
         "every_box_has_its_values",
         "A reader has a new instance",
     ),
     "mixed files": ({"load": keeps_by_name}, "two_files_are_told_apart", "Key what it keeps"),
-    "stale": ({"load": keeps_for_ever}, "a_file_that_changes_gives_no_wrong_rows", "Keep nothing of a file"),
-    "damage": ({"load": fills_damage_with_zeros}, "flipped_bytes_give_no_wrong_rows", "Verify the checksums"),
+    "stale": (
+        {"load": keeps_for_ever},
+        "a_file_that_changes_gives_no_wrong_rows",
+        "Keep nothing of a file",
+    ),
+    "damage": (
+        {"load": fills_damage_with_zeros},
+        "flipped_bytes_give_no_wrong_rows",
+        "Verify the checksums",
+    ),
     "error": ({"open": raises_its_own_error}, "a_foreign_file_is_refused", "Raise DataError"),
     "rows": ({"read_rows": sorts_rows}, "the_quicker_ways_give_the_same_rows", "any order"),
-    "extents": ({"extents": lambda *_: np.array([[0, 0, 0]])}, "the_quicker_ways_give_the_same_rows", "other bytes"),
+    "extents": (
+        {"extents": lambda *_: np.array([[0, 0, 0]])},
+        "the_quicker_ways_give_the_same_rows",
+        "other bytes",
+    ),
     "text": (
-        {"read_varying": lambda self, info, rows: self.load(info)[rows[0] : rows[-1] + 1].astype(object)},
+        {
+            "read_varying": lambda self, info, rows: self.load(info)[rows[0] : rows[-1] + 1].astype(
+                object
+            )
+        },
         "text_has_its_values",
         "a range or an array",
     ),
@@ -225,7 +273,11 @@ BROKEN = {
     ),
     "url": ({"open": needs_a_local_file}, "urls_give_the_same_rows", "only from `access"),
     "suffix": ({"suffixes": ()}, "a_folder_stands_for_its_files", "into the format's `suffixes`"),
-    "no checksum": (checksum(lambda info: 0), "a_saved_state_tells_other_data_from_the_same", "was accepted"),
+    "no checksum": (
+        checksum(lambda info: 0),
+        "a_saved_state_tells_other_data_from_the_same",
+        "was accepted",
+    ),
     "checksum of the path": (
         checksum(lambda info: len(info.path)),
         "a_saved_state_tells_other_data_from_the_same",
@@ -237,7 +289,9 @@ BROKEN = {
 @pytest.mark.parametrize("fault", BROKEN)
 def test_a_broken_format_is_told_what_to_mend(fault, tmp_path):
     members, check, words = BROKEN[fault]
-    source = type("BrokenSource", (dp.FormatSource,), {"format": type("Broken", (NpzFormat,), members)})
+    source = type(
+        "BrokenSource", (dp.FormatSource,), {"format": type("Broken", (NpzFormat,), members)}
+    )
     suite = type("Suite", (TestNpz,), {"source": source})()
     with pytest.raises(AssertionError, match=f"(?s){words}"):
         getattr(suite, f"test_{check}")(tmp_path)

@@ -18,7 +18,13 @@ def source(tmp_path):
 
 def test_a_batch_is_a_named_tuple():
     batch = make_batch(("train/data", "jets", "class"), [1, 2, 3])
-    assert (batch["train/data"], batch.jets, batch["class"], batch[-1], batch[:2]) == (1, 2, 3, 3, (1, 2))
+    assert (batch["train/data"], batch.jets, batch["class"], batch[-1], batch[:2]) == (
+        1,
+        2,
+        3,
+        3,
+        (1, 2),
+    )
     assert batch._asdict() == {"train/data": 1, "jets": 2, "class": 3}
     for copy in (pickle.loads(pickle.dumps(batch)), type(batch)(*batch), batch._replace(jets=2)):
         assert copy == batch and type(copy) is type(batch)
@@ -28,18 +34,25 @@ def test_a_batch_is_a_named_tuple():
 
 @pytest.mark.parametrize("n_buckets", [1, 2, 8])
 def test_kept_batches_never_change(source, driver, n_buckets):
-    options = dict(batch_size=50, shuffle=False, read_multiplier=2, n_buckets=n_buckets, comm_driver=driver)
+    options = dict(
+        batch_size=50, shuffle=False, read_multiplier=2, n_buckets=n_buckets, comm_driver=driver
+    )
     with dp.DataProvider(source, **options) as provider:
         slices = [batch.x[1:2] for batch in provider]
         kept = list(provider)
         list(provider)
     assert row_numbers(kept) == list(range(4000))
     assert row_numbers({"x": each} for each in slices) == list(range(1, 4000, 50))
-    assert all(batch.x.flags.c_contiguous and batch.x.flags.aligned and batch.x.flags.writeable for batch in kept)
+    assert all(
+        batch.x.flags.c_contiguous and batch.x.flags.aligned and batch.x.flags.writeable
+        for batch in kept
+    )
 
 
 def test_batches_that_are_let_go_are_not_copied(source):
-    with dp.DataProvider(source, batch_size=50, read_multiplier=1, make_file_index=True) as provider:
+    with dp.DataProvider(
+        source, batch_size=50, read_multiplier=1, make_file_index=True
+    ) as provider:
         labels = []
         for batch in provider:
             assert not batch.x.flags.owndata
@@ -47,7 +60,9 @@ def test_batches_that_are_let_go_are_not_copied(source):
 
 
 def test_writing_to_a_batch_disturbs_no_other(source, driver):
-    with dp.DataProvider(source, batch_size=50, shuffle=False, n_generators=2, comm_driver=driver) as provider:
+    with dp.DataProvider(
+        source, batch_size=50, shuffle=False, n_generators=2, comm_driver=driver
+    ) as provider:
         for _ in range(2):
             for index, (spoilt, other) in enumerate(zip(*provider.generators, strict=True)):
                 spoilt.x[...] = -1

@@ -20,7 +20,9 @@ LABELS = np.random.default_rng(0).choice(3, 600, p=[0.6, 0.3, 0.1])
 
 def provider(labels=LABELS, **options):
     source = dp.ArraySource({"x": np.arange(len(labels))}, label=labels)
-    return dp.DataProvider(source, **dict(batch_size=12, class_weights="balanced", n_readers=0) | options)
+    return dp.DataProvider(
+        source, **dict(batch_size=12, class_weights="balanced", n_readers=0) | options
+    )
 
 
 def mix(batch, n_classes=3):
@@ -40,13 +42,21 @@ def test_counts_are_those_after_splits_and_filters(tmp_path, weights):
             split_by="range",
         ),
     ]
-    options = dict(batch_size=1000, n_readers=0, filter_function={0: lambda file, _: file["x"][:] < 100})
+    options = dict(
+        batch_size=1000, n_readers=0, filter_function={0: lambda file, _: file["x"][:] < 100}
+    )
     plain = dp.DataProvider(sources, **options)
     seen = Counter(plain.classes[index] for index in plain[0].class_index)
     counts = dp.DataProvider(sources, class_weights=weights, **options).class_counts
-    assert list(counts.items()) == [(name, seen[name]) for name in [0, 1, 2, 3, 4, "whole"]] and counts["whole"] == 120
+    assert (
+        list(counts.items()) == [(name, seen[name]) for name in [0, 1, 2, 3, 4, "whole"]]
+        and counts["whole"] == 120
+    )
     by_file = [sources[1], dp.H5Source(labelled, "x", class_name="all")]
-    assert dp.DataProvider(by_file, batch_size=1, n_readers=0).class_counts == {"whole": 120, "all": 600}
+    assert dp.DataProvider(by_file, batch_size=1, n_readers=0).class_counts == {
+        "whole": 120,
+        "all": 600,
+    }
     assert dp.DataProvider(dp.H5Source(labelled, "x"), batch_size=1, n_readers=0).class_counts == {}
 
 
@@ -68,9 +78,13 @@ WEIGHTS = st.lists(st.integers(0, 3), min_size=3, max_size=3).filter(any)
         )
     ),
 )
-def test_any_changes_keep_the_mix_and_the_epochs_and_resume_exactly(first, changes, world, saved_at, options):
+def test_any_changes_keep_the_mix_and_the_epochs_and_resume_exactly(
+    first, changes, world, saved_at, options
+):
     def run(rank, state=None, start=0):
-        handle = provider(class_weights=dict(enumerate(first)), rank=rank, world_size=world, **options)
+        handle = provider(
+            class_weights=dict(enumerate(first)), rank=rank, world_size=world, **options
+        )
         if state:
             handle.load_state_dict(json.loads(json.dumps(state)))
         batches, epochs, saved, stream = [], [], None, handle.generate()
@@ -92,7 +106,9 @@ def test_any_changes_keep_the_mix_and_the_epochs_and_resume_exactly(first, chang
             assert np.array_equal(LABELS[batch.x], batch.class_index)
         assert frozen(run(rank, runs[0][2], saved_at)[0]) == frozen(batches[saved_at:])
     if not options["drop_last"]:
-        assert sum(len(batch.x) for batches, *_ in runs for batch in batches[:length]) == (options["epoch_size"] or 600)
+        assert sum(len(batch.x) for batches, *_ in runs for batch in batches[:length]) == (
+            options["epoch_size"] or 600
+        )
 
 
 def test_the_ranks_share_a_class_after_a_change():
@@ -117,7 +133,10 @@ def test_a_thousand_changes_keep_the_epochs_length_and_the_states_size(wrap):
             handle.set_class_weights({0: step % 2, 1: 1 - step % 2})
             sizes.append(len(json.dumps(handle.state_dict())))
         # Without wrapping, the epoch ends when the second class cannot fill another batch.
-        assert mixes == [[1, 1], *[[0, 2], [2, 0]] * 600][: 1200 if wrap else 1198] and max(sizes) <= sizes[0] + 16
+        assert (
+            mixes == [[1, 1], *[[0, 2], [2, 0]] * 600][: 1200 if wrap else 1198]
+            and max(sizes) <= sizes[0] + 16
+        )
         assert len(handle) == (1200 if wrap else 600)
 
 
@@ -128,7 +147,9 @@ def test_a_break_after_a_change_goes_on_with_the_next_epoch():
             break
         copy = pickle.loads(pickle.dumps(handle))
         batches = list(handle)
-        assert (handle.epoch, len(batches), mix(batches[0])) == (2, 50, [0, 6, 6]) and frozen(copy) == frozen(batches)
+        assert (handle.epoch, len(batches), mix(batches[0])) == (2, 50, [0, 6, 6]) and frozen(
+            copy
+        ) == frozen(batches)
 
 
 def test_a_resume_at_another_world_size_keeps_the_mix_and_the_rows_of_the_epoch():
@@ -150,7 +171,10 @@ def test_a_resume_at_another_world_size_keeps_the_mix_and_the_rows_of_the_epoch(
 def test_one_consumer_of_a_service_changes_a_mix_of_thousands_of_classes(isolated):
     labels = np.arange(6000) % 2000
     usual = frozen([provider(labels, batch_size=100)[0]])
-    with dp.connect("mix", start=provider(labels, batch_size=100, n_readers=1)) as one, dp.connect("mix") as other:
+    with (
+        dp.connect("mix", start=provider(labels, batch_size=100, n_readers=1)) as one,
+        dp.connect("mix") as other,
+    ):
         for chosen in (5, 1999):
             one.set_class_weights(dict.fromkeys(range(2000), 0) | {chosen: 1})
             assert set(next(one.generate()).class_index) == {chosen}
@@ -161,7 +185,11 @@ def test_one_consumer_of_a_service_changes_a_mix_of_thousands_of_classes(isolate
 
 def test_a_compressed_class_that_is_turned_on_is_decoded_once(tmp_path):
     sources = [
-        dp.H5Source(write(tmp_path / f"{name}.h5", options, x=np.arange(5000) + 5000 * name), "x", class_name=name)
+        dp.H5Source(
+            write(tmp_path / f"{name}.h5", options, x=np.arange(5000) + 5000 * name),
+            "x",
+            class_name=name,
+        )
         for name, options in enumerate([None, dict(compression="gzip", chunks=(100,))])
     ]
     with dp.DataProvider(sources, batch_size=50, class_weights={0: 1, 1: 0}, n_readers=1) as handle:
@@ -173,11 +201,16 @@ def test_a_compressed_class_that_is_turned_on_is_decoded_once(tmp_path):
 def test_the_mix_holds_in_a_store_that_grows():
     store = dp.SampleStore()
     store.add("s", {"x": np.arange(40), "y": np.arange(40) % 2})
-    with dp.DataProvider(store.source("s", label="y"), batch_size=4, class_weights="balanced") as handle:
+    with dp.DataProvider(
+        store.source("s", label="y"), batch_size=4, class_weights="balanced"
+    ) as handle:
         handle.set_class_weights({0: 3, 1: 1})
         assert [mix(batch, 2) for batch in handle] == [[3, 1]] * 10
         store.add("s", {"x": np.arange(8), "y": np.ones(8, int)})
-        assert handle.class_counts == {0: 20, 1: 28} and [mix(batch, 2) for batch in handle] == [[3, 1]] * 12
+        assert (
+            handle.class_counts == {0: 20, 1: 28}
+            and [mix(batch, 2) for batch in handle] == [[3, 1]] * 12
+        )
 
 
 @pytest.mark.parametrize(

@@ -20,20 +20,29 @@ def sources_of(labels, by_label):
     rows = np.arange(len(labels))
     if by_label:
         return dp.ArraySource({"x": rows}, label=labels)
-    return [dp.ArraySource({"x": rows[labels == name]}, class_name=int(name)) for name in np.unique(labels)]
+    return [
+        dp.ArraySource({"x": rows[labels == name]}, class_name=int(name))
+        for name in np.unique(labels)
+    ]
 
 
 class Job:
     """All ranks of a job, which can be resumed at other sizes."""
 
     def __init__(self, sources, world_size, batch_size, **options):
-        self._sources, self._options = sources, {"class_weights": "balanced", "n_readers": 0} | options
+        self._sources, self._options = (
+            sources,
+            {"class_weights": "balanced", "n_readers": 0} | options,
+        )
         self.ranks = []
         self.resize(world_size, batch_size)
 
     def resize(self, world_size, batch_size):
         state = json.loads(json.dumps(self.ranks[0].state_dict())) if self.ranks else None
-        shards = [dict(rank=rank, world_size=world_size, batch_size=batch_size) for rank in range(world_size)]
+        shards = [
+            dict(rank=rank, world_size=world_size, batch_size=batch_size)
+            for rank in range(world_size)
+        ]
         self.ranks = [dp.DataProvider(self._sources, **shard, **self._options) for shard in shards]
         for rank in self.ranks if state else ():
             rank.load_state_dict(state)
@@ -44,7 +53,9 @@ class Job:
 
     def take(self, steps):
         """The rows of so many steps, or fewer if an epoch without wrapping ends."""
-        batches = [batch for rank in self.ranks for batch in itertools.islice(rank.generate(), steps)]
+        batches = [
+            batch for rank in self.ranks for batch in itertools.islice(rank.generate(), steps)
+        ]
         return [row for batch in batches for row in batch.x.tolist()]
 
     @property
@@ -64,18 +75,39 @@ def labels_of(n_rows):
 
 def change(job, weights_or_sizes):
     try:
-        job.reweigh(weights_or_sizes) if isinstance(weights_or_sizes, list) else job.resize(*weights_or_sizes)
+        job.reweigh(weights_or_sizes) if isinstance(weights_or_sizes, list) else job.resize(
+            *weights_or_sizes
+        )
     except dp.ConfigError as error:
-        assume("never repeated as padding" not in str(error) and "cannot fill one batch" not in str(error))
+        assume(
+            "never repeated as padding" not in str(error)
+            and "cannot fill one batch" not in str(error)
+        )
         raise
 
 
 @settings(max_examples=draws(30))
-@given(st.integers(60, 300), st.sampled_from(["auto", 240, 800]), SHUFFLES, WEIGHTS, SIZES, CHANGES, st.booleans())
-def test_a_class_repeats_no_row_until_it_has_used_them_all(n_rows, window, shuffle, first, sizes, changes, by_label):
+@given(
+    st.integers(60, 300),
+    st.sampled_from(["auto", 240, 800]),
+    SHUFFLES,
+    WEIGHTS,
+    SIZES,
+    CHANGES,
+    st.booleans(),
+)
+def test_a_class_repeats_no_row_until_it_has_used_them_all(
+    n_rows, window, shuffle, first, sizes, changes, by_label
+):
     labels = labels_of(n_rows)
     sources = sources_of(labels, by_label and (window == "auto" or not shuffle))
-    job = Job(sources, *sizes, class_weights=dict(enumerate(first)), shuffle_window=window, shuffle=shuffle)
+    job = Job(
+        sources,
+        *sizes,
+        class_weights=dict(enumerate(first)),
+        shuffle_window=window,
+        shuffle=shuffle,
+    )
     uses = np.zeros(n_rows, int)
     for weights_or_sizes, steps in [(first, 5), *changes, (first, 30)]:
         change(job, weights_or_sizes)
@@ -94,9 +126,18 @@ def test_a_class_repeats_no_row_until_it_has_used_them_all(n_rows, window, shuff
     st.booleans(),
     st.none() | st.integers(200, 400),
 )
-def test_an_epoch_without_wrapping_repeats_no_row(n_rows, window, shuffle, first, sizes, changes, by_label, epoch_size):
-    options = dict(shuffle_window=window, shuffle=shuffle, wrap_examples=False, epoch_size=epoch_size)
-    job = Job(sources_of(labels_of(n_rows), by_label), *sizes, class_weights=dict(enumerate(first)), **options)
+def test_an_epoch_without_wrapping_repeats_no_row(
+    n_rows, window, shuffle, first, sizes, changes, by_label, epoch_size
+):
+    options = dict(
+        shuffle_window=window, shuffle=shuffle, wrap_examples=False, epoch_size=epoch_size
+    )
+    job = Job(
+        sources_of(labels_of(n_rows), by_label),
+        *sizes,
+        class_weights=dict(enumerate(first)),
+        **options,
+    )
     rows = []
     for weights_or_sizes, steps in [(first, 3), *changes, (first, n_rows)]:
         change(job, weights_or_sizes)
@@ -111,7 +152,9 @@ def test_an_epoch_without_wrapping_repeats_no_row(n_rows, window, shuffle, first
 @pytest.mark.parametrize("wrap", [True, False])
 def test_labels_beyond_the_window_give_every_row_once_through_changes_of_size(wrap, shuffle):
     labels = np.random.default_rng(0).permutation(4800) % 2
-    job = Job(sources_of(labels, True), 2, 12, shuffle_window=4000, wrap_examples=wrap, shuffle=shuffle)
+    job = Job(
+        sources_of(labels, True), 2, 12, shuffle_window=4000, wrap_examples=wrap, shuffle=shuffle
+    )
     rows = job.take(31)
     for world_size, batch_size, steps in [(3, 8, 27), (3, 4, 10), (1, 24, 13), (4, 6, 124)]:
         job.resize(world_size, batch_size)
@@ -134,10 +177,16 @@ def test_labels_beyond_the_window_go_on_within_their_window(new_weights):
 
 @settings(max_examples=draws(10))
 @given(st.integers(20, 120), SHUFFLES, WEIGHTS, SIZES, CHANGES)
-def test_labels_beyond_the_window_keep_their_shares_and_reach_every_row(n_rows, shuffle, first, sizes, changes):
+def test_labels_beyond_the_window_keep_their_shares_and_reach_every_row(
+    n_rows, shuffle, first, sizes, changes
+):
     labels = np.append(labels_of(n_rows), [0, 1, 2])
     job = Job(
-        sources_of(labels, True), *sizes, class_weights=dict(enumerate(first)), shuffle_window=160, shuffle=shuffle
+        sources_of(labels, True),
+        *sizes,
+        class_weights=dict(enumerate(first)),
+        shuffle_window=160,
+        shuffle=shuffle,
     )
     for weights_or_sizes, steps in [*changes, ([2, 1, 1], 0), ((2, 100), 0)]:
         change(job, weights_or_sizes)
@@ -150,7 +199,9 @@ def test_labels_beyond_the_window_keep_their_shares_and_reach_every_row(n_rows, 
 
 def test_changes_keep_labels_in_step_so_that_a_block_is_decoded_about_once(tmp_path):
     labels = np.random.default_rng(0).integers(8, size=40_000)
-    path = write(tmp_path / "a.h5", dict(chunks=(20,), compression="lzf"), x=np.arange(40_000), y=labels)
+    path = write(
+        tmp_path / "a.h5", dict(chunks=(20,), compression="lzf"), x=np.arange(40_000), y=labels
+    )
     job = Job(dp.H5Source(path, "x", label="y"), 4, 100, shuffle_window=16_000, read_multiplier=1)
     job.take(25)
     job.resize(2, 100)
@@ -173,7 +224,9 @@ def test_a_class_that_new_weights_make_rare_is_drawn_from_all_its_rows():
 @pytest.mark.parametrize("by_label", [True, False])
 def test_a_batch_after_changes_is_the_same_with_workers_and_after_a_resume(by_label):
     def run(n_readers, resume):
-        job = Job(sources_of(labels_of(3000), by_label), 1, 16, shuffle_window=2000, n_readers=n_readers)
+        job = Job(
+            sources_of(labels_of(3000), by_label), 1, 16, shuffle_window=2000, n_readers=n_readers
+        )
         job.take(20)
         job.reweigh([1, 0, 3])
         job.take(20)
@@ -231,11 +284,16 @@ def class_sets(provider, epochs=3):
 
 
 @pytest.mark.parametrize("wrap", [True, False])
-@pytest.mark.parametrize("weights", ["balanced", {0: 60} | dict.fromkeys(range(1, 60), 1)], ids=["equal", "one large"])
+@pytest.mark.parametrize(
+    "weights", ["balanced", {0: 60} | dict.fromkeys(range(1, 60), 1)], ids=["equal", "one large"]
+)
 def test_with_more_classes_than_rows_in_a_batch_all_classes_meet(weights, wrap):
     labels = np.append(np.arange(1200) % 60, np.zeros(1200, int))
     options = dict(batch_size=12, class_weights=weights, wrap_examples=wrap, n_readers=0)
-    first, second = (class_sets(dp.DataProvider(sources_of(labels, True), seed=seed, **options)) for seed in (1, 2))
+    first, second = (
+        class_sets(dp.DataProvider(sources_of(labels, True), seed=seed, **options))
+        for seed in (1, 2)
+    )
     assert len(set(first)) > 0.95 * len(first) and len(set(first) & set(second)) < 0.05 * len(first)
     pairs = {pair for classes in first for pair in itertools.combinations(sorted(classes), 2)}
     assert len(pairs) > 0.95 * 60 * 59 / 2
@@ -252,7 +310,10 @@ def test_changes_within_a_round_of_many_classes_lose_no_row(wrap):
 
 
 def test_crops_that_sweep_a_grid_go_on_through_changes_of_size(tmp_path):
-    paths = [write(tmp_path / f"{name}.h5", x=np.arange(900).reshape(30, 30) + 900 * name) for name in range(2)]
+    paths = [
+        write(tmp_path / f"{name}.h5", x=np.arange(900).reshape(30, 30) + 900 * name)
+        for name in range(2)
+    ]
     field = dp.Field("x", sample_axis=(0, 1))
     sources = [dp.H5Source(path, field, class_name=name) for name, path in enumerate(paths)]
     job = Job(sources, 2, 10, shuffle_window=2000, epoch_size=300)

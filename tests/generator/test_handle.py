@@ -13,7 +13,9 @@ from tests.support import frozen, numbered, output_of, python, row_numbers
 @pytest.fixture
 def make(tmp_path):
     path = numbered(tmp_path / "a.h5", 95)
-    return lambda **options: dp.DataProvider(dp.H5Source(path, "x", class_name="a"), **{"batch_size": 10} | options)
+    return lambda **options: dp.DataProvider(
+        dp.H5Source(path, "x", class_name="a"), **{"batch_size": 10} | options
+    )
 
 
 @pytest.fixture
@@ -41,7 +43,10 @@ def test_each_loop_is_the_next_epoch(make, epochs, driver):
 
 def test_generate_goes_on_across_epochs_and_calls(make, epochs):
     with make() as provider:
-        assert take(provider.generate(), 13) + take(provider.generate(), 17) == epochs[0] + epochs[1] + epochs[2]
+        assert (
+            take(provider.generate(), 13) + take(provider.generate(), 17)
+            == epochs[0] + epochs[1] + epochs[2]
+        )
     with make(wrap_examples=False) as provider:
         assert [frozen(provider.generate()) for _ in range(2)] == epochs[:2]
 
@@ -52,7 +57,9 @@ def test_indexing_does_not_move_the_position(make, epochs, driver):
         stream = provider.generate()
         assert take(stream, 2) == epochs[2][:2]
         indices = [7, -1, 0, 1, 2, 3, 3, 1]
-        assert frozen(provider[index] for index in indices) == [epochs[2][index] for index in indices]
+        assert frozen(provider[index] for index in indices) == [
+            epochs[2][index] for index in indices
+        ]
         with pytest.raises(IndexError):
             provider[10]
         assert take(stream, 10) == epochs[2][2:] + epochs[3][:2]
@@ -98,7 +105,9 @@ def test_a_state_of_another_order_is_refused(make, tmp_path):
         ]:
             with pytest.raises(dp.ConfigError, match=words):
                 provider.load_state_dict(bad)
-    for name, value in dict(seed=1, shuffle=False, class_weights={"a": 1}, shuffle_window=640).items():
+    for name, value in dict(
+        seed=1, shuffle=False, class_weights={"a": 1}, shuffle_window=640
+    ).items():
         with make(**{name: value}) as provider, pytest.raises(dp.ConfigError, match=name):
             provider.load_state_dict(saved)
     (tmp_path / "a.h5").rename(tmp_path / "moved.h5")
@@ -114,7 +123,9 @@ def test_each_generator_gets_the_whole_stream(make, epochs, driver):
         together = list(zip(*provider.generators, strict=True))
         assert [frozen(own) for own in zip(*together, strict=True)] == [epochs[0]] * 3
         got = []
-        threads = [threading.Thread(target=lambda h=h: got.append(frozen(h))) for h in provider.generators]
+        threads = [
+            threading.Thread(target=lambda h=h: got.append(frozen(h))) for h in provider.generators
+        ]
         for thread in threads:
             thread.start()
         for thread in threads:
@@ -129,7 +140,13 @@ def test_a_pickled_handle_is_an_independent_copy(make, epochs, tmp_path, driver)
         (tmp_path / "handle").write_bytes(pickle.dumps(provider))
         code = """
             import pickle, sys
-            print([batch.x[0, 0].item() for _, batch in zip(range(6), pickle.load(open(sys.argv[1], "rb")).generate())])
+
+            print(
+                [
+                    batch.x[0, 0].item()
+                    for _, batch in zip(range(6), pickle.load(open(sys.argv[1], "rb")).generate())
+                ]
+            )
         """
         theirs = output_of(python(code, tmp_path / "handle"))
         ours = list(itertools.islice(provider.generate(), 6))
@@ -157,12 +174,18 @@ def test_a_stopped_provider_says_so_and_can_start_again(make, epochs):
 def test_threads_may_race_to_the_first_use(make, epochs):
     provider = make(n_generators=2)
     with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(lambda index: frozen(provider.generators[index]), range(2))) == [epochs[0]] * 2
+        assert (
+            list(pool.map(lambda index: frozen(provider.generators[index]), range(2)))
+            == [epochs[0]] * 2
+        )
     provider.stop()
 
 
 def test_a_rest_that_cannot_be_dealt_evenly_is_explained(make):
     with make(batch_size=47) as provider:
         take(provider, 2)
-    with make(rank=0, world_size=2) as other, pytest.raises(dp.ConfigError, match=r"rest of epoch 0.*set_epoch\(1\)"):
+    with (
+        make(rank=0, world_size=2) as other,
+        pytest.raises(dp.ConfigError, match=r"rest of epoch 0.*set_epoch\(1\)"),
+    ):
         other.load_state_dict(provider.state_dict())

@@ -18,7 +18,9 @@ def state_from_last_batch(**options):
     return [saving.state_dict() for _ in saving][-1]
 
 
-@pytest.mark.parametrize("options", [{}, dict(class_weights="balanced"), dict(epoch_size=6), dict(wrap_examples=False)])
+@pytest.mark.parametrize(
+    "options", [{}, dict(class_weights="balanced"), dict(epoch_size=6), dict(wrap_examples=False)]
+)
 def test_a_loop_that_saves_its_epoch_resumes_from_every_batch(options):
     unbroken = provider(**options)
     batches = []
@@ -51,7 +53,10 @@ def test_only_one_loop_is_empty_also_in_a_copy_with_another_batch_size():
 
 
 def test_the_finished_epoch_is_forgotten_at_the_next_move():
-    for move in (lambda handle: handle.set_epoch(1), lambda handle: handle.load_state_dict(state_from_last_batch())):
+    for move in (
+        lambda handle: handle.set_epoch(1),
+        lambda handle: handle.load_state_dict(state_from_last_batch()),
+    ):
         resumed = provider()
         resumed.load_state_dict(state_from_last_batch())
         resumed.set_epoch(0)

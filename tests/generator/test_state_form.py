@@ -30,13 +30,20 @@ def after_changes():
 
 def structure(state):
     assert all(value is None or type(value) in (int, bool, str, dict) for value in state.values())
-    return {key: structure(value) if isinstance(value, dict) else None for key, value in state.items()}
+    return {
+        key: structure(value) if isinstance(value, dict) else None for key, value in state.items()
+    }
 
 
 def test_every_state_has_the_same_keys_and_no_lists(tmp_path):
     (store := dp.SampleStore()).add("set", {"x": ROWS})
-    patches = dp.H5Source(write(tmp_path / "a.h5", x=np.zeros((9, 9))), dp.Field("x", sample_axis=(0, 1), window=2))
-    providers = [dp.DataProvider(source, batch_size=4, n_readers=0) for source in (store.source("set"), patches)]
+    patches = dp.H5Source(
+        write(tmp_path / "a.h5", x=np.zeros((9, 9))), dp.Field("x", sample_axis=(0, 1), window=2)
+    )
+    providers = [
+        dp.DataProvider(source, batch_size=4, n_readers=0)
+        for source in (store.source("set"), patches)
+    ]
     for provider in providers:
         next(provider.generate())
     for provider in [*providers, after_changes()]:

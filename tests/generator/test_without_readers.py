@@ -68,7 +68,9 @@ def test_the_callers_random_generators_are_left_alone(source):
 
 
 def test_an_error_keeps_its_cause_for_a_debugger(source):
-    with dp.DataProvider(source, batch_size=8, n_readers=0, process_function=lambda batch: 1 / 0) as provider:
+    with dp.DataProvider(
+        source, batch_size=8, n_readers=0, process_function=lambda batch: 1 / 0
+    ) as provider:
         with pytest.raises(dp.WorkerError) as raised:
             next(iter(provider))
     assert isinstance(raised.value.__cause__, ZeroDivisionError)
@@ -107,7 +109,9 @@ def test_providers_in_two_threads_do_not_mix_their_draws(source):
         return {"noise": np.array([first, np.random.random()])}
 
     def epoch(n_readers):
-        with dp.DataProvider(source, batch_size=10, n_readers=n_readers, process_function=slow_noise) as provider:
+        with dp.DataProvider(
+            source, batch_size=10, n_readers=n_readers, process_function=slow_noise
+        ) as provider:
             return frozen(provider)
 
     usual = np.random.get_bit_generator()

@@ -14,7 +14,13 @@ pytestmark = [pytest.mark.needs("accelerate"), pytest.mark.timeout(300)]
 
 
 def on_two_processes(*arguments):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--local-addr=127.0.0.1",
+    ]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     result = subprocess.run([*launcher, *meeting, *arguments], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -30,7 +36,14 @@ def test_the_example_resumes_syncs_at_each_epochs_end_and_ends_its_schedule():
     for epoch in (slice(21), slice(21, None)):
         rows = [tuple(row) for log in logs for batch, _, _ in log[epoch] for row in batch]
         assert len(rows) == len(ROWS) and set(rows) == ROWS
-        assert [step for step, (_, synced, _) in enumerate(logs[1][epoch]) if synced] == [3, 7, 11, 15, 19, 20]
+        assert [step for step, (_, synced, _) in enumerate(logs[1][epoch]) if synced] == [
+            3,
+            7,
+            11,
+            15,
+            19,
+            20,
+        ]
     assert logs[0][-1][2] == pytest.approx(0) and logs[0][-2][2] > 0.001
 
 
@@ -52,7 +65,14 @@ def test_skip_first_batches_with_and_without_a_loaded_state():
         states = [whole.state_dict() for _ in whole]
         whole.set_epoch(0)
         first, second = rows(whole), rows(whole)
-        for skipped, state in [(0, None), (3, None), (10, None), (3, states[2]), (10, states[9]), (25, states[2])]:
+        for skipped, state in [
+            (0, None),
+            (3, None),
+            (10, None),
+            (3, states[2]),
+            (10, states[9]),
+            (25, states[2]),
+        ]:
             own = loader()
             if state:
                 own.load_state_dict(state)
@@ -78,11 +98,18 @@ def test_a_prepared_dataloader_is_refused_and_the_cure_saves_exact_states():
 
         accelerator = Accelerator(cpu=True)
         for options in ({}, dict(rank=0, world_size=2)):
-            provider = dp.DataProvider(dp.ArraySource({"x": range(50)}), batch_size=5, n_readers=0, **options)
+            provider = dp.DataProvider(
+                dp.ArraySource({"x": range(50)}), batch_size=5, n_readers=0, **options
+            )
             loader = provider.torch()
             prepared = accelerator.prepare(torch.utils.data.DataLoader(loader, batch_size=None))
             with pytest.raises(dp.ConfigError, match="Leave the DataLoader out"):
                 list(prepared)
-            assert [provider.state_dict()["batch"] for _ in accelerator.prepare(loader)][:4] == [1, 2, 3, 4]
+            assert [provider.state_dict()["batch"] for _ in accelerator.prepare(loader)][:4] == [
+                1,
+                2,
+                3,
+                4,
+            ]
     """
     output_of(python(code))

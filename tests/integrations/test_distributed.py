@@ -20,7 +20,13 @@ ROWS = {(file, row) for file, count in enumerate([601, 900, 502]) for row in ran
 def torchrun(nodes, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    common = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(nodes)}", "--master-addr=127.0.0.1"]
+    common = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nnodes={len(nodes)}",
+        "--master-addr=127.0.0.1",
+    ]
     script = [f"--master-port={port}", ROOT / "examples/train_ddp.py", *arguments]
     agents = [
         subprocess.Popen([*common, f"--node-rank={node}", f"--nproc-per-node={count}", *script])
@@ -77,11 +83,16 @@ def test_a_trial_of_ray_tune_is_one_rank(local_ray, tmp_path):
 
         def trial(_):
             import ray.train, dataprovider as dp
-            with dp.DataProvider(dp.ArraySource({"x": range(8)}), batch_size=2, world_size="auto") as provider:
+
+            with dp.DataProvider(
+                dp.ArraySource({"x": range(8)}), batch_size=2, world_size="auto"
+            ) as provider:
                 ray.tune.report({"batches": len(provider)})
 
         ray.init(address="local", num_cpus=1, include_dashboard=False, object_store_memory=10**8)
-        (result,) = ray.tune.Tuner(trial, run_config=ray.tune.RunConfig(storage_path=sys.argv[1], verbose=0)).fit()
+        (result,) = ray.tune.Tuner(
+            trial, run_config=ray.tune.RunConfig(storage_path=sys.argv[1], verbose=0)
+        ).fit()
         assert result.metrics["batches"] == 4
     """
     output_of(python(code, tmp_path))

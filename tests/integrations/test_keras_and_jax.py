@@ -19,7 +19,10 @@ def test_the_keras_example_learns(monkeypatch):
     assert last.startswith("2003 predictions") and float(last.split()[-1]) < 0.5
 
 
-BACKENDS = [pytest.param(name, marks=pytest.mark.needs("keras", name)) for name in ("torch", "jax", "tensorflow")]
+BACKENDS = [
+    pytest.param(name, marks=pytest.mark.needs("keras", name))
+    for name in ("torch", "jax", "tensorflow")
+]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -32,8 +35,12 @@ def test_keras_gets_every_row_once_and_in_order(monkeypatch, backend):
             def __init__(self):
                 super().__init__(name="seen")
                 self.counts = self.add_variable((95,), "zeros")
+
             def update_state(self, y, predicted, sample_weight=None):
-                self.counts.assign_add(keras.ops.sum(keras.ops.one_hot(keras.ops.cast(y[:, 0], "int32"), 95), axis=0))
+                self.counts.assign_add(
+                    keras.ops.sum(keras.ops.one_hot(keras.ops.cast(y[:, 0], "int32"), 95), axis=0)
+                )
+
             def result(self):
                 return keras.ops.sum(self.counts * keras.ops.arange(1.0, 96) ** 2)
 
@@ -42,7 +49,9 @@ def test_keras_gets_every_row_once_and_in_order(monkeypatch, backend):
 
         def model():
             inputs = [keras.Input((1,)), keras.Input((1,))]
-            made = keras.Model(inputs, keras.layers.Dense(1, kernel_initializer="ones")(keras.layers.Add()(inputs)))
+            made = keras.Model(
+                inputs, keras.layers.Dense(1, kernel_initializer="ones")(keras.layers.Add()(inputs))
+            )
             made.compile(keras.optimizers.SGD(0.0), "mse", metrics=[Seen()])
             return made
 
@@ -53,21 +62,35 @@ def test_keras_gets_every_row_once_and_in_order(monkeypatch, backend):
 
         test = dp.DataProvider(source, batch_size=40, shuffle=False)
         with dp.DataProvider(source, batch_size=10) as train, test:
-            data, held, net = train.keras(["n", "n"], "n", "w"), test.keras(x=["n", "n"], y="n"), model()
+            data, held, net = (
+                train.keras(["n", "n"], "n", "w"),
+                test.keras(x=["n", "n"], y="n"),
+                model(),
+            )
             history = net.fit(data, epochs=3, validation_data=held, verbose=0).history
             assert len(data) == 10 and history["seen"] == history["val_seen"] == [everything] * 3
-            assert train.epoch == 3 and train.statistics().rows_read < 95 * (3 + 2 * train.statistics().n_buckets + 1)
+            assert train.epoch == 3 and train.statistics().rows_read < 95 * (
+                3 + 2 * train.statistics().n_buckets + 1
+            )
             assert model().evaluate(held, verbose=0)[1] == everything
             for _ in range(2):
-                assert net.predict(test.keras(["n", "n"]), verbose=0).ravel().tolist() == list(range(0, 190, 2))
+                assert net.predict(test.keras(["n", "n"]), verbose=0).ravel().tolist() == list(
+                    range(0, 190, 2)
+                )
 
             train.set_epoch(0)
-            history = model().fit(train.keras(["n", "n"], "n"), epochs=6, steps_per_epoch=5, verbose=0).history
+            history = (
+                model()
+                .fit(train.keras(["n", "n"], "n"), epochs=6, steps_per_epoch=5, verbose=0)
+                .history
+            )
             assert history["seen"] == [digest(stream[at : at + 5]) for at in range(0, 30, 5)]
 
             train.set_epoch(0)
             data = train.keras(["n", "n"], "n")
-            short = [net.fit(data, steps_per_epoch=1, verbose=0).history["seen"][0] for _ in range(2)]
+            short = [
+                net.fit(data, steps_per_epoch=1, verbose=0).history["seen"][0] for _ in range(2)
+            ]
             assert short[0] == digest(stream[:1]) != short[1]
     """
     output_of(python(code))
@@ -78,8 +101,10 @@ def test_a_state_counts_only_the_batches_that_keras_has_trained_on(monkeypatch, 
     monkeypatch.setenv("KERAS_BACKEND", backend)
     code = """
         import itertools, keras, numpy as np, pytest, dataprovider as dp
+
         if keras.config.backend() == "jax":
             import jax
+
             jax.default_backend = lambda: "gpu"  # there, Keras reads one batch ahead
 
         def provider():
@@ -105,7 +130,13 @@ def test_a_state_counts_only_the_batches_that_keras_has_trained_on(monkeypatch, 
             model = keras.Sequential([keras.layers.Dense(1)])  # Keras takes batches to build it
             model.compile(keras.optimizers.SGD(0.0), "mse", steps_per_execution=steps_per_execution)
             validation = provider().keras("x", "x")
-            model.fit(train.keras("x", "x"), validation_data=validation, callbacks=[Saving()], verbose=0, **options)
+            model.fit(
+                train.keras("x", "x"),
+                validation_data=validation,
+                callbacks=[Saving()],
+                verbose=0,
+                **options,
+            )
             return [states.index(state) for state in [*saved, train.state_dict()]]
 
         assert fit(provider(), epochs=2) == [*range(21), 20]
@@ -124,9 +155,15 @@ def test_a_state_counts_only_the_batches_that_keras_has_trained_on(monkeypatch, 
         train.load_state_dict(states[3])
         assert fit(train) == [*range(3, 14), 13]
 
-        # Keras resumes by its count of epochs. That places only a handle that has no position of its own.
+        # Keras resumes by its count of epochs. That places only a handle without a position.
         assert fit(provider(), initial_epoch=1, epochs=2)[1:] == [*range(11, 21), 20]
-        assert fit(provider(), initial_epoch=3, epochs=5, steps_per_epoch=2)[1:] == [7, 8, 9, 10, 10]
+        assert fit(provider(), initial_epoch=3, epochs=5, steps_per_epoch=2)[1:] == [
+            7,
+            8,
+            9,
+            10,
+            10,
+        ]
         assert fit(train, initial_epoch=7, epochs=8, steps_per_epoch=1)[1:] == [21, 21]
     """
     output_of(python(code))
@@ -139,7 +176,9 @@ def test_jaxs_processes_count_once_its_back_end_has_started():
         from jax._src import xla_bridge
 
         def provider(**options):
-            return dp.DataProvider(dp.ArraySource({"x": range(40)}), batch_size=4, n_readers=0, **options)
+            return dp.DataProvider(
+                dp.ArraySource({"x": range(40)}), batch_size=4, n_readers=0, **options
+            )
 
         early = provider(world_size="auto")
         assert len(early) == 10 and not xla_bridge.backends_are_initialized()
@@ -147,11 +186,14 @@ def test_jaxs_processes_count_once_its_back_end_has_started():
         # A TPU pod answers like this, with no call of jax.distributed.initialize.
         jax.devices()
         jax.process_index, jax.process_count = lambda: 1, lambda: 2
-        assert [batch.x.tolist() for batch in early] == [batch.x.tolist() for batch in provider(rank=1, world_size=2)]
+        assert [batch.x.tolist() for batch in early] == [
+            batch.x.tolist() for batch in provider(rank=1, world_size=2)
+        ]
         with pytest.raises(dp.ConfigError, match="one of 2 ranks"):
             provider().start()
 
         import os
+
         jax.process_index, jax.process_count = lambda: 0, lambda: 1
         os.environ.update(RANK="3", WORLD_SIZE="5")
         assert len(provider(world_size="auto")) == 2
@@ -164,10 +206,15 @@ def test_padded_fields_whose_first_batches_are_equally_wide(monkeypatch, backend
     monkeypatch.setenv("KERAS_BACKEND", backend)
     code = """
         import keras, numpy as np, dataprovider as dp
-        source = dp.DatasetSource([{"x": np.ones((1 + n // 4, 3), "f4")} for n in range(12)], ragged="pad")
+
+        source = dp.DatasetSource(
+            [{"x": np.ones((1 + n // 4, 3), "f4")} for n in range(12)], ragged="pad"
+        )
         model = keras.Sequential([keras.Input((None, 3)), keras.layers.GlobalMaxPooling1D()])
         for process in (None, lambda batch: {"x": batch["x"]}):
-            with dp.DataProvider(source, batch_size=2, shuffle=False, process_function=process) as provider:
+            with dp.DataProvider(
+                source, batch_size=2, shuffle=False, process_function=process
+            ) as provider:
                 assert model.predict(provider.keras("x"), verbose=0).tolist() == [[1] * 3] * 12
     """
     output_of(python(code))
@@ -178,9 +225,13 @@ def test_keras_under_jax_distributed_gives_each_process_its_own_rows(monkeypatch
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     code = """
         import json, sys, jax
-        on_loopback = dict(cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1])
+
+        on_loopback = dict(
+            cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1]
+        )
         jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), **on_loopback)
         import keras, numpy as np, dataprovider as dp
+
         keras.distribution.set_distribution(keras.distribution.DataParallel())
         keras.utils.set_random_seed(0)
         seen = []

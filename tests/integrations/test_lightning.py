@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.needs("lightning"), pytest.mark.timeout(300)]
 PREAMBLE = """
         import logging, pathlib, lightning, torch, dataprovider as dp
         from lightning.pytorch.callbacks import ModelCheckpoint
+
         logging.disable(logging.INFO)
 
         def loader(n_rows, batch_size=4, **options):
@@ -42,14 +43,28 @@ PREAMBLE = """
             if save_to:
                 savers = [
                     ModelCheckpoint(save_to, "batch-{step}", every_n_train_steps=1, save_top_k=-1),
-                    ModelCheckpoint(save_to, "validation-{step}", save_on_train_epoch_end=False, save_top_k=-1),
                     ModelCheckpoint(
-                        save_to, "epoch-{step}", every_n_epochs=1, save_on_train_epoch_end=True, save_top_k=-1,
+                        save_to, "validation-{step}", save_on_train_epoch_end=False, save_top_k=-1
+                    ),
+                    ModelCheckpoint(
+                        save_to,
+                        "epoch-{step}",
+                        every_n_epochs=1,
+                        save_on_train_epoch_end=True,
+                        save_top_k=-1,
                         monitor="step",
                     ),
                 ]
-            quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False, accelerator="cpu")
-            options = dict(max_epochs=3, num_sanity_val_steps=0, enable_checkpointing=bool(savers)) | options
+            quiet = dict(
+                logger=False,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+                accelerator="cpu",
+            )
+            options = (
+                dict(max_epochs=3, num_sanity_val_steps=0, enable_checkpointing=bool(savers))
+                | options
+            )
             model = model or Model()
             trainer = lightning.Trainer(callbacks=savers, **quiet, **options)
             trainer.fit(model, loaders, loader(4, world_size=1), ckpt_path=checkpoint)
@@ -57,7 +72,11 @@ PREAMBLE = """
 
         def checkpoints(folder, steps):
             paths = [path for step in steps for path in pathlib.Path(folder).glob(f"*={step}.ckpt")]
-            assert {path.name.split("-")[0] for path in paths} == {"batch", "validation", "epoch"}, paths
+            assert {path.name.split("-")[0] for path in paths} == {
+                "batch",
+                "validation",
+                "epoch",
+            }, paths
             return [(path, int(path.stem.split("=")[1])) for path in paths]
 """
 
@@ -68,7 +87,9 @@ def test_every_kind_of_checkpoint_resumes_exactly():
         whole = fit([loader(40), loader(12)], save_to="cycled").steps
         short = loader(12)
         passes = [[batch.x.tolist() for batch in short] for _ in range(12)]
-        expected = [batch for epoch in range(3) for batch in sum(passes[4 * epoch : 4 * epoch + 4], [])[:10]]
+        expected = [
+            batch for epoch in range(3) for batch in sum(passes[4 * epoch : 4 * epoch + 4], [])[:10]
+        ]
         assert [step[2] for step in whole] == expected
         for path, step in checkpoints("cycled", (5, 6, 10, 14, 20)):
             assert fit([loader(40), loader(12)], path).steps == whole[step:], path
@@ -79,7 +100,7 @@ def test_every_kind_of_checkpoint_resumes_exactly():
 
         assert fit(None, model=Reloading(), reload_dataloaders_every_n_epochs=1).steps == whole
 
-        # Lightning's count of epochs tells neither the weights nor the epoch that the loader began with.
+        # Lightning's count of epochs tells neither the weights nor the loader's first epoch.
         changed = loader(40, class_weights="balanced")
         changed.set_epoch(5)
         changed.set_class_weights({0: 3, 1: 1})
@@ -89,14 +110,23 @@ def test_every_kind_of_checkpoint_resumes_exactly():
             assert resumed.steps == whole[step:], path
 
         # Between epochs, a job may go on with other data.
-        assert [step[0] for step in fit([loader(8)], "cycled/epoch-step=10.ckpt").steps] == [1, 1, 2, 2]
+        assert [step[0] for step in fit([loader(8)], "cycled/epoch-step=10.ckpt").steps] == [
+            1,
+            1,
+            2,
+            2,
+        ]
 
         # A resume with other sizes finishes the epoch, and validates at its end.
         whole = fit([loader(80)], save_to="sizes", max_epochs=2).steps
         for path, step in checkpoints("sizes", (1, 10, 15, 20)):
             for batch_size, world_size in ((2, 1), (8, 1), (4, 2)):
                 ranks = [
-                    fit([loader(80, batch_size, rank=rank, world_size=world_size)], path, max_epochs=2)
+                    fit(
+                        [loader(80, batch_size, rank=rank, world_size=world_size)],
+                        path,
+                        max_epochs=2,
+                    )
                     for rank in range(world_size)
                 ]
                 steps = whole[:step] + [each for rank in ranks for each in rank.steps]
@@ -104,7 +134,9 @@ def test_every_kind_of_checkpoint_resumes_exactly():
                     rows = [row for number, batch in steps if number == epoch for row in batch]
                     assert sorted(rows) == list(range(80)), (path, batch_size, world_size, epoch)
                 n_rest = sum(number == 0 for number, _ in ranks[0].steps)
-                assert set(ranks[0].validated_after) - {0} == {n_rest, len(ranks[0].steps)} - {0}, path
+                assert set(ranks[0].validated_after) - {0} == {n_rest, len(ranks[0].steps)} - {0}, (
+                    path
+                )
     """
     output_of(python(PREAMBLE + code))
 
@@ -112,7 +144,9 @@ def test_every_kind_of_checkpoint_resumes_exactly():
 def test_the_fabric_example_resumes_with_fewer_ranks():
     script = ROOT / "examples/train_fabric.py"
     on_two_processes(script, "--devices=2", "--stop-after=7")
-    batches = [batch for rank in range(2) for batch in json.loads(Path(f"seen-{rank}.json").read_text())]
+    batches = [
+        batch for rank in range(2) for batch in json.loads(Path(f"seen-{rank}.json").read_text())
+    ]
     assert len(batches) == 14
     example(script)
     batches += json.loads(Path("seen-0.json").read_text())

@@ -15,7 +15,9 @@ CLUSTER = """
     from tests.support import doc_blocks, frozen, gone
 
     node = dict(object_store_memory=10**8, node_ip_address="127.0.0.1")
-    cluster = Cluster(initialize_head=True, head_node_args=dict(node, num_cpus=0, include_dashboard=False))
+    cluster = Cluster(
+        initialize_head=True, head_node_args=dict(node, num_cpus=0, include_dashboard=False)
+    )
     cluster.add_node(num_cpus=3, **node)
     ray.init(address=cluster.address)
     rows = dp.ArraySource({"x": np.arange(100)}, label=np.arange(100) % 2)
@@ -23,7 +25,11 @@ CLUSTER = """
 
 
 def run(code):
-    output_of(python(textwrap.dedent(CLUSTER) + textwrap.dedent(code) + "ray.shutdown()\ncluster.shutdown()"))
+    output_of(
+        python(
+            textwrap.dedent(CLUSTER) + textwrap.dedent(code) + "ray.shutdown()\ncluster.shutdown()"
+        )
+    )
 
 
 def test_the_bytes_and_states_are_those_of_a_local_run(local_ray):
@@ -38,7 +44,10 @@ def test_the_bytes_and_states_are_those_of_a_local_run(local_ray):
         def process(batch, rng, epoch):
             batch["x"][0] += epoch
             sums = np.array([np.sum(row) for row in batch["x"]], ">f8")
-            return {"sum": sums[::-1], "drawn": {"all": [rng.random(), random.random(), np.random.rand()]}}
+            return {
+                "sum": sums[::-1],
+                "drawn": {"all": [rng.random(), random.random(), np.random.rand()]},
+            }
 
         def story(handle):
             seen = [*handle, handle[2], *itertools.islice(handle.generate(), 3)]
@@ -56,18 +65,26 @@ def test_the_bytes_and_states_are_those_of_a_local_run(local_ray):
             (dp.DatasetSource(Noisy(), ragged="list"), dict(n_readers=0)),
             (store.source("games"), dict(max_batches=33)),
         ]:
-            local, remote = (dp.DataProvider(source, batch_size=8, process_function=process, **more) for _ in "ab")
+            local, remote = (
+                dp.DataProvider(source, batch_size=8, process_function=process, **more)
+                for _ in "ab"
+            )
             with local, remote.ray(2) as handle:
                 assert story(handle) == story(local)
 
-        local, remote = (dp.DataProvider(rows, batch_size=8, process_function=process) for _ in "ab")
+        local, remote = (
+            dp.DataProvider(rows, batch_size=8, process_function=process) for _ in "ab"
+        )
         with local, remote:  # they share a position
             turns = [remote.ray(1).generate(), remote.generate(), remote.ray(1).torch().generate()]
             got = [next(turns[step // 3 % 3]).sum.tolist() for step in range(13)]
             assert got == [batch.sum.tolist() for batch in local]
             del turns
 
-        exec(dict(doc_blocks("docs/distributed.md"))["Other machines' CPUs, through Ray"], ran := {"dp": dp})
+        exec(
+            dict(doc_blocks("docs/distributed.md"))["Other machines' CPUs, through Ray"],
+            ran := {"dp": dp},
+        )
         assert sum(len(batch.jets) for batch in ran["batches"]) == 601
     """)
 
@@ -79,11 +96,15 @@ def test_deaths_errors_and_the_end_of_the_actors(local_ray):
             os.environ["NUMBER"] = str(number)
 
         def process(batch):
-            assert ray.get_runtime_context().get_node_id() != head and os.environ["NUMBER"] in "01234"
+            assert (
+                ray.get_runtime_context().get_node_id() != head and os.environ["NUMBER"] in "01234"
+            )
             return {"x": batch["x"], "pid": os.getpid()}
 
         def provider(function, **options):
-            return dp.DataProvider(rows, batch_size=4, shuffle=False, process_function=function, **options)
+            return dp.DataProvider(
+                rows, batch_size=4, shuffle=False, process_function=function, **options
+            )
 
         head, seen = ray.get_runtime_context().get_node_id(), []
         handle = provider(process, worker_init_function=start).ray(5)  # more than there is room for
@@ -92,7 +113,11 @@ def test_deaths_errors_and_the_end_of_the_actors(local_ray):
             if step == 5:
                 os.kill(int(pid), signal.SIGKILL)
             if step == 15:
-                ray.kill(next(each for each in handle._relay._feed._actors._actors if not each.starting).handle)
+                ray.kill(
+                    next(
+                        each for each in handle._relay._feed._actors._actors if not each.starting
+                    ).handle
+                )
         assert seen == list(range(100))
         actors = [psutil.Process(pid) for pid in {int(batch.pid) for batch in handle}]
         del handle
@@ -105,14 +130,19 @@ def test_deaths_errors_and_the_end_of_the_actors(local_ray):
         def crash(batch):
             return os.kill(os.getpid(), signal.SIGKILL) if batch["x"][0] == 12 else batch
 
-        for function, told in [(fail, "(?s)batch 3 of epoch 0.*in fail.*ZeroDivision"), (crash, "died.* batch 3 of")]:
+        for function, told in [
+            (fail, "(?s)batch 3 of epoch 0.*in fail.*ZeroDivision"),
+            (crash, "died.* batch 3 of"),
+        ]:
             with provider(function).ray(2) as handle:
                 seen = []
                 with pytest.raises(dp.WorkerError, match=told):
                     seen.extend(batch.x[0] for batch in handle)
                 assert seen == [0, 4, 8] and handle.state_dict()["batch"] == 3
 
-        with provider(process, worker_init_function=lambda number: os.environ.update(NUMBER="0")) as stopped:
+        with provider(
+            process, worker_init_function=lambda number: os.environ.update(NUMBER="0")
+        ) as stopped:
             actor = psutil.Process(int((handle := stopped.ray(1))[0].pid))
         assert gone([actor])
         with pytest.raises(dp.WorkerError, match="No Ray actor has started"):
@@ -130,14 +160,18 @@ def test_under_ray_train(local_ray):
 
         def train(folder):
             double = lambda batch: [2 * batch["x"]]
-            with dp.DataProvider(rows, batch_size=8, world_size="auto", process_function=double).ray(1) as handle:
+            with dp.DataProvider(
+                rows, batch_size=8, world_size="auto", process_function=double
+            ).ray(1) as handle:
                 rank = ray.train.get_context().get_world_rank()
-                np.save(f"{folder['path']}/{rank}.npy", np.hstack([x for x, in handle]))
+                np.save(f"{folder['path']}/{rank}.npy", np.hstack([x for (x,) in handle]))
 
         ray.train.torch.TorchTrainer(
             train,
             train_loop_config={"path": os.getcwd()},
-            scaling_config=ray.train.ScalingConfig(num_workers=2, resources_per_worker={"CPU": 0.5}),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=2, resources_per_worker={"CPU": 0.5}
+            ),
             run_config=ray.train.RunConfig(storage_path=os.getcwd()),
         ).fit()
         assert sorted([*np.load("0.npy"), *np.load("1.npy")]) == list(range(0, 200, 2))

@@ -23,13 +23,19 @@ def test_the_example_learns():
 def test_tensors_share_the_batch_and_the_position():
     code = """
         made = []
-        shared = dp.DataProvider(source, batch_size=100, delivery_function=lambda b: made.append(b.x) or {"in": [b.x]})
+        shared = dp.DataProvider(
+            source, batch_size=100, delivery_function=lambda b: made.append(b.x) or {"in": [b.x]}
+        )
         assert next(iter(shared.torch()))["in"][0].data_ptr() == made[0].ctypes.data
 
         loader = provider.torch()
         kept = list(itertools.islice(loader, 15))
         assert provider.state_dict() == loader.state_dict() and provider.state_dict()["batch"] == 15
-        assert isinstance(loader[0].x, torch.Tensor) and isinstance(provider[0].x, np.ndarray) and len(loader) == 20
+        assert (
+            isinstance(loader[0].x, torch.Tensor)
+            and isinstance(provider[0].x, np.ndarray)
+            and len(loader) == 20
+        )
         kept += itertools.islice(pickle.loads(pickle.dumps(loader)).generate(), 30)
         with pytest.raises(dp.ConfigError, match="DataLoader worker"):
             list(torch.utils.data.DataLoader(provider, batch_size=None, num_workers=1))
@@ -39,11 +45,14 @@ def test_tensors_share_the_batch_and_the_position():
         class Augmented(torch.utils.data.Dataset):
             def __len__(self):
                 return 8
+
             def __getitem__(self, index):
                 return torch.rand(2), index
 
         def draws(n):
-            with dp.DataProvider(dp.DatasetSource(Augmented()), batch_size=2, n_readers=n, max_batches=8) as own:
+            with dp.DataProvider(
+                dp.DatasetSource(Augmented()), batch_size=2, n_readers=n, max_batches=8
+            ) as own:
                 return [value for x, _ in own.generate() for value in x.ravel().tolist()]
 
         assert (first := draws(1)) == draws(2) and len(set(first)) == 32
@@ -54,7 +63,8 @@ def test_tensors_share_the_batch_and_the_position():
 @pytest.mark.parametrize("device", ["meta", "cuda"])
 def test_a_state_does_not_count_the_batch_that_is_moved_ahead(device):
     if device == "cuda" and not (
-        shutil.which("nvidia-smi") and "True" in output_of(python("import torch; print(torch.cuda.is_available())"))
+        shutil.which("nvidia-smi")
+        and "True" in output_of(python("import torch; print(torch.cuda.is_available())"))
     ):
         pytest.skip("needs a GPU")
     code = """
@@ -73,7 +83,9 @@ def test_a_state_does_not_count_the_batch_that_is_moved_ahead(device):
         loader.load_state_dict(saved)
         assert np.array_equal([batch.word for batch in loader], expected[7:20])
         if sys.argv[1] == "cuda":
-            assert all(np.array_equal(batch.x.cpu(), values[batch.word.astype(int)]) for batch in kept)
+            assert all(
+                np.array_equal(batch.x.cpu(), values[batch.word.astype(int)]) for batch in kept
+            )
     """
     output_of(python(PREAMBLE + code, device))
 
@@ -81,13 +93,18 @@ def test_a_state_does_not_count_the_batch_that_is_moved_ahead(device):
 def test_a_data_loader_without_workers_goes_through_the_epochs():
     code = """
         import numpy as np, dataprovider as dp
+
         provider = dp.DataProvider(dp.ArraySource({"x": np.arange(12)}), batch_size=2)
         expected = [[batch.x.tolist() for batch in provider] for _ in range(3)]
         import torch
+
         for handle in (provider, provider.torch()):
             provider.set_epoch(0)
             loader = torch.utils.data.DataLoader(handle, batch_size=None)
-            assert len(loader) == 6 and [[batch.x.tolist() for batch in loader] for _ in range(3)] == expected
+            assert (
+                len(loader) == 6
+                and [[batch.x.tolist() for batch in loader] for _ in range(3)] == expected
+            )
         handle.sampler.set_epoch(1)
         assert (provider.epoch, len(handle.dataset), handle.batch_size) == (1, 12, 2)
     """
@@ -122,6 +139,7 @@ def test_dataclasses_and_bfloat16_are_moved_also_in_a_forked_child():
 def test_a_result_is_treated_as_a_dataloader_treats_it():
     code = """
         import collections, threading, types, warnings
+
         warnings.simplefilter("error")
 
         def delivered(function, device=None):
@@ -146,7 +164,9 @@ def test_a_result_is_treated_as_a_dataloader_treats_it():
             result = delivered(lambda batch: make(batch.x), device)
             assert type(result) is type(make(None)) and result["x"].device.type == device
             assert make is not noted or result.note == "kept"
-        queue, scalar, text = delivered(lambda batch: (collections.deque([batch.x]), batch.x.max(), batch.word[0]))
+        queue, scalar, text = delivered(
+            lambda batch: (collections.deque([batch.x]), batch.x.max(), batch.word[0])
+        )
         assert type(queue) is collections.deque and torch.is_tensor(queue[0])
         assert (scalar, text) == (torch.tensor(2047.0), "0") and torch.is_tensor(scalar)
 
@@ -190,7 +210,12 @@ def test_a_result_is_treated_as_a_dataloader_treats_it():
 
         threads = []
         graph, in_place, packed, _ = delivered(objects, "meta")
-        assert graph.x.is_meta and in_place.x.is_meta and packed.data.is_meta and packed.batch_sizes.is_cpu
+        assert (
+            graph.x.is_meta
+            and in_place.x.is_meta
+            and packed.data.is_meta
+            and packed.batch_sizes.is_cpu
+        )
         assert set(threads) == {threading.main_thread()}
     """
     output_of(python(PREAMBLE + code))
@@ -209,7 +234,10 @@ LIGHTNING = """
                 return super().training_step(batch)
 
         def fit(loader=None, checkpoint=None, **options):
-            model, quiet = Noting(), dict(logger=False, enable_progress_bar=False, accelerator="cpu")
+            model, quiet = (
+                Noting(),
+                dict(logger=False, enable_progress_bar=False, accelerator="cpu"),
+            )
             trainer = lightning.Trainer(limit_val_batches=2, **quiet, **options)
             loader = loader or example.loader((0, 0.8), make_file_index=True)
             trainer.fit(model, loader, example.loader((0.8, 1)), ckpt_path=checkpoint)
@@ -221,26 +249,46 @@ LIGHTNING = """
 def test_lightning_resumes_on_the_very_next_batch():
     assert float(example("train_lightning.py").split()[-1]) > 0.9
     code = """
-        saver = lightning.pytorch.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            ".", "{step}", every_n_train_steps=1, save_top_k=-1
+        )
         whole, _ = fit(max_epochs=3, callbacks=[saver])
         loader = example.loader((0, 0.8), make_file_index=True)
         assert whole == [batch.file_index.tolist() for _ in range(3) for batch in loader]
         for step in (7, len(loader), len(loader) + 3):
-            assert fit(checkpoint=f"step={step}.ckpt", max_epochs=3, enable_checkpointing=False)[0] == whole[step:]
+            assert (
+                fit(checkpoint=f"step={step}.ckpt", max_epochs=3, enable_checkpointing=False)[0]
+                == whole[step:]
+            )
 
         at_the_end = fit(max_epochs=1)[1].checkpoint_callback.best_model_path
-        assert fit(checkpoint=at_the_end, max_epochs=3, enable_checkpointing=False)[0] == whole[len(loader) :]
+        assert (
+            fit(checkpoint=at_the_end, max_epochs=3, enable_checkpointing=False)[0]
+            == whole[len(loader) :]
+        )
 
         loader.set_epoch(0)  # a new trainer counts from 0, and the handle goes on
-        assert [batch for _ in range(3) for batch in fit(loader, max_epochs=1, enable_checkpointing=False)[0]] == whole
+        assert [
+            batch
+            for _ in range(3)
+            for batch in fit(loader, max_epochs=1, enable_checkpointing=False)[0]
+        ] == whole
 
         class Reloading(Noting):
             def train_dataloader(self):
                 return example.loader((0, 0.8), make_file_index=True)
 
-        options = dict(logger=False, enable_progress_bar=False, accelerator="cpu", limit_val_batches=0, max_epochs=3)
+        options = dict(
+            logger=False,
+            enable_progress_bar=False,
+            accelerator="cpu",
+            limit_val_batches=0,
+            max_epochs=3,
+        )
         for checkpoint, step in ((None, 0), (f"step={len(loader) + 3}.ckpt", len(loader) + 3)):
-            trainer = lightning.Trainer(reload_dataloaders_every_n_epochs=1, enable_checkpointing=False, **options)
+            trainer = lightning.Trainer(
+                reload_dataloaders_every_n_epochs=1, enable_checkpointing=False, **options
+            )
             trainer.fit(model := Reloading(), ckpt_path=checkpoint)
             assert model.seen == whole[step:]
     """
@@ -250,8 +298,12 @@ def test_lightning_resumes_on_the_very_next_batch():
 @pytest.mark.needs("lightning")
 def test_lightnings_own_launcher(tmp_path):
     code = """
-        with example.loader((0, 0.8), make_file_index=True) as loader:  # started before any rank is known
-            seen, trainer = fit(loader, max_epochs=1, devices=2, strategy="ddp", enable_checkpointing=False)
+        with example.loader(
+            (0, 0.8), make_file_index=True
+        ) as loader:  # started before any rank is known
+            seen, trainer = fit(
+                loader, max_epochs=1, devices=2, strategy="ddp", enable_checkpointing=False
+            )
         with open(f"seen-{trainer.global_rank}.json", "w") as file:
             json.dump(seen, file)
         trainer.strategy.barrier()

@@ -31,14 +31,24 @@ def test_the_trainer_resumes_on_the_very_next_batch_and_refuses_a_handle_as_a_da
 
         def trainer(kind, batch_size=4, **more):
             seen.clear()
-            options = dict(num_train_epochs=3, gradient_accumulation_steps=2, save_steps=1, use_cpu=True, report_to=[])
+            options = dict(
+                num_train_epochs=3,
+                gradient_accumulation_steps=2,
+                save_steps=1,
+                use_cpu=True,
+                report_to=[],
+            )
             source = dp.ArraySource({"x": range(19)})
-            provider = dp.DataProvider(source, batch_size=batch_size, n_readers=0, delivery_function=dict)
+            provider = dp.DataProvider(
+                source, batch_size=batch_size, n_readers=0, delivery_function=dict
+            )
             arguments = transformers.TrainingArguments("out", **options, **more)
             return kind(Model(1, 1), arguments, train_dataset=provider.torch())
 
         plain = trainer(transformers.Trainer)
-        with pytest.raises(dp.ConfigError, match="trainer.get_train_dataloader = lambda: provider.torch"):
+        with pytest.raises(
+            dp.ConfigError, match="trainer.get_train_dataloader = lambda: provider.torch"
+        ):
             plain.train()
         assert not seen
         plain.get_train_dataloader = lambda: plain.train_dataset.torch()
@@ -51,9 +61,13 @@ def test_the_trainer_resumes_on_the_very_next_batch_and_refuses_a_handle_as_a_da
             trainer(example.ProviderTrainer).train(f"out/checkpoint-{step}")
             assert seen == whole[n_batches:], step
 
-        with pytest.raises(dp.ConfigError, match="after 1.8 epochs.*ignore_data_skip=True to begin epoch 2"):
+        with pytest.raises(
+            dp.ConfigError, match="after 1.8 epochs.*ignore_data_skip=True to begin epoch 2"
+        ):
             trainer(example.ProviderTrainer, batch_size=5).train("out/checkpoint-5")
-        trainer(example.ProviderTrainer, batch_size=5, ignore_data_skip=True).train("out/checkpoint-5")
+        trainer(example.ProviderTrainer, batch_size=5, ignore_data_skip=True).train(
+            "out/checkpoint-5"
+        )
         assert seen[0] == sum(whole[10:], [])[:5]
     """
     output_of(python(code))
@@ -71,7 +85,9 @@ def test_evaluation_on_two_processes_counts_every_row_once():
 
         def loader(n_rows, names=("x", "labels"), first=0, world_size="auto", **options):
             source = dp.ArraySource({name: first + np.arange(n_rows, dtype="f4") for name in names})
-            options |= dict(batch_size=4, world_size=world_size, n_readers=0, delivery_function=dict)
+            options |= dict(
+                batch_size=4, world_size=world_size, n_readers=0, delivery_function=dict
+            )
             return dp.DataProvider(source, **options).torch()
 
         def metrics(prediction):

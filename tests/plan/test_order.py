@@ -36,7 +36,10 @@ def naive_sizes(rows, world_size, batch_size, drop_last, even):
     sizes = []
     for rank in range(world_size):
         own = len(range(rank, rows, world_size))
-        sizes.append([batch_size] * (own // batch_size) + [own % batch_size] * bool(own % batch_size and not drop_last))
+        sizes.append(
+            [batch_size] * (own // batch_size)
+            + [own % batch_size] * bool(own % batch_size and not drop_last)
+        )
     for own in sizes if even else ():
         if drop_last:
             del own[len(sizes[-1]) :]
@@ -71,10 +74,15 @@ def test_batch_sizes_match_the_model(rows, world_size, batch_size, drop_last, ev
     st.booleans(),
 )
 @settings(max_examples=draws(300))
-def test_no_row_comes_again_until_all_have_come(files, window, chunk, shuffle, batch_size, world_size, size, thin):
+def test_no_row_comes_again_until_all_have_come(
+    files, window, chunk, shuffle, batch_size, world_size, size, thin
+):
     keep = np.arange(sum(files)) % 3 != 1 if thin else None
     world = World(files, window=window, chunk=chunk, shuffle=shuffle, epoch_size=size, keep=keep)
-    ranks, seen = ranks_of(world, batch_size, world_size), Counter(dict.fromkeys(world.rows.tolist(), 0))
+    ranks, seen = (
+        ranks_of(world, batch_size, world_size),
+        Counter(dict.fromkeys(world.rows.tolist(), 0)),
+    )
     for epoch in range(4):
         rows = flat(batch for order in ranks for batch in batches(order, epoch))
         seen.update(rows)
@@ -87,7 +95,9 @@ def test_no_row_comes_again_until_all_have_come(files, window, chunk, shuffle, b
 
 
 def weighted_world(weights, rows, sort, **options):
-    labels = np.append(np.random.default_rng(rows).integers(len(weights), size=rows), np.arange(len(weights)))
+    labels = np.append(
+        np.random.default_rng(rows).integers(len(weights), size=rows), np.arange(len(weights))
+    )
     labels = np.sort(labels) if sort else labels
     return World([len(labels)], labels=labels, weights=weights, **options), labels
 
@@ -117,7 +127,9 @@ def test_weighted_batches_hold_their_shares(
         assert drop or sum(map(len, got)) == (size or len(labels))
         for batch in got:
             shares = len(batch) * np.array(weights) / sum(weights)
-            assert (abs(np.bincount(labels[batch], minlength=len(weights)) - shares) < 1 + 1e-6).all()
+            assert (
+                abs(np.bincount(labels[batch], minlength=len(weights)) - shares) < 1 + 1e-6
+            ).all()
             np.add.at(seen, batch, 1)
         if not (world.layout.in_step and shuffle):
             assert all(np.ptp(seen[group]) <= 1 for group in world.groups)
@@ -137,7 +149,9 @@ def test_weighted_batches_hold_their_shares(
 def test_without_wrapping_an_epoch_repeats_no_row(
     weights, rows, window, shuffle, batch_size, world_size, in_step, size
 ):
-    options = dict(window=window, shuffle=shuffle, in_step=in_step, wrap_examples=False, epoch_size=size)
+    options = dict(
+        window=window, shuffle=shuffle, in_step=in_step, wrap_examples=False, epoch_size=size
+    )
     world, labels = weighted_world(weights, rows, not in_step, **options)
     ranks = ranks_of(world, batch_size, world_size)
     for epoch in range(2):
@@ -146,7 +160,8 @@ def test_without_wrapping_an_epoch_repeats_no_row(
     if size is None:
         following = ranks[0].schedule._comb(batch_size).counts(ranks[0].schedule.length(0))[0]
         assert (
-            np.bincount(labels[rows], minlength=len(weights)) + world_size * following > world.rules.class_rows
+            np.bincount(labels[rows], minlength=len(weights)) + world_size * following
+            > world.rules.class_rows
         ).any()
 
 
@@ -159,7 +174,9 @@ def test_without_wrapping_an_epoch_repeats_no_row(
     st.integers(0, 10**6),
     st.randoms(),
 )
-def test_a_batch_is_the_same_however_it_is_reached(weights, window, batch_size, world_size, in_step, epoch, random):
+def test_a_batch_is_the_same_however_it_is_reached(
+    weights, window, batch_size, world_size, in_step, epoch, random
+):
     world = (
         weighted_world(weights, 200, False, window=window, in_step=in_step)[0]
         if weights
@@ -171,7 +188,9 @@ def test_a_batch_is_the_same_however_it_is_reached(weights, window, batch_size, 
         assert np.array_equal(alone.batches(epoch, index, 1, fresh=True).rows, expected[index])
 
 
-stages = st.lists(st.tuples(st.integers(1, 5), st.integers(2, 9), st.integers(0, 12)), min_size=2, max_size=5)
+stages = st.lists(
+    st.tuples(st.integers(1, 5), st.integers(2, 9), st.integers(0, 12)), min_size=2, max_size=5
+)
 
 
 @given(st.integers(30, 300), windows, shuffles, st.none() | st.integers(20, 500), stages)
@@ -182,7 +201,9 @@ def test_changing_the_world_loses_and_repeats_nothing(rows, window, shuffle, siz
     for number, (world_size, batch_size, steps) in enumerate(stages):
         places = [(Stream(0, batch_size, rank, world_size), 0, 0) for rank in range(world_size)]
         if saved:
-            places = [state.resume(state.parse(saved), world.rules, stream) for stream, _, _ in places]
+            places = [
+                state.resume(state.parse(saved), world.rules, stream) for stream, _, _ in places
+            ]
         streams, (_, epoch, batch) = [stream for stream, _, _ in places], places[0]
         while steps or batch or streams[0].detour.history if number == len(stages) - 1 else steps:
             for order in map(world.follow, streams):
@@ -193,7 +214,9 @@ def test_changing_the_world_loses_and_repeats_nothing(rows, window, shuffle, siz
             batch, steps = batch + 1, max(0, steps - 1)
             if batch >= schedule_of(world.rules, streams[0]).length(epoch):
                 epoch, batch = epoch + 1, 0
-                streams = [schedule_of(world.rules, stream).at_start_of(epoch) for stream in streams]
+                streams = [
+                    schedule_of(world.rules, stream).at_start_of(epoch) for stream in streams
+                ]
                 assert delivered == epoch * (size or rows) and np.ptp(seen) <= 1
         saved = state.save({}, streams[0], epoch, batch)
 
@@ -204,8 +227,17 @@ def test_the_closed_form_equals_counting(weights, batch_size, count):
     assert np.array_equal(comb.used(count), comb.counts(0, count).sum(axis=0))
 
 
-@given(weights, st.integers(1, 40), st.integers(1, 12), st.integers(0, 3000), st.integers(1, 200), st.booleans())
-def test_a_shuffled_comb_keeps_the_shares_and_has_a_closed_form(weights, times, batch_size, turns, count, vary):
+@given(
+    weights,
+    st.integers(1, 40),
+    st.integers(1, 12),
+    st.integers(0, 3000),
+    st.integers(1, 200),
+    st.booleans(),
+)
+def test_a_shuffled_comb_keeps_the_shares_and_has_a_closed_form(
+    weights, times, batch_size, turns, count, vary
+):
     weights = weights * times
     turns *= not vary
     plain = ShuffledComb([Fraction(weight) for weight in weights], batch_size, key=5, turns=turns)
@@ -220,7 +252,9 @@ def test_a_shuffled_comb_keeps_the_shares_and_has_a_closed_form(weights, times, 
 @pytest.mark.parametrize("size", [1, 2, 7, 4096, 4097, 65536, 100_003])
 def test_each_round_of_a_cycle_is_a_new_permutation(size):
     first, second = Cycle(size, 1).take(0, 2 * size).reshape(2, size)
-    assert np.array_equal(np.sort(first), np.arange(size)) and np.array_equal(np.sort(second), np.arange(size))
+    assert np.array_equal(np.sort(first), np.arange(size)) and np.array_equal(
+        np.sort(second), np.arange(size)
+    )
     assert size < 7 or not np.array_equal(first, second)
 
 
@@ -231,7 +265,10 @@ def test_the_locator_equals_a_binary_search(lengths):
     assert np.array_equal(Locator(edges)(numbers), np.searchsorted(edges, numbers, "right") - 1)
 
 
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 30)), min_size=1, max_size=8), st.integers(1, 12))
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.integers(1, 30)), min_size=1, max_size=8),
+    st.integers(1, 12),
+)
 def test_a_pool_of_runs_equals_a_pool_of_its_rows(gaps_and_lengths, block_rows):
     edges = np.cumsum(np.ravel(gaps_and_lengths))
     runs = Runs(edges[::2], edges[1::2] - edges[::2])

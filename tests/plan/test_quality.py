@@ -45,7 +45,10 @@ def test_every_order_of_a_few_rows_is_equally_likely():
 @pytest.mark.parametrize("n_classes", [2, 10, 24])
 def test_a_sorted_file_of_ten_windows_mixes_like_a_full_shuffle(n_classes):
     def spread(order):
-        counts = [np.bincount(batch * n_classes // ROWS, minlength=n_classes) for batch in order.reshape(-1, 250)]
+        counts = [
+            np.bincount(batch * n_classes // ROWS, minlength=n_classes)
+            for batch in order.reshape(-1, 250)
+        ]
         return np.std(counts)
 
     windowed = World([ROWS], window=ROWS // 10)
@@ -55,7 +58,9 @@ def test_a_sorted_file_of_ten_windows_mixes_like_a_full_shuffle(n_classes):
 
 def test_windows_differ_between_epochs_and_seeds():
     world = World([ROWS], window=ROWS // 10)
-    places = [np.argsort(epoch_rows(world, **options)) for options in ({}, {"epoch": 1}, {"seed": 1})]
+    places = [
+        np.argsort(epoch_rows(world, **options)) for options in ({}, {"epoch": 1}, {"seed": 1})
+    ]
     correlations = np.corrcoef([*places, np.arange(ROWS)])
     assert abs(correlations[np.triu_indices(4, 1)]).max() < 5 / np.sqrt(len(world.block_of.edges))
 
@@ -87,7 +92,9 @@ def test_balanced_labels_move_through_the_windows_together(shares, sort, epoch):
     labels = np.sort(labels) if sort else labels
     world = World([ROWS], window=ROWS // 10, labels=labels, weights=[1] * len(shares), in_step=True)
     assert decoded(world, world.order(256), epoch) < 1.3 * ROWS
-    rare = np.bincount(np.concatenate(batches(world.order(256), epoch)), minlength=ROWS)[world.groups[-1]]
+    rare = np.bincount(np.concatenate(batches(world.order(256), epoch)), minlength=ROWS)[
+        world.groups[-1]
+    ]
     assert np.ptp(rare) <= 2
 
 

@@ -17,25 +17,38 @@ def labels_with(n_rare):
 
 
 def provider_of(source, times=50, **options):
-    usual = dict(batch_size=256, class_weights="balanced", shuffle_window=8 * ROWS // times, n_readers=0)
+    usual = dict(
+        batch_size=256, class_weights="balanced", shuffle_window=8 * ROWS // times, n_readers=0
+    )
     return dp.DataProvider(source, **usual | options)
 
 
-@pytest.mark.parametrize("labels", [labels_with(100), np.arange(ROWS) < 100], ids=["scattered", "sorted"])
+@pytest.mark.parametrize(
+    "labels", [labels_with(100), np.arange(ROWS) < 100], ids=["scattered", "sorted"]
+)
 @pytest.mark.parametrize("shard", [{}, dict(rank=1, world_size=2)], ids=str)
 def test_a_rare_class_is_drawn_from_all_its_rows(labels, shard):
-    with provider_of(dp.ArraySource({"n": np.arange(ROWS)}, label=labels), max_batches=20, **shard) as provider:
+    with provider_of(
+        dp.ArraySource({"n": np.arange(ROWS)}, label=labels), max_batches=20, **shard
+    ) as provider:
         batches = list(provider)
     assert len(set(joined(batches, "n")[joined(batches, "class_index") == 1])) == 100
 
 
 @pytest.mark.parametrize("n_rare", [100, 400, 2000, 10_000])
 def test_every_rare_row_is_as_likely_and_at_most_two_passes_are_decoded(tmp_path, n_rare):
-    path = write(tmp_path / "a.h5", dict(chunks=(32,), compression="lzf"), n=np.arange(ROWS), y=labels_with(n_rare))
+    path = write(
+        tmp_path / "a.h5",
+        dict(chunks=(32,), compression="lzf"),
+        n=np.arange(ROWS),
+        y=labels_with(n_rare),
+    )
     with provider_of(dp.H5Source(path, "n", label="y"), times=20, read_multiplier=2) as provider:
         batches = list(provider)
         assert provider.statistics().rows_decoded <= 2 * ROWS
-    uses = np.unique(joined(batches, "n")[joined(batches, "class_index") == 1], return_counts=True)[1]
+    uses = np.unique(joined(batches, "n")[joined(batches, "class_index") == 1], return_counts=True)[
+        1
+    ]
     assert len(uses) == n_rare and uses.max() <= 1.25 * uses.min() + 1
 
 

@@ -10,7 +10,18 @@ from dataprovider.plan.stream import Rules, Stream
 class World:
     """Rows of one byte, so that a window's size is a number of rows."""
 
-    def __init__(self, files, *, window="auto", chunk=1, labels=None, weights=(), in_step=False, keep=None, **rules):
+    def __init__(
+        self,
+        files,
+        *,
+        window="auto",
+        chunk=1,
+        labels=None,
+        weights=(),
+        in_step=False,
+        keep=None,
+        **rules,
+    ):
         rows = np.arange(sum(files)) if keep is None else np.flatnonzero(keep)
         groups = [rows[labels[rows] == index] for index in range(len(weights))] or [rows]
         target = layout.block_bytes(window, sum(files), 1 if in_step else len(groups))
@@ -18,7 +29,9 @@ class World:
         pools = [layout.Pool.of(group, self.block_of) for group in groups]
         self.layout = layout.Layout(self.block_of, pools, window, 1, in_step)
         self.rows, self.groups = rows, groups
-        usual = dict(shuffle=True, drop_last=False, even_batches=True, wrap_examples=True, epoch_size=None)
+        usual = dict(
+            shuffle=True, drop_last=False, even_batches=True, wrap_examples=True, epoch_size=None
+        )
         sizes = tuple(map(len, groups)) if weights else ()
         self.rules = Rules(
             **usual | rules,

@@ -48,8 +48,13 @@ def test_members_give_their_own_rows_and_are_fetched_once(web, h5_bytes, tmp_pat
 
 
 def test_small_members_of_a_zip_are_fetched_about_once(web, h5_bytes, tmp_path):
-    path = pack(tmp_path / "deflated.zip", {f"{number}.h5": h5_bytes(5, start=5 * number) for number in range(40)})
-    assert row_numbers([everything(dp.H5Source(url_in(web.url_of(path), "*.h5"), "x"))]) == list(range(200))
+    path = pack(
+        tmp_path / "deflated.zip",
+        {f"{number}.h5": h5_bytes(5, start=5 * number) for number in range(40)},
+    )
+    assert row_numbers([everything(dp.H5Source(url_in(web.url_of(path), "*.h5"), "x"))]) == list(
+        range(200)
+    )
     assert web.data_bytes() < 2 * path.stat().st_size
 
 
@@ -68,10 +73,14 @@ def test_the_disk_cache_serves_an_archive_until_it_is_replaced(web, h5_bytes, tm
 
 @pytest.mark.parametrize("is_local", [False, True])
 @pytest.mark.parametrize("kind", ["stored.zip", "plain.tar"])
-def test_an_archive_that_is_replaced_is_an_error_and_never_a_mix(web, h5_bytes, tmp_path, kind, is_local):
+def test_an_archive_that_is_replaced_is_an_error_and_never_a_mix(
+    web, h5_bytes, tmp_path, kind, is_local
+):
     path = pack(tmp_path / kind, {"a.h5": h5_bytes(4000, 64)})
     source = dp.H5Source(url_in(path if is_local else web.url_of(path), "a.h5"), "x")
-    with dp.DataProvider(source, batch_size=50, shuffle_window="256KiB", read_multiplier=1, n_readers=0) as provider:
+    with dp.DataProvider(
+        source, batch_size=50, shuffle_window="256KiB", read_multiplier=1, n_readers=0
+    ) as provider:
         next(batches := provider.generate())
         os.replace(pack(tmp_path / f"new-{kind}", {"a.h5": h5_bytes(4000, 64, start=4000)}), path)
         with pytest.raises(dp.DataError, match="was replaced"):
@@ -87,9 +96,17 @@ def test_other_ways_to_name_an_archive(web, h5_bytes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sources = [
         dp.H5Source("zip://a.h5::deflated.zip", "x"),
-        dp.H5Source("zip://a.h5", "x", storage_options={"fo": web.url_of(inner), "target_options": token}),
-        dp.H5Source(f"zip://::simplecache::{web.url_of(inner)}", "x", storage_options={"http": token}),
-        dp.H5Source(f"zip://a.h5::tar://inner.zip::{web.url_of(outer)}", "x", storage_options={"http": token}),
+        dp.H5Source(
+            "zip://a.h5", "x", storage_options={"fo": web.url_of(inner), "target_options": token}
+        ),
+        dp.H5Source(
+            f"zip://::simplecache::{web.url_of(inner)}", "x", storage_options={"http": token}
+        ),
+        dp.H5Source(
+            f"zip://a.h5::tar://inner.zip::{web.url_of(outer)}",
+            "x",
+            storage_options={"http": token},
+        ),
     ]
     monkeypatch.chdir("/")
     for source in sources:
@@ -97,9 +114,14 @@ def test_other_ways_to_name_an_archive(web, h5_bytes, tmp_path, monkeypatch):
 
 
 def test_links_and_text_in_a_tar(h5_bytes, tmp_path):
-    path = pack(tmp_path / "all.tar", {"data/a.h5": h5_bytes(2), "a.txt": b"one\ntwo\n", "b.txt": b""})
+    path = pack(
+        tmp_path / "all.tar", {"data/a.h5": h5_bytes(2), "a.txt": b"one\ntwo\n", "b.txt": b""}
+    )
     with tarfile.open(path, "a") as archive:
-        for name, kind, target in [("hard", tarfile.LNKTYPE, "data/a.h5"), ("in/soft", tarfile.SYMTYPE, "../hard")]:
+        for name, kind, target in [
+            ("hard", tarfile.LNKTYPE, "data/a.h5"),
+            ("in/soft", tarfile.SYMTYPE, "../hard"),
+        ]:
             info = tarfile.TarInfo(name)
             info.type, info.linkname = kind, target
             archive.addfile(info)

@@ -56,7 +56,9 @@ def own_system():
 
 def test_a_blocking_system_has_one_thread_and_reads_nothing_ahead(own_system, tmp_path):
     path = numbered(tmp_path / "a.h5", 8000, 128)
-    with dp.DataProvider([[f"own://{path}", "x"]], batch_size=500, shuffle_window="4MiB", n_readers=0) as provider:
+    with dp.DataProvider(
+        [[f"own://{path}", "x"]], batch_size=500, shuffle_window="4MiB", n_readers=0
+    ) as provider:
         assert sorted(row_numbers(list(provider))) == list(range(8000))
     assert [len(system.threads) for system in own_system.instances] == [1]
     assert sum(own_system.fetched) < 1.2 * path.stat().st_size
@@ -68,10 +70,16 @@ def test_a_call_that_hangs_keeps_its_instance_to_itself(own_system, tmp_path, mo
     hangs = [is_over.wait]
     own_system.before_read = staticmethod(lambda: hangs and hangs.pop()())
     try:
-        assert row_numbers([everything([[f"own://{numbered(tmp_path / 'a.h5', 3)}", "x"]])]) == [0, 1, 2]
+        assert row_numbers([everything([[f"own://{numbered(tmp_path / 'a.h5', 3)}", "x"]])]) == [
+            0,
+            1,
+            2,
+        ]
     finally:
         is_over.set()
-    assert len(own_system.instances) > 1 and all(len(system.threads) == 1 for system in own_system.instances)
+    assert len(own_system.instances) > 1 and all(
+        len(system.threads) == 1 for system in own_system.instances
+    )
 
 
 @pytest.fixture
@@ -115,7 +123,9 @@ def test_ftp(ftp, tmp_path, n_readers):
     for number in range(2):
         numbered(tmp_path / f"part {number}.h5", 4000, 128, start=4000 * number)
     source = dp.H5Source(f"{ftp.url}/*.h5", "x")
-    with dp.DataProvider(source, batch_size=500, shuffle_window="4MiB", n_readers=n_readers) as provider:
+    with dp.DataProvider(
+        source, batch_size=500, shuffle_window="4MiB", n_readers=n_readers
+    ) as provider:
         assert sorted(row_numbers(list(provider))) == list(range(8000))
         assert "hunter2" not in repr(provider.files) and not provider.statistics().retries
 
@@ -138,7 +148,9 @@ def test_ftp_faults_that_pass_lose_nothing(ftp, tmp_path, failing, reply):
     numbered(tmp_path / "a.h5", 3)
     replies = [reply]
     ftp.fault = lambda command, _: replies.pop() if command == failing and replies else None
-    assert row_numbers([everything(dp.H5Source(f"{ftp.url}/*.h5", "x"))]) == [0, 1, 2] and not replies
+    assert (
+        row_numbers([everything(dp.H5Source(f"{ftp.url}/*.h5", "x"))]) == [0, 1, 2] and not replies
+    )
 
 
 def test_ftp_refusals(ftp, tmp_path):

@@ -17,7 +17,13 @@ JOB = """
     import sys, dataprovider as dp
     from tests.support import row_numbers
 
-    options = dict(batch_size=100, shuffle_window="3MiB", disk_cache=sys.argv[2], seed=int(sys.argv[3]), n_readers=0)
+    options = dict(
+        batch_size=100,
+        shuffle_window="3MiB",
+        disk_cache=sys.argv[2],
+        seed=int(sys.argv[3]),
+        n_readers=0,
+    )
     with dp.DataProvider([[sys.argv[1], "x"]], disk_cache_size=sys.argv[4], **options) as provider:
         assert sorted(row_numbers(list(provider))) == list(range(6000))
 """
@@ -30,7 +36,9 @@ def epoch(web, tmp_path):
 
     def run(**options):
         web.served.clear()
-        usual = dict(batch_size=100, shuffle_window="3MiB", disk_cache=tmp_path / "kept", n_readers=0)
+        usual = dict(
+            batch_size=100, shuffle_window="3MiB", disk_cache=tmp_path / "kept", n_readers=0
+        )
         with dp.DataProvider([[f"{web.url}/a.h5", "x"]], **usual | options) as provider:
             return sorted(row_numbers(list(provider))), web.data_bytes()
 
@@ -50,7 +58,9 @@ def test_a_later_run_fetches_no_data_until_the_object_changes(epoch, tmp_path):
     assert epoch(seed=1, shuffle_window="5MiB") == (list(range(ROWS)), 0)
     numbered(tmp_path / "a.h5", ROWS, 256, start=5, chunks=(4, 256))
     assert epoch()[0] == list(range(5, ROWS + 5))
-    assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (tmp_path / "kept").rglob("*"))
+    assert not any(
+        stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (tmp_path / "kept").rglob("*")
+    )
 
 
 def test_an_object_without_a_version_is_not_kept(epoch, web, tmp_path):
@@ -96,12 +106,17 @@ def test_torn_and_damaged_files_are_fetched_again(epoch, tmp_path):
 def test_a_full_disk_costs_only_speed(epoch, web, tmp_path):
     limited = """
         import os
+
         room, write = [300_000], os.pwritev
 
         def pwritev(fd, buffers, offset):
             data = b"".join(buffers)[: room[0]]
             room[0] -= len(data)
-            return write(fd, [data], offset) if data else write(os.open("/dev/full", os.O_WRONLY), [b"x"], 0)
+            return (
+                write(fd, [data], offset)
+                if data
+                else write(os.open("/dev/full", os.O_WRONLY), [b"x"], 0)
+            )
 
         os.pwritev = pwritev
     """
@@ -133,6 +148,11 @@ def test_any_ranges_come_back(tmp_path_factory, added, asked):
             known[start : start + size] = True
         for start, size in asked:
             pieces, own = cache.read("key", start, start + size), slice(start, start + size)
-            assert b"".join(data[p.start : p.stop] if isinstance(p, range) else p for p in pieces) == data[own]
-            assert sum(len(piece) for piece in pieces if isinstance(piece, bytes)) == known[own].sum()
+            assert (
+                b"".join(data[p.start : p.stop] if isinstance(p, range) else p for p in pieces)
+                == data[own]
+            )
+            assert (
+                sum(len(piece) for piece in pieces if isinstance(piece, bytes)) == known[own].sum()
+            )
             assert cache.has("key", [(start, start + size)]) == [known[own].all()]

@@ -30,18 +30,25 @@ def impatient(monkeypatch):
     monkeypatch.setattr(retries, "STALL_SECONDS", 0.1)
 
 
-@pytest.mark.parametrize(("faults", "n_readers"), [([500, 503, 429, "reset", "short"], 2), (["stall"], 0)])
-def test_passing_faults_leave_the_stream_unchanged(web, url, tmp_path, monkeypatch, faults, n_readers):
+@pytest.mark.parametrize(
+    ("faults", "n_readers"), [([500, 503, 429, "reset", "short"], 2), (["stall"], 0)]
+)
+def test_passing_faults_leave_the_stream_unchanged(
+    web, url, tmp_path, monkeypatch, faults, n_readers
+):
     monkeypatch.setattr(retries, "STALL_SECONDS", 0.2)
     turns = itertools.cycle([each for fault in faults for each in (fault, *[None] * 6)])
     web.fault = lambda request: next(turns)
     with dp.DataProvider([[url, "x"]], n_readers=n_readers, **SMALL_WINDOW) as provider:
-        assert frozen(provider) == frozen(dp.DataProvider([[tmp_path / "a.h5", "x"]], n_readers=0, **SMALL_WINDOW))
+        assert frozen(provider) == frozen(
+            dp.DataProvider([[tmp_path / "a.h5", "x"]], n_readers=0, **SMALL_WINDOW)
+        )
         assert provider.statistics().retries > 10
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [(503, "503 Service Unavailable"), ("stall", "stalled"), ("short", "Payload"), ("reset", "")]
+    ("fault", "cause"),
+    [(503, "503 Service Unavailable"), ("stall", "stalled"), ("short", "Payload"), ("reset", "")],
 )
 def test_a_lasting_fault_is_an_error_and_the_stream_can_go_on(web, url, impatient, fault, cause):
     with dp.DataProvider([[url, "x"]], n_readers=0, **SMALL_WINDOW) as provider:
@@ -55,7 +62,9 @@ def test_a_lasting_fault_is_an_error_and_the_stream_can_go_on(web, url, impatien
     assert sorted(row_numbers(batches)) == list(range(4000))
 
 
-@pytest.mark.parametrize(("fault", "cause"), [(403, "403 Forbidden"), (404, "404 Not Found"), ("whole", "Range")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(403, "403 Forbidden"), (404, "404 Not Found"), ("whole", "Range")]
+)
 def test_what_cannot_pass_is_not_tried_again(web, url, fault, cause):
     web.fault = lambda request: fault
     with pytest.raises(dp.DataError, match=f"{url} .*{cause}"):
@@ -108,7 +117,10 @@ def test_a_missing_package_is_named(monkeypatch):
 @pytest.mark.parametrize(
     ("given", "name"),
     [
-        ("https://me:hunter2@host/a.h5?X-Amz-Expires=9&X-Amz-Signature=hunter2", "https://host/a.h5"),
+        (
+            "https://me:hunter2@host/a.h5?X-Amz-Expires=9&X-Amz-Signature=hunter2",
+            "https://host/a.h5",
+        ),
         ("https://host/a.h5?sv=1&se=2&sig=hunter2", "https://host/a.h5"),
         ("ftp://me:hunter2@host/a?.h5", "ftp://me@host/a?.h5"),
         ("zip://a.h5::https://host/all.zip?Signature=hunter2", "zip://a.h5::https://host/all.zip"),
@@ -123,7 +135,9 @@ def test_urls_that_differ_only_by_their_query_are_different_files(web, tmp_path)
     assert one != two and one == Url.of("https://host/get?id=1&Signature=b")
 
 
-@pytest.mark.parametrize("query", ["X-Amz-Credential=a%2Fhunter2&X-Amz-Signature=hunter2", "token=hunter2"])
+@pytest.mark.parametrize(
+    "query", ["X-Amz-Credential=a%2Fhunter2&X-Amz-Signature=hunter2", "token=hunter2"]
+)
 @pytest.mark.slow
 def test_no_secret_is_shown_or_stored(web, url, tmp_path, isolated, impatient, query):
     (config := tmp_path / "a.toml").write_text(f"""
@@ -136,10 +150,18 @@ def test_no_secret_is_shown_or_stored(web, url, tmp_path, isolated, impatient, q
     """)
     shown = [cli("serve", config, "--detach"), cli("status", "a"), cli("status", "a", "--json")]
     with dp.connect("a", start=config) as handle:
-        shown += [list(handle)[:0], handle.files, handle.state_dict(), msgspec.to_builtins(handle.statistics())]
+        shown += [
+            list(handle)[:0],
+            handle.files,
+            handle.state_dict(),
+            msgspec.to_builtins(handle.statistics()),
+        ]
     shown.append(cli("stop", "a"))
     assert {(each.query, each.authorization) for each in web.asked} == {(query, "Bearer hunter2")}
-    shown = [getattr(each, "stdout", each) for each in [*shown, cli("inspect", "--config", f"{url}?{query}")]]
+    shown = [
+        getattr(each, "stdout", each)
+        for each in [*shown, cli("inspect", "--config", f"{url}?{query}")]
+    ]
     shown.append(provider := dp.DataProvider.from_config(config, n_readers=0, disk_cache=None))
     for web.fault in (lambda _: 403, lambda _: 500, lambda _: "reset", lambda _: 302):
         with pytest.raises(dp.DataError) as raised:
@@ -150,15 +172,19 @@ def test_no_secret_is_shown_or_stored(web, url, tmp_path, isolated, impatient, q
             dp.DataProvider(wrong, batch_size=1)
         shown.append(raised.value)
     assert "hunter2" not in repr(shown)
-    stored = [path for root in (tmp_path / "kept", tmp_path / isolated / "..") for path in root.rglob("*")]
+    stored = [
+        path for root in (tmp_path / "kept", tmp_path / isolated / "..") for path in root.rglob("*")
+    ]
     assert len(stored) > 3
     assert not [
-        path for path in stored if "hunter2" in path.name or (path.is_file() and b"hunter2" in path.read_bytes())
+        path
+        for path in stored
+        if "hunter2" in path.name or (path.is_file() and b"hunter2" in path.read_bytes())
     ]
 
 
 def test_a_collection_on_another_thread_cannot_hang_a_read(web, tmp_path):
-    """Freeing an h5py object takes h5py's lock, which a read holds while it waits for the network."""
+    """Freeing an h5py object takes h5py's lock, which a read holds while it awaits the network."""
     path = numbered(tmp_path / "a.h5", 400, chunks=(4, 4), scaleoffset=0)
     code = """
         import gc, sys, h5py, dataprovider as dp
@@ -167,14 +193,18 @@ def test_a_collection_on_another_thread_cannot_hang_a_read(web, tmp_path):
         gc.callbacks.append(lambda *_: h5py.h5p.create(h5py.h5p.FILE_ACCESS))
         gc.set_threshold(50, 10**6)
         source = dp.H5Source(sys.argv[1], "x")
-        provider = dp.DataProvider(source, batch_size=50, n_readers=0, filter_function=lambda f, _: f["x"][:, 0] > 0)
-        print(sum(len(x) for x, in provider), gc.isenabled())
+        provider = dp.DataProvider(
+            source, batch_size=50, n_readers=0, filter_function=lambda f, _: f["x"][:, 0] > 0
+        )
+        print(sum(len(x) for (x,) in provider), gc.isenabled())
         for options in ([], ["--config"]):
             main(["inspect", sys.argv[1], *options], standalone_mode=False)
     """
     with python(code, web.url_of(path)) as process:
         try:
-            assert process.communicate(timeout=60)[0].startswith("399 True") and not process.returncode
+            assert (
+                process.communicate(timeout=60)[0].startswith("399 True") and not process.returncode
+            )
         finally:
             process.kill()
 

@@ -21,7 +21,9 @@ SMALL_WINDOW = dict(batch_size=50, shuffle_window="256KiB", read_multiplier=1, n
 
 
 def rows_at(url, storage_options=None, **options):
-    return row_numbers([everything(dp.H5Source(url, "x", storage_options=storage_options), **options)])
+    return row_numbers(
+        [everything(dp.H5Source(url, "x", storage_options=storage_options), **options)]
+    )
 
 
 @pytest.mark.parametrize("status", [201, 202, 203, 204, 300, 302, 304])
@@ -56,13 +58,17 @@ def test_any_range_that_has_the_first_byte_will_do(serve, h5_bytes, options):
 
 def test_a_range_without_the_first_byte_is_refused(serve, h5_bytes):
     data = h5_bytes(900, 64)
-    server = serve(lambda request: part_of(data, request, widen=lambda first, last: (0, last - first)))
+    server = serve(
+        lambda request: part_of(data, request, widen=lambda first, last: (0, last - first))
+    )
     with pytest.raises(dp.DataError, match="ignores the header Range"):
         rows_at(f"{server.url}/a.h5")
 
 
 def test_a_size_that_no_answer_tells_is_refused(serve):
-    server = serve(lambda request: part_of(b"one\ntwo\n", request, {"Content-Length": None}, total="*"))
+    server = serve(
+        lambda request: part_of(b"one\ntwo\n", request, {"Content-Length": None}, total="*")
+    )
     with pytest.raises(dp.DataError, match="does not tell its size"):
         everything(dp.TextSource(f"{server.url}/a.txt"))
 
@@ -178,7 +184,9 @@ def test_a_long_pause_is_kept_as_often_as_it_is_asked_for(headers, monkeypatch):
 
 
 def test_a_pause_holds_for_all_requests_to_the_server():
-    assert times_of_attempts({"Retry-After": "45"}, 1, n_requests=3) == pytest.approx([0, 45, 45, 45])
+    assert times_of_attempts({"Retry-After": "45"}, 1, n_requests=3) == pytest.approx(
+        [0, 45, 45, 45]
+    )
 
 
 @pytest.mark.parametrize(("seconds", "n_refusals"), [("3600", 1), ("200", 3), ("1", 40)])
@@ -195,13 +203,22 @@ def test_a_server_is_not_asked_before_the_date_that_it_has_given(serve, h5_bytes
     def answer(request):
         times.append(time.monotonic())
         if len(times) == 1:
-            return 503, {"Retry-After": formatdate(1001, usegmt=True), "Date": formatdate(1000, usegmt=True)}, b""
+            return (
+                503,
+                {
+                    "Retry-After": formatdate(1001, usegmt=True),
+                    "Date": formatdate(1000, usegmt=True),
+                },
+                b"",
+            )
         return part_of(data, request)
 
     server = serve(answer)
     if scheme == "s3":
         pytest.importorskip("s3fs")
-        assert rows_at("s3://b/a.h5", dict(key="dummy", secret="dummy", endpoint_url=server.url)) == [0, 1, 2]
+        assert rows_at(
+            "s3://b/a.h5", dict(key="dummy", secret="dummy", endpoint_url=server.url)
+        ) == [0, 1, 2]
     else:
         assert rows_at(f"{server.url}/a.h5") == [0, 1, 2]
     assert times[1] - times[0] >= 1
@@ -210,7 +227,12 @@ def test_a_server_is_not_asked_before_the_date_that_it_has_given(serve, h5_bytes
 @pytest.mark.parametrize(
     "refusal",
     [
-        (403, {}, b"<Error><Code>AccessDenied</Code><Message>Request has expired hunter2</Message></Error>"),
+        (
+            403,
+            {},
+            b"<Error><Code>AccessDenied</Code>"
+            b"<Message>Request has expired hunter2</Message></Error>",
+        ),
         (400, {}, b"<Error><Code>ExpiredToken</Code></Error>"),
         (403, {}, b"<AuthenticationErrorDetail>Signature not valid in the specified time frame"),
         (401, {"WWW-Authenticate": 'Bearer error_description="The access token expired"'}, b""),
@@ -235,7 +257,9 @@ with warnings.catch_warnings(action="ignore"):
 def test_a_redirect_is_followed_as_it_is_spelt_and_remembered(serve, h5_bytes, n_readers):
     data = h5_bytes(12_000, 128)
     signed = "/%7Ea/b%2Fc?name=x%3D%27a%27%2Fb+c&Signature=%7e"
-    storage = serve(lambda request: part_of(data, request) if request.path == signed else (403, {}, b""))
+    storage = serve(
+        lambda request: part_of(data, request) if request.path == signed else (403, {}, b"")
+    )
     origin = serve(lambda request: (307, {"Location": storage.url + signed}, b""))
     assert rows_at(f"{origin.url}/a.h5", n_readers=n_readers) == list(range(12_000))
     # Apart from the looks at the version, each process asks at most once.
@@ -243,7 +267,9 @@ def test_a_redirect_is_followed_as_it_is_spelt_and_remembered(serve, h5_bytes, n
     assert len(storage.asked) > len(origin.asked) + 8
 
 
-@pytest.mark.parametrize("refusal", [(403, {}, b"expired"), (200, {"Content-Type": "text/html"}, b"log in")])
+@pytest.mark.parametrize(
+    "refusal", [(403, {}, b"expired"), (200, {"Content-Type": "text/html"}, b"log in")]
+)
 def test_a_redirect_that_has_expired_is_asked_for_again(serve, h5_bytes, refusal):
     data = h5_bytes(4000, 64)
     ticket = ["/first"]
@@ -284,7 +310,9 @@ def test_credentials_stay_with_their_origin(serve, h5_bytes, user, options):
 
     origin = serve(answer)
     assert rows_at(f"http://{user}{origin.host}/a.h5", options) == list(range(900))
-    assert not any(request.headers["Authorization"] or request.headers["Cookie"] for request in storage.asked)
+    assert not any(
+        request.headers["Authorization"] or request.headers["Cookie"] for request in storage.asked
+    )
 
 
 def test_a_request_has_the_sessions_cookies_and_its_own_password(serve, h5_bytes):
@@ -293,7 +321,9 @@ def test_a_request_has_the_sessions_cookies_and_its_own_password(serve, h5_bytes
     session = {"auth": OTHER_PASSWORD, "cookies": {"a": "1", "b": "1"}}
     options = {"client_kwargs": session, "cookies": {"b": "2"}}
     assert rows_at(f"http://me:hunter2@{server.host}/a.h5", options) == [0, 1, 2]
-    sent = {(request.headers["Authorization"], request.headers["Cookie"]) for request in server.asked}
+    sent = {
+        (request.headers["Authorization"], request.headers["Cookie"]) for request in server.asked
+    }
     assert sent == {(MY_PASSWORD.encode(), "a=1; b=2")}
 
 

@@ -58,7 +58,9 @@ def hub(serve, monkeypatch, tmp_path):
     server.storage = serve(send_blob)
     server.files = {"main": {}}
     monkeypatch.setenv("HF_ENDPOINT", server.url)
-    address = pytest.importorskip("huggingface_hub").hf_hub_url("lab/scans", "a.h5", endpoint=server.url)
+    address = pytest.importorskip("huggingface_hub").hf_hub_url(
+        "lab/scans", "a.h5", endpoint=server.url
+    )
     assert address.startswith(server.url)
     options = {"endpoint": server.url, "token": "hunter2"}
     server.source = lambda path: dp.H5Source(f"hf://{REPO}{path}", "x", storage_options=options)
@@ -89,11 +91,15 @@ def test_globs_folders_and_revisions(hub, h5_bytes):
 
 def test_a_new_commit_is_never_mixed_in_and_reaches_the_disk_cache(hub, h5_bytes, tmp_path):
     hub.files["main"]["a.h5"] = h5_bytes(4000, 64)
-    options = dict(batch_size=50, shuffle_window="256KiB", n_readers=0, disk_cache=tmp_path / "kept")
+    options = dict(
+        batch_size=50, shuffle_window="256KiB", n_readers=0, disk_cache=tmp_path / "kept"
+    )
     with dp.DataProvider(hub.source("/a.h5"), **options) as provider:
         next(batches := provider.generate())
         hub.files["main"]["a.h5"] = h5_bytes(4000, 64, start=4000)
         with pytest.raises(dp.DataError, match="was replaced"):
             for batch in batches:
                 assert max(row_numbers([batch])) < 4000
-    assert row_numbers([everything(hub.source("/a.h5"), disk_cache=tmp_path / "kept")]) == list(range(4000, 8000))
+    assert row_numbers([everything(hub.source("/a.h5"), disk_cache=tmp_path / "kept")]) == list(
+        range(4000, 8000)
+    )

@@ -1,4 +1,4 @@
-"""Two different objects are never taken for one, although size and version are the same for both."""
+"""Two different objects are never taken for one, although their sizes and versions are equal."""
 
 import base64
 import os
@@ -22,9 +22,15 @@ WAYS = {
     "signature": lambda host, who, file: (f"http://{host}/{file}?sig={who}", None),
     "beside a signature": lambda host, who, file: (f"http://{host}/{file}?st={who}&sig=a", None),
     "header": lambda host, who, file: (f"http://{host}/{file}", {"headers": {"X-Who": who}}),
-    "session": lambda host, who, file: (f"http://{host}/{file}", {"client_kwargs": {"headers": {"X-Who": who}}}),
+    "session": lambda host, who, file: (
+        f"http://{host}/{file}",
+        {"client_kwargs": {"headers": {"X-Who": who}}},
+    ),
     "cookie": lambda host, who, file: (f"http://{host}/{file}", {"cookies": {"who": who}}),
-    "chain": lambda host, who, file: (f"simplecache::http://{host}/{file}", {"http": {"headers": {"X-Who": who}}}),
+    "chain": lambda host, who, file: (
+        f"simplecache::http://{host}/{file}",
+        {"http": {"headers": {"X-Who": who}}},
+    ),
 }
 IN_THE_URL = ["user", "password", "token", "signature", "beside a signature"]
 PEOPLE = ["hunter-one", "hunter-two"]
@@ -32,7 +38,7 @@ PEOPLE = ["hunter-one", "hunter-two"]
 
 @pytest.fixture
 def server(serve, h5_bytes):
-    """It sends the first person the rows 0 and 1, and the second 2, 3 and 4, in files of one size."""
+    """It sends the first person the rows 0 and 1, and the second 2 to 4, in files of one size."""
     files = [h5_bytes(2).ljust(4096, b"\0"), h5_bytes(3, start=2).ljust(4096, b"\0")]
 
     def answer(request):
@@ -56,7 +62,12 @@ def test_the_caches_tell_them_apart_and_store_no_secret(server, tmp_path, monkey
     for _ in range(2):
         server.sent_bytes.clear()
         for who, rows in zip(PEOPLE, [[0, 1], [2, 3, 4]], strict=True):
-            assert row_numbers([everything(source_for(server, way, who), disk_cache=tmp_path / "kept")]) == rows
+            assert (
+                row_numbers(
+                    [everything(source_for(server, way, who), disk_cache=tmp_path / "kept")]
+                )
+                == rows
+            )
     assert max(server.sent_bytes) == 1
 
     scans = list(Path(os.environ["XDG_CACHE_HOME"]).rglob("index/*"))
@@ -79,7 +90,9 @@ def test_two_sources_and_their_recipes(server, way):
 @pytest.mark.parametrize("way", IN_THE_URL)
 def test_one_list(server, way, file):
     urls = [WAYS[way](server.host, who, file)[0] for who in PEOPLE]
-    with dp.DataProvider(dp.H5Source(urls, "x"), batch_size=9, shuffle=False, n_readers=0) as provider:
+    with dp.DataProvider(
+        dp.H5Source(urls, "x"), batch_size=9, shuffle=False, n_readers=0
+    ) as provider:
         assert row_numbers(list(provider)) == [0, 1, 2, 3, 4]
         assert len(set(provider.files)) == 2 and "hunter" not in repr(provider.files)
 
@@ -95,7 +108,10 @@ def test_the_signature_of_a_service_can_be_renewed(server, tmp_path, query):
     urls = [f"{server.url}/a.h5?{query.format(number)}" for number in range(2)]
     for url in urls:
         server.sent_bytes.clear()
-        assert row_numbers([everything(dp.H5Source(url, "x"), disk_cache=tmp_path / "kept")]) == [0, 1]
+        assert row_numbers([everything(dp.H5Source(url, "x"), disk_cache=tmp_path / "kept")]) == [
+            0,
+            1,
+        ]
     assert max(server.sent_bytes) == 1
     assert row_numbers([everything(dp.H5Source(urls, "x"))]) == [0, 1]
 
@@ -116,7 +132,9 @@ def test_a_cache_in_the_url_keeps_only_the_current_version(serve, h5_bytes, tmp_
     source = dp.H5Source(f"{cache}::{server.url}/a.h5", "x", storage_options=options)
     for start in (0, 5, 5):
         data = h5_bytes(1, start=start)
-        server.answer = lambda request, data=data, start=start: part_of(data, request, {"ETag": f'"{start}"'})
+        server.answer = lambda request, data=data, start=start: part_of(
+            data, request, {"ETag": f'"{start}"'}
+        )
         server.sent_bytes.clear()
         assert row_numbers([everything(source)]) == [start]
     assert max(server.sent_bytes) == 1
@@ -141,17 +159,23 @@ def test_s3_servers_that_the_environment_names(serve, h5_bytes, tmp_path, monkey
     pytest.importorskip("s3fs")
     for start in (0, 1):
         data = h5_bytes(1, start=start)
-        monkeypatch.setenv("AWS_ENDPOINT_URL", serve(lambda request, data=data: part_of(data, request)).url)
+        monkeypatch.setenv(
+            "AWS_ENDPOINT_URL", serve(lambda request, data=data: part_of(data, request)).url
+        )
         source = dp.H5Source("s3://b/a.h5", "x", storage_options=KEYS)
         assert row_numbers([everything(source, disk_cache=tmp_path / "kept")]) == [start]
 
 
 @pytest.mark.parametrize("failing", [("GET", "HEAD"), ("GET",)])
-@pytest.mark.parametrize(("code", "words"), [("ExpiredToken", "has expired"), ("InvalidToken", r"400 .*InvalidToken")])
+@pytest.mark.parametrize(
+    ("code", "words"), [("ExpiredToken", "has expired"), ("InvalidToken", r"400 .*InvalidToken")]
+)
 def test_s3_tells_why_it_refuses_a_token(serve, h5_bytes, failing, code, words):
     pytest.importorskip("s3fs")
     data = h5_bytes(1)
     refusal = (400, {}, f"<Error><Code>{code}</Code><Message>No.</Message></Error>".encode())
     server = serve(lambda request: refusal if request.method in failing else part_of(data, request))
     with pytest.raises(dp.DataError, match=words):
-        everything(dp.H5Source("s3://b/a.h5", "x", storage_options=dict(KEYS, endpoint_url=server.url)))
+        everything(
+            dp.H5Source("s3://b/a.h5", "x", storage_options=dict(KEYS, endpoint_url=server.url))
+        )

@@ -17,7 +17,18 @@ from hypothesis import assume, given, note, settings
 import dataprovider as dp
 from dataprovider.formats.hdf5 import storage
 from tests import test_against_numpy as drawn
-from tests.support import cli, draws, everything, frozen, joined, numbered, output_of, python, row_numbers, write
+from tests.support import (
+    cli,
+    draws,
+    everything,
+    frozen,
+    joined,
+    numbered,
+    output_of,
+    python,
+    row_numbers,
+    write,
+)
 from tests.web_server import WebServer
 
 DRAWS = draws(30)
@@ -43,19 +54,26 @@ def through(web, value):
 @given(drawn.CASES)
 def test_drawn_cases_equal_their_local_copy(case):
     note(case)
-    with tempfile.TemporaryDirectory() as folder, WebServer(folder) as web, pytest.MonkeyPatch.context() as patch:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        WebServer(folder) as web,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         patch.setattr(storage, "MAX_REMOTE_CHUNKS", [1 << 18, 0][case.seed % 2])
         data = drawn.Data(case, Path(folder))
         options = drawn.options_of(data) | dict(cache_size="auto")
         assume(data.model.samples and not any(source.split_by for source in case.sources))
         expected = stream_and_state(data.sources(None), **options)
         data.makers = [
-            partial(make.func, *(through(web, a) for a in make.args), **make.keywords) for make in data.makers
+            partial(make.func, *(through(web, a) for a in make.args), **make.keywords)
+            for make in data.makers
         ]
         try:
             assert stream_and_state(data.sources(None), **options) == expected
         except dp.DataError as error:
-            assert "is virtual, and" in str(error) and any("virtual" in source.layouts for source in case.sources)
+            assert "is virtual, and" in str(error) and any(
+                "virtual" in source.layouts for source in case.sources
+            )
 
 
 @pytest.mark.parametrize("listed", [True, False])
@@ -72,13 +90,26 @@ def test_every_kind_of_chunk_index(web, tmp_path, monkeypatch, libver, maxshape,
     assert len(web.asked) < 250  # for 2,400 chunks
 
 
-@pytest.mark.parametrize("options", [{}, dict(chunks=(5, 20, 9)), dict(chunks=(8, 8, 64), **hdf5plugin.BZip2())])
+@pytest.mark.parametrize(
+    "options", [{}, dict(chunks=(5, 20, 9)), dict(chunks=(8, 8, 64), **hdf5plugin.BZip2())]
+)
 def test_patches_and_other_axes(web, tmp_path, options):
-    write(tmp_path / "a.h5", options, x=np.arange(12 * 160 * 200, dtype=">i4").reshape(12, 160, 200))
+    write(
+        tmp_path / "a.h5", options, x=np.arange(12 * 160 * 200, dtype=">i4").reshape(12, 160, 200)
+    )
     patch = dp.Field("x", sample_axis=(0, 1, 2), window=(4, 30, 50), pad="edge")
-    for field, stride in [(patch, (4, 30, 40)), (dp.Field("x", sample_axis=1), 1), (dp.Field("x", columns=[3, 90]), 1)]:
-        local, remote = (dp.H5Source(path, field, stride=stride) for path in (tmp_path / "a.h5", f"{web.url}/a.h5"))
-        assert stream_and_state(remote, shuffle_window="400kB") == stream_and_state(local, shuffle_window="400kB")
+    for field, stride in [
+        (patch, (4, 30, 40)),
+        (dp.Field("x", sample_axis=1), 1),
+        (dp.Field("x", columns=[3, 90]), 1),
+    ]:
+        local, remote = (
+            dp.H5Source(path, field, stride=stride)
+            for path in (tmp_path / "a.h5", f"{web.url}/a.h5")
+        )
+        assert stream_and_state(remote, shuffle_window="400kB") == stream_and_state(
+            local, shuffle_window="400kB"
+        )
 
 
 def test_arrays_and_text(web, tmp_path):
@@ -93,7 +124,9 @@ def test_arrays_and_text(web, tmp_path):
     def streams(root):
         arrays = dp.ArraySource({name: f"{root}/{name}.npy" for name in "cfy"}, label="y")
         options = dict(shuffle_window=5000, filter_function=lambda arrays, _: arrays["y"] > 0)
-        return stream_and_state(arrays, **options), stream_and_state(dp.TextSource(f"{root}/"), n_readers=1)
+        return stream_and_state(arrays, **options), stream_and_state(
+            dp.TextSource(f"{root}/"), n_readers=1
+        )
 
     assert streams(web.url) == streams(tmp_path)
 
@@ -101,9 +134,15 @@ def test_arrays_and_text(web, tmp_path):
 def test_links_and_virtual_datasets_resolve_beside_the_url(web, tmp_path):
     (tmp_path / "run 1").mkdir()
     numbered(tmp_path / "other.h5", 30, start=100)
-    pieces = [numbered(tmp_path / f"run 1/piece {n}.h5", 15, start=15 * n, compression="gzip") for n in range(2)]
+    pieces = [
+        numbered(tmp_path / f"run 1/piece {n}.h5", 15, start=15 * n, compression="gzip")
+        for n in range(2)
+    ]
     with h5py.File(numbered(tmp_path / "run 1/a.h5", 30, start=900), "a") as file:
-        file["linked"], file["root"] = h5py.ExternalLink("../other.h5", "x"), h5py.ExternalLink("../other.h5", "/")
+        file["linked"], file["root"] = (
+            h5py.ExternalLink("../other.h5", "x"),
+            h5py.ExternalLink("../other.h5", "/"),
+        )
         file["soft"], file["broken"] = h5py.SoftLink("/root/x"), h5py.ExternalLink("absent.h5", "x")
         whole, strided = h5py.VirtualLayout((30, 4), "i8"), h5py.VirtualLayout((30, 4), "i8")
         for n, path in enumerate(pieces):
@@ -113,12 +152,26 @@ def test_links_and_virtual_datasets_resolve_beside_the_url(web, tmp_path):
         file.create_dataset("raw", data=np.arange(30), external=[(tmp_path / "raw.bin", 0, 240)])
 
     def first_column(name, **options):
-        return (everything(dp.H5Source(f"{web.url}/run 1/a.h5", {"x": name}), **options).x[:, 0] // 4).tolist()
+        return (
+            everything(dp.H5Source(f"{web.url}/run 1/a.h5", {"x": name}), **options).x[:, 0] // 4
+        ).tolist()
 
-    assert first_column("linked") == first_column("root/x") == first_column("soft") == list(range(100, 130))
+    assert (
+        first_column("linked")
+        == first_column("root/x")
+        == first_column("soft")
+        == list(range(100, 130))
+    )
     assert first_column("whole") == list(range(30))
-    assert first_column("x", filter_function=lambda file, _: file["linked"][:, 0] < 408) == [900, 901]
-    for name, problem in [("strided", "is virtual"), ("raw", "external raw"), ("broken", "is a link .* absent.h5")]:
+    assert first_column("x", filter_function=lambda file, _: file["linked"][:, 0] < 408) == [
+        900,
+        901,
+    ]
+    for name, problem in [
+        ("strided", "is virtual"),
+        ("raw", "external raw"),
+        ("broken", "is a link .* absent.h5"),
+    ]:
         with pytest.raises(dp.DataError, match=f"a.h5: '{name}' .*{problem}"):
             first_column(name)
     with pytest.raises(dp.DataError, match="'/whole' is virtual"):
@@ -134,7 +187,9 @@ def test_globs_and_folders(web, tmp_path):
         numbered(tmp_path / name, 2)
 
     def files(pattern):
-        with dp.DataProvider(dp.H5Source(f"{web.url}/{pattern}", "x"), batch_size=1, n_readers=0) as provider:
+        with dp.DataProvider(
+            dp.H5Source(f"{web.url}/{pattern}", "x"), batch_size=1, n_readers=0
+        ) as provider:
             return [name.removeprefix(f"{web.url}/deep/") for name in provider.files]
 
     assert files("deep") == files("deep/") == files("d*/a *.h5") == ["a%202.h5", "a%2010.h5"]
@@ -152,7 +207,9 @@ def test_globs_and_folders(web, tmp_path):
 def test_another_of_fsspecs_file_systems(tmp_path):
     with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
         for n in range(2):
-            archive.write(numbered(tmp_path / f"{n}.h5", 50, start=50 * n, compression="gzip"), f"in/{n}.h5")
+            archive.write(
+                numbered(tmp_path / f"{n}.h5", 50, start=50 * n, compression="gzip"), f"in/{n}.h5"
+            )
     for url in (f"zip://in/*.h5::{tmp_path}/all.zip", f"file://{tmp_path}/*.h5"):
         assert row_numbers([everything(dp.H5Source(url, "x"), n_readers=1)]) == list(range(100))
 
@@ -161,17 +218,22 @@ def test_only_the_wanted_dataset_and_the_ranks_share_are_fetched(web, tmp_path):
     values = np.random.default_rng(0).integers(256, size=(2000, 4000), dtype="u1")
     with h5py.File(tmp_path / "a.h5", "w") as file:
         x, other = (
-            file.create_dataset(name, values.shape, "u1", chunks=(1, 4000), compression="gzip") for name in "xz"
+            file.create_dataset(name, values.shape, "u1", chunks=(1, 4000), compression="gzip")
+            for name in "xz"
         )
         for start in range(0, 2000, 8):
             x[start : start + 8] = other[start : start + 8] = values[start : start + 8]
             file.flush()
         file["y"] = np.arange(2000)
-    options = dict(batch_size=50, shuffle_window="4MiB", rank=1, world_size=2, max_batches=20, n_readers=2)
+    options = dict(
+        batch_size=50, shuffle_window="4MiB", rank=1, world_size=2, max_batches=20, n_readers=2
+    )
     with dp.DataProvider(dp.H5Source(f"{web.url}/a.h5", ["x", "y"]), **options) as provider:
         batches, statistics = list(provider), provider.statistics()
     assert np.array_equal(joined(batches, "x"), values[joined(batches, "y")])
-    assert values.nbytes / 2 < statistics.bytes_fetched <= web.data_bytes() < 1.2 * values.nbytes / 2
+    assert (
+        values.nbytes / 2 < statistics.bytes_fetched <= web.data_bytes() < 1.2 * values.nbytes / 2
+    )
     assert 10 < statistics.requests <= len(web.asked) < 400 and not statistics.retries
 
 
@@ -182,7 +244,9 @@ def test_a_second_start_only_looks_at_the_versions(web, tmp_path):
     source = dp.H5Source(f"{web.url}/a.h5", "x", groups="*")
     assert everything(source, n_readers=1).x.tolist() == list(range(120))
     web.served.clear()
-    assert dp.DataProvider(source, batch_size=1, max_batches=0).n_rows == 120 and not web.data_bytes()
+    assert (
+        dp.DataProvider(source, batch_size=1, max_batches=0).n_rows == 120 and not web.data_bytes()
+    )
     write(tmp_path / "a.h5", **{"run/x": [7]})
     assert everything(source).x.tolist() == [7]
 
@@ -208,10 +272,12 @@ def test_a_job_may_fork_and_end_with_a_remote_file_open(web, tmp_path):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(file["x"]))
             return range(300)
 
-        provider = dp.DataProvider([[sys.argv[1], "x"]], batch_size=7, n_readers=0, filter_function=leak).start()
+        provider = dp.DataProvider(
+            [[sys.argv[1], "x"]], batch_size=7, n_readers=0, filter_function=leak
+        ).start()
         if not os.fork():
-            os._exit(sum(len(x) for x, in provider) != 300)
-        print(os.wait()[1], sum(len(x) for x, in provider))
+            os._exit(sum(len(x) for (x,) in provider) != 300)
+        print(os.wait()[1], sum(len(x) for (x,) in provider))
     """
     assert output_of(python(code, f"{web.url}/a.h5")) == "0 300\n"
 
@@ -228,8 +294,12 @@ def test_absolute_links_lead_to_the_longest_match(web, tmp_path):
             file.create_virtual_dataset("whole", layout)
             file["linked"] = h5py.ExternalLink("/writer/of/run1/data.h5", "x")
         web.fault = lambda request: None if (tmp_path / request.name).exists() else 403
-        assert row_numbers([everything(dp.H5Source(web.url_of(path), {"x": "whole"}))]) == list(range(10))
-        assert row_numbers([everything(dp.H5Source(web.url_of(path), {"x": "linked"}))]) == list(range(5, 10))
+        assert row_numbers([everything(dp.H5Source(web.url_of(path), {"x": "whole"}))]) == list(
+            range(10)
+        )
+        assert row_numbers([everything(dp.H5Source(web.url_of(path), {"x": "linked"}))]) == list(
+            range(5, 10)
+        )
     (tmp_path / "run1/data.h5").unlink()
     with pytest.raises(dp.DataError, match="the same file would be read for both"):
         everything(dp.H5Source(f"{web.url}/run0/all.h5", "whole"))
@@ -257,7 +327,9 @@ def test_a_name_that_exists_is_no_glob(web, tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         numbered(tmp_path / name, 1, start=n)
     for pattern in ("r[1]/a[1].h5", "r[1]/a1*", "r[12]/a[12].h5"):
-        local, remote = (row_numbers([everything([[f"{root}/{pattern}", "x"]])]) for root in (tmp_path, web.url))
+        local, remote = (
+            row_numbers([everything([[f"{root}/{pattern}", "x"]])]) for root in (tmp_path, web.url)
+        )
         assert local == remote and len(local) == 1
 
 
@@ -272,5 +344,7 @@ def test_a_file_that_no_url_can_name_is_not_passed_over(tmp_path):
 
 def test_a_filter_sees_the_urls_name(web, tmp_path):
     url = web.url_of(numbered(tmp_path / "a.h5", 3))
-    batch = everything([[f"{url}?sig=hunter2", "x"]], filter_function=lambda file, _: [int(file.filename == url)])
+    batch = everything(
+        [[f"{url}?sig=hunter2", "x"]], filter_function=lambda file, _: [int(file.filename == url)]
+    )
     assert row_numbers([batch]) == [1]

@@ -17,7 +17,9 @@ from tests.support import ROOT, cli, doc_blocks, everything, frozen, numbered, r
 
 WEED = shutil.which("weed", path=f"{ROOT / '.venv/s3/bin'}{os.pathsep}{os.environ['PATH']}")
 KEYS = dict(key="dummy-key", secret="dummy-secret")
-PORTS = [f"{role}.port{kind}" for role in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+PORTS = [
+    f"{role}.port{kind}" for role in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+]
 
 
 @pytest.fixture
@@ -26,19 +28,46 @@ def s3(tmp_path, monkeypatch):
     `archive`.
     """
     if not (WEED and importlib.util.find_spec("s3fs")):
-        (pytest.fail if os.environ.get("REQUIRE_FRAMEWORKS") else pytest.skip)("SeaweedFS or s3fs is not installed")
+        (pytest.fail if os.environ.get("REQUIRE_FRAMEWORKS") else pytest.skip)(
+            "SeaweedFS or s3fs is not installed"
+        )
     import s3fs
 
     with ExitStack() as stack:
-        ports = {name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in PORTS}
+        ports = {
+            name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for name in PORTS
+        }
     (folder := tmp_path / "server").mkdir()
-    user = dict(name="test", credentials=[dict(accessKey=KEYS["key"], secretKey=KEYS["secret"])], actions=["Admin"])
+    user = dict(
+        name="test",
+        credentials=[dict(accessKey=KEYS["key"], secretKey=KEYS["secret"])],
+        actions=["Admin"],
+    )
     (folder / "users.json").write_text(json.dumps({"identities": [user]}))
-    flags = {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "dir": ".", "s3": "true", "s3.config": "users.json", **ports}
-    flags |= {"master.telemetry": "false", "s3.port.iceberg": 0, "master.volumeSizeLimitMB": 64, "volume.max": 32}
-    flags |= {"filer.localSocket": "filer.sock", "s3.localSocket": "s3.sock", "volume.minFreeSpace": "10MiB"}
+    flags = {
+        "ip": "127.0.0.1",
+        "ip.bind": "127.0.0.1",
+        "dir": ".",
+        "s3": "true",
+        "s3.config": "users.json",
+        **ports,
+    }
+    flags |= {
+        "master.telemetry": "false",
+        "s3.port.iceberg": 0,
+        "master.volumeSizeLimitMB": 64,
+        "volume.max": 32,
+    }
+    flags |= {
+        "filer.localSocket": "filer.sock",
+        "s3.localSocket": "s3.sock",
+        "volume.minFreeSpace": "10MiB",
+    }
     options = dict(KEYS, endpoint_url=f"http://127.0.0.1:{ports['s3.port']}")
-    for name, value in zip(["ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "ENDPOINT_URL"], options.values(), strict=True):
+    for name, value in zip(
+        ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "ENDPOINT_URL"], options.values(), strict=True
+    ):
         monkeypatch.setenv(f"AWS_{name}", value)
     monkeypatch.setenv("HOME", str(tmp_path))
     command = [WEED, "server", *(f"-{name}={value}" for name, value in flags.items())]
@@ -58,7 +87,14 @@ def test_s3(s3, tmp_path, monkeypatch):
     """In one test, since the server takes seconds to start."""
     options, system = s3
     for n in (2, 10):
-        path = numbered(tmp_path / f"part_{n}.h5", 3000, 64, start=3000 * (n > 2), chunks=(20, 64), compression="lzf")
+        path = numbered(
+            tmp_path / f"part_{n}.h5",
+            3000,
+            64,
+            start=3000 * (n > 2),
+            chunks=(20, 64),
+            compression="lzf",
+        )
         system.put(str(path), f"archive/train/{path.name}")
     small = dict(batch_size=50, shuffle_window="1MiB")
     with dp.DataProvider([[tmp_path / "*.h5", "x"]], **small) as local:
@@ -66,17 +102,26 @@ def test_s3(s3, tmp_path, monkeypatch):
     for url in ("s3://archive/train", "s3://archive/**/part_*.h5"):
         with dp.DataProvider(dp.H5Source(url, "x", storage_options=options), **small) as provider:
             assert (frozen(provider), provider.state_dict()) == (expected, state)
-            assert provider.files == ["s3://archive/train/part_2.h5", "s3://archive/train/part_10.h5"]
+            assert provider.files == [
+                "s3://archive/train/part_2.h5",
+                "s3://archive/train/part_10.h5",
+            ]
     assert "direct decoding" in cli("inspect", "s3://archive/train/part_2.h5").stdout
 
     signed = system.url("archive/train/part_2.h5")
     with dp.DataProvider([[signed, "x"]], **small) as provider:
-        assert sorted(row_numbers(list(provider))) == list(range(3000)) and provider.files == [signed.split("?")[0]]
+        assert sorted(row_numbers(list(provider))) == list(range(3000)) and provider.files == [
+            signed.split("?")[0]
+        ]
 
     with pytest.raises(dp.DataError, match=r"s3://archive/absent\.h5 .*404"):
         everything([["s3://archive/absent.h5", "x"]])
     with pytest.raises(dp.DataError, match=r"part_2\.h5 .*403") as raised:
-        everything(dp.H5Source("s3://archive/train/part_2.h5", "x", storage_options=options | {"secret": "hunter2"}))
+        everything(
+            dp.H5Source(
+                "s3://archive/train/part_2.h5", "x", storage_options=options | {"secret": "hunter2"}
+            )
+        )
     assert "hunter2" not in str(raised.value)
 
     with dp.DataProvider([["s3://archive/train/part_2.h5", "x"]], n_readers=0, **small) as provider:
@@ -88,6 +133,9 @@ def test_s3(s3, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     images = np.random.default_rng(0).integers(256, size=(300, 8, 8), dtype="u1")
-    system.put(str(write(tmp_path / "a.hdf5", images=images, labels=np.arange(300) % 2)), "archive/scans/a.h5")
+    system.put(
+        str(write(tmp_path / "a.hdf5", images=images, labels=np.arange(300) % 2)),
+        "archive/scans/a.h5",
+    )
     exec("\n".join(code for _, code in doc_blocks("docs/remote.md")), ran := {})
     assert ran["statistics"].bytes_fetched > images.nbytes and len(ran["images"]) == 300 % 256

@@ -29,13 +29,17 @@ def store(request, tmp_path):
 
 def file_of_row(path, row):
     array = zarr.open_array(path / "x")
-    return path / "x" / array.metadata.encode_chunk_key((row // (array.shards or array.chunks)[0], 0))
+    return (
+        path / "x" / array.metadata.encode_chunk_key((row // (array.shards or array.chunks)[0], 0))
+    )
 
 
 def test_rows_by_url_with_a_missing_file_as_its_fill_value(store, web):
     file_of_row(store, 100).unlink()
     expected = zarr.open_array(store / "x")[:]
-    with dp.DataProvider(dp.ZarrSource(web.url_of(store), "x"), batch_size=200, shuffle=False, n_readers=1) as provider:
+    with dp.DataProvider(
+        dp.ZarrSource(web.url_of(store), "x"), batch_size=200, shuffle=False, n_readers=1
+    ) as provider:
         assert np.array_equal(provider[0]["x"], expected)
     assert not expected[100].any()
 
@@ -57,7 +61,9 @@ def test_a_web_page_is_no_missing_chunk(store, web):
 
 def test_each_chunk_takes_one_request_and_they_are_under_way_together(tmp_path, web):
     path = numbered_zarr(tmp_path / "a.zarr", 200, chunks=(10, 4))
-    with dp.DataProvider(dp.ZarrSource(web.url_of(path), "x"), batch_size=200, n_readers=0) as provider:
+    with dp.DataProvider(
+        dp.ZarrSource(web.url_of(path), "x"), batch_size=200, n_readers=0
+    ) as provider:
         together = threading.Barrier(6, timeout=20)
         inner = [f"a.zarr/x/c/{number}/0" for number in range(1, 19)]
         web.fault = lambda request: (request.name in inner and together.wait(), None)[1]
@@ -73,11 +79,16 @@ def test_shards_are_asked_together_and_only_for_their_index_and_their_chunks_onc
     with dp.DataProvider(source, batch_size=200, shuffle=False, n_readers=0) as provider:
         together = threading.Barrier(6, timeout=20)
         inner = [f"a.zarr/c/{number}/0" for number in range(1, 7)]
-        web.fault = lambda request: (request.name in inner and request.stop == 1 and together.wait(), None)[1]
+        web.fault = lambda request: (
+            request.name in inner and request.stop == 1 and together.wait(),
+            None,
+        )[1]
         assert np.array_equal(next(iter(provider))["data"], values)
     counts = Counter(request.name for request in web.asked if request.stop > 1)
     assert [counts[name] for name in inner] == [2] * 6  # its index, and its chunks
-    asked_bytes = sum(request.stop - request.start for request in web.asked if "/c/" in request.name)
+    asked_bytes = sum(
+        request.stop - request.start for request in web.asked if "/c/" in request.name
+    )
     assert asked_bytes < 1.1 * values.nbytes
 
 
@@ -120,7 +131,9 @@ def test_globs_folders_archives_and_signed_urls(tmp_path, web):
 
 def test_storage_options_also_hold_for_a_users_function(store, web):
     web.fault = lambda request: None if request.authorization == "Bearer token" else 401
-    source = dp.ZarrSource(web.url_of(store), "x", storage_options={"headers": {"Authorization": "Bearer token"}})
+    source = dp.ZarrSource(
+        web.url_of(store), "x", storage_options={"headers": {"Authorization": "Bearer token"}}
+    )
     batch = everything(source, filter_function=lambda group, names: group["x"][:, 0] < 12)
     assert row_numbers([batch]) == [0, 1, 2]
 
@@ -129,7 +142,9 @@ def test_storage_options_also_hold_for_a_users_function(store, web):
 def test_a_store_that_cannot_be_listed(tmp_path, web, zarr_format):
     path = tmp_path / "a.zarr"
     for number in range(2):
-        zarr.create_array(path, name=f"run{number}/x", data=np.arange(3) + 3 * number, zarr_format=zarr_format)
+        zarr.create_array(
+            path, name=f"run{number}/x", data=np.arange(3) + 3 * number, zarr_format=zarr_format
+        )
     web.fault = lambda request: 403 if (tmp_path / request.name).is_dir() else None
     url = web.url_of(path)
 
@@ -143,7 +158,9 @@ def test_a_store_that_cannot_be_listed(tmp_path, web, zarr_format):
     source = dp.ZarrSource(url, "x", groups="run*", label=lambda group: len(list(group)))
     assert everything(source)["x"].tolist() == list(range(6))
     zarr.open_array(path / "run1/x").append([6])
-    with pytest.raises(dp.DataError, match="'run1/x' has changed since the metadata of its store was consolidated"):
+    with pytest.raises(
+        dp.DataError, match="'run1/x' has changed since the metadata of its store was consolidated"
+    ):
         everything(source)
     assert everything(dp.ZarrSource(path, "x", groups="run*"))["x"].tolist() == list(range(7))
 
@@ -151,7 +168,9 @@ def test_a_store_that_cannot_be_listed(tmp_path, web, zarr_format):
 def test_a_server_without_ranges_will_do_without_shards(tmp_path):
     numbered_zarr(tmp_path / "a.zarr", 30, chunks=(10, 4))
     numbered_zarr(tmp_path / "b.zarr", 30, chunks=(5, 4), shards=(10, 4))
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             url = f"http://127.0.0.1:{server.server_port}"
@@ -169,7 +188,9 @@ def test_other_file_systems(store):
     file_of_row(store, 100).unlink()
     memory.put(str(store), "/stores/a.zarr", recursive=True)
     try:
-        assert np.array_equal(everything(dp.ZarrSource("memory://stores", "x"))["x"], zarr.open_array(store / "x")[:])
+        assert np.array_equal(
+            everything(dp.ZarrSource("memory://stores", "x"))["x"], zarr.open_array(store / "x")[:]
+        )
     finally:
         memory.rm("/stores", recursive=True)
 
@@ -190,16 +211,22 @@ def test_a_file_that_differs_from_when_it_was_last_read(tmp_path, web, change):
 
 
 def test_chunks_of_a_store_that_was_removed_are_no_fill_values(store, web):
-    with dp.DataProvider(dp.ZarrSource(web.url_of(store), "x"), batch_size=200, n_readers=0) as provider:
+    with dp.DataProvider(
+        dp.ZarrSource(web.url_of(store), "x"), batch_size=200, n_readers=0
+    ) as provider:
         shutil.rmtree(store)
         with pytest.raises(dp.DataError, match="removed while it was in use"):
             list(provider)
 
 
-@pytest.mark.parametrize("dates", ["of one new file", "of a clock that is ahead", "of each request"])
+@pytest.mark.parametrize(
+    "dates", ["of one new file", "of a clock that is ahead", "of each request"]
+)
 def test_a_file_that_is_dated_after_the_scan(store, serve, monkeypatch, dates):
     """The scan is moved ten seconds back, so that the test need not wait for a later date."""
-    monkeypatch.setattr("dataprovider.formats.zarr.hierarchy.time_ns", lambda: time.time_ns() - 10**10)
+    monkeypatch.setattr(
+        "dataprovider.formats.zarr.hierarchy.time_ns", lambda: time.time_ns() - 10**10
+    )
     new_file = file_of_row(store, 100)
 
     def answer(request):
@@ -208,7 +235,11 @@ def test_a_file_that_is_dated_after_the_scan(store, serve, monkeypatch, dates):
             return 404, {}, b""
         now = time.time() + 3600 * (dates == "of a clock that is ahead")
         is_new = dates == "of each request" or (dates == "of one new file" and file == new_file)
-        headers = {"ETag": '"one"', "Date": formatdate(now), "Last-Modified": formatdate(now - 60 * (not is_new))}
+        headers = {
+            "ETag": '"one"',
+            "Date": formatdate(now),
+            "Last-Modified": formatdate(now - 60 * (not is_new)),
+        }
         return part_of(file.read_bytes(), request, headers)
 
     source = dp.ZarrSource(f"{serve(answer).url}/a.zarr", "x")

@@ -53,7 +53,9 @@ class Generator:
 
 class Simulation:
     def __init__(self, n_buckets=4, multiplier=1, cache_rows=20, shares=1):
-        cache = CacheSizes(total=int(BLOCK_ROWS.sum()), working=8, usual=cache_rows, most=cache_rows)
+        cache = CacheSizes(
+            total=int(BLOCK_ROWS.sum()), working=8, usual=cache_rows, most=cache_rows
+        )
         sizing = Sizing(
             n_readers=2,
             n_fillers=1,
@@ -142,7 +144,10 @@ class Simulation:
     def plan(self, task, fail):
         self.check_snapshot(task)
         rng = np.random.default_rng([task.span.stream.seed, task.span.epoch, task.span.first])
-        blocks, ahead = rng.choice(8, rng.integers(1, 6), replace=False), rng.choice(8, rng.integers(3))
+        blocks, ahead = (
+            rng.choice(8, rng.integers(1, 6), replace=False),
+            rng.choice(8, rng.integers(3)),
+        )
         self.requests[task.bucket] = ReadRequest(blocks, blocks, blocks, blocks.copy(), ahead)
         self.memory[task.bucket] = {}
         return Done(failure=FAILURE if fail else None)
@@ -178,14 +183,19 @@ class Simulation:
         """Only a stream that its generator has left may have lost its slot."""
         if snapshot := task.span.stream.snapshot:
             if task.slot is None:
-                assert not any(own.stream == task.span.stream and not own.asked for own in self.generators.values())
+                assert not any(
+                    own.stream == task.span.stream and not own.asked
+                    for own in self.generators.values()
+                )
             else:
                 assert self.slots[task.slot] == snapshot and snapshot in self.kept
 
     def refresh(self, peer, same):
         own = self.generators[peer]
         if not own.asked:
-            own.asked = Refresh(own.token, own.place[0], (same and own.stream.snapshot) or None, True)
+            own.asked = Refresh(
+                own.token, own.place[0], (same and own.stream.snapshot) or None, True
+            )
             self.scheduler.snapshots.ask(peer, own.asked)
             self.step()
 
@@ -212,12 +222,16 @@ class Simulation:
         own = self.generators[peer]
         own.token, own.place, own.finished = own.token + 1, place, 0
         own.inbox.clear()
-        self.scheduler.seek(peer, Seek(own.token, Cursor(own.stream, *place, LENGTH, LENGTH), list(own.held)))
+        self.scheduler.seek(
+            peer, Seek(own.token, Cursor(own.stream, *place, LENGTH, LENGTH), list(own.held))
+        )
         self.step()
 
     def report(self, peer, waiting=False):
         own = self.generators[peer]
-        self.scheduler.positions.advance(peer, Advance(own.finished, list(own.held), *own.place, 0, 0, 0, waiting))
+        self.scheduler.positions.advance(
+            peer, Advance(own.finished, list(own.held), *own.place, 0, 0, 0, waiting)
+        )
         self.step()
 
     def take(self, peer, keep=False):
@@ -246,7 +260,11 @@ class Simulation:
             self.memory[ready.bucket] = mark = {}
             if keep and len(own.held) < self.n_buckets // 2:
                 own.held[ready.bucket] = mark
-        own.place = (epoch + 1, 0) if ready.first + ready.count == LENGTH else (epoch, ready.first + ready.count)
+        own.place = (
+            (epoch + 1, 0)
+            if ready.first + ready.count == LENGTH
+            else (epoch, ready.first + ready.count)
+        )
         own.finished += 1
         self.report(peer)
         return True
@@ -304,7 +322,12 @@ class Machine(RuleBasedStateMachine):
     def refresh(self, pick, same):
         self.sim.refresh(self.generator(pick), same)
 
-    @rule(events=st.lists(st.tuples(st.sampled_from(["work", "kill", "take", "refresh", "leave"]), choice), min_size=2))
+    @rule(
+        events=st.lists(
+            st.tuples(st.sampled_from(["work", "kill", "take", "refresh", "leave"]), choice),
+            min_size=2,
+        )
+    )
     def several_events_in_one_turn(self, events):
         with self.sim.one_turn():
             for event, pick in events:
@@ -339,7 +362,9 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def held_buckets_are_not_reused(self):
         for own in self.sim.generators.values():
-            assert all(self.sim.memory[bucket] is mark and not mark for bucket, mark in own.held.items())
+            assert all(
+                self.sim.memory[bucket] is mark and not mark for bucket, mark in own.held.items()
+            )
 
     def teardown(self):
         if sim := getattr(self, "sim", None):

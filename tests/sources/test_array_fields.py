@@ -64,7 +64,9 @@ def test_a_view_of_a_map_is_read_in_place(kind, view):
     source = dp.ArraySource({"x": VIEWS[view](whole)})
     assert len(pickle.dumps(source)) < 1100
     batch, rows = shuffled(source)
-    assert np.array_equal(batch.x, VIEWS[view](VALUES)[rows]) and len(rows) == len(VIEWS[view](VALUES))
+    assert np.array_equal(batch.x, VIEWS[view](VALUES)[rows]) and len(rows) == len(
+        VIEWS[view](VALUES)
+    )
 
 
 def test_wide_rows_of_a_strided_map_need_no_cache():
@@ -132,7 +134,16 @@ def copy_of_a_map():
 
 @pytest.mark.parametrize("is_changed_first", [True, False])
 @pytest.mark.parametrize(
-    "make", [private_map, removed_map, replaced_map, replaced_npy, nameless_map, unflushed_map, copy_of_a_map]
+    "make",
+    [
+        private_map,
+        removed_map,
+        replaced_map,
+        replaced_npy,
+        nameless_map,
+        unflushed_map,
+        copy_of_a_map,
+    ],
 )
 def test_a_map_gives_its_own_values_whatever_became_of_its_file(make, is_changed_first):
     rows, change = make()
@@ -170,7 +181,10 @@ def test_a_mapped_file_that_changes_stops_the_run():
 
 def test_a_recipe_tells_slices_apart_without_reading_them():
     rows = raw_map()
-    recipes = [dp.ArraySource({"x": view}).recipe() for view in (rows[:10], rows[10:20], rows[:20:2], rows[:10])]
+    recipes = [
+        dp.ArraySource({"x": view}).recipe()
+        for view in (rows[:10], rows[10:20], rows[:20:2], rows[:10])
+    ]
     assert len(set(recipes)) == 3 and recipes[0] == recipes[3] and "rows.bin" in recipes[0]
 
 
@@ -185,14 +199,18 @@ def test_slices_of_one_file_may_be_different_classes_but_one_slice_may_not():
 @pytest.mark.parametrize("n_readers", [0, 1])
 def test_later_changes_to_an_array_in_memory_are_not_seen(n_readers):
     rows = VALUES.copy()
-    with dp.DataProvider(dp.ArraySource({"x": rows}), batch_size=500, shuffle=False, n_readers=n_readers) as provider:
+    with dp.DataProvider(
+        dp.ArraySource({"x": rows}), batch_size=500, shuffle=False, n_readers=n_readers
+    ) as provider:
         provider[0]
         rows[:] = 0
         assert np.array_equal(joined(provider, "x"), VALUES)
 
 
 def test_arrays_in_memory_are_gathered_from_their_addresses(monkeypatch):
-    source = dp.ArraySource({"x": VALUES, "y": np.arange(5000)}, {"x": dp.Field("x", window=2), "y": "y"})
+    source = dp.ArraySource(
+        {"x": VALUES, "y": np.arange(5000)}, {"x": dp.Field("x", window=2), "y": "y"}
+    )
     monkeypatch.setattr(FormatSource, "read_stored", None)
     batch, rows = shuffled(source)
     assert np.array_equal(batch.x[:, 1], VALUES[rows + 1]) and np.array_equal(batch.y, rows)
@@ -214,7 +232,10 @@ def test_windows_of_tokens_cross_raw_files_only_in_a_series():
     tokens[:22].tofile("train_0.bin")
     tokens[22:].tofile("train_1.bin")
     arrays = {"tokens": {"path": "train_*.bin", "dtype": "uint16"}}
-    fields = {"x": dp.Field("tokens", window=8, dtype="int64"), "y": dp.Field("tokens", window=8, offset=1)}
+    fields = {
+        "x": dp.Field("tokens", window=8, dtype="int64"),
+        "y": dp.Field("tokens", window=8, offset=1),
+    }
     apart = everything(dp.ArraySource(arrays, fields, stride=8))
     assert apart.x[:, 0].tolist() == [0, 8, 22, 30, 38] and np.array_equal(apart.y, apart.x + 1)
     series = everything(dp.ArraySource(arrays, fields, stride=8, concatenate=True))
@@ -237,8 +258,13 @@ def test_raw_files_and_fields_in_toml(tmp_path):
         fields = { x = { dataset = "tokens", window = 3 } }
         stride = 3
     """)
-    for name, expected in [("raw", VALUES[:, 1].reshape(-1, 2, 3)), ("npy", np.arange(9).reshape(3, 3))]:
-        with dp.DataProvider.from_config(f"data/{name}.toml", batch_size=9999, shuffle=False, n_readers=0) as provider:
+    for name, expected in [
+        ("raw", VALUES[:, 1].reshape(-1, 2, 3)),
+        ("npy", np.arange(9).reshape(3, 3)),
+    ]:
+        with dp.DataProvider.from_config(
+            f"data/{name}.toml", batch_size=9999, shuffle=False, n_readers=0
+        ) as provider:
             assert np.array_equal(provider[0].x, expected)
 
 
@@ -275,7 +301,13 @@ def test_functions_get_the_arrays_of_each_file(concatenate):
         np.save(f"values_{number}.npy", np.arange(sum(lengths)) + 10 * number)
     source = dp.ArraySource(
         {"values": "values_*.npy", "lengths": "lengths_*.npy"},
-        {"x": dp.Field("values", row_splits=lambda arrays: np.cumsum([0, *arrays["lengths"]]), ragged="concat")},
+        {
+            "x": dp.Field(
+                "values",
+                row_splits=lambda arrays: np.cumsum([0, *arrays["lengths"]]),
+                ragged="concat",
+            )
+        },
         label=lambda arrays: arrays["lengths"] % 2,
         concatenate=concatenate,
     )
@@ -295,7 +327,9 @@ def test_one_whole_array_serves_all_files():
     np.save("scale.npy", 0.5)
     arrays = {"scale": "scale.npy", "x": "x_*.npy", "mean": [1, 2, 3]}
     fields = ["x", dp.Field("mean", sample_axis=None), dp.Field("scale", sample_axis=None)]
-    with dp.DataProvider(dp.ArraySource(arrays, fields), batch_size=2, shuffle=False, n_readers=0) as provider:
+    with dp.DataProvider(
+        dp.ArraySource(arrays, fields), batch_size=2, shuffle=False, n_readers=0
+    ) as provider:
         assert [array.tolist() for array in provider[0]] == [[0, 1], [[1, 2, 3]] * 2, [0.5] * 2]
         assert list(map(os.path.basename, provider.files)) == ["x_0.npy", "x_1.npy"]
     with pytest.raises(dp.ConfigError, match="their numbers differ"):
@@ -305,13 +339,21 @@ def test_one_whole_array_serves_all_files():
 def test_a_label_need_not_be_a_field():
     arrays = {"x": np.arange(4), "y": pd.Categorical(["b", None, "a", "b"], ["c", "b", "a"])}
     with pytest.warns(Warning, match="1 row"):
-        batch = everything(dp.ArraySource(arrays, "x", label="y"), make_class_index=True, make_one_hot=True)
+        batch = everything(
+            dp.ArraySource(arrays, "x", label="y"), make_class_index=True, make_one_hot=True
+        )
     assert batch._fields == ("x", "class_index", "one_hot") and batch.one_hot.shape == (3, 3)
     assert batch.class_index.tolist() == [1, 0, 1]
 
 
 def test_names_mean_nothing_to_the_conventions():
-    arrays = {"a/codes": [1, 0], "a/categories": ["p", "q"], "a": [5, 6], "/X": [[1], [2]], "./var": [7, 8]}
+    arrays = {
+        "a/codes": [1, 0],
+        "a/categories": ["p", "q"],
+        "a": [5, 6],
+        "/X": [[1], [2]],
+        "./var": [7, 8],
+    }
     batch = everything(dp.ArraySource(arrays))
     assert {name: batch[name].tolist() for name in arrays} == arrays
 
@@ -320,7 +362,9 @@ def test_fields_that_name_every_array_give_the_same_stream_and_state():
     arrays = {"x": VALUES, "y": np.arange(5000)}
     results = []
     for source in (dp.ArraySource(arrays), dp.ArraySource(arrays | {"unused": [1]}, ["x", "y"])):
-        with dp.DataProvider(source, batch_size=500, shuffle_window=20_000, n_readers=0) as provider:
+        with dp.DataProvider(
+            source, batch_size=500, shuffle_window=20_000, n_readers=0
+        ) as provider:
             results.append((frozen(provider), provider.state_dict()))
     assert results[0] == results[1]
 
@@ -332,7 +376,9 @@ def test_a_subclass_decides_the_rows_the_labels_and_the_split():
 
     options = dict(label="y", split=(0, 0.5), split_by=dp.Field("y"))
     got = everything(Halved({"y": np.arange(40)}, **options), make_class_index=True)
-    expected = everything(dp.ArraySource({"y": np.arange(40) // 2}, **options), make_class_index=True)
+    expected = everything(
+        dp.ArraySource({"y": np.arange(40) // 2}, **options), make_class_index=True
+    )
     assert frozen([got]) == frozen([expected])
 
 

@@ -10,7 +10,11 @@ from tests.support import catalog_of, everything, frozen, joined
 
 def test_arrays_and_npy_files_of_any_layout(tmp_path):
     values = np.arange(6000.0).reshape(1000, 3, 2)
-    for name, array in {"big": values.astype(">f4"), "fortran": np.asfortranarray(values), "plain": values}.items():
+    for name, array in {
+        "big": values.astype(">f4"),
+        "fortran": np.asfortranarray(values),
+        "plain": values,
+    }.items():
         np.save(tmp_path / name, array)
     arrays = {name: tmp_path / f"{name}.npy" for name in ("big", "fortran")}
     mapped = np.load(tmp_path / "plain.npy", mmap_mode="r")
@@ -21,14 +25,20 @@ def test_arrays_and_npy_files_of_any_layout(tmp_path):
         "words": [f"é{n}" for n in range(1000)],
     }
     batches = list(
-        dp.DataProvider(dp.ArraySource(arrays, label=np.arange(1000) % 3), batch_size=300, make_file_index=True)
+        dp.DataProvider(
+            dp.ArraySource(arrays, label=np.arange(1000) % 3), batch_size=300, make_file_index=True
+        )
     )
     rows = joined(batches, "file_index")[:, 1]
     for name, array in arrays.items():
         assert np.array_equal(
-            joined(batches, name), (values if name in ("big", "fortran") else np.asarray(array))[rows]
+            joined(batches, name),
+            (values if name in ("big", "fortran") else np.asarray(array))[rows],
         )
-    assert np.array_equal(joined(batches, "class_index"), rows % 3) and batches[0].big.dtype == np.float32
+    assert (
+        np.array_equal(joined(batches, "class_index"), rows % 3)
+        and batches[0].big.dtype == np.float32
+    )
 
 
 def test_a_specification_takes_its_kind_from_the_file(tmp_path):
@@ -36,7 +46,9 @@ def test_a_specification_takes_its_kind_from_the_file(tmp_path):
         np.save(tmp_path / f"part{index}", np.arange(3) + 3 * index)
     (tmp_path / "more.txt").write_text("6\n7\n")
     spec = [[tmp_path / "part*.npy", "x"], [tmp_path / "more.txt", lambda line: [{"x": int(line)}]]]
-    assert joined(dp.DataProvider(spec, batch_size=5, shuffle=False), "x").tolist() == list(range(8))
+    assert joined(dp.DataProvider(spec, batch_size=5, shuffle=False), "x").tolist() == list(
+        range(8)
+    )
 
 
 def test_every_kind_has_a_place_in_toml(tmp_path):
@@ -55,7 +67,9 @@ def test_every_kind_has_a_place_in_toml(tmp_path):
     """)
     with dp.DataProvider.from_config(tmp_path / "c.toml") as provider:
         assert provider[0].x.tolist() == [0, 1, 2, 3]
-    assert dp.DataProvider([[tmp_path / "out.h5", "x"]], batch_size=9, shuffle=False)[0].x.tolist() == [0, 1, 2, 3]
+    assert dp.DataProvider([[tmp_path / "out.h5", "x"]], batch_size=9, shuffle=False)[
+        0
+    ].x.tolist() == [0, 1, 2, 3]
 
 
 def test_bad_arrays_are_refused(tmp_path):
@@ -82,7 +96,9 @@ def test_augmentations_differ_by_epoch_and_not_by_reader():
             return index, {"noise": np.array([np.random.random(), random.random()])}
 
     def epochs(**options):
-        with dp.DataProvider(dp.DatasetSource(Augmented()), batch_size=4, shuffle=False, **options) as provider:
+        with dp.DataProvider(
+            dp.DatasetSource(Augmented()), batch_size=4, shuffle=False, **options
+        ) as provider:
             return list(provider) + list(provider)
 
     batches = epochs(n_readers=1, read_multiplier=5)
@@ -103,33 +119,56 @@ def test_items_may_depend_on_worker_init_function():
 
     init = lambda number: os.environ.update(CONNECTION=str(number + 5))  # noqa: E731
     provider = dp.DataProvider(
-        dp.DatasetSource(Connected()), batch_size=1, n_readers=2, epoch_size=25, worker_init_function=init
+        dp.DatasetSource(Connected()),
+        batch_size=1,
+        n_readers=2,
+        epoch_size=25,
+        worker_init_function=init,
     )
     assert len(got := joined(provider, "field_0")) == 25 and set(got) <= {5, 6}
 
 
 @pytest.mark.parametrize(
     ("odd", "words"),
-    [((0.5, [1]), "cannot hold"), ((1, [1, 2]), "ragged='pad'"), ((1,), "members"), (("a", [1]), "numbers and text")],
+    [
+        ((0.5, [1]), "cannot hold"),
+        ((1, [1, 2]), "ragged='pad'"),
+        ((1,), "members"),
+        (("a", [1]), "numbers and text"),
+    ],
 )
 def test_an_item_unlike_the_first_is_an_error_in_its_place(odd, words):
     got = []
     with pytest.raises(dp.DataError, match=rf"items 4, 5.*{words}"):
-        got.extend(dp.DataProvider(dp.DatasetSource([(1, [1])] * 5 + [odd]), batch_size=2, shuffle=False))
+        got.extend(
+            dp.DataProvider(dp.DatasetSource([(1, [1])] * 5 + [odd]), batch_size=2, shuffle=False)
+        )
     assert len(got) == 2
 
 
 def test_ragged_items_are_padded():
-    source = dp.DatasetSource([(np.ones((n, 2)), f"word {n}") for n in (2, 3, 1)], ragged="pad", label=1)
+    source = dp.DatasetSource(
+        [(np.ones((n, 2)), f"word {n}") for n in (2, 3, 1)], ragged="pad", label=1
+    )
     (batch,) = dp.DataProvider(source, batch_size=3, shuffle=False)
-    assert batch.field_0.sum(axis=(1, 2)).tolist() == [4, 6, 2] and batch.field_0_length.tolist() == [2, 3, 1]
-    assert batch.class_index.tolist() == [1, 2, 0] and batch.field_1.tolist() == ["word 2", "word 3", "word 1"]
+    assert batch.field_0.sum(axis=(1, 2)).tolist() == [
+        4,
+        6,
+        2,
+    ] and batch.field_0_length.tolist() == [2, 3, 1]
+    assert batch.class_index.tolist() == [1, 2, 0] and batch.field_1.tolist() == [
+        "word 2",
+        "word 3",
+        "word 1",
+    ]
 
 
 def test_large_integers_and_bytes_keep_their_values():
     items = [(2**63 + 1, b"ab\0"), (5, b"\xff\xd8\0\0"), (2**63 + 3, b"")]
     (batch,) = dp.DataProvider(dp.DatasetSource(items, ragged="pad"), batch_size=3, shuffle=False)
-    assert [(int(n), row[:length].tobytes()) for n, row, length in zip(*batch, strict=True)] == items
+    assert [
+        (int(n), row[:length].tobytes()) for n, row, length in zip(*batch, strict=True)
+    ] == items
     for spoilt in ([-1, 2**63 + 1], [0.5, 2**60 + 1], [[1, 2], ["x", "y"]], ["a", 0.5]):
         with pytest.raises(dp.ConfigError, match="makes no array"):
             dp.ArraySource({"x": spoilt})
@@ -139,7 +178,9 @@ def test_a_list_of_npy_files_is_read_and_not_delivered(tmp_path):
     paths = [str(tmp_path / f"{index}.npy") for index in range(2)]
     for index, path in enumerate(paths):
         np.save(path, [index])
-    assert dp.DataProvider([[paths + paths[:1], "x"]], batch_size=9, shuffle=False)[0].x.tolist() == [0, 1]
+    assert dp.DataProvider([[paths + paths[:1], "x"]], batch_size=9, shuffle=False)[
+        0
+    ].x.tolist() == [0, 1]
 
 
 def test_a_dataset_that_refills_one_buffer():

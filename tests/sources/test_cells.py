@@ -31,13 +31,18 @@ def field(path, name="obs/c", **options):
     return everything(dp.H5Source(path, dp.Field(name, **options)))[0]
 
 
-@pytest.mark.parametrize("entries", [[10, 2, 2, 7], [10, None, 2, 2], [0.1, 2, None, 2], [True, False, True, True]])
+@pytest.mark.parametrize(
+    "entries", [[10, 2, 2, 7], [10, None, 2, 2], [0.1, 2, None, 2], [True, False, True, True]]
+)
 def test_numeric_categories_are_numbers(tmp_path, entries):
     path = saved(tmp_path / "a.h5ad", c=pd.Categorical(entries))
     column = read_obs(path).c
     np.testing.assert_array_equal(field(path), np.asarray(column), strict=True)
     np.testing.assert_array_equal(field(path, dtype="f4"), np.asarray(column, "f4"), strict=True)
-    assert field(path, dtype=str).tolist() == column.cat.rename_categories(str).astype(object).fillna("").tolist()
+    assert (
+        field(path, dtype=str).tolist()
+        == column.cat.rename_categories(str).astype(object).fillna("").tolist()
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,9 +58,13 @@ def test_missing_numbers_are_nan(tmp_path, entries):
     column = read_obs(path).c
     expected = column.to_numpy("f8", na_value=np.nan) if column.hasnans else column.to_numpy()
     np.testing.assert_array_equal(field(path), expected, strict=True)
-    np.testing.assert_array_equal(field(path, window=2, dtype="f4"), np.stack([expected[:-1], expected[1:]], 1))
+    np.testing.assert_array_equal(
+        field(path, window=2, dtype="f4"), np.stack([expected[:-1], expected[1:]], 1)
+    )
     np.testing.assert_array_equal(field(path, sample_axis=(0,)), expected)
-    batch = everything(dp.H5Source(path, {"c": dp.Field("obs/c", sample_axis=None), "stored": "obs/c/values"}))
+    batch = everything(
+        dp.H5Source(path, {"c": dp.Field("obs/c", sample_axis=None), "stored": "obs/c/values"})
+    )
     np.testing.assert_array_equal(batch.c, [expected] * 4)
     assert np.array_equal(batch.stored, column.fillna(entries.dtype.type(0)))
 
@@ -105,7 +114,9 @@ def test_the_mask_decides_which_text_is_missing(tmp_path, web, stored_type):
     expected = ["é", "", "NA", "b"]
     assert field(path).tolist() == field(web.url_of(path)).tolist() == expected
     assert field(path, sample_axis=None).tolist() == [expected]
-    with dp.DataProvider(dp.H5Source(path, {"c": "obs/c"}), batch_size=3, shuffle=False, n_readers=1) as provider:
+    with dp.DataProvider(
+        dp.H5Source(path, {"c": "obs/c"}), batch_size=3, shuffle=False, n_readers=1
+    ) as provider:
         assert joined(list(provider), "c").tolist() == expected
 
 
@@ -130,7 +141,11 @@ def as_of_0_7(path, codes, categories):
         file["obs/kind"] = np.array(codes, "i1")
         file["obs/__categories/kind"] = categories
         file["obs/kind"].attrs["categories"] = file["obs/__categories/kind"].ref
-        described = {"encoding-type": "dataframe", "encoding-version": "0.1.0", "column-order": ["kind"]}
+        described = {
+            "encoding-type": "dataframe",
+            "encoding-version": "0.1.0",
+            "column-order": ["kind"],
+        }
         file["obs"].attrs.update(described, _index="_index")
     return dp.Field("obs/kind")
 
@@ -142,11 +157,17 @@ older_formats = pytest.mark.parametrize("write", [as_of_0_6, as_of_0_6_with_long
 def test_older_categoricals_are_looked_up_in_each_file(tmp_path, write):
     kind = write(tmp_path / "a.h5ad", [0, 1, 1, 0], ["B", "T"])
     write(tmp_path / "b.h5ad", [1, 0, -1, 2], ["NK", "T", "mono"])
-    expected = pd.concat([read_obs(tmp_path / name).kind.astype(object) for name in ("a.h5ad", "b.h5ad")])
+    expected = pd.concat(
+        [read_obs(tmp_path / name).kind.astype(object) for name in ("a.h5ad", "b.h5ad")]
+    )
     assert everything(dp.H5Source(tmp_path, kind))[0].tolist() == expected.fillna("").tolist()
     with pytest.warns(UserWarning, match="1 rows"):
-        provider = dp.DataProvider(dp.H5Source(tmp_path, "X", label=kind), batch_size=8, shuffle=False, n_readers=0)
-        assert [provider.classes[index] for index in provider[0].class_index] == expected.dropna().tolist()
+        provider = dp.DataProvider(
+            dp.H5Source(tmp_path, "X", label=kind), batch_size=8, shuffle=False, n_readers=0
+        )
+        assert [
+            provider.classes[index] for index in provider[0].class_index
+        ] == expected.dropna().tolist()
 
 
 @older_formats
@@ -178,16 +199,22 @@ def test_the_order_counts_numeric_categories_as_their_text(tmp_path):
 
 def test_members_of_records_from_before_0_7(tmp_path):
     as_of_0_6(path := tmp_path / "a.h5ad", [0, 1, 1, 0], [5.0, 0.25])
-    assert np.array_equal(field(path, "obs", columns=["size", "kind"]), read_obs(path)[["size", "kind"]].astype("f8"))
+    assert np.array_equal(
+        field(path, "obs", columns=["size", "kind"]), read_obs(path)[["size", "kind"]].astype("f8")
+    )
     # These categories belong to a member of var with the same name.
     as_of_0_6(path, [0, 1, 9, 0], ["of", "var"])
-    assert field(path, "obs", columns="kind").tolist() == read_obs(path).kind.tolist() == [0, 1, 9, 0]
+    assert (
+        field(path, "obs", columns="kind").tolist() == read_obs(path).kind.tolist() == [0, 1, 9, 0]
+    )
 
 
 def test_the_config_names_the_labels_from_before_0_7(tmp_path, suggested):
     as_of_0_6(tmp_path / "a.h5ad", [0, 1, 1, 0], ["B", "T"])
     text, batch = suggested(tmp_path / "a.h5ad")
-    assert np.array_equal(batch.X, X) and 'dataset = "obs", columns' in text and "kind, size" in text
+    assert (
+        np.array_equal(batch.X, X) and 'dataset = "obs", columns' in text and "kind, size" in text
+    )
 
 
 @pytest.mark.parametrize("name", ["X", "raw.X"])
@@ -211,7 +238,12 @@ def test_loom_files_with_genes_in_other_orders(tmp_path, gene_attribute):
         "c": ["CD4", "XIST", "ACTB"],
     }.items():
         layers = {"": X.T, "spliced": 2 * X.T}
-        loompy.create(str(tmp_path / f"{name}.loom"), layers, {gene_attribute: np.array(genes)}, {"n": np.arange(4)})
+        loompy.create(
+            str(tmp_path / f"{name}.loom"),
+            layers,
+            {gene_attribute: np.array(genes)},
+            {"n": np.arange(4)},
+        )
     expected = []
     for name in "abc":
         with loompy.connect(tmp_path / f"{name}.loom", "r") as loom:
@@ -221,7 +253,9 @@ def test_loom_files_with_genes_in_other_orders(tmp_path, gene_attribute):
     for name, factor in (("matrix", 1), ("layers/spliced", 2)):
         by_name = field(tmp_path / "*.loom", name, sample_axis=1, columns=["ACTB", "CD4"])
         assert np.array_equal(by_name, factor * np.array(expected))
-        assert np.array_equal(field(tmp_path / "[ac].loom", name, sample_axis=-1), factor * np.vstack([X, X]))
+        assert np.array_equal(
+            field(tmp_path / "[ac].loom", name, sample_axis=-1), factor * np.vstack([X, X])
+        )
         with pytest.raises(dp.DataError, match=r"b\.loom: the genes of .*a\.loom"):
             field(tmp_path / "*.loom", name, sample_axis=1)
     with pytest.raises(dp.ConfigError, match="sample_axis=1"):

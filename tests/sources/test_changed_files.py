@@ -48,10 +48,14 @@ def new_content(folder, options=None):
 
 @pytest.mark.parametrize("concatenate", [False, True])
 @pytest.mark.parametrize("n_readers", [0, 1])
-def test_each_of_many_mapped_files_is_checked_by_the_read_that_touches_it(tmp_path, n_readers, concatenate):
+def test_each_of_many_mapped_files_is_checked_by_the_read_that_touches_it(
+    tmp_path, n_readers, concatenate
+):
     paths, content = files_in(tmp_path), new_content(tmp_path)
     source = dp.H5Source(paths, "x", concatenate=concatenate)
-    with dp.DataProvider(source, batch_size=4, shuffle=False, n_readers=n_readers, read_multiplier=1) as provider:
+    with dp.DataProvider(
+        source, batch_size=4, shuffle=False, n_readers=n_readers, read_multiplier=1
+    ) as provider:
         assert len(list(provider)) == N_FILES  # now all are mapped
         for number, path in enumerate(paths):
             with restored(path), pytest.raises(dp.DataError, match=rf"/{number}\.h5 was changed"):
@@ -88,7 +92,9 @@ def change_during_reads(monkeypatch, path, content):
 
 
 @pytest.mark.parametrize("concatenate", [False, True])
-def test_a_block_that_was_decoded_from_a_changed_file_is_not_kept(tmp_path, monkeypatch, concatenate):
+def test_a_block_that_was_decoded_from_a_changed_file_is_not_kept(
+    tmp_path, monkeypatch, concatenate
+):
     paths, content = files_in(tmp_path, GZIP), new_content(tmp_path, GZIP)
     decode_blocks = Decoder.decode_blocks
 
@@ -102,7 +108,9 @@ def test_a_block_that_was_decoded_from_a_changed_file_is_not_kept(tmp_path, monk
 
 
 @pytest.mark.parametrize("concatenate", [False, True])
-def test_files_that_are_too_many_to_stay_mapped_are_checked_after_the_read(tmp_path, monkeypatch, concatenate):
+def test_files_that_are_too_many_to_stay_mapped_are_checked_after_the_read(
+    tmp_path, monkeypatch, concatenate
+):
     paths = files_in(tmp_path)
     monkeypatch.setattr(maps, "MAX_MAPS", N_FILES - 1)
     change_during_reads(monkeypatch, paths[-1], new_content(tmp_path))
@@ -112,12 +120,20 @@ def test_files_that_are_too_many_to_stay_mapped_are_checked_after_the_read(tmp_p
 
 @pytest.mark.parametrize(
     "field",
-    [dp.Field("x"), dp.Field("text"), dp.Field("x", row_lengths="lengths"), dp.Field("x", sample_axis=(0, 1))],
+    [
+        dp.Field("x"),
+        dp.Field("text"),
+        dp.Field("x", row_lengths="lengths"),
+        dp.Field("x", sample_axis=(0, 1)),
+    ],
     ids=["fixed", "text", "flat", "grid"],
 )
 def test_a_series_checks_the_files_that_it_reads(tmp_path, field):
     words = np.array(list("abcd"), h5py.string_dtype())
-    paths = [write(tmp_path / f"{n}.h5", x=np.ones((4, 3)), text=words, lengths=np.ones(4, int)) for n in range(2)]
+    paths = [
+        write(tmp_path / f"{n}.h5", x=np.ones((4, 3)), text=words, lengths=np.ones(4, int))
+        for n in range(2)
+    ]
     source = dp.H5Source(paths, {"x": field}, concatenate=True)
     (series,) = catalog_of(source).fixed.parts
     rows = np.arange(series.n_rows)

@@ -22,7 +22,9 @@ def test_constants_of_other_files_and_names_differ(tmp_path):
     for number in range(2):
         write(tmp_path / f"{number}.h5", GZIP, step=np.arange(2), a=GRID + number, b=-GRID - number)
     batch = everything(dp.H5Source(tmp_path, ["step", constant("a"), constant("b")]))
-    assert np.array_equal(batch.a, [GRID, GRID, GRID + 1, GRID + 1]) and np.array_equal(batch.b, -batch.a)
+    assert np.array_equal(batch.a, [GRID, GRID, GRID + 1, GRID + 1]) and np.array_equal(
+        batch.b, -batch.a
+    )
 
 
 def test_other_columns_and_types_of_one_constant_differ(tmp_path):
@@ -33,7 +35,9 @@ def test_other_columns_and_types_of_one_constant_differ(tmp_path):
         file["c"].attrs["scale_factor"] = 0.1
     fields = {dtype: constant("c", unpack=True, dtype=dtype) for dtype in ("f4", "f8")}
     batch = everything(dp.H5Source(path, {"step": "step"} | fields))
-    assert np.array_equal(batch.f8[0, 0], GRID * 0.1) and np.array_equal(batch.f4, batch.f8.astype("f4"))
+    assert np.array_equal(batch.f8[0, 0], GRID * 0.1) and np.array_equal(
+        batch.f4, batch.f8.astype("f4")
+    )
 
 
 def test_links_to_one_file_give_their_own_constant_and_share_an_equal_one(tmp_path, monkeypatch):
@@ -42,7 +46,9 @@ def test_links_to_one_file_give_their_own_constant_and_share_an_equal_one(tmp_pa
         with h5py.File(write(tmp_path / f"{number}.h5", step=np.arange(2)), "a") as file:
             file["north"] = h5py.ExternalLink("maps.hdf", name)
     asked, read_kept = [], origins.read_kept
-    monkeypatch.setattr(origins, "read_kept", lambda *given: asked.append(given[1]) or read_kept(*given))
+    monkeypatch.setattr(
+        origins, "read_kept", lambda *given: asked.append(given[1]) or read_kept(*given)
+    )
     batch = everything(dp.H5Source(tmp_path / "*.h5", ["step", constant("north")]))
     assert np.array_equal(batch.north[::2], [GRID, -GRID, GRID])
     assert sum(origin.repeated for origin in asked) == 2

@@ -22,7 +22,9 @@ def categorical(file):
 
 
 def compound(file):
-    file.create_dataset("x", data=np.array(list(enumerate(WORDS)), [("n", "i4"), ("word", TEXT)]), shuffle=True)
+    file.create_dataset(
+        "x", data=np.array(list(enumerate(WORDS)), [("n", "i4"), ("word", TEXT)]), shuffle=True
+    )
 
 
 def attribute(file, name):
@@ -72,7 +74,11 @@ READ = """
     resource.setrlimit(resource.RLIMIT_CPU, (15, 20))
     for path, field in json.loads(sys.argv[1]):
         try:
-            list(dp.DataProvider(dp.H5Source(path, dp.Field("x", **field)), batch_size=60, n_readers=0))
+            list(
+                dp.DataProvider(
+                    dp.H5Source(path, dp.Field("x", **field)), batch_size=60, n_readers=0
+                )
+            )
             print("read", flush=True)
         except dp.DataError as error:
             print(error, flush=True)
@@ -93,8 +99,14 @@ def test_a_hole_in_a_heap_is_an_error(tmp_path, web, remote):
         jobs[way] = (web.url_of(opened) if remote else str(opened), field)
     if remote:
         del jobs["virtual"]  # it is refused for being remote
-    messages = dict(zip(jobs, output_of(python(READ, json.dumps(list(jobs.values())))).splitlines(), strict=True))
-    assert {way: message for way, message in messages.items() if "heap of its strings" not in message} == {}
+    messages = dict(
+        zip(
+            jobs, output_of(python(READ, json.dumps(list(jobs.values())))).splitlines(), strict=True
+        )
+    )
+    assert {
+        way: message for way, message in messages.items() if "heap of its strings" not in message
+    } == {}
 
 
 def test_a_file_with_short_lengths_is_not_taken_for_damaged(tmp_path):
@@ -109,4 +121,6 @@ def test_a_file_that_is_written_again_gives_its_new_text(tmp_path):
     for word in ("first", "other"):
         with h5py.File(tmp_path / "a.h5", "w") as file:
             file["x"], file.attrs["kind"] = np.arange(1), word
-        assert everything(dp.H5Source(tmp_path / "a.h5", ["x", dp.Field(".", attribute="kind")])).kind == [word]
+        assert everything(
+            dp.H5Source(tmp_path / "a.h5", ["x", dp.Field(".", attribute="kind")])
+        ).kind == [word]

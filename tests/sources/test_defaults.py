@@ -46,7 +46,9 @@ LAYOUTS = {
 def test_unwritten_chunks_are_refused_filtered_or_stood_in_for(tmp_path, web, layout, remote):
     path = partly_written(tmp_path / "a.h5", **LAYOUTS[layout])
     path = f"{web.url}/a.h5" if remote else path
-    with pytest.raises(dp.DataError, match=r"'x' has rows that were never written, from row 20 on.*default="):
+    with pytest.raises(
+        dp.DataError, match=r"'x' has rows that were never written, from row 20 on.*default="
+    ):
         everything(dp.H5Source(path, "x"))
     assert len(everything(dp.H5Source(path, "x"), filter_function=lambda *_: IS_WRITTEN).x) == 30
     with pytest.raises(dp.DataError, match=NEVER):
@@ -54,13 +56,19 @@ def test_unwritten_chunks_are_refused_filtered_or_stood_in_for(tmp_path, web, la
 
     one, default = ("1", "none") if layout == "text" else (1, -1)
     batch = everything(dp.H5Source(path, dp.Field("x", default=default)))
-    assert list(batch.keys()) == ["x", "x_present"] and batch.x_present.tolist() == IS_WRITTEN.tolist()
+    assert (
+        list(batch.keys()) == ["x", "x_present"] and batch.x_present.tolist() == IS_WRITTEN.tolist()
+    )
     assert (batch.x[IS_WRITTEN] == one).all() and (batch.x[~IS_WRITTEN] == default).all()
 
 
 def test_a_dataset_that_was_never_allocated(tmp_path):
     path = partly_written(tmp_path / "a.h5", "u1", written=(), chunks=None)
-    for fields, label in [("x", None), (["n", dp.Field("x", sample_axis=None)], None), ("n", dp.Field("x", columns=0))]:
+    for fields, label in [
+        ("x", None),
+        (["n", dp.Field("x", sample_axis=None)], None),
+        ("n", dp.Field("x", columns=0)),
+    ]:
         with pytest.raises(dp.DataError, match=r"'x' was never written.*default="):
             everything(dp.H5Source(path, fields, label=label))
     batch = everything(dp.H5Source(path, dp.Field("x", default=np.uint8(0))))
@@ -71,8 +79,12 @@ def test_what_counts_as_written(tmp_path):
     """A fill value says what the rest is, and HDF5 knows nothing finer than a chunk or a contiguous
     dataset.
     """
-    assert everything(dp.H5Source(partly_written(tmp_path / "a.h5", fillvalue=0), "x")).x.sum() == 120
-    assert everything(dp.H5Source(partly_written(tmp_path / "b.h5", chunks=None), "x")).x.sum() == 120
+    assert (
+        everything(dp.H5Source(partly_written(tmp_path / "a.h5", fillvalue=0), "x")).x.sum() == 120
+    )
+    assert (
+        everything(dp.H5Source(partly_written(tmp_path / "b.h5", chunks=None), "x")).x.sum() == 120
+    )
     with h5py.File(tmp_path / "c.h5", "w") as file:
         file.create_dataset("x", (4, 4), "i4", chunks=(2, 2))[:, 0] = 1
     assert everything(dp.H5Source(tmp_path / "c.h5", "x")).x.sum() == 4
@@ -113,7 +125,9 @@ def test_one_unwritten_group_among_many(tmp_path):
 def test_a_default_leaves_like_groups_quick_to_scan(tmp_path, monkeypatch):
     write(tmp_path / "a.h5", **{f"g{number}/x": [number] for number in range(9)})
     scanned = []
-    monkeypatch.setattr(lookalikes, "scan_part", lambda *a, **k: scanned.append(a) or parts.scan_part(*a, **k))
+    monkeypatch.setattr(
+        lookalikes, "scan_part", lambda *a, **k: scanned.append(a) or parts.scan_part(*a, **k)
+    )
     batch = everything(dp.H5Source(tmp_path / "a.h5", dp.Field("x", default=0), groups="g*"))
     assert batch.x.tolist() == list(range(9)) and batch.x_present.all() and len(scanned) == 1
 
@@ -132,7 +146,10 @@ def test_virtual_datasets(tmp_path, gap):
         file.create_virtual_dataset("x", layout)
     with pytest.raises(dp.DataError, match="from row 30 on"):
         everything(dp.H5Source(tmp_path / "a.h5", "x"))
-    assert everything(dp.H5Source(tmp_path / "a.h5", dp.Field("x", default=5))).x[:, 0].tolist() == [1] * 30 + [5] * 10
+    assert (
+        everything(dp.H5Source(tmp_path / "a.h5", dp.Field("x", default=5))).x[:, 0].tolist()
+        == [1] * 30 + [5] * 10
+    )
 
 
 def test_rows_that_are_cut_from_unwritten_values(tmp_path):
@@ -142,7 +159,13 @@ def test_rows_that_are_cut_from_unwritten_values(tmp_path):
     with pytest.raises(dp.DataError, match="from row 3 on"):
         everything(dp.H5Source(path, dp.Field("x", row_splits="splits")))
     batch = everything(dp.H5Source(path, dp.Field("x", row_splits="splits", default=0)))
-    assert batch.x_length.tolist() == [3, 17, 0, 0, 2] and batch.x_present.tolist() == [True, True, True, False, True]
+    assert batch.x_length.tolist() == [3, 17, 0, 0, 2] and batch.x_present.tolist() == [
+        True,
+        True,
+        True,
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize("concatenate", [False, True])
@@ -185,7 +208,10 @@ def test_stand_ins_equal_a_file_that_stores_them(tmp_path, options, concatenate)
     given, full = read("given", default=-1), read("full")
     is_present = (full["x"] != -1).reshape(len(full["x"]), -1).any(axis=1)
     assert given.pop("x_present").tolist() == is_present.tolist() and list(given) == list(full)
-    assert all(given[name].dtype == full[name].dtype and np.array_equal(given[name], full[name]) for name in full)
+    assert all(
+        given[name].dtype == full[name].dtype and np.array_equal(given[name], full[name])
+        for name in full
+    )
 
 
 def test_unwritten_tiles_of_a_grid(tmp_path):
@@ -196,9 +222,16 @@ def test_unwritten_tiles_of_a_grid(tmp_path):
     source = dp.H5Source(tmp_path / "a.h5", dp.Field("x", **patches), stride=4)
     with pytest.raises(dp.DataError, match=NEVER):
         everything(source)
-    assert everything(source, filter_function=lambda *_: np.array([[True, True], [True, False]])).x.all()
-    batch = everything(dp.H5Source(tmp_path / "a.h5", dp.Field("x", default=9, **patches), stride=2))
-    assert np.array_equal(batch.x_present, (batch.x == 1).any(axis=(1, 2))) and (~batch.x_present).sum() == 1
+    assert everything(
+        source, filter_function=lambda *_: np.array([[True, True], [True, False]])
+    ).x.all()
+    batch = everything(
+        dp.H5Source(tmp_path / "a.h5", dp.Field("x", default=9, **patches), stride=2)
+    )
+    assert (
+        np.array_equal(batch.x_present, (batch.x == 1).any(axis=(1, 2)))
+        and (~batch.x_present).sum() == 1
+    )
 
 
 def test_a_series_names_the_file_that_has_the_unwritten_rows(tmp_path):
@@ -207,7 +240,9 @@ def test_a_series_names_the_file_that_has_the_unwritten_rows(tmp_path):
     source = dp.H5Source(tmp_path, dp.Field("x", window=2), concatenate=True)
 
     def without(last_row):
-        return lambda file, _: np.arange(last_row) if file.filename.endswith("1.h5") else np.arange(10, 50)
+        return lambda file, _: (
+            np.arange(last_row) if file.filename.endswith("1.h5") else np.arange(10, 50)
+        )
 
     assert len(everything(source, filter_function=without(49)).x) == 88
     with pytest.raises(dp.DataError, match=r"2\.h5: 'x'.*from row 0 on"):
@@ -218,8 +253,12 @@ def test_a_series_names_the_file_that_has_the_unwritten_rows(tmp_path):
 def test_every_kind_of_field_can_be_lacking(tmp_path, concatenate):
     steps = np.array([np.arange(1, dtype="i2"), np.arange(2, dtype="i2")], h5py.vlen_dtype("i2"))
     record = np.array([(1, 2.5)] * 2, [("a", "i2"), ("b", "f4")])
-    datasets = dict(text=np.array(["é", "b"], TEXT), short=np.array([b"a", b"b"]), steps=steps, record=record)
-    with h5py.File(write(tmp_path / "2.h5", n=[2, 3], scalar=np.int8(4), y=[1, 0], **datasets), "a") as file:
+    datasets = dict(
+        text=np.array(["é", "b"], TEXT), short=np.array([b"a", b"b"]), steps=steps, record=record
+    )
+    with h5py.File(
+        write(tmp_path / "2.h5", n=[2, 3], scalar=np.int8(4), y=[1, 0], **datasets), "a"
+    ) as file:
         file.attrs["energy"] = np.float32(3)
         file["kind/codes"], file["kind/categories"] = np.array([1, 0], "i1"), ["B", "T"]
     write(tmp_path / "1.h5", n=[0, 1])
@@ -235,21 +274,36 @@ def test_every_kind_of_field_can_be_lacking(tmp_path, concatenate):
     }
     source = dp.H5Source(tmp_path, fields, label=dp.Field("y", default=2), concatenate=concatenate)
     batch = everything(source)
-    assert batch.text.tolist() == ["none", "none", "é", "b"] and batch.short.tolist() == ["longer"] * 2 + ["a", "b"]
+    assert batch.text.tolist() == ["none", "none", "é", "b"] and batch.short.tolist() == [
+        "longer"
+    ] * 2 + ["a", "b"]
     assert batch.steps.dtype == "i2" and batch.steps_length.tolist() == [0, 0, 1, 2]
-    assert batch.record.tolist() == [(7, 0.5)] * 2 + [(1, 2.5)] * 2 and batch.kind.tolist() == ["", "", "T", "B"]
+    assert batch.record.tolist() == [(7, 0.5)] * 2 + [(1, 2.5)] * 2 and batch.kind.tolist() == [
+        "",
+        "",
+        "T",
+        "B",
+    ]
     assert batch.scalar.dtype == "i1" and batch.scalar.tolist() == [-1, -1, 4, 4]
-    assert batch.energy.dtype == "f4" and np.array_equal(batch.energy, [np.nan, np.nan, 3, 3], equal_nan=True)
+    assert batch.energy.dtype == "f4" and np.array_equal(
+        batch.energy, [np.nan, np.nan, 3, 3], equal_nan=True
+    )
     assert batch.class_index.tolist() == [2, 2, 1, 0]
-    assert all(batch[f"{name}_present"].tolist() == [False, False, True, True] for name in list(fields)[1:])
+    assert all(
+        batch[f"{name}_present"].tolist() == [False, False, True, True] for name in list(fields)[1:]
+    )
     shuffled = dict(batch_size=3, shuffle=True)
-    assert frozen([everything(source, n_readers=1, **shuffled)]) == frozen([everything(source, **shuffled)])
+    assert frozen([everything(source, n_readers=1, **shuffled)]) == frozen(
+        [everything(source, **shuffled)]
+    )
 
 
 def test_many_groups_of_which_some_lack_a_dataset(tmp_path):
     datasets = {f"g{number}/n": [number] * 3 for number in range(80)}
     datasets |= {f"g{number}/w": np.full((3, 2), number, "f4") for number in range(1, 80, 2)}
-    source = dp.H5Source(write(tmp_path / "a.h5", **datasets), ["n", dp.Field("w", default=[-1, -2])], groups="g*")
+    source = dp.H5Source(
+        write(tmp_path / "a.h5", **datasets), ["n", dp.Field("w", default=[-1, -2])], groups="g*"
+    )
     batch = everything(source, shuffle=True)
     assert np.array_equal(batch.w_present, batch.n % 2 == 1)
     assert np.array_equal(batch.w, np.where(batch.w_present[:, None], batch.n[:, None], [-1, -2]))
@@ -267,7 +321,10 @@ def test_the_scan_cache_keeps_what_each_part_lacks(tmp_path, monkeypatch):
 
 
 def test_a_source_takes_the_type_from_another(tmp_path):
-    paths = write(tmp_path / "1.h5", n=[0]), write(tmp_path / "2.h5", n=[1], w=np.ones((1, 2), "f2"))
+    paths = (
+        write(tmp_path / "1.h5", n=[0]),
+        write(tmp_path / "2.h5", n=[1], w=np.ones((1, 2), "f2")),
+    )
     batch = everything([dp.H5Source(path, ["n", dp.Field("w", default=0)]) for path in paths])
     assert batch.w.dtype == "f2" and batch.w.tolist() == [[0, 0], [1, 1]]
 
@@ -275,7 +332,10 @@ def test_a_source_takes_the_type_from_another(tmp_path):
 def test_a_lacking_row_of_a_ragged_field_is_empty(tmp_path):
     write(tmp_path / "1.h5", n=0)
     write(tmp_path / "2.h5", n=1, boxes=np.ones((3, 4)))
-    fields = [dp.Field("n", sample_axis=None), dp.Field("boxes", sample_axis=None, ragged="concat", default=0)]
+    fields = [
+        dp.Field("n", sample_axis=None),
+        dp.Field("boxes", sample_axis=None, ragged="concat", default=0),
+    ]
     batch = everything(dp.H5Source(tmp_path, fields))
     assert batch.boxes.shape == (3, 4) and batch.boxes_length.tolist() == [0, 3]
 
@@ -297,7 +357,9 @@ def as_frame(path, columns):
 
 
 def as_cells(path, columns, matrix=np.asarray):
-    cells = pytest.importorskip("anndata").AnnData(matrix(np.stack(list(columns.values()), axis=1).astype("f8")))
+    cells = pytest.importorskip("anndata").AnnData(
+        matrix(np.stack(list(columns.values()), axis=1).astype("f8"))
+    )
     cells.var_names = list(columns)
     cells.write_h5ad(path)
     return lambda names, **options: dp.Field("X", columns=names, **options)
@@ -310,12 +372,25 @@ def as_sparse_cells(path, columns):
 @pytest.mark.parametrize("concatenate", [False, True])
 @pytest.mark.parametrize("store", [as_datasets, as_members, as_frame, as_cells, as_sparse_cells])
 def test_columns_that_some_files_lack(tmp_path, store, concatenate):
-    columns = {"a": np.array([1], "i4"), "b": np.array([2.5]), "c": np.array([3], "i4"), "n": np.array([0], "i4")}
+    columns = {
+        "a": np.array([1], "i4"),
+        "b": np.array([2.5]),
+        "c": np.array([3], "i4"),
+        "n": np.array([0], "i4"),
+    }
     for number, names in enumerate(["can", "abcn", "n"]):
         field = store(tmp_path / f"{number}.h5", {name: columns[name] for name in names})
-    fields = {"x": field(["a", "b", "c"], default=0.5), "b": field("b", default=np.nan), "n": field("n")}
+    fields = {
+        "x": field(["a", "b", "c"], default=0.5),
+        "b": field("b", default=np.nan),
+        "n": field("n"),
+    }
     batch = everything(dp.H5Source(tmp_path, fields, concatenate=concatenate))
-    assert batch.x.tolist() == [[1, 0.5, 3], [1, 2.5, 3], [0.5] * 3] and batch.x_present.tolist() == [
+    assert batch.x.tolist() == [
+        [1, 0.5, 3],
+        [1, 2.5, 3],
+        [0.5] * 3,
+    ] and batch.x_present.tolist() == [
         True,
         True,
         False,
@@ -329,8 +404,14 @@ def test_stacked_datasets_each_have_their_own_holes(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("a", (3,), "i4", chunks=(1,))[:1] = 1
         file.create_dataset("b", (3,), "i4", chunks=(1,))[:2] = 2
-    batch = everything(dp.H5Source(tmp_path, {"x": dp.Field(["a", "lacking", "b"], default=[7, 8, 9])}))
-    assert batch.x.tolist() == [[1, 8, 2], [7, 8, 2], [7, 8, 9]] and batch.x_present.tolist() == [True, True, False]
+    batch = everything(
+        dp.H5Source(tmp_path, {"x": dp.Field(["a", "lacking", "b"], default=[7, 8, 9])})
+    )
+    assert batch.x.tolist() == [[1, 8, 2], [7, 8, 2], [7, 8, 9]] and batch.x_present.tolist() == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_a_name_that_no_file_has_is_taken_for_a_mistake(tmp_path):
@@ -342,7 +423,11 @@ def test_a_name_that_no_file_has_is_taken_for_a_mistake(tmp_path):
         with pytest.raises(dp.ConfigError, match=r"Did you mean 'weight'.*dtype"):
             everything(source)
     batch = everything(dp.H5Source(path, ["n", dp.Field("mass", default=[1, 2], dtype="f4")]))
-    assert batch.mass.dtype == "f4" and batch.mass.tolist() == [[1, 2]] * 2 and not batch.mass_present.any()
+    assert (
+        batch.mass.dtype == "f4"
+        and batch.mass.tolist() == [[1, 2]] * 2
+        and not batch.mass_present.any()
+    )
     with pytest.raises(dp.DataError, match="how many rows"):
         everything(dp.H5Source(path, dp.Field("mass", default=1, dtype="f4")))
 
@@ -350,7 +435,11 @@ def test_a_name_that_no_file_has_is_taken_for_a_mistake(tmp_path):
 @pytest.mark.parametrize("default", [-1, 256, 0.5, np.nan, "a", [1, 2, 3], 1j])
 def test_a_default_must_fit_the_field(tmp_path, default):
     with pytest.raises(dp.ConfigError, match=r"default=.* does not fit.*dtype="):
-        everything(dp.H5Source(write(tmp_path / "a.h5", x=np.ones((2, 2), "u1")), dp.Field("x", default=default)))
+        everything(
+            dp.H5Source(
+                write(tmp_path / "a.h5", x=np.ones((2, 2), "u1")), dp.Field("x", default=default)
+            )
+        )
 
 
 def test_bad_arguments(tmp_path):
@@ -370,7 +459,8 @@ def test_a_default_in_a_config(tmp_path):
     partly_written(tmp_path / "a.h5")
     config = tmp_path / "a.toml"
     config.write_text(
-        'batch_size = 50\n[[sources]]\npath = "a.h5"\nfields = { x = { default = nan, unpack = false } }\n'
+        'batch_size = 50\n[[sources]]\npath = "a.h5"\nfields = { x = { default = nan, '
+        "unpack = false } }\n"
     )
     batch = dp.DataProvider.from_config(config, n_readers=0)[0]
     assert np.array_equal(np.isnan(batch.x[:, 0]), ~batch.x_present) and batch.x_present.sum() == 30
@@ -391,11 +481,20 @@ def test_regions_equal_masks(seed):
 
     reaches = [Reach(*rng.integers([1, -3, 1], [7, 3, 4]).tolist()) for _ in lengths]
     reached = np.zeros(lengths, bool)
-    for distances in itertools.product(*(range(reach.offset, reach.last + 1, reach.step) for reach in reaches)):
+    for distances in itertools.product(
+        *(range(reach.offset, reach.last + 1, reach.step) for reach in reaches)
+    ):
         reached |= uncovered[
-            np.ix_(*((np.arange(n) + far).clip(0, n - 1) for n, far in zip(lengths, distances, strict=True)))
+            np.ix_(
+                *(
+                    (np.arange(n) + far).clip(0, n - 1)
+                    for n, far in zip(lengths, distances, strict=True)
+                )
+            )
         ]
     assert np.array_equal(region.reached_from(reaches).mask_of(box), reached)
 
     joined = Region.end_to_end([region, ~region], [0, lengths[0]])
-    assert np.array_equal(joined.mask_of((range(2 * lengths[0]), *box[1:])), np.concatenate([uncovered, ~uncovered]))
+    assert np.array_equal(
+        joined.mask_of((range(2 * lengths[0]), *box[1:])), np.concatenate([uncovered, ~uncovered])
+    )

@@ -1,4 +1,4 @@
-"""Stacking and series round no value, and a series takes equal values however its files store them."""
+"""Stacking and series round no value, and a series takes equal values however they are stored."""
 
 import h5py
 import numpy as np
@@ -17,7 +17,10 @@ def table(path, ids):
     records = np.rec.fromarrays([ids, np.ones(len(ids), "f4")], names="id,energy")
     columns = dict(id=ids, energy=records.energy, pairs=np.stack([ids, np.zeros_like(ids)], axis=1))
     with h5py.File(
-        write(path, records=records, floats=np.ones((len(ids), 2)), splits=[0, len(ids)], **columns), "a"
+        write(
+            path, records=records, floats=np.ones((len(ids), 2)), splits=[0, len(ids)], **columns
+        ),
+        "a",
     ) as file:
         file.attrs["last"] = records[-1]
     return path
@@ -41,7 +44,12 @@ def test_stacking_refuses_only_the_values_that_it_would_round(tmp_path, stack):
     with pytest.raises(dp.DataError, match=ROUNDED):
         everything(dp.H5Source(path, {"x": dp.Field(**stack)}))
     assert everything(dp.H5Source(path, {"x": dp.Field(**stack, dtype="f8")})).x.max() == 2**60
-    assert everything(dp.H5Source(table(tmp_path / "b.h5", [1, 2, 2**60]), {"x": dp.Field(**stack)})).x.max() == 2**60
+    assert (
+        everything(
+            dp.H5Source(table(tmp_path / "b.h5", [1, 2, 2**60]), {"x": dp.Field(**stack)})
+        ).x.max()
+        == 2**60
+    )
 
 
 def test_large_values_in_other_columns_are_no_matter(tmp_path):
@@ -58,7 +66,9 @@ def test_the_largest_integers_are_rounded_too(tmp_path, largest):
 
 def test_the_columns_of_a_frame(tmp_path):
     pytest.importorskip("tables")
-    pytest.importorskip("pandas").DataFrame({"id": [LARGE], "energy": [0.5]}).to_hdf(tmp_path / "a.h5", key="df")
+    pytest.importorskip("pandas").DataFrame({"id": [LARGE], "energy": [0.5]}).to_hdf(
+        tmp_path / "a.h5", key="df"
+    )
     with pytest.raises(dp.DataError, match=ROUNDED):
         everything(dp.H5Source(tmp_path, "df"))
 
@@ -79,7 +89,9 @@ def test_the_scan_looks_at_the_first_rows_and_readers_at_all(tmp_path, monkeypat
 def test_a_series_casts_each_file_by_itself(tmp_path, other, options):
     write(tmp_path / "1.h5", x=np.array([LARGE]))
     write(tmp_path / "2.h5", x=np.array([5], other))
-    assert everything(dp.H5Source(tmp_path, dp.Field("x", dtype="i8", **options), concatenate=True)).x.tolist() == [
+    assert everything(
+        dp.H5Source(tmp_path, dp.Field("x", dtype="i8", **options), concatenate=True)
+    ).x.tolist() == [
         LARGE,
         5,
     ]
@@ -102,4 +114,10 @@ def test_a_series_of_equal_records_in_other_layouts(tmp_path):
     batch = everything(dp.H5Source(tmp_path, fields, concatenate=True))
     rows = [[1, 2], [3, 4]] * 3
     assert batch.numbers.tolist() == [rows[start : start + 2] for start in range(5)]
-    assert batch.hits.tolist() == [2, 4, 2, 4, 2] and batch.name.tolist() == ["é", "b", "é", "b", "é"]
+    assert batch.hits.tolist() == [2, 4, 2, 4, 2] and batch.name.tolist() == [
+        "é",
+        "b",
+        "é",
+        "b",
+        "é",
+    ]

@@ -9,7 +9,9 @@ from tests.support import write
 
 
 def episodes(path, numbers, name="data/ep_{}"):
-    return write(path, **{f"{name.format(number)}/x": np.arange(4) + 4 * number for number in numbers})
+    return write(
+        path, **{f"{name.format(number)}/x": np.arange(4) + 4 * number for number in numbers}
+    )
 
 
 def rows_and_files(path, groups, field="x"):
@@ -21,7 +23,10 @@ def rows_and_files(path, groups, field="x"):
 ALIASES = {
     "hard": lambda file: {"data/top": file["data/ep_1"]},
     "soft": lambda file: {"data/best": h5py.SoftLink("ep_1")},
-    "soft twice": lambda file: {"data/a": h5py.SoftLink("/data/b"), "data/b": h5py.SoftLink("/data/ep_2")},
+    "soft twice": lambda file: {
+        "data/a": h5py.SoftLink("/data/b"),
+        "data/b": h5py.SoftLink("/data/ep_2"),
+    },
     "soft parent": lambda file: {"current": h5py.SoftLink("/data")},
     "hard parent": lambda file: {"same": file["data"]},
     "external": lambda file: {"data/again": h5py.ExternalLink("a.h5", "data/ep_0")},
@@ -35,7 +40,10 @@ def test_a_group_with_several_names_counts_once(tmp_path, web, alias, remote):
     path = episodes(tmp_path / "a.h5", range(3))
     with h5py.File(path, "a") as file:
         file.update(ALIASES[alias](file))
-    assert rows_and_files(web.url_of(path) if remote else path, "*/*") == (list(range(12)), ["ep_0", "ep_1", "ep_2"])
+    assert rows_and_files(web.url_of(path) if remote else path, "*/*") == (
+        list(range(12)),
+        ["ep_0", "ep_1", "ep_2"],
+    )
 
 
 def test_links_count_where_their_target_is_no_match(tmp_path):
@@ -55,7 +63,9 @@ def test_groups_that_other_files_link_to_count_once(tmp_path, web, remote):
     for name in ("all.h5", "also.h5"):
         with h5py.File(tmp_path / name, "w") as file:
             for number in range(2):
-                file[f"data/link_{number}"] = h5py.ExternalLink(f"part_{number}.h5", f"data/ep_{number}")
+                file[f"data/link_{number}"] = h5py.ExternalLink(
+                    f"part_{number}.h5", f"data/ep_{number}"
+                )
     folder = web.url if remote else tmp_path
     assert rows_and_files(f"{folder}/*.h5", "data/*") == (list(range(8)), ["ep_0", "ep_1"])
     assert rows_and_files(f"{folder}/al*.h5", "data/*") == (list(range(8)), ["link_0", "link_1"])
@@ -63,7 +73,9 @@ def test_groups_that_other_files_link_to_count_once(tmp_path, web, remote):
 
 def test_a_file_whose_data_has_other_names_is_refused(tmp_path):
     episodes(tmp_path / "a.h5", [0]), episodes(tmp_path / "b.h5", [1], "data/demo_{}")
-    with pytest.raises(dp.ConfigError, match=r"matches nothing in .*b\.h5.*data/demo_1.*leave the file out"):
+    with pytest.raises(
+        dp.ConfigError, match=r"matches nothing in .*b\.h5.*data/demo_1.*leave the file out"
+    ):
         rows_and_files(tmp_path, "data/ep_*")
     assert rows_and_files(tmp_path, ["data/ep_*", "data/demo_*"])[0] == list(range(8))
 

@@ -13,7 +13,9 @@ from tests.support import doc_blocks, frozen, gone, joined, workers_of, write
 def make_source(kind, folder, numbers, **common):
     columns, path = {"n": numbers, "square": numbers**2}, folder / str(numbers[0])
     if kind == "hdf5":
-        return dp.H5Source(write(path, dict(compression="gzip", chunks=(9,)), **columns), list(columns), **common)
+        return dp.H5Source(
+            write(path, dict(compression="gzip", chunks=(9,)), **columns), list(columns), **common
+        )
     if kind == "array":
         np.save(path, numbers)
         return dp.ArraySource(columns | {"n": f"{path}.npy"}, **common)
@@ -21,7 +23,11 @@ def make_source(kind, folder, numbers, **common):
         return dp.DatasetSource([{"n": n, "square": n * n} for n in numbers.tolist()], **common)
     if kind == "text":
         path.write_text("\n".join(" ".join(map(str, line)) for line in np.array_split(numbers, 37)))
-        return dp.TextSource(path, lambda line: [{"n": int(n), "square": int(n) ** 2} for n in line.split()], **common)
+        return dp.TextSource(
+            path,
+            lambda line: [{"n": int(n), "square": int(n) ** 2} for n in line.split()],
+            **common,
+        )
     if kind == "store":
         (store := dp.SampleStore(path)).add("set", columns)
         return store.source("set", **common)
@@ -33,8 +39,13 @@ def make_source(kind, folder, numbers, **common):
 @pytest.fixture(params=["hdf5", "array", "dataset", "text", "store", "own"])
 def make(request, tmp_path):
     classes = {"a": np.arange(170), "b": np.arange(170, 201)}
-    sources = [make_source(request.param, tmp_path, numbers, class_name=name) for name, numbers in classes.items()]
-    return lambda **options: dp.DataProvider(sources, **{"batch_size": 12, "shuffle_window": 1000} | options)
+    sources = [
+        make_source(request.param, tmp_path, numbers, class_name=name)
+        for name, numbers in classes.items()
+    ]
+    return lambda **options: dp.DataProvider(
+        sources, **{"batch_size": 12, "shuffle_window": 1000} | options
+    )
 
 
 def numbers(batches):
@@ -60,7 +71,10 @@ def test_shuffling_resume_and_recovery(make):
 
 def test_mixing(make):
     batches = list(make(class_weights={"a": 1, "b": 2}, make_class_index=True, drop_last=True))
-    assert all(np.array_equal(batch.class_index, batch.n >= 170) and batch.class_index.sum() == 8 for batch in batches)
+    assert all(
+        np.array_equal(batch.class_index, batch.n >= 170) and batch.class_index.sum() == 8
+        for batch in batches
+    )
     rare = np.bincount(numbers(batches))[170:]
     assert len(rare) == 31 and np.ptp(rare) == 1
 
@@ -69,7 +83,9 @@ def test_ranks_share_a_service(make):
     handles = [dp.connect("shared", start=make(), rank=rank, world_size=4) for rank in range(4)]
     shards = [list(handle) for handle in handles]
     service.stop("shared")
-    assert len(set(map(len, shards))) == 1 and sorted(numbers(itertools.chain(*shards))) == list(range(201))
+    assert len(set(map(len, shards))) == 1 and sorted(numbers(itertools.chain(*shards))) == list(
+        range(201)
+    )
 
 
 def test_all_kinds_mix_in_one_provider_with_splits_and_labels(tmp_path):
@@ -78,7 +94,10 @@ def test_all_kinds_mix_in_one_provider_with_splits_and_labels(tmp_path):
     def rows(name, split):
         (folder := tmp_path / name).mkdir()
         common = dict(split=split, label="n")
-        sources = [make_source(kind, folder, np.arange(40 * i, 40 * i + 40), **common) for i, kind in enumerate(kinds)]
+        sources = [
+            make_source(kind, folder, np.arange(40 * i, 40 * i + 40), **common)
+            for i, kind in enumerate(kinds)
+        ]
         batches = list(dp.DataProvider(sources, batch_size=32))
         assert np.array_equal(joined(batches, "class_index"), joined(batches, "n"))
         return numbers(batches)

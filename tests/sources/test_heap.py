@@ -23,7 +23,9 @@ def without_h5py(monkeypatch):
 
 def sentences(count, longest):
     lengths = np.random.default_rng(0).integers(longest + 1, size=count)
-    return np.array([f"{row}é".ljust(length, ".")[:length] for row, length in enumerate(lengths)], TEXT)
+    return np.array(
+        [f"{row}é".ljust(length, ".")[:length] for row, length in enumerate(lengths)], TEXT
+    )
 
 
 def at_once(file, values, **options):
@@ -46,8 +48,12 @@ def partly_unwritten(file, values, **options):
     file.create_dataset("t", values.shape, TEXT, **options)[100:200] = values[100:200]
 
 
-@pytest.mark.parametrize("options", [{}, dict(chunks=(64,)), dict(chunks=(500,), compression="gzip")], ids=str)
-@pytest.mark.parametrize("store", [at_once, in_turns_with_another, partly_overwritten, partly_unwritten])
+@pytest.mark.parametrize(
+    "options", [{}, dict(chunks=(64,)), dict(chunks=(500,), compression="gzip")], ids=str
+)
+@pytest.mark.parametrize(
+    "store", [at_once, in_turns_with_another, partly_overwritten, partly_unwritten]
+)
 @pytest.mark.parametrize(
     "values",
     [np.array([f"{n:08}" for n in range(900)], TEXT), sentences(900, 20), sentences(900, 900)],
@@ -95,10 +101,14 @@ def test_a_damaged_heap_is_an_error(tmp_path):
         list(dp.DataProvider(dp.H5Source(path, "t"), batch_size=50, n_readers=0))
 
 
-@pytest.mark.parametrize("options", [{}, dict(chunks=(7,), compression="gzip", shuffle=True)], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, dict(chunks=(7,), compression="gzip", shuffle=True)], ids=str
+)
 def test_a_member_is_read_without_the_values_of_the_others(tmp_path, options):
     """The heap is destroyed, so any touch of those values would fail."""
-    records = np.zeros(50, [("name", TEXT), ("y", ">i4"), ("payload", h5py.vlen_dtype("u1")), ("z", "f8")])
+    records = np.zeros(
+        50, [("name", TEXT), ("y", ">i4"), ("payload", h5py.vlen_dtype("u1")), ("z", "f8")]
+    )
     records["name"], records["y"], records["z"] = "jet", np.arange(50), np.arange(50) / 2
     records["payload"] = [np.ones(row + 1, "u1") for row in range(50)]
     path = write(tmp_path / "a.h5", options, t=records)
@@ -112,11 +122,15 @@ def test_a_member_is_read_without_the_values_of_the_others(tmp_path, options):
 def test_text_in_many_files_is_decoded_once(tmp_path, without_h5py):
     for number in range(60):
         write(tmp_path / f"{number}.h5", t=np.array([f"{number}/{row}" for row in range(20)], TEXT))
-    with dp.DataProvider(dp.H5Source(tmp_path, "t"), batch_size=64, make_file_index=True, n_readers=0) as provider:
+    with dp.DataProvider(
+        dp.H5Source(tmp_path, "t"), batch_size=64, make_file_index=True, n_readers=0
+    ) as provider:
         without_h5py()
         batches = [*provider, *provider]
         assert provider.statistics().rows_decoded == 60 * 20
-    assert joined(batches, "t").tolist() == [f"{file}/{row}" for file, row in joined(batches, "file_index")]
+    assert joined(batches, "t").tolist() == [
+        f"{file}/{row}" for file, row in joined(batches, "file_index")
+    ]
 
 
 def test_values_that_look_like_headers_are_not_taken_for_them(tmp_path):
@@ -149,8 +163,12 @@ def short_sequences(count):
 
 
 @pytest.mark.parametrize("count", [4_000, 40_000])
-@pytest.mark.parametrize("make", [lambda count: sentences(count, 20), short_sequences], ids=["text", "numbers"])
-def test_values_out_of_order_cost_a_few_passes_over_the_heap(tmp_path, monkeypatch, without_h5py, make, count):
+@pytest.mark.parametrize(
+    "make", [lambda count: sentences(count, 20), short_sequences], ids=["text", "numbers"]
+)
+def test_values_out_of_order_cost_a_few_passes_over_the_heap(
+    tmp_path, monkeypatch, without_h5py, make, count
+):
     """Every read comes back to every collection. Going through each anew would be quadratic."""
     path = tmp_path / "a.h5"
     write_out_of_order(path, make(count))

@@ -13,7 +13,12 @@ from dataprovider.samples.planning.examiner import Examiner
 from dataprovider.samples.planning.parts import scan_part
 from tests.support import draws, everything
 
-STORAGES = [{}, dict(chunks=(2, 3)), dict(chunks=(4, 3), compression="gzip"), dict(chunks=(4, 1), compression="lzf")]
+STORAGES = [
+    {},
+    dict(chunks=(2, 3)),
+    dict(chunks=(4, 3), compression="gzip"),
+    dict(chunks=(4, 1), compression="lzf"),
+]
 FIELDS = [
     {"x": "x"},
     {
@@ -42,7 +47,10 @@ def test_a_copy_equals_a_full_scan(tmp_path_factory, kinds, fields, user_block):
     source = dp.H5Source(path, fields, groups="g*")
     (piece,) = source.divide(source.locate()[0])
     assert source.scan(piece) == [
-        replace(scan_part(Examiner(source._context), str(path), name, source._wanted), group_address=address)
+        replace(
+            scan_part(Examiner(source._context), str(path), name, source._wanted),
+            group_address=address,
+        )
         for name, address in piece.groups
     ]
 
@@ -51,11 +59,15 @@ def test_like_groups_are_scanned_once(tmp_path, monkeypatch):
     values, calls = np.arange(600.0).reshape(100, 2, 3), []
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for number, own in enumerate(values):
-            file.create_dataset(f"g{number}/x", data=own, compression="gzip" if number % 2 else None).attrs["n"] = (
-                number
-            )
-    monkeypatch.setattr(lookalikes, "scan_part", lambda *a, **k: calls.append(a) or scan_part(*a, **k))
-    assert np.array_equal(everything(dp.H5Source(tmp_path / "a.h5", "x", groups="g*")).x, values.reshape(-1, 3))
+            file.create_dataset(
+                f"g{number}/x", data=own, compression="gzip" if number % 2 else None
+            ).attrs["n"] = number
+    monkeypatch.setattr(
+        lookalikes, "scan_part", lambda *a, **k: calls.append(a) or scan_part(*a, **k)
+    )
+    assert np.array_equal(
+        everything(dp.H5Source(tmp_path / "a.h5", "x", groups="g*")).x, values.reshape(-1, 3)
+    )
     assert len(calls) == 2
 
 
@@ -64,7 +76,11 @@ def test_a_later_group_with_other_meanings_is_noticed(tmp_path, meaning):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for number, names in enumerate(["a b", "a b", "b a"]):
             codes = h5py.enum_dtype({name: at for at, name in enumerate(names.split())}, "i1")
-            x = file.create_dataset(f"g{number}/x", data=[0, 1], dtype=codes if meaning == "enum" else "i1")
-            x.attrs.update(dict(flag_meanings=names, flag_values=[0, 1]) if meaning == "flags" else {})
+            x = file.create_dataset(
+                f"g{number}/x", data=[0, 1], dtype=codes if meaning == "enum" else "i1"
+            )
+            x.attrs.update(
+                dict(flag_meanings=names, flag_values=[0, 1]) if meaning == "flags" else {}
+            )
     with pytest.raises(dp.DataError, match="g2"):
         everything(dp.H5Source(tmp_path / "a.h5", "x", groups="g*"))

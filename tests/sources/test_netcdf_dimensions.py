@@ -42,8 +42,15 @@ def test_a_variable_with_the_name_of_a_dimension(tmp_path, web, group):
     }
     for given in (path, web.url_of(path)):
         batch = everything(dp.H5Source(given, fields, groups=group, label="count"))
-        assert np.array_equal(batch.depth, read(path, f"{group}/depth")) and batch.units.tolist() == ["m"] * 3
-        assert batch.salt_length.tolist() == batch.class_index.tolist() == read(path, f"{group}/count").tolist()
+        assert (
+            np.array_equal(batch.depth, read(path, f"{group}/depth"))
+            and batch.units.tolist() == ["m"] * 3
+        )
+        assert (
+            batch.salt_length.tolist()
+            == batch.class_index.tolist()
+            == read(path, f"{group}/count").tolist()
+        )
 
 
 def test_a_dimension_without_a_variable_has_no_values(tmp_path):
@@ -60,7 +67,16 @@ def test_inspect_uses_the_names_of_variables(tmp_path, suggested):
     assert re.search(r"\ntime .*netCDF dimension", output) and "never written" not in output
 
 
-def ending_early(path, n_written, n_steps=6, first_step=0, dtype="f4", coordinate=True, attributes=None, **options):
+def ending_early(
+    path,
+    n_written,
+    n_steps=6,
+    first_step=0,
+    dtype="f4",
+    coordinate=True,
+    attributes=None,
+    **options,
+):
     """`v` and `across` end early along `time`, whose length comes from `whole` and perhaps its
     coordinate.
     """
@@ -96,7 +112,11 @@ def test_a_variable_is_as_long_as_its_dimension(tmp_path, web, n_written, option
     expected = np.full((6, 2), np.nan)
     expected[:n_written] = np.arange(n_written)[:, None] + [0, 100]
     np.testing.assert_array_equal(read(path, "v"), expected)
-    fields = {"v": "v", "one": dp.Field("v", columns=1), "across": dp.Field("across", sample_axis=1)}
+    fields = {
+        "v": "v",
+        "one": dp.Field("v", columns=1),
+        "across": dp.Field("across", sample_axis=1),
+    }
     for given in (path, web.url_of(path)):
         batch = everything(dp.H5Source(given, fields), shuffle=True, make_file_index=True)
         rows = batch.file_index[:, 1]
@@ -104,16 +124,25 @@ def test_a_variable_is_as_long_as_its_dimension(tmp_path, web, n_written, option
         np.testing.assert_array_equal(batch.v, expected[rows])
         np.testing.assert_array_equal(batch.one, expected[rows, 1])
         np.testing.assert_array_equal(batch.across, expected[rows])
-    np.testing.assert_array_equal(everything(dp.H5Source(path, dp.Field("v", sample_axis=None))).v, [expected])
-    np.testing.assert_array_equal(everything(dp.H5Source(path, dp.Field("v", sample_axis=(0, 1)))).v, expected.ravel())
+    np.testing.assert_array_equal(
+        everything(dp.H5Source(path, dp.Field("v", sample_axis=None))).v, [expected]
+    )
+    np.testing.assert_array_equal(
+        everything(dp.H5Source(path, dp.Field("v", sample_axis=(0, 1)))).v, expected.ravel()
+    )
 
 
 def test_a_series_does_not_close_up_after_a_variable_that_ends_early(tmp_path):
-    paths = [ending_early(tmp_path / f"{n}.nc", 2 + 4 * n, first_step=6 * n, fill_value=-1) for n in range(2)]
+    paths = [
+        ending_early(tmp_path / f"{n}.nc", 2 + 4 * n, first_step=6 * n, fill_value=-1)
+        for n in range(2)
+    ]
     series = np.concatenate([read(path, "v") for path in paths])
     source = dp.H5Source(paths, dp.Field("v", window=2), concatenate=True)
     with dp.DataProvider(source, batch_size=4, shuffle=False, n_readers=1) as provider:
-        np.testing.assert_array_equal(joined(list(provider), "v"), np.stack([series[:-1], series[1:]], 1))
+        np.testing.assert_array_equal(
+            joined(list(provider), "v"), np.stack([series[:-1], series[1:]], 1)
+        )
 
 
 def test_a_coordinate_that_ends_early(tmp_path):
@@ -121,7 +150,9 @@ def test_a_coordinate_that_ends_early(tmp_path):
         file.createDimension("step", None)
         file.createVariable("step", "f4", ("step",))[:2] = [0, 1]
         file.createVariable("v", "f4", ("step",))[:4] = np.arange(4)
-    np.testing.assert_array_equal(everything(dp.H5Source(path, ["step", "v"])).step, read(path, "step"))
+    np.testing.assert_array_equal(
+        everything(dp.H5Source(path, ["step", "v"])).step, read(path, "step")
+    )
 
 
 def test_integers_that_end_early(tmp_path):
@@ -135,17 +166,25 @@ def test_integers_that_end_early(tmp_path):
     with pytest.raises(dp.DataError, match="default="):
         everything(dp.H5Source(path, first))
     batch = everything(dp.H5Source(path, dp.Field("v", columns=0, default=7)))
-    assert batch.v.tolist() == [0, 1, 7, 7, 7, 7] and batch.v_present.tolist() == [True] * 2 + [False] * 4
+    assert (
+        batch.v.tolist() == [0, 1, 7, 7, 7, 7]
+        and batch.v_present.tolist() == [True] * 2 + [False] * 4
+    )
 
 
 @pytest.mark.parametrize("n_written", [0, 2])
 def test_unpacking_marks_the_end_of_plain_integers(tmp_path, n_written):
     path = ending_early(tmp_path / "a.nc", n_written, dtype="i4")
-    np.testing.assert_array_equal(everything(dp.H5Source(path, dp.Field("v", unpack=True))).v, read(path, "v"))
+    np.testing.assert_array_equal(
+        everything(dp.H5Source(path, dp.Field("v", unpack=True))).v, read(path, "v")
+    )
     with pytest.raises(dp.DataError, match="default="):
         everything(dp.H5Source(path, dp.Field("across", sample_axis=1)))
     output = CliRunner().invoke(main, ["inspect", str(path)]).output
-    assert f"v: It was written only up to the shape ({n_written}, 2). The rest needs a filter" in output
+    assert (
+        f"v: It was written only up to the shape ({n_written}, 2). The rest needs a filter"
+        in output
+    )
 
 
 def test_integers_that_netcdf_filled_in_are_no_data(tmp_path):

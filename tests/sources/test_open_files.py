@@ -36,7 +36,11 @@ def test_a_file_that_this_process_is_writing_is_refused_and_keeps_its_lock(tmp_p
         layout = h5py.VirtualLayout((5,), "f8")
         layout[:] = h5py.VirtualSource("edited.h5", "x", (5,))
         file.create_virtual_dataset("virtual", layout)
-    source = dp.H5Source(path, "x") if way == "direct" else dp.H5Source(tmp_path / "other.h5", {"x": way})
+    source = (
+        dp.H5Source(path, "x")
+        if way == "direct"
+        else dp.H5Source(tmp_path / "other.h5", {"x": way})
+    )
     with h5py.File(path, "r+") as file:
         dataset = file["x"]
         dataset[:3] = 1
@@ -73,7 +77,9 @@ def test_a_file_that_this_process_is_reading_keeps_its_lock(tmp_path):
         assert is_locked(path)
 
 
-@pytest.mark.parametrize("use", ["label", "row_splits", "filter_function", "process_function", "dataset"])
+@pytest.mark.parametrize(
+    "use", ["label", "row_splits", "filter_function", "process_function", "dataset"]
+)
 def test_functions_in_workers_can_read_what_needs_a_plugin(tmp_path, monkeypatch, use):
     monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)  # importing netCDF4 sets it
     path = write(tmp_path / "a.h5", x=np.arange(999))
@@ -96,7 +102,12 @@ def test_functions_in_workers_can_read_what_needs_a_plugin(tmp_path, monkeypatch
         "label": (dp.H5Source(path, "x", label=lambda file: file["y"][1:] % 2), {}),
         "row_splits": (dp.H5Source(path, dp.Field("x", row_splits=lambda file: file["y"][:])), {}),
         "filter_function": (dp.H5Source(path, "x"), {use: lambda file, _: file["y"][:999]}),
-        "process_function": (dp.H5Source(path, "x"), {use: lambda batch: {"x": numbers()[batch["x"]]}}),
+        "process_function": (
+            dp.H5Source(path, "x"),
+            {use: lambda batch: {"x": numbers()[batch["x"]]}},
+        ),
         "dataset": (dp.DatasetSource(Numbers()), {}),
     }[use]
-    assert everything(source, n_readers=1, batch_size=9, **options)["x"].ravel().tolist() == list(range(9))
+    assert everything(source, n_readers=1, batch_size=9, **options)["x"].ravel().tolist() == list(
+        range(9)
+    )

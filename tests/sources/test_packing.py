@@ -18,7 +18,9 @@ def variable(path, dtype, stored, **attributes):
     with netCDF4.Dataset(path, "w") as file, warnings.catch_warnings(action="ignore"):
         file.createDimension("row", len(stored) + 1)
         endian = "big" if dtype.startswith(">") else "native"
-        written = file.createVariable("v", dtype, "row", fill_value=attributes.pop("fill", None), endian=endian)
+        written = file.createVariable(
+            "v", dtype, "row", fill_value=attributes.pop("fill", None), endian=endian
+        )
         written.setncatts(attributes)
         written.set_auto_maskandscale(False)
         written[:-1] = np.array(stored, dtype)
@@ -61,13 +63,17 @@ def test_values_equal_those_of_netcdf4(tmp_path, dtype, attributes, delivered):
     assert values.dtype == delivered
     np.testing.assert_array_equal(values, expected.astype(delivered))
     as_stored = everything(dp.H5Source(tmp_path / "a.nc", dp.Field("v", unpack=False))).v
-    assert as_stored.dtype == stored.dtype.newbyteorder("=") and np.array_equal(as_stored[:-1], stored)
+    assert as_stored.dtype == stored.dtype.newbyteorder("=") and np.array_equal(
+        as_stored[:-1], stored
+    )
 
 
 def test_integers_without_a_scale_stay_integers_unless_asked(tmp_path):
     expected = variable(tmp_path / "a.nc", "i2", [1, -1], fill=-1)
     assert everything(dp.H5Source(tmp_path, "v")).v.tolist() == [1, -1, -1]
-    np.testing.assert_array_equal(everything(dp.H5Source(tmp_path, dp.Field("v", unpack=True))).v, expected)
+    np.testing.assert_array_equal(
+        everything(dp.H5Source(tmp_path, dp.Field("v", unpack=True))).v, expected
+    )
 
 
 def test_bytes_that_are_marked_as_unsigned(tmp_path):
@@ -84,7 +90,9 @@ def test_files_that_are_packed_differently_share_the_wider_type(tmp_path, concat
     source = dp.H5Source(tmp_path, dp.Field("v", **options), concatenate=concatenate)
     values = everything(source).v
     assert values.dtype == "f8"
-    assert set(values.ravel().tolist()) == {273 + step * scale for step in (1, 2) for scale in (0.1, 1e-6)}
+    assert set(values.ravel().tolist()) == {
+        273 + step * scale for step in (1, 2) for scale in (0.1, 1e-6)
+    }
 
 
 def test_sources_that_are_packed_differently_share_the_wider_type(tmp_path):
@@ -100,11 +108,15 @@ def test_each_of_many_groups_has_its_own_missing_value(tmp_path):
         for number in range(3):
             file[f"g{number}/v"] = [0.0, 1.0, 2.0]
         file["g2/v"].attrs["missing_value"] = 1.0
-    assert np.isnan(everything(dp.H5Source(tmp_path / "a.h5", "v", groups="g*")).v).nonzero()[0].tolist() == [7]
+    assert np.isnan(everything(dp.H5Source(tmp_path / "a.h5", "v", groups="g*")).v).nonzero()[
+        0
+    ].tolist() == [7]
 
 
 def test_floats_whose_fill_value_is_nan_are_read_in_place(tmp_path):
-    source = dp.H5Source(packed(tmp_path / "a.nc", np.zeros((9, 1000), "f4"), _FillValue=np.float32("nan")), "v")
+    source = dp.H5Source(
+        packed(tmp_path / "a.nc", np.zeros((9, 1000), "f4"), _FillValue=np.float32("nan")), "v"
+    )
     assert catalog_of(source).placement.plans[0].routes == {"0": "map"}
 
 
@@ -116,7 +128,11 @@ def test_unpacking_leaves_the_order_as_it_is(tmp_path, options):
     batches = []
     for unpack in (False, None):
         source = dp.H5Source(path, dp.Field("v", unpack=unpack, **options))
-        batches.append(everything(source, batch_size=50, shuffle=True, shuffle_window="256KiB", make_file_index=True))
+        batches.append(
+            everything(
+                source, batch_size=50, shuffle=True, shuffle_window="256KiB", make_file_index=True
+            )
+        )
     assert np.array_equal(batches[0].file_index, batches[1].file_index)
 
 
@@ -125,7 +141,11 @@ def test_unpacking_leaves_the_order_as_it_is(tmp_path, options):
     [
         (dp.Field("v", dtype="i4"), dict(scale_factor=0.5), "cannot hold"),
         (dp.Field("v"), dict(scale_factor="half"), "not a number"),
-        ([dp.Field("v"), dp.Field("v", attribute="scale_factor")], dict(scale_factor=0.5), "apply that yourself"),
+        (
+            [dp.Field("v"), dp.Field("v", attribute="scale_factor")],
+            dict(scale_factor=0.5),
+            "apply that yourself",
+        ),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_its_cure(tmp_path, fields, attributes, words):
@@ -137,4 +157,7 @@ def test_what_is_ambiguous_is_refused_with_its_cure(tmp_path, fields, attributes
 
 
 def test_inspect_tells_of_packed_values(tmp_path):
-    assert "comes unpacked" in cli("inspect", packed(tmp_path / "a.nc", [1, 2], scale_factor=0.5)).stdout
+    assert (
+        "comes unpacked"
+        in cli("inspect", packed(tmp_path / "a.nc", [1, 2], scale_factor=0.5)).stdout
+    )

@@ -26,12 +26,23 @@ def column(path, columns=None, **options):
 
 
 EVENTS = pd.DataFrame(
-    {"e": [0.5, 1.5, 2.5], "n": [4, 5, 6], "ok": [True, False, True], "t": pd.date_range("2020", periods=3, tz="UTC")}
+    {
+        "e": [0.5, 1.5, 2.5],
+        "n": [4, 5, 6],
+        "ok": [True, False, True],
+        "t": pd.date_range("2020", periods=3, tz="UTC"),
+    }
 )
 
 
 @pytest.mark.parametrize(
-    "empty", [EVENTS[:0], EVENTS.set_index(["n", "ok"], drop=False)[:0], pd.DataFrame(columns=["e"]), pd.DataFrame()]
+    "empty",
+    [
+        EVENTS[:0],
+        EVENTS.set_index(["n", "ok"], drop=False)[:0],
+        pd.DataFrame(columns=["e"]),
+        pd.DataFrame(),
+    ],
 )
 @pytest.mark.parametrize("options", [{}, {"complevel": 1}])
 @pytest.mark.filterwarnings("ignore::pandas.errors.PerformanceWarning")
@@ -41,7 +52,9 @@ def test_an_empty_frame_is_passed_over(tmp_path, empty, options):
         # pandas 2 fails to write compressed times with PyTables 3.12.
         empty = empty.drop(columns="t", errors="ignore")
     assert not len(saved(tmp_path / "0.h5", empty, "fixed", **options))
-    fields = {name: dp.Field("df", columns=name) for name in EVENTS} | {"x": dp.Field("df", columns=["e", "n"])}
+    fields = {name: dp.Field("df", columns=name) for name in EVENTS} | {
+        "x": dp.Field("df", columns=["e", "n"])
+    }
     batch = everything(dp.H5Source(tmp_path, fields, label=dp.Field("df", columns="n")))
     assert np.array_equal(batch.x, read[["e", "n"]]) and np.array_equal(batch.ok, read.ok)
     assert np.array_equal(batch.t, read.t.values) and np.array_equal(batch.class_index, read.n)
@@ -51,13 +64,23 @@ def test_an_empty_block_has_no_rows_among_like_groups(tmp_path):
     for number, rows in enumerate([1, 1, 0, 1]):
         EVENTS[["e"]][:rows].to_hdf(tmp_path / "a.h5", key=f"run{number}")
         EVENTS.e[:rows].to_hdf(tmp_path / "a.h5", key=f"series{number}")
-    assert everything(dp.H5Source(tmp_path / "a.h5", "block0_values", groups="run*"))[0].tolist() == [[0.5]] * 3
-    assert everything(dp.H5Source(tmp_path / "a.h5", "values", groups="series*"))[0].tolist() == [0.5] * 3
+    assert (
+        everything(dp.H5Source(tmp_path / "a.h5", "block0_values", groups="run*"))[0].tolist()
+        == [[0.5]] * 3
+    )
+    assert (
+        everything(dp.H5Source(tmp_path / "a.h5", "values", groups="series*"))[0].tolist()
+        == [0.5] * 3
+    )
 
 
 @both_formats
 def test_levels_of_the_index_are_read_only_by_name(tmp_path, form):
-    levels = {"run": [7, 7, 2], "site": ["é", "b", "é"], "day": pd.to_datetime(["2020", "2021", "2020"])}
+    levels = {
+        "run": [7, 7, 2],
+        "site": ["é", "b", "é"],
+        "day": pd.to_datetime(["2020", "2021", "2020"]),
+    }
     frame = pd.DataFrame(levels | {"x": [0.5, 1.5, 2.5], "y": [1.0, 2, 3]}).set_index(list(levels))
     read = saved(path := tmp_path / "a.h5", frame, form)
     assert np.array_equal(column(path), read) and np.array_equal(column(path, 0), read.x)
@@ -87,7 +110,9 @@ def test_a_series_is_one_column(tmp_path, form, index):
 def test_columns_on_two_levels_come_whole_or_by_position(tmp_path, form):
     frame = pd.DataFrame({("jet", "pt"): [1.0, 2], ("n", "hits"): [5, 6], ("jet", "eta"): [3.0, 4]})
     read = saved(path := tmp_path / "a.h5", frame, form)
-    assert np.array_equal(column(path), read) and np.array_equal(column(path, [2, 1]), read.iloc[:, [2, 1]])
+    assert np.array_equal(column(path), read) and np.array_equal(
+        column(path, [2, 1]), read.iloc[:, [2, 1]]
+    )
     for name in ("jet", "pt"):
         with pytest.raises(dp.DataError, match=r"on one level.*positions.*'jet', 'pt'"):
             column(path, name)
@@ -100,11 +125,15 @@ def test_columns_on_two_levels_come_whole_or_by_position(tmp_path, form):
 @pytest.mark.parametrize("names", [list(np.array(["a", "é\n'"])), [5, 2], [0.5, 1.5]])
 def test_names_of_other_types(tmp_path, form, names):
     read = saved(path := tmp_path / "a.h5", pd.DataFrame([[1.0, 2], [3, 4]], columns=names), form)
-    assert np.array_equal(column(path), read) and np.array_equal(column(path, str(names[1])), read[names[1]])
+    assert np.array_equal(column(path), read) and np.array_equal(
+        column(path, str(names[1])), read[names[1]]
+    )
 
 
 def test_two_levels_as_python_2_pickled_them(tmp_path):
-    frame = pd.DataFrame([[1.0, 2.5], [3, 4]], columns=pd.MultiIndex.from_product([["power"], ["a", "b"]]))
+    frame = pd.DataFrame(
+        [[1.0, 2.5], [3, 4]], columns=pd.MultiIndex.from_product([["power"], ["a", "b"]])
+    )
     saved(path := tmp_path / "a.h5", frame)
     names = b"(lp1\n(S'power'\np2\nS'active'\np3\ntp4\na(g2\nS'r\\xe9active'\np5\ntp6\na"
     with h5py.File(path, "a") as file:
@@ -112,7 +141,9 @@ def test_two_levels_as_python_2_pickled_them(tmp_path):
         file["df"].attrs["non_index_axes"] = np.bytes_(b"(lp7\n(I1\n" + names + b"tp8\na.")
         file["df"].attrs["encoding"] = np.bytes_(b"N.")
     read = pd.read_hdf(path)
-    assert np.array_equal(column(path), read) and np.array_equal(column(path, str(read.columns[1])), read.iloc[:, 1])
+    assert np.array_equal(column(path), read) and np.array_equal(
+        column(path, str(read.columns[1])), read.iloc[:, 1]
+    )
 
 
 def test_pickles_are_parsed_and_never_run(tmp_path):
@@ -133,14 +164,22 @@ def test_pickles_are_parsed_and_never_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "word"), [("utf-8", "é€"), ("latin-1", "Ã©ß"), ("cp1251", "да"), ("shift_jis", "日本")]
+    ("encoding", "word"),
+    [("utf-8", "é€"), ("latin-1", "Ã©ß"), ("cp1251", "да"), ("shift_jis", "日本")],
 )
-@pytest.mark.parametrize("options", [{}, {"nan_rep": "-", "data_columns": True}, {"nan_rep": "", "complevel": 1}])
+@pytest.mark.parametrize(
+    "options", [{}, {"nan_rep": "-", "data_columns": True}, {"nan_rep": "", "complevel": 1}]
+)
 def test_text_in_its_encoding_and_missing_text(tmp_path, encoding, word, options):
     words = [word, None, "nan", "-", "plain"]
-    frame = pd.DataFrame({"a": words, "b": words[::-1], "c": pd.Categorical([word, None, "z", "z", word])})
+    frame = pd.DataFrame(
+        {"a": words, "b": words[::-1], "c": pd.Categorical([word, None, "z", "z", word])}
+    )
     read = saved(
-        path := tmp_path / "a.h5", frame.set_axis([f"{word}{n}" for n in range(5)]), encoding=encoding, **options
+        path := tmp_path / "a.h5",
+        frame.set_axis([f"{word}{n}" for n in range(5)]),
+        encoding=encoding,
+        **options,
     )
     for name in ("a", "c", ["b", "a", "c"]):
         assert column(path, name).tolist() == read[name].astype(object).fillna("").values.tolist()
@@ -148,20 +187,32 @@ def test_text_in_its_encoding_and_missing_text(tmp_path, encoding, word, options
     assert column(path, "a", dtype=bytes)[:2].tolist() == [word.encode(encoding), b""]
     with pytest.warns(UserWarning, match=f"{read.a.isna().sum()} rows"):
         provider = dp.DataProvider(
-            dp.H5Source(path, dp.Field("df", columns="b"), label=dp.Field("df", columns="a")), batch_size=1, n_readers=0
+            dp.H5Source(path, dp.Field("df", columns="b"), label=dp.Field("df", columns="a")),
+            batch_size=1,
+            n_readers=0,
         )
         assert provider.class_counts == read.a.value_counts().to_dict()
 
 
 @both_formats
 def test_names_in_another_encoding(tmp_path, form):
-    read = saved(path := tmp_path / "a.h5", pd.DataFrame({"x": [1.0], "é": [2.0]}, ["ü"]), form, encoding="latin-1")
+    read = saved(
+        path := tmp_path / "a.h5",
+        pd.DataFrame({"x": [1.0], "é": [2.0]}, ["ü"]),
+        form,
+        encoding="latin-1",
+    )
     assert np.array_equal(column(path, "é"), read["é"]) and column(path, "index").tolist() == ["ü"]
 
 
 def test_files_in_different_encodings_are_one_series_on_workers(tmp_path):
     frame = pd.DataFrame({"word": ["é", None, "abcd"]})
-    read = pd.concat([saved(tmp_path / f"{n}.h5", frame, encoding=name) for n, name in enumerate(["utf-8", "cp1252"])])
+    read = pd.concat(
+        [
+            saved(tmp_path / f"{n}.h5", frame, encoding=name)
+            for n, name in enumerate(["utf-8", "cp1252"])
+        ]
+    )
     for concatenate in (False, True):
         source = dp.H5Source(tmp_path, dp.Field("df", columns="word"), concatenate=concatenate)
         with dp.DataProvider(source, batch_size=4, shuffle=False, n_readers=1) as provider:
@@ -170,7 +221,13 @@ def test_files_in_different_encodings_are_one_series_on_workers(tmp_path):
 
 @pytest.mark.parametrize(
     "entries",
-    [[10, 2, 10], [10, None, 2], [0.5, None, 0.1], [True, False, True], pd.to_datetime(["2020", None, "2019"])],
+    [
+        [10, 2, 10],
+        [10, None, 2],
+        [0.5, None, 0.1],
+        [True, False, True],
+        pd.to_datetime(["2020", None, "2019"]),
+    ],
 )
 @pytest.mark.parametrize("data_columns", [None, True])
 def test_categories_that_are_numbers_or_times(tmp_path, entries, data_columns):
@@ -181,17 +238,27 @@ def test_categories_that_are_numbers_or_times(tmp_path, entries, data_columns):
 
 def test_a_split_by_text_takes_missing_text_as_it_is_stored(tmp_path):
     def side(key, share):
-        source = dp.H5Source(tmp_path / "a.h5", dp.Field("df", columns="n"), split=share, split_by=key)
+        source = dp.H5Source(
+            tmp_path / "a.h5", dp.Field("df", columns="n"), split=share, split_by=key
+        )
         return everything(source).df.tolist()
 
-    saved(tmp_path / "a.h5", pd.DataFrame({"n": range(5), "who": ["a", None, "", "b", "é"]}), data_columns=True)
+    saved(
+        tmp_path / "a.h5",
+        pd.DataFrame({"n": range(5), "who": ["a", None, "", "b", "é"]}),
+        data_columns=True,
+    )
     for share in [(0, 0.2), (0.2, 0.4), (0.4, 0.6), (0.6, 0.8)]:
-        assert side(dp.Field("df", columns="who"), share) == side(dp.Field("df/table", columns="who"), share)
+        assert side(dp.Field("df", columns="who"), share) == side(
+            dp.Field("df/table", columns="who"), share
+        )
 
 
 def test_a_file_that_is_saved_again_while_an_earlier_provider_has_it_open(tmp_path):
     saved(path := tmp_path / "a.h5", pd.DataFrame({"a": 1 + np.arange(100_000.0)}), "fixed")
-    with dp.DataProvider(dp.H5Source(path, "df"), batch_size=1, shuffle=False, n_readers=0) as earlier:
+    with dp.DataProvider(
+        dp.H5Source(path, "df"), batch_size=1, shuffle=False, n_readers=0
+    ) as earlier:
         assert earlier[0].df.tolist() == [[1]]
         read = saved(path, pd.DataFrame({"a": [3.0, 4, 5], "b": 6.0}), "fixed")
         assert np.array_equal(column(path), read)
@@ -208,14 +275,18 @@ def test_frames_that_give_no_array_say_why(tmp_path):
     saved(path := tmp_path / "a.h5", pd.DataFrame(index=[1, 2]), "fixed")
     with pytest.raises(dp.DataError, match="without columns"):
         column(path)
-    pd.DataFrame([[1.0, 2.0, 3.0]], columns=["a", "a", "b"]).to_hdf(path, key="df", format="table", mode="w")
+    pd.DataFrame([[1.0, 2.0, 3.0]], columns=["a", "a", "b"]).to_hdf(
+        path, key="df", format="table", mode="w"
+    )
     assert column(path, "b").tolist() == [3]
     with pytest.raises(dp.DataError, match="several columns named 'a'"):
         column(path)
     saved(path, pd.DataFrame({"x": [1.0]}, [datetime.date(2020, 1, 1)]))
     with pytest.raises(dp.DataError, match=r"datetime\.date objects"):
         column(path)
-    pd.DataFrame({"word": ["a"]}).to_hdf(path, key="df", format="table", mode="w", encoding="utf-16")
+    pd.DataFrame({"word": ["a"]}).to_hdf(
+        path, key="df", format="table", mode="w", encoding="utf-16"
+    )
     with pytest.raises(dp.DataError, match="encoding 'utf-16'"):
         column(path, "word")
 
@@ -247,8 +318,14 @@ def test_booleans_of_pytables_are_read_in_arrays_and_tables(tmp_path, web, is_re
         file.create_table("/", "events", obj=records)
         file.create_array("/", "constant", np.True_)
     fields = {name: dp.Field("events", columns=name) for name in ("n", "ok", "cuts")}
-    fields |= {"plain": "plain", "packed": "packed", "constant": dp.Field("constant", sample_axis=None)}
-    batch = everything(dp.H5Source(f"{web.url}/a.h5" if is_remote else tmp_path / "a.h5", fields), shuffle=True)
+    fields |= {
+        "plain": "plain",
+        "packed": "packed",
+        "constant": dp.Field("constant", sample_axis=None),
+    }
+    batch = everything(
+        dp.H5Source(f"{web.url}/a.h5" if is_remote else tmp_path / "a.h5", fields), shuffle=True
+    )
     for name in ("plain", "packed", "cuts"):
         assert np.array_equal(batch[name], flags[batch.n])
     assert np.array_equal(batch.ok, flags[batch.n, 1]) and batch.constant.all()

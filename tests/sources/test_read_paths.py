@@ -57,18 +57,34 @@ def read(path, field, rows=None):
 def test_random_layouts_equal_h5py(tmp_path_factory, data):
     draw, path = data.draw, tmp_path_factory.mktemp("layout") / "data.h5"
     shape = tuple(draw(st.lists(st.integers(1, 11), min_size=1, max_size=4)))
-    dtype, options, name = np.dtype(draw(st.sampled_from(TYPES))), {}, draw(st.sampled_from([None, *FILTERS]))
+    dtype, options, name = (
+        np.dtype(draw(st.sampled_from(TYPES))),
+        {},
+        draw(st.sampled_from([None, *FILTERS])),
+    )
     if name:
         chunks = tuple(draw(st.integers(1, length + 2)) for length in shape)
-        options = dict(FILTERS[name], chunks=chunks, shuffle=draw(st.booleans()), fletcher32=draw(st.booleans()))
+        options = dict(
+            FILTERS[name],
+            chunks=chunks,
+            shuffle=draw(st.booleans()),
+            fletcher32=draw(st.booleans()),
+        )
         options["maxshape"] = tuple(draw(st.sampled_from([None, length + 2])) for length in shape)
-    noise = np.random.default_rng(0).integers(draw(st.sampled_from([2, 256])), size=np.prod(shape) * dtype.itemsize)
+    noise = np.random.default_rng(0).integers(
+        draw(st.sampled_from([2, 256])), size=np.prod(shape) * dtype.itemsize
+    )
     values = (noise % 2 if dtype.kind == "b" else noise).astype("u1").view(dtype).reshape(shape)
     written = draw(st.sampled_from([shape[0], shape[0] // 2]))
-    layout = dict(userblock_size=draw(st.sampled_from([0, 512])), libver=draw(st.sampled_from(["earliest", "latest"])))
+    layout = dict(
+        userblock_size=draw(st.sampled_from([0, 512])),
+        libver=draw(st.sampled_from(["earliest", "latest"])),
+    )
     with h5py.File(path, "w", **layout) as file:
         file["odd"] = np.zeros(3, "u1")  # leaves what follows unaligned
-        file.create_dataset("x", shape, dtype, fillvalue=values.ravel()[0], **options)[:written] = values[:written]
+        file.create_dataset("x", shape, dtype, fillvalue=values.ravel()[0], **options)[:written] = (
+            values[:written]
+        )
     with h5py.File(path) as file:
         expected = file["x"][...]
 
@@ -98,7 +114,9 @@ def test_large_plain_chunks_are_read_directly(tmp_path):
 
 
 @pytest.mark.parametrize("band_bytes", [600, 1 << 20])
-@pytest.mark.parametrize(("shape", "chunks"), [((40, 32), (10, 1)), ((41, 53), (7, 3)), ((9, 5, 20), (4, 2, 2))])
+@pytest.mark.parametrize(
+    ("shape", "chunks"), [((40, 32), (10, 1)), ((41, 53), (7, 3)), ((9, 5, 20), (4, 2, 2))]
+)
 def test_many_thin_chunks_equal_h5py(tmp_path, monkeypatch, shape, chunks, band_bytes):
     monkeypatch.setattr(hdf5_chunks, "_MAX_BAND_BYTES", band_bytes)
     values = np.arange(np.prod(shape), dtype=">i2").reshape(shape)
@@ -107,7 +125,9 @@ def test_many_thin_chunks_equal_h5py(tmp_path, monkeypatch, shape, chunks, band_
     for axis in range(len(shape)):
         expected = np.moveaxis(values, axis, 0)
         for rows in (range(len(expected)), range(1, len(expected) - 2)):
-            assert np.array_equal(read(tmp_path / "a.h5", dp.Field("x", sample_axis=axis), rows)[1], expected[rows])
+            assert np.array_equal(
+                read(tmp_path / "a.h5", dp.Field("x", sample_axis=axis), rows)[1], expected[rows]
+            )
 
 
 def test_thousands_of_tiny_plain_chunks_equal_h5py(tmp_path):
@@ -161,7 +181,9 @@ def test_a_damaged_chunk_is_an_error(tmp_path, options, chunk, problem):
 def test_listed_chunks_equal_h5py(tmp_path, libver, maxshape):
     values = np.arange(301 * 50).reshape(301, 50)
     with h5py.File(tmp_path / "a.h5", "w", libver=libver, userblock_size=512) as file:
-        options = dict(chunks=(2, 7), maxshape=maxshape, compression="gzip", shuffle=True, fillvalue=-1)
+        options = dict(
+            chunks=(2, 7), maxshape=maxshape, compression="gzip", shuffle=True, fillvalue=-1
+        )
         x = file.create_dataset("x", values.shape, values.dtype, **options)
         x[:100], x[140:] = values[:100], values[140:]
         x.id.write_direct_chunk((4, 7), values[4:6, 7:14].tobytes(), filter_mask=0b11)

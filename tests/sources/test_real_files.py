@@ -28,7 +28,9 @@ def create(file, name, values, type_id=None, **settings):
     for setting, value in settings.items():
         getattr(plist, f"set_{setting}")(value)
     space = h5py.h5s.create_simple(values.shape)
-    h5py.h5d.create(file.id, name.encode(), type_id or h5py.h5t.py_create(values.dtype), space, plist)
+    h5py.h5d.create(
+        file.id, name.encode(), type_id or h5py.h5t.py_create(values.dtype), space, plist
+    )
     file[name][...] = values
 
 
@@ -43,20 +45,38 @@ def test_types_and_storage_equal_h5py(tmp_path):
         for dtype in (">i4", ">f8", "f2", "?", ">c8", "g"):
             file[f"type {dtype}"] = values.astype(dtype)
         file.create_dataset("enum", data=values % 2, dtype=h5py.enum_dtype({"a": 0, "b": 1}, "i1"))
-        for name, options in {"array": {}, "array chunks": dict(compression="gzip", chunks=(3,))}.items():
-            file.create_dataset(name, (10,), np.dtype((">i2", (2, 2))), **options)[...] = values.reshape(10, 2, 2)
+        for name, options in {
+            "array": {},
+            "array chunks": dict(compression="gzip", chunks=(3,)),
+        }.items():
+            file.create_dataset(name, (10,), np.dtype((">i2", (2, 2))), **options)[...] = (
+                values.reshape(10, 2, 2)
+            )
         create(file, "bfloat16", values / 4, bfloat16)
         create(file, "compact", values, layout=h5py.h5d.COMPACT)
         create(file, "implicit index", values, chunk=(4, 4), alloc_time=h5py.h5d.ALLOC_TIME_EARLY)
-        indexes = {"single": (10, 4), "fixed": (11, 4), "extensible": (None, 4), "btree": (None, None)}
+        indexes = {
+            "single": (10, 4),
+            "fixed": (11, 4),
+            "extensible": (None, 4),
+            "btree": (None, None),
+        }
         for name, maxshape in indexes.items():
             file.create_dataset(
-                name, data=values, chunks=(10, 4) if name == "single" else (3, 3), maxshape=maxshape, compression="gzip"
+                name,
+                data=values,
+                chunks=(10, 4) if name == "single" else (3, 3),
+                maxshape=maxshape,
+                compression="gzip",
             )
         file.create_dataset("unwritten", (10, 4), "f4", fillvalue=7)
         file.create_dataset("no chunks", (10, 4), "f4", fillvalue=7, compression="gzip")
-        file.create_dataset("some chunks", (10, 4), "f4", fillvalue=7, chunks=(2, 2), compression="gzip")[3] = 1
-        file.create_dataset("external", data=values, external=[(str(tmp_path / f"raw{n}"), 8, 160) for n in (0, 1)])
+        file.create_dataset(
+            "some chunks", (10, 4), "f4", fillvalue=7, chunks=(2, 2), compression="gzip"
+        )[3] = 1
+        file.create_dataset(
+            "external", data=values, external=[(str(tmp_path / f"raw{n}"), 8, 160) for n in (0, 1)]
+        )
         file.create_dataset("scaleoffset", data=values, scaleoffset=0)
         file.create_dataset("bitshuffle", data=values, **hdf5plugin.Bitshuffle())
         file["soft"], file["link"] = h5py.SoftLink("/enum"), h5py.ExternalLink("other.h5", "far")
@@ -64,7 +84,9 @@ def test_types_and_storage_equal_h5py(tmp_path):
         expected = {name: file[name][...] for name in file}
     got = read_all(dp.H5Source(tmp_path / "a.h5", list(expected)))
     for name, array in expected.items():
-        assert got[name].dtype == array.dtype.newbyteorder("=") and np.array_equal(got[name], array), name
+        assert got[name].dtype == array.dtype.newbyteorder("=") and np.array_equal(
+            got[name], array
+        ), name
 
 
 def test_text_becomes_str(tmp_path):
@@ -74,15 +96,21 @@ def test_text_becomes_str(tmp_path):
         file["fixed"] = encoded
         file.create_dataset("packed", data=encoded, compression="gzip")
         file.create_dataset("variable", data=words, dtype=h5py.string_dtype(), compression="gzip")
-        file.create_dataset("pairs", data=[[word, "x"] for word in words], dtype=h5py.string_dtype())
+        file.create_dataset(
+            "pairs", data=[[word, "x"] for word in words], dtype=h5py.string_dtype()
+        )
         file["records"] = np.array(list(enumerate(encoded)), [("n", "i4"), ("word", "S12")])
-        file["loose"] = np.array(list(enumerate(words)), [("n", "i4"), ("word", h5py.string_dtype())])
+        file["loose"] = np.array(
+            list(enumerate(words)), [("n", "i4"), ("word", h5py.string_dtype())]
+        )
         file.attrs["note"] = "ünï"
     fields = {name: name for name in ("fixed", "packed", "variable", "pairs", "records")}
     fields |= {name: dp.Field("loose", columns=name) for name in ("word", "n")} | {
         "note": dp.Field(".", attribute="note")
     }
-    got = read_all(dp.H5Source(tmp_path / "a.h5", fields, label="variable"), class_index_map=sorted(words))
+    got = read_all(
+        dp.H5Source(tmp_path / "a.h5", fields, label="variable"), class_index_map=sorted(words)
+    )
     for array in (
         got["fixed"],
         got["packed"],
@@ -104,8 +132,14 @@ def test_variable_length_rows_are_padded(tmp_path, dtype):
         for index, row in enumerate(rows):
             dataset[index] = row
     first, second = dp.DataProvider([[tmp_path / "a.h5", "x"]], batch_size=3, shuffle=False)
-    assert first.x.tolist() == [[1, 2, 0, 0, 0], [0] * 5, [1, 2, 3, 4, 5]] and first.x_length.tolist() == [2, 0, 5]
-    assert second.x.tolist() == [[1, 0, 0], [1, 2, 3]] and second.x.dtype == np.dtype(dtype).newbyteorder("=")
+    assert first.x.tolist() == [
+        [1, 2, 0, 0, 0],
+        [0] * 5,
+        [1, 2, 3, 4, 5],
+    ] and first.x_length.tolist() == [2, 0, 5]
+    assert second.x.tolist() == [[1, 0, 0], [1, 2, 3]] and second.x.dtype == np.dtype(
+        dtype
+    ).newbyteorder("=")
 
 
 @pytest.mark.parametrize("storage", [{}, dict(compression="gzip", chunks=(4, 1))])
@@ -120,7 +154,9 @@ def test_windows_and_offsets(tmp_path, storage):
     got = read_all(dp.H5Source(path, fields), shuffle_window=400)
     rows = np.arange(2, 26)
     assert list(got) == ["past", "next", "far", "far_mask", "back", "back_mask", "file_index"]
-    assert np.array_equal(got["file_index"][:, 1], rows) and np.array_equal(got["past"], rows[:, None] + [-1, 0, 1])
+    assert np.array_equal(got["file_index"][:, 1], rows) and np.array_equal(
+        got["past"], rows[:, None] + [-1, 0, 1]
+    )
     assert np.array_equal(got["next"], np.repeat(rows + 5, 2).reshape(-1, 1, 2))
     assert np.array_equal(got["far"][:, 0], np.where(rows < 21, rows + 10, 0)) and np.array_equal(
         got["far_mask"], rows < 21
@@ -142,11 +178,20 @@ def virtual(folder, count):
 def test_a_virtual_dataset_and_more_files_than_descriptors(tmp_path):
     code = """
         import sys, dataprovider as dp
+
         for path in sys.argv[1:]:
-            print(*sorted(int(row) // 4 for (x,) in dp.DataProvider([[path, "x"]], batch_size=64) for row in x[:, 0]))
+            print(
+                *sorted(
+                    int(row) // 4
+                    for (x,) in dp.DataProvider([[path, "x"]], batch_size=64)
+                    for row in x[:, 0]
+                )
+            )
     """
     limit = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))  # noqa: E731
-    lines = output_of(python(code, virtual(tmp_path, 200), tmp_path / "source*.h5", preexec_fn=limit)).splitlines()
+    lines = output_of(
+        python(code, virtual(tmp_path, 200), tmp_path / "source*.h5", preexec_fn=limit)
+    ).splitlines()
     assert [list(map(int, line.split())) for line in lines] == [list(range(400))] * 2
 
 
@@ -199,7 +244,8 @@ def test_a_function_may_open_the_file_that_is_being_read(tmp_path):
     path = numbered(tmp_path / "a.h5", 5, compression="gzip")
     with h5py.File(path):
         got = read_all(
-            dp.H5Source(path, "x"), process_function=lambda b: b | {"y": h5py.File(path)["x"][0, : len(b["x"])]}
+            dp.H5Source(path, "x"),
+            process_function=lambda b: b | {"y": h5py.File(path)["x"][0, : len(b["x"])]},
         )
     assert row_numbers([got]) == list(range(5))
 
@@ -212,7 +258,11 @@ def test_a_split_is_exact_scattered_and_stable(tmp_path):
     for index in range(4):
         numbered(tmp_path / f"here/{index}.h5", 250, start=250 * index)
     train, rest = rows(tmp_path / "here", (0, 0.9)), rows(tmp_path / "here", (0.9, 1), seed=1)
-    assert len(rest) == 100 and sorted(train + rest) == list(range(1000)) and np.histogram(rest, 4)[0].min() > 12
+    assert (
+        len(rest) == 100
+        and sorted(train + rest) == list(range(1000))
+        and np.histogram(rest, 4)[0].min() > 12
+    )
     assert rows((tmp_path / "here").rename(tmp_path / "there"), (0.9, 1), seed=2) == rest
 
 
@@ -230,15 +280,32 @@ def test_a_split_is_exact_scattered_and_stable(tmp_path):
 )
 def test_labels(tmp_path, labels, index_map, classes, indices):
     path = write(tmp_path / "a.h5", x=np.arange(3), y=np.array(labels))
-    catalog = catalog_of(dp.H5Source(path, "x", label="y", split=(0, 0.4)), class_index_map=index_map)
-    assert catalog.classes.by_index == classes and catalog.at_start.class_index(np.arange(3)).tolist() == indices
+    catalog = catalog_of(
+        dp.H5Source(path, "x", label="y", split=(0, 0.4)), class_index_map=index_map
+    )
+    assert (
+        catalog.classes.by_index == classes
+        and catalog.at_start.class_index(np.arange(3)).tolist() == indices
+    )
 
 
 def test_long_chunks_of_labels_do_not_make_huge_blocks(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("images", (100_000, 100, 100), "u1", chunks=(1, 100, 100), compression="gzip", fillvalue=0)
-        file.create_dataset("y", (100_000,), "i8", chunks=(100_000,), compression="gzip", fillvalue=0)
-    assert catalog_of(dp.H5Source(tmp_path / "a.h5", ["images", "y"])).at_start.layout.largest_block < 200
+        file.create_dataset(
+            "images",
+            (100_000, 100, 100),
+            "u1",
+            chunks=(1, 100, 100),
+            compression="gzip",
+            fillvalue=0,
+        )
+        file.create_dataset(
+            "y", (100_000,), "i8", chunks=(100_000,), compression="gzip", fillvalue=0
+        )
+    assert (
+        catalog_of(dp.H5Source(tmp_path / "a.h5", ["images", "y"])).at_start.layout.largest_block
+        < 200
+    )
 
 
 def test_a_billion_rows(tmp_path):
@@ -258,13 +325,20 @@ def test_the_index_spares_a_second_scan_until_a_file_changes(tmp_path, monkeypat
     source = dp.H5Source(tmp_path, ["x", dp.Field(".", attribute="site")], label="y")
     first, scanned, real = read_all(source), [], parts.scan_part
     second = read_all(source)
-    assert all(np.array_equal(first[name], second[name]) for name in first) and len(os.listdir(tmp_path)) == 110
+    assert (
+        all(np.array_equal(first[name], second[name]) for name in first)
+        and len(os.listdir(tmp_path)) == 110
+    )
     monkeypatch.setattr(
-        lookalikes, "scan_part", lambda *given, **more: scanned.append(given[1]) or real(*given, **more)
+        lookalikes,
+        "scan_part",
+        lambda *given, **more: scanned.append(given[1]) or real(*given, **more),
     )
     with h5py.File(tmp_path / "7.h5", "a") as file:
         file["y"][0] = b"c"
-    assert catalog_of(source).classes.by_index == ["a", "b", "c"] and scanned == [str(tmp_path / "7.h5")]
+    assert catalog_of(source).classes.by_index == ["a", "b", "c"] and scanned == [
+        str(tmp_path / "7.h5")
+    ]
     (index_file,) = (machine.cache_folder() / "index").iterdir()
     index_file.write_bytes(index_file.read_bytes()[:-9])
     assert catalog_of(source).n_rows == 330 and len(scanned) == 111

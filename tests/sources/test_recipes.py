@@ -20,7 +20,8 @@ def same_rows(got, *expected):
     assert [each.dtype for each in got] == [each.dtype for each in expected]
     assert [each.shape for each in got] == [each.shape for each in expected]
     ours, theirs = (
-        [b"".join(np.asarray(x).tobytes() for x in row) for row in zip(*side, strict=True)] for side in (got, expected)
+        [b"".join(np.asarray(x).tobytes() for x in row) for row in zip(*side, strict=True)]
+        for side in (got, expected)
     )
     return sorted(ours) == sorted(theirs)
 
@@ -31,7 +32,10 @@ def columns(provider, *names):
 
 
 def pcam(rng):
-    x, y = rng.integers(256, size=(70, 12, 12, 3), dtype="u1"), rng.integers(2, size=(70, 1, 1, 1), dtype="u1")
+    x, y = (
+        rng.integers(256, size=(70, 12, 12, 3), dtype="u1"),
+        rng.integers(2, size=(70, 1, 1, 1), dtype="u1"),
+    )
     write("train_x.h5", dict(compression="gzip"), x=x)
     write("train_y.h5", dict(compression="gzip"), y=y)
     ran = yield
@@ -40,11 +44,20 @@ def pcam(rng):
 
 def radioml(rng):
     labels = np.repeat([0, 1, 2], [600, 300, 100])
-    write("radioml.h5", X=np.arange(1000.0)[:, None, None] + np.zeros((8, 2)), Y=np.eye(3, dtype="i8")[labels])
+    write(
+        "radioml.h5",
+        X=np.arange(1000.0)[:, None, None] + np.zeros((8, 2)),
+        Y=np.eye(3, dtype="i8")[labels],
+    )
     ran = yield
     batches = list(ran["provider"])
-    train, held = joined(batches, "X")[:, 0, 0].astype(int), columns(ran["validation"], "X")[0][:, 0, 0].astype(int)
-    assert (len(train), len(held), len(set(labels[held]))) == (900, 100, 3) and not set(train) & set(held)
+    train, held = (
+        joined(batches, "X")[:, 0, 0].astype(int),
+        columns(ran["validation"], "X")[0][:, 0, 0].astype(int),
+    )
+    assert (len(train), len(held), len(set(labels[held]))) == (900, 100, 3) and not set(
+        train
+    ) & set(held)
     assert np.array_equal(joined(batches, "class_index"), labels[train])
     assert all(np.bincount(batch.class_index).tolist() == [8, 8, 8] for batch in batches[:-1])
 
@@ -56,10 +69,14 @@ def atlas(rng):
     )
     jets["pt"], jets["eta"], tracks["d0"] = rng.random(50), rng.random(50), rng.random((50, 4))
     jets["flavour"] = np.array([0, 4, 5])[classes := rng.integers(3, size=50)]
-    write("atlas.h5", dict(compression="lzf", shuffle=True, fletcher32=True), jets=jets, tracks=tracks)
+    write(
+        "atlas.h5", dict(compression="lzf", shuffle=True, fletcher32=True), jets=jets, tracks=tracks
+    )
     ran = yield
     expected = np.stack([jets["pt"], jets["eta"]], -1).astype("f4")
-    assert same_rows(columns(ran["provider"], "jets", "tracks", "class_index"), expected, tracks, classes)
+    assert same_rows(
+        columns(ran["provider"], "jets", "tracks", "class_index"), expected, tracks, classes
+    )
     assert ran["provider"].classes == [0, 4, 5]
 
 
@@ -90,15 +107,23 @@ def era5(rng):
 
 
 def windows(actions, length, mode):
-    padded, real = np.pad(actions, [(0, length), (0, 0)], mode), np.arange(len(actions) + length) < len(actions)
-    return [np.array([each[start : start + length] for start in range(len(actions))]) for each in (padded, real)]
+    padded, real = (
+        np.pad(actions, [(0, length), (0, 0)], mode),
+        np.arange(len(actions) + length) < len(actions),
+    )
+    return [
+        np.array([each[start : start + length] for start in range(len(actions))])
+        for each in (padded, real)
+    ]
 
 
 def robosuite(rng):
     episodes = [rng.random((length, 3)) for length in (5, 12, 20, 9)]
     datasets = {f"data/demo_{n}/actions": each for n, each in enumerate(episodes)}
     write(
-        "demos.hdf5", **datasets, **{f"data/demo_{n}/states": np.full(len(each), n) for n, each in enumerate(episodes)}
+        "demos.hdf5",
+        **datasets,
+        **{f"data/demo_{n}/states": np.full(len(each), n) for n, each in enumerate(episodes)},
     )
     ran = yield
     state, *got = columns(ran["provider"], "state", "actions", "actions_mask")
@@ -111,19 +136,26 @@ def aloha(rng):
     os.mkdir("aloha")
     episodes = [rng.random((length, 3)) for length in (4, 25, 11)]
     for n, each in enumerate(episodes):
-        write(f"aloha/episode_{n}.hdf5", dict(compression="gzip"), **{"observations/qpos": -each, "action": each})
+        write(
+            f"aloha/episode_{n}.hdf5",
+            dict(compression="gzip"),
+            **{"observations/qpos": -each, "action": each},
+        )
     ran = yield
     expected = zip(*([-each, *windows(each, 10, "constant")] for each in episodes), strict=True)
-    assert same_rows(columns(ran["provider"], "qpos", "action", "action_mask"), *map(np.concatenate, expected))
+    assert same_rows(
+        columns(ran["provider"], "qpos", "action", "action_mask"), *map(np.concatenate, expected)
+    )
 
 
 def stead(rng):
     traces, classes = rng.random((45, 60, 3), "f4"), rng.integers(2, size=45)
     with h5py.File("stead.hdf5", "w") as file:
         for n, trace in enumerate(traces):
-            file.create_dataset(f"data/{n}.TA_EV", data=trace).attrs["trace_category"] = ["earthquake", "noise"][
-                classes[n]
-            ]
+            file.create_dataset(f"data/{n}.TA_EV", data=trace).attrs["trace_category"] = [
+                "earthquake",
+                "noise",
+            ][classes[n]]
     ran = yield
     assert same_rows(columns(ran["provider"], "trace", "class_index"), traces, classes)
     assert ran["provider"].classes == ["earthquake", "noise"]
@@ -131,7 +163,9 @@ def stead(rng):
 
 def fastmri(rng):
     os.mkdir("knee")
-    volumes = [rng.random(shape).astype("c8") for shape in [(3, 2, 8, 5), (4, 3, 8, 4), (2, 2, 8, 7)]]
+    volumes = [
+        rng.random(shape).astype("c8") for shape in [(3, 2, 8, 5), (4, 3, 8, 4), (2, 2, 8, 7)]
+    ]
     for n, volume in enumerate(volumes):
         write(f"knee/file{n}.h5", dict(compression="gzip" if n else None), kspace=volume)
     ran = yield
@@ -142,7 +176,9 @@ def fastmri(rng):
             row.size for row in own
         )
         rows += own
-    assert sorted(row.tobytes() for row in rows) == sorted(row.tobytes() for volume in volumes for row in volume)
+    assert sorted(row.tobytes() for row in rows) == sorted(
+        row.tobytes() for volume in volumes for row in volume
+    )
 
 
 def jpeg(rng):
@@ -155,7 +191,10 @@ def jpeg(rng):
         for index, each in enumerate(encoded):
             dataset[index] = each
     ran = yield
-    assert same_rows(columns(ran["provider"], "image"), np.stack([imagecodecs.jpeg8_decode(each) for each in encoded]))
+    assert same_rows(
+        columns(ran["provider"], "image"),
+        np.stack([imagecodecs.jpeg8_decode(each) for each in encoded]),
+    )
 
 
 def shapes3d(rng):
@@ -184,15 +223,29 @@ def netcdf(rng):
     os.mkdir("days")
     for day in range(1, 12):
         kelvin = np.where(rng.random((24, 3, 4)) < 0.1, np.nan, rng.normal(280, 5, (24, 3, 4)))
-        times = np.datetime64("2020-01-01T00", "ns") + np.timedelta64(1, "h") * (24 * day + np.arange(24))
-        packing = dict(dtype="i2", scale_factor=0.01 * day, add_offset=270.0 + day, _FillValue=-32767, zlib=True)
+        times = np.datetime64("2020-01-01T00", "ns") + np.timedelta64(1, "h") * (
+            24 * day + np.arange(24)
+        )
+        packing = dict(
+            dtype="i2",
+            scale_factor=0.01 * day,
+            add_offset=270.0 + day,
+            _FillValue=-32767,
+            zlib=True,
+        )
         dataset = xarray.Dataset({"t2m": (("time", "y", "x"), kelvin)}, {"time": times})
         dataset.to_netcdf(f"days/{day}.nc", encoding={"t2m": packing})
     xarray.Dataset({"z": (("y", "x"), height := rng.random((3, 4)))}).to_netcdf("terrain.nc")
-    series = np.concatenate([xarray.load_dataset(f"days/{day}.nc").t2m for day in range(1, 12)]).astype("f4")
+    series = np.concatenate(
+        [xarray.load_dataset(f"days/{day}.nc").t2m for day in range(1, 12)]
+    ).astype("f4")
     ran = yield
     starts = np.arange(round(0.8 * len(series)) - 18)
-    expected = series[starts[:, None] + [0, 6, 12]], series[starts + 18], np.stack([height] * len(starts))
+    expected = (
+        series[starts[:, None] + [0, 6, 12]],
+        series[starts + 18],
+        np.stack([height] * len(starts)),
+    )
     assert same_rows(columns(ran["provider"], "past", "future", "height"), *expected)
 
 
@@ -200,7 +253,9 @@ def weatherbench(rng):
     xarray = pytest.importorskip("xarray")
     pytest.importorskip("zarr")
     times = np.datetime64("2020-01-01T00", "ns") + np.timedelta64(1, "h") * np.arange(100)
-    series = np.where(rng.random((100, 3, 4, 2)) < 0.1, np.nan, rng.random((100, 3, 4, 2))).astype("f4")
+    series = np.where(rng.random((100, 3, 4, 2)) < 0.1, np.nan, rng.random((100, 3, 4, 2))).astype(
+        "f4"
+    )
     land = rng.random((3, 4))
     dataset = xarray.Dataset({"land_sea_mask": (("y", "x"), land)}, {"time": times})
     for number, name in enumerate(["2m_temperature", "mean_sea_level_pressure"]):
@@ -221,7 +276,9 @@ def h5ad(rng):
         cells = anndata.AnnData(sparse.csr_matrix(rng.poisson(0.7, (90, 5)).astype("f4")), obs)
         cells.var_names = rng.permutation(["CD4", "CD8A", "MS4A1", "ACTB", "XIST"])
         cells.write_h5ad(f"cells/{number}.h5ad", compression="gzip" if number else None)
-    cells = anndata.concat([anndata.read_h5ad(f"cells/{number}.h5ad") for number in range(2)], index_unique="-")
+    cells = anndata.concat(
+        [anndata.read_h5ad(f"cells/{number}.h5ad") for number in range(2)], index_unique="-"
+    )
     ran = yield
     x, donors, classes = columns(ran["provider"], "X", "donor", "class_index")
     got = x, donors.astype("U3"), np.array(ran["provider"].classes, "U2")[classes]
@@ -232,10 +289,15 @@ def h5ad(rng):
 def pandas(rng):
     pd, _ = pytest.importorskip("pandas"), pytest.importorskip("tables")
     table = dict(width=rng.random(70), hits=rng.integers(9, size=70), energy=rng.random(70, "f4"))
-    pd.DataFrame(table | {"particle": rng.choice(["muon", "e"], 70)}).to_hdf("events.h5", key="events", format="table")
+    pd.DataFrame(table | {"particle": rng.choice(["muon", "e"], 70)}).to_hdf(
+        "events.h5", key="events", format="table"
+    )
     frame = pd.read_hdf("events.h5")
     ran = yield
-    expected = frame[["energy", "width", "hits"]].to_numpy("f4"), (frame.particle == "muon").to_numpy("i8")
+    expected = (
+        frame[["energy", "width", "hits"]].to_numpy("f4"),
+        (frame.particle == "muon").to_numpy("i8"),
+    )
     assert same_rows(columns(ran["provider"], "x", "class_index"), *expected)
 
 
@@ -253,12 +315,19 @@ def well(rng):
     os.mkdir("well")
     expected = []
     for number, (n_runs, n_steps) in enumerate([(3, 9), (2, 7)]):
-        density, viscosity, x = rng.random((n_runs, n_steps, 6, 5), "f4"), rng.random(n_runs), rng.random(6)
+        density, viscosity, x = (
+            rng.random((n_runs, n_steps, 6, 5), "f4"),
+            rng.random(n_runs),
+            rng.random(6),
+        )
         write(
-            f"well/{number}.hdf5", **{"t0_fields/density": density, "scalars/viscosity": viscosity, "dimensions/x": x}
+            f"well/{number}.hdf5",
+            **{"t0_fields/density": density, "scalars/viscosity": viscosity, "dimensions/x": x},
         )
         for run, step in np.ndindex(n_runs, n_steps - 4):
-            expected.append((density[run, step : step + 4], density[run, step + 4], viscosity[run], x))
+            expected.append(
+                (density[run, step : step + 4], density[run, step + 4], viscosity[run], x)
+            )
     ran = yield
     got = columns(ran["provider"], "inputs", "target", "viscosity", "x")
     assert same_rows(got, *map(np.array, zip(*expected, strict=True)))
@@ -272,12 +341,15 @@ def spice(rng):
             file[f"{name}/conformations"] = positions = rng.random((20 - n_atoms, n_atoms, 3))
             file[f"{name}/dft_total_energy"] = energies = rng.random(20 - n_atoms)
             expected |= {
-                energy: (own.tolist(), species.tolist()) for energy, own in zip(energies, positions, strict=True)
+                energy: (own.tolist(), species.tolist())
+                for energy, own in zip(energies, positions, strict=True)
             }
     ran = yield
     rows = [row for batch in ran["provider"] for row in zip(*batch, strict=True)]
     assert len(rows) == len(expected)
-    assert {energy: (xyz[:n].tolist(), species[:m].tolist()) for xyz, n, species, m, energy in rows} == expected
+    assert {
+        energy: (xyz[:n].tolist(), species[:m].tolist()) for xyz, n, species, m, energy in rows
+    } == expected
 
 
 def graphs(rng):
@@ -285,33 +357,54 @@ def graphs(rng):
     positions = [rng.random((n, 3)) for n in n_atoms]
     edges = [rng.integers(n, size=(m, 2)) for n, m in zip(n_atoms, n_edges, strict=True)]
     flat = dict(positions=np.concatenate(positions), edges=np.concatenate(edges))
-    write("graphs.h5", **flat, n_atoms=n_atoms, edge_offsets=np.r_[0, n_edges.cumsum()], energy=energy)
+    write(
+        "graphs.h5", **flat, n_atoms=n_atoms, edge_offsets=np.r_[0, n_edges.cumsum()], energy=energy
+    )
     ran = yield
     assert sorted(columns(ran["provider"], "energy")[0]) == list(energy)
     for batch in ran["provider"]:
         own = batch.energy.astype(int)
-        assert np.array_equal(batch.positions[batch.edges], np.concatenate([positions[n][edges[n]] for n in own]))
-        assert all(np.array_equal(batch.positions[batch.batch == at], positions[n]) for at, n in enumerate(own))
+        assert np.array_equal(
+            batch.positions[batch.edges], np.concatenate([positions[n][edges[n]] for n in own])
+        )
+        assert all(
+            np.array_equal(batch.positions[batch.batch == at], positions[n])
+            for at, n in enumerate(own)
+        )
 
 
 def minari(rng):
-    episodes = [(rng.random((n + 1, 4)), rng.integers(3, size=n), rng.random(n)) for n in (5, 40, 1)]
+    episodes = [
+        (rng.random((n + 1, 4)), rng.integers(3, size=n), rng.random(n)) for n in (5, 40, 1)
+    ]
     names = ("observations", "actions", "rewards")
     write(
         "main_data.hdf5",
-        **{f"episode_{n}/{name}": each[at] for n, each in enumerate(episodes) for at, name in enumerate(names)},
+        **{
+            f"episode_{n}/{name}": each[at]
+            for n, each in enumerate(episodes)
+            for at, name in enumerate(names)
+        },
     )
     ran = yield
-    expected = zip(*((seen[:-1], actions, rewards, seen[1:]) for seen, actions, rewards in episodes), strict=True)
+    expected = zip(
+        *((seen[:-1], actions, rewards, seen[1:]) for seen, actions, rewards in episodes),
+        strict=True,
+    )
     got = columns(ran["provider"], "observation", "action", "reward", "next_observation")
     assert same_rows(got, *map(np.concatenate, expected))
 
 
 def robotwin(rng):
-    encoded = [imagecodecs.jpeg8_encode(each) for each in rng.integers(256, size=(20, 8, 8, 3), dtype="u1")]
+    encoded = [
+        imagecodecs.jpeg8_encode(each) for each in rng.integers(256, size=(20, 8, 8, 3), dtype="u1")
+    ]
     write("episode.hdf5", **{"head_camera/rgb": np.array(encoded)})
     ran = yield
-    assert same_rows(columns(ran["provider"], "image"), np.stack([imagecodecs.jpeg8_decode(each) for each in encoded]))
+    assert same_rows(
+        columns(ran["provider"], "image"),
+        np.stack([imagecodecs.jpeg8_decode(each) for each in encoded]),
+    )
 
 
 def nanogpt(rng):
@@ -331,16 +424,46 @@ def csv(rng):
         table.write("slide,diagnosis\nc,tumour\na,tumour\nb,normal\n")
     ran = yield
     assert same_rows(
-        columns(ran["provider"], "features", "class_index"), np.concatenate(features), np.repeat([1, 0, 1], 20)
+        columns(ran["provider"], "features", "class_index"),
+        np.concatenate(features),
+        np.repeat([1, 0, 1], 20),
     )
 
 
 @pytest.mark.parametrize(("heading", "code"), RECIPES, ids=[heading for heading, _ in RECIPES])
 def test_recipe(heading, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    known = (pcam, radioml, atlas, fact, era5, robosuite, aloha, stead, fastmri, jpeg, shapes3d, matlab, netcdf)
-    known += (h5ad, pandas, patches, well, spice, graphs, minari, robotwin, nanogpt, csv, weatherbench)
-    (look_alike,) = (each(np.random.default_rng(0)) for each in known if each.__name__ in heading.lower())
+    known = (
+        pcam,
+        radioml,
+        atlas,
+        fact,
+        era5,
+        robosuite,
+        aloha,
+        stead,
+        fastmri,
+        jpeg,
+        shapes3d,
+        matlab,
+        netcdf,
+    )
+    known += (
+        h5ad,
+        pandas,
+        patches,
+        well,
+        spice,
+        graphs,
+        minari,
+        robotwin,
+        nanogpt,
+        csv,
+        weatherbench,
+    )
+    (look_alike,) = (
+        each(np.random.default_rng(0)) for each in known if each.__name__ in heading.lower()
+    )
     next(look_alike)
     exec(PREAMBLE + code, ran := {})
     with pytest.raises(StopIteration):

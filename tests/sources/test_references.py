@@ -41,7 +41,10 @@ def test_references_are_refused(path, field, kind):
 
 
 def test_what_lies_beside_references_is_read(path, suggested):
-    assert everything(dp.H5Source(path, dp.Field("records", columns="n"))).records.tolist() == [3, 3]
+    assert everything(dp.H5Source(path, dp.Field("records", columns="n"))).records.tolist() == [
+        3,
+        3,
+    ]
     assert list(suggested(path)[1].keys()) == ["x"]
 
 

@@ -26,7 +26,10 @@ def test_every_bad_file_is_listed(tmp_path):
         file["x"] = h5py.ExternalLink("gone.h5", "x")
     with h5py.File(write(tmp_path / "plugin.h5", y=y), "a") as file:
         file.create_dataset("x", x.shape, x.dtype, compression=40_000, allow_unknown_filter=True)
-    with h5py.File(write(tmp_path / "writing.h5", x=x, y=y), "a"), pytest.raises(dp.DataError) as caught:
+    with (
+        h5py.File(write(tmp_path / "writing.h5", x=x, y=y), "a"),
+        pytest.raises(dp.DataError) as caught,
+    ):
         dp.DataProvider(dp.H5Source(tmp_path, "x", label="y"), batch_size=1).start()
     for words in (
         r"cut\.h5 is truncated",
@@ -45,7 +48,8 @@ def test_every_bad_file_is_listed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "label"), [((10**13, 100), None), ((2**40,), None), ((4, 10**6, 10**6), None), ((10**9,), "x")]
+    ("shape", "label"),
+    [((10**13, 100), None), ((2**40,), None), ((4, 10**6, 10**6), None), ((10**9,), "x")],
 )
 def test_an_enormous_declared_shape_is_refused(tmp_path, shape, label):
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -58,9 +62,17 @@ def test_an_enormous_declared_shape_is_refused(tmp_path, shape, label):
     ("source", "choices", "words"),
     [
         (dict(label="signed"), {}, "negative.*class_index_map"),
-        (dict(label="y"), dict(class_weights={0: 1, 1: 1, 2: 1}), "class 1 has a weight but no rows"),
+        (
+            dict(label="y"),
+            dict(class_weights={0: 1, 1: 1, 2: 1}),
+            "class 1 has a weight but no rows",
+        ),
         (dict(label="y"), dict(class_weights={0: 1}), "no weight for 2"),
-        (dict(label="y", split=(0, 0.25)), dict(class_weights={0: 1, 2: 1}), "has a weight but no rows"),
+        (
+            dict(label="y", split=(0, 0.25)),
+            dict(class_weights={0: 1, 2: 1}),
+            "has a weight but no rows",
+        ),
         (dict(groups="grup*"), {}, "matches nothing.*Did you mean 'group'"),
         (dict(fields="group"), {}, "not a dataset.*group/x"),
         (dict(fields="scalar"), {}, "sample_axis=None"),
@@ -69,11 +81,20 @@ def test_an_enormous_declared_shape_is_refused(tmp_path, shape, label):
         (dict(fields=dp.Field("x", attribute="unit")), {}, "no attribute 'unit'"),
         (dict(fields=dp.Field("x", window=5)), {}, "No rows are left"),
         (dict(fields={"x": dp.Field(["x", "y"])}), {}, "cannot be stacked"),
-        (dict(fields={"file_index": "x"}), dict(make_file_index=True), "two fields named 'file_index'"),
+        (
+            dict(fields={"file_index": "x"}),
+            dict(make_file_index=True),
+            "two fields named 'file_index'",
+        ),
     ],
 )
 def test_a_description_that_does_not_fit_the_file(tmp_path, source, choices, words):
-    datasets = {"group/x": [1], "scalar": 1, "records": np.zeros(4, [("pt", "f4")]), "signed": [1, -1, 1, 1]}
+    datasets = {
+        "group/x": [1],
+        "scalar": 1,
+        "records": np.zeros(4, [("pt", "f4")]),
+        "signed": [1, -1, 1, 1],
+    }
     path = write(tmp_path / "a.h5", x=np.zeros((4, 2)), y=[0, 2, 2, 0], **datasets)
     with pytest.raises(dp.DataProviderError, match=words):
         catalog_of(dp.H5Source(path, **{"fields": "x"} | source), **choices)
@@ -101,21 +122,34 @@ def test_a_corrupt_chunk_is_reported_after_the_good_batches(tmp_path, driver):
     path, got = numbered(tmp_path / "a.h5", 40_000, compression="gzip", chunks=(100, 4)), []
     with h5py.File(path, "a") as file:
         file["x"].id.write_direct_chunk((700, 0), b"rubbish")
-    with dp.DataProvider([[path, "x"]], batch_size=50, shuffle=False, comm_driver=driver) as provider:
+    with dp.DataProvider(
+        [[path, "x"]], batch_size=50, shuffle=False, comm_driver=driver
+    ) as provider:
         with pytest.raises(dp.DataError, match=r"a\.h5: 'x', rows 700 to 799"):
             got.extend(provider)
     assert row_numbers(got) == list(range(700))
     sound = lambda *_: np.arange(40_000) // 100 != 7  # noqa: E731
-    assert len(row_numbers(dp.DataProvider([[path, "x"]], batch_size=5000, filter_function=sound))) == 39_900
+    assert (
+        len(row_numbers(dp.DataProvider([[path, "x"]], batch_size=5000, filter_function=sound)))
+        == 39_900
+    )
 
 
 def test_one_cause_is_told_once_with_a_count(tmp_path):
     names = [f"{first}{second}" for first in "abcdefghijklmnopqrst" for second in "abcdefghij"]
-    datasets = {f"{name}/{own}": np.zeros(len(own) + row) for row, name in enumerate(names) for own in ("a", "bb")}
+    datasets = {
+        f"{name}/{own}": np.zeros(len(own) + row)
+        for row, name in enumerate(names)
+        for own in ("a", "bb")
+    }
     with pytest.raises(dp.DataError) as caught:
         catalog_of(dp.H5Source(write(tmp_path / "a.h5", **datasets), ["a", "bb"], groups="*"))
     message = str(caught.value)
-    assert message.startswith("200 problems") and "197 more like that" in message and len(message) < 3000
+    assert (
+        message.startswith("200 problems")
+        and "197 more like that" in message
+        and len(message) < 3000
+    )
 
 
 @pytest.mark.parametrize(

@@ -21,13 +21,17 @@ def test_keyed_pairs(tmp_path):
     batch = everything(H5Source(write(tmp_path / "a.h5", **datasets), fields, groups="ir/*"))
     assert batch.ir.tolist() == [[0, 0], [1, 1]] and batch.vis.tolist() == [[10, 10], [11, 11]]
     with pytest.raises(dp.ConfigError, match="vis/c"):
-        everything(H5Source(write(tmp_path / "b.h5", **datasets, **{"ir/c": Z(2)}), fields, groups="ir/*"))
+        everything(
+            H5Source(write(tmp_path / "b.h5", **datasets, **{"ir/c": Z(2)}), fields, groups="ir/*")
+        )
 
 
 def test_blobs_of_many_sizes(tmp_path):
     blobs = [bytes(range(n + 1)) + b"\0" for n in range(4)]
     path = write(tmp_path / "a.h5", **{f"img_{n}": np.void(blob) for n, blob in enumerate(blobs)})
-    rows, lengths = everything(H5Source(path, {"x": Field(".", sample_axis=None, ragged="pad")}, groups="*"))
+    rows, lengths = everything(
+        H5Source(path, {"x": Field(".", sample_axis=None, ragged="pad")}, groups="*")
+    )
     assert [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)] == blobs
 
 
@@ -36,7 +40,12 @@ def test_labels_from_an_array_and_from_a_function(tmp_path):
         write(tmp_path / f"{number}.h5", x=np.arange(3) + 3 * number)
     batch = everything(H5Source(tmp_path, Field("x", window=2), label=np.array(list("abcdef"))))
     assert batch.x[:, 0].tolist() == batch.class_index.tolist() == [0, 1, 3, 4]
-    assert everything(H5Source(tmp_path, "x", label=lambda file: file["x"][:] % 2)).class_index.tolist() == [0, 1] * 3
+    assert (
+        everything(
+            H5Source(tmp_path, "x", label=lambda file: file["x"][:] % 2)
+        ).class_index.tolist()
+        == [0, 1] * 3
+    )
     with pytest.raises(dp.ConfigError, match=r"5 entries.*6 stored rows"):
         everything(H5Source(tmp_path, "x", label=[0] * 5))
 
@@ -48,19 +57,27 @@ def test_overlapping_rows_from_a_function(tmp_path):
 
 
 def test_joined_rows_are_written_and_read_back(tmp_path):
-    path = write(tmp_path / "a.h5", x=np.arange(24).reshape(12, 2), n=[2, 0, 3, 1, 1, 1, 4], y=np.arange(7))
+    path = write(
+        tmp_path / "a.h5", x=np.arange(24).reshape(12, 2), n=[2, 0, 3, 1, 1, 1, 4], y=np.arange(7)
+    )
     options = dict(batch_size=3, shuffle=False, n_readers=0)
     batches = list(
-        dp.DataProvider(H5Source(path, {"x": Field("x", row_lengths="n", ragged="concat"), "y": "y"}), **options)
+        dp.DataProvider(
+            H5Source(path, {"x": Field("x", row_lengths="n", ragged="concat"), "y": "y"}), **options
+        )
     )
     assert dp.H5Writer(tmp_path / "b.h5").write(batches) == 7
-    again = dp.DataProvider(H5Source(tmp_path / "b.h5", {"x": Field("x", ragged="concat"), "y": "y"}), **options)
+    again = dp.DataProvider(
+        H5Source(tmp_path / "b.h5", {"x": Field("x", ragged="concat"), "y": "y"}), **options
+    )
     assert frozen(again) == frozen(batches)
 
 
 def test_the_new_options_in_toml(tmp_path):
     write(tmp_path / "a.h5", u=np.arange(24).reshape(2, 12), c=5, flat=np.arange(4))
-    (tmp_path / "shape_functions.py").write_text("kind = lambda file: 'a'\nsplits = lambda file: [0, 1, 4]\n")
+    (tmp_path / "shape_functions.py").write_text(
+        "kind = lambda file: 'a'\nsplits = lambda file: [0, 1, 4]\n"
+    )
     (tmp_path / "grid.toml").write_text("""batch_size = 99
         [[sources]]
         path = "a.h5"
@@ -74,7 +91,10 @@ def test_the_new_options_in_toml(tmp_path):
         dp.DataProvider.from_config(tmp_path / f"{name}.toml", shuffle=False, n_readers=0)[0]
         for name in ("grid", "flat")
     )
-    assert sorted(grid.u.tolist()) == [[n, n + 3] for n in range(0, 24, 4)] and grid.c.tolist() == [5] * 6
+    assert (
+        sorted(grid.u.tolist()) == [[n, n + 3] for n in range(0, 24, 4)]
+        and grid.c.tolist() == [5] * 6
+    )
     assert flat.flat.tolist() == [[0, 0, 0], [1, 2, 3]]
 
 
@@ -83,7 +103,9 @@ def test_a_constant_among_rows_is_told_its_cure(tmp_path, constant):
     path = write(tmp_path / "a.h5", x=Z(3), c=constant)
     with pytest.raises(dp.DataProviderError, match="sample_axis=None"):
         everything(H5Source(path, ["x", "c"]))
-    assert np.array_equal(everything(H5Source(path, ["x", Field("c", sample_axis=None)])).c, [constant] * 3)
+    assert np.array_equal(
+        everything(H5Source(path, ["x", Field("c", sample_axis=None)])).c, [constant] * 3
+    )
 
 
 GRID = dict(sample_axis=(0, 1), window=2)
@@ -98,11 +120,21 @@ GRID = dict(sample_axis=(0, 1), window=2)
         (dict(x=Z(9), n=[5, -1, 5]), Field("x", row_lengths="n"), {}, "negative length"),
         (dict(x=Z(9), n=[5, 3]), Field("x", row_lengths="n"), {}, "adds up to 8"),
         (dict(x=Z(9), n=[5.5, 3.5]), Field("x", row_lengths="n"), {}, "should have N lengths"),
-        (dict(x=Z((4, 6)), y=Z((4, 5))), [Field("x", **GRID), Field("y", **GRID)], {}, "grids do not agree"),
+        (
+            dict(x=Z((4, 6)), y=Z((4, 5))),
+            [Field("x", **GRID), Field("y", **GRID)],
+            {},
+            "grids do not agree",
+        ),
         (dict(x=Z((4, 1))), Field("x", **GRID), {}, "smaller window, or pad"),
         (dict(x=Z((4, 6))), Field("x", **GRID), dict(stride=(1, 2, 3)), "stride"),
         (dict(x=Z(5), y=Z(4)), "x", dict(label="y"), "5 rows|4 rows"),
-        ({"a/x": Z((3, 2)), "b/x": Z((3, 4))}, "x", dict(groups="*", concatenate=True), "one series"),
+        (
+            {"a/x": Z((3, 2)), "b/x": Z((3, 4))},
+            "x",
+            dict(groups="*", concatenate=True),
+            "one series",
+        ),
         (dict(x=["a"]), Field("x", unpack=True), {}, "only numbers"),
     ],
 )
@@ -133,5 +165,10 @@ def test_a_filter_on_a_grid_has_an_entry_for_each_start(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["x"] = np.arange(30).reshape(5, 6)
     source = H5Source(tmp_path / "a.h5", Field("x", **GRID), stride=2)
-    batch = everything(source, filter_function=lambda file, _: np.eye(2, 3, dtype=bool), make_file_index=True)
-    assert batch.file_index.tolist() == [[0, 0, 0], [0, 2, 2]] and batch.x[:, 0, 0].tolist() == [0, 14]
+    batch = everything(
+        source, filter_function=lambda file, _: np.eye(2, 3, dtype=bool), make_file_index=True
+    )
+    assert batch.file_index.tolist() == [[0, 0, 0], [0, 2, 2]] and batch.x[:, 0, 0].tolist() == [
+        0,
+        14,
+    ]

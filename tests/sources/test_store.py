@@ -16,7 +16,9 @@ from tests.support import cli, frozen, gone, joined, output_of, python, workers_
 
 
 def add(store, start, stop, name="set"):
-    store.add(name, {"n": np.arange(start, stop), "x": np.arange(start, stop)[:, None] * np.ones(3, "f4")})
+    store.add(
+        name, {"n": np.arange(start, stop), "x": np.arange(start, stop)[:, None] * np.ones(3, "f4")}
+    )
 
 
 def numbers(batches):
@@ -107,12 +109,22 @@ def test_a_loop_that_sets_the_epoch_of_lost_samples_does_not_repeat_it(tmp_path)
 
 def test_lengths_may_begin_to_vary():
     (store := dp.SampleStore()).add("set", [(np.ones((2, 3)), "é")] * 2)
-    with dp.DataProvider(store.source("set", longest_first=True), batch_size=9, make_file_index=True) as provider:
+    with dp.DataProvider(
+        store.source("set", longest_first=True), batch_size=9, make_file_index=True
+    ) as provider:
         assert provider[0].field_0.shape == (2, 2, 3)
         store.add("set", [(np.ones((n, 3)), "x" * n) for n in (1, 4, 0)])
         (batch,) = provider
-    assert batch.field_0_length.tolist() == [4, 2, 2, 1, 0] and batch.field_1.tolist() == ["xxxx", "é", "é", "x", ""]
-    assert batch.field_0.sum(axis=(1, 2)).tolist() == [12, 6, 6, 3, 0] and batch.file_index[[0, -1], 1].tolist() == [
+    assert batch.field_0_length.tolist() == [4, 2, 2, 1, 0] and batch.field_1.tolist() == [
+        "xxxx",
+        "é",
+        "é",
+        "x",
+        "",
+    ]
+    assert batch.field_0.sum(axis=(1, 2)).tolist() == [12, 6, 6, 3, 0] and batch.file_index[
+        [0, -1], 1
+    ].tolist() == [
         3,
         4,
     ]
@@ -120,12 +132,20 @@ def test_lengths_may_begin_to_vary():
 
 @pytest.mark.parametrize(
     "samples",
-    [[{"n": 1}], [{"n": 0.5, "x": np.ones(3)}], [{"n": 1, "x": 1}], [{"n": object(), "x": np.ones(3)}], {"n": 1}],
+    [
+        [{"n": 1}],
+        [{"n": 0.5, "x": np.ones(3)}],
+        [{"n": 1, "x": 1}],
+        [{"n": object(), "x": np.ones(3)}],
+        {"n": 1},
+    ],
 )
 def test_an_add_that_does_not_fit_adds_nothing(samples):
     add(store := dp.SampleStore(), 0, 3)
     with pytest.raises(dp.DataError, match="Nothing was added"):
-        store.add("set", [{"n": 3, "x": np.ones(3)}, *samples] if isinstance(samples, list) else samples)
+        store.add(
+            "set", [{"n": 3, "x": np.ones(3)}, *samples] if isinstance(samples, list) else samples
+        )
     assert held(store) == [0, 1, 2]
 
 
@@ -142,7 +162,10 @@ def test_clear_removes_only_the_stores_own_data(tmp_path):
 
 def test_a_foreign_or_newer_file_is_refused(tmp_path):
     dp.SampleStore(tmp_path)
-    for pragma, words in [("user_version = 2", "format version 2"), ("application_id = 1", "not a sample store")]:
+    for pragma, words in [
+        ("user_version = 2", "format version 2"),
+        ("application_id = 1", "not a sample store"),
+    ]:
         with closing(sqlite3.connect(tmp_path / "samples.sqlite")) as db:
             db.execute(f"PRAGMA {pragma}")
         with pytest.raises(dp.DataError, match=words):
@@ -167,7 +190,9 @@ def test_what_add_acknowledged_survives_a_kill(tmp_path):
         adder.kill()
         lines += adder.stdout.readlines()
         adder.communicate()
-    starts, counts = np.unique(np.array(held(dp.SampleStore(tmp_path / "new"))) // 100 * 100, return_counts=True)
+    starts, counts = np.unique(
+        np.array(held(dp.SampleStore(tmp_path / "new"))) // 100 * 100, return_counts=True
+    )
     assert set(map(int, lines)) <= set(starts) and set(counts) == {100}
 
 
@@ -175,7 +200,10 @@ def test_what_add_acknowledged_survives_a_kill(tmp_path):
 def test_a_store_in_memory_reaches_other_processes(tmp_path):
     add(store := dp.SampleStore(), 0, 2)
     (tmp_path / "store").write_bytes(pickle.dumps(store))
-    code = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb')).add('set', [{'n': 2, 'x': [2, 2, 2]}])"
+    code = (
+        "import pickle, sys; pickle.load(open(sys.argv[1], 'rb')).add('set', [{'n': 2, 'x': "
+        "[2, 2, 2]}])"
+    )
     output_of(python(code, tmp_path / "store"))
     (child := multiprocessing.get_context("fork").Process(target=add, args=(store, 3, 5))).start()
     child.join()
@@ -183,8 +211,14 @@ def test_a_store_in_memory_reaches_other_processes(tmp_path):
 
 
 def test_a_store_in_memory_goes_with_its_killed_owner(tmp_path):
-    owner = python("import dataprovider as dp; s = dp.SampleStore(); print(s._volatile.path, flush=True); input()")
-    folder, janitors = tmp_path / owner.stdout.readline().strip(), psutil.Process(owner.pid).children()
+    owner = python(
+        "import dataprovider as dp; "
+        "s = dp.SampleStore(); print(s._volatile.path, flush=True); input()"
+    )
+    folder, janitors = (
+        tmp_path / owner.stdout.readline().strip(),
+        psutil.Process(owner.pid).children(),
+    )
     assert folder.exists()
     owner.kill()
     owner.communicate()
@@ -200,7 +234,9 @@ def test_compressed_files_keep_their_rows_when_a_store_gains_a_class(tmp_path):
         path = tmp_path / f"{kind}.h5"
         with h5py.File(path, "w") as file:
             for name, values in columns.items():
-                file.create_dataset(name, data=values, chunks=(4, *values.shape[1:]), compression="gzip")
+                file.create_dataset(
+                    name, data=values, chunks=(4, *values.shape[1:]), compression="gzip"
+                )
         files.append(dp.H5Source(path, list(columns), class_name=kind))
 
     def add_one(kind):
@@ -278,7 +314,9 @@ def test_a_service_outlives_a_consumer_that_dies_as_its_snapshot_is_answered(ser
     (coordinator,), (filler,) = workers_of(handle, "coordinator"), workers_of(handle, "filler")
     with ExitStack() as stack, ExitStack() as filler_held:
         filler_held.enter_context(suspended(filler))
-        job = stack.enter_context(python("import dataprovider as dp; next(iter(dp.connect('replay')))"))
+        job = stack.enter_context(
+            python("import dataprovider as dp; next(iter(dp.connect('replay')))")
+        )
         stack.callback(job.kill)
         while not has_task(handle, "filler"):
             assert job.poll() is None

@@ -13,7 +13,10 @@ def add(store, start, stop):
 
 def ranks_of(store, world_size=2, split=None, **options):
     options = dict(batch_size=10, n_readers=0, world_size=world_size) | options
-    return [dp.DataProvider(store.source("set", split=split), rank=rank, **options) for rank in range(world_size)]
+    return [
+        dp.DataProvider(store.source("set", split=split), rank=rank, **options)
+        for rank in range(world_size)
+    ]
 
 
 def numbers(*epochs):
@@ -90,8 +93,11 @@ def test_training_and_validation_each_have_their_own_agreement():
 
 RANK = """
     import sys, dataprovider as dp
+
     source = dp.SampleStore(sys.argv[1]).source("set")
-    provider = dp.DataProvider(source, batch_size=1000, n_readers=0, rank=int(sys.argv[2]), world_size=2)
+    provider = dp.DataProvider(
+        source, batch_size=1000, n_readers=0, rank=int(sys.argv[2]), world_size=2
+    )
     print(len(next(iter(provider)).n), flush=True)
     sys.stdin.read()
 """

@@ -55,7 +55,10 @@ def test_types_and_labels_hold_across_pieces_and_files(tmp_path, opener):
     seen = []
     for batch in dp.DataProvider(source, batch_size=1000, shuffle_window="256KiB"):
         expected = [rows[n] for n in batch.n]
-        assert batch.score.tolist() == [row["score"] for row in expected] and batch.score.dtype == float
+        assert (
+            batch.score.tolist() == [row["score"] for row in expected]
+            and batch.score.dtype == float
+        )
         assert [list(tags[:n]) for tags, n in zip(batch.tags, batch.tags_length, strict=True)] == [
             row["tags"] for row in expected
         ]
@@ -81,7 +84,9 @@ def test_a_bad_line_is_named(tmp_path, bad, words):
     good = b'{"n": 1' + b" " * 1000 + b"}\n"
     (tmp_path / "a.jsonl").write_bytes(good * 1500 + b"\n" + bad + b"\n" + good)
     with pytest.raises(dp.DataError, match=rf"a\.jsonl, line 1,502.*{words}"):
-        dp.DataProvider(dp.TextSource(tmp_path, lambda line: [json.loads(line)]), batch_size=1).start()
+        dp.DataProvider(
+            dp.TextSource(tmp_path, lambda line: [json.loads(line)]), batch_size=1
+        ).start()
 
 
 def test_a_truncated_gzip_file_is_refused(tmp_path):
@@ -93,4 +98,6 @@ def test_a_truncated_gzip_file_is_refused(tmp_path):
 def test_a_missing_key_is_named(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"score": 1}\n{"text": "b", "score": 2}\n')
     with pytest.raises(dp.DataError, match=r"members \['text'\]"):
-        dp.DataProvider(dp.TextSource(tmp_path, lambda line: [json.loads(line)]), batch_size=1).start()
+        dp.DataProvider(
+            dp.TextSource(tmp_path, lambda line: [json.loads(line)]), batch_size=1
+        ).start()

@@ -28,22 +28,30 @@ def columns_of(path, delimiter=",", header=True, **options):
         (record,) = csv.reader([line], delimiter=delimiter)
         return [{"record": json.dumps(record)}]
 
-    return list(map(json.loads, everything(dp.TextSource(path, parse, header=header), **options).record))
+    return list(
+        map(json.loads, everything(dp.TextSource(path, parse, header=header), **options).record)
+    )
 
 
 @pytest.mark.parametrize("delimiter", ",;|\t")
 @settings(max_examples=draws(40))
 @given(data=st.data())
 def test_records_equal_those_of_the_csv_module(tmp_path_factory, delimiter, data):
-    values = st.lists(st.sampled_from(["a", "é", " ", '"', ",", ";", "|", "\n", "\r\n", "\\"]), max_size=6).map("".join)
+    values = st.lists(
+        st.sampled_from(["a", "é", " ", '"', ",", ";", "|", "\n", "\r\n", "\\"]), max_size=6
+    ).map("".join)
     n_columns = data.draw(st.integers(2, 4))
-    rows = data.draw(st.lists(st.lists(values, min_size=n_columns, max_size=n_columns), min_size=1, max_size=12))
+    rows = data.draw(
+        st.lists(st.lists(values, min_size=n_columns, max_size=n_columns), min_size=1, max_size=12)
+    )
     rows = [row for row in rows if "".join(row).strip()] + [["last"] * n_columns]
     header = data.draw(st.sampled_from([[], [["name"] * n_columns], [["two\nlines"] * n_columns]]))
     quoting = data.draw(st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
     ending = data.draw(st.sampled_from(["\n", "\r\n"]))
     path = tmp_path_factory.mktemp("table") / ("a.txt" if header else "a.csv")
-    path.write_bytes(saved(header + rows, delimiter=delimiter, quoting=quoting, lineterminator=ending).encode())
+    path.write_bytes(
+        saved(header + rows, delimiter=delimiter, quoting=quoting, lineterminator=ending).encode()
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "_PIECE_BYTES", data.draw(st.sampled_from([1, 7, 30, 1000])))
         assert columns_of(path, delimiter, header=bool(header)) == rows
@@ -60,7 +68,10 @@ TABLE = saved([["id", "text"], *ROWS], lineterminator="\n")
         ("marked.csv", TABLE.encode("utf-8-sig")),
         ("wide.csv", TABLE.encode("utf-16")),
         ("unended.csv", TABLE.rstrip("\n").encode()),
-        ("mac.csv", saved([["id", "text"], *ROWS], lineterminator="\r", quoting=csv.QUOTE_ALL).encode()),
+        (
+            "mac.csv",
+            saved([["id", "text"], *ROWS], lineterminator="\r", quoting=csv.QUOTE_ALL).encode(),
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -87,7 +98,9 @@ def test_records_cross_pieces_in_workers(tmp_path):
 )
 def test_quotes_that_are_only_text(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    assert everything(dp.TextSource(tmp_path / name)).line.tolist() == list(filter(None, text.splitlines()))
+    assert everything(dp.TextSource(tmp_path / name)).line.tolist() == list(
+        filter(None, text.splitlines())
+    )
 
 
 @pytest.mark.parametrize(
@@ -136,7 +149,9 @@ def test_files_with_other_columns_are_refused(tmp_path, other, words):
     with pytest.raises(dp.DataError, match=rf"1\.csv.*0\.csv: .*{words}.*a parameter `header`"):
         everything(with_headers(tmp_path, "height,weight", other))
     with pytest.raises(dp.DataError, match=words):
-        everything([dp.TextSource(path, first_digit, header=True) for path in sorted(tmp_path.iterdir())])
+        everything(
+            [dp.TextSource(path, first_digit, header=True) for path in sorted(tmp_path.iterdir())]
+        )
 
 
 def test_tables_of_one_column_are_compared_too(tmp_path):
@@ -172,7 +187,9 @@ def optionally_with_header(line, *, header=None):
 )
 def test_parse_gets_the_header_of_its_own_file(tmp_path, parse, header, n_readers):
     padding = "." * 1000  # so that most rows lie in other pieces than the header
-    (tmp_path / "a.csv").write_text("\nnote,height\r\n" + "".join(f"{padding},{n}\r\n" for n in range(2500)))
+    (tmp_path / "a.csv").write_text(
+        "\nnote,height\r\n" + "".join(f"{padding},{n}\r\n" for n in range(2500))
+    )
     (tmp_path / "b.csv").write_text('height,"weight,\nin kg",age\n2500,75,30\n', encoding="utf-16")
     source = dp.TextSource(tmp_path, parse, header=header)
     assert everything(source, n_readers=n_readers).x.tolist() == list(range(2501))
@@ -183,7 +200,9 @@ def test_a_header_that_the_user_has_given_is_kept(tmp_path):
     parse = functools.partial(height_of, header="age,height")
     assert everything(dp.TextSource(tmp_path, parse)).x.tolist() == [8, 6]
     assert everything(dp.TextSource(tmp_path, parse, header=True)).x.tolist() == [6]
-    assert everything(dp.TextSource(tmp_path, lambda line, header=None: first_digit(line))).x.tolist() == [7, 5]
+    assert everything(
+        dp.TextSource(tmp_path, lambda line, header=None: first_digit(line))
+    ).x.tolist() == [7, 5]
 
 
 def test_the_line_that_tells_excel_the_delimiter_is_no_header(tmp_path):

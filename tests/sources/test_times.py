@@ -28,11 +28,15 @@ def timed(path, times, units=HOURS, first=None, **attributes):
 
 
 def windows(folder, length=2, **options):
-    source = dp.H5Source(folder, dp.Field("x", window=length, columns=0), **{"concatenate": True} | options)
+    source = dp.H5Source(
+        folder, dp.Field("x", window=length, columns=0), **{"concatenate": True} | options
+    )
     return everything(source).x.tolist()
 
 
-@pytest.mark.parametrize("calendar", ["standard", "proleptic_gregorian", "julian", "noleap", "all_leap", "360_day"])
+@pytest.mark.parametrize(
+    "calendar", ["standard", "proleptic_gregorian", "julian", "noleap", "all_leap", "360_day"]
+)
 def test_dates_equal_those_of_cftime(calendar):
     cftime = pytest.importorskip("cftime")
     origin = clock_of(HOURS, calendar)
@@ -80,13 +84,20 @@ def test_other_spellings_of_one_clock_agree(tmp_path):
         "h since 2020-01-01 UTC",
     ]
     for number, units in enumerate(spellings):
-        timed(tmp_path / f"{number}.nc", [number], units, calendar=["gregorian", "proleptic_gregorian"][number % 2])
+        timed(
+            tmp_path / f"{number}.nc",
+            [number],
+            units,
+            calendar=["gregorian", "proleptic_gregorian"][number % 2],
+        )
     assert everything(dp.H5Source(tmp_path, "time")).time.tolist() == [0, 1, 2, 3]
 
 
 def test_bounds_count_as_their_coordinate_does(tmp_path):
     for day in (1, 2):
-        with h5py.File(timed(tmp_path / f"{day}.nc", [0], f"hours since 2020-01-0{day}", bounds="edges"), "a") as file:
+        with h5py.File(
+            timed(tmp_path / f"{day}.nc", [0], f"hours since 2020-01-0{day}", bounds="edges"), "a"
+        ) as file:
             file["edges"] = [[0, 1]]
             file["edges"].dims[0].attach_scale(file["time"])
     with pytest.raises(dp.DataError, match="the times of 'edges'"):
@@ -109,8 +120,14 @@ def test_bounds_count_as_their_coordinate_does(tmp_path):
         ([[0, 8, 20, 27, 40, 50, 900, 913]], [[0, 8, 20, 27, 40, 50], [900, 913]]),
         ([[0, 1], [2, 3], [4, 6], [7, 8]], [[0, 1, 2, 3, 4], [6, 7, 8]]),
         ([range(20), [20, 36], range(45, 60)], [range(21), range(45, 60)]),
-        ([range(12), range(15, 27), range(27, 87, 6)], [range(12), [*range(15, 27), *range(27, 87, 6)]]),
-        ([np.int16([-30001, -30000, -29999, 30000, 30001])], [[-30001, -30000, -29999], [30000, 30001]]),
+        (
+            [range(12), range(15, 27), range(27, 87, 6)],
+            [range(12), [*range(15, 27), *range(27, 87, 6)]],
+        ),
+        (
+            [np.int16([-30001, -30000, -29999, 30000, 30001])],
+            [[-30001, -30000, -29999], [30000, 30001]],
+        ),
     ],
     ids=[
         "missing file",
@@ -133,7 +150,9 @@ def test_bounds_count_as_their_coordinate_does(tmp_path):
 def test_no_window_crosses_a_gap(tmp_path, files, stretches):
     for number, times in enumerate(files):
         timed(tmp_path / f"{number}.nc", times)
-    assert windows(tmp_path) == [list(pair) for times in stretches for pair in itertools.pairwise(times)]
+    assert windows(tmp_path) == [
+        list(pair) for times in stretches for pair in itertools.pairwise(times)
+    ]
 
 
 @pytest.mark.parametrize("concatenate", [False, True])
@@ -142,7 +161,9 @@ def test_the_rounding_of_float32_times_is_no_gap(tmp_path, step, concatenate):
     """float32 has only every 128th of these seconds."""
     seconds = 1.6e9 + step * np.delete(np.arange(60), range(30, 40))
     timed(tmp_path / "a.nc", seconds.astype("f4"), "seconds since 1970-01-01", first=0)
-    assert windows(tmp_path, concatenate=concatenate) == [[row, row + 1] for row in range(49) if row != 29]
+    assert windows(tmp_path, concatenate=concatenate) == [
+        [row, row + 1] for row in range(49) if row != 29
+    ]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +185,9 @@ def test_a_gap_within_a_file_that_is_no_series(tmp_path):
     timed(tmp_path / "a.nc", [0, 1, 2, 5, 6])
     assert windows(tmp_path, concatenate=False) == [[0, 1], [1, 2], [5, 6]]
     assert len(everything(dp.H5Source(tmp_path, "x")).x) == 5
-    assert everything(dp.H5Source(tmp_path, dp.Field("time", window=3))).time.tolist() == [[0, 1, 2]]
+    assert everything(dp.H5Source(tmp_path, dp.Field("time", window=3))).time.tolist() == [
+        [0, 1, 2]
+    ]
 
 
 @pytest.mark.parametrize(("calendar", "n_windows"), [("standard", 4), ("noleap", 5)])
@@ -180,13 +203,21 @@ def test_gaps_hold_with_offsets_strides_splits_and_grids(tmp_path, grid):
     for day in (0, 1, 3, 4):
         timed(tmp_path / f"{day}.nc", 24 * day + np.arange(24))
     back, ahead = ((-3, 0), (5, 0)) if grid else (-3, 5)
-    fields = {"back": dp.Field("x", offset=back, **grid), "ahead": dp.Field("x", offset=ahead, **grid)}
+    fields = {
+        "back": dp.Field("x", offset=back, **grid),
+        "ahead": dp.Field("x", offset=ahead, **grid),
+    }
     stride = (2, 1) if grid else 2
     batch = everything(
-        dp.H5Source(tmp_path, fields, concatenate=True, stride=stride, split=(0, 0.75), split_by="range")
+        dp.H5Source(
+            tmp_path, fields, concatenate=True, stride=stride, split=(0, 0.75), split_by="range"
+        )
     )
     starts = [*range(4, 43, 2), *range(76, 91, 2)]
-    assert sorted(batch.back.ravel() + 3) == sorted(3 * starts) and (batch.ahead - batch.back == 8).all()
+    assert (
+        sorted(batch.back.ravel() + 3) == sorted(3 * starts)
+        and (batch.ahead - batch.back == 8).all()
+    )
 
 
 def test_a_series_without_any_unbroken_window_says_why(tmp_path):
@@ -203,7 +234,12 @@ def test_a_gap_on_a_later_sample_axis_is_refused_with_its_cure(tmp_path):
     timed(tmp_path / "a.nc", [0, 1, 2, 5, 6])
     with pytest.raises(dp.DataError, match=r"before row 3.*first in sample_axis"):
         everything(dp.H5Source(tmp_path, dp.Field("x", sample_axis=(1, 0), window=(None, 2))))
-    assert len(everything(dp.H5Source(tmp_path, dp.Field("x", sample_axis=(0, 1), window=(2, None)))).x) == 9
+    assert (
+        len(
+            everything(dp.H5Source(tmp_path, dp.Field("x", sample_axis=(0, 1), window=(2, None)))).x
+        )
+        == 9
+    )
 
 
 @pytest.mark.parametrize("remote", [False, True])
@@ -211,7 +247,9 @@ def test_times_in_an_auxiliary_coordinate(tmp_path, web, remote):
     xarray = pytest.importorskip("xarray")
     for day in (1, 2, 4):
         times = np.datetime64(f"2020-01-0{day}", "ns") + np.array([0, 12], "m8[h]")
-        xarray.Dataset({"x": ("step", [day, day])}, {"valid": ("step", times)}).to_netcdf(tmp_path / f"{day}.nc")
+        xarray.Dataset({"x": ("step", [day, day])}, {"valid": ("step", times)}).to_netcdf(
+            tmp_path / f"{day}.nc"
+        )
     paths = [f"{web.url if remote else tmp_path}/{day}.nc" for day in (1, 2, 4)]
     batch = everything(dp.H5Source(paths, dp.Field("x", window=2), concatenate=True))
     assert batch.x.tolist() == [[1, 1], [1, 2], [2, 2], [4, 4]]

@@ -15,7 +15,11 @@ def own_source(info, values):
             return [dp.Part("given", len(values), {"x": info})]
 
         def read(self, part, rows, fields):
-            return {"x": values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows]}
+            return {
+                "x": values[rows]
+                if isinstance(values, np.ndarray)
+                else [values[row] for row in rows]
+            }
 
     return Given()
 
@@ -48,7 +52,9 @@ def own_source(info, values):
 )
 def test_what_does_not_fit_a_declared_field_is_refused(dtype, shape, values, blockwise):
     with pytest.raises(dp.DataError, match="given: 'x' is unlike its FieldInfo"):
-        everything(own_source(dp.FieldInfo(dtype, shape, "pad" if shape else None, blockwise), values))
+        everything(
+            own_source(dp.FieldInfo(dtype, shape, "pad" if shape else None, blockwise), values)
+        )
 
 
 @pytest.mark.parametrize(
@@ -115,12 +121,19 @@ def test_the_writer_stores_bfloat16_as_float32(tmp_path, library):
         scores = module.tensor(NUMBERS, dtype=module.bfloat16, requires_grad=True)
     else:
         scores = np.array(NUMBERS, module.bfloat16)
-    batch = {"whole": scores, "ragged": [scores[0], scores[1, :1]], "single": [scores[0, 0], scores[1, 1]]}
+    batch = {
+        "whole": scores,
+        "ragged": [scores[0], scores[1, :1]],
+        "single": [scores[0, 0], scores[1, 1]],
+    }
     dp.H5Writer(tmp_path / "a.h5").write([batch])
     stored = everything(dp.H5Source(tmp_path / "a.h5", list(batch)))
     assert stored.whole.dtype == stored.ragged.dtype == stored.single.dtype == np.float32
     assert stored.whole.tolist() == NUMBERS and stored.single.tolist() == [1.5, 2.0**-100]
-    assert stored.ragged.tolist() == [NUMBERS[0], [0, 0]] and stored.ragged_length.tolist() == [2, 1]
+    assert stored.ragged.tolist() == [NUMBERS[0], [0, 0]] and stored.ragged_length.tolist() == [
+        2,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("kind", ["None", "NaN", "masked", "object", "string", "category"])
@@ -134,7 +147,9 @@ def test_missing_text_in_an_array_is_empty(kind):
     assert everything(dp.ArraySource({"x": words})).x.tolist() == ["é", "", "nan"]
 
 
-@pytest.mark.parametrize("entries", [[1, None], ["a", 1, None], [None, None], [b"a", None]], ids=str)
+@pytest.mark.parametrize(
+    "entries", [[1, None], ["a", 1, None], [None, None], [b"a", None]], ids=str
+)
 def test_missing_entries_among_anything_but_text_are_refused(entries):
     with pytest.raises(dp.ConfigError, match="'x' makes no array"):
         dp.ArraySource({"x": entries})

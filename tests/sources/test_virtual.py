@@ -36,7 +36,9 @@ def growing(folder, stems):
     """Sources that may grow, and whose rows take turns."""
     plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     for index, stem in enumerate(stems):
-        (target := endless_space(3)).select_hyperslab((index, 0), (ENDLESS, 1), (len(stems), 1), (1, 3))
+        (target := endless_space(3)).select_hyperslab(
+            (index, 0), (ENDLESS, 1), (len(stems), 1), (1, 3)
+        )
         (source := endless_space(3)).select_hyperslab((0, 0), (1, 1), (1, 1), (ENDLESS, 3))
         plist.set_virtual(target, f"{stem}.h5".encode(), b"x", source)
     return create(folder / "all.vds", plist, 3)
@@ -44,7 +46,10 @@ def growing(folder, stems):
 
 def sources(folder, *names, rows=2):
     for name in names:
-        write(folder / f"{name}.h5", x=np.random.default_rng(list(name.encode())).integers(1, 999, (rows, 3)))
+        write(
+            folder / f"{name}.h5",
+            x=np.random.default_rng(list(name.encode())).integers(1, 999, (rows, 3)),
+        )
 
 
 def assert_equal_to_h5py(path):
@@ -66,8 +71,12 @@ def test_a_numbered_series_needs_all_its_files(tmp_path, side_by_side):
     assert_equal_to_h5py(path)
 
 
-@pytest.mark.parametrize(("numbers", "missing"), [((0, 2), 1), ((0, 1, 500), 2), ((1, 2), 0), ((), 0)])
-@pytest.mark.parametrize(("file_name", "name"), [("s_%b.h5", "x"), ("run%b/s.h5", "x"), ("s.h5", "frames/x%b")])
+@pytest.mark.parametrize(
+    ("numbers", "missing"), [((0, 2), 1), ((0, 1, 500), 2), ((1, 2), 0), ((), 0)]
+)
+@pytest.mark.parametrize(
+    ("file_name", "name"), [("s_%b.h5", "x"), ("run%b/s.h5", "x"), ("s.h5", "frames/x%b")]
+)
 def test_a_gap_in_a_numbered_series_is_refused(tmp_path, file_name, name, numbers, missing):
     def add(number):
         path = tmp_path / file_name.replace("%b", str(number))
@@ -81,7 +90,9 @@ def test_a_gap_in_a_numbered_series_is_refused(tmp_path, file_name, name, number
     path = create(tmp_path / "all.vds", plist, 3)
     for number in numbers:
         add(number)
-    words = f"'{name}' in .*{file_name} is missing from a numbered series".replace("%b", str(missing))
+    words = f"'{name}' in .*{file_name} is missing from a numbered series".replace(
+        "%b", str(missing)
+    )
     with pytest.raises(dp.DataError, match=words):
         everything(dp.H5Source(path, "x"))
     if 500 not in numbers:
@@ -122,7 +133,8 @@ def test_a_new_or_replaced_source_is_noticed(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("side_by_side", "most", "printed"), [(False, 128, "400 True"), (True, 128, "ulimit -n"), (True, 129, "ulimit -n")]
+    ("side_by_side", "most", "printed"),
+    [(False, 128, "400 True"), (True, 128, "ulimit -n"), (True, 129, "ulimit -n")],
 )
 def test_more_sources_than_descriptors(tmp_path, side_by_side, most, printed):
     """A row takes two sources, so with one of the limits they use up the very last descriptor."""
@@ -139,13 +151,20 @@ def test_more_sources_than_descriptors(tmp_path, side_by_side, most, printed):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    assert printed in output_of(python(code, numbered_series(tmp_path, "ab", side_by_side), preexec_fn=limit))
+    assert printed in output_of(
+        python(code, numbered_series(tmp_path, "ab", side_by_side), preexec_fn=limit)
+    )
 
 
 def test_a_source_that_cannot_be_locked_is_an_error(tmp_path):
     sources(tmp_path, "a", "b")
-    code = "import fcntl, sys; fcntl.flock(file := open(sys.argv[1]), fcntl.LOCK_EX); print(flush=True); input()"
-    with dp.DataProvider(dp.H5Source(growing(tmp_path, "ab"), "x"), batch_size=4, n_readers=0) as provider:
+    code = (
+        "import fcntl, sys; fcntl.flock(file := open(sys.argv[1]), "
+        "fcntl.LOCK_EX); print(flush=True); input()"
+    )
+    with dp.DataProvider(
+        dp.H5Source(growing(tmp_path, "ab"), "x"), batch_size=4, n_readers=0
+    ) as provider:
         with python(code, tmp_path / "b.h5") as holder:
             holder.stdout.readline()
             with pytest.raises(dp.DataError, match=r"still open for writing|unable to lock"):

@@ -1,3 +1,4 @@
+import itertools
 import os
 import resource
 import signal
@@ -25,15 +26,19 @@ def test_what_is_written_equals_what_h5py_reads(tmp_path, compression):
         "records": np.array([(n, n / 2) for n in range(3001)], [("a", "i2"), ("b", "f8")]),
         "hollow": np.zeros((3001, 0)),
     }
-    batches = ({name: rows[a:b] for name, rows in columns.items()} for a, b in zip(edges, edges[1:], strict=False))  # noqa: RUF007
+    batches = (
+        {name: rows[a:b] for name, rows in columns.items()} for a, b in itertools.pairwise(edges)
+    )
     assert dp.H5Writer(tmp_path / "new/a.h5", compression=compression).write(batches) == 3001
     got = read_back(tmp_path / "new/a.h5", list(columns), 1000)
     with h5py.File(tmp_path / "new/a.h5") as file:
         for name, rows in columns.items():
-            assert np.array_equal(file[name][...], rows) and np.array_equal(joined(got, name), rows), name
-        assert file["floats"].chunks[1:] == (20,) and (file["floats"].id.get_storage_size() < 300_000) == bool(
-            compression
-        )
+            assert np.array_equal(file[name][...], rows) and np.array_equal(
+                joined(got, name), rows
+            ), name
+        assert file["floats"].chunks[1:] == (20,) and (
+            file["floats"].id.get_storage_size() < 300_000
+        ) == bool(compression)
 
 
 def test_zstd_needs_no_plugin(tmp_path):
@@ -44,16 +49,25 @@ def test_zstd_needs_no_plugin(tmp_path):
         dp.H5Writer(sys.argv[1], compression="zstd").write([np.arange(100_000)])
     """
     output_of(python(code, tmp_path / "a.h5"))
-    assert np.array_equal(joined(read_back(tmp_path / "a.h5", "data", 50_000), "data"), np.arange(100_000))
+    assert np.array_equal(
+        joined(read_back(tmp_path / "a.h5", "data", 50_000), "data"), np.arange(100_000)
+    )
 
 
 def test_ragged_and_text_fields_round_trip(tmp_path):
     lengths = [2, 2, 2, 0, 5, 1, 3]
     samples = [
-        {"flat": np.arange(n), "steps": np.ones((n, 3), "f4") * n, "tags": np.array(["é"] * n, str), "word": "ü" * n}
+        {
+            "flat": np.arange(n),
+            "steps": np.ones((n, 3), "f4") * n,
+            "tags": np.array(["é"] * n, str),
+            "word": "ü" * n,
+        }
         for n in lengths
     ]
-    samples = [each | {"grid": np.full((n, 6 - n), n)} for n, each in zip(lengths, samples, strict=True)]
+    samples = [
+        each | {"grid": np.full((n, 6 - n), n)} for n, each in zip(lengths, samples, strict=True)
+    ]
     source = dp.DatasetSource(samples, ragged="pad")
     batches = list(dp.DataProvider(source, batch_size=3, shuffle=False))
     dp.H5Writer(tmp_path / "a.h5").write(batches)
@@ -112,7 +126,10 @@ def test_background_writers_save_the_stream_even_if_killed(tmp_path, driver, max
             os.kill(os.getpid(), signal.SIGKILL)
         return {"x": -batch.x}
 
-    writers = [dp.H5Writer(tmp_path / "one.h5"), dp.H5Writer(tmp_path / "two.h5", pre_write_function=die_once)]
+    writers = [
+        dp.H5Writer(tmp_path / "one.h5"),
+        dp.H5Writer(tmp_path / "two.h5", pre_write_function=die_once),
+    ]
     options = dict(batch_size=10, max_batches=max_batches, comm_driver=driver)
     source = dp.H5Source(numbered(tmp_path / "a.h5", 95), "x")
     with dp.DataProvider(source, writers=writers, **options):
@@ -129,7 +146,9 @@ def test_a_writers_trouble_is_raised_and_hard_stop_does_not_wait(tmp_path):
         dp.DataProvider(source, batch_size=10, writers=[dp.H5Writer(path, overwrite=True)]).start()
     with pytest.raises(dp.WorkerError, match=r"(?s)out\.h5.*ZeroDivisionError"):
         with dp.DataProvider(
-            source, batch_size=10, writers=[dp.H5Writer(tmp_path / "out.h5", pre_write_function=lambda _: 1 / 0)]
+            source,
+            batch_size=10,
+            writers=[dp.H5Writer(tmp_path / "out.h5", pre_write_function=lambda _: 1 / 0)],
         ):
             pass
     stuck = dp.H5Writer(tmp_path / "out.h5", pre_write_function=lambda _: signal.pause())
@@ -139,7 +158,9 @@ def test_a_writers_trouble_is_raised_and_hard_stop_does_not_wait(tmp_path):
 
 def test_pack_repairs_a_layout(tmp_path):
     numbered(tmp_path / "a.h5", 500, compression="gzip", chunks=(500, 1))
-    (tmp_path / "c.toml").write_text('batch_size = 64\nshuffle = false\n[[sources]]\npath = "a.h5"\nfields = "x"')
+    (tmp_path / "c.toml").write_text(
+        'batch_size = 64\nshuffle = false\n[[sources]]\npath = "a.h5"\nfields = "x"'
+    )
     assert "Wrote 500 rows" in cli("pack", "c.toml", "out.h5", cwd=tmp_path).stdout
     assert row_numbers(read_back(tmp_path / "out.h5", "x", 99)) == list(range(500))
     assert "--overwrite" in cli("pack", "c.toml", "out.h5", cwd=tmp_path).stderr
@@ -154,7 +175,10 @@ def test_a_list_of_arrays_is_a_batch_as_a_data_loader_yields_it(tmp_path):
 
 @pytest.mark.parametrize("lengths", [[5, 2], [1, 2]])
 def test_lengths_that_stop_fitting_are_refused(tmp_path, lengths):
-    batches = [{"x": np.array([[1, 2], [1, last]]), "x_length": np.array(n)} for last, n in [(0, [2, 1]), (2, lengths)]]
+    batches = [
+        {"x": np.array([[1, 2], [1, last]]), "x_length": np.array(n)}
+        for last, n in [(0, [2, 1]), (2, lengths)]
+    ]
     with pytest.raises(dp.DataError, match="no longer fits 'x_length'"):
         dp.H5Writer(tmp_path / "a.h5").write(batches)
 
@@ -162,7 +186,10 @@ def test_lengths_that_stop_fitting_are_refused(tmp_path, lengths):
 def test_a_job_that_never_stops_its_provider_still_gets_its_file(tmp_path):
     code = """
         import sys, dataprovider as dp
-        provider = dp.DataProvider(dp.ArraySource({"x": range(5000)}), batch_size=1, writers=[dp.H5Writer(sys.argv[1])])
+
+        provider = dp.DataProvider(
+            dp.ArraySource({"x": range(5000)}), batch_size=1, writers=[dp.H5Writer(sys.argv[1])]
+        )
         provider.start()
     """
     output_of(python(code, tmp_path / "a.h5"))
@@ -170,6 +197,8 @@ def test_a_job_that_never_stops_its_provider_still_gets_its_file(tmp_path):
 
 
 def test_joined_rows_whose_lengths_add_up_to_their_number(tmp_path):
-    dp.H5Writer(tmp_path / "a.h5").write([{"x": np.array([5, 6, 7]), "x_length": np.array([0, 2, 1])}])
+    dp.H5Writer(tmp_path / "a.h5").write(
+        [{"x": np.array([5, 6, 7]), "x_length": np.array([0, 2, 1])}]
+    )
     with h5py.File(tmp_path / "a.h5") as file:
         assert [row.tolist() for row in file["x"]] == [[], [5, 6], [7]]

@@ -33,7 +33,9 @@ numcodecs = pytest.importorskip("numcodecs")
 v3_numcodecs = pytest.importorskip("zarr.codecs.numcodecs")
 
 # zarr warns its writers of all that other programs may not read.
-pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::zarr.errors.ZarrUserWarning", "ignore::FutureWarning"
+)
 
 CHUNKS = (4, 3, 2)
 SHARDS = (8, 6, 4)
@@ -62,14 +64,20 @@ COMMON = {
     "checksum within": lambda: dict(compressors=[codecs.Crc32cCodec(), codecs.ZstdCodec()]),
     "big-endian": lambda: dict(serializer=BIG_ENDIAN),
     "transposed": lambda: dict(filters=codecs.TransposeCodec(order=(1, 2, 0))),
-    "transposed twice": lambda: dict(filters=[codecs.TransposeCodec(order=order) for order in [(1, 2, 0), (0, 2, 1)]]),
+    "transposed twice": lambda: dict(
+        filters=[codecs.TransposeCodec(order=order) for order in [(1, 2, 0), (0, 2, 1)]]
+    ),
     "dots": lambda: dict(chunk_key_encoding={"name": "default", "separator": "."}),
     "keys of v2": lambda: dict(chunk_key_encoding={"name": "v2", "separator": "."}),
-    "numcodecs": lambda: dict(compressors=[v3_numcodecs.Shuffle(elementsize=4), v3_numcodecs.LZMA()]),
+    "numcodecs": lambda: dict(
+        compressors=[v3_numcodecs.Shuffle(elementsize=4), v3_numcodecs.LZMA()]
+    ),
     "shards": lambda: dict(shards=SHARDS),
     "index first": sharded(index_location="start"),
     "plain big-endian index": sharded(index_codecs=[BIG_ENDIAN]),
-    "transposed in shards": sharded(codecs=[codecs.TransposeCodec(order=(2, 0, 1)), BIG_ENDIAN, codecs.GzipCodec()]),
+    "transposed in shards": sharded(
+        codecs=[codecs.TransposeCodec(order=(2, 0, 1)), BIG_ENDIAN, codecs.GzipCodec()]
+    ),
     "v2 raw": v2(compressors=None),
     "v2 blosc": v2(compressors=numcodecs.Blosc()),
     "v2 zlib": v2(compressors=numcodecs.Zlib()),
@@ -94,8 +102,13 @@ def create(path, name="x", zarr_format=3, **options):
 
 
 @pytest.mark.parametrize("encoding", COMMON | RARE)
-def test_boxes_equal_zarrs_also_where_chunks_and_shards_were_left_out(tmp_path, monkeypatch, encoding):
-    options = dict(shape=(21, 7, 5), dtype="i4", chunks=CHUNKS, fill_value=-7) | (COMMON | RARE)[encoding]()
+def test_boxes_equal_zarrs_also_where_chunks_and_shards_were_left_out(
+    tmp_path, monkeypatch, encoding
+):
+    options = (
+        dict(shape=(21, 7, 5), dtype="i4", chunks=CHUNKS, fill_value=-7)
+        | (COMMON | RARE)[encoding]()
+    )
     array = create(tmp_path / "a.zarr", **options)
     rng = np.random.default_rng(0)
     for written in np.s_[:8], np.s_[16:, :3]:
@@ -108,7 +121,9 @@ def test_boxes_equal_zarrs_also_where_chunks_and_shards_were_left_out(tmp_path, 
     format = ZarrFormat(FileAccess())
     info = format.open(str(tmp_path / "a.zarr"))["x"].describe().info
     for _ in range(20):
-        box = tuple(range(*sorted(rng.choice(length + 1, 2, replace=False))) for length in expected.shape)
+        box = tuple(
+            range(*sorted(rng.choice(length + 1, 2, replace=False))) for length in expected.shape
+        )
         out = np.empty([len(axis) for axis in box], info.dtype, order=rng.choice(["C", "F"]))
         format.read_box(info, box, out)
         assert np.array_equal(out, expected[np.ix_(*box)])
@@ -157,11 +172,17 @@ def test_types(tmp_path, kind, zarr_format):
 def test_byte_strings_are_rows_of_bytes(tmp_path, zarr_format):
     blobs = [b"\xff\0", b"", b"jpeg\0\0", b"x"]
     array = create(
-        tmp_path / "a.zarr", zarr_format=zarr_format, shape=(6,), dtype=zarr.dtype.VariableLengthBytes(), chunks=(2,)
+        tmp_path / "a.zarr",
+        zarr_format=zarr_format,
+        shape=(6,),
+        dtype=zarr.dtype.VariableLengthBytes(),
+        chunks=(2,),
     )
     array[:4] = np.array(blobs, object)
     batch = everything(dp.ZarrSource(tmp_path / "a.zarr", "x"))
-    assert [row[:length].tobytes() for row, length in zip(batch["x"], batch["x_length"], strict=True)] == [
+    assert [
+        row[:length].tobytes() for row, length in zip(batch["x"], batch["x_length"], strict=True)
+    ] == [
         *blobs,
         b"",
         b"",
@@ -171,18 +192,35 @@ def test_byte_strings_are_rows_of_bytes(tmp_path, zarr_format):
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_constants_attributes_and_labels(tmp_path, zarr_format):
     path = write_zarr(
-        tmp_path / "a.zarr", zarr_format=zarr_format, x=np.arange(4), gain=np.array(2.5), y=np.array(list("baba"))
+        tmp_path / "a.zarr",
+        zarr_format=zarr_format,
+        x=np.arange(4),
+        gain=np.array(2.5),
+        y=np.array(list("baba")),
     )
     create(path, "site", zarr_format, shape=(), dtype=str)[...] = "north"
     create(path, "unset", zarr_format, shape=(), dtype="i2", fill_value=9)
-    zarr.open_group(path).attrs.update(run=7, origin=[1, 2.5], bands=["red", "nir"], name="first", good=True)
+    zarr.open_group(path).attrs.update(
+        run=7, origin=[1, 2.5], bands=["red", "nir"], name="first", good=True
+    )
     fields = {name: dp.Field(name, sample_axis=None) for name in ("gain", "site", "unset")}
-    fields |= {name: dp.Field("/", attribute=name) for name in ("run", "origin", "bands", "name", "good")}
+    fields |= {
+        name: dp.Field("/", attribute=name) for name in ("run", "origin", "bands", "name", "good")
+    }
     batch = everything(dp.ZarrSource(path, {"x": "x", **fields}, label="y"), make_class_index=True)
     expected = dict(
-        gain=2.5, site="north", unset=9, run=7, origin=[1, 2.5], bands=["red", "nir"], name="first", good=True
+        gain=2.5,
+        site="north",
+        unset=9,
+        run=7,
+        origin=[1, 2.5],
+        bands=["red", "nir"],
+        name="first",
+        good=True,
     )
-    assert {name: batch[name].tolist() for name in expected} == {name: [value] * 4 for name, value in expected.items()}
+    assert {name: batch[name].tolist() for name in expected} == {
+        name: [value] * 4 for name, value in expected.items()
+    }
     assert batch["class_index"].tolist() == [1, 0, 1, 0]
 
 
@@ -222,7 +260,12 @@ def test_globs_folders_and_paths_within_a_store(tmp_path):
     def rows(path, field="x"):
         return row_numbers([everything(dp.ZarrSource(f"{tmp_path}/{path}", {"x": field}))])
 
-    assert rows("stores/*.zarr") == rows("**/part*.zarr/") == rows("stores/*.zarr/x", "data") == [2, 3, 4, 10, 11, 12]
+    assert (
+        rows("stores/*.zarr")
+        == rows("**/part*.zarr/")
+        == rows("stores/*.zarr/x", "data")
+        == [2, 3, 4, 10, 11, 12]
+    )
     assert rows("stores") == [2, 3, 4, 10, 11, 12, 20]
     with pytest.raises(dp.ConfigError, match=r"Did you mean 'part2.zarr'"):
         rows("stores/part3.zarr")
@@ -239,19 +282,25 @@ def test_zipped_stores(tmp_path, packing):
         with zarr.storage.ZipStore(path, mode="w") as store:
             zarr.create_array(store, name="run/x", data=values, chunks=(4, 4), shards=(8, 4))
     else:
-        zarr.create_array(tmp_path / "a.zarr", name="run/x", data=values, chunks=(4, 4), zarr_format=2)
+        zarr.create_array(
+            tmp_path / "a.zarr", name="run/x", data=values, chunks=(4, 4), zarr_format=2
+        )
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             for file in (tmp_path / "a.zarr").rglob("*"):
                 archive.write(file, file.relative_to(tmp_path))
     source = dp.ZarrSource(path, "x", groups="r*")
-    with dp.DataProvider(source, batch_size=8, filter_function=lambda group, names: group["x"][:, 0] > 0) as provider:
+    with dp.DataProvider(
+        source, batch_size=8, filter_function=lambda group, names: group["x"][:, 0] > 0
+    ) as provider:
         assert sorted(row_numbers(list(provider))) == list(range(1, 40))
 
 
 def test_functions_get_zarrs_group_and_cannot_write_to_it(tmp_path):
     path = tmp_path / "a.zarr"
     for number in range(2):
-        zarr.create_array(path, name=f"run{number}/x", data=np.arange(6) + 10 * number, chunks=(2,), shards=(4,))
+        zarr.create_array(
+            path, name=f"run{number}/x", data=np.arange(6) + 10 * number, chunks=(2,), shards=(4,)
+        )
         zarr.create_array(path, name=f"run{number}/good", data=np.arange(6) < 2)
         zarr.open_group(path)[f"run{number}"].attrs["kind"] = f"kind {number}"
 
@@ -273,7 +322,9 @@ def test_the_suffix_picks_the_source(tmp_path):
     assert row_numbers([everything([[path, "x"]])]) == list(range(5))
     for source in ('path = "*.zarr/"', 'path = "plain"', 'path = "pl*"\nkind = "zarr"'):
         (tmp_path / "a.toml").write_text(f'[[sources]]\n{source}\nfields = "x"')
-        provider = dp.DataProvider.from_config(tmp_path / "a.toml", batch_size=5, shuffle=False, n_readers=0)
+        provider = dp.DataProvider.from_config(
+            tmp_path / "a.toml", batch_size=5, shuffle=False, n_readers=0
+        )
         assert row_numbers([provider[0]]) == list(range(5))
 
 
@@ -287,8 +338,12 @@ def test_without_zarr_the_error_names_the_extra(tmp_path, monkeypatch):
 
 
 def test_ranks_and_resume_give_the_batches_of_an_hdf5_file_with_the_same_chunks(tmp_path):
-    as_zarr = dp.ZarrSource(numbered_zarr(tmp_path / "a.zarr", 3000, chunks=(10, 4), shards=(200, 4)), "x")
-    as_hdf5 = dp.H5Source(numbered(tmp_path / "a.h5", 3000, chunks=(10, 4), compression="gzip"), "x")
+    as_zarr = dp.ZarrSource(
+        numbered_zarr(tmp_path / "a.zarr", 3000, chunks=(10, 4), shards=(200, 4)), "x"
+    )
+    as_hdf5 = dp.H5Source(
+        numbered(tmp_path / "a.h5", 3000, chunks=(10, 4), compression="gzip"), "x"
+    )
     rows = []
     for rank in range(2):
         options = dict(batch_size=50, seed=3, rank=rank, world_size=2, shuffle_window="32KiB")
@@ -319,7 +374,9 @@ def test_neither_the_job_nor_its_readers_import_zarr(tmp_path):
             return x
 
         source = dp.ZarrSource(sys.argv[1], "x")
-        with dp.DataProvider(source, batch_size=10, n_readers=1, process_function=process) as provider:
+        with dp.DataProvider(
+            source, batch_size=10, n_readers=1, process_function=process
+        ) as provider:
             print(len(list(provider)), imported())
         """
     assert output_of(python(code, path)) == "10 False\n"
@@ -331,8 +388,12 @@ def test_wide_rows_are_decoded_one_by_one_and_each_index_is_read_once(tmp_path, 
     path = numbered_zarr(tmp_path / "a.zarr", 120, width=4096, chunks=(1, 4096), shards=(30, 4096))
     indexes = []
     read_index = shards._read_index
-    monkeypatch.setattr(shards, "_read_index", lambda *given: indexes.append(given[0].stamp) or read_index(*given))
-    with dp.DataProvider(dp.ZarrSource(path, "x"), batch_size=8, n_readers=0, shuffle_window="1MiB") as provider:
+    monkeypatch.setattr(
+        shards, "_read_index", lambda *given: indexes.append(given[0].stamp) or read_index(*given)
+    )
+    with dp.DataProvider(
+        dp.ZarrSource(path, "x"), batch_size=8, n_readers=0, shuffle_window="1MiB"
+    ) as provider:
         list(provider)
         indexes.clear()
         monkeypatch.setattr(ZarrFormat, "read_box", None)
@@ -344,7 +405,9 @@ def test_wide_rows_are_decoded_one_by_one_and_each_index_is_read_once(tmp_path, 
 
 
 @pytest.mark.parametrize("damage", ["cut short", "emptied", "of another size"])
-@pytest.mark.parametrize("encoding", ["zstd", "raw", "gzip", "blosc", "checksum", "v2 lz4", "v2 bz2", "delta"])
+@pytest.mark.parametrize(
+    "encoding", ["zstd", "raw", "gzip", "blosc", "checksum", "v2 lz4", "v2 bz2", "delta"]
+)
 def test_a_damaged_chunk_is_named(tmp_path, encoding, damage):
     path = tmp_path / "a.zarr"
     options = (COMMON | RARE)[encoding]()
@@ -352,7 +415,11 @@ def test_a_damaged_chunk_is_named(tmp_path, encoding, damage):
     key = create(path, data=values, chunks=(100,), **options).metadata.encode_chunk_key((1,))
     create(path, "y", data=values, chunks=(50,), **options)
     stored = (path / "x" / key).read_bytes()
-    damaged = {"cut short": stored[:-9], "emptied": b"", "of another size": (path / "y" / key).read_bytes()}
+    damaged = {
+        "cut short": stored[:-9],
+        "emptied": b"",
+        "of another size": (path / "y" / key).read_bytes(),
+    }
     (path / "x" / key).write_bytes(damaged[damage])
     with pytest.raises(dp.DataError, match=f"'x', rows .* the chunk {path}/x/{key} is damaged"):
         everything(dp.ZarrSource(path, "x"))
@@ -361,16 +428,32 @@ def test_a_damaged_chunk_is_named(tmp_path, encoding, damage):
 @pytest.mark.parametrize(
     ("checksum", "damage", "message"),
     [
-        (True, lambda data: data[:-20] + b"\1" + data[-19:], "index of the shard .*c/1/0 is damaged: it fails its CRC"),
+        (
+            True,
+            lambda data: data[:-20] + b"\1" + data[-19:],
+            "index of the shard .*c/1/0 is damaged: it fails its CRC",
+        ),
         (True, lambda data: data[:10], "too short"),
-        (False, lambda data: data[:-8] + (10**9).to_bytes(8, "little"), "chunks that do not lie within the file"),
-        (True, lambda data: b"\xff" + data[1:], "chunk at byte 0 of the shard .*c/1/0 is damaged: it fails its CRC"),
+        (
+            False,
+            lambda data: data[:-8] + (10**9).to_bytes(8, "little"),
+            "chunks that do not lie within the file",
+        ),
+        (
+            True,
+            lambda data: b"\xff" + data[1:],
+            "chunk at byte 0 of the shard .*c/1/0 is damaged: it fails its CRC",
+        ),
     ],
 )
 def test_a_damaged_shard_is_named(tmp_path, checksum, damage, message):
     checked = [codecs.BytesCodec(), codecs.Crc32cCodec()]
-    codec = codecs.ShardingCodec(chunk_shape=(5, 4), codecs=checked, index_codecs=checked[: 1 + checksum])
-    path = numbered_zarr(tmp_path / "a.zarr", 30, chunks=(10, 4), serializer=codec, compressors=None)
+    codec = codecs.ShardingCodec(
+        chunk_shape=(5, 4), codecs=checked, index_codecs=checked[: 1 + checksum]
+    )
+    path = numbered_zarr(
+        tmp_path / "a.zarr", 30, chunks=(10, 4), serializer=codec, compressors=None
+    )
     (path / "x/c/1/0").write_bytes(damage((path / "x/c/1/0").read_bytes()))
     with pytest.raises(dp.DataError, match=message):
         everything(dp.ZarrSource(path, "x"))
@@ -381,7 +464,12 @@ def test_a_damaged_shard_is_named(tmp_path, checksum, damage, message):
     [
         (
             3,
-            {"codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "novel"}]},
+            {
+                "codecs": [
+                    {"name": "bytes", "configuration": {"endian": "little"}},
+                    {"name": "novel"},
+                ]
+            },
             "codec 'novel' is not known",
         ),
         (2, {"compressor": {"id": "novel"}}, "codec 'novel' is not known"),
@@ -395,13 +483,17 @@ def test_a_damaged_shard_is_named(tmp_path, checksum, damage, message):
         (2, {"shape": [2**50]}, "Is it damaged"),
     ],
 )
-def test_metadata_that_cannot_be_used_is_refused_only_for_its_own_array(tmp_path, zarr_format, changes, message):
+def test_metadata_that_cannot_be_used_is_refused_only_for_its_own_array(
+    tmp_path, zarr_format, changes, message
+):
     path = write_zarr(tmp_path / "a.zarr", zarr_format=zarr_format, x=np.arange(4), y=np.arange(4))
     document = path / "x" / {2: ".zarray", 3: "zarr.json"}[zarr_format]
     document.write_text(json.dumps(json.loads(document.read_text()) | changes))
     with pytest.raises(dp.DataError, match=f"'x' .*{message}"):
         everything(dp.ZarrSource(path, "x"))
-    assert everything(dp.ZarrSource(path, {"y": "y", "z": dp.Field("z", default=1, dtype="i1")}))["y"].tolist() == [
+    assert everything(dp.ZarrSource(path, {"y": "y", "z": dp.Field("z", default=1, dtype="i1")}))[
+        "y"
+    ].tolist() == [
         0,
         1,
         2,
@@ -450,7 +542,9 @@ def replace_the_store(path):
 
 
 @pytest.mark.parametrize("shards", [None, (10, 4096)])
-@pytest.mark.parametrize("change", [rewrite, overwrite_in_place, move_an_older_file_in, remove, replace_the_store])
+@pytest.mark.parametrize(
+    "change", [rewrite, overwrite_in_place, move_an_older_file_in, remove, replace_the_store]
+)
 def test_no_row_comes_from_a_chunk_that_has_changed(tmp_path, change, shards):
     options = dict(width=4096, chunks=(1 if shards else 10, 4096), shards=shards)
     path = numbered_zarr(tmp_path / "a.zarr", 40, **options)
@@ -490,7 +584,9 @@ def test_the_made_up_folders_of_a_mounted_bucket_are_no_change(tmp_path, monkeyp
         if str(name) != str(path / "x/c/1"):
             return status
         now = time.time_ns()
-        return SimpleNamespace(st_mode=status.st_mode, st_size=0, st_atime_ns=now, st_mtime_ns=now, st_ctime_ns=now)
+        return SimpleNamespace(
+            st_mode=status.st_mode, st_size=0, st_atime_ns=now, st_mtime_ns=now, st_ctime_ns=now
+        )
 
     monkeypatch.setattr(os, "stat", stat_of_gcsfuse)
     assert not everything(dp.ZarrSource(path, "x"))["x"][10:20].any()
@@ -498,7 +594,9 @@ def test_the_made_up_folders_of_a_mounted_bucket_are_no_change(tmp_path, monkeyp
 
 def test_labels_that_were_rewritten_between_runs_are_read_anew(tmp_path, monkeypatch):
     monkeypatch.setattr("dataprovider.catalog.scan_cache._WORTH_PARTS", 1)
-    path = write_zarr(tmp_path / "a.zarr", dict(chunks=(2,)), x=np.arange(6), y=np.array([0, 1] * 3))
+    path = write_zarr(
+        tmp_path / "a.zarr", dict(chunks=(2,)), x=np.arange(6), y=np.array([0, 1] * 3)
+    )
     source = dp.ZarrSource(path, "x", label="y")
     everything(source)
     zarr.open_array(path / "y")[2:4] = [1, 0]

@@ -14,7 +14,10 @@ zarr = pytest.importorskip("zarr")
 
 # These libraries warn their writers of what other programs may not read, and of coming releases.
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::zarr.errors.ZarrUserWarning", "ignore:Writing zarr v2", "ignore:zarr v3 auto", "ignore:saving variable"
+    "ignore::zarr.errors.ZarrUserWarning",
+    "ignore:Writing zarr v2",
+    "ignore:zarr v3 auto",
+    "ignore:saving variable",
 )
 
 
@@ -29,13 +32,21 @@ def write_weather(path, zarr_format, hours=range(12), start="2020-01-01"):
     values = rng.uniform(250, 300, (len(times), 3, 4))
     values[1, 2] = np.nan
     names = ("packed", "marked", "with_nan", "missing_value")
-    data = xr.Dataset(dict.fromkeys(names, (("time", "lat", "lon"), values)), {"time": times, "lat": [1.0, 2, 3]})
+    data = xr.Dataset(
+        dict.fromkeys(names, (("time", "lat", "lon"), values)), {"time": times, "lat": [1.0, 2, 3]}
+    )
     data["zeros"] = "time", np.arange(len(times)) % 2 * 1.0
-    data["whole_range"] = "time", np.resize([-32767, 0, 32767], len(times)) * 0.5, {"valid_range": [0, 1]}
+    data["whole_range"] = (
+        "time",
+        np.resize([-32767, 0, 32767], len(times)) * 0.5,
+        {"valid_range": [0, 1]},
+    )
     data["rain"] = "time", np.arange(len(times)) % 3 == 0
     data["station"] = "time", np.resize(np.array(["Åre", "Bern"], object), len(times))
     encoding = {
-        "packed": dict(dtype="i2", scale_factor=0.01, add_offset=275.0, _FillValue=-9999, chunks=(2, 3, 2)),
+        "packed": dict(
+            dtype="i2", scale_factor=0.01, add_offset=275.0, _FillValue=-9999, chunks=(2, 3, 2)
+        ),
         "marked": dict(dtype="f4", _FillValue=-1e30, chunks=(1, 1, 4)),
         "missing_value": dict(dtype="f4", missing_value=-999.0, _FillValue=None),
         "whole_range": dict(dtype="i2", scale_factor=0.5),
@@ -55,13 +66,17 @@ class TestXarray:
                 assert batch[name].tolist() == variable.values.tolist()
         assert np.isnan(batch["packed"]).sum() == np.isnan(batch["marked"]).sum() == 4
         assert batch["rain"].dtype == bool
-        stored = everything(dp.ZarrSource(tmp_path / "a.zarr", dp.Field("packed", unpack=False)))["packed"]
+        stored = everything(dp.ZarrSource(tmp_path / "a.zarr", dp.Field("packed", unpack=False)))[
+            "packed"
+        ]
         assert np.array_equal(stored, zarr.open_array(tmp_path / "a.zarr/packed")[:])
 
     def test_no_window_crosses_a_gap_in_the_times(self, tmp_path, zarr_format):
         data = write_weather(tmp_path / "a.zarr", zarr_format, [0, 1, 2, 3, 10, 11, 12])
         batch = everything(dp.ZarrSource(tmp_path / "a.zarr", dp.Field("with_nan", window=3)))
-        np.testing.assert_array_equal(batch["with_nan"], [data["with_nan"][start : start + 3] for start in (0, 1, 4)])
+        np.testing.assert_array_equal(
+            batch["with_nan"], [data["with_nan"][start : start + 3] for start in (0, 1, 4)]
+        )
 
     def test_a_series_of_stores_whose_times_count_from_different_dates(self, tmp_path, zarr_format):
         write_weather(tmp_path / "1.zarr", zarr_format)
@@ -87,14 +102,22 @@ class TestXarray:
 
 
 def test_the_fill_value_of_a_plain_array_is_no_missing_value(tmp_path, zarr_format):
-    path = write_zarr(tmp_path / "a.zarr", dict(fill_value=0), zarr_format, x=np.arange(3.0), y=np.arange(3))
+    path = write_zarr(
+        tmp_path / "a.zarr", dict(fill_value=0), zarr_format, x=np.arange(3.0), y=np.arange(3)
+    )
     assert everything(dp.ZarrSource(path, "x", label="y"))["x"].tolist() == [0, 1, 2]
 
 
 def test_no_window_crosses_a_gap_in_a_coordinate_of_datetime64(tmp_path):
     times = np.datetime64("2020-01-01T00") + np.array([0, 1, 2, 9, 10])
-    path = write_zarr(tmp_path / "a.zarr", dict(dimension_names=["time"]), time=times, x=np.arange(5))
-    assert everything(dp.ZarrSource(path, dp.Field("x", window=2)))["x"].tolist() == [[0, 1], [1, 2], [3, 4]]
+    path = write_zarr(
+        tmp_path / "a.zarr", dict(dimension_names=["time"]), time=times, x=np.arange(5)
+    )
+    assert everything(dp.ZarrSource(path, dp.Field("x", window=2)))["x"].tolist() == [
+        [0, 1],
+        [1, 2],
+        [3, 4],
+    ]
 
 
 def write_cells(path, zarr_format, genes=("CD4", "CD8", "MS4A1", "NKG7")):
@@ -104,7 +127,9 @@ def write_cells(path, zarr_format, genes=("CD4", "CD8", "MS4A1", "NKG7")):
     obs["batch"] = pd.Categorical([3, 7] * 15)
     obs["age"] = pd.array([1, None, 3] * 10, "Int64")
     obs["doublet"] = pd.array([True, False] * 15, "boolean")
-    cells = anndata.AnnData(sparse.csr_matrix(counts), obs, pd.DataFrame(index=list(genes)), layers={"dense": counts})
+    cells = anndata.AnnData(
+        sparse.csr_matrix(counts), obs, pd.DataFrame(index=list(genes)), layers={"dense": counts}
+    )
     cells.uns["note"] = "text"
     with anndata.settings.override(zarr_write_format=zarr_format):
         cells.write_zarr(path)
@@ -133,7 +158,9 @@ def test_anndata_stores_with_other_genes_are_refused_unless_genes_are_named(tmp_
     with pytest.raises(dp.DataProviderError, match="var names"):
         everything(dp.ZarrSource(tmp_path, "X"))
     batch = everything(dp.ZarrSource(tmp_path, dp.Field("X", columns=["CD4"])))
-    assert np.array_equal(batch["X"], np.concatenate([cells[:, "CD4"].X.toarray() for cells in (first, second)]))
+    assert np.array_equal(
+        batch["X"], np.concatenate([cells[:, "CD4"].X.toarray() for cells in (first, second)])
+    )
 
 
 def test_the_suggested_sample_of_anndata_is_a_cell(tmp_path, zarr_format, suggested):

@@ -90,7 +90,9 @@ class Bundle(NamedTuple):
         return blocks, owners[rows]
 
 
-def bundles_of(like_parts: LikeParts, form: CachedForm, stretches: Stretches, *, all_stay: bool) -> list[Bundle]:
+def bundles_of(
+    like_parts: LikeParts, form: CachedForm, stretches: Stretches, *, all_stay: bool
+) -> list[Bundle]:
     """Bundle the cached arrays, and cut them into blocks.
 
     Args:
@@ -167,7 +169,9 @@ class _Cutter:
         """Return what some views reach together. A gap that a stretch fills anyway is left out."""
         return tuple(
             _joined_spans(set(on_axis), most_gap)
-            for on_axis, most_gap in zip(zip(*reaches, strict=True), self._usual_extents, strict=False)
+            for on_axis, most_gap in zip(
+                zip(*reaches, strict=True), self._usual_extents, strict=False
+            )
         )
 
     def cut_closely(self, array: StoredArray, spans: Sequence[Spans]) -> Partition:
@@ -191,7 +195,9 @@ class _Cutter:
             cuts.append((origins + rounded.clip(0, lengths)).ravel())
         return Partition(self._like_parts.numbering(array), cuts)
 
-    def cut_long(self, arrays: Sequence[StoredArray], reaches: Sequence[tuple[Reach, ...]]) -> Partition:
+    def cut_long(
+        self, arrays: Sequence[StoredArray], reaches: Sequence[tuple[Reach, ...]]
+    ) -> Partition:
         """Cut along the first axis alone, into blocks that are much longer than a window."""
         n_axes = len(arrays[0].short)
         row_bytes = max(1, sum(array.nbytes for array in arrays if -1 not in array.shape))
@@ -200,7 +206,9 @@ class _Cutter:
         window = max(reach[0].length for reach in reaches)
         if arrays[0].rows == "grid":
             hull = max(reach[0].last - reach[0].offset for reach in reaches)
-            long_rows = np.minimum(_WINDOWS_IN_A_LONG_BLOCK * hull, _MAX_SLAB_BYTES // section_bytes)
+            long_rows = np.minimum(
+                _WINDOWS_IN_A_LONG_BLOCK * hull, _MAX_SLAB_BYTES // section_bytes
+            )
             n_rows = np.maximum(n_rows, long_rows)
         elif window > 1:
             long_rows = max(_WINDOWS_IN_A_LONG_BLOCK * window, _LONG_BLOCK_BYTES // row_bytes)

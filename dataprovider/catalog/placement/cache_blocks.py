@@ -86,7 +86,9 @@ class BundleBlocks:
                 row_bytes.append(table_row_bytes(array))
             else:
                 row_bytes.append(0 if array.rows == "by part" else array.nbytes)
-        multiples = [array.nbytes if array.rows == "fixed" else 1 for array in bundle.arrays.values()]
+        multiples = [
+            array.nbytes if array.rows == "fixed" else 1 for array in bundle.arrays.values()
+        ]
         if bundle.on_demand:
             self.names.append(MARKS)
             row_bytes.append(1)

@@ -26,7 +26,9 @@ class CachedForm(NamedTuple):
     converted: dict[str, View]
 
 
-def cached_form(stored: StoredLayout, cached: Collection[str], mapped: Collection[str]) -> CachedForm:
+def cached_form(
+    stored: StoredLayout, cached: Collection[str], mapped: Collection[str]
+) -> CachedForm:
     """Return the layout in which these arrays are cached, those mapped, and the rest in scratch."""
     layout = without_unwanted_columns(stored, stored.arrays.keys() - mapped)
     in_cache = set(cached)
@@ -81,7 +83,9 @@ def _sharing_arrays(views: Mapping[str, View]) -> list[dict[str, View]]:
     return list(sets.values())
 
 
-def _types_to_convert_to(layout: StoredLayout, views: Mapping[str, View]) -> dict[str, np.dtype[Any]]:
+def _types_to_convert_to(
+    layout: StoredLayout, views: Mapping[str, View]
+) -> dict[str, np.dtype[Any]]:
     """Return the type in which to cache each of some fields, or nothing to cache them as stored."""
     names = {term.array for view in views.values() for term in view.terms}
     most_bytes = _WORTH_CONVERTING * sum(layout.arrays[name].nbytes for name in names)

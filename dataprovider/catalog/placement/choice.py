@@ -170,7 +170,9 @@ def place(
     )
 
 
-def _try(way: _Way, groups: Groups, router: Router, stretches: Sequence[Stretches], order: Layout) -> _Trial:
+def _try(
+    way: _Way, groups: Groups, router: Router, stretches: Sequence[Stretches], order: Layout
+) -> _Trial:
     all_routes = []
     forms = []
     bundles = []

@@ -53,7 +53,9 @@ def group_parts(sources: Sequence[Source], table: PartTable) -> list[LikeParts]:
             on_grid = first.grid is not None
         else:
             layout = _layout_of_fields(sources[source_number], first)
-        groups.append(LikeParts(layout, table.parts, np.array(numbers), part_edges, on_grid=on_grid))
+        groups.append(
+            LikeParts(layout, table.parts, np.array(numbers), part_edges, on_grid=on_grid)
+        )
     return groups
 
 

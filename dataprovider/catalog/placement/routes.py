@@ -50,7 +50,9 @@ class Router:
         stamp_sets = {id(part.stamps): part.stamps for part in parts}
         all_stamps = (stamp for stamps in stamp_sets.values() for stamp in stamps)
         file_sizes = {stamp.path: stamp.size for stamp in all_stamps if not stamp.is_in_memory}
-        self._all_stay_mapped = len(file_sizes) <= maps.MAX_MAPS and sum(file_sizes.values()) <= maps.budget()
+        self._all_stay_mapped = (
+            len(file_sizes) <= maps.MAX_MAPS and sum(file_sizes.values()) <= maps.budget()
+        )
         self._has_tiny_parts = (
             self._all_stay_mapped
             and len(file_sizes) <= _MAX_PLACES < len(parts)
@@ -78,7 +80,8 @@ class Router:
         # The files of wide rows are mapped and checked anyway, so a few narrow fields in them cost
         # next to nothing.
         narrow_rows_stay_mapped = self._has_tiny_parts or (
-            self._all_stay_mapped and any(_is_in_place(group, layout.views[field]) for field in wide_fields)
+            self._all_stay_mapped
+            and any(_is_in_place(group, layout.views[field]) for field in wide_fields)
         )
 
         levels: dict[str, list[Caching]] = {name: [] for name in uses}
@@ -90,13 +93,19 @@ class Router:
                     levels[term.array].append(Caching.QUICKER if is_varying else Caching.NEEDED)
                 elif array.access == "by row":
                     is_decoded_once = view.reach.length == 1 and uses[term.array] == 1
-                    levels[term.array].append(Caching.LASTING if is_decoded_once else Caching.NEEDED)
+                    levels[term.array].append(
+                        Caching.LASTING if is_decoded_once else Caching.NEEDED
+                    )
                 elif array.access != "direct" and array.rows != "grid" and field not in wide_fields:
                     is_mapped = array.access == "in place"
-                    levels[term.array] += self._for_narrow_rows(field, view, is_mapped, narrow_rows_stay_mapped)
+                    levels[term.array] += self._for_narrow_rows(
+                        field, view, is_mapped, narrow_rows_stay_mapped
+                    )
         return {name: min(wanted, default=None) for name, wanted in levels.items()}
 
-    def _for_narrow_rows(self, field: str, view: View, is_in_place: bool, stays_mapped: bool) -> list[Caching]:
+    def _for_narrow_rows(
+        self, field: str, view: View, is_in_place: bool, stays_mapped: bool
+    ) -> list[Caching]:
         """Return the level from which narrow rows that need no decoding are cached, if any."""
         if is_in_place and len(view.terms) > _MAX_STACKED and not self._has_tiny_parts:
             return [Caching.QUICKER]

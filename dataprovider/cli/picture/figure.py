@@ -22,7 +22,9 @@ def draw(sample: Sample, title: str) -> Any:
     matplotlib.rcParams.update(_STYLE | {"axes.spines.right": False})
     warnings.filterwarnings("ignore", "Glyph .* missing from")
     sections = _sections(sample)
-    heights = [_HEADING_HEIGHT + _LINE_HEIGHT * -(-len(each.panels) // each.across) for each in sections]
+    heights = [
+        _HEADING_HEIGHT + _LINE_HEIGHT * -(-len(each.panels) // each.across) for each in sections
+    ]
     figure = Figure((_WIDTH, sum(heights) + 0.4), dpi=100, layout="constrained")
     figure.suptitle(f"{clipped(title, 80)}: {sample.summary}", fontsize=11)
     bands = figure.subfigures(len(sections), height_ratios=heights, squeeze=False)[:, 0]
@@ -39,17 +41,26 @@ def _sections(sample: Sample) -> list[Section]:
     found: list[Section] = []
     for name, rows in sample.rows.items():
         array = sample.first[name]
-        heading = f"{clipped(name, 80)}: {'compound' if array.dtype.names else array.dtype} {array.shape}"
+        heading = (
+            f"{clipped(name, 80)}: {'compound' if array.dtype.names else array.dtype} {array.shape}"
+        )
         found += sections_of(name, heading, rows, sample.captions) if rows else ()
     own = [each for each in found if each.heading]
     singles = [panel for each in found if not each.heading for panel in each.panels]
     sections = own[:_MAX_SECTIONS]
     if singles or not own:
-        sections.append(Section("values", singles[:_MAX_SINGLES] or [Panel("nothing", lambda _: None)], 4))
+        sections.append(
+            Section("values", singles[:_MAX_SINGLES] or [Panel("nothing", lambda _: None)], 4)
+        )
     if left_out := len(own[_MAX_SECTIONS:]) + len(singles[_MAX_SINGLES:]):
-        sections[-1] = sections[-1]._replace(heading=f"{sections[-1].heading} (and {left_out:,} more fields)")
+        sections[-1] = sections[-1]._replace(
+            heading=f"{sections[-1].heading} (and {left_out:,} more fields)"
+        )
     if shares := sample.shares:
-        panel = Panel(f"of {shares.rows:,} rows at each place; a good shuffle is level", partial(_shares, shares))
+        panel = Panel(
+            f"of {shares.rows:,} rows at each place; a good shuffle is level",
+            partial(_shares, shares),
+        )
         sections.append(Section("class shares along an epoch", [panel], 1))
     return sections
 
@@ -59,10 +70,16 @@ def _shares(shares: Shares, axes: Any) -> None:
     bands = np.array_split(np.arange(len(shares.names)), min(len(shares.names), _MAX_NAMED_CLASSES))
     below = np.zeros(shares.shares.shape[1])
     for number, band in enumerate(bands):
-        label = " to ".join(dict.fromkeys(printable(clipped(shares.names[at], 24)) for at in band[[0, -1]]))
+        label = " to ".join(
+            dict.fromkeys(printable(clipped(shares.names[at], 24)) for at in band[[0, -1]])
+        )
         above = below + shares.shares[band].sum(axis=0)
         colour = matplotlib.colormaps["tab10" if len(bands) <= 10 else "tab20"](number)
-        axes.stairs(above, shares.batches, baseline=below, fill=True, color=colour, label=f" {label}")
+        axes.stairs(
+            above, shares.batches, baseline=below, fill=True, color=colour, label=f" {label}"
+        )
         below = above
     axes.set(xlim=(0, shares.batches[-1]), ylim=(0, 1), xlabel="batch")
-    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, ncols=1 + (len(bands) > 6))
+    axes.legend(
+        loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, ncols=1 + (len(bands) > 6)
+    )

@@ -32,36 +32,59 @@ class Section(NamedTuple):
     across: int
 
 
-def sections_of(name: str, heading: str, rows: Sequence[Array], captions: Sequence[str]) -> Iterator[Section]:
+def sections_of(
+    name: str, heading: str, rows: Sequence[Array], captions: Sequence[str]
+) -> Iterator[Section]:
     """A single histogram has no heading, so that it can share a line with others."""
     first = max((np.asarray(row) for row in rows[:64]), key=np.size)
-    captions = captions if len(captions) == len(rows) else [f"row {number}" for number in range(len(rows))]
+    captions = (
+        captions if len(captions) == len(rows) else [f"row {number}" for number in range(len(rows))]
+    )
     shape = [length for length in first.shape if length > 1]
     if first.dtype.names:
-        members = [(member, np.concatenate([np.ravel(row[member]) for row in rows])) for member in first.dtype.names]
+        members = [
+            (member, np.concatenate([np.ravel(row[member]) for row in rows]))
+            for member in first.dtype.names
+        ]
         yield _histograms(heading, members)
     elif first.dtype.kind not in "biufc" or not shape:
-        yield Section("", [Panel(name, partial(_histogram, np.concatenate([np.ravel(row) for row in rows])))], 4)
+        yield Section(
+            "",
+            [Panel(name, partial(_histogram, np.concatenate([np.ravel(row) for row in rows])))],
+            4,
+        )
     elif sum(length >= _MIN_SIDE for length in shape) > 1:
         pairs = zip(rows[:_N_IMAGES], captions, strict=False)
         yield Section(heading, [Panel(caption, partial(_image, row)) for row, caption in pairs], 8)
     elif len(shape) > 1 or shape[0] >= _MIN_SERIES or len({row.shape for row in rows}) > 1:
         pairs = zip(rows[:_N_SERIES], captions, strict=False)
         yield Section(heading, [Panel(caption, partial(_lines, row)) for row, caption in pairs], 4)
-        yield Section("", [Panel(f"{name}, all values", partial(_histogram, _some_values(rows)))], 4)
+        yield Section(
+            "", [Panel(f"{name}, all values", partial(_histogram, _some_values(rows)))], 4
+        )
     else:
         columns = np.stack(rows).reshape(len(rows), -1).T
-        yield _histograms(heading, [(f"column {number}", values) for number, values in enumerate(columns)])
+        yield _histograms(
+            heading, [(f"column {number}", values) for number, values in enumerate(columns)]
+        )
 
 
 def _histograms(heading: str, columns: list[tuple[str, Array]]) -> Section:
-    more = f"; the first {_N_HISTOGRAMS} of {len(columns)} columns" if len(columns) > _N_HISTOGRAMS else ""
-    panels = [Panel(title, partial(_histogram, values)) for title, values in columns[:_N_HISTOGRAMS]]
+    more = (
+        f"; the first {_N_HISTOGRAMS} of {len(columns)} columns"
+        if len(columns) > _N_HISTOGRAMS
+        else ""
+    )
+    panels = [
+        Panel(title, partial(_histogram, values)) for title, values in columns[:_N_HISTOGRAMS]
+    ]
     return Section(heading + more, panels, 4)
 
 
 def _some_values(rows: Sequence[Array]) -> Array:
-    return np.concatenate([np.ravel(row) for row in rows[: max(1, (1 << 22) // max(1, rows[0].size))]])
+    return np.concatenate(
+        [np.ravel(row) for row in rows[: max(1, (1 << 22) // max(1, rows[0].size))]]
+    )
 
 
 def _real(values: Array) -> Array:
@@ -70,10 +93,16 @@ def _real(values: Array) -> Array:
 
 def _histogram(values: Array, axes: Any) -> None:
     axes.set_yticks([])
-    if values.dtype.kind not in "iufc" or (values.dtype.kind != "c" and len(np.unique(values)) <= _N_BARS):
+    if values.dtype.kind not in "iufc" or (
+        values.dtype.kind != "c" and len(np.unique(values)) <= _N_BARS
+    ):
         texts = values.astype(str) if values.dtype.kind in "biufmMU" else map(repr, values.tolist())
         labels, counts = zip(*sorted(Counter(texts).most_common(_N_BARS)) or [("", 0)], strict=True)
-        axes.barh(range(len(labels)), counts, tick_label=[printable(clipped(label, 24)) for label in labels])
+        axes.barh(
+            range(len(labels)),
+            counts,
+            tick_label=[printable(clipped(label, 24)) for label in labels],
+        )
         axes.invert_yaxis()
         return
     numbers = _real(values)
@@ -86,7 +115,9 @@ def _histogram(values: Array, axes: Any) -> None:
         axes.set_yscale("log" if counts.max() > 0.9 * len(finite) else "linear")
     if len(finite) < len(numbers):
         note = f"{1 - len(finite) / len(numbers):.1%} NaN or infinite"
-        axes.text(0.98, 0.9, note, transform=axes.transAxes, ha="right", va="top", color="firebrick")
+        axes.text(
+            0.98, 0.9, note, transform=axes.transAxes, ha="right", va="top", color="firebrick"
+        )
 
 
 def _lines(row: Array, axes: Any) -> None:
@@ -106,11 +137,22 @@ def _image(row: Array, axes: Any) -> None:
     axes.set(xticks=[], yticks=[])
     if not row.size or row.ndim < 2:
         return
-    long_first = sorted(range(row.ndim), key=lambda axis: (row.shape[axis] >= _MIN_SIDE, axis), reverse=True)
+    long_first = sorted(
+        range(row.ndim), key=lambda axis: (row.shape[axis] >= _MIN_SIDE, axis), reverse=True
+    )
     plane = sorted(long_first[:2])
-    colours = [axis for axis in (plane[1] + 1, plane[0] - 1) if 0 <= axis < row.ndim and row.shape[axis] == 3][:1]
+    colours = [
+        axis
+        for axis in (plane[1] + 1, plane[0] - 1)
+        if 0 <= axis < row.ndim and row.shape[axis] == 3
+    ][:1]
     image = np.moveaxis(row, [*plane, *colours], range(2 + len(colours)))
-    image = image[(*[slice(None)] * (2 + len(colours)), *(length // 2 for length in image.shape[2 + len(colours) :]))]
+    image = image[
+        (
+            *[slice(None)] * (2 + len(colours)),
+            *(length // 2 for length in image.shape[2 + len(colours) :]),
+        )
+    ]
     image = image[:: -(-image.shape[0] // _MAX_PIXELS), :: -(-image.shape[1] // _MAX_PIXELS)]
     values = _real(image)
     finite = values[np.isfinite(values)]
@@ -118,4 +160,11 @@ def _image(row: Array, axes: Any) -> None:
     scaled = image if colours and image.dtype == np.uint8 else (values - low) / ((high - low) or 1)
     is_oblong = max(image.shape[:2]) > 4 * min(image.shape[:2])
     axes.set_facecolor("mistyrose")  # shows through where values are NaN
-    axes.imshow(scaled, cmap="gray", vmin=0, vmax=1, interpolation="nearest", aspect="auto" if is_oblong else "equal")
+    axes.imshow(
+        scaled,
+        cmap="gray",
+        vmin=0,
+        vmax=1,
+        interpolation="nearest",
+        aspect="auto" if is_oblong else "equal",
+    )

@@ -41,7 +41,9 @@ def take(provider: DataProvider) -> Sample:
         batches.append(batch)
         n_rows, nbytes = provider._position.feed.rows, nbytes + sum(array.nbytes for array in batch)
         deadline = deadline or time.monotonic() + _ENOUGH_SECONDS
-        if n_rows >= _MIN_ROWS and (n_rows >= _ENOUGH_ROWS or nbytes >= _ENOUGH_BYTES or time.monotonic() > deadline):
+        if n_rows >= _MIN_ROWS and (
+            n_rows >= _ENOUGH_ROWS or nbytes >= _ENOUGH_BYTES or time.monotonic() > deadline
+        ):
             break
     names = [str(name) for name in provider.classes]
     fields = list(batches[0].keys())
@@ -49,7 +51,10 @@ def take(provider: DataProvider) -> Sample:
     return Sample(
         summary=f"{sizes}; drawn from the first {len(batches):,}",
         first=batches[0],
-        rows={name: [row for batch in batches if name in batch for row in _rows(batch, name)] for name in fields},
+        rows={
+            name: [row for batch in batches if name in batch for row in _rows(batch, name)]
+            for name in fields
+        },
         captions=[names[index] for index in _shown_classes(provider, batches)],
         shares=_shares(provider, names) if len(names) > 1 else None,
     )
@@ -61,7 +66,10 @@ def _rows(batch: Batch, name: str) -> list[Array]:
     if lengths is not None and lengths.dtype.kind in "iu" and lengths.ndim:
         shapes = lengths.reshape(len(lengths), -1)
         if len(lengths) == len(array) and shapes.shape[1] < array.ndim:
-            return [row[tuple(map(slice, shape))] for row, shape in zip(array, shapes.tolist(), strict=True)]
+            return [
+                row[tuple(map(slice, shape))]
+                for row, shape in zip(array, shapes.tolist(), strict=True)
+            ]
         if lengths.ndim == 1 and lengths.sum() == len(array):
             return np.split(array, lengths.cumsum()[:-1])
     return list(array)
@@ -87,10 +95,16 @@ def _shown_classes(provider: DataProvider, batches: list[Batch]) -> list[int]:
     """
     if (planned := _classes_of(provider, 0, len(batches))) is None:
         return []
-    if not (provider._position.info.processed or any(source.longest_first for source in provider._recipe.sources)):
+    if not (
+        provider._position.info.processed
+        or any(source.longest_first for source in provider._recipe.sources)
+    ):
         return list(planned.tolist())
     for name in batches[0].keys():  # noqa: SIM118
-        if all(name in batch and batch[name].ndim == 1 and batch[name].dtype.kind in "iuf" for batch in batches):
+        if all(
+            name in batch and batch[name].ndim == 1 and batch[name].dtype.kind in "iuf"
+            for batch in batches
+        ):
             given = np.concatenate([batch[name] for batch in batches])
             if np.array_equal(np.sort(given), np.sort(planned)):
                 return list(given.astype(int).tolist())
@@ -101,10 +115,16 @@ def _shares(provider: DataProvider, names: list[str]) -> Shares | None:
     length, batch_size = len(provider), provider._position.stream.batch_size
     edges = np.unique(np.linspace(0, length, _PLACES + 1).astype(int))
     count = max(1, min(int(np.diff(edges).min()), _ROWS_AT_A_PLACE // batch_size))
-    places = [own for first in edges[:-1].tolist() if (own := _classes_of(provider, first, count)) is not None]
+    places = [
+        own
+        for first in edges[:-1].tolist()
+        if (own := _classes_of(provider, first, count)) is not None
+    ]
     if not places:
         return None
     present, codes = np.unique(np.concatenate(places), return_inverse=True)
     pieces = np.split(codes, np.cumsum(list(map(len, places)))[:-1])
-    shares = np.stack([np.bincount(own, minlength=len(present)) / len(own) for own in pieces], axis=1)
+    shares = np.stack(
+        [np.bincount(own, minlength=len(present)) / len(own) for own in pieces], axis=1
+    )
     return Shares(edges, shares, [names[index] for index in present.tolist()], count * batch_size)

@@ -92,7 +92,9 @@ class Member(RemoteObject):
         if path in contents.folders:
             raise NoFile(f"{self.name} is a folder, and no file.")
         if path not in contents.files:
-            raise NoFile(f"{self.name} cannot be fetched: the archive has no such member. Check the URL.")
+            raise NoFile(
+                f"{self.name} cannot be fetched: the archive has no such member. Check the URL."
+            )
         return contents.version_of(path)
 
     async def read(self, version: Version, wanted: range) -> bytes:
@@ -110,7 +112,9 @@ class Member(RemoteObject):
 class _Contents:
     """The members of one version of an archive."""
 
-    def __init__(self, kind: str, container: RemoteObject, version: Version, unpacker: Unpacker) -> None:
+    def __init__(
+        self, kind: str, container: RemoteObject, version: Version, unpacker: Unpacker
+    ) -> None:
         self.version = version
         self.files: dict[str, _Entry] = {}
         self.folders: dict[str, dict[str, bool]] = {"": {}}
@@ -137,7 +141,9 @@ class _Contents:
         read_index = _zip_index if self._kind == "zip" else _tar_index
         file = self._file()
         # Python's own JSON can hold names that are not UTF-8.
-        index = await self._result("index", self._name, lambda: json.dumps(read_index(file)).encode())
+        index = await self._result(
+            "index", self._name, lambda: json.dumps(read_index(file)).encode()
+        )
         self.files = {path: _Entry(*entry) for path, entry in json.loads(index).items()}
         for path in self.files:
             is_folder = False
@@ -149,7 +155,9 @@ class _Contents:
     async def _decompress(self, compression: str) -> None:
         if compression not in compr:
             package = {"zstd": "backports.zstd"}.get(compression, compression)
-            raise DataError(f"{self._name} is compressed with {compression}. Run `pip install {package}`.")
+            raise DataError(
+                f"{self._name} is compressed with {compression}. Run `pip install {package}`."
+            )
         file = self._file()
         file.will_stream(self.version.size)
 
@@ -186,19 +194,27 @@ class _Contents:
         if self._kind == "tar":
             return offset
         if path not in self._data_offsets:
-            header = await self._data.read(self._data_version, range(offset, offset + _ZIP_HEADER.size))
+            header = await self._data.read(
+                self._data_version, range(offset, offset + _ZIP_HEADER.size)
+            )
             signature, name_length, extra_length = _ZIP_HEADER.unpack(header)
             if signature != b"PK\3\4":
-                raise DataError(f"{name} cannot be read, since its header in the archive is damaged.")
+                raise DataError(
+                    f"{name} cannot be read, since its header in the archive is damaged."
+                )
             self._data_offsets[path] = offset + _ZIP_HEADER.size + name_length + extra_length
         return self._data_offsets[path]
 
     async def _unpack(self, path: str, name: str) -> None:
         file = self._file()
-        result = await self._result(f"member {path!a}", name, partial(self._store, file, path, name))
+        result = await self._result(
+            f"member {path!a}", name, partial(self._store, file, path, name)
+        )
         unpacked = msgspec.msgpack.decode(result, type=Unpacked)
         if unpacked.size != self.files[path].size:
-            raise DataError(f"{name} cannot be unpacked: it has another size than the archive says.")
+            raise DataError(
+                f"{name} cannot be unpacked: it has another size than the archive says."
+            )
         self._unpacked[path] = unpacked
 
     def _store(self, file: BlockingFile, path: str, name: str) -> bytes:
@@ -225,7 +241,9 @@ class _Contents:
 
     async def _result(self, what: str, name: str, make: Callable[[], bytes]) -> bytes:
         version = self.version._replace(is_weak=False)  # processes may differ in that
-        return await self._unpacker.result(repr((self._kind, self._name, *version.identity, what)), name, make)
+        return await self._unpacker.result(
+            repr((self._kind, self._name, *version.identity, what)), name, make
+        )
 
 
 @dataclass
@@ -272,12 +290,16 @@ def _tar_index(file: BlockingFile) -> dict[str, _Entry]:
         for info in archive:
             path = _normal(info.name)
             if info.issym():
-                symbolic_links[path] = _normal(posixpath.join(posixpath.dirname(path), info.linkname))
+                symbolic_links[path] = _normal(
+                    posixpath.join(posixpath.dirname(path), info.linkname)
+                )
             elif info.islnk() and _normal(info.linkname) in index:
                 index[path] = index[_normal(info.linkname)]
             elif info.isfile():
                 packed_size = 0 if info.issparse() else None
-                index[path] = _Entry(info.name, info.offset_data, info.size, packed_size, info.chksum)
+                index[path] = _Entry(
+                    info.name, info.offset_data, info.size, packed_size, info.chksum
+                )
         # tarfile takes a damaged header for the end, which would lose all later members.
         file.seek(archive.offset)
         if any(file.read(tarfile.BLOCKSIZE) or b""):

@@ -61,9 +61,13 @@ class DiskCache:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
             found = self._folder.lstat()
         except OSError as error:
-            raise ConfigError(f"disk_cache: cannot make a folder in {self._given}: {error.strerror}.") from None
+            raise ConfigError(
+                f"disk_cache: cannot make a folder in {self._given}: {error.strerror}."
+            ) from None
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
-            raise ConfigError(f"disk_cache: {self._folder} must be a folder that only you can open. Remove it.")
+            raise ConfigError(
+                f"disk_cache: {self._folder} must be a folder that only you can open. Remove it."
+            )
 
     def _sections(self, key: str, start: int, stop: int) -> Iterator[tuple[Path, range]]:
         digest = hashlib.blake2b(key.encode(), digest_size=16).hexdigest()
@@ -105,13 +109,19 @@ class DiskCache:
             with _opened(self._folder / "size", os.O_RDWR | os.O_CREAT) as ledger:
                 _lock(ledger)
                 for path, own in self._sections(key, start, start + len(data)):
-                    self._append(ledger, path, own, memoryview(data)[own.start - start : own.stop - start])
+                    self._append(
+                        ledger, path, own, memoryview(data)[own.start - start : own.stop - start]
+                    )
         except OSError:
             self._resting_until = time.monotonic() + _FULL_SECONDS
 
     def _append(self, ledger: int, path: Path, own: range, data: memoryview) -> None:
         stored = os.pread(ledger, _TOTAL.size, 0)
-        total = _TOTAL.unpack(stored)[0] if len(stored) == _TOTAL.size else sum(size for _, size, _ in self._files())
+        total = (
+            _TOTAL.unpack(stored)[0]
+            if len(stored) == _TOTAL.size
+            else sum(size for _, size, _ in self._files())
+        )
         self._size = self._size or (shutil.disk_usage(self._folder).free + total) // 2
         needed = _HEADER.size + len(data) + (0 if path.exists() else _PAGE)
         if total + needed + _PAGE > self._size:
@@ -142,7 +152,9 @@ class DiskCache:
         files = sorted(self._files())
         total = sum(size for _, size, _ in files)
         for used_at, size, path in files if total > most > 0 else ():
-            if total <= most - most // _FREED_SHARE or (used_at >= self._since and total <= (self._size or 0)):
+            if total <= most - most // _FREED_SHARE or (
+                used_at >= self._since and total <= (self._size or 0)
+            ):
                 break
             Path(path).unlink(missing_ok=True)
             total -= size
@@ -190,7 +202,9 @@ class _Listings:
         """The ranges that are whole, by their start, and where they end in the file."""
         ranges, end, last = self._known.get(path, ([], 0, b""))
         size, added = os.fstat(fd).st_size, []
-        if last and (size < end or os.pread(fd, len(last), end - len(last) - _HEADER.unpack(last)[1]) != last):
+        if last and (
+            size < end or os.pread(fd, len(last), end - len(last) - _HEADER.unpack(last)[1]) != last
+        ):
             ranges, end, last = [], 0, b""  # it is another file by now
         while len(header := os.pread(fd, _HEADER.size, end)) == _HEADER.size:
             start, length, checksum = _HEADER.unpack(header)

@@ -12,10 +12,15 @@ from typing import Any
 
 from dataprovider.errors import DataError, clipped, without_secrets
 
-_PASSING = re.compile("Connection|Timeout|Incomplete|Payload|Streaming|Protocol|Disconnect|HTTPClientError|EOFError")
-_UNREACHABLE = re.compile("ClientConnectorError|EndpointConnectionError|ConnectionRefusedError|gaierror")
+_PASSING = re.compile(
+    "Connection|Timeout|Incomplete|Payload|Streaming|Protocol|Disconnect|HTTPClientError|EOFError"
+)
+_UNREACHABLE = re.compile(
+    "ClientConnectorError|EndpointConnectionError|ConnectionRefusedError|gaierror"
+)
 _NOT_ALLOWED = (
-    "Check the keys in storage_options, and whether a signed URL has expired. A service keeps those of its start."
+    "Check the keys in storage_options, and whether a signed URL has expired. "
+    "A service keeps those of its start."
 )
 _EXPIRED = re.compile(r"expired|signed expiry time|not valid in the specified time frame", re.I)
 _QUOTA_RESET = re.compile(r"\br=0;\s*t=(\d+)")  # in the header RateLimit, as the Hub sends it
@@ -74,14 +79,30 @@ def status_of(error: BaseException) -> int | None:
         return error.status
     for each in _chain(error):
         response = getattr(each, "response", None)
-        of_boto = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
+        of_boto = (
+            response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+            if isinstance(response, dict)
+            else None
+        )
         places = (
             of_boto,
-            *(getattr(own, name, None) for own in (each, response) for name in ("status", "status_code")),
+            *(
+                getattr(own, name, None)
+                for own in (each, response)
+                for name in ("status", "status_code")
+            ),
         )
-        if found := next((n for n in (*places, vars(each).get("code")) if isinstance(n, int) and n >= 300), None):
+        if found := next(
+            (n for n in (*places, vars(each).get("code")) if isinstance(n, int) and n >= 300), None
+        ):
             return found
-    return 404 if isinstance(error, FileNotFoundError) else 403 if isinstance(error, PermissionError) else None
+    return (
+        404
+        if isinstance(error, FileNotFoundError)
+        else 403
+        if isinstance(error, PermissionError)
+        else None
+    )
 
 
 def _headers_of(error: BaseException) -> dict[str, str]:
@@ -135,7 +156,11 @@ def _has_expired(error: BaseException) -> bool:
     if status_of(error) not in (400, 401, 403, 410):
         return False
     headers = _headers_of(error)
-    words = [headers.get("www-authenticate", ""), headers.get("x-error-message", ""), _s3_code_of(error)]
+    words = [
+        headers.get("www-authenticate", ""),
+        headers.get("x-error-message", ""),
+        _s3_code_of(error),
+    ]
     if isinstance(error, Status):
         words.append(error.text)
     elif not isinstance(error, FileNotFoundError):
@@ -154,7 +179,11 @@ def may_pass(error: BaseException) -> bool:
 
     if any(isinstance(each, ssl.SSLCertVerificationError) for each in _chain(error)):
         return False
-    return _is_kind(error, _PASSING) or getattr(error, "errno", None) in (errno.EIO, errno.EBUSY, errno.EAGAIN)
+    return _is_kind(error, _PASSING) or getattr(error, "errno", None) in (
+        errno.EIO,
+        errno.EBUSY,
+        errno.EAGAIN,
+    )
 
 
 def is_unreachable(error: BaseException) -> bool:

@@ -51,7 +51,9 @@ class RemoteFile:
 
     def piece_at(self, offset: int) -> "_Piece | None":
         for pieces in (self.passing, self.kept):
-            if (index := bisect_right(pieces, offset, key=_start_of)) and offset < pieces[index - 1].stop:
+            if (index := bisect_right(pieces, offset, key=_start_of)) and offset < pieces[
+                index - 1
+            ].stop:
                 return pieces[index - 1]
         return None
 
@@ -100,12 +102,18 @@ class Fetched:
         if self._wanted is not None:
             self._wanted.setdefault((file, keep), []).extend(ranges)
             return
-        inside = ((start, min(stop, file.stamp.size)) for start, stop in ranges if 0 <= start < file.stamp.size)
+        inside = (
+            (start, min(stop, file.stamp.size))
+            for start, stop in ranges
+            if 0 <= start < file.stamp.size
+        )
         runs = [run for run in joined(sorted(inside), lambda _: 0) if not self._has(file, *run)]
         on_disk = file.client.on_disk(file.stamp, runs) if len(runs) > 1 else [False] * len(runs)
         distant = [run for run, is_near in zip(runs, on_disk, strict=True) if not is_near]
         near = [run for run, is_near in zip(runs, on_disk, strict=True) if is_near]
-        for start, stop in sorted([*near, *joined(distant, lambda size: max(_FREE_GAP, size * _GAP_SHARE))]):
+        for start, stop in sorted(
+            [*near, *joined(distant, lambda size: max(_FREE_GAP, size * _GAP_SHARE))]
+        ):
             self._plan(file, start, stop, keep)
         self._go_on()
 
@@ -168,7 +176,9 @@ class Fetched:
         missing = list(dict.fromkeys(self._missing))
         for file, (start, stop) in missing:
             if not self._has(file, start, stop):
-                self._plan(file, start, min(file.stamp.size, max(stop, start + _FIRST_PAGE)), keep=True)
+                self._plan(
+                    file, start, min(file.stamp.size, max(stop, start + _FIRST_PAGE)), keep=True
+                )
         self._go_on()
         started = time.perf_counter()
         wait(self._unanswered)
@@ -181,7 +191,12 @@ class Fetched:
     def release(self) -> None:
         """A task is over."""
         for piece in [*self._planned, *self._ahead, *self._used]:
-            if piece.keep and piece.request and piece.request.done() and not piece.request.exception():
+            if (
+                piece.keep
+                and piece.request
+                and piece.request.done()
+                and not piece.request.exception()
+            ):
                 self._data_of(piece)
             else:
                 self._drop(piece)
@@ -206,7 +221,9 @@ class Fetched:
 
     def _has(self, file: RemoteFile, start: int, stop: int, arrived: bool = False) -> bool:
         while start < stop:
-            if (piece := file.piece_at(start)) is None or (arrived and not (piece.request and piece.request.done())):
+            if (piece := file.piece_at(start)) is None or (
+                arrived and not (piece.request and piece.request.done())
+            ):
                 return False
             start = piece.stop
         return True
@@ -215,7 +232,9 @@ class Fetched:
         if stop - start > _LARGEST_PAGE:
             self._plan(file, start, stop, keep=False)
         else:
-            page = min(_LARGEST_PAGE, _FIRST_PAGE << min(16, file.n_misses // _MISSES_FOR_A_DOUBLING))
+            page = min(
+                _LARGEST_PAGE, _FIRST_PAGE << min(16, file.n_misses // _MISSES_FOR_A_DOUBLING)
+            )
             self._plan(file, start, min(file.stamp.size, max(stop, start + page)), keep=True)
             file.n_misses += 1
             self._missed_in.add(file)
@@ -270,7 +289,9 @@ class Fetched:
         for queue in (self._planned, self._ahead, self._used, self._kept):
             queue.remove(piece)
         pieces = piece.file.kept if piece.keep else piece.file.passing
-        if (index := bisect_right(pieces, piece.start, key=_start_of)) and pieces[index - 1] is piece:
+        if (index := bisect_right(pieces, piece.start, key=_start_of)) and pieces[
+            index - 1
+        ] is piece:
             del pieces[index - 1]
 
 

@@ -43,14 +43,20 @@ def matches(
     url = urls.pieces_of(name)
     problem: DataProviderError = ConfigError(
         f"No file matches {name}."
-        + (" A web server must list the folder for that; otherwise, give a list of URLs." if url.is_web else "")
+        + (
+            " A web server must list the folder for that; otherwise, give a list of URLs."
+            if url.is_web
+            else ""
+        )
     )
     if is_glob(name):
         steps = url.path.split("/")
         if takes_folders and not steps[-1]:
             steps.pop()
         n_plain = next(at for at, step in enumerate(steps) if re.search(r"[*?[]", step))
-        if found := list(_walk(url._replace(path="/".join(steps[:n_plain])), steps[n_plain:], entries, is_whole)):
+        if found := list(
+            _walk(url._replace(path="/".join(steps[:n_plain])), steps[n_plain:], entries, is_whole)
+        ):
             return list(map(_name_of, found))
     try:
         if not may_be_folder(name) and "*" not in url.path:
@@ -62,9 +68,13 @@ def matches(
         if not is_glob(name) and (
             found := list(_walk(url._replace(path=url.path.rstrip("/")), ["*"], entries, is_whole))
         ):
-            if own := [each for each in found if belongs(str(each._replace(path=quote(each.path))))]:
+            if own := [
+                each for each in found if belongs(str(each._replace(path=quote(each.path))))
+            ]:
                 return list(map(_name_of, own))
-            raise ConfigError(f"The folder {name} holds no file with a suffix of this kind. Use a glob.")
+            raise ConfigError(
+                f"The folder {name} holds no file with a suffix of this kind. Use a glob."
+            )
     if url.is_web and may_be_folder(name) and not is_glob(name):
         with suppress(NoFile):
             look(name)
@@ -74,7 +84,10 @@ def matches(
 
 def _name_of(found: urls.Pieces) -> str:
     if urls.pieces_of(str(found)).path != found.path and found.path:
-        raise ConfigError(f"No URL can name {found.path}, since '::' and '?key=' have a meaning in one. Rename it.")
+        raise ConfigError(
+            f"No URL can name {found.path}, since '::' and '?key=' have a meaning in one. "
+            "Rename it."
+        )
     return str(found)
 
 
@@ -93,16 +106,29 @@ def _walk(
         listed = entries(_name_of(folder))
     except NoFile:
         if is_listed:
-            raise DataError(f"The folder {folder} cannot be listed. Narrow the glob, or give a list of URLs.") from None
+            raise DataError(
+                f"The folder {folder} cannot be listed. Narrow the glob, or give a list of URLs."
+            ) from None
         return
     step, rest = steps[0], steps[1:]
     if step == "**":
-        yield from _walk(folder, rest or ["*"], lambda name: listed if name == str(folder) else entries(name), is_whole)
+        yield from _walk(
+            folder,
+            rest or ["*"],
+            lambda name: listed if name == str(folder) else entries(name),
+            is_whole,
+        )
     spelt: Callable[[str], str] = unquote if folder.is_web else str
-    pattern = glob.escape(spelt(step)) if "*" not in step and spelt(step) in map(spelt, listed) else spelt(step)
+    pattern = (
+        glob.escape(spelt(step))
+        if "*" not in step and spelt(step) in map(spelt, listed)
+        else spelt(step)
+    )
     for name, is_folder in listed.items():
         plain = spelt(name)
-        if (plain.startswith(".") and not step.startswith(".")) or not fnmatch.fnmatchcase(plain, pattern):
+        if (plain.startswith(".") and not step.startswith(".")) or not fnmatch.fnmatchcase(
+            plain, pattern
+        ):
             continue
         inner = folder._replace(path=f"{folder.path}/{name}" if folder.path else name)
         if step == "**":

@@ -63,11 +63,14 @@ class Network:
                 from dataprovider.files.remote.client import Client
             except ModuleNotFoundError as error:
                 raise ConfigError(
-                    f"Reading URLs needs {error.name}. Run `pip install fsspec aiohttp`, or install the extra 'remote'."
+                    f"Reading URLs needs {error.name}. "
+                    "Run `pip install fsspec aiohttp`, or install the extra 'remote'."
                 ) from None
             if self._disk:
                 self._disk.prepare()
-            self._clients[id(known)] = Client(known, options, self._disk, self._traffic, self._scratch)
+            self._clients[id(known)] = Client(
+                known, options, self._disk, self._traffic, self._scratch
+            )
         return self._clients[id(known)]
 
     def file(self, known: KnownUrls, options: StorageOptions, stamp: Stamp) -> RemoteFile:

@@ -136,7 +136,7 @@ class ServedObject(RemoteObject):
         return data, version
 
     async def _fetch(self, version: Version, wanted: range) -> bytes:
-        """A server may send only the start of a range (RFC 9110, 15.3.7), so ask until it is whole."""
+        """A server may send only the start of a range (RFC 9110, 15.3.7), so ask for the rest."""
         pieces = []
         while wanted:
             request = partial(self._fetch_once, version, wanted)

@@ -24,8 +24,12 @@ class StorageOptions(dict[str, Any]):
 
     @classmethod
     def checked(cls, given: Any) -> "StorageOptions":
-        if given is not None and not (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
-            raise ConfigError(f"storage_options must be a dict of fsspec's options, not a {type(given).__name__}.")
+        if given is not None and not (
+            isinstance(given, Mapping) and all(isinstance(key, str) for key in given)
+        ):
+            raise ConfigError(
+                f"storage_options must be a dict of fsspec's options, not a {type(given).__name__}."
+            )
         return cls(given or {})
 
     def __repr__(self) -> str:
@@ -40,13 +44,15 @@ class StorageOptions(dict[str, Any]):
         protocol = urls.pieces_of(url).protocol
         if protocol not in _CLOUDS:
             return urls.secret_digest(self._fingerprint) + urls.credentials_digest(url)
-        place = sorted((key, str(value)) for key, value in _leaves("", self) if _OF_THE_PLACE.fullmatch(key))
+        place = sorted(
+            (key, str(value)) for key, value in _leaves("", self) if _OF_THE_PLACE.fullmatch(key)
+        )
         if not place:
             place = [(name, os.environ[name]) for name in _CLOUDS[protocol] if name in os.environ]
         return urls.secret_digest(repr(place)) if place else ""
 
     def scope_of_all(self, paths: Iterable[str]) -> str:
-        """Return one such digest for all the URLs among `paths`, or "" if there is nothing to tell."""
+        """Return one such digest for the URLs among `paths`, or "" if there is nothing to tell."""
         scopes = [self.scope_of(path.secret) for path in paths if isinstance(path, urls.Url)]
         if not any(scopes):
             return ""
@@ -60,7 +66,9 @@ class StorageOptions(dict[str, Any]):
     @property
     def secrets(self) -> list[str]:
         texts = (
-            value for key, value in _leaves("", self) if isinstance(value, str) and not _OF_THE_PLACE.fullmatch(key)
+            value
+            for key, value in _leaves("", self)
+            if isinstance(value, str) and not _OF_THE_PLACE.fullmatch(key)
         )
         return [text for text in texts if len(text) >= _SHORTEST_SECRET]
 

@@ -38,7 +38,9 @@ class Retrier:
         self._has_answered = False
         self._paused_until = 0.0
 
-    async def run(self, request: Callable[[float], Awaitable[T]], name: str, secrets: list[str]) -> T:
+    async def run(
+        self, request: Callable[[float], Awaitable[T]], name: str, secrets: list[str]
+    ) -> T:
         """Return what `request(patience)` gives, or raise a `DataError` about the file `name`.
 
         `patience` is the seconds after which a silent request is to be broken off.

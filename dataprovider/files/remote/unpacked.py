@@ -87,7 +87,9 @@ class Unpacker:
             except DataProviderError:
                 raise
             except Exception as error:
-                raise DataError(f"{name} cannot be unpacked: {type(error).__name__}: {error}") from None
+                raise DataError(
+                    f"{name} cannot be unpacked: {type(error).__name__}: {error}"
+                ) from None
             finally:
                 thread.close()
 
@@ -149,7 +151,7 @@ class BlockingFile(io.RawIOBase):
         self._buffer_start = 0
 
     def will_stream(self, stop: int) -> None:
-        """Note that all up to `stop` will be read, so that just that is fetched, in large pieces."""
+        """Note that all up to `stop` will be read, so just that is fetched, in large pieces."""
         self._streamed_until = stop
         self._buffer = memoryview(b"")
 

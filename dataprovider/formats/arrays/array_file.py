@@ -56,7 +56,9 @@ def of_npy(access: FileAccess, path: str) -> ArrayFile:
         raise DataError(f"{path} is not a whole .npy file of numbers or text: {error}") from None
 
 
-def of_raw(access: FileAccess, path: str, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> ArrayFile:
+def of_raw(
+    access: FileAccess, path: str, dtype: np.dtype[Any], row_shape: tuple[int, ...]
+) -> ArrayFile:
     """Describe a file that has nothing but rows of one type and shape."""
     stamp = access.stamp_of(path)
     row_bytes = math.prod(row_shape) * dtype.itemsize
@@ -78,7 +80,9 @@ def check_it_can_be_mapped(file: Stamp) -> None:
         FileMaps().bytes_of(file)
     except OSError as error:
         if error.errno == errno.ENOMEM:
-            raise ConfigError(f"{file.path} is read through a map, and is larger than ulimit -v allows.") from None
+            raise ConfigError(
+                f"{file.path} is read through a map, and is larger than ulimit -v allows."
+            ) from None
         raise DataError(f"{file.path} cannot be read: {error.strerror}.") from None
 
 

@@ -91,7 +91,9 @@ class ArrayGroup(Group):
     def child(self, name: str) -> Node | None:
         given_name = self._names.get(posixpath.normpath(name))
         if given_name is not None:
-            return _ArrayDataset(self.format, _info_of(self.path, given_name, self._arrays[given_name]))
+            return _ArrayDataset(
+                self.format, _info_of(self.path, given_name, self._arrays[given_name])
+            )
         if not name.strip("/."):
             return self
         return None
@@ -115,7 +117,7 @@ class _ArrayDataset(Dataset):
 
     @property
     def parent(self) -> Group:
-        """An empty group, so that no convention takes a neighbour for its categories or its names."""
+        """An empty group, so that no convention takes a neighbour for categories or names."""
         return Group(self.format, self.path)
 
 

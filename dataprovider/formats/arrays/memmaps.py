@@ -93,6 +93,8 @@ def _has_same_ends(path: str, whole: np.memmap[Any, Any]) -> bool:
     mapped = np.asarray(whole).ravel("K").view(np.uint8)
     for start in (0, max(0, len(mapped) - mmap.PAGESIZE)):
         page = mapped[start : start + mmap.PAGESIZE]
-        if not np.array_equal(page, np.fromfile(path, np.uint8, len(page), offset=whole.offset + start)):
+        if not np.array_equal(
+            page, np.fromfile(path, np.uint8, len(page), offset=whole.offset + start)
+        ):
             return False
     return True

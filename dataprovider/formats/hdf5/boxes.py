@@ -47,7 +47,9 @@ def announce(files: OpenFiles, stored: StoredDataset, box: Box, keep: bool = Fal
         reads.will_read_contiguous(files.access, stored.contiguous, box, keep)
     elif stored.holder.is_remote:
         # Only HDF5 knows where the values are, but the dataset's header can be fetched.
-        files.access.network.fetched.prepare([lambda: files.scout.dataset(stored.path, stored.name)])
+        files.access.network.fetched.prepare(
+            [lambda: files.scout.dataset(stored.path, stored.name)]
+        )
 
 
 def _announce_chunks(files: OpenFiles, stored: StoredDataset, box: Box, keep: bool) -> None:

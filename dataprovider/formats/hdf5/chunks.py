@@ -99,7 +99,9 @@ class ChunkReader:
                 continue
             start = place * chunk_bytes
             try:
-                decoded = decode(file[offset : offset + size], out=target[start : start + chunk_bytes])
+                decoded = decode(
+                    file[offset : offset + size], out=target[start : start + chunk_bytes]
+                )
             except (ValueError, RuntimeError):
                 decoded = b""
             if len(decoded) != chunk_bytes:
@@ -202,7 +204,9 @@ class ChunkReader:
 
     def _may_be_unfiltered(self, corner: Corner, size: int) -> bool:
         """HDF5 may store a chunk at the edge unfiltered, with nothing in its mask to say so."""
-        return size == self._chunk_bytes and bool(self._stored.pipeline) and self._is_at_edge(corner)
+        return (
+            size == self._chunk_bytes and bool(self._stored.pipeline) and self._is_at_edge(corner)
+        )
 
     def _is_at_edge(self, corner: Corner) -> bool:
         """Return whether a chunk sticks out of the dataset."""
@@ -254,7 +258,9 @@ def _overlaps(wanted: range, chunk_length: int) -> list[_Overlap]:
     return overlaps
 
 
-def _fetcher_of_listed_chunks(files: OpenFiles, stored: StoredDataset, wanted_bytes: int) -> _ChunkFetcher:
+def _fetcher_of_listed_chunks(
+    files: OpenFiles, stored: StoredDataset, wanted_bytes: int
+) -> _ChunkFetcher:
     assert stored.chunks is not None
     table = stored.chunk_table()
     chunk_shape = stored.chunks[: stored.rank]
@@ -277,7 +283,9 @@ def _fetcher_of_listed_chunks(files: OpenFiles, stored: StoredDataset, wanted_by
     return fetch
 
 
-def _fetcher_through_hdf5(files: OpenFiles, stored: StoredDataset, chunk_bytes: int) -> _ChunkFetcher:
+def _fetcher_through_hdf5(
+    files: OpenFiles, stored: StoredDataset, chunk_bytes: int
+) -> _ChunkFetcher:
     read_chunk = files.dataset(stored.path, stored.name).id.read_direct_chunk
     # Compression can make a chunk larger.
     buffer = np.empty(chunk_bytes + chunk_bytes // 8 + 1024, np.uint8)

@@ -103,7 +103,9 @@ def decode(raw: memoryview, filters: Sequence[Filter], skipped: int, out: Bytes)
         else:
             decoded = _decompressor(number)(data, out=target.data)
             if len(decoded) != size:
-                raise ValueError(f"a chunk decodes to {len(decoded):,} bytes, and should have {size:,}")
+                raise ValueError(
+                    f"a chunk decodes to {len(decoded):,} bytes, and should have {size:,}"
+                )
         if is_last_step:
             return
         data = target.data

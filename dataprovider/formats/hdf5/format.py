@@ -37,7 +37,9 @@ class Hdf5Format(Format):
 
     def open(self, path: str) -> Hdf5Group:
         most_chunks = max(_MIN_LISTED_CHUNKS, MAX_LISTED_CHUNKS // self.n_parts)
-        return Hdf5Group(self, StorageExaminer(self.files, most_chunks), path, "/", self.files.file(path))
+        return Hdf5Group(
+            self, StorageExaminer(self.files, most_chunks), path, "/", self.files.file(path)
+        )
 
     def read_box(self, dataset: DatasetInfo, box: Box, out: Array) -> None:
         boxes.read_box(self.files, stored_of(dataset), box, out)

@@ -18,7 +18,9 @@ from dataprovider.formats.nodes import Glance
 _NETCDF_ATTRIBUTES = ("DIMENSION_LIST", "NAME")
 
 
-def glance_at(examiner: StorageExaminer, path: str, name: str, telling_attributes: Sequence[str]) -> Glance | None:
+def glance_at(
+    examiner: StorageExaminer, path: str, name: str, telling_attributes: Sequence[str]
+) -> Glance | None:
     """Carry out `Group.glance` for a local file."""
     dataset = h5py.h5d.open(examiner.files.file(path).id, name.encode())
     if h5py.h5f.get_name(dataset) != path.encode():
@@ -32,7 +34,9 @@ def glance_at(examiner: StorageExaminer, path: str, name: str, telling_attribute
     return contiguous or _of_chunked(examiner, path, name, dataset, encoded_type)
 
 
-def _of_contiguous(examiner: StorageExaminer, path: str, name: str, dataset: Any, encoded_type: bytes) -> Glance | None:
+def _of_contiguous(
+    examiner: StorageExaminer, path: str, name: str, dataset: Any, encoded_type: bytes
+) -> Glance | None:
     offset = dataset.get_offset()
     dtype = _exact_type(encoded_type)
     if not offset or dtype is None:
@@ -58,7 +62,9 @@ def _exact_type(encoded_type: bytes) -> np.dtype[Any] | None:
     return dtype
 
 
-def _of_chunked(examiner: StorageExaminer, path: str, name: str, dataset: Any, encoded_type: bytes) -> Glance | None:
+def _of_chunked(
+    examiner: StorageExaminer, path: str, name: str, dataset: Any, encoded_type: bytes
+) -> Glance | None:
     stamp = examiner.stamp_of(path)
     examined = examiner.examine(path, name, h5py.Dataset(dataset, readonly=True))
     stored = examined.stored

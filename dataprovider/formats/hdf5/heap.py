@@ -94,7 +94,9 @@ class ObjectFinder:
             return None
         return offsets
 
-    def _search(self, key: Hashable, collection: memoryview, indices: list[int]) -> list[int] | None:
+    def _search(
+        self, key: Hashable, collection: memoryview, indices: list[int]
+    ) -> list[int] | None:
         """Return None if the collection has been searched often enough, or if a search fails."""
         if key not in self._n_searches:
             self._n_searches[key] = 0
@@ -194,7 +196,9 @@ class Heap:
         starts_a_run[1:] = (addresses[1:] != addresses[:-1]) | (indices[1:] - indices[:-1] != 1)
         firsts = np.flatnonzero(starts_a_run)
         run_sizes = np.add.reduceat(object_sizes, firsts)
-        runs = self._cut_runs(addresses[firsts].tolist(), indices[firsts].tolist(), run_sizes.tolist())
+        runs = self._cut_runs(
+            addresses[firsts].tolist(), indices[firsts].tolist(), run_sizes.tolist()
+        )
         if runs is None:
             return None
         objects = np.frombuffer(bytearray().join(runs), np.uint8)
@@ -240,7 +244,9 @@ def _equal_values_in(objects: Bytes, indices: Array, size: int) -> Bytes | None:
     return values.copy().view(np.uint8)
 
 
-def _unequal_values_in(objects: Bytes, indices: Array, sizes: Rows, object_sizes: Rows) -> Bytes | None:
+def _unequal_values_in(
+    objects: Bytes, indices: Array, sizes: Rows, object_sizes: Rows
+) -> Bytes | None:
     """Return the values in objects that lie end to end. The other arrays have one entry each."""
     words = objects.view("<i8")
     object_starts = object_sizes.cumsum() - object_sizes

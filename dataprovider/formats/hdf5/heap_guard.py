@@ -55,7 +55,9 @@ def dimension_scales(dataset: Any) -> Any:
         except OSError as error:
             # Callers pass over links that lead nowhere, but must not pass over this.
             where = f"{dataset.file.filename}: {dataset.name!r}"
-            raise DataError(f"{where} has dimensions that cannot be read: {explain(error)}") from None
+            raise DataError(
+                f"{where} has dimensions that cannot be read: {explain(error)}"
+            ) from None
     return dataset.dims
 
 
@@ -72,7 +74,9 @@ def check_every_value(dataset: Any) -> None:
         safe[start : start + step]
 
 
-def check_collection(read: Callable[[int, int], bytes | memoryview], start: int, length_bytes: int) -> None:
+def check_collection(
+    read: Callable[[int, int], bytes | memoryview], start: int, length_bytes: int
+) -> None:
     """Step through one collection as HDF5 would, and raise `OSError` if that misses its end.
 
     Args:

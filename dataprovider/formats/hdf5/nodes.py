@@ -37,7 +37,9 @@ class Hdf5Node(Node):
         opened: h5py's object.
     """
 
-    def __init__(self, format: Format, examiner: StorageExaminer, path: str, name: str, opened: Any) -> None:
+    def __init__(
+        self, format: Format, examiner: StorageExaminer, path: str, name: str, opened: Any
+    ) -> None:
         Node.__init__(self, format, path, name, _Attributes(format, examiner, path, opened))
         self.examiner = examiner
         self.opened = opened

@@ -177,7 +177,9 @@ def refuse_broken_link(group: Any, name: str, where: str) -> None:
     except NOT_FOUND:
         return
     if isinstance(link, h5py.ExternalLink):
-        raise DataError(f"{where} is a link to {link.path!r} in {link.filename}, which cannot be opened.")
+        raise DataError(
+            f"{where} is a link to {link.path!r} in {link.filename}, which cannot be opened."
+        )
     if isinstance(link, h5py.SoftLink):
         raise DataError(f"{where} is a link to {link.path!r}, which does not exist.")
     if link is not None:

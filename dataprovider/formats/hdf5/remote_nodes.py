@@ -255,7 +255,9 @@ def refusal(path: str, name: str, what: str) -> DataError:
     return DataError(f"{path}: {name!r} {what}, which cannot be done through a URL. {cure}")
 
 
-def _chunk_starts(index: Any, shape: tuple[int, ...], chunks: tuple[int, ...]) -> list[Sequence[int]]:
+def _chunk_starts(
+    index: Any, shape: tuple[int, ...], chunks: tuple[int, ...]
+) -> list[Sequence[int]]:
     """Return for each axis where the chunks start that `dataset[index]` reads."""
     if not isinstance(index, tuple):
         index = (index,)

@@ -148,7 +148,9 @@ class StorageExaminer:
             has_fill_value = written.sets_fill_value(properties)
             if mapped:
                 of_sources = [self.examine(*source).written for source in mapped.sources]
-                examined.written = written.written_of_virtual(stored, mapped, of_sources, has_fill_value)
+                examined.written = written.written_of_virtual(
+                    stored, mapped, of_sources, has_fill_value
+                )
             else:
                 examined.has_netcdf_fill = dimensions.fills_with_default_integer(stored, dataset)
                 if examined.has_netcdf_fill or not has_fill_value:
@@ -165,7 +167,9 @@ class StorageExaminer:
             return stamp
         return self.stamp_of(str(Path(holder_path).absolute()))
 
-    def _examine_virtual(self, examined: ExaminedStorage, dataset: Any, mapped: virtual.VirtualLayout) -> bytes:
+    def _examine_virtual(
+        self, examined: ExaminedStorage, dataset: Any, mapped: virtual.VirtualLayout
+    ) -> bytes:
         stored = examined.stored
         sources = [self.examine(path, name) for path, name in mapped.sources]
         examined.source_names = mapped.sources
@@ -281,7 +285,9 @@ def _examine_contiguous(access: FileAccess, examined: ExaminedStorage, dataset: 
         return b""
     stored.offset = dataset.id.get_offset()
     if not stored.dtype.hasobject and stored.offset + size > stored.holder.size:
-        raise DataError(f"{stored.where} reaches beyond the end of the file, which is truncated or damaged.")
+        raise DataError(
+            f"{stored.where} reaches beyond the end of the file, which is truncated or damaged."
+        )
     if not examined.reason and not is_in_reach(stored.holder):
         examined.reason = "ulimit -v forbids a map of it"
     if not examined.reason:
@@ -315,7 +321,9 @@ def _examine_external(access: FileAccess, examined: ExaminedStorage, properties:
             continue
         path = os.path.join(stored.external_folder, os.fsdecode(name))
         if not os.path.exists(path) or os.path.getsize(path) < offset + used_bytes:
-            raise DataError(f"{stored.where} keeps its bytes in {path}, which is missing or truncated.")
+            raise DataError(
+                f"{stored.where} keeps its bytes in {path}, which is missing or truncated."
+            )
         stamps.append(Stamp.of(path))
         bytes_left -= used_bytes
     examined.stamps += stamps

@@ -7,7 +7,12 @@ from dataprovider.formats.hdf5 import filters, remote_nodes, storage
 from dataprovider.formats.hdf5.stored import StoredDataset, chunk_grid
 from dataprovider.formats.nodes import Summary
 
-_READ_PATHS = {"map": "memory map", "chunks": "direct decoding", "pieces": "its sources", "h5py": "h5py"}
+_READ_PATHS = {
+    "map": "memory map",
+    "chunks": "direct decoding",
+    "pieces": "its sources",
+    "h5py": "h5py",
+}
 _NEEDS_A_DEFAULT = "needs a filter, or a Field with default="
 
 

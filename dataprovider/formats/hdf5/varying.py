@@ -98,12 +98,16 @@ class VaryingValues:
         access = self._files.access
         file = self._stored.holder
         has_object = sizes > 0
-        addresses, collection_of_value = np.unique(references["address"][has_object], return_inverse=True)
+        addresses, collection_of_value = np.unique(
+            references["address"][has_object], return_inverse=True
+        )
         starts = (addresses + self._stored.heap_base).tolist()
 
         # A collection's size is in its header. A guess lets most of it arrive in the same request.
         wanted_bytes = np.bincount(collection_of_value, sizes[has_object] + heap.HEADER_BYTES)
-        guesses = np.maximum(wanted_bytes.astype(np.int64) + heap.HEADER_BYTES, heap.SMALLEST_COLLECTION)
+        guesses = np.maximum(
+            wanted_bytes.astype(np.int64) + heap.HEADER_BYTES, heap.SMALLEST_COLLECTION
+        )
         stops = (addresses + self._stored.heap_base + guesses).tolist()
         access.will_read(file, zip(starts, stops, strict=True), keep=keep)
 

@@ -76,7 +76,9 @@ class _UnlimitedSelection:
     def bounded(self, first_step: int, n_steps: int) -> Any:
         """Return h5py's selection of some steps. The first of them must begin a block."""
         shape = []
-        for start, stride, count, block in zip(self.start, self.stride, self.count, self.block, strict=True):
+        for start, stride, count, block in zip(
+            self.start, self.stride, self.count, self.block, strict=True
+        ):
             shape.append(start + (count - 1) * stride + block)
         shape[self.axis] = self._index_of(first_step + n_steps - 1) + 1
         space = h5py.h5s.create_simple(tuple(shape))

@@ -111,7 +111,9 @@ class SourceFinder:
         if series:
             last_path, _ = series[-1]
             numbers.update(self._listed_numbers(file_name, name, last_path))
-        later = [self.resolve(file_name, name, number) for number in sorted(numbers) if number > end]
+        later = [
+            self.resolve(file_name, name, number) for number in sorted(numbers) if number > end
+        ]
         if not series or any(map(self._exists, later)):
             raise DataError(
                 f"{self.describe(next_source)} is missing from a numbered series. HDF5 would end "

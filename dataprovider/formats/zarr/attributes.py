@@ -42,7 +42,9 @@ def _as_numpy(value: Any) -> Any:
 
 def are_equal(first: Entry, second: Entry) -> bool:
     """Return whether two entries have the same attributes. A NaN equals a NaN here."""
-    return json.dumps(first.attributes, sort_keys=True) == json.dumps(second.attributes, sort_keys=True)
+    return json.dumps(first.attributes, sort_keys=True) == json.dumps(
+        second.attributes, sort_keys=True
+    )
 
 
 def dimension_names_of(entry: Entry) -> tuple[str | None, ...]:

@@ -26,7 +26,9 @@ Use = Callable[[int, Any], None]
 class Chunks:
     """The chunks of one array, in one process."""
 
-    def __init__(self, dataset: DatasetInfo, layout: Layout, folder: Folder, indexes: ShardIndexes) -> None:
+    def __init__(
+        self, dataset: DatasetInfo, layout: Layout, folder: Folder, indexes: ShardIndexes
+    ) -> None:
         assert dataset.chunks is not None
         self._array_shape = dataset.shape
         self._shape = dataset.chunks
@@ -49,7 +51,11 @@ class Chunks:
             target = _part_of(out, [in_box for _, in_box in overlaps[place]])
             if stored is None:
                 target[...] = self._fill_value
-            elif target.shape == self._shape and target.flags.c_contiguous and not out.dtype.hasobject:
+            elif (
+                target.shape == self._shape
+                and target.flags.c_contiguous
+                and not out.dtype.hasobject
+            ):
                 self._decoder.decode_into(stored, target.reshape(-1).view(np.uint8).data)
             else:
                 values = self._decoder.decode(stored)
@@ -111,7 +117,9 @@ class Chunks:
             try:
                 use(place, None if contents is None else contents[0])
             except ValueError as error:
-                raise ValueError(f"the chunk {self._folder.name_of(key)} is damaged: {error}") from None
+                raise ValueError(
+                    f"the chunk {self._folder.name_of(key)} is damaged: {error}"
+                ) from None
 
     def _read_shard(self, key: str, places: Sequence[int], positions: Rows, use: Use) -> None:
         shard = self._folder.open(key)
@@ -129,7 +137,7 @@ class Chunks:
                     raise ValueError(f"the chunk {where} is damaged: {error}") from None
 
     def _by_shard(self, positions: Rows) -> Iterable[tuple[str, list[int]]]:
-        """Yield the key of each shard that has some of the chunks, and their places in `positions`."""
+        """Yield the key of each shard with some of the chunks, and their places in `positions`."""
         assert self._layout.sharding is not None
         places_by_shard = defaultdict(list)
         shards = positions // np.array(self._layout.sharding.counts, np.int64)
@@ -197,5 +205,7 @@ def _overlaps(axis: range, length: int) -> list[tuple[slice, slice]]:
     for start in range(axis.start - axis.start % length, axis.stop, length):
         low = max(start, axis.start)
         high = min(start + length, axis.stop)
-        overlaps.append((slice(low - start, high - start), slice(low - axis.start, high - axis.start)))
+        overlaps.append(
+            (slice(low - start, high - start), slice(low - axis.start, high - axis.start))
+        )
     return overlaps

@@ -30,7 +30,9 @@ _MAX_OPEN_STORES = 32
 def require_zarr() -> None:
     """Raise `ConfigError` if zarr-python is not installed. This does not import it."""
     if importlib.util.find_spec("zarr") is None:
-        raise ConfigError("Reading Zarr needs the package zarr. Run `pip install 'dataprovider[zarr]'`.")
+        raise ConfigError(
+            "Reading Zarr needs the package zarr. Run `pip install 'dataprovider[zarr]'`."
+        )
 
 
 class ZarrFormat(Format):

@@ -107,7 +107,7 @@ class Hierarchy:
         return not self.possible_names(key)
 
     def possible_names(self, key: str) -> list[str] | None:
-        """Return the folders in a group without looking into them, or None if it cannot be listed."""
+        """Return the folders in a group without opening them, or None if it cannot be listed."""
         if self._listing is not None:
             return self._listing.get(key, [])
         if key not in self._folders:
@@ -139,7 +139,9 @@ class Hierarchy:
                 continue
             document, stamp = parsed
             stamps = [stamp]
-            if name != V3_DOCUMENT and (attributes := self._read_json(posixpath.join(key, _V2_ATTRIBUTES))):
+            if name != V3_DOCUMENT and (
+                attributes := self._read_json(posixpath.join(key, _V2_ATTRIBUTES))
+            ):
                 document["attributes"] = attributes[0]
                 stamps.append(attributes[1])
             return Entry(key, document, stamps)
@@ -156,7 +158,9 @@ class Hierarchy:
         for name in names:
             self.folder.will_read(posixpath.join(key, name), _DOCUMENT_BYTES)
 
-    def _read_json(self, key: str, size: int = _DOCUMENT_BYTES) -> tuple[dict[str, Any], Stamp] | None:
+    def _read_json(
+        self, key: str, size: int = _DOCUMENT_BYTES
+    ) -> tuple[dict[str, Any], Stamp] | None:
         name = self.folder.name_of(key)
         try:
             contents = self.folder.read(key, size)
@@ -195,7 +199,8 @@ class Hierarchy:
                 documents = self._consolidated_v2()
         except (KeyError, TypeError, ValueError, AttributeError):
             raise DataError(
-                f"The consolidated metadata of {self.path} is damaged. Run zarr.consolidate_metadata on the store."
+                f"The consolidated metadata of {self.path} is damaged. "
+                "Run zarr.consolidate_metadata on the store."
             ) from None
         if documents is None:
             return
@@ -216,7 +221,9 @@ class Hierarchy:
 
     def _consolidated_v2(self) -> dict[str, Any] | None:
         try:
-            parsed = self._read_json(posixpath.join(self.root.key, _V2_CONSOLIDATED), _CONSOLIDATED_BYTES)
+            parsed = self._read_json(
+                posixpath.join(self.root.key, _V2_CONSOLIDATED), _CONSOLIDATED_BYTES
+            )
         except NotAllowed:
             return None
         if parsed is None:

@@ -72,7 +72,9 @@ class _ReadOnlyStore(Store):  # type: ignore[misc]
     def __str__(self) -> str:
         return self._hierarchy.path
 
-    async def get(self, key: str, prototype: Any = None, byte_range: ByteRequest | None = None) -> Any:
+    async def get(
+        self, key: str, prototype: Any = None, byte_range: ByteRequest | None = None
+    ) -> Any:
         if byte_range is None:
             data = await self._read_whole(key)
         else:
@@ -104,7 +106,9 @@ class _ReadOnlyStore(Store):  # type: ignore[misc]
                 wanted = wanted[max(0, len(wanted) - byte_range.suffix) :]
             return bytes(file.read(wanted.start, len(wanted)))
 
-    async def get_partial_values(self, prototype: Any, key_ranges: Iterable[tuple[str, Any]]) -> list[Any]:
+    async def get_partial_values(
+        self, prototype: Any, key_ranges: Iterable[tuple[str, Any]]
+    ) -> list[Any]:
         return [await self.get(key, prototype, byte_range) for key, byte_range in key_ranges]
 
     async def exists(self, key: str) -> bool:
@@ -116,7 +120,9 @@ class _ReadOnlyStore(Store):  # type: ignore[misc]
             yield name
 
     def list_prefix(self, prefix: str) -> NoReturn:
-        raise DataError(f"The chunks of {self} cannot be listed here. Open the store with zarr for that.")
+        raise DataError(
+            f"The chunks of {self} cannot be listed here. Open the store with zarr for that."
+        )
 
     def list(self) -> NoReturn:
         self.list_prefix("")

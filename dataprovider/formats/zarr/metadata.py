@@ -1,4 +1,4 @@
-"""What the document of an array means. zarr-python checks it, and knows its types and fill values."""
+"""What an array's document means. zarr-python checks it, and knows its types and fill values."""
 
 import json
 import warnings
@@ -36,14 +36,24 @@ class ArrayMetadata(NamedTuple):
         """What two documents of one array share, however they spell the options of its codecs."""
         layout = self.layout
         files = (layout.key_prefix, layout.separator, layout.sharding, layout.fill_value)
-        return self.dtype, self.shape, self.chunks, self.codec_names, layout.encoding.axis_order, files
+        return (
+            self.dtype,
+            self.shape,
+            self.chunks,
+            self.codec_names,
+            layout.encoding.axis_order,
+            files,
+        )
 
 
 def interpret(where: str, entry: Entry) -> ArrayMetadata:
     """Raise `DataError` for an array that cannot be read. `where` is what a message calls it."""
     codec_names = _codec_names(entry.document)
     if {"pickle", f"{_NUMCODECS}pickle"} & set(codec_names):
-        raise DataError(f"{where} holds pickles, which could run any code. Store numbers, text or bytes instead.")
+        raise DataError(
+            f"{where} holds pickles, which could run any code. "
+            "Store numbers, text or bytes instead."
+        )
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are advice for the store's author.
@@ -56,10 +66,14 @@ def _explain(error: Exception, codec_names: list[str]) -> str:
     for name in codec_names:
         if not _is_known(name):
             return (
-                f"its codec {clipped(name, 80)!r} is not known. Install the package that adds it to zarr or "
+                f"its codec {clipped(name, 80)!r} is not known. "
+                "Install the package that adds it to zarr or "
                 "numcodecs, or write the array with another codec."
             )
-    return f"zarr {zarr.__version__} cannot use its metadata ({type(error).__name__}: {clipped(str(error), 300)})."
+    return (
+        f"zarr {zarr.__version__} cannot use its metadata ({type(error).__name__}: "
+        f"{clipped(str(error), 300)})."
+    )
 
 
 def _is_known(name: str) -> bool:
@@ -124,7 +138,9 @@ def _of_v2(array: Any, document: dict[str, Any], steps: list[CodecConfig]) -> Ar
         axis_order = tuple(reversed(range(array.ndim)))
     dtype = _type_of(array)
     separator = array.metadata.dimension_separator
-    layout = Layout("", "", separator, Encoding(steps, axis_order), None, _fill_value_of(array, dtype))
+    layout = Layout(
+        "", "", separator, Encoding(steps, axis_order), None, _fill_value_of(array, dtype)
+    )
     return ArrayMetadata(dtype, array.shape, array.chunks, layout, [])
 
 
@@ -143,7 +159,9 @@ def _of_v3(array: Any, document: dict[str, Any]) -> ArrayMetadata:
         chunks = tuple(pipeline[0]["configuration"]["chunk_shape"])
         pipeline = pipeline[0]["configuration"]["codecs"]
     encoding, dtype = _encoding_of(pipeline, _type_of(array), document, chunks)
-    layout = Layout("", key_prefix, key_encoding.separator, encoding, sharding, _fill_value_of(array, dtype))
+    layout = Layout(
+        "", key_prefix, key_encoding.separator, encoding, sharding, _fill_value_of(array, dtype)
+    )
     return ArrayMetadata(dtype, array.shape, chunks, layout, [])
 
 
@@ -159,7 +177,9 @@ def _sharding_of(pipeline: list[Any], shard_shape: tuple[int, ...]) -> Sharding 
     if [codec["name"] for codec in index_codecs] not in (["bytes"], ["bytes", "crc32c"]):
         return None
     return Sharding(
-        counts=tuple(outer // inner for outer, inner in zip(shard_shape, options["chunk_shape"], strict=True)),
+        counts=tuple(
+            outer // inner for outer, inner in zip(shard_shape, options["chunk_shape"], strict=True)
+        ),
         index_type=_byte_order_of(index_codecs[0]) + "i8",
         index_is_first=options.get("index_location") == "start",
         has_checksum=len(index_codecs) == 2,
@@ -212,7 +232,9 @@ def _byte_step_of(codec: dict[str, Any]) -> CodecConfig | None:
     return config
 
 
-def _document_of_chunk(document: dict[str, Any], pipeline: list[Any], chunks: tuple[int, ...]) -> str:
+def _document_of_chunk(
+    document: dict[str, Any], pipeline: list[Any], chunks: tuple[int, ...]
+) -> str:
     grid = {"name": "regular", "configuration": {"chunk_shape": chunks}}
     return json.dumps({**document, "shape": chunks, "chunk_grid": grid, "codecs": pipeline})
 
@@ -229,7 +251,7 @@ def _type_of(array: Any) -> np.dtype[Any]:
 
 
 def _fill_value_of(array: Any, dtype: np.dtype[Any]) -> bytes:
-    """Zarr 2 may have no fill value. zarr-python then takes zeros, and leaves out chunks of those."""
+    """Zarr 2 may have no fill value. zarr-python then takes zeros, and omits chunks of those."""
     value = array.fill_value
     if value is None:
         value = array.metadata.dtype.default_scalar()

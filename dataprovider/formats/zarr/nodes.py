@@ -112,7 +112,11 @@ class ZarrGroup(Group):
         if self._entry.is_array and name in ("/", "."):
             name = ROOT_ARRAY
         node = self.child(name)
-        if node is None and not self._entry.is_array and self._hierarchy.possible_names(self._entry.key) is None:
+        if (
+            node is None
+            and not self._entry.is_array
+            and self._hierarchy.possible_names(self._entry.key) is None
+        ):
             raise ConfigError(f"{self.path} has no dataset {name!r}. It {CANNOT_BE_LISTED}")
         return node
 
@@ -148,7 +152,9 @@ class UnreadableArray(Dataset):
         shape = entry.document["shape"]
         if not isinstance(shape, list) or not all(isinstance(length, int) for length in shape):
             shape = []
-        super().__init__(format, DatasetInfo(path, name, np.dtype("V1"), tuple(shape), entry.stamps[0]))
+        super().__init__(
+            format, DatasetInfo(path, name, np.dtype("V1"), tuple(shape), entry.stamps[0])
+        )
         self._problem = problem
 
     def describe(self) -> NoReturn:
@@ -171,7 +177,9 @@ class ZarrArray(Dataset):
         try:
             missing_value = attributes.missing_value_of(entry, dtype, layout.fill_value)
         except (ValueError, struct.error):
-            raise DataError(f"{where} has a _FillValue that is not a number. Mend that attribute.") from None
+            raise DataError(
+                f"{where} has a _FillValue that is not a number. Mend that attribute."
+            ) from None
         if missing_value is not None:
             attrs["_FillValue"] = missing_value
         if dtype == np.int8 and str(attrs.get("dtype")) == "bool" and layout.encoding.rest is None:
@@ -230,7 +238,8 @@ class ZarrArray(Dataset):
         chunk_bytes = math.prod(self._info.chunks or ()) * self.dtype.itemsize
         if chunk_bytes > _MAX_CHUNK_BYTES:
             raise DataError(
-                f"{self.where} has chunks of {chunk_bytes:,} bytes, and at most 4 GiB are decoded at once. "
+                f"{self.where} has chunks of {chunk_bytes:,} bytes, "
+                "and at most 4 GiB are decoded at once. "
                 "Write it with smaller chunks."
             )
         # Decoding large chunks would slow the start, so the sizes of their files must do.
@@ -254,10 +263,14 @@ class ZarrArray(Dataset):
         filters = [name for name in codec_names if name not in ("bytes", "sharding_indexed")]
         summary = summary._replace(chunks=str(chunks), filters="+".join(filters) or "-")
         if layout.sharding is not None:
-            shards = tuple(length * count for length, count in zip(chunks, layout.sharding.counts, strict=True))
+            shards = tuple(
+                length * count for length, count in zip(chunks, layout.sharding.counts, strict=True)
+            )
             summary = summary._replace(chunks=f"{chunks} in shards of {shards}")
         if layout.encoding.rest is not None:
-            return summary._replace(read_path="zarr", reason="only zarr itself knows these codecs, which is slower")
+            return summary._replace(
+                read_path="zarr", reason="only zarr itself knows these codecs, which is slower"
+            )
         if self._info.offset is None:
             return summary._replace(read_path="direct decoding")
         return summary
@@ -284,7 +297,9 @@ class ZarrArray(Dataset):
         if entry is None:
             return []
         actual = metadata.interpret(self.where, entry)
-        if actual.essentials != self._metadata.essentials or not attributes.are_equal(entry, self._entry):
+        if actual.essentials != self._metadata.essentials or not attributes.are_equal(
+            entry, self._entry
+        ):
             raise DataError(
                 f"{self.where} has changed since the metadata of its store was consolidated. "
                 "Run zarr.consolidate_metadata on the store."

@@ -56,7 +56,9 @@ class Processor:
     def start(self) -> None:
         """Do nothing. The call returns once the actor has been placed and made."""
 
-    def run(self, arrays: dict[str, Array], key: int, epoch: int, number: int) -> dict[str, Array] | Failure:
+    def run(
+        self, arrays: dict[str, Array], key: int, epoch: int, number: int
+    ) -> dict[str, Array] | Failure:
         if isinstance(self._process, Failure):
             return self._process
         try:

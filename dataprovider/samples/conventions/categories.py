@@ -22,7 +22,7 @@ _MAX_EXACT_INTEGER = 2**53  # in float64
 
 
 def names_by_code(categories: Array) -> Array:
-    """Return each category as UTF-8 text, and a last, empty one, which the missing code -1 finds."""
+    """Return each category as UTF-8 text, and a last, empty one for the missing code -1."""
     entries = list(categories) if categories.dtype.kind in "mM" else categories.tolist()
     encoded = [values.encoded(str(values.text(entry))) for entry in entries]
     return np.array([*encoded, b""], bytes)
@@ -56,7 +56,8 @@ def refuse_rounding(where: str, field: Field) -> None:
     """
     if field.dtype is None:
         raise DataError(
-            f"{where} has missing values, which come as NaN, and integers that a float would round. "
+            f"{where} has missing values, "
+            "which come as NaN, and integers that a float would round. "
             "Fill the missing ones in, or accept the rounding with Field(dtype='float64')."
         )
 
@@ -65,13 +66,14 @@ def refuse_cast_of_missing(where: str, cast: np.dtype[Any] | None) -> None:
     """Raise if a field with missing numbers is cast to a type that has no NaN."""
     if cast is not None and cast.kind in "biu":
         raise DataError(
-            f"{where} has missing values, which come as NaN, and {cast} has no NaN. Give a float for "
+            f"{where} has missing values, which come as NaN, and {cast} has no NaN. "
+            "Give a float for "
             "dtype, or fill the missing values in."
         )
 
 
 def slabs_of(dataset: Dataset, member: str | None = None) -> Iterator[Array]:
-    """Read all of a dataset, or of one member of its records, a bounded number of rows at a time."""
+    """Read a whole dataset, or one member of its records, a bounded number of rows at a time."""
     if not dataset.shape:
         yield dataset.read(member=member)
         return

@@ -18,7 +18,15 @@ from dataprovider.samples import values
 _MAX_LOOM_ATTRIBUTES = 10_000
 _OLD_FRAMES = ("obs", "var")
 # loom prescribes no name for the genes. These are what loompy, Seurat, scanpy and others write.
-_LOOM_GENE_NAMES = ("gene", "var_names", "gene_name", "gene_names", "genename", "gene_symbol", "symbol")
+_LOOM_GENE_NAMES = (
+    "gene",
+    "var_names",
+    "gene_name",
+    "gene_names",
+    "genename",
+    "gene_symbol",
+    "symbol",
+)
 _LOOM_GENE_IDS = ("accession", "gene_id", "gene_ids", "geneid", "ensembl_id")
 
 
@@ -34,7 +42,11 @@ def older_categories_of(dataset: Dataset, member: str | None) -> Dataset | None:
     categories = None
     if member is None:
         categories = dataset.attrs.get("categories")
-    elif is_old_frame(dataset) and member in (dataset.dtype.names or ()) and dataset.dtype[member].kind in "iu":
+    elif (
+        is_old_frame(dataset)
+        and member in (dataset.dtype.names or ())
+        and dataset.dtype[member].kind in "iu"
+    ):
         categories = dataset.parent.child(f"uns/{member}_categories")
     return categories if isinstance(categories, Dataset) else None
 
@@ -55,7 +67,7 @@ def _owner_of(matrix: Node, main_name: str) -> Group | None:
 
 
 def var_names_of(matrix: Node) -> Array | None:
-    """Return the name of each column of AnnData's `X` or of a layer, or else None."""
+    """Return the name of each column of AnnData's `X` or of a layer, or None."""
     if posixpath.basename(matrix.stored_name) == "raw.X":  # before 0.7
         var = matrix.parent.child("raw.var")
     elif (owner := _owner_of(matrix, "X")) is not None:
@@ -73,7 +85,7 @@ def var_names_of(matrix: Node) -> Array | None:
 
 
 def loom_genes_of(matrix: Node) -> Dataset | None:
-    """Return the dataset with the name of each row of loom's `matrix` or of a layer, or else None."""
+    """Return the dataset with the name of each row of loom's `matrix` or of a layer, or None."""
     owner = _owner_of(matrix, "matrix")
     attributes = None if owner is None else owner.child("row_attrs")
     if not isinstance(attributes, Group) or not isinstance(matrix, Dataset):
@@ -82,7 +94,11 @@ def loom_genes_of(matrix: Node) -> Dataset | None:
     texts = {}
     for name in attributes.first_names(_MAX_LOOM_ATTRIBUTES):
         dataset = attributes.child(name)
-        if isinstance(dataset, Dataset) and is_text(dataset.dtype) and dataset.shape == matrix.shape[:1]:
+        if (
+            isinstance(dataset, Dataset)
+            and is_text(dataset.dtype)
+            and dataset.shape == matrix.shape[:1]
+        ):
             texts[name.lower()] = dataset
     for name in (*_LOOM_GENE_NAMES, *_LOOM_GENE_IDS, *texts):
         if name in texts:

@@ -24,10 +24,17 @@ def packing_attributes(dataset: Dataset) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if value is not None}
 
 
-def packing_of(field: Field, dataset: Dataset, attributes: dict[str, Any]) -> packing.Packing | None:
+def packing_of(
+    field: Field, dataset: Dataset, attributes: dict[str, Any]
+) -> packing.Packing | None:
     """Return how `field` unpacks a dataset that has these `packing_attributes`."""
     return packing.packing_of(
-        dataset.where, field, dataset.dtype, attributes, dataset.netcdf_fill_value, dataset.has_netcdf_defaults
+        dataset.where,
+        field,
+        dataset.dtype,
+        attributes,
+        dataset.netcdf_fill_value,
+        dataset.has_netcdf_defaults,
     )
 
 
@@ -69,7 +76,9 @@ def _scaling_of(dataset: Dataset) -> tuple[Any, ...]:
     return (*scale, *offset)
 
 
-def times_along(dataset: Dataset, axis: int, n_rows: int) -> tuple[times.Times, tuple[int, ...]] | None:
+def times_along(
+    dataset: Dataset, axis: int, n_rows: int
+) -> tuple[times.Times, tuple[int, ...]] | None:
     """Return `times.look_at` for the time coordinate of one axis of a dataset, if it has one."""
     timed = _time_coordinate(dataset, axis)
     if timed is None:
@@ -101,7 +110,7 @@ def _as_seconds(values: Array) -> Array:
 
 
 def _time_coordinate(dataset: Dataset, axis: int) -> tuple[Dataset, clocks.Clock] | None:
-    """Return a coordinate of dates with its clock, or else the dimension's own if it has durations."""
+    """Return a coordinate of dates with its clock, or the dimension's own if it has durations."""
     of_dimension = dataset.coordinates(axis)
     elapsed = None
     for coordinate in [*of_dimension, *_auxiliary_coordinates(dataset, axis)]:

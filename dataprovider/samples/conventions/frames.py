@@ -93,7 +93,9 @@ def _block_columns(where: str, group: Group) -> dict[str, Column]:
         block_name = f"block{number}_values"
         block = group[block_name]
         for place, name in enumerate(_fixed_names(where, group, f"block{number}_items")):
-            columns[name] = Column(block_name, place if block.ndim > 1 else None, block.dtype.hasobject)
+            columns[name] = Column(
+                block_name, place if block.ndim > 1 else None, block.dtype.hasobject
+            )
     return columns
 
 
@@ -112,7 +114,9 @@ def _fixed_index(group: Group, axis: str) -> dict[str, Column]:
     for number in range(_n_levels(group, axis)):
         level = group[f"{axis}_level{number}"]
         name = _text_attribute(level, "name") or f"level_{number}"
-        columns[name] = Column(f"{axis}_label{number}", None, level.dtype.hasobject, level, is_index=True)
+        columns[name] = Column(
+            f"{axis}_label{number}", None, level.dtype.hasobject, level, is_index=True
+        )
     return columns
 
 
@@ -146,7 +150,8 @@ def _table_frame(where: str, group: Group) -> Frame:
         members = table.dtype.names
     except DataError:
         raise DataError(
-            f"{where} is a pandas table whose type h5py cannot read, as with datetime.date objects for its "
+            f"{where} is a pandas table whose type h5py cannot read, "
+            "as with datetime.date objects for its "
             "index. Convert the index with pd.to_datetime, and save it again."
         ) from None
     [(axis, stored_names)] = pickles.attribute(group, "non_index_axes")
@@ -168,8 +173,14 @@ def _table_frame(where: str, group: Group) -> Frame:
             categories = group.child(f"meta/{member}/meta/table") or np.array([], "S1")
         for name in _names_in(table, member):
             if member != "index" or not levels:
-                columns[name] = Column("table", name, categories=categories, is_index=member == "index", member=member)
-    if "index" in columns and columns["index"].is_index and (index_name := _table_index_name(group)):
+                columns[name] = Column(
+                    "table", name, categories=categories, is_index=member == "index", member=member
+                )
+    if (
+        "index" in columns
+        and columns["index"].is_index
+        and (index_name := _table_index_name(group))
+    ):
         columns.setdefault(index_name, columns["index"])
 
     n_levels = max((len(name) for name in stored_names if isinstance(name, tuple)), default=1)
@@ -211,11 +222,15 @@ def type_of(dataset: Dataset) -> np.dtype[Any]:
         base = dtype[member].base
         assert dtype.fields is not None
         offset = dtype.fields[member][1]
-        meant = names.attribute(dataset, f"{member}_dtype") or names.attribute(dataset, f"{member}_kind")
+        meant = names.attribute(dataset, f"{member}_dtype") or names.attribute(
+            dataset, f"{member}_kind"
+        )
         for place, name in enumerate(_names_in(dataset, member)):
             members[name] = _meant(base, meant), offset + place * base.itemsize
     formats, offsets = map(list, zip(*members.values(), strict=True))
-    return np.dtype({"names": list(members), "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize})
+    return np.dtype(
+        {"names": list(members), "formats": formats, "offsets": offsets, "itemsize": dtype.itemsize}
+    )
 
 
 def _meant(stored: np.dtype[Any], type_name: object) -> np.dtype[Any]:
@@ -245,7 +260,7 @@ def values_in(where: str, group: Group, dataset: Dataset | Array) -> Array:
 
 
 def text_coding_of(where: str, group: Group, column: Column | None = None) -> TextCoding:
-    """Return how the frame's text is encoded, and what a column has in the place of missing text."""
+    """Return how the frame's text is encoded, and what a column stores for missing text."""
     given = _text_attribute(group, "encoding") or "utf-8"
     try:
         has_zeros = b"\0" in "a".encode(given)

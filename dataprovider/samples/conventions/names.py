@@ -15,10 +15,19 @@ from dataprovider.samples.conventions import cells, pickles
 
 LOOM_GENES = "genes"
 
-TELLING_ATTRIBUTES = (*packing.ATTRIBUTES, "units", "categories", "flag_meanings", "MATLAB_empty", "value_type")
+TELLING_ATTRIBUTES = (
+    *packing.ATTRIBUTES,
+    "units",
+    "categories",
+    "flag_meanings",
+    "MATLAB_empty",
+    "value_type",
+)
 """All that any convention looks for on a dataset, to learn what its numbers mean."""
 
-_TELLING_NAME = re.compile(r"(^|/)(codes|table|X|raw\.X|obs|var|matrix|block\d+_values|layers/[^/]+)$")
+_TELLING_NAME = re.compile(
+    r"(^|/)(codes|table|X|raw\.X|obs|var|matrix|block\d+_values|layers/[^/]+)$"
+)
 _PANDAS_BLOCK = re.compile(r"(block\d+)_values")
 
 

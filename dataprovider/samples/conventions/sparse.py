@@ -14,7 +14,8 @@ def shape_of(node: Node) -> tuple[int, int] | None:
     kind = names.attribute(node, "encoding-type") or names.attribute(node, "h5sparse_format")
     if kind in ("csc_matrix", "csc"):
         raise DataError(
-            f"{node.where} is a sparse matrix that is stored by column (CSC), so each row is spread over "
+            f"{node.where} is a sparse matrix that is stored by column (CSC), "
+            "so each row is spread over "
             "all of it. Convert it with `adata.X = adata.X.tocsr()`, and write it again."
         )
     if kind in ("csr_matrix", "csr"):

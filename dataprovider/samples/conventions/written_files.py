@@ -12,7 +12,7 @@ SHAPE_ATTRIBUTE = "dataprovider_row_shape"
 
 
 def row_shape_of(dataset: Dataset) -> tuple[int, ...] | None:
-    """Return the shape that a dataset's flat rows stand for, or None unless `H5Writer` wrote it so."""
+    """Return the shape that a dataset's flat rows stand for, or None unless `H5Writer` wrote it."""
     if SHAPE_ATTRIBUTE not in dataset.attrs:
         return None
     root = dataset.parent
@@ -20,14 +20,20 @@ def row_shape_of(dataset: Dataset) -> tuple[int, ...] | None:
         root = root.parent
     version = root.attrs.get(FORMAT_ATTRIBUTE, FORMAT)
     if version > FORMAT:
-        raise DataError(f"{dataset.path} has format version {version}, and this release reads {FORMAT}. Upgrade it.")
+        raise DataError(
+            f"{dataset.path} has format version {version}, and this release reads {FORMAT}. "
+            "Upgrade it."
+        )
     return tuple(np.ravel(dataset.attrs[SHAPE_ATTRIBUTE]).tolist())
 
 
 def shapes_of(dataset: Dataset) -> Dataset:
-    """Return the dataset with each row's shape, which lies beside rows in which several axes vary."""
+    """Return the dataset of shapes that lies beside rows which vary on several axes."""
     name = f"{dataset.stored_name}_length"
     shapes = dataset.parent.child(name.rpartition("/")[2])
     if not isinstance(shapes, Dataset):
-        raise DataError(f"{dataset.where} needs the shapes of its rows in {name!r}. Copy that dataset along with it.")
+        raise DataError(
+            f"{dataset.where} needs the shapes of its rows in {name!r}. "
+            "Copy that dataset along with it."
+        )
     return shapes

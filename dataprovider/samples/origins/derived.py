@@ -11,7 +11,9 @@ from dataprovider.samples.origins.origin import Derived
 from dataprovider.samples.stored import Box
 
 
-def fill(derived: Derived, box: Box | tuple[Rows], out: Array, read_view: Callable[[Array], None]) -> None:
+def fill(
+    derived: Derived, box: Box | tuple[Rows], out: Array, read_view: Callable[[Array], None]
+) -> None:
     """Fill `out`, which has the axes of `box` followed by those of a row.
 
     Args:

@@ -96,7 +96,9 @@ def _as_records(flat: Flat, indices: Array, values: Array, counts: Rows) -> tupl
     if not _are_sorted(indices, counts):
         indices, values, counts = _sum_duplicates(indices, values, counts, flat.n_columns)
     if flat.columns is not None:
-        indices, values, counts = _pick_columns(indices, values, counts, flat.n_columns, flat.columns)
+        indices, values, counts = _pick_columns(
+            indices, values, counts, flat.n_columns, flat.columns
+        )
     records = np.empty(len(indices), flat.element)
     records["index"] = indices
     records["value"] = values
@@ -115,7 +117,9 @@ def _are_sorted(indices: Array, counts: Rows) -> bool:
     return False
 
 
-def _sum_duplicates(indices: Array, values: Array, counts: Rows, n_columns: int) -> tuple[Array, Array, Rows]:
+def _sum_duplicates(
+    indices: Array, values: Array, counts: Rows, n_columns: int
+) -> tuple[Array, Array, Rows]:
     """Join the entries of a row that have the same index. They stand for their sum, as in SciPy."""
     row_of_entry = np.repeat(np.arange(len(counts)), counts)
     cell_of_entry = row_of_entry * n_columns + indices.astype(np.int64)

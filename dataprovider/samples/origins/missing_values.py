@@ -33,7 +33,9 @@ def read_masked(origin: Origin, out: Array, read: Callable[[Origin, Array], None
     out[mask.astype(bool)] = b"" if out.dtype.kind == "S" else np.nan
 
 
-def without_masked_text(format: Format, origin: Origin, rows: Rows | range, texts: list[Any]) -> list[Any]:
+def without_masked_text(
+    format: Format, origin: Origin, rows: Rows | range, texts: list[Any]
+) -> list[Any]:
     """Empty the masked ones among rows of variable-length strings."""
     if origin.mask is None:
         return texts
@@ -46,7 +48,9 @@ def without_masked_text(format: Format, origin: Origin, rows: Rows | range, text
     return emptied
 
 
-def without_masked_bytes(format: Format, origin: Origin, rows: range, strings: FlatRows) -> FlatRows:
+def without_masked_bytes(
+    format: Format, origin: Origin, rows: range, strings: FlatRows
+) -> FlatRows:
     """Empty the masked ones among strings that lie end to end."""
     if origin.mask is None:
         return strings

@@ -209,7 +209,9 @@ def _refuse_rounding(origin: Origin, stored: Array, column_axis: int) -> None:
 # What the file has of a derived array. `derived.py` puts the defaults in.
 
 
-def _read_derived_rows(context: ReadContext, array: Derived, rows: Rows | range, out: Array) -> None:
+def _read_derived_rows(
+    context: ReadContext, array: Derived, rows: Rows | range, out: Array
+) -> None:
     view = array.view
     assert view is not None
     if view.dense:
@@ -315,7 +317,9 @@ def members_of(origin: Origin, rows: range) -> Iterator[tuple[Origin, range]]:
         yield member.origin, member_rows
 
 
-def _by_member(origin: Origin, rows: Rows | range) -> Iterator[tuple[Member, Rows | range, Rows | slice]]:
+def _by_member(
+    origin: Origin, rows: Rows | range
+) -> Iterator[tuple[Member, Rows | range, Rows | slice]]:
     """Yield each member that holds some of `rows`, those rows in it, and their places in `rows`."""
     if isinstance(rows, range):
         yield from _by_member_in_range(origin, rows)

@@ -100,7 +100,12 @@ def _read_and_pick(
 
 
 def _read_columns(
-    format: Format, dataset: DatasetInfo, axis: int | None, rows: Rows | range, columns: Rows, out: Array
+    format: Format,
+    dataset: DatasetInfo,
+    axis: int | None,
+    rows: Rows | range,
+    columns: Rows,
+    out: Array,
 ) -> None:
     """Fetch only the bytes, or the chunks, that hold some ascending columns."""
     n_columns, *column_shape = dataset.row_shape(axis)

@@ -28,7 +28,9 @@ class Bounds(NamedTuple):
         return np.diff(self.numbers).reshape(-1)
 
 
-def bounds_of(examiner: Examiner, field: Field, path: str, group: str | None, n_values: int) -> Bounds:
+def bounds_of(
+    examiner: Examiner, field: Field, path: str, group: str | None, n_values: int
+) -> Bounds:
     """Read a field's `row_splits` or `row_lengths`, and check them against so many flat values."""
     given = field.row_splits or field.row_lengths
     if callable(given):
@@ -47,7 +49,9 @@ def bounds_of(examiner: Examiner, field: Field, path: str, group: str | None, n_
     return bounds
 
 
-def _call(function: Callable[[Any], Any], examiner: Examiner, path: str, group: str | None) -> Array:
+def _call(
+    function: Callable[[Any], Any], examiner: Examiner, path: str, group: str | None
+) -> Array:
     try:
         return np.asarray(function(examiner.find(path, group or "/").native))
     except Exception as error:
@@ -69,11 +73,14 @@ def _read(examiner: Examiner, path: str, name: str) -> Bounds:
 
 def _from_lengths(where: str, lengths: Rows, field: Field, n_values: int) -> Rows:
     if (lengths < 0).any():
-        raise DataError(f"{where} has the negative length {lengths.min()} in row {lengths.argmin():,}.")
+        raise DataError(
+            f"{where} has the negative length {lengths.min()} in row {lengths.argmin():,}."
+        )
     edges = edges_of(lengths)
     if edges[-1] < n_values:
         raise DataError(
-            f"{where} adds up to {edges[-1]:,}, but {field.datasets[0]!r} has {n_values:,} entries. Are these "
+            f"{where} adds up to {edges[-1]:,}, "
+            f"but {field.datasets[0]!r} has {n_values:,} entries. Are these "
             "its lengths? To use only a part of it, give row_splits."
         )
     return edges
@@ -82,10 +89,15 @@ def _from_lengths(where: str, lengths: Rows, field: Field, n_values: int) -> Row
 def _whole_numbers(where: str, numbers: Any, may_be_pairs: bool) -> Rows:
     if numbers.ndim == 2 and numbers.shape[1] == 1:
         numbers = numbers[:, 0]
-    is_whole = numbers.dtype.kind in "iu" or (numbers.dtype.kind == "f" and (numbers == np.floor(numbers)).all())
+    is_whole = numbers.dtype.kind in "iu" or (
+        numbers.dtype.kind == "f" and (numbers == np.floor(numbers)).all()
+    )
     if not is_whole or not (numbers.ndim == 1 or (may_be_pairs and numbers.shape[1:] == (2,))):
         wanted = "N + 1 boundaries, or (N, 2) starts and stops" if may_be_pairs else "N lengths"
-        raise DataError(f"{where} has {numbers.dtype} values of shape {numbers.shape}, and should have {wanted}.")
+        raise DataError(
+            f"{where} has {numbers.dtype} values of shape {numbers.shape}, "
+            f"and should have {wanted}."
+        )
     return np.ascontiguousarray(numbers, np.int64)
 
 
@@ -93,8 +105,10 @@ def _refuse_if_not_boundaries(where: str, numbers: Rows, n_values: int) -> None:
     """N stops, as in NWB, would shift every row by one."""
     if numbers[0] > 0 and numbers[-1] == n_values and (np.diff(numbers) >= 0).all():
         raise DataError(
-            f"{where} begins with {numbers[0]:,}, so it seems to have each row's stop and not N + 1 boundaries. Give "
-            "row_splits a function that puts a 0 before it, or that returns it as it is if that is meant."
+            f"{where} begins with {numbers[0]:,}, "
+            "so it seems to have each row's stop and not N + 1 boundaries. Give "
+            "row_splits a function that puts a 0 before it, "
+            "or that returns it as it is if that is meant."
         )
 
 
@@ -104,8 +118,12 @@ def _check(where: str, bounds: Bounds, n_values: int) -> None:
         row = int(backwards.argmax())
         start, stop = numbers[row] if numbers.ndim == 2 else numbers[row : row + 2]
         raise DataError(
-            f"{where} goes backwards in row {row:,}, from {start:,} to {stop:,}. For lengths, use row_lengths."
+            f"{where} goes backwards in row {row:,}, from {start:,} to {stop:,}. "
+            "For lengths, use row_lengths."
         )
     if numbers.size and not 0 <= numbers.min() <= numbers.max() <= n_values:
         outside = numbers.min() if numbers.min() < 0 else numbers.max()
-        raise DataError(f"{where} reaches {outside:,}, which is past the end: the flat array has {n_values:,} entries.")
+        raise DataError(
+            f"{where} reaches {outside:,}, which is past the end: "
+            f"the flat array has {n_values:,} entries."
+        )

@@ -42,7 +42,11 @@ def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -
         lacking = set(lack.columns)
         places = [place for place, name in enumerate(wanted) if name not in lacking]
     else:
-        places = [place for place, name in enumerate(field.datasets) if _exists(examiner, path, group, name)]
+        places = [
+            place
+            for place, name in enumerate(field.datasets)
+            if _exists(examiner, path, group, name)
+        ]
     if not places:
         return _absent(field, str(lack))
     present = tuple(wanted[place] for place in places)
@@ -52,11 +56,15 @@ def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -
     except LackingError as error:
         raise ConfigError(str(error)) from None
     if all(real.lengths) and not _has_on_last_axis(real, len(places)):
-        raise ConfigError(f"{lack} A default stands in only for a whole field, or for entries of its last axis.")
+        raise ConfigError(
+            f"{lack} A default stands in only for a whole field, or for entries of its last axis."
+        )
     return _with_default_in_holes(real, tuple(places), len(wanted))
 
 
-def with_lengths_of_others(name: str, fields: dict[Field, ScannedField]) -> dict[Field, ScannedField]:
+def with_lengths_of_others(
+    name: str, fields: dict[Field, ScannedField]
+) -> dict[Field, ScannedField]:
     """Give each field that a part lacks altogether as many rows as the longest of the others."""
     completed = dict(fields)
     for field, scanned in fields.items():
@@ -64,10 +72,15 @@ def with_lengths_of_others(name: str, fields: dict[Field, ScannedField]) -> dict
             continue
         lengths = []
         for axis in range(len(scanned.axes)):
-            known = [other.lengths[axis] for other in fields.values() if not other.is_absent and len(other.axes) > axis]
+            known = [
+                other.lengths[axis]
+                for other in fields.values()
+                if not other.is_absent and len(other.axes) > axis
+            ]
             if not known:
                 raise DataError(
-                    f"{name}: a default cannot stand in, since no other field tells how many rows there are. Add one "
+                    f"{name}: a default cannot stand in, "
+                    "since no other field tells how many rows there are. Add one "
                     f"that does, or leave this file or group out. {scanned.stand_in.lack}"
                 )
             lengths.append(max(known))
@@ -95,7 +108,8 @@ def _has_on_last_axis(scanned: ScannedField, n_entries: int) -> bool:
     if scanned.row[-1:] != (n_entries,):
         return False
     picks_indices = any(
-        isinstance(term.field.columns, tuple) and isinstance(term.field.columns[0], int) for term in scanned.terms
+        isinstance(term.field.columns, tuple) and isinstance(term.field.columns[0], int)
+        for term in scanned.terms
     )
     return scanned.stacked or not picks_indices or len(scanned.row) == 1
 
@@ -130,7 +144,9 @@ def _absent(field: Field, lack: str) -> ScannedField:
     )
 
 
-def _with_default_in_holes(real: ScannedField, places: tuple[int, ...] | None = None, width: int = 0) -> ScannedField:
+def _with_default_in_holes(
+    real: ScannedField, places: tuple[int, ...] | None = None, width: int = 0
+) -> ScannedField:
     """`places` has those of the last axis, of so many, that `real` fills. None stands for all."""
     default = real.field.default
     if default is None or not all(real.lengths):
@@ -139,9 +155,13 @@ def _with_default_in_holes(real: ScannedField, places: tuple[int, ...] | None = 
     shape = real.info.shape
     if places is not None:
         row = (*row[:-1], width)
-        shape = View((), real.info.dtype, row, reaches=real.field.reaches, window_axes=real.window_axes).sample_shape
+        shape = View(
+            (), real.info.dtype, row, reaches=real.field.reaches, window_axes=real.window_axes
+        ).sample_shape
     where = real.terms[0].where if real.terms else repr(real.field.attribute or real.field.dataset)
-    may_get_wider = places is not None and real.field.dtype is None and real.info.dtype.kind in "biufc"
+    may_get_wider = (
+        places is not None and real.field.dtype is None and real.info.dtype.kind in "biufc"
+    )
     if not may_get_wider:  # or else it is checked once the other parts have told the type
         default.check(where, real.info.dtype, row)
     holes = [hole for _, hole in _holes(real)]
@@ -153,7 +173,9 @@ def _with_default_in_holes(real: ScannedField, places: tuple[int, ...] | None = 
     if has_holes_in_all:
         rows = reduce(and_, [hole.rows for hole in holes])
     if places is not None:
-        holes = [hole if hole.slot is None else replace(hole, slot=places[hole.slot]) for hole in holes]
+        holes = [
+            hole if hole.slot is None else replace(hole, slot=places[hole.slot]) for hole in holes
+        ]
     return ScannedField(
         real.field,
         replace(real.info, dtype=default.widened(real.info.dtype), shape=shape),
@@ -171,7 +193,9 @@ def _holes(scanned: ScannedField) -> Iterator[tuple[str, Hole]]:
     """Yield the rows of each of a field's datasets that were never written, with that dataset for a
     message.
     """
-    if all(description.written is None for description in scanned.descriptions) or not all(scanned.lengths):
+    if all(description.written is None for description in scanned.descriptions) or not all(
+        scanned.lengths
+    ):
         return
     if scanned.bounds:
         yield from _holes_of_cut_rows(scanned)
@@ -209,7 +233,9 @@ def _picked_columns(term: ScannedTerm, axes: tuple[int, ...]) -> Sequence[int] |
     return [column for column in as_tuple(columns) if isinstance(column, int)] or None
 
 
-def _unwritten(description: Description, axes: tuple[int, ...], columns: Sequence[int] | None = None) -> Region:
+def _unwritten(
+    description: Description, axes: tuple[int, ...], columns: Sequence[int] | None = None
+) -> Region:
     """Return the stored rows of which no value was ever written, or none in `columns`."""
     boxes = description.written
     stored = description.info
@@ -221,4 +247,6 @@ def _unwritten(description: Description, axes: tuple[int, ...], columns: Sequenc
         boxes = boxes[n_columns_before[:, 0] < n_columns_before[:, 1]]
     if not axes or not len(boxes):
         return Region.uniform(not len(boxes), len(axes) or 1)
-    return Region.outside_of(boxes[:, 0, axes], boxes[:, 1, axes], [stored.shape[axis] for axis in axes])
+    return Region.outside_of(
+        boxes[:, 0, axes], boxes[:, 1, axes], [stored.shape[axis] for axis in axes]
+    )

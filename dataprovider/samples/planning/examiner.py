@@ -43,7 +43,9 @@ class Examiner:
         except ConfigError as error:
             raise LackingError(str(error)) from None
         if node is None:
-            raise LackingError(f"{path} has no dataset {name!r}. {nearest(name, names_near(root, name))}")
+            raise LackingError(
+                f"{path} has no dataset {name!r}. {nearest(name, names_near(root, name))}"
+            )
         return node
 
     def describe(self, dataset: Dataset) -> Description:

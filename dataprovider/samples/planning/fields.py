@@ -131,13 +131,21 @@ class ScannedField(Struct):
         return descriptions
 
 
-def find_stored_field(examiner: Examiner, field: Field, path: str, group: str | None) -> ScannedField:
+def find_stored_field(
+    examiner: Examiner, field: Field, path: str, group: str | None
+) -> ScannedField:
     """Describe a field in one file or group, without regard to its default."""
-    nodes = [examiner.find(path, posixpath.normpath(posixpath.join(group or "", name))) for name in field.datasets]
+    nodes = [
+        examiner.find(path, posixpath.normpath(posixpath.join(group or "", name)))
+        for name in field.datasets
+    ]
     if field.attribute is not None:
         constant = _attribute(nodes[0], field)
         return ScannedField(
-            field, FieldInfo(constant.dtype, constant.shape, field.ragged), row=constant.shape, constant=constant
+            field,
+            FieldInfo(constant.dtype, constant.shape, field.ragged),
+            row=constant.shape,
+            constant=constant,
         )
     if shape := sparse.shape_of(nodes[0]):
         return _sparse(examiner, field, nodes[0], shape)
@@ -153,7 +161,9 @@ def find_stored_field(examiner: Examiner, field: Field, path: str, group: str | 
     return _of_terms(examiner, field, terms, is_stacked)
 
 
-def _of_terms(examiner: Examiner, field: Field, terms: list[ScannedTerm], is_stacked: bool) -> ScannedField:
+def _of_terms(
+    examiner: Examiner, field: Field, terms: list[ScannedTerm], is_stacked: bool
+) -> ScannedField:
     first = terms[0]
     path = first.stored.path
     axes = [_sample_axes(term) for term in terms]
@@ -161,10 +171,18 @@ def _of_terms(examiner: Examiner, field: Field, terms: list[ScannedTerm], is_sta
     for term, term_axes in zip(terms, axes, strict=True):
         other_lengths = _lengths_along(term, term_axes)
         if other_lengths != lengths:
-            raise unequal_lengths(path, (term.stored.name, other_lengths[0]), (first.stored.name, lengths[0]))
+            raise unequal_lengths(
+                path, (term.stored.name, other_lengths[0]), (first.stored.name, lengths[0])
+            )
     unknown_type = FieldInfo(TEXT, (), field.ragged)
     scanned = ScannedField(
-        field, unknown_type, terms, is_stacked, axes=axes[0], name=first.stored.name, lengths=lengths
+        field,
+        unknown_type,
+        terms,
+        is_stacked,
+        axes=axes[0],
+        name=first.stored.name,
+        lengths=lengths,
     )
     if not all(lengths):
         return scanned  # The type of a dataset without rows does not count.
@@ -177,16 +195,21 @@ def _of_terms(examiner: Examiner, field: Field, terms: list[ScannedTerm], is_sta
     if first.stored.dtype.hasobject and scanned.axes == (0,):
         _apply_written_shape(examiner, scanned)
     scanned.window_axes = _window_axes(scanned)
-    shape = View((), dtype, scanned.row, reaches=field.reaches, window_axes=scanned.window_axes).sample_shape
+    shape = View(
+        (), dtype, scanned.row, reaches=field.reaches, window_axes=scanned.window_axes
+    ).sample_shape
 
     varies = FieldInfo(dtype, shape).varies
     if varies and (field.moves or scanned.axes not in ((), (0,)) or is_stacked):
         raise ConfigError(
-            f"{first.where} has a variable-length type, which cannot be stacked, windowed, offset or read along "
+            f"{first.where} has a variable-length type, "
+            "which cannot be stacked, windowed, offset or read along "
             "another axis."
         )
     if field.ragged == "concat" and not shape:
-        raise ConfigError(f"{first.where} has a single value in each row, so ragged='concat' has no axis to join.")
+        raise ConfigError(
+            f"{first.where} has a single value in each row, so ragged='concat' has no axis to join."
+        )
     is_in_place = not scanned.axis and all(_lies_in_a_local_file(term.stored) for term in terms)
     scanned.info = FieldInfo(dtype, shape, field.ragged, blockwise=not (varies or is_in_place))
     return scanned
@@ -211,12 +234,16 @@ def _apply_written_shape(examiner: Examiner, scanned: ScannedField) -> None:
         scanned.shapes = examiner.describe(written_files.shapes_of(dataset)).info
 
 
-def unequal_lengths(where: str, one: tuple[str, int], other: tuple[str, int], axis: int = 0) -> DataError:
+def unequal_lengths(
+    where: str, one: tuple[str, int], other: tuple[str, int], axis: int = 0
+) -> DataError:
     """Return the error for two datasets, which are each given by their name and length."""
     along = f" on sample axis {axis}, so their grids do not agree" if axis else ""
     return DataError(
-        f"{where}: {one[0]!r} has {one[1]:,} rows but {other[0]!r} has {other[1]:,}{along}. The fields of a source "
-        "need the same number of rows, unless windows and offsets reach every one. For rows along another axis, use "
+        f"{where}: {one[0]!r} has {one[1]:,} rows but {other[0]!r} has {other[1]:,}{along}. "
+        "The fields of a source "
+        "need the same number of rows, unless windows and offsets reach every one. "
+        "For rows along another axis, use "
         "Field(sample_axis=...), and for what is the same in all rows, sample_axis=None."
     )
 
@@ -228,7 +255,9 @@ def _window_axes(scanned: ScannedField) -> tuple[int, ...]:
     """
     field = scanned.field
     term = scanned.terms[0]
-    windowed = [axis for axis, reach in zip(scanned.axes, field.reaches, strict=False) if reach.window]
+    windowed = [
+        axis for axis, reach in zip(scanned.axes, field.reaches, strict=False) if reach.window
+    ]
     if not field.on_grid:
         return (0,) * len(windowed)
     row_axes = [axis for axis in range(len(term.stored.shape)) if axis not in scanned.axes]
@@ -239,11 +268,14 @@ def _window_axes(scanned: ScannedField) -> tuple[int, ...]:
 
 
 def _cut_from_flat(examiner: Examiner, field: Field, path: str, group: str | None) -> ScannedField:
-    inner = find_stored_field(examiner, field._with(row_splits=None, row_lengths=None, ragged=None), path, group)
+    inner = find_stored_field(
+        examiner, field._with(row_splits=None, row_lengths=None, ragged=None), path, group
+    )
     (n_values,) = inner.lengths
     if inner.bounds or (inner.info.varies and n_values):
         raise ConfigError(
-            f"{path}: {inner.name!r} has entries that vary in length themselves, and cannot be cut into rows."
+            f"{path}: {inner.name!r} has entries that vary in length themselves, "
+            "and cannot be cut into rows."
         )
     bounds = boundaries.bounds_of(examiner, field, path, group, n_values)
     inner = _typed_even_if_empty(inner)
@@ -280,15 +312,26 @@ def _sparse(examiner: Examiner, field: Field, node: Node, shape: tuple[int, int]
     plain = Field(field.dataset, columns=field.columns, dtype=field.dtype)
     plain = plain._with(file=field.file, unpack=field.unpack, default=field.default)
     if not isinstance(field.dataset, str) or field not in (plain, plain._with(sample_axis=0)):
-        raise ConfigError(f"{where} is a sparse matrix, whose rows are its samples. It takes only columns and dtype.")
-    flat_fields = {"values": Field("data", unpack=field.unpack), "indices": Field("indices", unpack=False)}
+        raise ConfigError(
+            f"{where} is a sparse matrix, whose rows are its samples. "
+            "It takes only columns and dtype."
+        )
+    flat_fields = {
+        "values": Field("data", unpack=field.unpack),
+        "indices": Field("indices", unpack=False),
+    }
     inner = {}
     for role, flat_field in flat_fields.items():
         inner[role] = _typed_even_if_empty(find_stored_field(examiner, flat_field, path, name))
     n_values = min(flat.n_rows for flat in inner.values())
-    bounds = boundaries.bounds_of(examiner, Field("data", row_splits="indptr"), path, name, n_values)
+    bounds = boundaries.bounds_of(
+        examiner, Field("data", row_splits="indptr"), path, name, n_values
+    )
     if len(bounds.lengths) != n_rows or inner["indices"].info.dtype.kind not in "iu":
-        raise DataError(f"{where} says that it has {n_rows:,} rows, but its indptr or its indices do not fit that.")
+        raise DataError(
+            f"{where} says that it has {n_rows:,} rows, "
+            "but its indptr or its indices do not fit that."
+        )
     if has_names(field):
         _, column_names = names.columns_of(node) or ("", [])
         field = field._with(columns=places_of(where, field, column_names))
@@ -315,7 +358,8 @@ def _sample_axes(term: ScannedTerm) -> tuple[int, ...]:
     stored = term.stored
     if given == UNSET and len(term.description.info.shape) > 1 and term.dataset.has_reversed_axes:
         raise ConfigError(
-            f"{term.where} is in a MATLAB file, which stores axes reversed: its shape here is {stored.shape}. Say "
+            f"{term.where} is in a MATLAB file, which stores axes reversed: "
+            f"its shape here is {stored.shape}. Say "
             "which axis the rows run along with Field(sample_axis=...); -1 is MATLAB's first."
         )
     if given is None:
@@ -329,8 +373,10 @@ def _sample_axes(term: ScannedTerm) -> tuple[int, ...]:
     for axis in axes:
         if not -rank <= axis < rank:
             raise ConfigError(
-                f"{term.where} has the shape {stored.shape}, and so no axis {axis} for rows to run along. "
-                "Field(sample_axis=None) makes the whole dataset one row, or repeats it beside fields that have rows."
+                f"{term.where} has the shape {stored.shape}, "
+                f"and so no axis {axis} for rows to run along. "
+                "Field(sample_axis=None) makes the whole dataset one row, "
+                "or repeats it beside fields that have rows."
             )
     if len({axis % rank for axis in axes}) < len(axes):
         raise ConfigError(f"{term.where}: sample_axis={given} names an axis twice.")
@@ -347,7 +393,9 @@ def _attribute(node: Node, field: Field) -> Array:
         raise references_error(where, "object references")
     value = np.asarray(stored_value)
     refuse_references(where, value.dtype)
-    if value.dtype == object and all(isinstance(entry, str | bytes) for entry in value.ravel().tolist()):
+    if value.dtype == object and all(
+        isinstance(entry, str | bytes) for entry in value.ravel().tolist()
+    ):
         value = values.text(value)
     if value.dtype.kind == "U" and field.dtype is not None and field.dtype == BYTES:
         value = values.encoded(value)

@@ -43,7 +43,8 @@ def _of_result(given: Array, part: Part) -> Labels:
         return _read(given.ravel(), part)
     if not _n_needed(part) <= len(given) <= part.n_rows:
         raise DataError(
-            f"{part.name} has {part.n_rows:,} rows, but label gave the shape {given.shape}. Give one class, or one for "
+            f"{part.name} has {part.n_rows:,} rows, but label gave the shape {given.shape}. "
+            "Give one class, or one for "
             "each row."
         )
     return _read(_padded(given, part), part)
@@ -58,7 +59,8 @@ def from_array(given: Array, categories: list[ClassName], parts: list[Part]) -> 
     sizes = stored if len(given) == sum(stored) else [_n_needed(part) for part in parts]
     if len(given) != sum(sizes):
         raise ConfigError(
-            f"label has {len(given):,} entries, but the source of {parts[0].name} has {sum(stored):,} stored rows. It "
+            f"label has {len(given):,} entries, "
+            f"but the source of {parts[0].name} has {sum(stored):,} stored rows. It "
             "needs one for each, in the order of the files."
         )
     labelled = []
@@ -77,7 +79,9 @@ def for_samples(part: Part) -> Part:
     assert grid
     labels = part.labels
     if labels is not None and labels.codes is not None:
-        labels = replace(labels, codes=grid.for_samples(grid.as_positions(labels.codes), by_start=False))
+        labels = replace(
+            labels, codes=grid.for_samples(grid.as_positions(labels.codes), by_start=False)
+        )
     return replace(part, n_rows=grid.n_samples, samples=None, labels=labels)
 
 
@@ -105,4 +109,6 @@ def _padded(given: Array, part: Part) -> Array:
 
 
 def _read(given: Array, part: Part) -> Labels:
-    return read_labels(lambda rows: given[rows.start : rows.stop], len(given), f"{part.name}: label")
+    return read_labels(
+        lambda rows: given[rows.start : rows.stop], len(given), f"{part.name}: label"
+    )

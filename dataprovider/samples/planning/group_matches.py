@@ -10,7 +10,9 @@ from dataprovider.formats.nodes import Dataset, Group
 from dataprovider.samples.planning.examiner import names_near
 
 
-def match_groups(format: Format, path: str, patterns: Sequence[str]) -> dict[str, GroupAddress | None]:
+def match_groups(
+    format: Format, path: str, patterns: Sequence[str]
+) -> dict[str, GroupAddress | None]:
     """Return the groups and datasets that `patterns` name, in order, and where each is stored.
 
     A glob may match nothing. A plain name that does not exist is kept, for the scan to report. Of
@@ -28,13 +30,19 @@ def match_groups(format: Format, path: str, patterns: Sequence[str]) -> dict[str
             names.append(pattern.strip("/") or "/")
     for name in names:
         if not name.isascii() and name != name.encode(errors="replace").decode():
-            raise DataError(f"{path}: the name {name!a} is not valid UTF-8. Rename it, or leave it out of groups.")
+            raise DataError(
+                f"{path}: the name {name!a} is not valid UTF-8. "
+                "Rename it, or leave it out of groups."
+            )
 
     targets = format.follow_links(path, names)
     kept_names: dict[GroupAddress | None, str] = {}
     for name, target in targets.items():
         rival = kept_names.setdefault(target.address, name)
-        if rival != name and (target.n_links, natural(name)) < (targets[rival].n_links, natural(rival)):
+        if rival != name and (target.n_links, natural(name)) < (
+            targets[rival].n_links,
+            natural(rival),
+        ):
             kept_names[target.address] = name
     return {
         name: target.address
@@ -50,7 +58,8 @@ def refuse_if_it_has_data(format: Format, path: str, patterns: Sequence[str]) ->
         offer = nearest(patterns[0], names_near(root, patterns[0]))
         given = patterns[0] if len(patterns) == 1 else list(patterns)
         raise ConfigError(
-            f"groups={given!r} matches nothing in {path}, which has other data. {offer} Add a pattern for that to "
+            f"groups={given!r} matches nothing in {path}, which has other data. "
+            f"{offer} Add a pattern for that to "
             "groups, or leave the file out of path."
         )
 
@@ -72,7 +81,9 @@ def _has_data(group: Group, visited: set[Hashable]) -> bool:
     return False
 
 
-def _walk(group: Group, prefix: str, steps: list[str], above: tuple[Hashable, ...]) -> Iterator[str]:
+def _walk(
+    group: Group, prefix: str, steps: list[str], above: tuple[Hashable, ...]
+) -> Iterator[str]:
     """Yield the names below `group`, which is called `prefix`, that match the steps of a glob."""
     step, *rest = steps
     if step == "**":

@@ -43,7 +43,9 @@ def without_linked_repeats(parts: list[Part]) -> list[Part]:
         if part.group_address and part.group_address[0] == THIS_FILE:
             counted.add((real_paths[part.stamps[0].path], part.group_address[1]))
     repeats = set()
-    for number in sorted(range(len(parts)), key=lambda number: natural(parts[number].stamps[0].path)):
+    for number in sorted(
+        range(len(parts)), key=lambda number: natural(parts[number].stamps[0].path)
+    ):
         address = parts[number].group_address
         if address and address[0] != THIS_FILE:
             if address in counted:
@@ -53,7 +55,11 @@ def without_linked_repeats(parts: list[Part]) -> list[Part]:
 
 
 def _names_in(field: Field) -> list[str]:
-    return [name for name in (*field.datasets, field.row_splits, field.row_lengths) if isinstance(name, str)]
+    return [
+        name
+        for name in (*field.datasets, field.row_splits, field.row_lengths)
+        if isinstance(name, str)
+    ]
 
 
 def has_key(field: Field) -> bool:
@@ -67,7 +73,8 @@ def check_keys(fields: Sequence[Field], patterns: Sequence[str]) -> None:
         n_stars = len(re.findall(r"\*+", pattern))
         if n_stars not in (1, name.count(KEY)):
             raise ConfigError(
-                f"The {KEY} in {name!r} stands for what a * of groups matched, so groups needs one * for each, and "
+                f"The {KEY} in {name!r} stands for what a * of groups matched, "
+                "so groups needs one * for each, and "
                 f"{pattern!r} has {n_stars}."
             )
 
@@ -89,7 +96,9 @@ def with_keys_of(group: str, patterns: Sequence[str]) -> Callable[[Field], Field
 
     def with_keys(field: Field) -> Field:
         return field._with(
-            dataset=filled(field.dataset), row_splits=filled(field.row_splits), row_lengths=filled(field.row_lengths)
+            dataset=filled(field.dataset),
+            row_splits=filled(field.row_splits),
+            row_lengths=filled(field.row_lengths),
         )
 
     return with_keys

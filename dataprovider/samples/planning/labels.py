@@ -31,16 +31,23 @@ Read = Callable[[range], Any]
 Coded = TypeVar("Coded", Labels, SplitKeys)
 
 
-def labels_of(examiner: Examiner, part: Part, scanned: ScannedField, path: str, group: str | None) -> Labels:
+def labels_of(
+    examiner: Examiner, part: Part, scanned: ScannedField, path: str, group: str | None
+) -> Labels:
     """Read the class of each stored row."""
     label = scanned.field
     info = scanned.info
     if -1 in info.shape or info.nbytes > MIB or scanned.bounds:
-        raise DataError(f"{part.name}: {label.dataset!r} has rows of shape {info.shape}, which cannot be labels.")
+        raise DataError(
+            f"{part.name}: {label.dataset!r} has rows of shape {info.shape}, "
+            "which cannot be labels."
+        )
     if scanned.terms and scanned.terms[0].categories is not None and not scanned.stacked:
         labels = _of_categorical(examiner.context, part, scanned)
         labels.names = [as_label(name) for name in labels.names if not isinstance(name, NoClass)]
-        categories = [name.decode(errors="backslashreplace") for name in scanned.terms[0].categories]
+        categories = [
+            name.decode(errors="backslashreplace") for name in scanned.terms[0].categories
+        ]
         return labels.with_categories(categories)
 
     read = _reader(examiner.context, part, scanned)
@@ -48,7 +55,9 @@ def labels_of(examiner: Examiner, part: Part, scanned: ScannedField, path: str, 
     is_cast = label.dtype is not None and label.dtype.kind in "biu"
     if is_cast:
         uncast = find_field(examiner, label._with(dtype=np.dtype(np.float64)), path, group)
-        read = _checking_cast(read, _reader(examiner.context, part, uncast), _missing_markers(uncast))
+        read = _checking_cast(
+            read, _reader(examiner.context, part, uncast), _missing_markers(uncast)
+        )
     elif markers.size and info.dtype.kind in "iuf":
         read = _masking(read, markers)
     labels = _for_every_row(part, scanned, read, read_labels)
@@ -58,7 +67,9 @@ def labels_of(examiner: Examiner, part: Part, scanned: ScannedField, path: str, 
         if name in marking_texts:
             labels.names[code] = MISSING
         elif is_cast and isinstance(name, NoClass) and name.problem == "is NaN":
-            labels.names[code] = NoClass(name.where, "is NaN, or does not fit the type that it is cast to")
+            labels.names[code] = NoClass(
+                name.where, "is NaN, or does not fit the type that it is cast to"
+            )
     return labels
 
 
@@ -116,7 +127,9 @@ def _checking_cast(read: Read, read_uncast: Read, markers: Array) -> Read:
 def keys_of(context: ReadContext, part: Part, scanned: ScannedField) -> SplitKeys:
     """Read the value that each stored row is split by."""
     if -1 in scanned.info.shape or scanned.bounds:
-        raise DataError(f"{part.name}: split_by needs one value for each row, and {scanned.field} has many.")
+        raise DataError(
+            f"{part.name}: split_by needs one value for each row, and {scanned.field} has many."
+        )
     if scanned.terms and scanned.terms[0].categories is not None and not scanned.stacked:
         named = _of_categorical(context, part, scanned, as_codes=scanned.terms[0].counts_as_codes)
         return keys_from_names(list(map(str, named.names)), named.codes)
@@ -125,8 +138,10 @@ def keys_of(context: ReadContext, part: Part, scanned: ScannedField) -> SplitKey
     return _for_every_row(part, scanned, _reader(context, part, scanned), read_keys)
 
 
-def _for_every_row(part: Part, scanned: ScannedField, read: Read, classify: Callable[..., Coded]) -> Coded:
-    """Have `classify` go through all of a field, and give the result an entry for each stored row."""
+def _for_every_row(
+    part: Part, scanned: ScannedField, read: Read, classify: Callable[..., Coded]
+) -> Coded:
+    """Have `classify` go through all of a field, and return an entry for each stored row."""
     field = scanned.field
     subject = f"attribute {field.attribute!r}" if field.attribute else repr(field.dataset)
     chunk_rows = order_sizes.chunk_rows([scanned]) * math.prod(scanned.lengths[1:])
@@ -141,17 +156,24 @@ def _for_every_row(part: Part, scanned: ScannedField, read: Read, classify: Call
 
     # The field may be shorter than its part. No sample starts there, so any code will do.
     part_lengths = part.grid.shape if part.grid else (part.n_rows,)
-    padding = [(0, longest - length) for longest, length in zip(part_lengths, scanned.lengths, strict=False)]
+    padding = [
+        (0, longest - length)
+        for longest, length in zip(part_lengths, scanned.lengths, strict=False)
+    ]
     codes = np.pad(labels.codes.reshape(scanned.lengths), padding, "edge")
     return replace(labels, codes=codes.ravel())
 
 
-def _of_categorical(context: ReadContext, part: Part, scanned: ScannedField, as_codes: bool = False) -> Labels:
+def _of_categorical(
+    context: ReadContext, part: Part, scanned: ScannedField, as_codes: bool = False
+) -> Labels:
     """Go by the codes, since then only their few names need be decoded."""
     term = scanned.terms[0]
     assert term.categories is not None
     dtype = values.delivered(term.stored_type)
-    plain = replace(term, categories=None, category_numbers=None, field=term.field._with(dtype=None))
+    plain = replace(
+        term, categories=None, category_numbers=None, field=term.field._with(dtype=None)
+    )
     codes = replace(scanned, terms=[plain], info=FieldInfo(dtype, scanned.info.shape))
     labels = _for_every_row(part, codes, _reader(context, part, codes), read_labels)
     if as_codes:
@@ -159,7 +181,9 @@ def _of_categorical(context: ReadContext, part: Part, scanned: ScannedField, as_
     categories: list[str | int | NoClass] = []
     for code in labels.names:
         if not (isinstance(code, int) and -1 <= code < len(term.categories) - 1):
-            raise DataError(f"{term.where} has the code {code}, but {len(term.categories) - 1:,} categories.")
+            raise DataError(
+                f"{term.where} has the code {code}, but {len(term.categories) - 1:,} categories."
+            )
         # The code -1 finds "".
         categories.append(term.categories[code].decode(errors="backslashreplace"))
     return Labels(categories, labels.codes)
@@ -169,7 +193,9 @@ def _reader(context: ReadContext, part: Part, scanned: ScannedField) -> Read:
     """Return a function that gives some entries of a field, while the part is being scanned."""
     # One part's rows have one shape.
     scanned = replace(scanned, field=scanned.field._with(ragged=None))
-    arrays = StoredArrays(context.format, {"": scanned}, part.stamps, PartShape(on_grid=len(scanned.axes) > 1))
+    arrays = StoredArrays(
+        context.format, {"": scanned}, part.stamps, PartShape(on_grid=len(scanned.axes) > 1)
+    )
     term = arrays.layout.views[""].terms[0]
     array = arrays.layout.arrays[term.array]
     origin = arrays.origins[term.array]
@@ -185,7 +211,10 @@ def _reader(context: ReadContext, part: Part, scanned: ScannedField) -> Read:
     def read_grid(entries: range) -> Array:
         """The entries are always whole positions on the first sample axis."""
         section = math.prod(scanned.lengths[1:])
-        box = (range(entries.start // section, entries.stop // section), *map(range, scanned.lengths[1:]))
+        box = (
+            range(entries.start // section, entries.stop // section),
+            *map(range, scanned.lengths[1:]),
+        )
         dtype, row_shape = array.kept_row
         stored = np.empty(array.box_shape([len(axis) for axis in box], row_shape), dtype)
         origins.read_box(context, origin, box, stored)

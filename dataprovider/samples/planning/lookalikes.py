@@ -46,7 +46,12 @@ class Lookalikes:
         needs_values = bool(wanted.label or wanted.split_by)
         self._applies = all(map(_is_plain, self._fields)) and not (needs_values or is_remote)
 
-    def scan(self, group: str | None, for_group: Callable[[Field], Field] | None, parallel: dict[Field, str]) -> Part:
+    def scan(
+        self,
+        group: str | None,
+        for_group: Callable[[Field], Field] | None,
+        parallel: dict[Field, str],
+    ) -> Part:
         """Return what `scan_part` would."""
         examiner = Examiner(self._context)
         glances = None
@@ -54,7 +59,9 @@ class Lookalikes:
             dataset_names = self._dataset_names(group, for_group)
             glances = self._glance_at(examiner, dataset_names)
         if glances is None:
-            return scan_part(examiner, self._path, group, self._wanted, parallel=parallel, for_group=for_group)
+            return scan_part(
+                examiner, self._path, group, self._wanted, parallel=parallel, for_group=for_group
+            )
 
         # Two names of the fields may lead to one dataset in one group, and to two in another.
         sameness = tuple(map(dataset_names.index, dataset_names))
@@ -62,14 +69,20 @@ class Lookalikes:
         model = self._models.get(likeness)
         if model:
             return _copy(model, f"{self._path}::{group}", glances)
-        part = scan_part(examiner, self._path, group, self._wanted, parallel=parallel, for_group=for_group)
+        part = scan_part(
+            examiner, self._path, group, self._wanted, parallel=parallel, for_group=for_group
+        )
         if likeness not in self._models:
             self._models[likeness] = _model_of(part, glances)
         return part
 
     def _dataset_names(self, group: str, for_group: Callable[[Field], Field] | None) -> list[str]:
         fields = map(for_group, self._fields) if for_group else self._fields
-        return [posixpath.normpath(posixpath.join(group, name)) for field in fields for name in field.datasets]
+        return [
+            posixpath.normpath(posixpath.join(group, name))
+            for field in fields
+            for name in field.datasets
+        ]
 
     def _glance_at(self, examiner: Examiner, dataset_names: list[str]) -> list[Glance] | None:
         """Return a glance for each name, or None unless all the datasets are plain."""

@@ -45,11 +45,15 @@ def _plain_terms(scanned: ScannedField) -> list[ScannedTerm]:
     terms = list(scanned.terms)
     for inner in scanned.inner.values():
         terms += inner.terms
-    return [term for term in terms if not term.by_name and term.categories is None and term.column is None]
+    return [
+        term
+        for term in terms
+        if not term.by_name and term.categories is None and term.column is None
+    ]
 
 
 def _named_columns(scanned: ScannedField) -> tuple[str, list[str]] | None:
-    """For a frame or a sparse matrix, return a word for its columns, and the delivered ones' names."""
+    """Return a word for the columns of a frame or sparse matrix, and the delivered ones' names."""
     terms = scanned.value_terms
     if terms and terms[0].column is not None:
         return "columns", [term.column or "" for term in terms]
@@ -66,7 +70,9 @@ def _named_columns(scanned: ScannedField) -> tuple[str, list[str]] | None:
 
 def _of_term(scanned: ScannedField, term: ScannedTerm) -> Iterator[tuple[str, Meaning]]:
     """Yield each meaning with the words that tell it from the term's others."""
-    picked = as_tuple(columns_of(term.field, term.stored.dtype, term.stored.row_shape(*scanned.axes)))
+    picked = as_tuple(
+        columns_of(term.field, term.stored.dtype, term.stored.row_shape(*scanned.axes))
+    )
     picked_members = [column for column in picked if isinstance(column, str)]
     members: Sequence[str | None] = picked_members or term.description.info.dtype.names or [None]
     for index, member in enumerate(members):
@@ -95,6 +101,8 @@ def _delivered_columns(
     if scanned.axes and scanned.field.ragged:  # The user has said that the columns differ by file.
         return None
     if scanned.axes or axis == 0:  # Otherwise `columns` picks along the other axis.
-        indices = [index for index in picked if isinstance(index, int) and index < len(column_names)]
+        indices = [
+            index for index in picked if isinstance(index, int) and index < len(column_names)
+        ]
         column_names = [column_names[index] for index in indices] or column_names
     return Meaning.of(kind, dict(enumerate(column_names)))

@@ -68,7 +68,9 @@ def _counted_type(scanned: ScannedField, term: ScannedTerm) -> np.dtype[Any]:
     return term.stored.dtype
 
 
-def row_bytes(fields: Mapping[str, ScannedField], sizes: Mapping[str, int], shape: PartShape, stride: int) -> int:
+def row_bytes(
+    fields: Mapping[str, ScannedField], sizes: Mapping[str, int], shape: PartShape, stride: int
+) -> int:
     """Return what one stored row adds to a shuffle window, given each field's `sample_bytes`."""
     total = 0
     for output, scanned in fields.items():

@@ -13,7 +13,12 @@ from dataprovider.samples.origins.read import read_rows
 from dataprovider.samples.part import Part
 from dataprovider.samples.planning import order_sizes, sampling, tiles, value_sizes
 from dataprovider.samples.planning.fields import ScannedField
-from dataprovider.samples.planning.stored_arrays import SMALL_CONSTANT, StoredArrays, add_flat_arrays, add_presence
+from dataprovider.samples.planning.stored_arrays import (
+    SMALL_CONSTANT,
+    StoredArrays,
+    add_flat_arrays,
+    add_presence,
+)
 from dataprovider.samples.regions import Region
 from dataprovider.samples.rounding import RoundingError
 from dataprovider.samples.stored import Storage
@@ -37,19 +42,30 @@ def add_storage(
     strides = sampling.strides_of(stride, len(starts))
     delivered = {output: scanned for output, scanned in outputs.items() if output in part.fields}
     arrays = StoredArrays(format, delivered, part.stamps, shape)
-    sample_bytes = {output: order_sizes.sample_bytes(format, scanned) for output, scanned in outputs.items()}
+    sample_bytes = {
+        output: order_sizes.sample_bytes(format, scanned) for output, scanned in outputs.items()
+    }
 
     sizes = _measure_varying_arrays(format, arrays, delivered, sample_bytes)
     for output, scanned in delivered.items():
         if scanned.field.default is not None:
-            add_presence(arrays.layout, arrays.origins, output, scanned.field, _real_rows(scanned), shape.on_grid)
+            add_presence(
+                arrays.layout,
+                arrays.origins,
+                output,
+                scanned.field,
+                _real_rows(scanned),
+                shape.on_grid,
+            )
     cuts = add_flat_arrays(arrays.layout, arrays.origins, part.name)
     _look_for_rounding(context, arrays)
     part.key = records.encode(arrays.origins)
     part.storage = Storage(records.encode(arrays.layout), arrays.extents, sizes, cuts)
 
     if shape.on_grid:
-        part.grid, part.row_bytes = tiles.grid_of(arrays.layout, arrays.origins, shape.lengths, starts, strides)
+        part.grid, part.row_bytes = tiles.grid_of(
+            arrays.layout, arrays.origins, shape.lengths, starts, strides
+        )
     else:
         part.stride = strides[0]
         part.row_bytes = order_sizes.row_bytes(outputs, sample_bytes, shape, part.stride)
@@ -64,7 +80,10 @@ def _real_rows(scanned: ScannedField) -> Region:
 
 
 def _measure_varying_arrays(
-    format: Format, arrays: StoredArrays, fields: Mapping[str, ScannedField], sample_bytes: Mapping[str, int]
+    format: Format,
+    arrays: StoredArrays,
+    fields: Mapping[str, ScannedField],
+    sample_bytes: Mapping[str, int],
 ) -> dict[str, bytes]:
     """Return `Storage.sizes`. An array that cannot be measured is taken out of the cache."""
     sizes: dict[str, bytes] = {}
@@ -76,7 +95,9 @@ def _measure_varying_arrays(
             continue
         measured = None
         if not (array.constant and sample_bytes[output] > SMALL_CONSTANT):
-            measured = value_sizes.measure(format, arrays.origins[name], scanned.n_rows, sample_bytes[output], n_totals)
+            measured = value_sizes.measure(
+                format, arrays.origins[name], scanned.n_rows, sample_bytes[output], n_totals
+            )
         if measured:
             sizes[name] = measured
         else:
@@ -92,7 +113,12 @@ def _look_for_rounding(context: ReadContext, arrays: StoredArrays) -> None:
     most_bytes = _MAX_CHECKED_BYTES // context.format.n_parts
     for name, origin in arrays.origins.items():
         array = arrays.layout.arrays[name]
-        if not origin.unrounded or array.rows != "fixed" or origin.dataset is None or origin.axis is None:
+        if (
+            not origin.unrounded
+            or array.rows != "fixed"
+            or origin.dataset is None
+            or origin.axis is None
+        ):
             continue
         most_rows = max(1, most_bytes // max(1, array.nbytes))
         n_rows = min(origin.dataset.shape[origin.axis], most_rows)

@@ -89,7 +89,11 @@ def scan_part(
         n_rows = 0
 
     outputs = {output: fields[field] for output, field in wanted.fields.items()}
-    checksums = [description.checksum for output in sorted(outputs) for description in outputs[output].descriptions]
+    checksums = [
+        description.checksum
+        for output in sorted(outputs)
+        for description in outputs[output].descriptions
+    ]
     absent: list[str] = []
     for scanned in fields.values():
         for description in scanned.descriptions:
@@ -111,7 +115,9 @@ def scan_part(
 
     add_storage(examiner.context, part, outputs, shape, starts, wanted.stride)
     if label := wanted.label:
-        part.labels = labels.labels_of(examiner, part, fields[label], parallel.get(label, path), group)
+        part.labels = labels.labels_of(
+            examiner, part, fields[label], parallel.get(label, path), group
+        )
     if wanted.split_by:
         part.split_keys = labels.keys_of(examiner.context, part, fields[wanted.split_by])
     _add_what_the_catalog_checks(part, wanted, fields)
@@ -138,7 +144,9 @@ def _find_fields(
     for field in wanted.every_field:
         with_key = for_group(field) if for_group else field
         try:
-            fields[field] = defaults.find_field(examiner, with_key, parallel.get(field, path), group)
+            fields[field] = defaults.find_field(
+                examiner, with_key, parallel.get(field, path), group
+            )
         except DataProviderError as error:
             errors.append(error)
     if errors:
@@ -147,14 +155,18 @@ def _find_fields(
 
 
 def _refuse_unpacking_twice(fields: list[ScannedField]) -> None:
-    """A program that asks for a dataset's scale is likely to apply it, which the default has done."""
+    """A program that asks for a dataset's scale is likely to apply it a second time."""
     scales = [scanned.field for scanned in fields if scanned.field.attribute in SCALING_ATTRIBUTES]
     for scale, scanned in itertools.product(scales, fields):
-        is_same_dataset = scale.dataset in scanned.field.datasets and scale.file == scanned.field.file
+        is_same_dataset = (
+            scale.dataset in scanned.field.datasets and scale.file == scanned.field.file
+        )
         if is_same_dataset and scanned.field.unpack is None and scanned.packed_terms:
             raise ConfigError(
-                f"{scanned.packed_terms[0].where} comes unpacked, and another field has its {scale.attribute}. To "
-                "apply that yourself, give the dataset Field(unpack=False). Otherwise give it Field(unpack=True)."
+                f"{scanned.packed_terms[0].where} comes unpacked, "
+                f"and another field has its {scale.attribute}. To "
+                "apply that yourself, give the dataset Field(unpack=False). "
+                "Otherwise give it Field(unpack=True)."
             )
 
 
@@ -163,7 +175,9 @@ def _refuse_if_hollow(scanned: ScannedField, n_rows: int, is_label: bool) -> Non
     for description in scanned.descriptions:
         dataset = description.info
         if description.is_hollow and (n_rows > most_rows or dataset.nbytes > _MAX_HOLLOW_BYTES):
-            raise DataError(f"{declared(dataset)}, but the file holds next to none of it. Is it damaged?")
+            raise DataError(
+                f"{declared(dataset)}, but the file holds next to none of it. Is it damaged?"
+            )
 
 
 def _field_infos(outputs: Mapping[str, ScannedField]) -> dict[str, FieldInfo]:
@@ -174,7 +188,9 @@ def _field_infos(outputs: Mapping[str, ScannedField]) -> dict[str, FieldInfo]:
         _check_can_be_delivered(output, scanned)
         infos[output] = scanned.info
         if field.pad and all(scanned.lengths):
-            view = View((), scanned.info.dtype, (), reaches=field.reaches, window_axes=scanned.window_axes)
+            view = View(
+                (), scanned.info.dtype, (), reaches=field.reaches, window_axes=scanned.window_axes
+            )
             infos[f"{output}_mask"] = FieldInfo(np.dtype(bool), mask_of(view).sample_shape)
         if field.default is not None:
             infos[f"{output}_present"] = FieldInfo(np.dtype(bool))
@@ -196,11 +212,14 @@ def _check_can_be_delivered(output: str, scanned: ScannedField) -> None:
     if nbytes > _LARGE_SAMPLE and nbytes > machine.memory():
         raise DataError(
             f"{declared(scanned.descriptions[0].info)}. One row of {output!r} would take "
-            f"{format_size(nbytes)}, more than there is memory. Check sample_axis, columns and window."
+            f"{format_size(nbytes)}, more than there is memory. "
+            "Check sample_axis, columns and window."
         )
 
 
-def _add_what_the_catalog_checks(part: Part, wanted: Wanted, fields: Mapping[Field, ScannedField]) -> None:
+def _add_what_the_catalog_checks(
+    part: Part, wanted: Wanted, fields: Mapping[Field, ScannedField]
+) -> None:
     """Note what can only be judged once all parts are known, or once a filter has been applied."""
     outputs = {output: fields[field] for output, field in wanted.fields.items()}
     subjects = {repr(output): scanned for output, scanned in outputs.items()}
@@ -208,13 +227,21 @@ def _add_what_the_catalog_checks(part: Part, wanted: Wanted, fields: Mapping[Fie
         subjects["the label"] = fields[wanted.label]
 
     part.overlapping_cuts = _overlapping_cuts(scanned.real for scanned in outputs.values())
-    part.unwritten = tuple(rows for scanned in fields.values() for rows in defaults.unwritten_rows(scanned))
+    part.unwritten = tuple(
+        rows for scanned in fields.values() for rows in defaults.unwritten_rows(scanned)
+    )
     part.lacks = _lacks(wanted, fields)
-    part.open_types = {output: scanned.open_type for output, scanned in outputs.items() if scanned.open_type}
+    part.open_types = {
+        output: scanned.open_type for output, scanned in outputs.items() if scanned.open_type
+    }
     part.time_units = _time_units(subjects)
     # Where some columns are lacking, the others were found by their names, and need not be
     # compared.
-    whole = {subject: scanned.real for subject, scanned in subjects.items() if scanned.row == scanned.real.row}
+    whole = {
+        subject: scanned.real
+        for subject, scanned in subjects.items()
+        if scanned.row == scanned.real.row
+    }
     part.meanings = meanings.meanings_of(whole)
     if wanted.split_by:
         part.meanings |= meanings.of_split_keys(fields[wanted.split_by].real)
@@ -232,7 +259,11 @@ def _overlapping_cuts(fields: Iterable[ScannedField]) -> Rows | None:
 def _lacks(wanted: Wanted, fields: Mapping[Field, ScannedField]) -> dict[str, str]:
     """Return `Part.lacks`. A field with a dtype may be lacking everywhere."""
     lacks = {}
-    for name, field in [*wanted.fields.items(), ("label=", wanted.label), ("split_by=", wanted.split_by)]:
+    for name, field in [
+        *wanted.fields.items(),
+        ("label=", wanted.label),
+        ("split_by=", wanted.split_by),
+    ]:
         if field is None or field.dtype is not None:
             continue
         stand_in = fields[field].stand_in
@@ -246,7 +277,9 @@ def _time_units(subjects: Mapping[str, ScannedField]) -> tuple[TimeUnits, ...]:
     for subject, scanned in subjects.items():
         if scanned.field.unpack is False:
             continue  # Whoever asks for the stored numbers of times takes care of their units.
-        for dataset_name, term in zip(scanned.real.field.datasets, scanned.value_terms, strict=False):
+        for dataset_name, term in zip(
+            scanned.real.field.datasets, scanned.value_terms, strict=False
+        ):
             name = subject
             if isinstance(scanned.field.dataset, tuple):
                 name += f" ({posixpath.basename(dataset_name)})"
@@ -266,13 +299,16 @@ def _add_times(part: Part, fields: list[ScannedField]) -> None:
         _, gaps = _times_along(axis, fields) or (None, ())
         if gaps:
             raise DataError(
-                f"{part.name} has a gap in its times before row {gaps[0]:,}, and samples would cross it. List the axis "
+                f"{part.name} has a gap in its times before row {gaps[0]:,}, "
+                "and samples would cross it. List the axis "
                 "of time first in sample_axis, so that those samples are left out."
             )
 
 
-def _times_along(sample_axis: int, fields: list[ScannedField]) -> tuple[Times, tuple[int, ...]] | None:
-    """Return the times and gaps of the first dataset that has a time coordinate on a sample axis."""
+def _times_along(
+    sample_axis: int, fields: list[ScannedField]
+) -> tuple[Times, tuple[int, ...]] | None:
+    """Return the times and gaps of the first dataset with a time coordinate on a sample axis."""
     for scanned in fields:
         if sample_axis >= len(scanned.axes):
             continue

@@ -43,7 +43,9 @@ def columns_of(field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Co
     return int(indices)
 
 
-def rounded_columns(field: Field, stored: np.dtype[Any], columns: Columns, delivered: np.dtype[Any]) -> list[Columns]:
+def rounded_columns(
+    field: Field, stored: np.dtype[Any], columns: Columns, delivered: np.dtype[Any]
+) -> list[Columns]:
     """Return those of the picked columns whose values the field's common type may round."""
     if field.dtype is not None:
         return []
@@ -79,34 +81,53 @@ def row_type(where: str, field: Field, dtype: np.dtype[Any], shape: tuple[int, .
 
 
 def _type_of_members(
-    where: str, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...], members: str | tuple[str, ...]
+    where: str,
+    field: Field,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    members: str | tuple[str, ...],
 ) -> RowType:
     if dtype.names is None:
-        raise ConfigError(f"{where} has the type {dtype}, which has no members. Give columns as indices.")
+        raise ConfigError(
+            f"{where} has the type {dtype}, which has no members. Give columns as indices."
+        )
     wanted = [members] if isinstance(members, str) else list(members)
     if lacking := [name for name in wanted if name not in dtype.names]:
         message = f"{where} has no member {lacking[0]!r}. {nearest(lacking[0], dtype.names)}"
         raise LackingError.of_columns(message, lacking)
 
-    rows = [_type_of_values(where, field, dtype[name].base, (*shape, *dtype[name].shape)) for name in wanted]
+    rows = [
+        _type_of_values(where, field, dtype[name].base, (*shape, *dtype[name].shape))
+        for name in wanted
+    ]
     if isinstance(members, str):
         return rows[0]
     if any(dtype[name].hasobject for name in wanted):
-        raise ConfigError(f"{where}: members of variable length cannot be stacked. Give each a field of its own.")
+        raise ConfigError(
+            f"{where}: members of variable length cannot be stacked. Give each a field of its own."
+        )
     return stacked_type(f"{where}: the members {wanted}", rows)
 
 
-def _shape_of_columns(where: str, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[int, ...]:
+def _shape_of_columns(
+    where: str, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> tuple[int, ...]:
     indices = np.asarray(field.columns)
     if dtype.hasobject:
-        raise ConfigError(f"{where} has a variable-length type, so columns can only name members of it.")
+        raise ConfigError(
+            f"{where} has a variable-length type, so columns can only name members of it."
+        )
     if not shape or indices.min() < -shape[0] or indices.max() >= shape[0]:
         cure = f" Its members are {list(dtype.names)}." if dtype.names else ""
-        raise ConfigError(f"{where} has rows of shape {shape}, which lack the columns {field.columns}.{cure}")
+        raise ConfigError(
+            f"{where} has rows of shape {shape}, which lack the columns {field.columns}.{cure}"
+        )
     return (*indices.shape, *shape[1:])
 
 
-def _type_of_values(where: str, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]) -> RowType:
+def _type_of_values(
+    where: str, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> RowType:
     """Apply the field's cast, to rows whose columns have been picked."""
     refuse_references(where, dtype)
     cast = field.dtype
@@ -124,7 +145,10 @@ def _type_of_values(where: str, field: Field, dtype: np.dtype[Any], shape: tuple
         element = element_of(dtype)
         if element is None or element.hasobject or shape:
             cure = " Pick its members with Field(columns=...)." if dtype.names else ""
-            raise DataError(f"{where} has the type {dtype} and rows of shape {shape}, which make no array.{cure}")
+            raise DataError(
+                f"{where} has the type {dtype} and rows of shape {shape}, "
+                f"which make no array.{cure}"
+            )
         dtype = element.base
         shape = (-1, *element.shape)
 
@@ -160,7 +184,8 @@ def refuse_references(where: str, dtype: np.dtype[Any]) -> None:
 
 def references_error(where: str, references: str) -> DataError:
     return DataError(
-        f"{where} holds {references}, which point to other data in the file, as MATLAB's cell arrays do. They "
+        f"{where} holds {references}, "
+        "which point to other data in the file, as MATLAB's cell arrays do. They "
         "make no array. Name the datasets that they point to, with groups= if each is a sample."
     )
 
@@ -173,7 +198,9 @@ def stacked_type(what: str, rows: Sequence[RowType]) -> RowType:
         raise DataError(f"{what} cannot be stacked, since their rows have the shapes {shapes}.")
     families = {"number" if dtype.kind in _NUMBERS else dtype.kind for dtype in dtypes}
     if len(set(dtypes)) > 1 and len(families - {"V"}) != 1:
-        raise DataError(f"{what} cannot be stacked, since they have the types {list(map(str, dtypes))}.")
+        raise DataError(
+            f"{what} cannot be stacked, since they have the types {list(map(str, dtypes))}."
+        )
     common = TEXT if TEXT in dtypes else np.result_type(*dtypes)
     if common.kind == "f" and all(dtype.kind in "biu" for dtype in dtypes):
         raise DataError(f"{what} have no common integer type. Choose one with Field(dtype=...).")

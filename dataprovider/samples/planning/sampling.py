@@ -72,7 +72,9 @@ def starts_along(axis: int, fields: Iterable[tuple[Field, int]]) -> range:
     return range(first, stop)
 
 
-def _check_all_rows_are_reached(name: str, fields: Sequence[ScannedField], axis: int, starts: range) -> None:
+def _check_all_rows_are_reached(
+    name: str, fields: Sequence[ScannedField], axis: int, starts: range
+) -> None:
     """Raise unless windows and offsets account for the datasets' different lengths.
 
     Labels that are one row short, for instance, would leave a row of the other datasets over.
@@ -94,7 +96,9 @@ def _check_all_rows_are_reached(name: str, fields: Sequence[ScannedField], axis:
         return
     first = fields[0]
     other = next(scanned for scanned in fields if scanned.lengths[axis] != first.lengths[axis])
-    raise unequal_lengths(name, (other.name, other.lengths[axis]), (first.name, first.lengths[axis]), axis)
+    raise unequal_lengths(
+        name, (other.name, other.lengths[axis]), (first.name, first.lengths[axis]), axis
+    )
 
 
 def _reach_every_row(fields: Sequence[ScannedField], axis: int, starts: range) -> bool:
@@ -111,7 +115,8 @@ def strides_of(stride: int | tuple[int, ...], n_axes: int) -> tuple[int, ...]:
         return (stride,) * n_axes
     if len(stride) != n_axes:
         raise ConfigError(
-            f"stride={stride} needs one number for each of the fields' {n_axes} sample axes, or one for all."
+            f"stride={stride} needs one number for each of the fields' {n_axes} sample axes, "
+            "or one for all."
         )
     return stride
 

@@ -24,7 +24,14 @@ from dataprovider.samples.planning.parts import Wanted
 from dataprovider.samples.planning.stored_arrays import add_presence, derived_array
 from dataprovider.samples.regions import Region
 from dataprovider.samples.split_keys import join_keys
-from dataprovider.samples.stored import Access, Storage, StoredArray, StoredLayout, Term, decode_layout
+from dataprovider.samples.stored import (
+    Access,
+    Storage,
+    StoredArray,
+    StoredLayout,
+    Term,
+    decode_layout,
+)
 
 _TINY_CONSTANT = 64  # bytes; a file's constant of this size is cached for each of its rows
 
@@ -44,16 +51,23 @@ def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
     files = _files_with_rows(parts, edges)
     filled = [file.part for file in files]
     first = filled[0]
-    problems = [DataError(problem) for file in files for problem in _misfits(file.part, file.layout, first)]
+    problems = [
+        DataError(problem) for file in files for problem in _misfits(file.part, file.layout, first)
+    ]
     problems += times.conflicts((part.name, part.time_units) for part in filled)
     if errors := [*problems, *disagreement.conflicts(filled)]:
         raise combined(errors)
 
     labels = [(part.labels, _n_entries(part, wanted.label)) for part in filled if part.labels]
-    keys = [(part.split_keys, _n_entries(part, wanted.split_by)) for part in filled if part.split_keys]
+    keys = [
+        (part.split_keys, _n_entries(part, wanted.split_by)) for part in filled if part.split_keys
+    ]
     unwritten = []
     for file in files:
-        unwritten += [replace(rows, first_row=file.start, n_rows=file.part.n_rows) for rows in file.part.unwritten]
+        unwritten += [
+            replace(rows, first_row=file.start, n_rows=file.part.n_rows)
+            for rows in file.part.unwritten
+        ]
     series = Part(
         f"{first.name} and the {len(parts) - 1:,} after it",
         edges[-1],
@@ -64,7 +78,11 @@ def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
         stamps=tuple(dict.fromkeys(stamp for part in parts for stamp in part.stamps)),
         labels=join_labels(labels),
         split_keys=join_keys(keys),
-        meanings={subject: meaning for part in reversed(filled) for subject, meaning in part.meanings.items()},
+        meanings={
+            subject: meaning
+            for part in reversed(filled)
+            for subject, meaning in part.meanings.items()
+        },
         time_units=tuple(dict.fromkeys(units for part in filled for units in part.time_units)),
         gaps=_gaps_in_time(files),
         unwritten=tuple(unwritten),
@@ -78,7 +96,9 @@ def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
     if grid := first.grid:
         shape = (series.n_rows, *grid.shape[1:])
         other_starts = grid.without_stride.starts_within(0, 0)[1:]
-        series.grid, series.row_bytes = tiles.grid_of(layout, origins, shape, [starts, *other_starts], grid.strides)
+        series.grid, series.row_bytes = tiles.grid_of(
+            layout, origins, shape, [starts, *other_starts], grid.strides
+        )
     return series
 
 
@@ -88,7 +108,9 @@ def _files_with_rows(parts: Sequence[Part], edges: list[int]) -> list[_File]:
     for part, start in zip(parts, edges, strict=False):
         if part.n_rows:
             assert part.storage
-            files.append(_File(part, start, decode_once(part.storage.layout), decode_origins(part.key)))
+            files.append(
+                _File(part, start, decode_once(part.storage.layout), decode_origins(part.key))
+            )
     return files
 
 
@@ -112,17 +134,25 @@ def _misfits(part: Part, layout: StoredLayout, first: Part) -> Iterator[str]:
     """Yield each reason why a part cannot follow the first in a series."""
     start = f"{part.name} cannot be one series with {first.name}:"
     if part.grid and first.grid and part.grid.shape[1:] != first.grid.shape[1:]:
-        yield f"{start} its grid has the shape {part.grid.shape}, and the other's {first.grid.shape}."
+        yield f"{start} its grid's shape is {part.grid.shape}, and the other's {first.grid.shape}."
     if any(array.short[0] for array in layout.arrays.values()):
         yield f"{start} its datasets differ in length, so their rows would drift apart."
     for name in layout.views:
         here = part.fields[name]
         there = first.fields[name]
-        is_like_type = here.dtype == there.dtype or here.dtype.kind + there.dtype.kind in ("UU", "SS")
+        is_like_type = here.dtype == there.dtype or here.dtype.kind + there.dtype.kind in (
+            "UU",
+            "SS",
+        )
         if here.shape != there.shape or not is_like_type or here.varies != there.varies:
-            cure = "Choose one type with Field(dtype=...)." if here.shape == there.shape else "Leave concatenate out."
+            cure = (
+                "Choose one type with Field(dtype=...)."
+                if here.shape == there.shape
+                else "Leave concatenate out."
+            )
             yield (
-                f"{start} {name!r} has rows of {here.dtype} {here.shape}, and there of {there.dtype} {there.shape}. "
+                f"{start} {name!r} has rows of {here.dtype} {here.shape}, "
+                f"and there of {there.dtype} {there.shape}. "
                 f"{cure}"
             )
 
@@ -138,8 +168,12 @@ def _gaps_in_time(files: list[_File]) -> tuple[int, ...]:
     return tuple(sorted(set(gaps)))
 
 
-def _add_storage(series: Part, files: list[_File], wanted: Wanted) -> tuple[StoredLayout, dict[str, Origin]]:
-    with_default = {name: field for name, field in wanted.fields.items() if field.default is not None}
+def _add_storage(
+    series: Part, files: list[_File], wanted: Wanted
+) -> tuple[StoredLayout, dict[str, Origin]]:
+    with_default = {
+        name: field for name, field in wanted.fields.items() if field.default is not None
+    }
     presences = {f"{name}_present" for name in with_default}
     joiner = _Joiner(series, files)
     for name in files[0].layout.views:
@@ -151,7 +185,9 @@ def _add_storage(series: Part, files: list[_File], wanted: Wanted) -> tuple[Stor
         stored_rows = Region.end_to_end(regions, [file.start for file in files])
         add_presence(joiner.layout, joiner.origins, name, field, stored_rows, joiner.on_grid)
     series.key = records.encode(joiner.origins)
-    series.storage = Storage(records.encode(joiner.layout), joiner.extents, joiner.sizes, joiner.cuts)
+    series.storage = Storage(
+        records.encode(joiner.layout), joiner.extents, joiner.sizes, joiner.cuts
+    )
     return joiner.layout, joiner.origins
 
 
@@ -185,11 +221,15 @@ class _Joiner:
             return
         row = view.shape if info.varies or -1 not in view.shape else info.shape
         term = Term(self._join_fields(name, info, row))
-        self.layout.views[name] = replace(view, terms=(term,), shape=row, stacked=False, dense=False)
+        self.layout.views[name] = replace(
+            view, terms=(term,), shape=row, stacked=False, dense=False
+        )
 
     def _join_arrays(self, names: tuple[str, ...]) -> str:
         if names not in self._joined_names:
-            arrays = [file.layout.arrays[name] for file, name in zip(self._files, names, strict=True)]
+            arrays = [
+                file.layout.arrays[name] for file, name in zip(self._files, names, strict=True)
+            ]
             origins = [file.origins[name] for file, name in zip(self._files, names, strict=True)]
             joined = self._joined_names[names] = self._add_array(arrays, origins)
             array = self.layout.arrays[joined]
@@ -199,7 +239,9 @@ class _Joiner:
                 self.sizes[joined] = _joined_sizes(self._files, names)
                 flat_names = [array.cut_from for array in arrays if array.cut_from]
                 if len(flat_names) == len(arrays):
-                    self.layout.arrays[joined] = replace(array, cut_from=self._join_flat_arrays(flat_names))
+                    self.layout.arrays[joined] = replace(
+                        array, cut_from=self._join_flat_arrays(flat_names)
+                    )
         return self._joined_names[names]
 
     def _join_flat_arrays(self, names: list[str]) -> str:
@@ -232,20 +274,30 @@ class _Joiner:
                 {term.array: file.layout.arrays[term.array] for term in view.terms},
                 {term.array: file.origins[term.array] for term in view.terms},
             )
-            arrays.append(derived_array(info, row, derived.arrays[view.terms[0].array], on_grid=self.on_grid))
+            arrays.append(
+                derived_array(info, row, derived.arrays[view.terms[0].array], on_grid=self.on_grid)
+            )
             origins.append(Origin(axes=arrays[-1].axes, derived=derived))
         return self._add_array(arrays, origins)
 
     def _add_array(self, arrays: list[StoredArray], origins: list[Origin]) -> str:
         members = tuple(
-            Member(file.start, file.start + file.part.n_rows, origin, array.kept_row[0], file.part.stamps)
+            Member(
+                file.start,
+                file.start + file.part.n_rows,
+                origin,
+                array.kept_row[0],
+                file.part.stamps,
+            )
             for file, origin, array in zip(self._files, origins, arrays, strict=True)
         )
         dtypes = {array.dtype for array in arrays}
         dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
         name = str(len(self.origins))
         access = _access(arrays, self.on_grid)
-        self.layout.arrays[name] = replace(arrays[0], dtype=dtype, access=access, constant=False, cut_from=None)
+        self.layout.arrays[name] = replace(
+            arrays[0], dtype=dtype, access=access, constant=False, cut_from=None
+        )
         self.origins[name] = Origin(series=members)
         return name
 
@@ -256,10 +308,16 @@ def _is_stored_alike(name: str, layouts: list[StoredLayout]) -> bool:
     """
     distinct = list({id(layout): layout for layout in layouts}.values())
     views = [layout.views[name] for layout in distinct]
-    if len({(view.stacked, view.dense, *(term.columns for term in view.terms)) for view in views}) > 1:
+    if (
+        len({(view.stacked, view.dense, *(term.columns for term in view.terms)) for view in views})
+        > 1
+    ):
         return False
     for slot in range(len(views[0].terms)):
-        arrays = [layout.arrays[view.terms[slot].array] for layout, view in zip(distinct, views, strict=True)]
+        arrays = [
+            layout.arrays[view.terms[slot].array]
+            for layout, view in zip(distinct, views, strict=True)
+        ]
         if len({(array.kept, array.shape, array.rows, array.axes) for array in arrays}) > 1:
             return False
         dtypes = {array.dtype for array in arrays}
@@ -297,7 +355,9 @@ def _joined_extents(series: Part, files: list[_File], names: tuple[str, ...]) ->
     pieces = []
     for (part, start, _, _), name in zip(files, names, strict=True):
         assert part.storage
-        first_rows, places, offsets = np.frombuffer(part.storage.extents[name], np.int64).reshape(-1, 3).T
+        first_rows, places, offsets = (
+            np.frombuffer(part.storage.extents[name], np.int64).reshape(-1, 3).T
+        )
         file_numbers = np.take([numbers[stamp] for stamp in part.stamps], places)
         pieces.append(np.stack([first_rows + start, file_numbers, offsets], axis=1))
     return np.concatenate(pieces).tobytes()
@@ -307,5 +367,8 @@ def _joined_sizes(files: list[_File], names: tuple[str, ...]) -> bytes:
     pieces = [np.zeros((1, 2), np.int64)]
     for file, name in zip(files, names, strict=True):
         assert file.part.storage
-        pieces.append(np.frombuffer(file.part.storage.sizes[name], np.int64).reshape(-1, 2)[1:] + pieces[-1][-1])
+        pieces.append(
+            np.frombuffer(file.part.storage.sizes[name], np.int64).reshape(-1, 2)[1:]
+            + pieces[-1][-1]
+        )
     return np.concatenate(pieces).tobytes()

@@ -1,4 +1,4 @@
-"""The stored arrays that the fields of one part draw on, each once, and each field's view of them."""
+"""The stored arrays that one part's fields draw on, each once, and each field's view of them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,16 @@ from dataprovider.samples.planning.row_types import as_tuple, columns_of, rounde
 from dataprovider.samples.planning.sampling import PartShape
 from dataprovider.samples.planning.terms import ScannedTerm
 from dataprovider.samples.regions import Region
-from dataprovider.samples.stored import Access, Columns, Reach, StoredArray, StoredLayout, Term, View, mask_of
+from dataprovider.samples.stored import (
+    Access,
+    Columns,
+    Reach,
+    StoredArray,
+    StoredLayout,
+    Term,
+    View,
+    mask_of,
+)
 from dataprovider.sizes import KIB
 
 _WIDE_ROW = 16 * KIB  # from here on, decoding a row takes longer than the calls that lead to it
@@ -45,7 +54,11 @@ class StoredArrays:
     """
 
     def __init__(
-        self, format: Format, fields: Mapping[str, ScannedField], stamps: Sequence[Stamp], shape: PartShape
+        self,
+        format: Format,
+        fields: Mapping[str, ScannedField],
+        stamps: Sequence[Stamp],
+        shape: PartShape,
     ) -> None:
         self._format = format
         self._shape = shape
@@ -73,15 +86,21 @@ class StoredArrays:
             name = self._name(output)
             constant = scanned.constant
             self.origins[name] = Origin(constant=constant)
-            self.layout.arrays[name] = StoredArray(constant.dtype, constant.shape, "fixed", "by part", constant=True)
+            self.layout.arrays[name] = StoredArray(
+                constant.dtype, constant.shape, "fixed", "by part", constant=True
+            )
             return (Term(name),)
         if scanned.bounds or scanned.info.varies:
-            origin = replace(varying_origin(self._format, scanned), repeated=self._shape.repeats(scanned))
+            origin = replace(
+                varying_origin(self._format, scanned), repeated=self._shape.repeats(scanned)
+            )
             if scanned.bounds:
                 name = self._name(output)
             else:
                 term = scanned.terms[0]
-                name = self._name(id(term.description), origin.axis, term.field.columns, origin.mask is not None)
+                name = self._name(
+                    id(term.description), origin.axis, term.field.columns, origin.mask is not None
+                )
             self.origins[name] = origin
             self.layout.arrays[name] = self._varying_array(scanned, origin)
             return (Term(name),)
@@ -89,7 +108,13 @@ class StoredArrays:
         for term in scanned.terms:
             stored = term.stored
             axes = scanned.axes_in(term)
-            conversion = term.packing, term.categories is not None, term.text, term.mask is not None, term.member
+            conversion = (
+                term.packing,
+                term.categories is not None,
+                term.text,
+                term.mask is not None,
+                term.member,
+            )
             name = self._name(id(term.description), stored.dtype, axes, term.dtype, *conversion)
             columns = columns_of(term.plain_field, term.dtype, stored.row_shape(*axes))
             self._uses.setdefault(name, []).append(_Use(scanned, term, columns))
@@ -100,7 +125,14 @@ class StoredArrays:
         """Add the one stored array of a field whose default stands in somewhere, and return its
         name.
         """
-        derived = Derived(f"{self._stamps[0].path}: {output!r}", None, {}, {}, scanned.field.default, stand_in.holes)
+        derived = Derived(
+            f"{self._stamps[0].path}: {output!r}",
+            None,
+            {},
+            {},
+            scanned.field.default,
+            stand_in.holes,
+        )
         if stand_in.real:
             inner = StoredArrays(self._format, {"": stand_in.real}, self._stamps, self._shape)
             derived.view = inner.layout.views[""]
@@ -112,12 +144,21 @@ class StoredArrays:
 
         is_constant = scanned.field.attribute is not None or self._shape.repeats(scanned)
         like = StoredArray(
-            scanned.info.dtype, (), "fixed", "direct", constant=is_constant, short=self._shape.short(scanned)
+            scanned.info.dtype,
+            (),
+            "fixed",
+            "direct",
+            constant=is_constant,
+            short=self._shape.short(scanned),
         )
         if self._shape.cuts_boxes(scanned):
             like = replace(like, rows="grid", axes=scanned.axes)
         array = derived_array(
-            scanned.info, scanned.row, like, on_grid=self._shape.on_grid, has_data=not scanned.is_absent
+            scanned.info,
+            scanned.row,
+            like,
+            on_grid=self._shape.on_grid,
+            has_data=not scanned.is_absent,
         )
         name = self._name(output)
         self.layout.arrays[name] = array
@@ -128,7 +169,9 @@ class StoredArrays:
         # `H5Writer` stores ragged lists of text as JSON, which is parsed row by row.
         element = element_of(origin.dataset.dtype) if origin.dataset else None
         is_json = origin.row_shape and element is None
-        access: Access = "direct" if is_json or (self._shape.on_grid and scanned.axes) else "by block"
+        access: Access = (
+            "direct" if is_json or (self._shape.on_grid and scanned.axes) else "by block"
+        )
         if origin.flat:
             dtype = origin.flat.element
         elif element is None:
@@ -136,7 +179,14 @@ class StoredArrays:
         else:
             dtype = values.delivered(element.base)
         shape = scanned.row if scanned.n_columns is None else (-1,)
-        return StoredArray(dtype, shape, "varying", access, constant=origin.repeated, short=self._shape.short(scanned))
+        return StoredArray(
+            dtype,
+            shape,
+            "varying",
+            access,
+            constant=origin.repeated,
+            short=self._shape.short(scanned),
+        )
 
     def _add_fixed(self, name: str, uses: list[_Use]) -> None:
         """Add a stored array whose rows have one shape, with the columns that any of its uses
@@ -163,7 +213,9 @@ class StoredArrays:
         )
         unrounded = []
         for use in uses:
-            for columns in rounded_columns(use.scanned.field, term.dtype, use.columns, use.scanned.info.dtype):
+            for columns in rounded_columns(
+                use.scanned.field, term.dtype, use.columns, use.scanned.info.dtype
+            ):
                 unrounded.append(array.among_kept(columns))
         origin = Origin(
             dataset,
@@ -253,7 +305,12 @@ class StoredArrays:
 
 
 def derived_array(
-    info: FieldInfo, row: tuple[int, ...], like: StoredArray, *, on_grid: bool, has_data: bool = True
+    info: FieldInfo,
+    row: tuple[int, ...],
+    like: StoredArray,
+    *,
+    on_grid: bool,
+    has_data: bool = True,
 ) -> StoredArray:
     """Describe the stored array of a `Derived`.
 
@@ -262,7 +319,15 @@ def derived_array(
         like: Tells whether the array is constant, how short it is, and how many axes it has on a
             grid.
     """
-    array = StoredArray(info.dtype, row, "fixed", "by block", constant=like.constant, short=like.short, computed=True)
+    array = StoredArray(
+        info.dtype,
+        row,
+        "fixed",
+        "by block",
+        constant=like.constant,
+        short=like.short,
+        computed=True,
+    )
     if info.varies:
         dtype = TEXT if info.dtype.kind in "US" else info.dtype
         return replace(array, dtype=dtype, rows="varying", access="direct", computed=False)
@@ -277,9 +342,14 @@ def derived_array(
 
 
 def add_presence(
-    layout: StoredLayout, origins: dict[str, Origin], output: str, field: Field, stored_rows: Region, on_grid: bool
+    layout: StoredLayout,
+    origins: dict[str, Origin],
+    output: str,
+    field: Field,
+    stored_rows: Region,
+    on_grid: bool,
 ) -> None:
-    """Add the field `<output>_present`, given the stored rows of `field` that are not all stand-in."""
+    """Add the field `<output>_present`, from the rows of `field` that are not all stand-in."""
     name = f"{output}_present"
     samples = stored_rows.reached_from(field.reaches)
     array = StoredArray(np.dtype(bool), (), "fixed", "by part")
@@ -289,14 +359,18 @@ def add_presence(
         samples = Region.uniform(not samples.is_empty)
     elif on_grid:
         rank = len(field.reaches)
-        array = replace(array, rows="grid", access="by block", axes=tuple(range(rank)), short=(0,) * rank)
+        array = replace(
+            array, rows="grid", access="by block", axes=tuple(range(rank)), short=(0,) * rank
+        )
         view = replace(view, reaches=(Reach(),) * rank, short=array.short, window_axes=())
     layout.arrays[name] = array
     layout.views[name] = view
     origins[name] = Origin(presence=Presence(stored_rows, samples))
 
 
-def add_flat_arrays(layout: StoredLayout, origins: dict[str, Origin], where: str) -> dict[str, bytes]:
+def add_flat_arrays(
+    layout: StoredLayout, origins: dict[str, Origin], where: str
+) -> dict[str, bytes]:
     """Add the flat array behind each varying one whose rows overlap or are out of order.
 
     Return `Storage.cuts`. The cache would hold such rows many times over, or decode much more than
@@ -315,7 +389,9 @@ def add_flat_arrays(layout: StoredLayout, origins: dict[str, Origin], where: str
         chunk_rows = first_dataset.chunks[0] if first_dataset.chunks else 1
         flat_name = f"values of {name}"
         layout.arrays[name] = replace(array, cut_from=flat_name)
-        layout.arrays[flat_name] = StoredArray(view.dtype, view.shape, "flat", "by block", chunk_rows=chunk_rows)
+        layout.arrays[flat_name] = StoredArray(
+            view.dtype, view.shape, "flat", "by block", chunk_rows=chunk_rows
+        )
         origins[flat_name] = Origin(derived=Derived(where, view, flat.layout.arrays, flat.origins))
         cuts[flat_name] = bytes(flat.bounds)
     return cuts
@@ -328,17 +404,26 @@ def varying_origin(format: Format, scanned: ScannedField) -> Origin:
         inner = StoredArrays(format, scanned.inner, stamps, PartShape())
         numbers = scanned.bounds.numbers
         bounds = memoryview(numbers.tobytes())
-        flat = Flat(bounds, numbers.ndim == 2, inner.layout, inner.origins, scanned.n_columns, scanned.sparse_columns)
+        flat = Flat(
+            bounds,
+            numbers.ndim == 2,
+            inner.layout,
+            inner.origins,
+            scanned.n_columns,
+            scanned.sparse_columns,
+        )
         return Origin(flat=flat)
     term = scanned.terms[0]
     dataset = term.stored
     if isinstance(term.field.columns, str):
         dataset = term.dataset.info_of_members([term.field.columns])
-    return Origin(dataset, scanned.axis, mask=term.mask, row_shape=scanned.row_shape, shapes=scanned.shapes)
+    return Origin(
+        dataset, scanned.axis, mask=term.mask, row_shape=scanned.row_shape, shapes=scanned.shapes
+    )
 
 
 def _readable(term: ScannedTerm, kept: tuple[int | str, ...] | None) -> DatasetInfo:
-    """Describe the dataset without its members that vary in length, which must not be read along."""
+    """Describe the dataset without its members of varying length, which must not be read along."""
     if not term.stored.dtype.hasobject:
         return term.stored
     assert kept is not None
@@ -355,7 +440,9 @@ def _union(picks: list[Columns]) -> tuple[int | str, ...] | None:
     return tuple(sorted(wanted))
 
 
-def _is_whole_row(kept: tuple[int | str, ...], dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> bool:
+def _is_whole_row(
+    kept: tuple[int | str, ...], dtype: np.dtype[Any], row_shape: tuple[int, ...]
+) -> bool:
     if isinstance(kept[0], int):
         return len(kept) == row_shape[0]
     return len(kept) == len(dtype.names or ())
@@ -364,4 +451,9 @@ def _is_whole_row(kept: tuple[int | str, ...], dtype: np.dtype[Any], row_shape: 
 def _is_only_ragged(use: _Use) -> bool:
     """Return whether a field takes whole rows as they are, to be padded or joined."""
     field = use.scanned.field
-    return field.ragged is not None and use.columns is None and not use.scanned.stacked and not field.moves
+    return (
+        field.ragged is not None
+        and use.columns is None
+        and not use.scanned.stacked
+        and not field.moves
+    )

@@ -77,7 +77,9 @@ class ScannedTerm(Struct):
 
     def row_type(self, sample_axes: tuple[int, ...]) -> RowType:
         """Return the type and shape that the term delivers one stored row in."""
-        return row_type(self.where, self.plain_field, self.dtype, self.stored.row_shape(*sample_axes))
+        return row_type(
+            self.where, self.plain_field, self.dtype, self.stored.row_shape(*sample_axes)
+        )
 
     @property
     def values_by_code(self) -> Array | None:
@@ -89,7 +91,9 @@ class ScannedTerm(Struct):
     @property
     def is_converted(self) -> bool:
         """Whether the stored array has other values than the dataset."""
-        return any(step is not None for step in (self.packing, self.categories, self.text, self.mask))
+        return any(
+            step is not None for step in (self.packing, self.categories, self.text, self.mask)
+        )
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -119,7 +123,9 @@ def terms_of(examiner: Examiner, field: Field, node: Node) -> tuple[list[Scanned
     if not isinstance(node, Group):
         raise ConfigError(f"{node.where} is not a dataset.")
     if frames.is_frame(node):
-        is_one_column = isinstance(field.columns, str | int) or (field.columns is None and frames.is_series(node))
+        is_one_column = isinstance(field.columns, str | int) or (
+            field.columns is None and frames.is_series(node)
+        )
         return _of_frame(examiner, field, node), not is_one_column
     stored_categories = cells.values_of(node.child("categories"))
     if isinstance(node.child("codes"), Dataset) and stored_categories is not None:
@@ -131,7 +137,9 @@ def terms_of(examiner: Examiner, field: Field, node: Node) -> tuple[list[Scanned
     raise ConfigError(f"{node.where} is not a dataset. {nearest(node.name, inside)}")
 
 
-def _with_categories(term: ScannedTerm, stored_categories: Array, member: str | None = None) -> ScannedTerm:
+def _with_categories(
+    term: ScannedTerm, stored_categories: Array, member: str | None = None
+) -> ScannedTerm:
     """Make a term of codes deliver their categories.
 
     `member` has the codes in a dataset of records.
@@ -157,7 +165,9 @@ def _of_nullable(examiner: Examiner, field: Field, group: Group) -> ScannedTerm:
     term = _of_dataset(examiner, field, group["values"])
     mask = examiner.describe(group["mask"])
     if mask.info.shape != term.stored.shape:
-        raise DataError(f"{term.where} has the shape {term.stored.shape}, but its mask has {mask.info.shape}.")
+        raise DataError(
+            f"{term.where} has the shape {term.stored.shape}, but its mask has {mask.info.shape}."
+        )
     is_numeric = term.stored.dtype.kind in "biuf"
     if is_numeric and field.dtype is None:
         term.may_become_floats = all(map(categories.fit_floats, categories.slabs_of(term.dataset)))
@@ -168,7 +178,9 @@ def _of_nullable(examiner: Examiner, field: Field, group: Group) -> ScannedTerm:
     return replace(term, mask=mask.info, has_missing_numbers=is_numeric)
 
 
-def _of_old_anndata_frame(examiner: Examiner, field: Field, records: Dataset) -> tuple[list[ScannedTerm], bool]:
+def _of_old_anndata_frame(
+    examiner: Examiner, field: Field, records: Dataset
+) -> tuple[list[ScannedTerm], bool]:
     """Members of records, of which some may be codes. See `cells`."""
     terms = []
     for member in map(str, as_tuple(field.columns)):
@@ -200,7 +212,8 @@ def _of_dataset(examiner: Examiner, field: Field, dataset: Dataset) -> ScannedTe
         term.by_name = True
     if field.unpack is not False and (misread := examiner.misread_source(dataset)):
         raise DataError(
-            f"{term.where} is virtual, and so passes on only the stored numbers of its sources. But "
+            f"{term.where} is virtual, and so passes on only the stored numbers of its sources. "
+            "But "
             f"{misread}. Read the sources themselves, or take the stored numbers with "
             "Field(unpack=False)."
         )
@@ -214,10 +227,13 @@ def _of_dataset(examiner: Examiner, field: Field, dataset: Dataset) -> ScannedTe
 def _need_rows_across(where: str, field: Field, named_axis: int) -> None:
     """Names can pick columns of a matrix only if its rows run along the other axis."""
     if named_axis == 0 and field.sample_axis not in (1, -1, (1,), None):
-        raise ConfigError(f"{where} has a gene in each row. To pick genes by name, add sample_axis=1.")
+        raise ConfigError(
+            f"{where} has a gene in each row. To pick genes by name, add sample_axis=1."
+        )
     if named_axis == 1 and field.sample_axis not in (UNSET, 0, (0,)):
         raise ConfigError(
-            f"{where} has its columns on its second axis, so it can be read by their names only with rows along its "
+            f"{where} has its columns on its second axis, "
+            "so it can be read by their names only with rows along its "
             "first. Leave sample_axis out, or save a frame with format='table'."
         )
 
@@ -238,7 +254,12 @@ def places_of(where: str, field: Field, every: Sequence[str]) -> int | tuple[int
         message = f"{where} has no column {missing[0]!r}{more}. {nearest(missing[0], every)}"
         raise LackingError.of_columns(message, missing)
     if twice := [name for name in wanted if len(places[name]) > 1]:
-        raise combined([DataError(f"{where} has several columns named {name!r}. Give its index.") for name in twice])
+        raise combined(
+            [
+                DataError(f"{where} has several columns named {name!r}. Give its index.")
+                for name in twice
+            ]
+        )
     indices = tuple(places[name][0] for name in wanted)
     return indices if isinstance(field.columns, tuple) else indices[0]
 
@@ -267,10 +288,14 @@ def _of_frame(examiner: Examiner, field: Field, group: Group) -> list[ScannedTer
             if dtype != description.info.dtype:
                 as_meant[column.dataset] = reads.seen_as(description.info, dtype)
         stored = as_meant[column.dataset]
-        term = ScannedTerm(field._with(columns=column.place), description, dataset, stored, column=column_name)
+        term = ScannedTerm(
+            field._with(columns=column.place), description, dataset, stored, column=column_name
+        )
         value_type = stored.dtype[column.place] if isinstance(column.place, str) else stored.dtype
         if column.categories is not None:
-            term = _with_categories(term, frames.values_in(where, group, column.categories), column.member)
+            term = _with_categories(
+                term, frames.values_in(where, group, column.categories), column.member
+            )
         elif value_type.kind == "S":
             term.text = frames.text_coding_of(where, group, column)
             if field.dtype is not None and field.dtype.kind == "S":  # The strings stay undecoded.
@@ -279,7 +304,9 @@ def _of_frame(examiner: Examiner, field: Field, group: Group) -> list[ScannedTer
     return terms
 
 
-def _wanted_columns(where: str, field: Field, frame: frames.Frame) -> list[tuple[str, frames.Column]]:
+def _wanted_columns(
+    where: str, field: Field, frame: frames.Frame
+) -> list[tuple[str, frames.Column]]:
     """Return the name and the place of each column that a field delivers.
 
     Integers are names if the frame has columns of those names, and otherwise they are positions.
@@ -292,12 +319,14 @@ def _wanted_columns(where: str, field: Field, frame: frames.Frame) -> list[tuple
         if not has_names(field):
             if not all(-len(order) <= position < len(order) for position in given):
                 raise ConfigError(
-                    f"{where} has {len(order):,} columns, which lack {field.columns}. {nearest('', order)}"
+                    f"{where} has {len(order):,} columns, which lack {field.columns}. "
+                    f"{nearest('', order)}"
                 )
             given = [order[position] for position in given]
         elif frame.n_levels > 1:
             raise DataError(
-                f"{where} has its column names on {frame.n_levels} levels, and columns= takes names on one level. "
+                f"{where} has its column names on {frame.n_levels} levels, "
+                "and columns= takes names on one level. "
                 f"Give the positions of the columns, among {some(order, 8)}."
             )
     places_of(where, field._with(columns=tuple(given)), list(frame.columns))
@@ -306,10 +335,13 @@ def _wanted_columns(where: str, field: Field, frame: frames.Frame) -> list[tuple
     wanted = [(str(name), frame.columns[str(name)]) for name in given]
     for name, column in wanted:
         if counts[name] > 1:
-            raise DataError(f"{where} has several columns named {name!r}. Rename them, and save it again.")
+            raise DataError(
+                f"{where} has several columns named {name!r}. Rename them, and save it again."
+            )
         if column.is_pickled:
             raise DataError(
-                f"{where} has the column {name!r} as a pickle, which is never run. pandas stores all text of "
+                f"{where} has the column {name!r} as a pickle, which is never run. "
+                "pandas stores all text of "
                 "its fixed format so. Save the frame with format='table', or leave that column out."
             )
     return wanted

@@ -69,7 +69,9 @@ def _multiples_among(starts: range, stride: int) -> range:
 
 def _describe(layout: StoredLayout, name: str, origin: Origin) -> _Array:
     array = layout.arrays[name]
-    views = [view for view in layout.views.values() if any(term.array == name for term in view.terms)]
+    views = [
+        view for view in layout.views.values() if any(term.array == name for term in view.terms)
+    ]
     axes = []
     for axis, span in enumerate(_chunk_spans(origin, len(array.axes))):
         first = min(view.reaches[axis].offset for view in views)
@@ -89,7 +91,7 @@ def _reaches(layout: StoredLayout, n_axes: int) -> tuple[tuple[int, int], ...]:
 
 
 def _chunk_spans(origin: Origin, rank: int) -> list[int]:
-    """Return the length of a chunk along each sample axis, in the first dataset of a stored array."""
+    """Return a chunk's length along each sample axis, in the first dataset of a stored array."""
     leaf = next(origin.leaves(), None)
     if leaf is None or leaf.dataset is None or leaf.dataset.chunks is None:
         return [1] * rank
@@ -126,7 +128,10 @@ def _choose(
         """Return the bytes that a pass over all tiles decodes."""
         total = 0
         for array in arrays:
-            rows = [_decoded_along(array, axis, shape[axis], starts[axis], tile[axis]) for axis in range(n_axes)]
+            rows = [
+                _decoded_along(array, axis, shape[axis], starts[axis], tile[axis])
+                for axis in range(n_axes)
+            ]
             total += array.row_bytes * math.prod(rows)
         return total
 
@@ -147,7 +152,9 @@ def _choose(
 
     most_decoded = decoded(counts) * _WASTE_ON_AN_AXIS ** min(3, max(1, len(overlapping_axes)))
     all_bytes = held(counts)
-    least_bytes = max(_MIN_TILE_BYTES, min(_USUAL_TILE_BYTES, all_bytes // _USUAL_TILES), all_bytes // _MAX_TILES)
+    least_bytes = max(
+        _MIN_TILE_BYTES, min(_USUAL_TILE_BYTES, all_bytes // _USUAL_TILES), all_bytes // _MAX_TILES
+    )
     tile = list(map(min, units, counts))
     while open_axes := [axis for axis in reversed(range(n_axes)) if tile[axis] < counts[axis]]:
         decoded_now = decoded(tile)
@@ -158,11 +165,16 @@ def _choose(
         gains = []
         for axis in open_axes:
             larger = grown(tile, axis)
-            gains.append((decoded_now - decoded(larger)) * tile[axis] // (larger[axis] - tile[axis]))
+            gains.append(
+                (decoded_now - decoded(larger)) * tile[axis] // (larger[axis] - tile[axis])
+            )
         if max(gains) > 0:
             chosen = open_axes[gains.index(max(gains))]
         elif decoded_now > most_decoded:
-            chosen = min(open_axes, key=lambda axis: (axis not in overlapping_axes, tile[axis] * starts[axis].step))
+            chosen = min(
+                open_axes,
+                key=lambda axis: (axis not in overlapping_axes, tile[axis] * starts[axis].step),
+            )
         else:
             chosen = open_axes[0]
         tile = grown(tile, chosen)

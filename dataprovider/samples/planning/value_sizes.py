@@ -28,7 +28,9 @@ _MIN_PLACES = 16
 _ENTRY_BYTES = 16  # what a file is taken to spend on each value beside its content
 
 
-def measure(format: Format, origin: Origin, n_rows: int, usual_bytes: int, n_places: int) -> bytes | None:
+def measure(
+    format: Format, origin: Origin, n_rows: int, usual_bytes: int, n_places: int
+) -> bytes | None:
     """Return an entry of `Storage.sizes` with `n_places` totals or more, or None if that takes
     long.
     """
@@ -73,7 +75,9 @@ def _from_bounds(flat: Flat, n_places: int) -> bytes:
     counts = stops - starts
     if flat.columns:
         counts = np.minimum(counts * np.bincount(flat.columns).max(), len(flat.columns))
-    totals = edges_of(counts) * (flat.element.itemsize * math.prod(flat.layout.views["values"].shape))
+    totals = edges_of(counts) * (
+        flat.element.itemsize * math.prod(flat.layout.views["values"].shape)
+    )
     spacing = _spacing(len(counts), int(totals[-1]) // len(counts), n_places)
     marks = np.append(np.arange(0, len(counts), spacing), len(counts))
     return np.stack([marks, totals[marks]], axis=1).tobytes()

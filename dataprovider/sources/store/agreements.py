@@ -19,8 +19,9 @@ from dataprovider.sources.store import reservoir
 
 _REMEMBERED = 16  # epochs by which a rank may be ahead of another
 
-_TABLE = """CREATE TABLE IF NOT EXISTS seats (job TEXT NOT NULL, epoch INTEGER NOT NULL, rank INTEGER NOT NULL,
-    world_size INTEGER NOT NULL, pid INTEGER NOT NULL, holder TEXT NOT NULL, snapshot INTEGER NOT NULL)"""
+_TABLE = """CREATE TABLE IF NOT EXISTS seats (
+    job TEXT NOT NULL, epoch INTEGER NOT NULL, rank INTEGER NOT NULL, world_size INTEGER NOT NULL,
+    pid INTEGER NOT NULL, holder TEXT NOT NULL, snapshot INTEGER NOT NULL)"""
 
 
 def agree(db: Connection, seat: Seat, holder: str, newest: Callable[[], int]) -> int:
@@ -43,14 +44,15 @@ def agree(db: Connection, seat: Seat, holder: str, newest: Callable[[], int]) ->
     db.execute("INSERT INTO seats VALUES (?, ?, ?, ?, ?, ?, ?)", row)
     db.execute(
         """DELETE FROM seats WHERE job = ?1 AND pid = ?2 AND rank = ?3 AND rowid NOT IN
-        (SELECT rowid FROM seats WHERE job = ?1 AND pid = ?2 AND rank = ?3 ORDER BY rowid DESC LIMIT ?4)""",
+        (SELECT rowid FROM seats WHERE job = ?1 AND pid = ?2 AND rank = ?3
+        ORDER BY rowid DESC LIMIT ?4)""",
         (seat.job, seat.pid, seat.rank, _REMEMBERED),
     )
     return snapshot
 
 
 def awaited(db: Connection, holder: str) -> set[int]:
-    """Return the snapshots that a provider has had and must keep pinned, since some rank has not."""
+    """Return the snapshots that a provider has had and keeps pinned, since some rank has not."""
     db.execute(_TABLE)
     query = """SELECT snapshot FROM seats GROUP BY job, epoch
         HAVING max(holder = ?) AND count(DISTINCT rank) < world_size"""
@@ -79,7 +81,9 @@ def _forget_ended_jobs(db: Connection) -> None:
     ended = {pid for pid in pids if not reservoir.is_running(pid)}
     if not ended:
         return
-    agreements = db.execute("SELECT job, epoch, group_concat(pid) FROM seats GROUP BY job, epoch").fetchall()
+    agreements = db.execute(
+        "SELECT job, epoch, group_concat(pid) FROM seats GROUP BY job, epoch"
+    ).fetchall()
     for job, epoch, members in agreements:
         if ended.issuperset(map(int, members.split(","))):
             db.execute("DELETE FROM seats WHERE job = ? AND epoch = ?", (job, epoch))

@@ -22,8 +22,9 @@ _MAPPED_BYTES = 1 << 40
 _TABLES = (
     # `name` is NULL once a set is cleared. Snapshots of fewer than `floor` samples are gone;
     # `stale` counts the samples that have been replaced and not deleted yet.
-    """CREATE TABLE sets (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT UNIQUE, capacity INTEGER, seed TEXT NOT NULL,
-        added INTEGER NOT NULL DEFAULT 0, floor INTEGER NOT NULL DEFAULT 0, stale INTEGER NOT NULL DEFAULT 0)""",
+    """CREATE TABLE sets (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT UNIQUE, capacity INTEGER,
+        seed TEXT NOT NULL, added INTEGER NOT NULL DEFAULT 0, floor INTEGER NOT NULL DEFAULT 0,
+        stale INTEGER NOT NULL DEFAULT 0)""",
     "CREATE TABLE samples (id INTEGER PRIMARY KEY, data BLOB NOT NULL)",
     # The fields of the samples up to the next entry, as JSON.
     "CREATE TABLE layouts (id INTEGER PRIMARY KEY, fields TEXT NOT NULL)",
@@ -52,7 +53,9 @@ class Database:
         return Database, (self.path.parent,)
 
     @contextmanager
-    def transaction(self, *, write: bool = False, create: bool = False) -> Iterator[sqlite3.Connection]:
+    def transaction(
+        self, *, write: bool = False, create: bool = False
+    ) -> Iterator[sqlite3.Connection]:
         with _lock:
             try:
                 connection = self._connection or self._connect(create)
@@ -87,13 +90,15 @@ class Database:
         )
         try:
             application, version = (
-                connection.execute(f"PRAGMA {n}").fetchone()[0] for n in ("application_id", "user_version")
+                connection.execute(f"PRAGMA {n}").fetchone()[0]
+                for n in ("application_id", "user_version")
             )
             if application != _APPLICATION:
                 raise DataError(f"{self.path} is not a sample store. Choose another folder.")
             if version > VERSION:
                 raise DataError(
-                    f"{self.path} has format version {version}, and this release reads {VERSION}. Upgrade it."
+                    f"{self.path} has format version {version}, and this release reads {VERSION}. "
+                    "Upgrade it."
                 )
             connection.execute("PRAGMA synchronous = NORMAL")
             connection.execute(f"PRAGMA mmap_size = {_MAPPED_BYTES}")
@@ -116,7 +121,13 @@ class Database:
                 f"application_id = {_APPLICATION}",
                 f"user_version = {VERSION}",
             )
-            script = [*(f"PRAGMA {each}" for each in pragmas), "BEGIN", *_TABLES, "COMMIT", "PRAGMA journal_mode = WAL"]
+            script = [
+                *(f"PRAGMA {each}" for each in pragmas),
+                "BEGIN",
+                *_TABLES,
+                "COMMIT",
+                "PRAGMA journal_mode = WAL",
+            ]
             connection.executescript(";".join(script))
             connection.close()
             try:
@@ -130,7 +141,9 @@ class Database:
     def shrink(self) -> None:
         with _lock:
             if self._connection:
-                self._connection.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(PASSIVE)")
+                self._connection.executescript(
+                    "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(PASSIVE)"
+                )
 
     def close(self) -> None:
         if self._connection:
@@ -147,4 +160,6 @@ def _before_fork() -> None:
         database.close()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release
+)

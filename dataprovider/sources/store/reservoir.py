@@ -63,14 +63,17 @@ def admit(db: Connection, own: Set, count: int) -> Rows:
         if swaps := int(swapped.sum()):
             pairs = np.stack([numbers[swapped], slots[swapped]], axis=1).astype("<i8")
             db.execute("INSERT INTO swaps VALUES (?, ?)", (own.origin + own.added, pairs.tobytes()))
-    db.execute("UPDATE sets SET added = added + ?, stale = stale + ? WHERE id = ?", (count, swaps, own.id))
+    db.execute(
+        "UPDATE sets SET added = added + ?, stale = stale + ? WHERE id = ?", (count, swaps, own.id)
+    )
     return np.flatnonzero(kept)
 
 
 def _swaps(db: Connection, own: Set, start: int, stop: int) -> Rows:
     """Snapshots lie between adds, so an entry is wholly inside the range or outside it."""
     rows = db.execute(
-        "SELECT pairs FROM swaps WHERE id >= ? AND id < ? ORDER BY id", (own.origin + start, own.origin + stop)
+        "SELECT pairs FROM swaps WHERE id >= ? AND id < ? ORDER BY id",
+        (own.origin + start, own.origin + stop),
     )
     return np.frombuffer(b"".join(pairs for (pairs,) in rows), "<i8").reshape(-1, 2)
 
@@ -114,9 +117,13 @@ def collect(db: Connection, own: Set) -> None:
         return
     before, after = members(db, own, own.floor), members(db, own, horizon)
     assert after is not None
-    doomed = np.setdiff1d(np.append(np.arange(own.capacity) if before is None else before, swaps[:, 0]), after)
+    doomed = np.setdiff1d(
+        np.append(np.arange(own.capacity) if before is None else before, swaps[:, 0]), after
+    )
     db.executemany("DELETE FROM samples WHERE id = ?", zip((own.origin + doomed).tolist()))
-    db.execute("UPDATE sets SET floor = ?, stale = stale - ? WHERE id = ?", (horizon, len(swaps), own.id))
+    db.execute(
+        "UPDATE sets SET floor = ?, stale = stale - ? WHERE id = ?", (horizon, len(swaps), own.id)
+    )
 
 
 def drop_cleared(db: Connection) -> None:
@@ -124,5 +131,8 @@ def drop_cleared(db: Connection) -> None:
     cleared = {number for (number,) in db.execute("SELECT id FROM sets WHERE name IS NULL")}
     for number in cleared and cleared - {each >> SHIFT for each in pinned(db)}:
         for table in ("samples", "layouts", "swaps"):
-            db.execute(f"DELETE FROM {table} WHERE id BETWEEN ? AND ?", (number << SHIFT, number << SHIFT | NUMBERS))
+            db.execute(
+                f"DELETE FROM {table} WHERE id BETWEEN ? AND ?",
+                (number << SHIFT, number << SHIFT | NUMBERS),
+            )
         db.execute("DELETE FROM sets WHERE id = ?", (number,))

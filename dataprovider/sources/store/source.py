@@ -25,16 +25,28 @@ class StoreSource(LiveSource):
     """
 
     def __init__(
-        self, database: Database, name: str, ragged: Ragged | None, longest_first: bool, owner: object, **common: Any
+        self,
+        database: Database,
+        name: str,
+        ragged: Ragged | None,
+        longest_first: bool,
+        owner: object,
+        **common: Any,
     ) -> None:
         super().__init__(**common)
         if ragged not in (None, "pad", "list"):
             raise ConfigError(f"ragged must be 'pad' or 'list', not {shown(ragged)}.")
         if self.split_by == "range":
             raise ConfigError(
-                "A store's samples come and go, so a stretch of them would move. Split by row or a Field."
+                "A store's samples come and go, so a stretch of them would move. "
+                "Split by row or a Field."
             )
-        self._database, self._name, self._ragged, self.longest_first = database, name, ragged, bool(longest_first)
+        self._database, self._name, self._ragged, self.longest_first = (
+            database,
+            name,
+            ragged,
+            bool(longest_first),
+        )
         self._owner = owner  # keeps a store in memory alive
         self._token = os.urandom(8).hex()
 
@@ -48,7 +60,9 @@ class StoreSource(LiveSource):
     def _title(self) -> str:
         return f"{self._database.path.parent}::{self._name}"
 
-    def snapshot(self, wanted: int | None, keep: Sequence[int], seat: Seat | None = None) -> int | None:
+    def snapshot(
+        self, wanted: int | None, keep: Sequence[int], seat: Seat | None = None
+    ) -> int | None:
         holder = self._holder()
         with self._database.transaction(write=True) as db:
             if wanted is not None:
@@ -64,14 +78,18 @@ class StoreSource(LiveSource):
             if seat is not None:
                 pins |= agreements.awaited(db, holder[1])
             db.execute("DELETE FROM pins WHERE pid = ? AND holder = ?", holder)
-            db.executemany("INSERT INTO pins VALUES (?, ?, ?)", [(snapshot, *holder) for snapshot in pins])
+            db.executemany(
+                "INSERT INTO pins VALUES (?, ?, ?)", [(snapshot, *holder) for snapshot in pins]
+            )
             reservoir.drop_cleared(db)
             return wanted
 
     def _newest(self, db: Connection) -> int:
         if (stored := reservoir.find(db, "name", self._name)) is None:
             names = [name for (name,) in db.execute("SELECT name FROM sets WHERE name IS NOT NULL")]
-            raise DataError(f"{self._title} has no samples. Add some first. {nearest(self._name, names)}")
+            raise DataError(
+                f"{self._title} has no samples. Add some first. {nearest(self._name, names)}"
+            )
         return stored.origin + stored.added
 
     def release(self) -> None:
@@ -96,15 +114,28 @@ class StoreSource(LiveSource):
         for name, info in layout.items():
             if self._ragged and info.shape:
                 fields[name] = replace(
-                    info, shape=info.shape if info.varies else (-1, *info.shape[1:]), ragged=self._ragged
+                    info,
+                    shape=info.shape if info.varies else (-1, *info.shape[1:]),
+                    ragged=self._ragged,
                 )
-        return [Part(self._title, own.size(item & NUMBERS), fields, (own.origin, members, layout), row_bytes=0)]
+        return [
+            Part(
+                self._title,
+                own.size(item & NUMBERS),
+                fields,
+                (own.origin, members, layout),
+                row_bytes=0,
+            )
+        ]
 
     def read(self, part: Part, rows: Rows, fields: Sequence[str]) -> dict[str, Any]:
         origin, members, layout = part.key
         ids = origin + (rows if members is None else members[rows])
         order = ids.argsort()  # neighbours in the tree are found faster
-        query = "SELECT data FROM json_each(?) AS wanted CROSS JOIN samples ON samples.id = wanted.value"
+        query = (
+            "SELECT data FROM json_each(?) AS wanted CROSS JOIN samples ON samples.id = "
+            "wanted.value"
+        )
         with self._database.transaction() as db:
             found = db.execute(query, (json.dumps(ids[order].tolist()),)).fetchall()
         if len(found) != len(rows):
@@ -112,7 +143,9 @@ class StoreSource(LiveSource):
         return encoding.decode([found[place][0] for place in order.argsort().tolist()], layout)
 
     def _gone(self) -> DataError:
-        return DataError(f"{self._title}: samples of this epoch have been deleted. Go on with the next epoch.")
+        return DataError(
+            f"{self._title}: samples of this epoch have been deleted. Go on with the next epoch."
+        )
 
 
 def layout_at(db: Connection, snapshot: int) -> encoding.SampleFields:

@@ -34,12 +34,23 @@ class SampleStore:
     """
 
     def __init__(
-        self, folder: paths.PathLike | None = None, *, capacity: int | Mapping[str, int] | None = None, seed: int = 0
+        self,
+        folder: paths.PathLike | None = None,
+        *,
+        capacity: int | Mapping[str, int] | None = None,
+        seed: int = 0,
     ) -> None:
-        capacities: list[Any] = list(capacity.values()) if isinstance(capacity, Mapping) else [capacity]
+        capacities: list[Any] = (
+            list(capacity.values()) if isinstance(capacity, Mapping) else [capacity]
+        )
         for each in capacities:
-            if each is not None and (isinstance(each, bool) or not isinstance(each, numbers.Integral) or each < 1):
-                raise ConfigError(f"capacity must be a positive integer or {{name: capacity}}, not {shown(capacity)}.")
+            if each is not None and (
+                isinstance(each, bool) or not isinstance(each, numbers.Integral) or each < 1
+            ):
+                raise ConfigError(
+                    f"capacity must be a positive integer or {{name: capacity}}, "
+                    f"not {shown(capacity)}."
+                )
         if not isinstance(seed, int | np.integer):
             raise ConfigError(f"seed must be an integer, not {shown(seed)}.")
         self._capacity, self._seed = capacity, int(seed)
@@ -64,10 +75,14 @@ class SampleStore:
         try:
             columns = _columns(samples)
         except ValueError as error:
-            raise DataError(f"Nothing was added to {name!r}, since the samples do not fit together: {error}.") from None
+            raise DataError(
+                f"Nothing was added to {name!r}, since the samples do not fit together: {error}."
+            ) from None
         if not (count := len(next(iter(columns.values()), ()))):
             return
-        capacity = self._capacity.get(name) if isinstance(self._capacity, Mapping) else self._capacity
+        capacity = (
+            self._capacity.get(name) if isinstance(self._capacity, Mapping) else self._capacity
+        )
         with self._database.transaction(write=True) as db:
             if (own := reservoir.find(db, "name", name)) is None:
                 settings = name, capacity and int(capacity), str(self._seed)
@@ -76,7 +91,8 @@ class SampleStore:
                 assert own
             if capacity is not None and capacity != own.capacity:
                 raise ConfigError(
-                    f"The set {name!r} was begun with capacity={own.capacity}, and a fair sample cannot change its "
+                    f"The set {name!r} was begun with capacity={own.capacity}, "
+                    "and a fair sample cannot change its "
                     f"size to {capacity}. Leave capacity out, or clear the set."
                 )
             end, before = own.origin + own.added, layout_at(db, own.origin + own.added)
@@ -85,7 +101,9 @@ class SampleStore:
                 db.execute("INSERT INTO layouts VALUES (?, ?)", (end, encoding.dump_layout(layout)))
             kept = reservoir.admit(db, own, count)
             blobs = encoding.encode(rows, kept)
-            db.executemany("INSERT INTO samples VALUES (?, ?)", zip((end + kept).tolist(), blobs, strict=True))
+            db.executemany(
+                "INSERT INTO samples VALUES (?, ?)", zip((end + kept).tolist(), blobs, strict=True)
+            )
             reservoir.collect(db, reservoir.find(db, "id", own.id) or own)
 
     def count(self, name: str) -> int:
@@ -124,7 +142,9 @@ class SampleStore:
             longest_first: Sort each batch by the length of its first padded field.
         """
         common = dict(class_name=class_name, label=label, split=split, split_by=split_by)
-        return StoreSource(self._database, _check_name(name), ragged, longest_first, self._volatile, **common)
+        return StoreSource(
+            self._database, _check_name(name), ragged, longest_first, self._volatile, **common
+        )
 
 
 def _check_name(name: str) -> str:
@@ -138,7 +158,8 @@ def _columns(samples: Any) -> dict[str, Any]:
         samples = {"field_0": samples}
     if isinstance(samples, tuple) and any(getattr(each, "ndim", 0) for each in samples):
         raise ValueError(
-            "a tuple of arrays could be one sample or many, so give a list of samples or a dict of columns"
+            "a tuple of arrays could be one sample or many, "
+            "so give a list of samples or a dict of columns"
         )
     try:
         found = (
@@ -158,13 +179,18 @@ def _columns(samples: Any) -> dict[str, Any]:
     return {str(name): items.stack(column) for name, column in found.items() if len(column)}
 
 
-def _fit(name: str, before: encoding.SampleFields, columns: dict[str, Any]) -> tuple[encoding.SampleFields, list[Any]]:
+def _fit(
+    name: str, before: encoding.SampleFields, columns: dict[str, Any]
+) -> tuple[encoding.SampleFields, list[Any]]:
     """The set's fields with these samples in it, and the samples in their types.
 
     The first `add` fixes those.
     """
     if before and before.keys() != columns.keys():
-        raise DataError(f"Nothing was added to {name!r}: its samples have {list(before)}, and these {list(columns)}.")
+        raise DataError(
+            f"Nothing was added to {name!r}: "
+            f"its samples have {list(before)}, and these {list(columns)}."
+        )
     layout, rows = {}, []
     for field in before or columns:
         try:
@@ -178,5 +204,7 @@ def _fit(name: str, before: encoding.SampleFields, columns: dict[str, Any]) -> t
             )
             rows.append(items.conform(columns[field], info))
         except ValueError as error:
-            raise DataError(f"Nothing was added to {name!r}, since {field!r} does not fit: {error}.") from None
+            raise DataError(
+                f"Nothing was added to {name!r}, since {field!r} does not fit: {error}."
+            ) from None
     return layout, rows

@@ -13,7 +13,8 @@ from dataprovider.samples.meaning import Meaning
 from dataprovider.sources.text import tables
 
 _CURE = (
-    "Give parse a parameter `header`, which gets each file's own header line, and look the columns up in that. Or "
+    "Give parse a parameter `header`, "
+    "which gets each file's own header line, and look the columns up in that. Or "
     "make the files agree."
 )
 _ABOVE_HEADER = re.compile(rb'\s*|"?sep=.?"?\s*', re.IGNORECASE)

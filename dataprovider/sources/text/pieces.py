@@ -70,7 +70,9 @@ class Piece(Struct, frozen=True):
             return os.pread(fd, self.size, self.offset)
 
 
-def cut(access: FileAccess, path: str, encoding: str, has_header: bool, scratch_fd: int | None) -> list[Piece]:
+def cut(
+    access: FileAccess, path: str, encoding: str, has_header: bool, scratch_fd: int | None
+) -> list[Piece]:
     """There is always a first piece, so that an empty file still counts as a file."""
     stamp = access.stamp_of(path)
     pieces: list[Piece] = []
@@ -88,7 +90,9 @@ def cut(access: FileAccess, path: str, encoding: str, has_header: bool, scratch_
             head_as_utf8 = head[offset:].decode(encoding, "replace").encode(errors="replace")
             table = tables.table_of(path, head_as_utf8, has_header)
             recoded = "\n".encode(encoding) != b"\n" or _lines_end_in_cr(head_as_utf8, table)
-            text = Text(stamp, "utf-8" if recoded else encoding, packed or recoded or stamp.is_remote, table)
+            text = Text(
+                stamp, "utf-8" if recoded else encoding, packed or recoded or stamp.is_remote, table
+            )
             runs = _recoded(file, encoding) if recoded else _whole_lines(file)
             for data in _whole_records(runs, table, path) if table else runs:
                 awaits_header = has_header and text.header is None
@@ -106,7 +110,10 @@ def cut(access: FileAccess, path: str, encoding: str, has_header: bool, scratch_
 
 
 def too_long(path: str, line: int) -> DataError:
-    return DataError(f"{path}, line {line:,}, is longer than the limit of {format_size(RECORD_LIMIT)}. Split it up.")
+    return DataError(
+        f"{path}, line {line:,}, is longer than the limit of {format_size(RECORD_LIMIT)}. "
+        "Split it up."
+    )
 
 
 def _lines_end_in_cr(head: bytes, table: Table | None) -> bool:
@@ -142,7 +149,8 @@ def _whole_records(runs: Iterator[bytes], table: Table, path: str) -> Iterator[b
             except tables.UnclosedQuoteError as error:
                 line += with_next_runs.count(b"\n", 0, error.offset)
                 raise DataError(
-                    f"{path}, line {line:,}, opens a quoted value that {error}. Close it, and write each quote within "
+                    f"{path}, line {line:,}, opens a quoted value that {error}. "
+                    "Close it, and write each quote within "
                     'a value as "".'
                 ) from None
             _drop(waiting, end - len(data))
@@ -169,6 +177,8 @@ def _recoded(file: IO[bytes], encoding: str) -> Iterator[bytes]:
     """A stray surrogate or byte becomes bytes that are not UTF-8 either, and so is reported with
     its line.
     """
-    text = io.TextIOWrapper(file, encoding, "surrogateescape" if "\n".encode(encoding) == b"\n" else "surrogatepass")
+    text = io.TextIOWrapper(
+        file, encoding, "surrogateescape" if "\n".encode(encoding) == b"\n" else "surrogatepass"
+    )
     while data := text.read(_PIECE_BYTES):
         yield (data + text.readline(RECORD_LIMIT + 2)).encode(errors="surrogatepass")

@@ -79,12 +79,15 @@ class TextSource(Source):
             raise ConfigError(f"parse must be a function, not {shown(parse)}.")
         if not isinstance(header, bool) or not isinstance(label, str | None):
             raise ConfigError(
-                f"header must be True or False, and label a field's name, not {shown(header)} and {shown(label)}."
+                "header must be True or False, "
+                f"and label a field's name, not {shown(header)} and {shown(label)}."
             )
         try:
             "".encode(encoding)
         except (LookupError, TypeError):
-            raise ConfigError(f"There is no encoding {encoding!r}. Try 'utf-8', 'latin-1' or 'cp1252'.") from None
+            raise ConfigError(
+                f"There is no encoding {encoding!r}. Try 'utf-8', 'latin-1' or 'cp1252'."
+            ) from None
         self.path = paths.absolute(path)
         self.parse = parse
         self.header = header or headers.is_required(parse)
@@ -96,7 +99,8 @@ class TextSource(Source):
         return {"path": paths.as_given(self.path), "parse": self.parse, "header": self.header}
 
     def recipe(self) -> str:
-        return f"TextSource{list(self.path), fingerprint_of(self.parse), self.header, self.encoding, self.label}"
+        parse = fingerprint_of(self.parse)
+        return f"TextSource{list(self.path), parse, self.header, self.encoding, self.label}"
 
     def _what_is_read(self) -> str:
         return f"lines, {fingerprint_of(self.parse)}, {self.header}"
@@ -136,16 +140,25 @@ class TextSource(Source):
             number += record.count(b"\n") + 1
 
         lines = _Lines([item], np.array(starts, np.int64), np.array(lengths, np.uint32), {})
-        part = Part(path, len(rows), {}, lines, checksum=zlib.crc32(data), stamps=(item.text.stamp,))
+        part = Part(
+            path, len(rows), {}, lines, checksum=zlib.crc32(data), stamps=(item.text.stamp,)
+        )
         if numbers and text.header is not None and not self._passes_header:
             first_record = data[starts[0] - item.offset :][: lengths[0]]
-            header, example = (record.decode(text.encoding, "replace") for record in (text.header, first_record))
+            header, example = (
+                record.decode(text.encoding, "replace") for record in (text.header, first_record)
+            )
             part.meanings = headers.meaning_of(path, header, example, self.parse)
         if rows:
-            lines.kinds = _kinds(path, rows, numbers, self.label) if self.parse else {"line": FieldInfo(TEXT)}
+            lines.kinds = (
+                _kinds(path, rows, numbers, self.label) if self.parse else {"line": FieldInfo(TEXT)}
+            )
         if rows and self.label is not None:
             if self.label not in lines.kinds:
-                raise ConfigError(f"{path} has no field {self.label!r} for label. {nearest(self.label, lines.kinds)}")
+                raise ConfigError(
+                    f"{path} has no field {self.label!r} for label. "
+                    f"{nearest(self.label, lines.kinds)}"
+                )
             where = f"{path}: {self.label!r}"
             try:
                 column = label_array(items.columns(rows)[self.label])
@@ -164,7 +177,7 @@ class TextSource(Source):
             raise _bad_line(text.stamp.path, 1, error) from None
 
     def join(self, parts: list[Part]) -> list[Part]:
-        """One part for each file, and for each field one type that suits every line of every file."""
+        """One part for each file, and for each field one type that suits all lines of all files."""
         filled = [part for part in parts if part.n_rows]
         fields: dict[str, FieldInfo] = {}
         for name in filled[0].key.kinds if filled else ():
@@ -173,7 +186,8 @@ class TextSource(Source):
                 where = f"{part.name}, from line {part.key.pieces[0].first_line:,}"
                 if part.key.kinds.keys() != filled[0].key.kinds.keys():
                     raise DataError(
-                        f"{where}: rows have the fields {list(part.key.kinds)}, unlike in {filled[0].name}."
+                        f"{where}: rows have the fields {list(part.key.kinds)}, "
+                        f"unlike in {filled[0].name}."
                     )
                 if name == self.label and part.labels and part.labels.names == [MISSING]:
                     # Only the other lines can show its type.
@@ -183,21 +197,28 @@ class TextSource(Source):
                     kinds = list(dict.fromkeys([*kinds, part.key.kinds[name]]))
                     fields[name] = items.widest(kinds) or FieldInfo(np.dtype(float), (-1,))
                 except ValueError as error:
-                    raise DataError(f"{where}: {name!r} is unlike in earlier lines: {error}.") from None
+                    raise DataError(
+                        f"{where}: {name!r} is unlike in earlier lines: {error}."
+                    ) from None
 
         files, numbers = [], np.cumsum([part.key.pieces[0].first_line == 1 for part in parts])
         for _, group in groupby(zip(numbers, parts, strict=True), lambda pair: pair[0]):
             own = [part for _, part in group]
             starts, lengths = (
-                np.concatenate([getattr(part.key, name) for part in own]) for name in ("starts", "lengths")
+                np.concatenate([getattr(part.key, name) for part in own])
+                for name in ("starts", "lengths")
             )
             text = own[-1].key.pieces[0].text  # all pieces share it, since its header may be long
-            lines = _Lines([replace(part.key.pieces[0], text=text) for part in own], starts, lengths, {})
+            lines = _Lines(
+                [replace(part.key.pieces[0], text=text) for part in own], starts, lengths, {}
+            )
             row_bytes = sum(piece.size for piece in lines.pieces) // max(1, len(starts))
             checksum = zlib.crc32(repr([part.checksum for part in own]).encode())
             labels = join_labels([(part.labels, part.n_rows) for part in own if part.labels])
             meanings = next((part.meanings for part in own if part.n_rows), {})
-            whole = replace(own[0], n_rows=len(starts), fields=fields, key=lines, row_bytes=row_bytes)
+            whole = replace(
+                own[0], n_rows=len(starts), fields=fields, key=lines, row_bytes=row_bytes
+            )
             files.append(replace(whole, checksum=checksum, labels=labels, meanings=meanings))
         return files
 
@@ -205,7 +226,10 @@ class TextSource(Source):
         lines: _Lines = part.key
         text, starts = lines.pieces[0].text, lines.starts[rows]
         with text.open(self._resources.scratch) as fd:
-            raw = [os.pread(fd, n, at) for n, at in zip(lines.lengths[rows].tolist(), starts.tolist(), strict=True)]
+            raw = [
+                os.pread(fd, n, at)
+                for n, at in zip(lines.lengths[rows].tolist(), starts.tolist(), strict=True)
+            ]
         if self.parse is None:
             return {"line": [line.decode(text.encoding) for line in raw]}
         parse = self._parser_for(text)
@@ -215,9 +239,14 @@ class TextSource(Source):
         ):
             try:
                 if nth >= len(made := _rows(parse, line.decode(text.encoding))):
-                    raise ValueError("parse gave fewer rows than when the file was indexed; it must not be random")
+                    raise ValueError(
+                        "parse gave fewer rows than when the file was indexed; "
+                        "it must not be random"
+                    )
             except Exception as error:
-                piece = next(each for each in lines.pieces if each.offset <= start < each.offset + each.size)
+                piece = next(
+                    each for each in lines.pieces if each.offset <= start < each.offset + each.size
+                )
                 earlier = piece.read(self._resources.scratch).count(b"\n", 0, start - piece.offset)
                 raise _bad_line(part.name, piece.first_line + earlier, error) from None
             found.append(items.copied(made[nth]))
@@ -235,7 +264,10 @@ class TextSource(Source):
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:
         lines: _Lines = part.key
         if not lines.pieces[0].text.unpacked:
-            start, stop = int(lines.starts[rows[0]]), int(lines.starts[rows[-1]] + lines.lengths[rows[-1]])
+            start, stop = (
+                int(lines.starts[rows[0]]),
+                int(lines.starts[rows[-1]] + lines.lengths[rows[-1]]),
+            )
             maps.read_ahead(part.name, [(start, stop)])
 
 
@@ -261,7 +293,9 @@ def _rows(parse: Parse | None, line: str) -> list[Any]:
     return rows
 
 
-def _kinds(path: str, rows: list[Any], numbers: list[int], label: str | None) -> dict[str, FieldInfo | None]:
+def _kinds(
+    path: str, rows: list[Any], numbers: list[int], label: str | None
+) -> dict[str, FieldInfo | None]:
     def kinds_of(count: int) -> dict[str, FieldInfo | None]:
         kinds = {}
         for name, column in items.columns(rows[:count]).items():
@@ -281,14 +315,21 @@ def _kinds(path: str, rows: list[Any], numbers: list[int], label: str | None) ->
         except ValueError as error:
             bad, problem = count - 1, error
     if problem:
-        raise DataError(f"{path}, line {numbers[good]:,}: parse gave a row that does not fit the others: {problem}.")
+        raise DataError(
+            f"{path}, line {numbers[good]:,}: parse gave a row that does not fit the others: "
+            f"{problem}."
+        )
     return kinds
 
 
 def _bad_line(path: str, number: int, error: Exception) -> DataError:
     if isinstance(error, UnicodeDecodeError):
-        return DataError(f"{path}, line {number:,}, cannot be decoded: {error}. Give the file's encoding=, or mend it.")
+        return DataError(
+            f"{path}, line {number:,}, cannot be decoded: {error}. "
+            "Give the file's encoding=, or mend it."
+        )
     cure = " If it is a header, set header=True." if number == 1 else ""
     return DataError(
-        f"{path}, line {number:,}, cannot be parsed.{cure}\n{''.join(traceback.format_exception(error)).rstrip()}"
+        f"{path}, line {number:,}, cannot be "
+        f"parsed.{cure}\n{''.join(traceback.format_exception(error)).rstrip()}"
     )

@@ -66,7 +66,10 @@ class Table(Struct, frozen=True):
         """Split whole records apart, as `data.split(b"\\n")` splits lines."""
         records: list[bytes] = []
         record_start = searched = 0
-        for value_start, value_stop in [*self._values_with_line_breaks(data, len(data)), (len(data), 0)]:
+        for value_start, value_stop in [
+            *self._values_with_line_breaks(data, len(data)),
+            (len(data), 0),
+        ]:
             first_break = data.find(b"\n", searched, value_start)
             if first_break >= 0:
                 records.append(data[record_start:first_break])
@@ -125,11 +128,22 @@ class Table(Struct, frozen=True):
         if _line_at(data, quote).count(b'"') % 2 == 0:
             return
         limit = quote + RECORD_LIMIT
-        if self.delimiter != _TAB and _end_of_match(_UP_TO_A_LONE_QUOTE, data, quote + 1, limit) >= limit - 1:
-            raise UnclosedQuoteError(quote, f"is not closed within the limit of {format_size(RECORD_LIMIT)}")
+        if (
+            self.delimiter != _TAB
+            and _end_of_match(_UP_TO_A_LONE_QUOTE, data, quote + 1, limit) >= limit - 1
+        ):
+            raise UnclosedQuoteError(
+                quote, f"is not closed within the limit of {format_size(RECORD_LIMIT)}"
+            )
         next_line = _NEXT_LINE.match(data, _end_of_line(data, quote) - 1)
-        if next_line and next_line[1].count(self.delimiter) < self.n_delimiters and not next_line[1].startswith(b"#"):
-            raise UnclosedQuoteError(quote, "seems to go on in the next line, but is never properly closed")
+        if (
+            next_line
+            and next_line[1].count(self.delimiter) < self.n_delimiters
+            and not next_line[1].startswith(b"#")
+        ):
+            raise UnclosedQuoteError(
+                quote, "seems to go on in the next line, but is never properly closed"
+            )
 
 
 def table_of(path: str, head: bytes, has_header: bool) -> Table | None:

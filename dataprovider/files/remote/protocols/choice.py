@@ -12,7 +12,11 @@ from dataprovider.errors import ConfigError
 from dataprovider.files.remote import failures
 from dataprovider.files.remote.protocols import ftp
 from dataprovider.files.remote.protocols.base import MAX_REQUESTS, Protocol
-from dataprovider.files.remote.protocols.file_systems import AsyncFileSystem, BlockingFileSystem, Connection
+from dataprovider.files.remote.protocols.file_systems import (
+    AsyncFileSystem,
+    BlockingFileSystem,
+    Connection,
+)
 from dataprovider.files.remote.protocols.s3 import S3
 from dataprovider.files.urls import Pieces
 
@@ -38,7 +42,9 @@ def server_of(url: Pieces) -> tuple[object, ...]:
     return url.scheme, url.user, url.host, url.chain, url.query.partition("=")[0], "#" in url.path
 
 
-def protocol_for(url: Pieces, options: Mapping[str, Any], name: str, secrets: list[str]) -> Protocol:
+def protocol_for(
+    url: Pieces, options: Mapping[str, Any], name: str, secrets: list[str]
+) -> Protocol:
     """Return a new protocol for the server of `url`. `name` and `secrets` are for its errors."""
     try:
         return _protocol_for(url, options, partial(_refusal, name, options, secrets))
@@ -50,12 +56,16 @@ def protocol_for(url: Pieces, options: Mapping[str, Any], name: str, secrets: li
         raise _refusal(name, options, secrets, error) from None
 
 
-def _refusal(name: str, options: Mapping[str, Any], secrets: list[str], error: Exception) -> ConfigError:
+def _refusal(
+    name: str, options: Mapping[str, Any], secrets: list[str], error: Exception
+) -> ConfigError:
     cause = failures.hidden(f"{type(error).__name__}: {error}", secrets)
     return ConfigError(f"fsspec cannot open {name}, given {options!r}. {cause}")
 
 
-def _protocol_for(url: Pieces, given: Mapping[str, Any], refusal: Callable[[Exception], ConfigError]) -> Protocol:
+def _protocol_for(
+    url: Pieces, given: Mapping[str, Any], refusal: Callable[[Exception], ConfigError]
+) -> Protocol:
     kind = fsspec.get_filesystem_class(url.protocol)
     options = _with_defaults(url.protocol, given)
     if url.protocol in _WITH_A_LOGIN and url.user:
@@ -68,7 +78,10 @@ def _protocol_for(url: Pieces, given: Mapping[str, Any], refusal: Callable[[Exce
 
     def make_system() -> Any:
         # fsspec writes into the tables that it is given.
-        copied = {key: copy.copy(value) if type(value) is dict else value for key, value in options.items()}
+        copied = {
+            key: copy.copy(value) if type(value) is dict else value
+            for key, value in options.items()
+        }
         return fsspec.core.url_to_fs(str(url), **copied, skip_instance_cache=True)[0]
 
     def connect() -> Connection:

@@ -72,7 +72,11 @@ class Web(Protocol):
             is_page = answer.content_type == "text/html"
             if is_page and (answer.status == 200 or answer.url.path.endswith("/")):
                 raise IsADirectoryError
-            if answer.status == 200 and answer.content_length and "Content-Range" not in answer.headers:
+            if (
+                answer.status == 200
+                and answer.content_length
+                and "Content-Range" not in answer.headers
+            ):
                 # A server that knows no ranges will do for files that are only ever read whole.
                 return answers.version_of(answer.headers, answer.content_length)
             version = (await _range_in(answer, wanted))[1]
@@ -109,7 +113,7 @@ class Web(Protocol):
     # Redirects
 
     async def _ask(self, path: str, headers: Mapping[str, str], patience: float) -> Any:
-        """Ask for a range where the path last led, since a host that redirects often has a quota."""
+        """Ask for a range where the path last led, as a host that redirects often has a quota."""
         for _ in range(2):  # the second time, another request may have found the new way
             if self._may_redirect and path in self._pathfinders and path not in self._targets:
                 await self._pathfinders[path].wait()
@@ -151,7 +155,9 @@ class Web(Protocol):
             return _Target(_as_spelt(path))
         return _Target(self._system.encode_url(path))
 
-    async def _follow(self, target: _Target, headers: Mapping[str, str], patience: float) -> tuple[Any, _Target]:
+    async def _follow(
+        self, target: _Target, headers: Mapping[str, str], patience: float
+    ) -> tuple[Any, _Target]:
         """Return the first answer that is no redirect, and where it came from."""
         for _ in range(_MAX_REDIRECTS):
             answer = await self._send(target, headers, patience)
@@ -183,7 +189,9 @@ class Web(Protocol):
         all_headers.update(headers)
         all_headers["Accept-Encoding"] = "identity"
         options["auto_decompress"] = "Range" not in headers
-        return await self._session.get(target.url, headers=all_headers, allow_redirects=False, **options)
+        return await self._session.get(
+            target.url, headers=all_headers, allow_redirects=False, **options
+        )
 
     def _proxy_for(self, origin: URL) -> str | None:
         """Return the environment's proxy for a host.
