@@ -26,7 +26,7 @@ class LinkTarget(NamedTuple):
 
 
 class Format(ABC):
-    """A kind of file that holds arrays. A subclass needs `open` and `read_box`.
+    """A kind of file that holds arrays. A subclass needs `open`, and most need `read_box`.
 
     Each process makes its own instance, which may keep files open until `clear` is called. Only
     `will_read` is ever called from a second thread.
@@ -35,13 +35,20 @@ class Format(ABC):
     then names the file, the dataset and the rows.
 
     Args:
-        access: The way to the bytes of local and remote files: `stamp_of(path)`,
-            `read(stamp, offset, size)`, `open(stamp)` and `will_read(stamp, ranges)`. A format that
-            reads only through it gets URLs, the disk cache and the check for changed files.
+        access: The way to the bytes of local and remote files. A format that reads only through it
+            gets URLs and the disk cache.
+
+            - `stamp_of(path)` returns a `Stamp`: the file's `path`, `size` and version.
+            - `read(stamp, offset, size)` returns a `memoryview`, which is short at the file's end.
+            - `open(stamp)` returns a binary file object.
+            - `will_read(stamp, ranges)` has each `(start, stop)` fetched, without waiting for it.
     """
 
     suffixes: ClassVar[tuple[str, ...]] = ()
     """The endings, in lower case, by which the format's files are found in a folder."""
+
+    is_folder: ClassVar[bool] = False
+    """Whether a "file" of this format is a folder, as a Zarr store is. See also `stamp_of`."""
 
     def __init__(self, access: FileAccess) -> None:
         self.access = access
@@ -52,13 +59,16 @@ class Format(ABC):
     def open(self, path: str) -> Group:
         """Return the root group of a file. Raise `DataError` if it is not a file of this format."""
 
-    @abstractmethod
     def read_box(self, dataset: DatasetInfo, box: Box, out: Array) -> None:
         """Fill `out` with a box of a dataset.
 
-        The box is never empty, and lies within the dataset. `out` has the box's shape, the
-        dataset's type, and any strides.
+        The box is a `range` of step 1 for each axis. It is never empty, and lies within the
+        dataset. `out` has the box's shape, the dataset's type, and any strides, so assign to it
+        with `out[...] = values`. This is never called for a dataset that has an `offset`.
         """
+        raise NotImplementedError(
+            f"{type(self).__name__} needs read_box, since the dataset has no offset."
+        )
 
     def read_varying(self, dataset: DatasetInfo, rows: Rows | range) -> Array:
         """Return rows of a dataset that has a `varying_type`, as an array of objects.
@@ -81,14 +91,18 @@ class Format(ABC):
 
     def recognises(self, path: str) -> bool:
         """Return whether a file in a folder is one of this format."""
-        return plain_path(path).lower().endswith(self.suffixes)
+        return plain_path(path).rstrip("/").lower().endswith(self.suffixes)
 
     def list_files(self, given: Sequence[str]) -> list[str]:
         """Return the files that some paths, globs, folders and URLs stand for, in natural order."""
-        return self.access.list_names(given, self.recognises)
+        return self.access.list_names(given, self.recognises, takes_folders=self.is_folder)
 
     def stamp_of(self, path: str) -> Stamp:
-        """Return the stamp by which a change to a file's list of datasets is noticed."""
+        """Return the stamp by which a change to a file's list of datasets is noticed.
+
+        With `is_folder`, return that of the file which lists them. The default, which is the
+        folder's own stamp, changes with any new entry, and a folder on a server has none.
+        """
         return self.access.stamp_of(path)
 
     def follow_links(self, path: str, names: Sequence[str]) -> dict[str, LinkTarget]:
@@ -102,41 +116,41 @@ class Format(ABC):
         return f"{str(error).rstrip('.')}."
 
     def checked(self) -> AbstractContextManager[None]:
-        """Return a context for a scan or a user's function.
+        """Return a context in which a scan or a user's function runs.
 
-        It may raise an error that those have swallowed.
+        As it ends, it may raise an error of a read that was caught and dropped inside it.
         """
         return nullcontext()
 
     # Quicker ways. The package gets the same values without them.
 
     def read_rows(self, dataset: DatasetInfo, rows: Rows, out: Array) -> bool:
-        """Fill a C-contiguous array with scattered rows of the first axis, and return whether it
-        did.
+        """Fill a C-contiguous array with rows of the first axis, which come in any order.
+
+        Return True if that is done, or False to leave the rows to `read_box`.
         """
         return False
 
     def read_end_to_end(self, dataset: DatasetInfo, rows: range) -> tuple[Bytes, Rows] | None:
-        """Like `read_varying`, but return the values as one run of bytes, and the bytes of each.
+        """Like `read_varying`, but return the values as one run of bytes, and the size of each.
 
         Text is in UTF-8, and numbers have the byte order of their `varying_type`.
         """
         return None
 
     def measure_varying(self, dataset: DatasetInfo, rows: range) -> Rows | None:
-        """Return the bytes of each value that `read_varying` would give, without reading the
-        values.
+        """Return the size in bytes of each value of `read_varying`, without reading the values.
 
         Whether the result is None must not depend on `rows`, which may be empty.
         """
         return None
 
     def extents(self, dataset: DatasetInfo, file_numbers: Mapping[Stamp, int]) -> Rows | None:
-        """Say where the rows of a dataset without an `offset` lie as they are, so that they can be
-        mapped.
+        """Say where a dataset without an `offset` has runs of uncompressed rows, to be mapped.
 
         Returns:
-            As `(runs, 3)`, each run's first row, file among `file_numbers` and offset there.
-            None unless all rows of the first axis lie so.
+            An array of the shape `(runs, 3)`. For each run, it has the first row, the number that
+            `file_numbers` gives its file, and the offset in that file. None unless every row of
+            the first axis is in such a run.
         """
         return None

@@ -26,15 +26,17 @@ class DatasetInfo(Struct, array_like=True, omit_defaults=True, dict=True):
         name: The dataset's name in that file, such as `"train/images"`.
         dtype: The type of its values, in their stored byte order. See also `varying_type`.
         shape: Its length on each axis.
-        file: The stamp of the file that holds its bytes, from `format.access.stamp_of`.
+        file: The stamp of the file that holds its bytes, from `format.access.stamp_of`. A change
+            to that file stops the run. `Dataset.describe` can name further files.
         chunks: The shape of the pieces that are decoded as a whole, if it has such pieces.
         offset: Where the values begin in `file`, if they lie there uncompressed and in C order.
             The package then reads them by itself, and never calls `Format.read_box`.
         is_compressed: Whether its chunks must be decoded, and not only copied.
         has_cheap_chunks: Whether a single chunk is found in a few microseconds. Large rows that
             each have chunks of their own are then read one by one, and not in blocks.
-        key: Anything else that the format needs to find the values again: bytes, text, numbers,
-            or lists of those.
+        key: Anything else that the format needs to find the values again: bytes, text, Python's
+            numbers, or lists of those. Readers get a tuple as a list. Convert NumPy's values with
+            `tolist()`.
         chunk_table: Likewise, for bytes that may be many, such as the place of each chunk. Readers
             share them without a copy.
         address: A number that tells the dataset from all others in `file`, if links give it several

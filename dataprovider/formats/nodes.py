@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from dataprovider.array_types import Array, Rows
+from dataprovider.errors import DataError
 from dataprovider.formats import reads
 from dataprovider.formats.info import DatasetInfo, Description
 
@@ -228,7 +229,13 @@ class Dataset(Node):
 
         Raise `DataError` for anything that would keep them from being read.
         """
-        return Description(self._info, [self._info.file], self._checksum_of_ends())
+        info = self._info
+        if info.offset is not None and info.nbytes and info.offset + info.nbytes > info.file.size:
+            raise DataError(
+                f"{self.where} has {info.nbytes:,} bytes from the offset {info.offset:,} on, "
+                f"but {info.file.path} has only {info.file.size:,}. Is it cut short?"
+            )
+        return Description(info, [info.file], self._checksum_of_ends())
 
     def summarize(self) -> Summary:
         """Say how the dataset would be read. Raise `DataError` if it cannot be."""

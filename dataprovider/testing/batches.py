@@ -35,6 +35,18 @@ _ERRORS = "Raise DataError, OSError or ValueError for such a file, in `open` and
 class BatchChecks(Subject):
     """The part of `FormatConformance` that runs providers."""
 
+    # Every other check needs its files to be found, so this one comes first.
+
+    def test_a_folder_stands_for_its_files(self, tmp_path: Path) -> None:
+        paths, _ = self._three_files(tmp_path)
+        (tmp_path / "notes.txt").write_text("This is no data.")
+        cure = f"Put {self.suffix!r} into the format's `suffixes`, or override `recognises`."
+        if Path(paths[0]).is_dir():
+            cure += " Set `is_folder = True` in the format."
+        with succeeding("Listing a folder", cure):
+            listed = self.make_format(FileAccess()).list_files([str(tmp_path)])
+        require(listed == paths, f"The folder stands for {listed}, and not for {paths}. {cure}")
+
     # Fields
 
     def test_each_option_of_a_field_gives_what_numpy_does(self, tmp_path: Path) -> None:
@@ -124,19 +136,12 @@ class BatchChecks(Subject):
         paths, expected = self._three_files(tmp_path)
         cure = (
             "Get stamps from `access.stamp_of`, "
-            "and bytes only from `access.read` and `access.open`."
+            "and bytes only from `access.read` and `access.open`. "
+            "A folder on a server has no stamp, so have `Format.stamp_of` name a file in it."
         )
         with serving(tmp_path) as url:
             urls = [f"{url}/{Path(path).name}" for path in paths]
             self._check_shuffled(urls, expected, cure, n_readers=0)
-
-    def test_a_folder_stands_for_its_files(self, tmp_path: Path) -> None:
-        paths, _ = self._three_files(tmp_path)
-        (tmp_path / "notes.txt").write_text("This is no data.")
-        cure = f"Put {self.suffix!r} into the format's `suffixes`, or override `recognises`."
-        with succeeding("Listing a folder", cure):
-            listed = self.make_format(FileAccess()).list_files([str(tmp_path)])
-        require(listed == paths, f"The folder stands for {listed}, and not for {paths}. {cure}")
 
     def _three_files(self, folder: Path) -> tuple[list[str], Array]:
         """Return their paths and all rows of "x". The dataset "row" numbers those, and "label" is

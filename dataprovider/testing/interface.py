@@ -6,14 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from dataprovider.array_types import Array
+from dataprovider.errors import DataError
 from dataprovider.files.access import FileAccess
-from dataprovider.formats import Box, Dataset, DatasetInfo, Description, Format, Group, reads
+from dataprovider.formats import Dataset, DatasetInfo, Description, Format, Group, reads
 from dataprovider.formats.info import element_of, is_text
 from dataprovider.memory import records
 from dataprovider.samples import values
+from dataprovider.testing.boxes import boxes_in, likely_cause, slices, spelt, strided_arrays
 from dataprovider.testing.checking import (
     numbers,
     require,
@@ -22,7 +25,7 @@ from dataprovider.testing.checking import (
     succeeding,
     texts,
 )
-from dataprovider.testing.subject import Subject
+from dataprovider.testing.subject import Subject, files_in, shift_time
 
 _SHAPES = {
     "line": (101,),
@@ -31,7 +34,6 @@ _SHAPES = {
     "column": (20, 1),
     "row": (1, 6),
 }
-_N_RANDOM_BOXES = 12
 _SCATTERED_ROWS = np.array([36, 0, 17, 17, 18, 3])
 _decode_info = records.decoder(DatasetInfo)
 
@@ -80,8 +82,7 @@ class InterfaceChecks(Subject):
                 f"DatasetInfo.shape must be the tuple {expected.shape}.",
             )
             require(
-                isinstance(info.dtype, np.dtype)
-                and info.dtype.newbyteorder("=") == expected.dtype.newbyteorder("="),
+                info.dtype.newbyteorder("=") == expected.dtype.newbyteorder("="),
                 f"{name!r} has the type {info.dtype!r}. "
                 f"DatasetInfo.dtype must be the np.dtype {expected.dtype}.",
             )
@@ -186,13 +187,13 @@ class InterfaceChecks(Subject):
             "A reshape or a buffer of such an array is a copy."
         )
         with self._format() as format:
-            for box in _boxes_in(info.shape):
+            for box in boxes_in(info.shape):
                 shape = tuple(map(len, box))
-                for kind, whole, out in _strided_arrays(shape, info.dtype):
-                    what = f"read_box of {_spelt(box)} into {kind}"
+                for kind, whole, out in strided_arrays(shape, info.dtype):
+                    what = f"read_box of {spelt(box)} into {kind}"
                     with succeeding(what, cure):
                         reads.read_box(format, info, box, out)
-                    require_equal(out, expected[_slices(box)], what, cure)
+                    require_equal(out, expected[slices(box)], what, cure)
                     out[...] = 0
                     require(not whole.any(), f"{what} wrote beside that array. {cure}")
 
@@ -226,15 +227,44 @@ class InterfaceChecks(Subject):
                 got = _read_all(format, info)
             require_equal(got, expected, "'x' after clear()", cure)
 
+    def test_every_file_that_is_read_has_a_stamp(self, tmp_path: Path) -> None:
+        """Change those files of a folder that have no stamp. The package would not notice that."""
+        # These compress to one size, so that no error of a decoder hides the change.
+        old = np.full((8, 3), 1, "int32")
+        new = np.full((8, 3), 2, "int32")
+        path = self._written(tmp_path, {"x": old})
+        new_path = self._written(tmp_path, {"x": new}, "new")
+        description = self._descriptions(path, ["x"])["x"]
+        info = _as_readers_get_it(description.info)
+        stamped = {Path(stamp.path) for stamp in description.stamps}
+        for file in set(files_in(path)) - stamped:
+            new_file = new_path / file.relative_to(path)
+            if new_file.exists():
+                file.write_bytes(new_file.read_bytes())
+                shift_time(file, hours=1)
+
+        with self._format() as format:
+            try:
+                got = _read_all(format, info)
+            except (DataError, *reads.READ_ERRORS):
+                return  # The format has noticed the change by itself.
+        require_equal(
+            got,
+            old,
+            "'x', after a change to the files that have no stamp,",
+            "DatasetInfo.file must be the file that holds the values. "
+            "If there are several, override Dataset.describe, and list all in its `stamps`.",
+        )
+
     def test_a_hint_may_come_from_another_thread(self, tmp_path: Path) -> None:
         expected = numbers(_SHAPES["table"])
         info = self._info(self._written(tmp_path, {"x": expected}), "x")
         cure = "will_read may only tell `access.will_read` of bytes, and must change nothing."
         with self._format() as format, ThreadPoolExecutor(1) as thread:
-            for box, keep in itertools.product(_boxes_in(info.shape), (False, True)):
+            for box, keep in itertools.product(boxes_in(info.shape), (False, True)):
                 hint = thread.submit(reads.will_read, format, info, box, keep)
                 require_equal(_read_all(format, info), expected, "'x' beside a hint", cure)
-                with succeeding(f"will_read of {_spelt(box)}", cure):
+                with succeeding(f"will_read of {spelt(box)}", cure):
                     hint.result()
 
     def test_the_quicker_ways_give_the_same_rows(self, tmp_path: Path) -> None:
@@ -321,6 +351,10 @@ class InterfaceChecks(Subject):
                     f"child({name!r}) gave {dataset!r}, and no Dataset.",
                 )
                 assert isinstance(dataset, Dataset)
+                require(
+                    isinstance(dataset.dtype, np.dtype),
+                    f"{name!r} has the type {dataset.dtype!r}. Pass it through np.dtype().",
+                )
                 cure = "By default, describe() calls read_box for a few values at each end."
                 with succeeding(f"describe() of {name!r}", cure):
                     descriptions[name] = dataset.describe()
@@ -348,12 +382,13 @@ class InterfaceChecks(Subject):
                     "uncompressed, in C order and in `dtype`."
                 )
             with self._format() as format:
-                for box in _boxes_in(info.shape):
-                    what = f"read_box of {_spelt(box)} in {name!r}, {info.dtype} {info.shape},"
+                for box in boxes_in(info.shape):
+                    what = f"read_box of {spelt(box)} in {name!r}, {info.dtype} {info.shape},"
                     out = np.zeros(tuple(map(len, box)), info.dtype)
                     with succeeding(what, cure):
                         reads.read_box(format, info, box, out)
-                    require_equal(out, arrays[name][_slices(box)], what, cure)
+                    cause = likely_cause(out, arrays[name], box)
+                    require_equal(out, arrays[name][slices(box)], what, cause or cure)
 
     def _check_varying(self, info: DatasetInfo, expected: list[bytes]) -> None:
         """Compare each way to a dataset's values of variable length with the bytes of each."""
@@ -410,6 +445,8 @@ def _as_readers_get_it(info: DatasetInfo) -> DatasetInfo:
         "text, Python's numbers and lists of those, and its shapes only Python's int."
     )
     with succeeding(f"Sending the DatasetInfo of {info.name!r} to another process", cure):
+        # The package's own encoder would take NumPy's values too, and deliver them as lists.
+        msgspec.msgpack.encode(info.key)
         sent: DatasetInfo = _decode_info(records.encode(info))
     return sent
 
@@ -418,40 +455,6 @@ def _read_all(format: Format, info: DatasetInfo) -> Array:
     out = np.zeros(info.shape, info.dtype)
     reads.read_box(format, info, tuple(map(range, info.shape)), out)
     return out
-
-
-def _boxes_in(shape: tuple[int, ...]) -> Iterator[Box]:
-    """Yield the whole, its first and last value, a slab across each axis, and some random boxes."""
-    whole = tuple(map(range, shape))
-    yield whole
-    yield tuple(axis[:1] for axis in whole)
-    yield tuple(axis[-1:] for axis in whole)
-    for number, axis in enumerate(whole):
-        yield (*whole[:number], axis[len(axis) // 2 :], *whole[number + 1 :])
-    random = np.random.default_rng(0)
-    for _ in range(_N_RANDOM_BOXES):
-        ends = [sorted(random.integers(length, size=2).tolist()) for length in shape]
-        yield tuple(range(first, last + 1) for first, last in ends)
-
-
-def _strided_arrays(
-    shape: tuple[int, ...], dtype: np.dtype[np.generic]
-) -> Iterator[tuple[str, Array, Array]]:
-    """Yield a description, an array of zeros, and a view of that which has the given shape."""
-    transposed = np.zeros(shape[::-1], dtype)
-    yield "a transposed array", transposed, transposed.T
-    larger = np.zeros([length + 2 for length in shape], dtype)
-    yield "the middle of a larger array", larger, larger[(slice(1, -1),) * len(shape)]
-    interleaved = np.zeros((*shape, 2), dtype)
-    yield "every second value of an array", interleaved, interleaved[..., 1]
-
-
-def _slices(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(axis.start, axis.stop) for axis in box)
-
-
-def _spelt(box: Box) -> str:
-    return "[" + ", ".join(f"{axis.start}:{axis.stop}" for axis in box) + "]"
 
 
 def _bytes_of(value: object, element: np.dtype[np.generic] | None) -> bytes:

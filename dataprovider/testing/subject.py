@@ -11,7 +11,7 @@ from dataprovider.array_types import Array
 from dataprovider.files.access import FileAccess
 from dataprovider.formats import Format
 from dataprovider.sources.format_source import FormatSource
-from dataprovider.testing.checking import succeeding
+from dataprovider.testing.checking import require, succeeding
 
 _AN_HOUR_IN_NANOSECONDS = 3600 * 10**9
 
@@ -66,15 +66,21 @@ class Subject:
         cure = "Mend `write`, or say in `dtypes` and the `has_` attributes what the format lacks."
         with succeeding(f"write() of the arrays {list(arrays)}", cure):
             self.write(path, {name: values.copy() for name, values in arrays.items()})
+        require(path.exists(), f"write() has not made {path}. Write to exactly that path.")
         # A file's time is coarse, and a check that changes the file must get another one.
         for file in files_in(path):
-            modified = file.stat().st_mtime_ns - _AN_HOUR_IN_NANOSECONDS
-            os.utime(file, ns=(modified, modified))
+            shift_time(file, hours=-1)
         return str(path)
 
     def _needs(self, attribute: str) -> None:
         if not getattr(self, attribute):
             pytest.skip(f"{attribute} is False")
+
+
+def shift_time(file: Path, hours: int) -> None:
+    """Move the time at which a file was last modified."""
+    modified = file.stat().st_mtime_ns + hours * _AN_HOUR_IN_NANOSECONDS
+    os.utime(file, ns=(modified, modified))
 
 
 def files_in(path: Path | str) -> list[Path]:

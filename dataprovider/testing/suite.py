@@ -4,12 +4,13 @@ from dataprovider.testing.batches import BatchChecks
 from dataprovider.testing.interface import InterfaceChecks
 
 
-class FormatConformance(InterfaceChecks, BatchChecks):
+# pytest runs the checks of the last base first, and those of the interface name a fault best.
+class FormatConformance(BatchChecks, InterfaceChecks):
     """Checks a format against `dataprovider.formats`, and its batches against NumPy.
 
     Subclass it under a name that starts with `Test`, and give it `write(self, path, arrays)`. That
     writes a new file with each array as a dataset of that name. Use small chunks, so that the
-    checks' small arrays have several. Each failure says what to mend.
+    checks' small arrays have several. Mend the first failure first: it says how.
 
     Attributes:
         source: Your subclass of `FormatSource`.

@@ -11,10 +11,13 @@ import pytest
 from msgspec.structs import replace
 
 import dataprovider as dp
-from dataprovider.formats import Dataset, Description
+from dataprovider.formats import Dataset, Description, Format
 from dataprovider.formats.arrays.array_file import of_npy
 from dataprovider.formats.arrays.format import ArraysFormat
 from dataprovider.testing import FormatConformance
+from dataprovider.testing.interface import InterfaceChecks
+from dataprovider.testing.server import serving
+from tests.formats.folders import FolderFormat, FolderSource, write_folder
 from tests.formats.npz import NpzFormat, NpzSource, write_npz
 from tests.support import doc_blocks
 
@@ -117,6 +120,33 @@ class TestNpz(FormatConformance):
         write_npz(path, arrays)
 
 
+class TestFolder(FormatConformance):
+    source = FolderSource
+    suffix = ".raw"
+    dtypes = (*FormatConformance.dtypes, ">i4")
+    has_scalars = reads_urls = True
+
+    def write(self, path, arrays):
+        write_folder(path, arrays)
+
+
+def test_a_folder_may_be_named_with_a_final_slash(tmp_path):
+    write_folder(tmp_path / "a.raw", {"x": np.arange(5)})
+    with serving(tmp_path) as url:
+        for folder in (tmp_path, url):
+            source = FolderSource(f"{folder}/a.raw/", "x")
+            with dp.DataProvider(source, batch_size=5, shuffle=False, n_readers=0) as provider:
+                assert provider[0].x.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_values_that_end_beyond_their_file_are_refused_at_the_start(tmp_path):
+    write_folder(tmp_path / "a.raw", {"x": np.arange(5, dtype="int16")})
+    os.truncate(tmp_path / "a.raw/x", 9)
+    provider = dp.DataProvider(FolderSource(tmp_path / "a.raw", "x"), batch_size=1, n_readers=0)
+    with pytest.raises(dp.DataError, match=r"'x' has 10 bytes from the offset 0 on.* only 9\."):
+        provider.start()
+
+
 def test_the_format_in_the_docs_passes_as_a_users_file(tmp_path):
     blocks = dict(doc_blocks("docs/sources.md"))
     code = [
@@ -128,6 +158,15 @@ def test_the_format_in_the_docs_passes_as_a_users_file(tmp_path):
         [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True
     )
     assert run.returncode == 0 and " passed" in run.stdout, run.stdout
+
+
+def test_the_methods_are_checked_before_the_batches(request):
+    suite = pytest.Class.from_parent(request.node.parent, name="TestNpz")
+    names = [check.name for check in suite.collect()]
+    first_of_batches = names.index("test_a_folder_stands_for_its_files")
+    assert set(names[:first_of_batches]) == {
+        name for name in names if hasattr(InterfaceChecks, name)
+    }
 
 
 # Broken formats
@@ -148,6 +187,19 @@ def with_info(**changes):
 
 def ignores_inner_starts(self, dataset, box, out):
     out[...] = self.load(dataset)[np.ix_(*box[:1], *(range(len(axis)) for axis in box[1:]))]
+
+
+def starts_a_row_early(self, dataset, box, out):
+    start = max(0, box[0].start - 1)
+    NpzFormat.read_box(self, dataset, (range(start, start + len(box[0])), *box[1:]), out)
+
+
+def reverses_bytes(self, dataset):
+    return NpzFormat.load(self, dataset).byteswap()
+
+
+def returns_the_box(self, dataset, box, out):
+    return self.load(dataset)[np.ix_(*box)]
 
 
 def assumes_c_order(self, dataset, box, out):
@@ -203,7 +255,25 @@ BROKEN = {
     "box": (
         {"read_box": ignores_inner_starts},
         "every_box_has_its_values",
-        r"read_box of \[.*Fill all of",
+        r"read_box of \[36:37, 10:11\].*the values of \[36:37, 0:1\]",
+    ),
+    "off by one": (
+        {"read_box": starts_a_row_early},
+        "every_box_has_its_values",
+        r"read_box of \[100:101\].*the values of \[99:100\]",
+    ),
+    "byte order": ({"load": reverses_bytes}, "every_box_has_its_values", "stored byte order"),
+    "result": ({"read_box": returns_the_box}, "every_box_has_its_values", "a result is not used"),
+    "no read_box": ({"read_box": Format.read_box}, "every_box_has_its_values", "needs read_box"),
+    "name of a type": (
+        with_info(dtype=lambda info: info.dtype.str),
+        "a_dataset_has_its_type_and_shape",
+        r"through np\.dtype",
+    ),
+    "NumPy in the key": (
+        with_info(key=lambda info: np.int64(3)) | checksum(lambda info: 0),
+        "every_box_has_its_values",
+        "Python's numbers",
     ),
     "strides": (
         {"read_box": assumes_c_order},
@@ -294,4 +364,37 @@ def test_a_broken_format_is_told_what_to_mend(fault, tmp_path):
     )
     suite = type("Suite", (TestNpz,), {"source": source})()
     with pytest.raises(AssertionError, match=f"(?s){words}"):
+        getattr(suite, f"test_{check}")(tmp_path)
+
+
+class StampsOnlyTheIndex(FolderFormat):
+    def info_of(self, path, name, dtype, shape):
+        info = super().info_of(path, name, dtype, shape)
+        return replace(info, file=self.stamp_of(path), offset=None)
+
+    def read_box(self, dataset, box, out):
+        values = np.fromfile(f"{dataset.path}/{dataset.name}", dataset.dtype)
+        out[...] = values.reshape(dataset.shape)[np.ix_(*box)]
+
+
+class IsNoFolder(FolderFormat):
+    is_folder = False
+
+
+class StampsTheFolder(FolderFormat):
+    stamp_of = Format.stamp_of
+
+
+@pytest.mark.parametrize(
+    ("format", "check", "words"),
+    [
+        (StampsOnlyTheIndex, "every_file_that_is_read_has_a_stamp", "the file that holds"),
+        (IsNoFolder, "a_folder_stands_for_its_files", "is_folder = True"),
+        (StampsTheFolder, "urls_give_the_same_rows", "Format.stamp_of"),
+    ],
+)
+def test_a_broken_format_of_folders_is_told_what_to_mend(format, check, words, tmp_path):
+    source = type("BrokenSource", (dp.FormatSource,), {"format": format})
+    suite = type("Suite", (TestFolder,), {"source": source})()
+    with pytest.raises(AssertionError, match=words):
         getattr(suite, f"test_{check}")(tmp_path)
