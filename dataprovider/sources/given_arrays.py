@@ -1,6 +1,7 @@
 """The forms in which a user gives `ArraySource` one array."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,14 @@ from dataprovider.errors import ConfigError, shown
 from dataprovider.files import paths
 from dataprovider.files.access import FileAccess
 from dataprovider.files.held import HeldArray
+from dataprovider.files.urls import plain_path
 from dataprovider.formats.arrays import array_file, memmaps
 from dataprovider.formats.arrays.array_file import ArrayFile, is_npy
 from dataprovider.samples import values
 from dataprovider.samples.label_arrays import missing_among
 
 _RAW_FORM = "a raw file is {'path': ..., 'dtype': ...}, with an optional 'row_shape'"
+_PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip", ".npz", ".tar", ".tgz")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,30 @@ class Files:
     def list_files(self, access: FileAccess) -> list[str]:
         if self.dtype is None:
             return access.list_names(self.paths, is_npy)
-        return access.list_names(self.paths, lambda path: True)
+        names = access.list_names(self.paths, lambda path: True)
+        self._check_they_are_raw(names)
+        return names
+
+    def _check_they_are_raw(self, names: list[str]) -> None:
+        """Any bytes pass for raw values, so only a name can show a file of another kind."""
+        name_by_suffix = {_suffix_of(name): name for name in names}
+        for suffix, name in name_by_suffix.items():
+            if suffix == ".npy":
+                raise ConfigError(f"{name} has its type in a header. Give only its path.")
+            if suffix in _PACKED_SUFFIXES:
+                raise ConfigError(
+                    f"{name} is compressed or an archive, and a raw file has nothing but its "
+                    "values. Unpack it first."
+                )
+        # The suffixes of numbered pieces, such as `.000` and `.001`, are of one kind.
+        kinds = {re.sub(r"\d+", "0", suffix): name for suffix, name in name_by_suffix.items()}
+        were_asked_for = name_by_suffix.keys() <= set(map(_suffix_of, self.paths))
+        if len(kinds) > 1 and not were_asked_for:
+            first, second, *_ = kinds.values()
+            raise ConfigError(
+                f"{first} and {second} would both be read as raw {self.dtype}, but their suffixes "
+                "differ. Give a glob such as '*.bin', or list the files."
+            )
 
     def examine(self, access: FileAccess, path: str) -> ArrayFile:
         if self.dtype is None:
@@ -49,6 +75,10 @@ class Files:
             "dtype": self.dtype,
             "row_shape": self.row_shape,
         }
+
+
+def _suffix_of(path: str) -> str:
+    return os.path.splitext(plain_path(path))[1].lower()
 
 
 GivenArray = Files | ArrayFile | HeldArray

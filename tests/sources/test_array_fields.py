@@ -8,6 +8,7 @@ import tempfile
 import numpy as np
 import pandas as pd
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import dataprovider as dp
 from dataprovider.formats.arrays import memmaps
@@ -47,6 +48,7 @@ VIEWS = {
     "columns": lambda rows: rows[10:, 1:3, 2],
     "transposed": lambda rows: rows[:50].T,
     "plain array": lambda rows: np.asarray(rows)[5:],
+    "sliding windows": lambda rows: sliding_window_view(rows, 9, axis=0)[3::2],
 }
 
 
@@ -75,6 +77,14 @@ def test_wide_rows_of_a_strided_map_need_no_cache():
     assert catalog_of(source).placement.total_bytes == 0
     batch, rows = shuffled(source)
     assert np.array_equal(batch.x, VALUES.reshape(6, -1)[::-2][rows])
+
+
+def test_wide_sliding_windows_of_a_map_need_no_cache():
+    source = dp.ArraySource({"x": sliding_window_view(raw_map().ravel(), 10_000)[::1000]})
+    assert catalog_of(source).placement.total_bytes == 0
+    batch, _ = shuffled(source)
+    copied = dp.ArraySource({"x": sliding_window_view(VALUES.ravel(), 10_000)[::1000]})
+    assert frozen([batch]) == frozen([shuffled(copied)[0]])
 
 
 def test_workers_map_the_file_for_themselves():
@@ -278,13 +288,40 @@ def test_raw_files_and_fields_in_toml(tmp_path):
         ({"path": "odd.bin", "dtype": "O"}, "its dtype must be"),
         ({"path": "odd.bin", "dtype": "u1", "row_shape": [0]}, "its row_shape must be"),
         ({"path": "rows.npy", "dtype": "u1"}, "Give only its path"),
-        ("odd.bin", "not a whole .npy file"),
+        ("odd.bin", "not a whole .npy file.*For a raw file, give"),
     ],
 )
 def test_a_bad_raw_file_is_refused(array, words):
     np.zeros(7, "u1").tofile("odd.bin")
     with pytest.raises(dp.DataProviderError, match=words):
         catalog_of(dp.ArraySource({"x": array}))
+
+
+@pytest.mark.parametrize(
+    ("other", "path", "words"),
+    [
+        ("meta.json", "shards", "suffixes differ"),
+        ("README", "shards/*", "suffixes differ"),
+        ("b.npy", "shards/b*", "Give only its path"),
+        ("b.bin.gz", "shards/b.bin.gz", "Unpack it"),
+    ],
+)
+def test_a_file_of_another_kind_is_not_taken_for_raw_values(other, path, words):
+    os.mkdir("shards")
+    for name in ("a.bin", other):
+        np.zeros(4, "u2").tofile(f"shards/{name}")
+    with pytest.raises(dp.ConfigError, match=words):
+        catalog_of(dp.ArraySource({"x": {"path": path, "dtype": "u2"}}))
+
+
+@pytest.mark.parametrize(
+    ("names", "path"),
+    [(["a.000", "a.001"], "."), (["a", "b"], "*"), (["a.bin", "b.dat"], ["*.bin", "b.dat"])],
+)
+def test_raw_files_that_are_numbered_or_asked_for_may_differ_in_their_suffixes(names, path):
+    for number, name in enumerate(names):
+        np.array([number], "u2").tofile(name)
+    assert everything(dp.ArraySource({"x": {"path": path, "dtype": "u2"}})).x.tolist() == [0, 1]
 
 
 def test_bad_fields_are_refused_at_once():

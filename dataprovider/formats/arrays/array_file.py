@@ -53,7 +53,10 @@ def of_npy(access: FileAccess, path: str) -> ArrayFile:
         with FileStream(access, stamp) if stamp.is_remote else open(path, "rb") as file:
             return _from_header(file, stamp)
     except (OSError, ValueError, EOFError) as error:
-        raise DataError(f"{path} is not a whole .npy file of numbers or text: {error}") from None
+        problem = f"{path} is not a whole .npy file of numbers or text: {error}"
+        if not is_npy(path):
+            problem += ". For a raw file, give {'path': ..., 'dtype': ...}."
+        raise DataError(problem) from None
 
 
 def of_raw(

@@ -153,7 +153,10 @@ def _info_of(path: str, name: str, array: ArrayFile) -> DatasetInfo:
     info.key = [array.offset, *array.strides]
     # A row that lies in one piece, as in `rows[::2]`, is copied as quickly as from any map.
     row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
-    info.has_cheap_chunks = abs(array.strides[0]) >= row_bytes
+    row_span = array.dtype.itemsize
+    for length, stride in zip(array.shape[1:], array.strides[1:], strict=True):
+        row_span += (length - 1) * abs(stride)
+    info.has_cheap_chunks = abs(array.strides[0]) >= row_bytes or row_span <= row_bytes
     return info
 
 

@@ -28,7 +28,7 @@ def file_behind(array: Array) -> ArrayFile | None:
     whole = _whole_map_of(array)
     if whole is None or whole.mode == "c" or whole.filename is None:
         return None
-    if array.dtype.hasobject or not array.nbytes:
+    if array.dtype.hasobject or not array.nbytes or not _lies_within(array, whole):
         return None
     path = os.fspath(whole.filename)
     try:
@@ -62,11 +62,28 @@ def is_whole_npy(given: Any, array: ArrayFile) -> bool:
 
 def _whole_map_of(array: Any) -> np.memmap[Any, Any] | None:
     """Return the `np.memmap` that owns an array's memory. A copy of a map has none."""
-    while isinstance(array, np.ndarray):
-        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
-            return array
-        array = array.base
+    owner = array
+    while owner is not None:
+        if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap):
+            return owner
+        if isinstance(owner, memoryview):
+            owner = owner.obj
+        elif hasattr(owner, "__array_interface__"):
+            # Not only arrays: `sliding_window_view` puts an object of its own in between.
+            owner = getattr(owner, "base", None)
+        else:
+            return None
     return None
+
+
+def _lies_within(array: Array, whole: np.memmap[Any, Any]) -> bool:
+    """`as_strided` can make a view that reaches beyond the memory of its map."""
+    start = address_of(array) - address_of(whole)
+    stop = start + array.itemsize
+    for length, stride in zip(array.shape, array.strides, strict=True):
+        start += min(0, (length - 1) * stride)
+        stop += max(0, (length - 1) * stride)
+    return start >= 0 and stop <= whole.nbytes
 
 
 def _is_still_mapped(path: str, whole: np.memmap[Any, Any]) -> bool:
