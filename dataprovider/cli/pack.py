@@ -5,6 +5,7 @@ import os
 
 import click
 
+from dataprovider.errors import ConfigError
 from dataprovider.provider import DataProvider
 from dataprovider.sizes import format_size
 from dataprovider.text import printable
@@ -20,6 +21,8 @@ def pack(config: str, out: str, compression: str | None, overwrite: bool) -> Non
     """Save one epoch of a TOML config, or its max_batches, as an HDF5 file that reads quickly."""
     from tqdm import tqdm
 
+    if out.rstrip("/").lower().endswith((".zarr", ".zarr.zip")):
+        raise ConfigError(f"pack writes an HDF5 file, but {out} names a Zarr store. Use .h5.")
     writer = H5Writer(out, compression=compression, overwrite=overwrite)
     writer.check([])
     with DataProvider.from_config(config, delivery_function=None, writers=()) as provider:

@@ -32,6 +32,11 @@ def absolute(paths: Paths, option: str = "path") -> tuple[str, ...]:
                 f"and not an h5py {type(each).__name__}, since each worker opens the "
                 "file for itself. Give its .filename, and close it if it is open for writing."
             )
+        if type(each).__module__.startswith(("zarr.", "xarray.", "anndata.")):
+            raise ConfigError(
+                f"{option} takes the path or URL of a file or store, and not an open "
+                f"{type(each).__name__}, since each worker opens it for itself."
+            )
     if isinstance(paths, io.IOBase):  # it would pass for a list of its lines
         raise ConfigError(
             f"{option} takes a file's name or a URL, "
@@ -140,6 +145,8 @@ def matches(path: str, belongs: Callable[[str], bool], takes_folders: bool = Fal
             f"The folder {path} holds no file of this kind. "
             "For its subfolders, use a glob with '**'."
         )
+        if ".zarr/" in f"{path.lower()}/":
+            problem = f"{path} is a Zarr store, or lies in one. Only a ZarrSource reads that."
     elif os.path.exists(path):
         found, problem = [path], ""
     else:
@@ -159,7 +166,11 @@ def matches(path: str, belongs: Callable[[str], bool], takes_folders: bool = Fal
 
 def _matches(root: str, pattern: str, is_file: Callable[[str], bool]) -> list[str]:
     paths = {os.path.join(root, name) for name in glob.glob(pattern, root_dir=root, recursive=True)}
-    return sorted(filter(is_file, paths), key=natural)
+    files = set(filter(is_file, paths))
+    if pattern.endswith(("**", "**/*")):
+        # A folder that counts as one file is not taken apart.
+        files = {file for file in files if files.isdisjoint(map(str, Path(file).parents))}
+    return sorted(files, key=natural)
 
 
 def _missing(path: str, root: Path, rest: Path) -> str:

@@ -77,3 +77,11 @@ def test_bench_preview_and_pack(tmp_path):
     run("pack", tmp_path / "a.toml", tmp_path / "packed.h5")
     with h5py.File(tmp_path / "packed.h5") as file:
         assert sorted(row_numbers([file])) == list(range(100))
+
+
+def test_pack_does_not_give_an_hdf5_file_the_name_of_a_store(tmp_path):
+    path = numbered_zarr(tmp_path / "a.zarr", 3)
+    (config := tmp_path / "a.toml").write_text(run("inspect", "--config", path))
+    result = CliRunner().invoke(main, ["pack", str(config), str(tmp_path / "out.zarr")])
+    assert result.exit_code and "writes an HDF5 file" in result.output
+    assert not (tmp_path / "out.zarr").exists()

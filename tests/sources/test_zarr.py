@@ -267,6 +267,9 @@ def test_globs_folders_and_paths_within_a_store(tmp_path):
         == [2, 3, 4, 10, 11, 12]
     )
     assert rows("stores") == [2, 3, 4, 10, 11, 12, 20]
+    assert rows("stores/part2.zarr/*", "data") == [2, 3, 4]
+    (tmp_path / "stores/notes.txt").unlink()
+    assert rows("**") == rows("stores/**/*") == rows("stores")
     with pytest.raises(dp.ConfigError, match=r"Did you mean 'part2.zarr'"):
         rows("stores/part3.zarr")
     (tmp_path / "stores/part2.zarr/zarr.json").unlink()
@@ -314,6 +317,15 @@ def test_functions_get_zarrs_group_and_cannot_write_to_it(tmp_path):
     source = dp.ZarrSource(path, "x", groups="run*", label=lambda group: group.attrs["kind"])
     batch = everything(source, filter_function=keep, make_class_index=True)
     assert (batch["x"].tolist(), batch["class_index"].tolist()) == ([0, 1, 10, 11], [0, 0, 1, 1])
+
+
+def test_a_store_in_the_wrong_place_is_refused_with_the_right_one(tmp_path):
+    path = numbered_zarr(tmp_path / "a.zarr", 3)
+    for source in (dp.H5Source(path, "x"), dp.ArraySource({"x": path / "x"})):
+        with pytest.raises(dp.ConfigError, match="Only a ZarrSource"):
+            everything(source)
+    with pytest.raises(dp.ConfigError, match="not an open Group"):
+        dp.ZarrSource(zarr.open_group(path), "x")
 
 
 def test_the_suffix_picks_the_source(tmp_path):

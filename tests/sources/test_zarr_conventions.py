@@ -78,6 +78,46 @@ class TestXarray:
             batch["with_nan"], [data["with_nan"][start : start + 3] for start in (0, 1, 4)]
         )
 
+    @pytest.mark.parametrize("by_url", [False, True])
+    @pytest.mark.parametrize(
+        ("within", "name", "groups"),
+        [
+            ("", "a/b/x", None),
+            ("", "x", "a/*"),
+            ("/a/b", "x", None),
+            ("/a/b/x", "data", None),
+            ("/top", "data", None),
+        ],
+    )
+    def test_times_are_found_in_the_groups_above(
+        self, tmp_path, web, zarr_format, by_url, within, name, groups
+    ):
+        times = np.datetime64("2020-01-01", "ns") + np.array([0, 1, 2, 9, 10]).astype("m8[h]")
+        values = ("time", np.arange(5))
+        tree = {"/": xr.Dataset({"top": values}, {"time": times}), "a/b": xr.Dataset({"x": values})}
+        store = tmp_path / "a.zarr"
+        xr.DataTree.from_dict(tree).to_zarr(store, zarr_format=zarr_format)
+        path = f"{web.url_of(store) if by_url else store}{within}"
+        batch = everything(dp.ZarrSource(path, {"x": dp.Field(name, window=2)}, groups=groups))
+        assert batch["x"].tolist() == [[0, 1], [1, 2], [3, 4]]
+
+    def test_a_dimension_of_another_length_inherits_no_times(self, tmp_path, zarr_format):
+        write_weather(tmp_path / "a.zarr", zarr_format, [0, 1, 2, 9, 10])
+        inner = xr.Dataset({"x": ("time", np.arange(4))})
+        inner.to_zarr(tmp_path / "a.zarr", group="inner", zarr_format=zarr_format)
+        batch = everything(dp.ZarrSource(tmp_path / "a.zarr", {"x": dp.Field("inner/x", window=2)}))
+        assert batch["x"].tolist() == [[0, 1], [1, 2], [2, 3]]
+
+    @pytest.mark.parametrize("dtype", [object, "U4"])
+    def test_a_text_label_that_is_the_fill_value_is_missing(self, tmp_path, dtype):
+        kinds = np.array(["rain", "NA", "snow"], dtype)
+        data = xr.Dataset({"x": ("row", [0, 1, 2]), "kind": ("row", kinds)})
+        data.to_zarr(tmp_path / "a.zarr", zarr_format=2, encoding={"kind": {"_FillValue": "NA"}})
+        with pytest.warns(UserWarning, match="label"):
+            batch = everything(dp.ZarrSource(tmp_path / "a.zarr", "x", label="kind"))
+        expected = xr.open_zarr(tmp_path / "a.zarr", chunks=None).dropna("row")
+        assert batch["x"].tolist() == expected["x"].values.tolist() == [0, 2]
+
     def test_a_series_of_stores_whose_times_count_from_different_dates(self, tmp_path, zarr_format):
         write_weather(tmp_path / "1.zarr", zarr_format)
         write_weather(tmp_path / "2.zarr", zarr_format, start="2020-01-01T12")
@@ -161,6 +201,30 @@ def test_anndata_stores_with_other_genes_are_refused_unless_genes_are_named(tmp_
     assert np.array_equal(
         batch["X"], np.concatenate([cells[:, "CD4"].X.toarray() for cells in (first, second)])
     )
+
+
+@pytest.mark.parametrize(
+    ("within", "name"), [("X", "/"), ("layers", "dense"), ("layers/*", "data")]
+)
+def test_a_path_into_anndata_stores_still_has_their_genes(tmp_path, zarr_format, within, name):
+    first = write_cells(tmp_path / "1.zarr", zarr_format)
+    second = write_cells(tmp_path / "2.zarr", zarr_format, ("CD8", "CD4", "MS4A1", "NKG7"))
+    path = tmp_path / "*.zarr" / within
+    with pytest.raises(dp.DataProviderError, match="var names"):
+        everything(dp.ZarrSource(path, {"x": name}))
+    batch = everything(dp.ZarrSource(path, {"x": dp.Field(name, columns=["CD4"])}))
+    expected = [cells[:, "CD4"].X.toarray() for cells in (first, second)]
+    assert np.array_equal(batch["x"], np.concatenate(expected))
+
+
+def test_gene_names_that_changed_since_they_were_consolidated_are_refused(tmp_path, web):
+    store = tmp_path / "a.zarr"
+    write_cells(store, 2)
+    zarr.consolidate_metadata(store)
+    genes = np.array(["NKG7", "MS4A1", "CD8", "CD4"], "T")
+    zarr.create_array(store / "var/_index", data=genes, chunks=(2,), zarr_format=2, overwrite=True)
+    with pytest.raises(dp.DataError, match="since the metadata of its store was consolidated"):
+        everything(dp.ZarrSource(web.url_of(store), dp.Field("X", columns=["CD4"])))
 
 
 def test_the_suggested_sample_of_anndata_is_a_cell(tmp_path, zarr_format, suggested):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dataprovider.formats.info import element_of
 from dataprovider.formats.zarr.hierarchy import Entry
 
 _DIMENSIONS = "_ARRAY_DIMENSIONS"
@@ -62,11 +63,15 @@ def missing_value_of(entry: Entry, dtype: np.dtype[Any], fill_value: bytes) -> A
     and only says what a chunk holds that was left out. In Zarr 3 it is an attribute, in which a
     float is spelt as its bytes in base 64.
     """
-    if dtype.kind not in "iuf":
-        return attributes_of(entry).get(_FILL_VALUE)
     is_of_xarray = entry.document["zarr_format"] == 2 and _DIMENSIONS in entry.attributes
     if is_of_xarray and entry.document.get("fill_value") is not None:
-        return np.frombuffer(fill_value, dtype)[0]
+        if dtype.kind in "iufSU":
+            return np.frombuffer(fill_value, dtype)[0]
+        is_text = dtype.hasobject and element_of(dtype) is None
+        if is_text and isinstance(entry.document["fill_value"], str):  # Old writers put a 0 here.
+            return fill_value.decode()
+    if dtype.kind not in "iuf":
+        return attributes_of(entry).get(_FILL_VALUE)
 
     value = entry.attributes.get(_FILL_VALUE)
     if not isinstance(value, str):

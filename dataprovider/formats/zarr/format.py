@@ -66,7 +66,10 @@ class ZarrFormat(Format):
         return True
 
     def list_files(self, given: Sequence[str]) -> list[str]:
-        return self.access.list_names(given, self.recognises, takes_folders=True)
+        names = self.access.list_names(given, self.recognises, takes_folders=True)
+        # A glob such as `runs.zarr/*` also matches the document beside the groups.
+        stores = [name for name in names if not _is_document(name) or name in given]
+        return stores or names
 
     def stamp_of(self, path: str) -> Stamp:
         return self.open(path).stamp
@@ -120,3 +123,7 @@ class ZarrFormat(Format):
         path = hierarchy.folder_of(self.access, dataset.path)
         folder = Folder.at(self.access, path, layout.since, witness=dataset.file)
         return Chunks(dataset, layout, folder, self._indexes)
+
+
+def _is_document(path: str) -> bool:
+    return os.path.basename(urls.plain_path(path)) == hierarchy.V3_DOCUMENT

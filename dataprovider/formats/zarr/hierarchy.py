@@ -9,6 +9,7 @@ import json
 import posixpath
 from time import time_ns
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from dataprovider.errors import DataError
 from dataprovider.files import urls
@@ -36,6 +37,10 @@ _DOCUMENT_BYTES = MIB // 2  # a guess, which also lets 64 be fetched at once
 _CONSOLIDATED_BYTES = 4 * MIB
 
 
+class NoStore(DataError):
+    """A path has no metadata document."""
+
+
 class Entry(NamedTuple):
     """One group or array."""
 
@@ -56,6 +61,19 @@ class Entry(NamedTuple):
 def is_zipped(path: str) -> bool:
     """Return whether a store is a zip archive, and not a folder."""
     return urls.plain_path(path).lower().endswith(".zip")
+
+
+def store_around(path: str) -> tuple[str, str] | None:
+    """Split a path such as `era5.zarr/t2m` into the store and the key, or else return None."""
+    name = urls.plain_path(path).rstrip("/")
+    stem, suffix, key = name.rpartition(".zarr/")
+    if not suffix or ".." in key.split("/") or key.lower().endswith((".zarr", ".zip")):
+        return None
+    store = f"{stem}.zarr"
+    if not urls.is_url(path):
+        return store, key
+    url = urls.pieces_of(path)
+    return str(url._replace(path=store)), unquote(key) if url.is_web else key
 
 
 def folder_of(access: FileAccess, path: str) -> str:
@@ -185,7 +203,7 @@ class Hierarchy:
             if len(folders) == 1:
                 root = self.read_entry(folders[0])
         if root is None:
-            raise DataError(
+            raise NoStore(
                 f"{self.path} is no Zarr store, since it has no zarr.json, .zgroup or .zarray. "
                 "Check the path, and whether the store was written to its end."
             )

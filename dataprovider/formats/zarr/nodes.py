@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError, DataError
 from dataprovider.files.remote.failures import NotAllowed
 from dataprovider.files.stamps import Stamp
@@ -20,7 +21,13 @@ from dataprovider.formats.format import Format
 from dataprovider.formats.info import DatasetInfo, Description
 from dataprovider.formats.nodes import Dataset, Group, Node, Summary
 from dataprovider.formats.zarr import attributes, metadata
-from dataprovider.formats.zarr.hierarchy import CANNOT_BE_LISTED, Entry, Hierarchy
+from dataprovider.formats.zarr.hierarchy import (
+    CANNOT_BE_LISTED,
+    Entry,
+    Hierarchy,
+    NoStore,
+    store_around,
+)
 from dataprovider.formats.zarr.layout import Encoding
 from dataprovider.sizes import GIB, MIB
 
@@ -33,7 +40,56 @@ _LEAST_HOLLOW_VALUES = 1 << 27  # A smaller array is never refused as too large.
 _HOLLOW_LOOKS = 16
 
 
-class ZarrGroup(Group):
+class _ZarrNode(Node):
+    """What groups and arrays share.
+
+    A path may lead into a store, as `era5.zarr/t2m` does. `stored_name` and `parent` then go by
+    the whole store, as they do behind a link, so that the conventions find times and gene names.
+    """
+
+    _hierarchy: Hierarchy
+    _entry: Entry
+
+    def _place_in_whole_store(self) -> tuple[Group, str] | None:
+        """If the path leads into a store, return that store's root, and this node's name there."""
+        if around := store_around(self.path):
+            store, key = around
+            with suppress(NoStore, NotAllowed):
+                name = posixpath.join("/", key, self._entry.key).rstrip("/")
+                return self.format.open(store), name
+        return None
+
+    @property
+    def stored_name(self) -> str:
+        if place := self._place_in_whole_store():
+            return place[1]
+        return super().stored_name
+
+    @property
+    def parent(self) -> Group:
+        root = self.format.open(self.path)
+        own_name = super().stored_name
+        is_outermost = self._entry.key == self._hierarchy.root.key
+        if is_outermost and (place := self._place_in_whole_store()):
+            root, own_name = place
+        name = posixpath.dirname(own_name)
+        parent = root.child(name)
+        if isinstance(parent, Group):
+            return parent
+        # Some writers leave out the documents of the groups on the way to an array.
+        assert isinstance(root, ZarrGroup)
+        name = name.lstrip("/")
+        implied = Entry(posixpath.join(root._entry.key, name), {}, self._entry.stamps)
+        return ZarrGroup(self.format, root._hierarchy, name, implied)
+
+    @property
+    def native(self) -> Any:
+        from dataprovider.formats.zarr.library import open_natively
+
+        return open_natively(self._hierarchy, self._entry)
+
+
+class ZarrGroup(_ZarrNode, Group):
     """A group. A store that is only an array has a root group too, with that one array in it."""
 
     def __init__(self, format: Format, hierarchy: Hierarchy, name: str, entry: Entry) -> None:
@@ -104,10 +160,6 @@ class ZarrGroup(Group):
         except DataError as error:
             return UnreadableArray(self.format, self.path, full_name, entry, str(error))
 
-    @property
-    def parent(self) -> Group:
-        return _parent_of(self, self._hierarchy, self._entry)
-
     def find(self, name: str) -> Node | None:
         if self._entry.is_array and name in ("/", "."):
             name = ROOT_ARRAY
@@ -127,22 +179,6 @@ class ZarrGroup(Group):
         if self._entry.stamps[0].is_remote:
             return folder
         return os.path.realpath(folder)
-
-    @property
-    def native(self) -> Any:
-        from dataprovider.formats.zarr.library import open_natively
-
-        return open_natively(self._hierarchy, self._entry)
-
-
-def _parent_of(node: Node, hierarchy: Hierarchy, entry: Entry) -> Group:
-    """Some writers leave out the documents of the groups on the way to an array."""
-    name = posixpath.dirname(node.stored_name)
-    parent = node.format.open(node.path).child(name)
-    if isinstance(parent, Group):
-        return parent
-    implied = Entry(posixpath.dirname(entry.key), {}, entry.stamps)
-    return ZarrGroup(node.format, hierarchy, name.lstrip("/"), implied)
 
 
 class UnreadableArray(Dataset):
@@ -164,13 +200,14 @@ class UnreadableArray(Dataset):
         raise DataError(self._problem)
 
 
-class ZarrArray(Dataset):
+class ZarrArray(_ZarrNode, Dataset):
     """An array. Raises `DataError` if its metadata cannot be used."""
 
     def __init__(self, format: Format, hierarchy: Hierarchy, name: str, entry: Entry) -> None:
         where = f"{hierarchy.path}: {name!r}"
         self._hierarchy = hierarchy
         self._entry = entry
+        self._was_checked = False  # against its own document, if the entry is a consolidated copy
         self._metadata = metadata.interpret(where, entry)
         dtype, shape, chunks, layout, _ = self._metadata
         attrs = attributes.attributes_of(entry)
@@ -200,12 +237,31 @@ class ZarrArray(Dataset):
         super().__init__(format, info, attrs, attributes.dimension_names_of(entry))
 
     @property
-    def parent(self) -> Group:
-        return _parent_of(self, self._hierarchy, self._entry)
-
-    @property
     def has_netcdf_defaults(self) -> bool:
         return False
+
+    def coordinates(self, axis: int) -> Sequence[Dataset]:
+        """A group inherits the coordinates of the groups above it, as in xarray's DataTree."""
+        beside = super().coordinates(axis)
+        dimension = dict(enumerate(self.dimension_names)).get(axis)
+        if beside or dimension is None:
+            return beside
+        group = self.parent
+        while group.stored_name != "/":
+            group = group.parent
+            coordinate = group.child(dimension)
+            if (
+                isinstance(coordinate, Dataset)
+                and coordinate.dimension_names == (dimension,)
+                and coordinate.shape == (self.shape[axis],)
+            ):
+                return [coordinate]
+        return []
+
+    def read(self, rows: range | None = None, member: str | None = None) -> Array:
+        if not self._was_checked:  # Times, categories and names are read without `describe`.
+            self._check_consolidated()
+        return super().read(rows, member)
 
     def _keys_at_the_ends(self) -> list[str]:
         return [self._key_at(0), self._key_at(1)]
@@ -219,12 +275,6 @@ class ZarrArray(Dataset):
             last = max(0, length - 1) // (chunk_length * count)
             position.append(int(share * last))
         return layout.key_of(position)
-
-    @property
-    def native(self) -> Any:
-        from dataprovider.formats.zarr.library import open_natively
-
-        return open_natively(self._hierarchy, self._entry)
 
     def describe(self) -> Description:
         stamps = [*self._entry.stamps, *self._check_consolidated()]
@@ -295,6 +345,7 @@ class ZarrArray(Dataset):
             with suppress(NotAllowed):
                 entry = self._hierarchy.read_entry(self._entry.key)
         if entry is None:
+            self._was_checked = True
             return []
         actual = metadata.interpret(self.where, entry)
         if actual.essentials != self._metadata.essentials or not attributes.are_equal(
@@ -304,4 +355,5 @@ class ZarrArray(Dataset):
                 f"{self.where} has changed since the metadata of its store was consolidated. "
                 "Run zarr.consolidate_metadata on the store."
             )
+        self._was_checked = True
         return entry.stamps
