@@ -116,37 +116,6 @@ class InterfaceChecks(Subject):
                 "Give an offset only for values in one piece.",
             )
 
-    def test_groups_lead_to_their_datasets(self, tmp_path: Path) -> None:
-        self._needs("has_groups")
-        arrays = {
-            "a/x": numbers((4,), seed=1),
-            "a/b/x": numbers((4,), seed=2),
-            "x": numbers((4,), seed=3),
-        }
-        path = self._written(tmp_path, arrays)
-        with self._format() as format:
-            root = _opened(format, path)
-            cure = (
-                "Make a Group for each folder, named from the root as in 'a/b', with its children."
-            )
-            names = sorted(root.all_names())
-            require(
-                names == ["a", "a/b", "a/b/x", "a/x", "x"],
-                f"The file has the names {names}. {cure}",
-            )
-            require(isinstance(root.child("a/b"), Group), f"'a/b' is no Group. {cure}")
-            require(
-                root["a/b/x"].parent.stored_name == "/a/b",
-                f"The parent of 'a/b/x' is not 'a/b'. {cure}",
-            )
-            for name, expected in arrays.items():
-                require_equal(
-                    root[name].read(),
-                    expected,
-                    repr(name),
-                    "Tell datasets apart by their whole names.",
-                )
-
     def test_attributes_are_kept(self, tmp_path: Path) -> None:
         self._needs("has_attributes")
         path = self._written(tmp_path, {"x": numbers((4,))})
@@ -164,7 +133,7 @@ class InterfaceChecks(Subject):
                     cure,
                 )
 
-    # Reading
+    # Reading. Plain boxes come first, since a fault in them fails every later check too.
 
     def test_every_box_has_its_values(self, tmp_path: Path) -> None:
         arrays = {name: numbers(shape) for name, shape in _SHAPES.items()}
@@ -196,6 +165,37 @@ class InterfaceChecks(Subject):
                     require_equal(out, expected[slices(box)], what, cure)
                     out[...] = 0
                     require(not whole.any(), f"{what} wrote beside that array. {cure}")
+
+    def test_groups_lead_to_their_datasets(self, tmp_path: Path) -> None:
+        self._needs("has_groups")
+        arrays = {
+            "a/x": numbers((4,), seed=1),
+            "a/b/x": numbers((4,), seed=2),
+            "x": numbers((4,), seed=3),
+        }
+        path = self._written(tmp_path, arrays)
+        with self._format() as format:
+            root = _opened(format, path)
+            cure = (
+                "Make a Group for each folder, named from the root as in 'a/b', with its children."
+            )
+            names = sorted(root.all_names())
+            require(
+                names == ["a", "a/b", "a/b/x", "a/x", "x"],
+                f"The file has the names {names}. {cure}",
+            )
+            require(isinstance(root.child("a/b"), Group), f"'a/b' is no Group. {cure}")
+            require(
+                root["a/b/x"].parent.stored_name == "/a/b",
+                f"The parent of 'a/b/x' is not 'a/b'. {cure}",
+            )
+            for name, expected in arrays.items():
+                require_equal(
+                    root[name].read(),
+                    expected,
+                    repr(name),
+                    "Tell datasets apart by their whole names.",
+                )
 
     def test_two_files_are_told_apart(self, tmp_path: Path) -> None:
         arrays = [numbers((8, 3), seed=number) for number in range(2)]
