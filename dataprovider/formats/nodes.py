@@ -71,9 +71,9 @@ class Node:
 
     @property
     def stored_name(self) -> str:
-        """Its name from the root of the file that holds it.
+        """Its name from the root of the file that holds it, with a slash before it.
 
-        Behind a link, that is another than `name`.
+        For a node that was reached through a link, this is the name that the link leads to.
         """
         return "/" + self.name.strip("/")
 
@@ -227,7 +227,8 @@ class Dataset(Node):
     def describe(self) -> Description:
         """Say how the dataset is stored. This is called only for datasets whose rows are wanted.
 
-        Raise `DataError` for anything that would keep them from being read.
+        Raise `DataError` for anything that would keep them from being read. Override this if the
+        values lie in more files than `DatasetInfo.file`, and list those in the result's `stamps`.
         """
         info = self._info
         if info.offset is not None and info.nbytes and info.offset + info.nbytes > info.file.size:

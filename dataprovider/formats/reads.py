@@ -123,9 +123,9 @@ def read_rows(
 
 
 def _read_at_once(format: "Format", dataset: DatasetInfo, rows: Rows, out: Array) -> bool:
-    """Try the format's own way to scattered rows.
+    """Try `Format.read_rows`, and return whether it has filled `out`.
 
-    If that fails, the slow way names the bad ones.
+    An error is dropped. The caller then reads chunk by chunk, which names the rows at fault.
     """
     original = dataset.original or dataset
     if original.shape != dataset.shape:

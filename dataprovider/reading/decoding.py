@@ -59,7 +59,8 @@ class Decoder:
         self._network = network
         self._blocks = catalog.placement.blocks
         self._plans = {plan.like_parts: plan for plan in catalog.placement.plans}
-        # Only one bundle of each group counts, and none if its rows count as they are demanded.
+        # The statistics must count each sample once, so only one bundle of each group counts. None
+        # does where rows are decoded on demand, since `decode_rows` counts those.
         self._counted = set()
         for of_group in self._blocks.of_group:
             if of_group and not any(blocks.bundle.on_demand for blocks in of_group):
@@ -111,10 +112,14 @@ class Decoder:
     def decode_blocks(
         self, numbers: Rows, addresses: Rows, untouched: int
     ) -> tuple[int, list[int]]:
-        """Put blocks into the cache. Return the samples that they count for, and those that failed.
+        """Decode the blocks with these numbers, each to its address in the cache.
 
         Args:
             untouched: The cache has never been used from this address on.
+
+        Returns:
+            How many samples were decoded, for the statistics, and the numbers of the blocks that
+            failed.
         """
         blocks = list(self._describe(numbers, addresses))
         if self._network:

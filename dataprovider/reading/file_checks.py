@@ -11,7 +11,8 @@ from dataprovider.files.stamps import Stamp
 from dataprovider.samples.like_parts import Samples
 from dataprovider.samples.part import Part
 
-_FEW = 8  # so many sets of files are checked sooner than it is found out which of them were read
+# Checking this many sets of files is quicker than finding out which of them a read has touched.
+_FEW = 8
 
 
 class FileChecks:

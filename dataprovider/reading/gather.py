@@ -65,8 +65,8 @@ class Gatherer:
     the same.
 
     Args:
-        check_first: Look at files before touching their maps too. A truncated one would kill this
-            process.
+        check_first: Check the files before a read too, and not only after it. Touching the map of a
+            truncated file would kill this process.
     """
 
     def __init__(
@@ -175,7 +175,7 @@ class Gatherer:
         out: Outputs,
         memory: _MapsAndCache | None,
     ) -> None:
-        # Only a `FormatSource` is asked for.
+        # `Scratch` asks only for parts with stored arrays, whose reader is a `FormatSource`.
         reader_of: Any = partial(self.decoder.reader_of, plan)
         gather(fetches, samples, out, memory, Scratch(fetches, samples, reader_of))
 

@@ -15,8 +15,9 @@ _ROWS_THAT_MISS_NO_BLOCK = 16
 
 
 class Planned(NamedTuple):
-    request: ReadRequest  # whose addresses are still to be filled in
-    # the starts and stops of the runs of rows that later spans will draw on
+    # The addresses of its blocks are still to be filled in.
+    request: ReadRequest
+    # The starts and stops of the runs of rows that later spans will draw on.
     ahead: tuple[Rows, Rows]
 
 

@@ -21,8 +21,8 @@ from dataprovider.samples.fetches import FetchPlan
 from dataprovider.samples.like_parts import LikeParts
 from dataprovider.sources.source import Source
 
-# In the cache of a shuffle window that is small beside its stretches. It touches two at a time, and
-# the room of a third lets blocks of uneven sizes always find a place.
+# The cache has room for at least this many stretches, however small the shuffle window is. A window
+# touches two at a time, and the room of a third lets blocks of uneven sizes always find a place.
 _MIN_STRETCHES = 3
 
 
@@ -115,7 +115,10 @@ def place(
     cache_size: int | None,
     memory: int,
 ) -> Placement:
-    """Return the first way that fits, or else the smallest, for the sizing to refuse."""
+    """Return the quickest placement that fits the memory.
+
+    If none fits, return the smallest. `coordinator/sizing.py` then decides whether to refuse it.
+    """
     order = contents.layout
     groups = Groups(group_parts(sources, table), table.sizes)
     router = Router(groups.all)

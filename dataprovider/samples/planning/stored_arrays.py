@@ -33,7 +33,7 @@ from dataprovider.samples.stored import (
 from dataprovider.sizes import KIB
 
 _WIDE_ROW = 16 * KIB  # from here on, decoding a row takes longer than the calls that lead to it
-# each cache block may hold a copy of it; a larger one is kept once by each reader
+# A constant up to this size is copied into each cache block. Each reader keeps a larger one once.
 SMALL_CONSTANT = 4 * KIB
 
 
