@@ -63,7 +63,7 @@ class Part(Struct, array_like=True, gc=False):
     # Of any other source's blockwise fields that vary: as `Storage.sizes`.
     field_sizes: dict[str, bytes] = {}
     meanings: dict[str, Meaning] = {}  # by what a message calls the values, such as "the field 'x'"
-    group_address: tuple[str, int] | None = None  # of an HDF5 group: the same for all of its names
+    group_address: tuple[str, int] | None = None  # of a group: the same for all of its names
     absent: tuple[str, ...] = ()  # paths at which a new file would change the part
     # The first and the last stored row that a sample has, counted from its start.
     reach: tuple[int, int] = (0, 0)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from tests.support import everything, numbered_zarr, row_numbers
+from tests.support import everything, numbered_zarr, row_numbers, write_zarr
 from tests.web_server import part_of
 
 zarr = pytest.importorskip("zarr")
@@ -248,3 +248,30 @@ def test_a_file_that_is_dated_after_the_scan(store, serve, monkeypatch, dates):
             everything(source)
     else:
         assert row_numbers([everything(source)]) == list(range(200))
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_arrays_that_came_or_went_since_the_metadata_was_consolidated(tmp_path, web, zarr_format):
+    values = np.arange(1, 7)
+    path = write_zarr(tmp_path / "a.zarr", None, zarr_format, kept=values, gone=values)
+    zarr.consolidate_metadata(path)
+    shutil.rmtree(path / "gone")
+    zarr.create_array(path / "new", data=values, zarr_format=zarr_format)
+    url = web.url_of(path)
+    with pytest.raises(dp.DataError, match="'gone' has been removed since"):
+        everything(dp.ZarrSource(url, "gone"))
+    with pytest.raises(dp.DataError, match="'new' has been added since"):
+        everything(dp.ZarrSource(url, ["kept", dp.Field("new", dtype="i8", default=0)]))
+
+    # An array needs no document of its own, and one that never existed has its default.
+    (path / "kept" / {2: ".zarray", 3: "zarr.json"}[zarr_format]).unlink()
+    batch = everything(dp.ZarrSource(url, ["kept", dp.Field("never", dtype="i8", default=0)]))
+    assert batch["kept"].tolist() == values.tolist() and not batch["never_present"].any()
+
+
+def test_groups_at_any_depth_are_found_by_groups_and_not_by_the_path(tmp_path, web):
+    arrays = {"run_1/x": np.arange(2), "old/run_2/x": np.arange(2, 4)}
+    url = web.url_of(write_zarr(tmp_path / "a.zarr", **arrays))
+    with pytest.raises(dp.ConfigError, match=r"groups='\*\*/run_\*'"):
+        everything(dp.ZarrSource(f"{url}/**/run_*", "x"))
+    assert everything(dp.ZarrSource(url, "x", groups="**/run_*")).x.tolist() == [2, 3, 0, 1]

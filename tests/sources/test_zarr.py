@@ -613,3 +613,31 @@ def test_labels_that_were_rewritten_between_runs_are_read_anew(tmp_path, monkeyp
     everything(source)
     zarr.open_array(path / "y")[2:4] = [1, 0]
     assert everything(source, make_class_index=True)["class_index"].tolist() == [0, 1, 1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("consolidated", ["", "run", "run/steps"])
+def test_functions_see_no_outdated_consolidated_metadata(tmp_path, consolidated):
+    path = write_zarr(tmp_path / "a.zarr", **{"run/steps/x": np.arange(3)})
+    zarr.consolidate_metadata(path, consolidated)
+    zarr.open_array(path / "run/steps/x").append(np.arange(3, 6))
+    batch = everything(
+        dp.ZarrSource(path, {"x": "steps/x"}, groups="run"),
+        filter_function=lambda group, _: np.flatnonzero(group["steps"]["x"][:] % 2),
+    )
+    assert batch["x"].tolist() == [1, 3, 5]
+
+
+def test_a_group_that_links_give_several_names_counts_once(tmp_path):
+    first = write_zarr(tmp_path / "1.zarr", **{"run_1/x": np.arange(2), "run_2/x": np.arange(2, 4)})
+    second = write_zarr(tmp_path / "2.zarr", **{"run_3/x": np.arange(4, 6)})
+    (first / "latest").symlink_to("run_2")
+    (second / "borrowed").symlink_to(first / "run_1")
+    source = dp.ZarrSource(tmp_path, "x", groups="*")
+    with dp.DataProvider(source, batch_size=20, shuffle=False, n_readers=0) as provider:
+        assert provider[0].x.tolist() == list(range(6))
+        assert provider.files == [f"{first}::run_1", f"{first}::run_2", f"{second}::run_3"]
+    assert everything(dp.ZarrSource(second, "x", groups="*")).x.tolist() == [0, 1, 4, 5]
+
+    original = dp.ZarrSource(first, "x", groups="run_2", class_name="a")
+    with pytest.raises(dp.ConfigError, match="in two classes"):
+        everything([original, dp.ZarrSource(first, "x", groups="latest", class_name="b")])

@@ -14,7 +14,7 @@ from dataprovider.files import urls
 from dataprovider.files.access import FileAccess
 from dataprovider.files.folders import Folder
 from dataprovider.files.stamps import Stamp
-from dataprovider.formats.format import Format
+from dataprovider.formats.format import Format, LinkTarget
 from dataprovider.formats.info import Box, DatasetInfo
 from dataprovider.formats.zarr import hierarchy
 from dataprovider.formats.zarr.layout import Layout
@@ -66,6 +66,14 @@ class ZarrFormat(Format):
         return True
 
     def list_files(self, given: Sequence[str]) -> list[str]:
+        for url in filter(urls.is_url, given):
+            _, key = hierarchy.store_around(url) or ("", "")
+            if "**" in key:
+                # A remote `**` stops at each group, and so would miss the matches below it.
+                raise ConfigError(
+                    f"{url} has '**' within a store. Give the store as the path, and the rest as "
+                    f"groups={key!r}."
+                )
         names = self.access.list_names(given, self.recognises, takes_folders=True)
         # A glob such as `runs.zarr/*` also matches the document beside the groups.
         stores = [name for name in names if not _is_document(name) or name in given]
@@ -83,6 +91,19 @@ class ZarrFormat(Format):
             store = hierarchy.Hierarchy(self.access, path)
             self._roots[path] = ZarrGroup(self, store, "/", store.root)
         return self._roots[path]
+
+    def follow_links(self, path: str, names: Sequence[str]) -> dict[str, LinkTarget]:
+        """A local group may be a symbolic link, also to a group of another store."""
+        targets = super().follow_links(path, names)
+        if urls.is_url(path) or hierarchy.is_zipped(path):
+            return targets
+        store = os.path.realpath(path)
+        for name in names:
+            folder = os.path.normpath(f"{store}/{name}")
+            if os.path.isdir(folder):
+                real_folder = os.path.realpath(folder)
+                targets[name] = LinkTarget((real_folder, 0), n_links=int(real_folder != folder))
+        return targets
 
     # Reading
 

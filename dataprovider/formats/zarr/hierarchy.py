@@ -24,7 +24,7 @@ V3_DOCUMENT = "zarr.json"
 _V2_ARRAY = ".zarray"
 _V2_GROUP = ".zgroup"
 _V2_ATTRIBUTES = ".zattrs"
-_V2_CONSOLIDATED = ".zmetadata"
+V2_CONSOLIDATED = ".zmetadata"
 DOCUMENTS = (V3_DOCUMENT, _V2_GROUP, _V2_ARRAY)
 """A folder with one of these files is a group or an array."""
 
@@ -240,7 +240,7 @@ class Hierarchy:
     def _consolidated_v2(self) -> dict[str, Any] | None:
         try:
             parsed = self._read_json(
-                posixpath.join(self.root.key, _V2_CONSOLIDATED), _CONSOLIDATED_BYTES
+                posixpath.join(self.root.key, V2_CONSOLIDATED), _CONSOLIDATED_BYTES
             )
         except NotAllowed:
             return None

@@ -17,7 +17,7 @@ from zarr.storage import MemoryStore, StorePath
 from dataprovider.array_types import Array
 from dataprovider.errors import DataError
 from dataprovider.files.folders import Folder
-from dataprovider.formats.zarr.hierarchy import Entry, Hierarchy
+from dataprovider.formats.zarr.hierarchy import V2_CONSOLIDATED, V3_DOCUMENT, Entry, Hierarchy
 from dataprovider.sizes import MIB
 
 
@@ -52,6 +52,21 @@ def open_natively(hierarchy: Hierarchy, entry: Entry) -> Any:
     if entry.key == root_key:
         return root
     return root[entry.key.removeprefix(root_key).lstrip("/")]
+
+
+def _without_consolidated_copy(key: str, data: bytes) -> bytes | None:
+    """Return a file as a function gets it, if the rows are not read by consolidated metadata.
+
+    zarr would trust the copy in any group, which may be outdated and tell of other rows.
+    """
+    name = posixpath.basename(key)
+    if name == V2_CONSOLIDATED:
+        return None
+    if name != V3_DOCUMENT or b"consolidated_metadata" not in data:
+        return data
+    document = json.loads(data)
+    document.pop("consolidated_metadata", None)
+    return json.dumps(document).encode()
 
 
 class _ReadOnlyStore(Store):  # type: ignore[misc]
@@ -90,7 +105,9 @@ class _ReadOnlyStore(Store):  # type: ignore[misc]
         contents = self._folder.read(key, MIB)
         if contents is None:
             return None
-        return contents[0]
+        if self._hierarchy.is_consolidated:
+            return contents[0]
+        return _without_consolidated_copy(key, contents[0])
 
     def _read_range(self, key: str, byte_range: ByteRequest) -> bytes | None:
         file = self._folder.open(key)

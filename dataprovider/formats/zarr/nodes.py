@@ -164,6 +164,8 @@ class ZarrGroup(_ZarrNode, Group):
         if self._entry.is_array and name in ("/", "."):
             name = ROOT_ARRAY
         node = self.child(name)
+        if node is None and self._hierarchy.is_consolidated:
+            self._refuse_if_added(name)
         if (
             node is None
             and not self._entry.is_array
@@ -171,6 +173,16 @@ class ZarrGroup(_ZarrNode, Group):
         ):
             raise ConfigError(f"{self.path} has no dataset {name!r}. It {CANNOT_BE_LISTED}")
         return node
+
+    def _refuse_if_added(self, name: str) -> None:
+        """Otherwise a `default` would stand in for an array that the store has."""
+        folder = self._hierarchy.root.key if name.startswith("/") else self._entry.key
+        steps = [step for step in name.split("/") if step not in ("", ".")]
+        if ".." in steps or "\0" in name:
+            return
+        with suppress(NotAllowed):
+            if self._hierarchy.read_entry(posixpath.join(folder, *steps)):
+                raise _outdated(f"{self.path}: {self.name_of(name)!r}", "has been added")
 
     @property
     def identity(self) -> Hashable:
@@ -302,10 +314,13 @@ class ZarrArray(_ZarrNode, Dataset):
 
     def _is_hollow(self) -> bool:
         """Archives often declare years that are not filled yet, so one chunk of a few is enough."""
-        if self.size < _LEAST_HOLLOW_VALUES:
-            return False
+        return self.size >= _LEAST_HOLLOW_VALUES and not self._has_a_later_chunk()
+
+    def _has_a_later_chunk(self) -> bool:
+        """Look at some evenly spread chunks. The first would not show that the shape is true."""
         shares = np.linspace(1, 0, _HOLLOW_LOOKS, endpoint=False)
-        return not any(self._stamp_of(self._key_at(share)) for share in shares)
+        keys = dict.fromkeys(map(self._key_at, shares))
+        return any(map(self._stamp_of, keys))
 
     def summarize(self) -> Summary:
         summary = super().summarize()
@@ -340,20 +355,29 @@ class ZarrArray(_ZarrNode, Dataset):
 
     def _check_consolidated(self) -> list[Stamp]:
         """Compare the array's own document with the consolidated copy, and return its stamps."""
-        entry = None
+        stamps = []
         if self._hierarchy.is_consolidated:
             with suppress(NotAllowed):
-                entry = self._hierarchy.read_entry(self._entry.key)
-        if entry is None:
-            self._was_checked = True
-            return []
-        actual = metadata.interpret(self.where, entry)
-        if actual.essentials != self._metadata.essentials or not attributes.are_equal(
-            entry, self._entry
-        ):
-            raise DataError(
-                f"{self.where} has changed since the metadata of its store was consolidated. "
-                "Run zarr.consolidate_metadata on the store."
-            )
+                stamps = self._compare_with(self._hierarchy.read_entry(self._entry.key))
         self._was_checked = True
-        return entry.stamps
+        return stamps
+
+    def _compare_with(self, own: Entry | None) -> list[Stamp]:
+        if own is None:
+            # Some servers have only the consolidated copy. If the chunks are gone too, the array
+            # was removed, and all its rows would come as the fill value.
+            if self.size and not (self._stamp_of(self._key_at(0)) or self._has_a_later_chunk()):
+                raise _outdated(self.where, "has been removed")
+            return []
+        actual = metadata.interpret(self.where, own)
+        is_same = actual.essentials == self._metadata.essentials
+        if not (is_same and attributes.are_equal(own, self._entry)):
+            raise _outdated(self.where, "has changed")
+        return own.stamps
+
+
+def _outdated(where: str, change: str) -> DataError:
+    return DataError(
+        f"{where} {change} since the metadata of its store was consolidated. "
+        "Run zarr.consolidate_metadata on the store."
+    )
