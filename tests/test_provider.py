@@ -274,7 +274,7 @@ def test_an_exception_at_the_start_fails_the_start(tmp_path, option):
         provider.start()
 
 
-@pytest.mark.parametrize("result", [None, {"x": [[1], [1, 2]]}, {"x": object()}])
+@pytest.mark.parametrize("result", [None, {"x": [[1], [[1, 2]]]}, {"x": object()}])
 def test_a_result_that_is_no_batch_is_explained(tmp_path, result):
     provider = dp.DataProvider(
         [[numbered(tmp_path / "a.h5", 5), "x"]], batch_size=1, process_function=lambda _: result

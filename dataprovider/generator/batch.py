@@ -1,11 +1,15 @@
 """A batch: a named tuple of arrays that can also be indexed by any field's name."""
 
+import sys
 from collections import namedtuple
 from collections.abc import Callable, ItemsView, Iterable, KeysView
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from dataprovider.errors import nearest
+from dataprovider.memory.buckets import EQUAL_ROWS
 
 
 class Batch(tuple[Any, ...]):
@@ -24,10 +28,15 @@ class Batch(tuple[Any, ...]):
 
     __slots__ = ()
     _index_of: dict[str, int]
+    _marked_names: tuple[str, ...]  # as `batch_maker` got them
+    # For each list of equal arrays from `process_function`: its place, by the name of its lengths.
+    _implied_lengths: dict[str, int]
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             if key not in self._index_of:
+                if key in self._implied_lengths:
+                    return _lengths_of_equal_rows(self._implied_lengths[key], self)
                 raise KeyError(f"The batch has no field {key!r}. {nearest(key, self._index_of)}")
             key = self._index_of[key]
         return tuple.__getitem__(self, key)
@@ -49,25 +58,45 @@ class Batch(tuple[Any, ...]):
         return dict(zip(self._index_of, self, strict=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return make_batch, (tuple(self._index_of), list(self))
+        return make_batch, (self._marked_names, list(self))
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
 
 
+def _lengths_of_equal_rows(place: int, batch: Batch) -> Any:
+    """Return the length of each row of a field, as a tensor if the field has become one."""
+    field = batch[place]
+    n_rows, length = field.shape[:2]
+    torch = sys.modules.get("torch")
+    if torch and isinstance(field, torch.Tensor):
+        return field.new_full((n_rows,), length, dtype=torch.int64)
+    return np.full(n_rows, length, np.int64)
+
+
 @cache
-def batch_maker(names: tuple[str, ...]) -> Callable[[Iterable[Any]], Batch]:
+def batch_maker(marked_names: tuple[str, ...]) -> Callable[[Iterable[Any]], Batch]:
     """Return a function that makes a batch of these fields from their arrays.
 
     Equal names must give the same class, since JAX compiles again whenever a type changes.
     """
+    names = [name.removesuffix(EQUAL_ROWS) for name in marked_names]
+    implied_lengths = {}
+    for place, name in enumerate(names):
+        if marked_names[place] != name:
+            implied_lengths[f"{name}_length"] = place
+
     named_tuple = namedtuple("Batch", names, rename=True)  # type: ignore[misc]
-    members = {
+    members: dict[str, Any] = {
         "__slots__": (),
         "__module__": __name__,
         "_index_of": {name: index for index, name in enumerate(names)},
+        "_marked_names": marked_names,
+        "_implied_lengths": implied_lengths,
     }
+    for name, place in implied_lengths.items():
+        members[name] = property(partial(_lengths_of_equal_rows, place))
     for method in ("keys", "items"):
         if method in names:  # A field of that name hides the method.
             members[method] = getattr(named_tuple, method)

@@ -30,6 +30,9 @@ _MAX_PLACES = 1 << 14
 _ALIGNMENT = 64  # a cache line, and what JAX needs to take an array without a copy
 _HEADER = struct.Struct("<QQ")
 
+EQUAL_ROWS = "\0equal rows"
+"""Follows the name of a field that was a list of equal arrays. See `reading/returned.py`."""
+
 
 class BucketArray(Struct, array_like=True, gc=False):
     dtype: str

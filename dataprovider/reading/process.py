@@ -16,7 +16,7 @@ from dataprovider.checks import Function
 from dataprovider.errors import WorkerError, blame, shown
 from dataprovider.plan.permutation import derive
 from dataprovider.plan.stream import Stream
-from dataprovider.samples import values
+from dataprovider.reading.returned import as_arrays
 from dataprovider.sources import items
 
 _globals_lock = threading.RLock()  # The generators that it guards are global too.
@@ -118,7 +118,7 @@ class Process:
         if fields is None:
             expected = "a dict or a sequence of arrays"
             raise WorkerError(f"process_function must return {expected}, not {shown(result)}.")
-        return {name: _as_array(name, value) for name, value in items.flatten(fields).items()}
+        return as_arrays(items.flatten(fields))
 
 
 def _add_hint(error: BaseException, batch: dict[str, Any]) -> None:
@@ -130,11 +130,3 @@ def _add_hint(error: BaseException, batch: dict[str, Any]) -> None:
         error.add_note(
             "process_function gets the batch first, and then only `rng` and `epoch`, by name."
         )
-
-
-def _as_array(name: object, value: Any) -> Array:
-    try:
-        return values.as_array(value)
-    except ValueError as error:
-        problem = f"process_function returned {name!r}, which makes no array: {error}"
-        raise WorkerError(f"{problem}. Pad or stack it.") from None

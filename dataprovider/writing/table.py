@@ -36,6 +36,9 @@ class Table:
                 for column in self._columns.values():
                     column.finish()
 
+    def has_column(self, name: str) -> bool:
+        return name in self._columns
+
     def append(self, batch: Mapping[str, Any]) -> None:
         """Add a batch. The first one that has rows decides the columns."""
         fields = {name: _as_rows(name, value) for name, value in batch.items()}
