@@ -21,6 +21,7 @@ from typing import Any
 
 import cloudpickle
 
+from dataprovider import nesting
 from dataprovider.comm import control, runtime
 from dataprovider.comm.control import Lifeline
 from dataprovider.config import launcher
@@ -73,6 +74,7 @@ class Coordinator:
     def __init__(
         self, recipe: Recipe, name: str | None = None, lifetime: Lifetime = "owned"
     ) -> None:
+        nesting.refuse_endless_start()
         self.folder = runtime.folder_of(name)
         config = _config_of(recipe, self.folder, name, lifetime)
         ours, theirs = socket.socketpair()

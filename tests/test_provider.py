@@ -387,3 +387,15 @@ def test_an_all_but_endless_epoch_goes_through_the_same_passes(tmp_path):
     )
     with dp.DataProvider(source, **options) as provider:
         assert len(set(row_numbers(provider))) == 500
+
+
+def test_a_module_that_starts_a_provider_as_it_is_imported_is_refused(tmp_path):
+    (tmp_path / "eager.py").write_text(
+        "import dataprovider as dp\n"
+        "def unchanged(batch): return batch\n"
+        "source = dp.ArraySource({'x': [1, 2]})\n"
+        "dp.DataProvider(source, batch_size=2, n_readers=1, process_function=unchanged)[0]\n"
+    )
+    process = python("import eager", cwd=tmp_path)
+    assert "starts a provider as it is imported" in process.communicate()[1]
+    assert process.returncode == 1

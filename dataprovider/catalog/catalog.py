@@ -99,7 +99,7 @@ class Catalog:
         order_warnings = start_warnings.of_order(
             self.at_start, self.placement, options, self.row_bytes
         )
-        self.warnings = [*label_warnings, *order_warnings]
+        self.warnings = [*label_warnings, *self.fixed.warnings, *order_warnings]
 
     def overlay(
         self, sources: Sequence[Source], snapshot: tuple[int, ...], parts: list[Part]

@@ -113,14 +113,8 @@ class Contents:
 
     @cached_property
     def files(self) -> list[str]:
-        """The name of each part, or for a series the names of its files."""
-        names = []
-        for part in self.parts:
-            if part.members:
-                names += [name for name, _ in part.members]
-            else:
-                names.append(part.name)
-        return names
+        """The name of each part, or the names of its files or segments."""
+        return [name for part in self.parts for name, _ in part.files]
 
     @cached_property
     def n_sample_axes(self) -> int:
@@ -145,14 +139,10 @@ class Contents:
     @cached_property
     def _file_edges(self) -> tuple[Rows, Rows]:
         """Where each part and each file begins, among all stored rows on the first sample axis."""
-        lengths = [part.grid.shape[0] if part.grid else part.n_rows for part in self.parts]
-        part_starts = edges_of(lengths)
+        part_starts = edges_of([part.n_stored_rows for part in self.parts])
         file_starts = []
-        for part, part_start in zip(self.parts, part_starts, strict=False):
-            if part.members:
-                file_starts += [part_start + first_row for _, first_row in part.members]
-            else:
-                file_starts.append(part_start)
+        for part, part_start in zip(self.parts, part_starts.tolist(), strict=False):
+            file_starts += [part_start + first_row for _, first_row in part.files]
         return part_starts, np.array(file_starts)
 
     def file_index(self, rows: Rows, out: Rows) -> None:
@@ -167,7 +157,7 @@ class Contents:
             out[:, 1:] = starts_of(self._grid_numbers[parts], in_part)
         else:
             out[:, 1:] = in_part[:, None]
-        if len(self.files) > len(self.parts):  # Some parts are series of files.
+        if len(self.files) > len(self.parts):  # Some parts are series, or have segments.
             part_starts, file_starts = self._file_edges
             stored_rows = part_starts.take(parts) + out[:, 1]
             out[:, 0] = file_starts.searchsorted(stored_rows, "right") - 1

@@ -1,4 +1,4 @@
-"""Leave out the samples that would reach across a gap in time."""
+"""Leave out the samples that would reach across a gap in time, or out of their segment."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from dataprovider.samples.part import Part
 
 
 def without_crossings(runs: Rows, parts: Sequence[Part]) -> Rows:
-    """Cut the samples that cross a gap out of some runs of samples.
+    """Cut the samples that cross a gap or the edge of a segment out of some runs of samples.
 
     Args:
         runs: As (runs, 3): a part's number, and a start and a stop among its samples. They are
@@ -23,16 +23,20 @@ def without_crossings(runs: Rows, parts: Sequence[Part]) -> Rows:
     pieces = []
     n_done = 0
     for number, part in enumerate(parts):
-        if not part.gaps:
+        if not part.gaps and part.segments is None:
             continue
         first, last = runs[:, 0].searchsorted([number, number + 1])
-        left = _intersection(runs[first:last, 1:], _unbroken_runs(part))
+        left = runs[first:last, 1:]
+        if part.segments is not None:
+            left = intersection(left, _runs_of_segments(part, part.segments))
+        if part.gaps:
+            left = intersection(left, _unbroken_runs(part))
         pieces += [runs[n_done:first], np.insert(left, 0, number, axis=1)]
         n_done = last
     if not pieces:
         return runs
     runs_left = np.concatenate([*pieces, runs[n_done:]])
-    if len(runs) and not len(runs_left):
+    if len(runs) and not len(runs_left) and any(part.gaps for part in parts):
         name = next(part.name for part in parts if part.gaps)
         raise DataError(
             f"Every sample of {name} would cross a gap in its times. Use a shorter window or "
@@ -42,15 +46,22 @@ def without_crossings(runs: Rows, parts: Sequence[Part]) -> Rows:
     return runs_left
 
 
+def _runs_of_segments(part: Part, edges: Rows) -> Rows:
+    """Return the samples of each segment, which keep as far from its edges as from the part's."""
+    first, stop = part.samples or (0, part.n_rows)
+    runs = np.stack([edges[:-1] + first, edges[1:] - (part.n_rows - stop)], axis=1)
+    not_empty: Rows = runs[runs[:, 0] < runs[:, 1]]
+    return not_empty
+
+
 def _unbroken_runs(part: Part) -> Rows:
     """Return the samples whose stored rows all lie between two gaps.
 
     They are sorted runs, with the shape (runs, 2): a start and a stop.
     """
     gaps = np.array(part.gaps, np.int64)
-    length = part.grid.shape[0] if part.grid else part.n_rows
     starts = np.append(0, gaps - min(0, part.reach[0]))
-    stops = np.append(gaps - max(0, part.reach[1]), length)
+    stops = np.append(gaps - max(0, part.reach[1]), part.n_stored_rows)
     runs = np.stack([starts, stops], axis=1)
     if part.grid:
         runs = np.concatenate([part.grid.runs(start, stop) for start, stop in runs.tolist()])
@@ -58,7 +69,7 @@ def _unbroken_runs(part: Part) -> Rows:
     return runs[np.argsort(runs[:, 0])]
 
 
-def _intersection(runs: Rows, others: Rows) -> Rows:
+def intersection(runs: Rows, others: Rows) -> Rows:
     """All three are (runs, 2) starts and stops, which are sorted and do not overlap."""
     firsts = others[:, 1].searchsorted(runs[:, 0], "right")
     counts = others[:, 0].searchsorted(runs[:, 1]) - firsts

@@ -50,7 +50,7 @@ def _model_for(name: str, parts: Sequence[Part]) -> _Model | None:
     if all(dtype.kind in "biufc" for dtype in types):
         info = replace(info, dtype=np.result_type(*types))
     storage = having[0].storage
-    if not storage:
+    if not storage or name in having[0].joins:
         return _Model(info, None)
     return _Model(info, decode_layout(storage.layout).views[name].window_axes)
 
@@ -101,13 +101,25 @@ def _settled_fields(
         if name not in models:
             continue
         where = f"{part.name}: {name!r}"
-        if open_type.cause == "absent":
+        if name in part.joins:
+            fields[name] = _of_joined(where, open_type, fields[name], models[name].info)
+        elif open_type.cause == "absent":
             _copy_model(where, open_type, name, models[name], fields, layout)
         elif models[name].info.dtype.kind in "biufc" and fields[name].dtype.kind in "biufc":
             _widen(name, models[name].info.dtype, fields, layout)
             if open_type.default is not None:
                 open_type.default.check(where, fields[name].dtype, layout.views[name].shape)
     return fields, records.encode(layout)
+
+
+def _of_joined(where: str, open_type: OpenType, info: FieldInfo, model: FieldInfo) -> FieldInfo:
+    """Only the type in the batch changes. The table's rows are converted as they are gathered."""
+    if open_type.cause != "absent":
+        is_numeric = model.dtype.kind in "biufc" and info.dtype.kind in "biufc"
+        return replace(info, dtype=model.dtype) if is_numeric else info
+    assert open_type.default is not None
+    open_type.default.check(where, model.dtype, model.shape)
+    return replace(model, dtype=open_type.default.widened(model.dtype))
 
 
 def _widen(

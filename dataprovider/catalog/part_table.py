@@ -11,7 +11,8 @@ from dataprovider import machine
 from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.catalog.classes import Classes
 from dataprovider.catalog.gaps import without_crossings
-from dataprovider.catalog.selection import Stretches, splits_of
+from dataprovider.catalog.one_sided import warnings_of_split
+from dataprovider.catalog.selection import InSplit, Stretches, splits_of
 from dataprovider.catalog.unwritten import refuse_unwritten
 from dataprovider.errors import ConfigError, DataError
 from dataprovider.plan.layout import cut_blocks, rows_in_block
@@ -61,6 +62,7 @@ class PartTable:
     Attributes:
         samples: The rows that are samples, in ascending order.
         class_counts: How many samples each class has.
+        warnings: About classes that a split leaves on one side.
     """
 
     def __init__(
@@ -91,11 +93,14 @@ class PartTable:
 
         n_classes = len(classes.names)
         self._class_of_part, self._class_of_row = self._assign_classes(sources, classes)
-        self.samples = self._find_samples(sources, filters or {}, n_classes if weighted else None)
+        splits = splits_of(sources, parts, source_of)
+        self.warnings = list(warnings_of_split(sources, parts, source_of, splits, classes.names))
+        self.samples = self._find_samples(splits, filters or {}, n_classes if weighted else None)
         refuse_unwritten(parts, first_row + self._part_of.edges, self.samples)
         self.class_counts = self._count_classes(n_classes, weighted)
         for part in parts:
             part.labels = None
+            part.stored_labels = None
             part.split_keys = None
             part.overlapping_cuts = None
 
@@ -159,7 +164,7 @@ class PartTable:
 
     def _find_samples(
         self,
-        sources: Sequence[Source],
+        splits: Sequence[InSplit],
         filters: Mapping[int, Mask],
         n_classes: int | None,
     ) -> list[Runs | Rows]:
@@ -167,7 +172,7 @@ class PartTable:
 
         They stay runs where they can, because a list of rows takes memory for every row.
         """
-        runs, masks = self._runs_and_masks(sources, filters)
+        runs, masks = self._runs_and_masks(splits, filters)
         classes_pick_rows = False
         if self._class_of_row is not None:
             classes_pick_rows = n_classes is not None or bool(
@@ -193,7 +198,7 @@ class PartTable:
         return list(_group(rows, self.class_places(rows), n_classes))
 
     def _runs_and_masks(
-        self, sources: Sequence[Source], filters: Mapping[int, Mask]
+        self, splits: Sequence[InSplit], filters: Mapping[int, Mask]
     ) -> tuple[Rows, dict[int, Mask]]:
         """Return what splits, filters and windows leave of the parts.
 
@@ -203,7 +208,7 @@ class PartTable:
         masks = dict(filters)
         single_runs = []  # Most parts are one run, and there may be very many.
         several_runs = []
-        for index, split in enumerate(splits_of(sources, self.parts, self.source_of)):
+        for index, split in enumerate(splits):
             start, stop = self.parts[index].samples or (0, self.parts[index].n_rows)
             if isinstance(split, Stretches):
                 several_runs.append(np.insert(split.runs.clip(start, stop), 0, index, axis=1))
@@ -227,7 +232,10 @@ class PartTable:
         pieces = []
         for index, start, stop in runs.tolist():
             stride = self.parts[index].stride
-            start += -start % stride
+            edges = self.parts[index].segments
+            # A stride counts from the start of the part, or of the segment.
+            origin = 0 if edges is None else int(edges[edges.searchsorted(start, "right") - 1])
+            start += (origin - start) % stride
             if index in masks:
                 rows = np.flatnonzero(masks[index][start:stop:stride])
             else:

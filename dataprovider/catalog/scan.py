@@ -1,5 +1,6 @@
 """Look at every source once, in parallel, and report every problem together."""
 
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from dataprovider import machine
 from dataprovider.array_types import Mask
-from dataprovider.catalog import schema
+from dataprovider.catalog import outside, schema
 from dataprovider.catalog.catalog import Catalog, ScanResult
 from dataprovider.catalog.class_indices import settle_spellings
 from dataprovider.catalog.classes import match_names
@@ -28,6 +29,7 @@ from dataprovider.samples.field import Field
 from dataprovider.samples.labels import ClassName
 from dataprovider.samples.part import Part
 from dataprovider.sources.fields_as_arrays import measure_fields
+from dataprovider.sources.format_source import FormatSource
 from dataprovider.sources.source import LiveSource, Source
 
 # The integers below the largest label are classes too, up to so many, even if no row has them.
@@ -188,7 +190,7 @@ class Scan:
         for (source, _), pieces in zip(item_jobs, pieces_of_items, strict=True):
             piece_jobs += [(source, piece) for piece in pieces]
 
-        parts_of_pieces = iter(self._run(scan_piece, piece_jobs))
+        parts_of_pieces = iter(self._run(scan_piece, self._with_outside_values(piece_jobs)))
         for place, pieces in zip(places, pieces_of_items, strict=True):
             parts: list[Part] = []
             for _ in pieces:
@@ -196,6 +198,21 @@ class Scan:
             parts_of_items[place] = parts
             cache.put(*items[place], parts)
         return [parts or [] for parts in parts_of_items]
+
+    def _with_outside_values(self, jobs: list[tuple[Source, Any]]) -> list[tuple[Source, Any]]:
+        """Give each piece its share of its source's outside values, after a look at all of them."""
+        completed = []
+        for _, of_source in itertools.groupby(jobs, lambda job: id(job[0])):
+            source_jobs = list(of_source)
+            source = source_jobs[0][0]
+            pieces = [piece for _, piece in source_jobs]
+            if isinstance(source, FormatSource) and outside.values_to_share(source):
+                surveys = self._run(lambda source, piece: source.survey(piece), source_jobs)
+                if self._errors:  # Without all of the files, no share would be right.
+                    raise combined(self._errors)
+                pieces = outside.with_shares(source, pieces, surveys)
+            completed += [(source, piece) for piece in pieces]
+        return completed
 
     def _join(self, parts_by_source: dict[int, list[Part]]) -> ScanResult:
         """Let each source join its parts. After an error they stay apart, to be checked further."""
@@ -289,6 +306,8 @@ def _joined(source: Source, parts: list[Part]) -> list[Part]:
     parts = source.join(parts)
     if not (isinstance(source.split_by, Field) and source.split):
         return parts
+    if source.split_by.values and not isinstance(source, FormatSource):
+        return outside.with_split_keys(source, source.split_by.values, parts)
     with_keys = []
     for part in parts:
         if part.n_rows:

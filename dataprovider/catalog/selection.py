@@ -12,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dataprovider.array_types import Array, Mask, Rows
+from dataprovider.catalog.gaps import intersection
 from dataprovider.catalog.split_values import Sides, sides_of_values
+from dataprovider.catalog.strata import Strata
 from dataprovider.files.paths import natural
 from dataprovider.plan.overlaps import meets_any
 from dataprovider.plan.permutation import Cycle, derive, hashes
@@ -36,7 +38,7 @@ InSplit = Mask | Stretches | bool
 
 
 class _File(NamedTuple):
-    """The stored rows that a file or group has in a part. Only a series has several of these."""
+    """The stored rows that a file or group has in a part. A series or segments make several."""
 
     name: str
     part: int
@@ -72,26 +74,22 @@ def _split_source(source: Source, parts: Sequence[Part], sides: Sides | None) ->
         return [_without_shared_cuts(part, _by_value(part, sides)) for part in parts]
     if source.split_by == "range":
         return [_without_shared_cuts(part, _by_range(part, shares)) for part in parts]
+    if source.stratify:
+        return _stratified(source, parts, _files_of(source, parts), shares)
     if source.split_by == "file":
-        return _by_file(parts, _files_of(source, parts), shares)
+        files = _files_of(source, parts)
+        return _of_files(parts, files, _Lottery(len(files), shares).mask(len(files)))
     if isinstance(source, LiveSource):
         return [_by_hash_of_row(part, shares) for part in parts]
     return _by_row(parts, _files_of(source, parts), shares)
-
-
-def _length(part: Part) -> int:
-    """Return the part's stored rows, along the first sample axis."""
-    if part.grid:
-        return part.grid.shape[0]
-    return part.n_rows
 
 
 def _files_of(source: Source, parts: Sequence[Part]) -> list[_File]:
     """Return the files and groups that have rows, in an order that no listing of them changes."""
     files = []
     for number, part in enumerate(parts):
-        members = part.members or [(part.name, 0)]
-        stops = [first_row for _, first_row in members[1:]] + [_length(part)]
+        members = part.files
+        stops = [first_row for _, first_row in members[1:]] + [part.n_stored_rows]
         for (name, start), stop in zip(members, stops, strict=True):
             if start < stop:
                 files.append(_File(name, number, start, stop))
@@ -161,7 +159,9 @@ def _by_row(parts: Sequence[Part], files: Sequence[_File], shares: Sequence[Shar
                 masks[number][samples] = lottery.is_inside(tickets)
             continue
         for file in part_files:
-            first_start = file.start + -file.start % part.stride
+            first_start = file.start
+            if part.segments is None:  # Otherwise the stride counts from the segment's start.
+                first_start += -file.start % part.stride
             for rows in _slabs(range(first_start, file.stop, part.stride)):
                 masks[number][rows] = lottery.is_inside(first_tickets[file] + rows - file.start)
     return masks
@@ -204,17 +204,45 @@ def _by_hash_of_row(part: Part, shares: Sequence[Share]) -> Mask:
     return among(fractions, shares)
 
 
-def _by_file(
-    parts: Sequence[Part], files: Sequence[_File], shares: Sequence[Share]
-) -> list[InSplit]:
-    is_inside = _Lottery(len(files), shares).mask(len(files))
+def _stratified(
+    source: Source, parts: Sequence[Part], files: Sequence[_File], shares: Sequence[Share]
+) -> Sequence[InSplit]:
+    """Give each class its share of the files, or of the stored rows whatever the stride."""
+    if not files:
+        return [False] * len(parts)
+    strata = Strata(parts)
+    of_parts = {
+        number: strata.of_positions(part) for number, part in enumerate(parts) if part.labels
+    }
+    of_files = [of_parts[file.part][file.start : file.stop].ravel() for file in files]
+    sizes = list(map(len, of_files))
+    classes = np.concatenate(of_files)
+    if source.split_by == "file":
+        classes = strata.most_frequent(np.arange(len(files)).repeat(sizes), classes, len(files))
+    is_inside = strata.split(classes, hashes(_SPLIT_KEY, 0, len(classes)), shares)
+    if source.split_by == "file":
+        return _of_files(parts, files, is_inside)
+
+    masks = {number: np.zeros(positions.shape, bool) for number, positions in of_parts.items()}
+    for file, piece in zip(files, np.split(is_inside, np.cumsum(sizes)[:-1]), strict=True):
+        of_file = masks[file.part][file.start : file.stop]
+        of_file[...] = piece.reshape(of_file.shape)
+    splits: list[InSplit] = [False] * len(parts)
+    for number, mask in masks.items():
+        grid = parts[number].grid
+        splits[number] = grid.for_samples(mask, by_start=False) if grid else mask
+    return splits
+
+
+def _of_files(parts: Sequence[Part], files: Sequence[_File], is_inside: Mask) -> list[InSplit]:
+    """Return the samples of the files that are inside."""
     kept_rows: dict[int, list[tuple[int, int]]] = {}
     for file in itertools.compress(files, is_inside):
         kept_rows.setdefault(file.part, []).append((file.start, file.stop))
 
     splits: list[InSplit] = []
     for number, part in enumerate(parts):
-        if part.members:
+        if part.members or part.segments is not None:
             splits.append(_within(part, sorted(kept_rows.get(number, []))))
         else:
             splits.append(number in kept_rows)
@@ -222,13 +250,19 @@ def _by_file(
 
 
 def _by_range(part: Part, shares: Sequence[Share]) -> Stretches:
-    return _within(part, counted_shares(shares, _length(part)))
+    """Take a stretch of the part, or of each of its segments."""
+    edges = [0, part.n_stored_rows] if part.segments is None else part.segments.tolist()
+    ranges = []
+    for first, end in itertools.pairwise(edges):
+        for start, stop in counted_shares(shares, end - first):
+            ranges.append((first + start, first + stop))
+    return _within(part, ranges)
 
 
 def _within(part: Part, ranges: Sequence[Sequence[int]]) -> Stretches:
     """Return the samples that have no stored row outside these ascending ranges.
 
-    Padding at the part's own ends counts as inside.
+    Padding at the ends of the part, or of a segment, counts as inside.
     """
     joined: list[list[int]] = []
     for start, stop in ranges:
@@ -237,11 +271,13 @@ def _within(part: Part, ranges: Sequence[Sequence[int]]) -> Stretches:
         else:
             joined.append([start, stop])
 
+    if part.segments is not None:
+        return _within_segments(part, part.segments, np.array(joined, np.int64).reshape(-1, 2))
     runs = [np.empty((0, 2), np.int64)]
     for start, stop in joined:
         if start > 0:
             start -= min(0, part.reach[0])
-        if stop < _length(part):
+        if stop < part.n_stored_rows:
             stop -= max(0, part.reach[1])
         if part.grid:
             runs.append(part.grid.runs(start, stop))
@@ -249,6 +285,25 @@ def _within(part: Part, ranges: Sequence[Sequence[int]]) -> Stretches:
             runs.append(np.array([[start, stop]]))
     every_run = np.concatenate(runs)
     return Stretches(every_run[np.argsort(every_run[:, 0], kind="stable")])
+
+
+def _within_segments(part: Part, edges: Rows, ranges: Rows) -> Stretches:
+    segments = np.stack([edges[:-1], edges[1:]], axis=1)
+    runs = intersection(ranges[ranges[:, 0] < ranges[:, 1]], segments[np.diff(edges) > 0])
+    is_at_edge = np.isin(runs, edges)
+    runs[~is_at_edge[:, 0], 0] -= min(0, part.reach[0])
+    runs[~is_at_edge[:, 1], 1] -= max(0, part.reach[1])
+    return Stretches(runs[runs[:, 0] < runs[:, 1]])
+
+
+def as_mask(split: InSplit, n_rows: int) -> Mask:
+    """Return a new array that tells for each row of a part whether it is in the split."""
+    if not isinstance(split, Stretches):
+        return np.broadcast_to(split, n_rows).copy()
+    is_inside = np.zeros(n_rows, bool)
+    for start, stop in split.runs.clip(0).tolist():
+        is_inside[start:stop] = True
+    return is_inside
 
 
 def _by_value(part: Part, sides: Sides | None) -> InSplit:
@@ -289,13 +344,7 @@ def _without_shared_cuts(part: Part, split: InSplit) -> InSplit:
     """Leave out the rows that share values of a flat array with a row outside the split."""
     if part.overlapping_cuts is None or isinstance(split, bool):
         return split
-    if isinstance(split, Stretches):
-        is_kept = np.zeros(part.n_rows, bool)
-        for start, stop in split.runs.clip(0).tolist():
-            is_kept[start:stop] = True
-    else:
-        is_kept = split.copy()
-
+    is_kept = as_mask(split, part.n_rows)
     starts, stops, rows = part.overlapping_cuts.T
     is_outside = ~is_kept[rows]
     is_shared = meets_any(starts, stops, starts[is_outside], stops[is_outside]) & ~is_outside

@@ -50,7 +50,7 @@ class Recipe:
         summary["number of sources"] = str(len(self.sources))
         for number, source in enumerate(self.sources, 1):
             summary[f"source {number}"] = source.full_recipe()
-            for name in ("class_name", "split", "split_by"):
+            for name in ("class_name", "split", "split_by", "stratify"):
                 summary[f"{name} of source {number}"] = repr(getattr(source, name))
 
         # Writers change no batch, but a job that asks for a file must get it.

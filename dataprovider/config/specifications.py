@@ -64,7 +64,7 @@ def one_array(path: Any, fields: Any) -> dict[str, Any]:
     """Return the `arrays` of a source with one path. Its array has the name that the fields use."""
     names = set()
     if fields is not None:
-        names = {name for field in checked_fields(fields).values() for name in field.datasets}
+        names = {name for field in checked_fields(fields).values() for name in field.names_in_file}
     if len(names) != 1:
         raise ConfigError(
             f"{shown(path)} holds one array, so it takes one name for that, not {shown(fields)}."

@@ -13,6 +13,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dataprovider.config import specifications
 from dataprovider.config.modules import import_beside
 from dataprovider.errors import ConfigError, nearest, shown
@@ -185,6 +187,9 @@ class _Reader:
         takes_a_function = kind in ("hdf5", "zarr", "array")
         if takes_a_function and isinstance(label, str) and self._names_a_function(label):
             table["label"] = self._named("label", label)
+        segments = table.get("segments")
+        if isinstance(segments, str) and self._names_a_function(segments):
+            table["segments"] = self._named("segments", segments)
         for key in table.keys() & {"label", "split_by"}:
             table[key] = self._field(table[key])
         if kind == "dataset" and "dataset" in table:
@@ -199,13 +204,39 @@ class _Reader:
         """Return a `Field` for a table, whose dataset is `name` unless it says otherwise."""
         if not isinstance(value, dict):
             return value
-        table = {"dataset": name, **value} if name else value
+        table = {"dataset": name, **value} if name and "values" not in value else value
+        if "values" in table:
+            table["values"] = self._outside_values(table["values"])
+        if "index" in table:
+            table["index"] = self._field(table["index"])
         for key in table.keys() & {"sample_axis", "window"}:
             table[key] = _none_or(table[key])
         row_splits = table.get("row_splits")
         if isinstance(row_splits, str) and self._names_a_function(row_splits):
             table["row_splits"] = self._named("row_splits", row_splits)
         return self._build(Field, table)
+
+    def _outside_values(self, given: Any) -> Any:
+        """Values are the path of a .npy file or the name of some code, unless they are written out.
+
+        A function without parameters is called here, and gives an array or a mapping.
+        """
+        if not isinstance(given, str):
+            return given
+        if given.lower().endswith(".npy"):
+            try:
+                return np.load(self._path(given), allow_pickle=False)
+            except (OSError, ValueError, EOFError) as error:
+                raise ConfigError(f"values: {shown(given)} cannot be read: {error}") from None
+        if ":" not in given:
+            raise ConfigError(f'values must be a .npy file or "module:name", not {shown(given)}.')
+        found = self._named("values", given)
+        if not callable(found) or inspect.signature(found).parameters:
+            return found
+        try:
+            return found()
+        except Exception as error:
+            raise ConfigError(f"values: {given} raised {error!r}") from error
 
     def _build(
         self, make: Callable[..., Any], table: dict[str, Any], also: Iterable[str] = ()

@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from dataprovider.array_types import Rows
 from dataprovider.files.contiguous import Contiguous
-from dataprovider.files.held import HeldArray
 from dataprovider.files.stamps import Stamp
 
 Prepared = TypeVar("Prepared")
@@ -62,14 +61,6 @@ class DatasetInfo(Struct, array_like=True, omit_defaults=True, dict=True):
     address: int = 0
     # The package sets this where it takes the same bytes for another type. Formats never see that.
     original: "DatasetInfo | None" = None
-
-    @classmethod
-    def in_memory(cls, path: str, name: str, array: HeldArray) -> "DatasetInfo":
-        """Describe an array in memory.
-
-        It may stand beside datasets of any format, which never sees it.
-        """
-        return cls(path, name, array.values.dtype, array.values.shape, array.stamp, offset=0)
 
     @property
     def nbytes(self) -> int:

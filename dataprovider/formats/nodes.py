@@ -16,6 +16,7 @@ from dataprovider.array_types import Array, Rows
 from dataprovider.errors import DataError
 from dataprovider.formats import reads
 from dataprovider.formats.info import DatasetInfo, Description
+from dataprovider.formats.inline import reader_of
 
 if TYPE_CHECKING:
     from dataprovider.formats.format import Format
@@ -279,7 +280,7 @@ class Dataset(Node):
         values = np.empty([len(axis) for axis in box], info.dtype)
         if values.size and info.dtype.hasobject:
             wanted = box[0] if box else range(1)
-            values = self.format.read_varying(info, wanted).reshape(values.shape)
+            values = reader_of(self.format, info).read_varying(info, wanted).reshape(values.shape)
         elif values.size:
             reads.read_box(self.format, info, box, values)
         if member is None:

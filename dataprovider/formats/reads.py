@@ -18,6 +18,7 @@ from dataprovider.files.access import FileAccess
 from dataprovider.files.contiguous import Contiguous
 from dataprovider.files.stamps import Stamp
 from dataprovider.formats.info import Box, DatasetInfo
+from dataprovider.formats.inline import reader_of
 from dataprovider.sizes import KIB
 
 if TYPE_CHECKING:
@@ -70,12 +71,12 @@ def read_box(format: "Format", dataset: DatasetInfo, box: Box, out: Array) -> No
     if dataset.offset is not None:
         dataset.contiguous.read_box(format.access, box, out)
     elif original is None:
-        format.read_box(dataset, box, out)
+        reader_of(format, dataset).read_box(dataset, box, out)
     elif original.shape == dataset.shape:
-        format.read_box(original, box, out.view(original.dtype))
+        reader_of(format, original).read_box(original, box, out.view(original.dtype))
     else:
         opaque = np.empty(out.shape[:-1], original.dtype)
-        format.read_box(original, box[:-1], opaque)
+        reader_of(format, original).read_box(original, box[:-1], opaque)
         as_bytes = opaque.reshape(*opaque.shape, 1).view(np.uint8)
         out[...] = as_bytes[..., box[-1].start : box[-1].stop]
 
@@ -131,7 +132,7 @@ def _read_at_once(format: "Format", dataset: DatasetInfo, rows: Rows, out: Array
     if original.shape != dataset.shape:
         return False
     with suppress(*READ_ERRORS):
-        return format.read_rows(original, rows, out.view(original.dtype))
+        return reader_of(format, original).read_rows(original, rows, out.view(original.dtype))
     return False
 
 
@@ -158,7 +159,7 @@ def will_read(format: "Format", dataset: DatasetInfo, box: Box, keep: bool = Fal
         will_read_contiguous(format.access, dataset.contiguous, box, keep)
     else:
         original = dataset.original or dataset
-        format.will_read(original, box[: len(original.shape)], keep)
+        reader_of(format, original).will_read(original, box[: len(original.shape)], keep)
 
 
 def will_read_contiguous(access: FileAccess, array: Contiguous, box: Box, keep: bool) -> None:
@@ -180,4 +181,4 @@ def extents_of(
     """Return where the rows lie as they are, as `Format.extents` does, for any dataset."""
     if dataset.offset is not None:
         return np.array([[0, file_numbers[dataset.file], dataset.offset]])
-    return format.extents(dataset.original or dataset, file_numbers)
+    return reader_of(format, dataset).extents(dataset.original or dataset, file_numbers)

@@ -18,7 +18,7 @@ from dataprovider.samples.conventions import placeholders
 from dataprovider.samples.field import Field
 from dataprovider.samples.origins.context import ReadContext
 from dataprovider.samples.planning.examiner import Examiner
-from dataprovider.samples.planning.parts import Wanted, scan_part
+from dataprovider.samples.planning.parts import Site, Wanted, scan_part
 
 Place = tuple[str, str | None]  # a file, and perhaps a group of it
 
@@ -112,12 +112,8 @@ def _can_read(format: Format, path: str, group: str | None, name: str) -> bool:
     """A dataset of which nothing was ever written does not count."""
     for axis in (0, None):
         try:
-            part = scan_part(
-                Examiner(ReadContext(format)),
-                path,
-                group,
-                Wanted(fields={"x": Field(name, sample_axis=axis)}),
-            )
+            site = Site(Examiner(ReadContext(format)), path, group)
+            part = scan_part(site, Wanted(fields={"x": Field(name, sample_axis=axis)}))
         except (DataProviderError, OSError, RuntimeError, KeyError, ValueError):
             continue
         return not any(unwritten.rows.is_uniform for unwritten in part.unwritten)

@@ -54,7 +54,7 @@ class Decoder:
         network: Network | None,
     ) -> None:
         self._sources = sources
-        self._source_of = catalog.fixed.source_of
+        self._source_of = catalog.placement.source_of
         self._cache = cache
         self._network = network
         self._blocks = catalog.placement.blocks

@@ -13,6 +13,7 @@ from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
 from dataprovider.catalog.placement.cache_blocks import BundleBlocks
 from dataprovider.catalog.placement.choice import GroupPlan
+from dataprovider.catalog.placement.joins import JoinedField
 from dataprovider.files.maps import FileMaps
 from dataprovider.files.resources import Resources
 from dataprovider.memory.cache import BlockCache
@@ -25,6 +26,7 @@ from dataprovider.reading.mapped import MappedArray
 from dataprovider.samples.fetches import FetchPlan
 from dataprovider.samples.gather import gather
 from dataprovider.samples.in_memory import BoxesInMemory, RowsInMemory
+from dataprovider.samples.joined import gather_joined, renamed_fields
 from dataprovider.samples.like_parts import Cuts, Samples
 from dataprovider.samples.outputs import Outputs
 from dataprovider.samples.scratch import Scratch
@@ -81,18 +83,20 @@ class Gatherer:
         self._sources = sources
         self._maps = resources.maps
         self._check_first = check_first
+        parts = catalog.fixed.parts + catalog.placement.tables
         self.network = None
         if catalog.has_urls:
             self.network = resources.network
-            for part, number in zip(catalog.fixed.parts, catalog.fixed.source_of, strict=True):
+            for part, number in zip(parts, catalog.placement.source_of, strict=True):
                 sources[number]._access.expect(part.stamps)
         self._plans = catalog.placement.plans
         self._blocks = catalog.placement.blocks
         self.cache = CacheReader(self._blocks, cache)
         self.decoder = Decoder(catalog, sources, cache, self.network)
-        self._checks = FileChecks(catalog.fixed.parts, self.network)
+        self._checks = FileChecks(parts, self.network)
         self.confirm = self._checks.confirm
         self._memories: dict[int, _MapsAndCache] = {}
+        self._joined_fetches: dict[tuple[int, str, bool], FetchPlan] = {}
         self._maps_generation = self._maps.generation
         # Totals of the rows that were decoded during reads.
         self.rows_decoded = 0
@@ -119,7 +123,11 @@ class Gatherer:
             if lacks_blocks:
                 self._run(plan, plan.fetches_without_cache, samples, out, None)
             else:
-                self._gather_group(contents, group, samples, out)
+                self._gather_group(group, plan.fetches, samples, out)
+                if fields := plan.read_as_fields:
+                    read_fields(contents, self._sources, chosen, places, fields, out)
+            for field in plan.joined_fields:
+                self._gather_joined(field, samples, out, lacks_blocks=lacks_blocks)
         return out.varying
 
     def _by_group(self, contents: Contents, rows: Rows) -> Iterator[tuple[int, bool, Rows | None]]:
@@ -132,7 +140,8 @@ class Gatherer:
         if n_groups == 1 and not n_live and self.cache.has_all:
             yield 0, False, None
             return
-        group_of_part = np.append(self._blocks.groups.group_of_part, np.full(n_live, n_groups))
+        of_fixed_parts = self._blocks.groups.group_of_part[: len(contents.parts) - n_live]
+        group_of_part = np.append(of_fixed_parts, np.full(n_live, n_groups))
         kinds = 2 * group_of_part.take(contents.part_of(rows))
         if not self.cache.has_all:
             # A block that failed to decode, or found no room, is read from its source.
@@ -142,7 +151,7 @@ class Gatherer:
         for kind, places in by_kind:
             yield kind // 2, bool(kind % 2), places if len(by_kind) > 1 else None
 
-    def _gather_group(self, contents: Contents, group: int, samples: Samples, out: Outputs) -> None:
+    def _gather_group(self, group: int, fetches: FetchPlan, samples: Samples, out: Outputs) -> None:
         plan = self._plans[group]
         bundles = self._blocks.of_group[group]
         if plan.extents:
@@ -153,7 +162,7 @@ class Gatherer:
             self._checks.check_now(samples)
 
         for blocks in bundles:
-            if blocks.bundle.on_demand:
+            if any(fetch.name in blocks.bundle.on_demand for fetch in fetches.from_memory):
                 started = time.perf_counter()
                 if n_rows := self.decoder.decode_rows(blocks, self.cache.bundle(blocks), samples):
                     self._count_decoding(n_rows, started)
@@ -161,11 +170,39 @@ class Gatherer:
         if group not in self._memories:
             self._memories[group] = _MapsAndCache(plan, bundles, self._maps, self.cache)
         started = time.perf_counter()
-        self._run(plan, plan.fetches, samples, out, self._memories[group])
+        self._run(plan, fetches, samples, out, self._memories[group])
         if plan.decodes_rows:
             self._count_decoding(len(samples), started)
-        if fields := plan.read_as_fields:
-            read_fields(contents, self._sources, samples.numbers, samples.places, fields, out)
+
+    def _gather_joined(
+        self, field: JoinedField, samples: Samples, out: Outputs, *, lacks_blocks: bool
+    ) -> None:
+        names = renamed_fields(
+            field.in_table, field.output, field.default is not None, field.has_pad
+        )
+        renamed = out.renamed(names)
+        has_blocks = field.output in self._blocks.joins and not lacks_blocks
+
+        def gather_tables(targets: Rows, places: Rows | None) -> None:
+            by_group = list(self._blocks.groups.split(targets, targets))
+            for group, chosen, _ in by_group:
+                plan = self._plans[group]
+                table_samples = Samples(plan.like_parts, targets, places)
+                if len(by_group) > 1:
+                    table_samples = table_samples.only(chosen)
+                uses_memory = has_blocks or not plan.form.cached
+                key = (group, field.output, uses_memory)
+                if key not in self._joined_fetches:
+                    self._joined_fetches[key] = plan.fetches_for(names, uses_memory=uses_memory)
+                if uses_memory:
+                    self._gather_group(group, self._joined_fetches[key], table_samples, renamed)
+                else:
+                    self._run(plan, self._joined_fetches[key], table_samples, renamed, None)
+
+        targets = field.targets_of(samples)
+        gather_joined(
+            field.output, field.info, field.default, targets, samples.places, out, gather_tables
+        )
 
     def _run(
         self,

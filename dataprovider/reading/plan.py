@@ -48,7 +48,7 @@ def _cache_blocks(catalog: Catalog, contents: Contents, rows: Rows, *, reweighed
     if draws_on_all and len(rows) > _ROWS_THAT_MISS_NO_BLOCK * len(placement.wanted):
         return placement.wanted
 
-    if placement.blocks.has_cuts:
+    if placement.blocks.is_scattered:
         blocks, _ = placement.blocks.needed_by(rows, rows + 1)
     else:
         # There are far fewer stretches than samples, and those of a stretch need much the same.
@@ -76,6 +76,6 @@ def _blocks_in_order(catalog: Catalog, starts: Rows, stops: Rows) -> Rows:
         return starts[:0]
     blocks, owners = catalog.placement.blocks.needed_by(starts, stops)
     blocks = blocks[np.argsort(owners, kind="stable")]
-    if catalog.placement.blocks.has_cuts:
+    if catalog.placement.blocks.is_scattered:
         return blocks[np.sort(np.unique(blocks, return_index=True)[1])]
     return blocks

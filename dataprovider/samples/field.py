@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from dataprovider.errors import ConfigError, shown
 from dataprovider.files import paths
 from dataprovider.fingerprint import fingerprint_of
+from dataprovider.samples.outside.given import OutsideValues
 from dataprovider.samples.stand_ins import Default
 from dataprovider.samples.stored import Reach
 
@@ -28,6 +29,12 @@ class Field:
     Args:
         dataset: The name of a dataset, a sparse matrix, a categorical or a pandas frame. A list of
             names is stacked on a new last axis. `{}` stands for what the `*` of `groups` matched.
+        values: In the place of a dataset, values from outside the files. An array has an entry for
+            each stored row of the source. A mapping, or a pandas column with text for its index,
+            has one for each file or group, by its name. `f(file or group)` gives one for each row,
+            or a single one, or with `sample_axis=None` one of any shape.
+        index: Makes a join. It is a dataset's name or a `Field`, and has the stored row of this
+            field for each sample. Windows count from that row. A negative row takes the `default`.
         columns: Members of a compound type or columns by name, stacked on a new last axis, or
             indices on a row's first axis. A single name or index adds no axis.
         dtype: A type to cast to. `bytes` leaves strings undecoded.
@@ -54,9 +61,16 @@ class Field:
         default: Stands in for rows that were never written, and for a dataset, an attribute or a
             named column that some files or groups lack. It adds `<name>_present`, which is false
             for a sample that is all stand-in.
+
+    Example:
+        >>> history = Field("state", window=8, offset=-7, pad="edge")
+        >>> image = Field("images", index="image_row")
+        >>> age = Field(values={"slide_1": 61, "slide_2": 48}, default=-1)
     """
 
-    dataset: str | tuple[str, ...]
+    dataset: str | tuple[str, ...]  # with `values`, only a word for messages
+    values: OutsideValues | None
+    index: "Field | None"
     columns: str | int | tuple[str, ...] | tuple[int, ...] | None
     dtype: np.dtype[Any] | None
     file: tuple[str, ...] | None
@@ -74,8 +88,10 @@ class Field:
 
     def __init__(
         self,
-        dataset: str | Sequence[str],
+        dataset: str | Sequence[str] | None = None,
         *,
+        values: Any = None,
+        index: "str | Field | None" = None,
         columns: str | int | Sequence[str] | Sequence[int] | None = None,
         dtype: DTypeLike | None = None,
         file: paths.Paths | None = None,
@@ -91,6 +107,14 @@ class Field:
         unpack: bool | None = None,
         default: Any = None,
     ) -> None:
+        outside = None
+        if values is not None:
+            outside = _as_outside_values(dataset, values, has_default=default is not None)
+            dataset = "values"
+            if outside.keys is not None and sample_axis is UNSET:
+                sample_axis = None
+        if isinstance(index, str | bytes):
+            index = Field(index)
         names = _one_or_more(dataset, str)
         chosen = (
             None
@@ -100,6 +124,8 @@ class Field:
         is_single = chosen and isinstance(columns, str | bytes | numbers.Integral)
         vars(self).update(
             dataset=names[0] if isinstance(dataset, str | bytes) else names,
+            values=outside,
+            index=index,
             columns=chosen[0] if chosen and is_single else chosen,
             dtype=None if dtype is None else _as_dtype(dtype),
             file=None if file is None else paths.absolute(file, "file"),
@@ -116,7 +142,8 @@ class Field:
             default=None if default is None else _as_default(dataset, default),
         )
         given = {"dataset": dataset, "columns": columns, "dtype": dtype}
-        if problem := self._bad_argument(given) or self._bad_combination():
+        problem = self._bad_argument(given) or self._bad_origin() or self._bad_combination()
+        if problem:
             raise ConfigError(f"Field({shown(dataset)}): {problem}.")
 
     def _bad_argument(self, given: dict[str, Any]) -> str | None:
@@ -132,6 +159,7 @@ class Field:
         per_axis = ", or with several sample axes one for each"
         rules = {
             "dataset": (self.datasets and all(self.datasets), "a name or a list of names"),
+            "index": (isinstance(self.index, Field | None), "a dataset's name or a Field"),
             "columns": (self.columns != (), "member names or indices"),
             "dtype": (
                 self.dtype is None or not (self.dtype.hasobject or self.dtype.subdtype),
@@ -171,6 +199,25 @@ class Field:
             None,
         )
 
+    def _bad_origin(self) -> str | None:
+        """Return what does not go with `values` or `index`, or None."""
+        if self.values:
+            if self.file or self.attribute or self.is_flat or self.unpack:
+                return "values take no file, attribute, row_splits, row_lengths or unpack"
+            if self.values.keys is not None and self.sample_axis is not None:
+                return "a mapping has one value for a whole file or group, and so no sample_axis"
+            if self.values.is_array and self.sample_axis not in (UNSET, 0):
+                return (
+                    "an array has an entry for each stored row along its first axis. For another "
+                    "sample_axis, give a function of the file or group"
+                )
+        if self.index:
+            if not self.has_rows or self.on_grid:
+                return "index picks stored rows, so the field needs one sample axis"
+            if self.index.moves or self.index.on_grid or self.index.is_flat or self.index.ragged:
+                return "index needs one number for each row, with no window, offset or grid"
+        return None
+
     def _bad_combination(self) -> str | None:
         """Return what is wrong with the arguments taken together, or None."""
         has_window = any(reach.window for reach in self.reaches)
@@ -204,6 +251,21 @@ class Field:
     @property
     def datasets(self) -> tuple[str, ...]:
         return (self.dataset,) if isinstance(self.dataset, str) else self.dataset
+
+    @property
+    def names_in_file(self) -> list[str]:
+        """The name of each dataset that the field reads, apart from those of its index."""
+        if self.values:
+            return []
+        names = [*self.datasets, self.row_splits, self.row_lengths]
+        return [name for name in names if isinstance(name, str)]
+
+    @property
+    def with_indices(self) -> "list[Field]":
+        """The field, its index, the index of that, and so on. The last has the source's rows."""
+        if self.index is None:
+            return [self]
+        return [self, *self.index.with_indices]
 
     @property
     def has_rows(self) -> bool:
@@ -242,7 +304,18 @@ class Field:
         given = [
             f"{name}={text}" for name, text in texts.items() if text != repr(_DEFAULTS.get(name))
         ]
-        return f"Field({', '.join([repr(self.dataset), *given])})"
+        if not self.values:
+            given.insert(0, repr(self.dataset))
+        return f"Field({', '.join(given)})"
+
+
+def _as_outside_values(dataset: object, given: Any, *, has_default: bool) -> OutsideValues:
+    if dataset is not None:
+        raise ConfigError(f"Field({shown(dataset)}): give a dataset or values, not both.")
+    try:
+        return OutsideValues(given, has_default=has_default)
+    except ValueError as error:
+        raise ConfigError(f"Field(values=...): {error}.") from None
 
 
 def _as_default(dataset: Any, given: Any) -> Default:

@@ -27,7 +27,7 @@ class LikeParts:
     """Parts with one layout. Each is a *member*, and is known by its place among them.
 
     Args:
-        all_parts: The parts of the provider.
+        all_parts: The parts of the provider, or the tables of its joins by their numbers.
         part_numbers: The places of the members among those, ascending.
         part_edges: The number of each part's first sample, and after them the number of samples.
         on_grid: Whether the samples lie on a grid. Otherwise each starts at the row of its number.
@@ -36,7 +36,7 @@ class LikeParts:
     def __init__(
         self,
         layout: StoredLayout,
-        all_parts: list[Part],
+        all_parts: list[Part] | dict[int, Part],
         part_numbers: Rows,
         part_edges: Rows,
         *,
@@ -97,10 +97,27 @@ class LikeParts:
     @cached_property
     def strides(self) -> Rows | None:
         """The stride of each member, unless none has one or it is in their grids."""
-        strides = np.array([part.stride for part in self.parts])
+        # With segments, a stride counts from the start of each, so any row may be a sample.
+        strides = np.array([part.stride if part.segments is None else 1 for part in self.parts])
         if strides.max() == 1:
             return None
         return strides
+
+    @cached_property
+    def segments(self) -> tuple[Rows, Rows] | None:
+        """The first and the last stored row of each segment, in joint numbers, if there are any.
+
+        A member that is not cut counts as one segment.
+        """
+        if all(part.segments is None for part in self.parts):
+            return None
+        firsts = []
+        lasts = []
+        for part, first_sample in zip(self.parts, self.first_samples.tolist(), strict=True):
+            edges = np.array([0, part.n_rows]) if part.segments is None else part.segments
+            firsts.append(first_sample + edges[:-1])
+            lasts.append(first_sample + edges[1:] - 1)
+        return np.concatenate(firsts), np.concatenate(lasts)
 
     @cached_property
     def _grid_numbers(self) -> Rows:
@@ -205,9 +222,15 @@ class Samples:
     def bounds(self, short: tuple[int, ...]) -> tuple[Rows, Rows]:
         """Return the first and the last stored row of each sample's member, as (samples, axes).
 
+        In a member with segments, they are those of the sample's segment.
+
         Args:
             short: On each axis, how much shorter the array is than its part.
         """
+        if self.like_parts.segments:
+            first_rows, last_rows = self.like_parts.segments
+            segments = first_rows.searchsorted(self.numbers, "right") - 1
+            return first_rows[segments, None], last_rows[segments, None] - short[0]
         n_axes = len(short)
         firsts = self.like_parts.first_positions[:, :n_axes]
         lasts = firsts + self.like_parts.shapes[:, :n_axes] - np.array(short) - 1

@@ -31,11 +31,21 @@ class Outputs:
         self.varying: dict[str, list[Any] | VaryingRows] = {}
         """The other fields: a list of rows, unless all rows still lie where they are stored."""
         self._n_rows = n_rows
+        self._names: Mapping[str, str] = {}
+
+    def renamed(self, names: Mapping[str, str]) -> "Outputs":
+        """Return outputs that fill these. `names` leads from each of their fields to one here."""
+        arrays = {new: self.arrays[old] for new, old in names.items() if old in self.arrays}
+        renamed = Outputs(arrays, self._n_rows)
+        renamed.varying = self.varying
+        renamed._names = names
+        return renamed
 
     def put(
         self, name: str, rows: Sequence[Any] | Array | VaryingRows, places: Rows | None
     ) -> None:
         """Add rows of a field that has no array."""
+        name = self._names.get(name, name)
         if places is None and isinstance(rows, VaryingRows):
             self.varying[name] = rows
             return

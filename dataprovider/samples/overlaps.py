@@ -1,6 +1,7 @@
 """Samples that share stored values. A split by row would put those values on both of its sides."""
 
 import posixpath
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -28,16 +29,46 @@ def samples_overlap(part: Part, fields: Sequence[Field]) -> bool:
     return any(span > strides[axis] and n_starts[axis] > 1 for axis, span in _spans(fields))
 
 
+def shared_join(parts: Sequence[Part], fields: Mapping[str, Field]) -> str | None:
+    """Return a joined field in which two samples may have a stored row in common, if any."""
+    uses = Counter(name for field in fields.values() for name in _stored_names(field))
+    for output, field in fields.items():
+        if not field.index:
+            continue
+        if any(uses[name] > 1 for name in _stored_names(field)):
+            return output
+        rows_by_tables: dict[tuple[int, ...], list[Rows]] = {}
+        for part in parts:
+            if output in part.joins:
+                join = part.joins[output]
+                if part.grid and (join.rows >= 0).any():
+                    return output  # All samples of a stored row have the same index.
+                key = tuple(map(id, join.tables))
+                rows_by_tables.setdefault(key, []).append(join.rows[join.rows >= 0])
+        reach = field.reaches[0]
+        for pieces in rows_by_tables.values():
+            if (np.diff(np.sort(np.concatenate(pieces))) <= reach.last - reach.offset).any():
+                return output
+    return None
+
+
+def _stored_names(field: Field) -> set[tuple[object, str]]:
+    if field.attribute:
+        return set()
+    where = field.file or field.values
+    return {(where, posixpath.normpath(name).lstrip("/")) for name in field.datasets}
+
+
 def _spans(fields: Sequence[Field]) -> list[tuple[int, int]]:
     """For each dataset and sample axis, the axis and the stored rows that a sample spans."""
     reached: dict[tuple[object, str, int], list[int]] = {}
     for field in fields:
-        if field.attribute is not None or field.sample_axis is None:
+        if not field.has_rows or field.index:
             continue
         for name in field.datasets:
             dataset = posixpath.normpath(name).lstrip("/")
             for axis, reach in enumerate(field.reaches):
-                rows = reached.setdefault((field.file, dataset, axis), [])
+                rows = reached.setdefault((field.file or field.values, dataset, axis), [])
                 rows += [reach.offset, reach.last]
     return [(axis, max(rows) - min(rows) + 1) for (_, _, axis), rows in reached.items()]
 

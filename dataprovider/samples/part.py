@@ -1,6 +1,7 @@
 """What a scan finds out about one file or group."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from dataprovider.samples.grid import Grid
 from dataprovider.samples.labels import Labels
 from dataprovider.samples.meaning import Meaning
 from dataprovider.samples.split_keys import SplitKeys
-from dataprovider.samples.stand_ins import OpenType, Unwritten
+from dataprovider.samples.stand_ins import Default, OpenType, Unwritten
 from dataprovider.samples.stored import Storage
 from dataprovider.samples.times import Times, TimeUnits
 
 TEXT, BYTES = np.dtype(str), np.dtype(bytes)
 """Strings of any length."""
+
+JOINED = "joined"
+"""The name of the one field of a join's table."""
 
 
 class FieldInfo(Struct, frozen=True, array_like=True):
@@ -43,6 +47,17 @@ class FieldInfo(Struct, frozen=True, array_like=True):
     @property
     def nbytes(self) -> int:
         return 0 if self.varies else math.prod(self.shape) * self.dtype.itemsize
+
+
+class Join(Struct, array_like=True, gc=False):
+    """A field whose samples are those of other parts, its *tables*. Only a series has several."""
+
+    # For each stored row: the row among those of the tables end to end, or -1 for the default.
+    rows: np.ndarray
+    tables: "tuple[Part, ...]"
+    default: Default | None
+    # Until the scan is over, a table that many parts share is left out, and this is its file.
+    shared_in: str | None = None
 
 
 class Part(Struct, array_like=True, gc=False):
@@ -86,3 +101,24 @@ class Part(Struct, array_like=True, gc=False):
     # Only if rows that are cut from flat arrays overlap: (cuts, 3), each a start, a stop and its
     # row.
     overlapping_cuts: np.ndarray | None = None
+    joins: dict[str, Join] = {}  # by field. These fields are not in `storage`.
+    segments: np.ndarray | None = None  # the first stored row of each, and last their number
+    # On a grid whose split is stratified: the labels of its positions, which no stride changes.
+    stored_labels: Labels | None = None
+
+    @property
+    def n_stored_rows(self) -> int:
+        """Its length along the first sample axis."""
+        if self.grid:
+            return self.grid.shape[0]
+        return self.n_rows
+
+    @property
+    def files(self) -> Sequence[tuple[str, int]]:
+        """The name and the first stored row of all that counts as a file: itself, or its members
+        or segments.
+        """
+        if self.segments is None:
+            return self.members or [(self.name, 0)]
+        starts = self.segments[:-1].tolist()
+        return [(f"{self.name}::segment {number}", row) for number, row in enumerate(starts)]

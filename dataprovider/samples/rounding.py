@@ -35,3 +35,10 @@ def refuse_rounding(where: str, integers: Array) -> None:
             "the common type of its field. Give it a field of its own, or choose a type with "
             "Field(dtype=...)."
         )
+
+
+def fit_floats(numbers: Array) -> bool:
+    """Return whether float64 is sure to hold all these numbers exactly. Times are no numbers."""
+    if numbers.dtype.kind not in "iu" or not numbers.size:
+        return numbers.dtype.kind in "biuf"
+    return max(-int(numbers.min()), int(numbers.max())) <= _LARGEST_SAFE

@@ -113,3 +113,10 @@ def distinct(hashes: Array) -> Array:
         return ordered
     firsts: Array = ordered[is_first]
     return firsts
+
+
+def keys_at(keys: SplitKeys, rows: Array) -> SplitKeys:
+    """Return the keys of some of the rows, without the values that none of those has."""
+    if keys.codes is None:
+        return keys
+    return _from_hashes(keys.hashes[keys.codes[rows]], keys.untidy)

@@ -47,6 +47,8 @@ def checked_fields(fields: Any) -> dict[str, Field]:
 
 def _with_name(field: Any) -> tuple[Any, Any]:
     """Name a field after its dataset or its attribute."""
+    if isinstance(field, Field) and field.values:
+        raise ConfigError(f"{field.values} needs a name: fields={{'x': Field(values=...)}}.")
     if isinstance(field, Field):
         return field.attribute or field.dataset, field
     if isinstance(field, bytes):
@@ -92,3 +94,17 @@ def checked_stride(stride: Any) -> int | tuple[int, ...]:
     raise ConfigError(
         f"stride must be 1 or more, or one such number for each sample axis, not {shown(stride)}."
     )
+
+
+def check_segments(segments: Any, fields: Sequence[Field], concatenate: bool) -> None:
+    if segments is None:
+        return
+    if not (isinstance(segments, str) or callable(segments)):
+        raise ConfigError(
+            f"segments must be a dataset's name or a function, not {shown(segments)}. For ends "
+            "that you have at hand, write segments=lambda file: ends."
+        )
+    if concatenate:
+        raise ConfigError("segments keeps episodes apart, and concatenate joins them. Give one.")
+    if any(field.on_grid for field in fields):
+        raise ConfigError("segments cuts along one sample axis, and some field has several.")

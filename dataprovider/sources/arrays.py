@@ -26,7 +26,9 @@ from dataprovider.samples.labels import ClassName, Labels, read_labels
 from dataprovider.samples.origins.context import ReadContext
 from dataprovider.samples.part import Part
 from dataprovider.samples.planning.examiner import Examiner
-from dataprovider.samples.planning.parts import scan_part
+from dataprovider.samples.planning.parts import checksum_of
+from dataprovider.samples.planning.pieces import Piece, PieceScanner
+from dataprovider.samples.planning.segments import Segments
 from dataprovider.sources import label_fields
 from dataprovider.sources.arguments import Fields
 from dataprovider.sources.format_source import FormatSource
@@ -49,11 +51,13 @@ class ArraySource(FormatSource):
         fields: As for `H5Source`, over the names in `arrays`. By default, each array is a field.
         stride: Samples start only at multiples of this: a number, or one for each sample axis.
         concatenate: The matches of the globs are one series, so that windows cross between them.
+        segments: Cuts the rows into episodes: an array's name, or `f({name: array})`.
         class_name: The class of every row.
         label: Instead of `class_name`, each row's class: the name of an array, a `Field`, another
             array over all stored rows, or `f({name: array})`.
         split: A share such as `(0, 0.9)`, or a list of shares. It is the same for every seed.
         split_by: `"row"`, `"file"`, `"range"` or a `Field`, as for `H5Source`.
+        stratify: Each class of the `label` gives its share to the split.
         storage_options: Passed to fsspec, for URLs.
 
     Example:
@@ -70,10 +74,12 @@ class ArraySource(FormatSource):
         *,
         stride: int | Sequence[int] = 1,
         concatenate: bool = False,
+        segments: Segments | None = None,
         class_name: ClassName | None = None,
         label: Any = None,
         split: Sequence[Any] | None = None,
         split_by: str | Field | None = None,
+        stratify: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         _check_names(arrays)
@@ -96,14 +102,16 @@ class ArraySource(FormatSource):
                 self._users_memmaps[name] = value
 
         self._set_up(
-            list(arrays) if fields is None else fields,
+            [name for name in arrays if name != segments] if fields is None else fields,
             groups=None,
             stride=stride,
             concatenate=concatenate,
+            segments=segments,
             class_name=class_name,
             label=label,
             split=split,
             split_by=split_by,
+            stratify=stratify,
             storage_options=storage_options,
         )
         self._check_fields()
@@ -114,7 +122,7 @@ class ArraySource(FormatSource):
                 raise ConfigError(
                     f"{field}: an ArraySource takes no file=. Give that file a name in its arrays."
                 )
-            for name in _names_in(field):
+            for name in field.names_in_file:
                 if name not in self._given_arrays and field.default is None:
                     raise ConfigError(
                         f"ArraySource has no array {name!r}. {nearest(name, self._given_arrays)}"
@@ -223,30 +231,43 @@ class ArraySource(FormatSource):
         return file_sets or [()]
 
     def _is_constant(self, name: str) -> bool:
-        """Return whether an array is only ever taken whole, so that one may serve all files."""
-        fields = [field for field in self._every_field if name in _names_in(field)]
-        return bool(fields) and all(field.sample_axis is None for field in fields)
+        """Return whether an array is only taken whole or joined, so that one may serve all."""
+        fields = [field for field in self._every_field if name in field.names_in_file]
+        return bool(fields) and all(field.sample_axis is None or field.index for field in fields)
 
-    def divide(self, item: Any) -> list[Any]:
-        return [item]
+    def divide(self, item: tuple[str, ...]) -> list[Piece]:
+        return [Piece(item, [(None, None)], 1)]
 
-    def scan(self, item: Any) -> list[Part]:
-        files: tuple[str, ...] = item
-        name = self._name_of(files)
-        format = self._format_of(files)
+    def _scanner(self, piece: Piece) -> PieceScanner:
+        format = self._format_of(piece.paths)
         format.n_parts = self._resources.n_files
         wanted = self._wanted
         if self._comes_from_read(self.label):
             wanted = dataclasses.replace(wanted, label=None)
         if self._comes_from_read(self.split_by):
             wanted = dataclasses.replace(wanted, split_by=None)
+        return PieceScanner(ReadContext(format), piece, self._name_of(piece.paths), wanted)
 
-        part = scan_part(Examiner(ReadContext(format)), name, None, wanted)
-        part.checksum = self._checksum(format.open(name))
-        part.file_sets = (files,)
+    def scan(self, item: Piece) -> list[Part]:
+        scanner = self._scanner(item)
+        (part,) = scanner.scan(self._joiner)
+        checksum = self._checksum(scanner.context.format.open(scanner.path))
+        if self.segments or any(field.values or field.index for field in self._every_field):
+            checksum = checksum_of([checksum, part.checksum])  # The planner has summed those up.
+        part.checksum = checksum
+        part.file_sets = (item.paths,)
         if part.n_rows and self._comes_from_read(self.split_by):
             part.split_keys = self.split_keys(part)
         return [part]
+
+    def _serves_all(self, field: Field) -> bool:
+        if field.values:
+            return field.values.is_array
+        files = [self._files[name] for name in field.names_in_file if name in self._files]
+        return all(len(given.list_files(self._access)) == 1 for given in files)
+
+    def _examiner_of(self, part: Part) -> Examiner:
+        return Examiner(ReadContext(self._format_of(part.file_sets[0])))
 
     def _comes_from_read(self, field: Any) -> bool:
         """Return whether a label or a split_by is a field that a subclass's own `read` delivers."""
@@ -294,7 +315,9 @@ class ArraySource(FormatSource):
         Saved states have it, so it must not change.
         """
         checksum = 0
-        for name in sorted({name for field in self.fields.values() for name in _names_in(field)}):
+        for name in sorted(
+            {name for field in self.fields.values() for name in field.names_in_file}
+        ):
             dataset = root.child(name)
             if isinstance(dataset, Dataset):
                 checksum = zlib.crc32(_sampled_rows(dataset).tobytes(), checksum)
@@ -334,12 +357,6 @@ def _loses_something(labels: Any) -> bool:
         return values.has_masked_values(label_array(labels)) or bool(categories_of(labels))
     except ValueError:
         return False  # `given_array` says what is wrong.
-
-
-def _names_in(field: Field) -> list[str]:
-    """Return the names of the arrays that a field draws on."""
-    names = [*field.datasets, field.row_splits, field.row_lengths]
-    return [name for name in names if isinstance(name, str)]
 
 
 def _layout_of(given: GivenArray) -> tuple[Any, ...]:

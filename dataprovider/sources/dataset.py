@@ -42,9 +42,12 @@ class DatasetSource(Source):
         label: Any = None,
         split: Sequence[Any] | None = None,
         split_by: str | Field | None = None,
+        stratify: bool = False,
     ) -> None:
         label = f"field_{label}" if isinstance(label, int) else label
-        super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
+        super().__init__(
+            class_name=class_name, label=label, split=split, split_by=split_by, stratify=stratify
+        )
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(
             dataset, type
         ):

@@ -1,18 +1,15 @@
 """`FormatSource`: rows of files in any format that describes arrays and reads boxes of them."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dataprovider.array_types import Array, Mask, Rows
 from dataprovider.errors import (
     ConfigError,
-    DataError,
-    DataProviderError,
-    combined,
     nearest,
     shown,
     some,
@@ -23,12 +20,13 @@ from dataprovider.files.pairs import check_pairs
 from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.urls import is_url
 from dataprovider.fingerprint import fingerprint_of
-from dataprovider.formats.format import Format, GroupAddress
-from dataprovider.formats.reads import READ_ERRORS
+from dataprovider.formats.format import Format
+from dataprovider.plan.ranges import edges_of, split_by
 from dataprovider.samples import masks, overlaps
 from dataprovider.samples.fetches import FetchPlan
 from dataprovider.samples.field import Field
 from dataprovider.samples.gather import gather
+from dataprovider.samples.joined import gather_joined, renamed_fields
 from dataprovider.samples.label_arrays import categories_of
 from dataprovider.samples.labels import ClassName, Labels
 from dataprovider.samples.like_parts import LikeParts, Samples
@@ -37,38 +35,37 @@ from dataprovider.samples.origins.context import ReadContext
 from dataprovider.samples.origins.origin import Origin
 from dataprovider.samples.origins.read_ahead import read_ahead
 from dataprovider.samples.outputs import Outputs
-from dataprovider.samples.part import Part
+from dataprovider.samples.outside.shares import Recipient
+from dataprovider.samples.part import JOINED, Part
 from dataprovider.samples.planning import given_labels
-from dataprovider.samples.planning.examiner import names_near
+from dataprovider.samples.planning.examiner import Examiner, names_near
 from dataprovider.samples.planning.group_matches import match_groups, refuse_if_it_has_data
 from dataprovider.samples.planning.groups import (
     check_keys,
     checked_groups,
-    has_key,
-    with_keys_of,
     without_linked_repeats,
 )
-from dataprovider.samples.planning.lookalikes import Lookalikes
+from dataprovider.samples.planning.joins import Joiner
 from dataprovider.samples.planning.parts import Wanted
+from dataprovider.samples.planning.pieces import Piece, PieceScanner
+from dataprovider.samples.planning.segments import Segments
 from dataprovider.samples.planning.series import concatenated
 from dataprovider.samples.scratch import Scratch
 from dataprovider.samples.split import shares_of
 from dataprovider.samples.stored import Box, FlatRows, StoredLayout, decode_layout
-from dataprovider.sources.arguments import Fields, checked_fields, checked_label, checked_stride
+from dataprovider.sources.arguments import (
+    Fields,
+    check_segments,
+    checked_fields,
+    checked_label,
+    checked_stride,
+)
 from dataprovider.sources.source import Source, is_ours
 
 _GROUPS_AT_A_TIME = 256
 _REMOTE_GROUPS_AT_A_TIME = 32
 _MAX_LAYOUTS = 1024  # that are kept decoded
 _MAX_PIECES = 64  # of a local file
-
-
-class Piece(NamedTuple):
-    """What one process scans at a time."""
-
-    paths: tuple[str, ...]  # a file, followed by its parallel files
-    groups: Sequence[tuple[str | None, GroupAddress | None]]
-    n_groups: int  # in the whole file
 
 
 class FormatSource(Source):
@@ -96,10 +93,12 @@ class FormatSource(Source):
         groups: str | Sequence[str] | None = None,
         stride: int | Sequence[int] = 1,
         concatenate: bool = False,
+        segments: Segments | None = None,
         class_name: ClassName | None = None,
         label: Any = None,
         split: Sequence[Any] | None = None,
         split_by: str | Field | None = None,
+        stratify: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.path = paths.absolute(path)
@@ -108,10 +107,12 @@ class FormatSource(Source):
             groups=groups,
             stride=stride,
             concatenate=concatenate,
+            segments=segments,
             class_name=class_name,
             label=label,
             split=split,
             split_by=split_by,
+            stratify=stratify,
             storage_options=storage_options,
         )
 
@@ -122,6 +123,7 @@ class FormatSource(Source):
         groups: str | Sequence[str] | None,
         stride: int | Sequence[int],
         concatenate: bool,
+        segments: Segments | None,
         label: Any,
         storage_options: Mapping[str, Any] | None,
         **of_any_source: Any,
@@ -129,6 +131,8 @@ class FormatSource(Source):
         """Take all arguments but the files, which `ArraySource` names in a way of its own."""
         super().__init__(label=checked_label(label), **of_any_source)
         self._label_categories = categories_of(label)
+        if isinstance(label, Field) and label.values:
+            self._label_categories = label.values.categories
         self.storage_options = StorageOptions.checked(storage_options)
         self.fields = checked_fields(fields)
         self.groups = None if groups is None else checked_groups(groups)
@@ -140,13 +144,15 @@ class FormatSource(Source):
             raise ConfigError(
                 "A label or a split_by takes no window or offset. Move the other fields instead."
             )
+        self.segments = segments
+        check_segments(segments, self._wanted.own_fields, concatenate)
         if self.groups:
             check_keys(self._every_field, self.groups)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what belongs to this process. The copy makes its own on first use."""
         state = dict(vars(self))
-        for name in ("_decoded", "_resources", "_own_access"):
+        for name in ("_decoded", "_joiner", "_resources", "_own_access"):
             state.pop(name, None)
         return state
 
@@ -162,6 +168,7 @@ class FormatSource(Source):
             "groups": self.groups and paths.as_given(self.groups),
             "stride": None if self.stride == 1 else self.stride,
             "concatenate": self.concatenate,
+            "segments": self.segments,
         }
 
     def _what_is_read(self) -> str:
@@ -183,6 +190,10 @@ class FormatSource(Source):
             words.append(f"stride={self.stride}")
         if self.concatenate:
             words.append("concatenate=True")
+        if isinstance(self.segments, str):
+            words.append(f"segments={self.segments!r}")
+        elif self.segments:
+            words.append(f"segments={fingerprint_of(self.segments)}")
         if isinstance(self.label, Field):
             words.append(f"label={self.label}")
         elif self.label is not None:
@@ -198,29 +209,39 @@ class FormatSource(Source):
 
     @property
     def _class_with_format(self) -> type:
-        return next(kind for kind in type(self).__mro__ if "format" in vars(kind))
+        for kind in type(self).__mro__:
+            if "format" in vars(kind):
+                return kind
+        raise ConfigError(f"{type(self).__name__} needs a format: a subclass of Format.")
 
     @property
     def scan_cached(self) -> bool:  # type: ignore[override]
-        """A user's function or format may depend on files and code that the cache cannot see."""
-        has_functions = any(
-            map(callable, [self.label, *(field.row_splits for field in self._every_field)])
-        )
-        return is_ours(self._class_with_format) and not has_functions
+        """A user's function or format may depend on files and code that the cache cannot see.
+
+        Nor is the cache a place for a user's outside values.
+        """
+        fields = self._every_field
+        functions = [self.label, self.segments, *(field.row_splits for field in fields)]
+        if any(map(callable, functions)) or any(field.values for field in fields):
+            return False
+        return is_ours(self._class_with_format)
 
     @property
     def _every_field(self) -> list[Field]:
-        candidates = [*self.fields.values(), self.label, self.split_by]
-        return [field for field in candidates if isinstance(field, Field)]
+        return self._wanted.every_field
 
     @property
     def _wanted(self) -> Wanted:
-        label = self.label if isinstance(self.label, Field) else None
-        split_by = self.split_by if isinstance(self.split_by, Field) else None
-        return Wanted(fields=self.fields, label=label, split_by=split_by, stride=self.stride)
+        return Wanted(
+            fields=self.fields,
+            label=self.label if isinstance(self.label, Field) else None,
+            split_by=self.split_by if isinstance(self.split_by, Field) else None,
+            stride=self.stride,
+            segments=self.segments,
+        )
 
     def _parallel(self) -> list[Field]:
-        return [field for field in dict.fromkeys(self._every_field) if field.file]
+        return [field for field in self._every_field if field.file]
 
     def _given_paths(self) -> list[str]:
         return [*self.path, *(path for field in self._parallel() for path in field.file or ())]
@@ -231,7 +252,7 @@ class FormatSource(Source):
         parallel_files = {}
         for field in self._parallel():
             names = self._format.list_files(field.file or ())
-            if len(names) == 1 and (field.sample_axis is None or field.attribute is not None):
+            if len(names) == 1 and (field.index or not field.has_rows):
                 names = names * len(main_files)
             parallel_files[field] = names
         try:
@@ -243,7 +264,7 @@ class FormatSource(Source):
             raise ConfigError(
                 f"{field} has {len(parallel_files[field]):,} parallel files, but its source has "
                 f"{len(main_files):,} files. They pair up in order, so there must be equally many. "
-                "One file for all needs sample_axis=None."
+                "One file for all needs sample_axis=None, or an index."
             ) from None
         for number, field in enumerate(parallel_files, 1):
             pairs = [(files[0], files[number]) for files in file_sets]
@@ -281,28 +302,31 @@ class FormatSource(Source):
         ]
 
     def scan(self, item: Piece) -> list[Part]:
-        path, *others = item.paths
+        return self._scanner(item).scan(self._joiner)
+
+    def survey(self, item: Piece) -> list[Recipient]:
+        """Take a first look at a piece, so that outside values can be shared out before `scan`."""
+        return self._scanner(item).survey()
+
+    def _scanner(self, piece: Piece) -> PieceScanner:
+        path, *others = piece.paths
         parallel = dict(zip(self._parallel(), others, strict=True))
-        keyed = any(map(has_key, self._every_field))
-        format = self._format
-        format.n_parts = self._resources.n_files * item.n_groups
-        groups = Lookalikes(self._context, path, self._wanted)
-        parts = []
-        errors: list[DataProviderError] = []
-        for group, address in item.groups:
-            for_group = with_keys_of(group, self.groups or ()) if keyed and group else None
-            try:
-                with format.checked():
-                    part = groups.scan(group, for_group, parallel)
-                part.group_address = address
-                parts.append(part)
-            except DataProviderError as error:
-                errors.append(error)
-            except READ_ERRORS as error:
-                errors.append(DataError(f"{path} cannot be read: {format.explain(error)}"))
-        if errors:
-            raise combined(errors)
-        return parts
+        self._format.n_parts = self._resources.n_files * piece.n_groups
+        return PieceScanner(self._context, piece, path, self._wanted, parallel, self.groups or ())
+
+    @cached_property
+    def _joiner(self) -> Joiner:
+        joined = [field for field in self._every_field if field.index]
+        return Joiner(filter(self._serves_all, joined))
+
+    def _serves_all(self, field: Field) -> bool:
+        """Return whether a joined field has one dataset for all of the source's files."""
+        if field.values:
+            return field.values.is_array
+        return bool(field.file) and len(self._format.list_files(field.file or ())) == 1
+
+    def _examiner_of(self, part: Part) -> Examiner:
+        return Examiner(self._context)
 
     def labels(self, part: Part) -> Labels | None:
         """Those of a field come with the scan, and an array is cut up by `join`."""
@@ -312,9 +336,12 @@ class FormatSource(Source):
             return given_labels.from_function(self.label, self._node(part, 0), part)
 
     def join(self, parts: list[Part]) -> list[Part]:
-        parts = without_linked_repeats(parts)
+        parts = list(map(self._with_shared_tables, without_linked_repeats(parts)))
+        vars(self).pop("_joiner", None)  # It keeps nodes of the files.
         if isinstance(self.label, np.ndarray):
             parts = given_labels.from_array(self.label, self._label_categories, parts)
+        elif self._label_categories:
+            parts = given_labels.with_categories(self._label_categories, parts)
         if self.concatenate and len(parts) > 1 and any(part.n_rows for part in parts):
             series = concatenated(parts, self._wanted)
             cuts = [
@@ -323,7 +350,11 @@ class FormatSource(Source):
             ]
             series.overlapping_cuts = overlaps.join_cuts(cuts)
             parts = [series]
-        on_grid = [given_labels.for_samples(part) if part.grid else part for part in parts]
+        on_grid = []
+        for part in parts:
+            if part.grid:
+                part = given_labels.for_samples(part, is_stratified=self.stratify)
+            on_grid.append(part)
         if any(part.n_rows for part in parts) and not any(part.n_rows for part in on_grid):
             shapes = some(list({part.grid.shape: None for part in parts if part.grid}), 3)
             raise ConfigError(
@@ -334,7 +365,25 @@ class FormatSource(Source):
             self._refuse_overlap(on_grid)
         return on_grid
 
+    def _with_shared_tables(self, part: Part) -> Part:
+        if all(join.shared_in is None for join in part.joins.values()):
+            return part
+        self._access.expect(part.stamps)
+        examiner = self._examiner_of(part)
+        with examiner.format.checked():
+            return self._joiner.with_shared_tables(part, self._wanted, examiner)
+
     def _refuse_overlap(self, parts: list[Part]) -> None:
+        if output := overlaps.shared_join(parts, self.fields):
+            index = self.fields[output].index
+            assert index
+            by_index = "Field(values=...) of the index" if index.values else repr(index)
+            raise ConfigError(
+                f"Samples share the rows that {output!r} joins, so a split by row would put the "
+                f"same stored values on both of its sides. Add split_by={by_index} "
+                "to keep samples with one index together, or split_by='file' for whole files or "
+                "groups. split_by='row' accepts the overlap."
+            )
         fields = self._every_field
         for part in parts:
             if overlaps.samples_overlap(part, fields):
@@ -371,7 +420,10 @@ class FormatSource(Source):
 
     def _call_filter(self, part: Part, member: int, function: Callable[..., Any]) -> Any:
         names = [
-            name for field in self.fields.values() if not field.file for name in field.datasets
+            name
+            for field in self.fields.values()
+            if not (field.file or field.values)
+            for name in field.datasets
         ]
         with self._format.checked():
             result = function(self._node(part, member), names)
@@ -381,8 +433,7 @@ class FormatSource(Source):
     def filter_mask(self, part: Part, function: Callable[..., Any]) -> Mask:
         """Ask each file of a series by itself."""
         members = part.members or [(part.name, 0)]
-        n_stored_rows = part.grid.shape[0] if part.grid else part.n_rows
-        stops = [start for _, start in members[1:]] + [n_stored_rows]
+        stops = [start for _, start in members[1:]] + [part.n_stored_rows]
         pieces = []
         for member, ((name, start), stop) in enumerate(zip(members, stops, strict=True)):
             if start == stop:
@@ -397,7 +448,8 @@ class FormatSource(Source):
                     masks.of_starts(result, name, part.grid.starts_within(start, stop), shape)
                 )
             else:
-                short = max(array.short[0] for array in self.layout_of(part).arrays.values())
+                arrays = self.layout_of(part).arrays.values()
+                short = max((array.short[0] for array in arrays), default=0)
                 pieces.append(masks.of_rows(result, name, stop - start, stop - start - short))
         mask = np.concatenate(pieces)
         if part.grid:
@@ -445,14 +497,43 @@ class FormatSource(Source):
             # A block also has rows that are no samples. Whatever stands for them is never
             # delivered.
             rows = rows.clip(part.samples[0], max(part.samples[0], part.samples[1] - 1))
+        out = Outputs(arrays, len(rows))
+        samples = self._gather_stored(part, rows, None, fields, out)
+        for output, join in part.joins.items():
+            if output in fields or f"{output}_mask" in fields or f"{output}_present" in fields:
+                self._gather_joined(part, output, join.rows[samples.starts[:, 0]], out)
+        return {name: rows for name, rows in out.varying.items() if name in fields}
+
+    def _gather_stored(
+        self, part: Part, rows: Rows, places: Rows | None, fields: Iterable[str], out: Outputs
+    ) -> Samples:
+        """Gather those of `fields` that are made of the part's own stored arrays."""
         layout = self.layout_of(part)
         edges = np.array([0, part.n_rows])
         like_parts = LikeParts(layout, [part], edges[:1], edges, on_grid=part.grid is not None)
-        samples = Samples(like_parts, rows)
-        plan = FetchPlan.through_scratch(layout, fields)
-        out = Outputs(arrays, len(rows))
+        samples = Samples(like_parts, rows, places)
+        plan = FetchPlan.through_scratch(layout, [name for name in fields if name in layout.views])
         gather(plan, samples, out, None, Scratch(plan, samples, lambda _: self))
-        return out.varying
+        return samples
+
+    def _gather_joined(self, part: Part, output: str, table_rows: Rows, out: Outputs) -> None:
+        join = part.joins[output]
+        field = self.fields[output]
+        names = renamed_fields(JOINED, output, field.default is not None, field.pad is not None)
+        starts = edges_of([table.n_rows for table in join.tables])
+
+        def gather_tables(rows: Rows, places: Rows | None) -> None:
+            numbers = starts.searchsorted(rows, "right") - 1
+            for number, chosen in split_by(numbers, len(join.tables)):
+                chosen_places = chosen if places is None else places[chosen]
+                in_table = rows[chosen] - starts[number]
+                self._gather_stored(
+                    join.tables[number], in_table, chosen_places, names, out.renamed(names)
+                )
+
+        info = part.fields[output]
+        rows = table_rows.astype(np.int64)
+        gather_joined(output, info, join.default, rows, None, out, gather_tables)
 
     # Reading stored arrays
 
@@ -485,7 +566,8 @@ class FormatSource(Source):
             firsts, lasts = ends[:, None].tolist()
             lengths = (part.n_rows,)
 
-        views = [self.layout_of(part).views[name] for name in fields]
+        stored_views = self.layout_of(part).views
+        views = [stored_views[name] for name in fields if name in stored_views]
         drawn_on = {(term.array, view.reaches, view.short) for view in views for term in view.terms}
         wanted = []
         for array, reaches, shorts in drawn_on:

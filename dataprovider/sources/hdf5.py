@@ -15,6 +15,9 @@ class H5Source(FormatSource):
             it.
         stride: Samples start only at multiples of this: a number, or one for each sample axis.
         concatenate: The files or groups are one series, so that windows cross from one to the next.
+        segments: Cuts the rows into episodes, each of which counts as a group. It names a dataset
+            with the end of each, or one that is true on each last row. `f(h5py file or group)` may
+            give either.
         class_name: The class of every row.
         label: Instead of `class_name`, each row's class: a dataset name, a `Field`, an array over
             all stored rows, or `f(h5py file or group)` that gives one class, or one for each row.
@@ -22,6 +25,7 @@ class H5Source(FormatSource):
         split_by: `"row"` scatters the share over the data, `"file"` keeps files and groups whole,
             `"range"` takes a stretch of each, and a `Field` keeps rows with equal values together.
             Left out, it is `"row"`, and samples that overlap are refused.
+        stratify: Each class of the `label` gives its share to the split.
         storage_options: Passed to fsspec, for URLs.
     """
 

@@ -36,10 +36,12 @@ _NOT_OF_THE_RECIPE = {
     "_resources",
     "_own_access",
     "_decoded",
+    "_joiner",
     "storage_options",
     "class_name",
     "split",
     "split_by",
+    "stratify",
     "_split_by_was_given",
 }
 _LABEL_SLAB_BYTES = 4 * MIB  # of samples that are in memory together while their labels are read
@@ -57,6 +59,7 @@ class Source(ABC):
         label: Each row's class: the name of a field, or an array with an entry for each row.
         split: The share of the source to use, such as `(0, 0.9)`, or a list of shares.
         split_by: What a split divides: `"row"`, `"file"`, `"range"`, or the values of a `Field`.
+        stratify: Each class of the `label` gives its share to the split.
 
     Example:
         >>> class Squares(Source):
@@ -87,6 +90,7 @@ class Source(ABC):
     label: Any = None
     split: Split | None = None
     split_by: Any = "row"
+    stratify = False
     _split_by_was_given = False
     storage_options = StorageOptions()
     _own_access: FileAccess | None = None
@@ -98,6 +102,7 @@ class Source(ABC):
         label: Any = None,
         split: Sequence[Any] | None = None,
         split_by: Any = None,
+        stratify: bool = False,
     ) -> None:
         if isinstance(class_name, numbers.Integral):
             class_name = int(class_name)
@@ -118,6 +123,8 @@ class Source(ABC):
         if not (is_a_known_word or isinstance(split_by, Field)):
             choices = "'row', 'file', 'range' or a Field"
             raise ConfigError(f"split_by must be {choices}, not {shown(split_by)}.")
+        _check_stratify(stratify, label, split_by)
+        self.stratify = stratify
         self.class_name = class_name
         self.label = label
         self.split_by = split_by
@@ -133,6 +140,7 @@ class Source(ABC):
             "label": self.label,
             "split": self.split,
             "split_by": self._split_by_was_given and self.split_by,
+            "stratify": self.stratify,
         }
         words = []
         for name, value in (self._arguments() | common).items():
@@ -270,6 +278,8 @@ class Source(ABC):
 
     def split_keys(self, part: Part) -> SplitKeys:
         """Return each row's value of the field that `split_by` names."""
+        if self.split_by.index:
+            raise ConfigError(f"A {type(self).__name__} has no datasets for split_by to join.")
         name = self.split_by.dataset
         columns = self.split_by.columns
         _require_field(part, name, "split_by")
@@ -383,6 +393,23 @@ class LiveSource(Source):
 
 def is_ours(kind: type) -> bool:
     return kind.__module__.startswith("dataprovider.")
+
+
+def _check_stratify(stratify: Any, label: Any, split_by: Any) -> None:
+    if not isinstance(stratify, bool):
+        raise ConfigError(
+            f"stratify must be True or False, not {shown(stratify)}. It goes by the source's label."
+        )
+    if stratify and label is None:
+        raise ConfigError(
+            "stratify needs a label. Sources with a class_name are each split by themselves, so "
+            "they give their shares without it."
+        )
+    if stratify and split_by == "range":
+        raise ConfigError(
+            "stratify cannot go with split_by='range', which takes one stretch of each file "
+            "whatever its classes. Split by 'row', 'file' or a Field."
+        )
 
 
 def _require_field(part: Part, name: str, option: str) -> None:

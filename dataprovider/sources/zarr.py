@@ -29,11 +29,15 @@ class ZarrSource(FormatSource):
         stride: Samples start only at multiples of this: a number, or one for each sample axis.
         concatenate: The stores or groups are one series, so that windows cross from one to the
             next.
+        segments: Cuts the rows into episodes, each of which counts as a group. It names a dataset
+            with the end of each, or one that is true on each last row. `f(zarr group)` may
+            give either.
         class_name: The class of every row.
         label: Instead of `class_name`, each row's class: an array's name, a `Field`, an array over
             all stored rows, or `f(zarr group)` that gives one class, or one for each row.
         split: A share such as `(0, 0.9)`, or a list of shares. It is the same for every seed.
         split_by: `"row"`, `"file"`, `"range"` or a `Field`, as for `H5Source`.
+        stratify: Each class of the `label` gives its share to the split.
         storage_options: Passed to fsspec, for URLs.
 
     Example:

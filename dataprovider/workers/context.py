@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from dataprovider import nesting
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
 from dataprovider.errors import DataError, blame
@@ -85,6 +86,7 @@ def samples_gone() -> DataError:
 def load(fd: int, what: str) -> Any:
     """Unpickle what the training job has left in shared memory. An error names it `what`."""
     try:
-        return shared_pickle.unpack(fd)
+        with nesting.loading():
+            return shared_pickle.unpack(fd)
     except Exception as error:
         raise blame(f"Loading {what} in a worker", error) from None

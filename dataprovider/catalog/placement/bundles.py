@@ -16,7 +16,7 @@ from dataprovider.catalog.placement.cached_form import CachedForm
 from dataprovider.plan.ranges import expand
 from dataprovider.samples.like_parts import Cuts, LikeParts
 from dataprovider.samples.partition import Partition
-from dataprovider.samples.stored import Reach, StoredArray
+from dataprovider.samples.stored import Reach, StoredArray, View
 from dataprovider.sizes import KIB, MIB
 
 # Where everything stays in the cache, blocks are made long, so that few samples are in pieces.
@@ -106,7 +106,7 @@ def bundles_of(
     for view in form.layout.views.values():
         for term in view.terms:
             if term.array in reaches:
-                reaches[term.array].append(view.reaches)
+                reaches[term.array].append(_reaches_of(view, like_parts))
 
     # Then the reach makes no difference to what is in the cache at one time.
     parts_stay_whole = all_stay or len(stretches.members) == len(like_parts)
@@ -139,6 +139,14 @@ def bundles_of(
         on_demand = [name for name in names if _is_on_demand(arrays[name], reaches[name])]
         bundles.append(Bundle(like_parts, arrays, partition, spans, on_demand))
     return bundles
+
+
+def _reaches_of(view: View, like_parts: LikeParts) -> tuple[Reach, ...]:
+    """Padding repeats the row at a segment's edge, which may be any from the sample's start on."""
+    if not (view.pad and like_parts.segments):
+        return view.reaches
+    first = min(0, view.reach.offset)
+    return (Reach(window=max(0, view.reach.last) - first + 1, offset=first),)
 
 
 def _is_on_demand(array: StoredArray, reaches: Sequence[tuple[Reach, ...]]) -> bool:

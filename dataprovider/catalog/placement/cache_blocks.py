@@ -7,9 +7,10 @@ import numpy as np
 
 from dataprovider.array_types import Rows
 from dataprovider.catalog.placement.bundles import Bundle, Stretches
+from dataprovider.catalog.placement.joins import JoinedField
 from dataprovider.plan.permutation import join
-from dataprovider.plan.ranges import Locator, edges_of, split_by
-from dataprovider.samples.like_parts import LikeParts
+from dataprovider.plan.ranges import Locator, edges_of, expand, split_by
+from dataprovider.samples.like_parts import LikeParts, Samples
 from dataprovider.samples.partition import Boxes
 from dataprovider.samples.varying import TABLE_NUMBER, table_row_bytes
 
@@ -20,12 +21,18 @@ _MAX_ALIGNING = 1 / 20  # of the cache, which may go to letting one `take` gathe
 
 
 class Groups:
-    """The sets of like parts, and the one that each sample is in."""
+    """The sets of like parts, and the one that each sample is in.
 
-    def __init__(self, groups: Sequence[LikeParts], part_rows: Rows) -> None:
+    Args:
+        groups: Those of the fixed parts, followed by those of the tables that they join.
+        part_rows: Likewise, the samples of each part.
+        n_samples: Of the fixed parts alone.
+    """
+
+    def __init__(self, groups: Sequence[LikeParts], part_rows: Rows, n_samples: int) -> None:
         self.all = groups
         self.part_of = Locator(edges_of(part_rows))
-        self.n_samples = int(self.part_of.edges[-1])
+        self.n_samples = n_samples
         self.group_of_part = np.zeros(len(part_rows), np.int64)
         for number, group in enumerate(groups):
             self.group_of_part[group.part_numbers] = number
@@ -140,10 +147,19 @@ class CacheBlocks:
 
     Args:
         bundles: For each group.
+        joined_fields: For each group of fixed parts, the joins that are gathered from the cache.
     """
 
-    def __init__(self, groups: Groups, bundles: Sequence[Sequence[Bundle]]) -> None:
+    def __init__(
+        self,
+        groups: Groups,
+        bundles: Sequence[Sequence[Bundle]],
+        joined_fields: Sequence[Sequence[JoinedField]],
+    ) -> None:
         self.groups = groups
+        self._joined_fields = joined_fields
+        self.joins = list({field.output: None for fields in joined_fields for field in fields})
+        """The names of those joins."""
         self.of_group: list[list[BundleBlocks]] = []
         n_blocks = 0
         for group_bundles in bundles:
@@ -153,7 +169,8 @@ class CacheBlocks:
                 n_blocks += len(bundle.partition)
         self.bundles = [blocks for group_blocks in self.of_group for blocks in group_blocks]
         self._firsts = np.array([blocks.first for blocks in self.bundles], np.int64)
-        self.has_cuts = any(blocks.bundle.cuts for blocks in self.bundles)
+        self.is_scattered = bool(self.joins) or any(blocks.bundle.cuts for blocks in self.bundles)
+        """Whether neighbouring samples may need blocks that lie anywhere."""
         self.sizes = join([blocks.sizes() for blocks in self.bundles])
         """The bytes of each block."""
         self._align()
@@ -189,12 +206,39 @@ class CacheBlocks:
 
         A block may come several times. The samples of a live source need none.
         """
+        needs = [self.needed_for(output, starts, stops) for output in (None, *self.joins)]
+        if len(needs) == 1:
+            return needs[0]
+        return join([blocks for blocks, _ in needs]), join([owners for _, owners in needs])
+
+    def needed_for(self, output: str | None, starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
+        """Like `needed_by`, for one join, or with None for the samples' own stored rows."""
         fixed = np.flatnonzero(starts < self.groups.n_samples)
+        if output is None:
+            blocks, owners = self._holding(starts[fixed], stops[fixed] - 1)
+            return blocks, fixed[owners]
+
+        targets = []
+        owners_of_targets = []
+        for number, places, stretches in self.groups.split(starts[fixed], stops[fixed] - 1):
+            for field in self._joined_fields[number]:
+                if field.output == output:
+                    counts = stretches.lasts + 1 - stretches.firsts
+                    samples = Samples(self.groups.all[number], expand(stretches.firsts, counts))
+                    of_samples = field.targets_of(samples)
+                    targets.append(of_samples[of_samples >= 0])
+                    owners_of_targets.append(fixed[places].repeat(counts)[of_samples >= 0])
+        all_targets = join(targets)
+        blocks, owners = self._holding(all_targets, all_targets)
+        return blocks, join(owners_of_targets)[owners]
+
+    def _holding(self, firsts: Rows, lasts: Rows) -> tuple[Rows, Rows]:
+        """Return the blocks with the stored rows of some stretches, and the stretch of each."""
         blocks = []
         owners = []
-        for number, places, stretches in self.groups.split(starts[fixed], stops[fixed] - 1):
+        for number, places, stretches in self.groups.split(firsts, lasts):
             for bundle_blocks in self.of_group[number]:
                 needed, stretch_of_block = bundle_blocks.bundle.blocks_for(stretches)
                 blocks.append(bundle_blocks.first + needed)
-                owners.append(fixed[places[stretch_of_block]])
+                owners.append(places[stretch_of_block])
         return join(blocks), join(owners)

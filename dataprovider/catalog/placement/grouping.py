@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dataprovider.array_types import Rows
 from dataprovider.catalog.part_table import PartTable
 from dataprovider.plan.ranges import edges_of
 from dataprovider.samples.like_parts import LikeParts
@@ -36,7 +37,8 @@ def group_parts(sources: Sequence[Source], table: PartTable) -> list[LikeParts]:
         kind: object
         if has_arrays[source_number]:
             assert part.storage
-            kind = (part.storage.layout, part.grid and len(part.grid.shape))
+            joins = [(name, part.fields[name], join.default) for name, join in part.joins.items()]
+            kind = (part.storage.layout, part.grid and len(part.grid.shape), *joins)
         else:
             measured = tuple(part.field_sizes)
             kind = (id(part.fields), source.seeded, source.cacheable, bool(part.grid), measured)
@@ -57,6 +59,18 @@ def group_parts(sources: Sequence[Source], table: PartTable) -> list[LikeParts]:
             LikeParts(layout, table.parts, np.array(numbers), part_edges, on_grid=on_grid)
         )
     return groups
+
+
+def group_tables(tables: dict[int, Part], part_edges: Rows) -> list[LikeParts]:
+    """Return the sets of like tables. Their `part_edges` follow those of the fixed parts."""
+    numbers_by_layout: dict[bytes, list[int]] = {}
+    for number, table in tables.items():
+        assert table.storage
+        numbers_by_layout.setdefault(table.storage.layout, []).append(number)
+    return [
+        LikeParts(decode_layout(layout), tables, np.array(numbers), part_edges, on_grid=False)
+        for layout, numbers in numbers_by_layout.items()
+    ]
 
 
 def _layout_of_fields(source: Source, part: Part) -> StoredLayout:

@@ -28,6 +28,8 @@ _EXTENT_BYTES = 3 * 8
 class Caching(IntEnum):
     """What is cached. Each level includes those below it."""
 
+    NOTHING = -1
+    """For a joined table whose rows are needed all over, and that does not fit."""
     NEEDED = 0
     """Rows that cannot be decoded without their neighbours."""
     QUICKER = 1

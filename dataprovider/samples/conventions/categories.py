@@ -18,7 +18,6 @@ from dataprovider.samples.field import Field
 from dataprovider.sizes import MIB
 
 _SLAB_BYTES = 16 * MIB
-_MAX_EXACT_INTEGER = 2**53  # in float64
 
 
 def names_by_code(categories: Array) -> Array:
@@ -41,13 +40,6 @@ def numbers_by_code(categories: Array, may_be_missing: bool) -> Array:
             return np.append(categories, np.zeros(1, categories.dtype))
         categories = categories.astype(np.float64)
     return np.append(categories, np.array(np.nan, categories.dtype))
-
-
-def fit_floats(numbers: Array) -> bool:
-    """Return whether float64 is sure to hold all these numbers exactly. Times are no numbers."""
-    if numbers.dtype.kind not in "iu" or not numbers.size:
-        return numbers.dtype.kind in "biuf"
-    return max(-int(numbers.min()), int(numbers.max())) <= _MAX_EXACT_INTEGER
 
 
 def refuse_rounding(where: str, field: Field) -> None:

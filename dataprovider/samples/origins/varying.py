@@ -9,6 +9,7 @@ from dataprovider.array_types import Array, Rows
 from dataprovider.formats import reads
 from dataprovider.formats.format import Format
 from dataprovider.formats.info import element_of
+from dataprovider.formats.inline import reader_of
 from dataprovider.samples import values
 from dataprovider.samples.origins.origin import Origin
 from dataprovider.samples.origins.rows import read_kept
@@ -45,7 +46,9 @@ def read_flat(format: Format, origin: Origin, rows: range) -> FlatRows:
     element = element_of(dataset.dtype)
     shapes = _read_shapes(format, origin, rows)
     with reads.naming_rows(format, dataset, rows):
-        end_to_end = format.read_end_to_end(dataset, rows_of_dataset(origin, rows))
+        end_to_end = reader_of(format, dataset).read_end_to_end(
+            dataset, rows_of_dataset(origin, rows)
+        )
     if end_to_end is not None:
         data, sizes = end_to_end
         if element is not None:
@@ -79,8 +82,8 @@ def _read_objects(format: Format, origin: Origin, rows: Rows | range) -> Array:
         return np.empty((len(rows), *dataset.row_shape(origin.axis)), object)
     with reads.naming_rows(format, dataset, rows):
         if origin.axis is None and dataset.shape:
-            return format.read_varying(dataset, range(dataset.shape[0]))[None]
-        return format.read_varying(dataset, rows)
+            return reader_of(format, dataset).read_varying(dataset, range(dataset.shape[0]))[None]
+        return reader_of(format, dataset).read_varying(dataset, rows)
 
 
 def _read_shapes(format: Format, origin: Origin, rows: Rows | range) -> Rows | None:

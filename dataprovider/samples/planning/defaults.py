@@ -37,7 +37,7 @@ def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -
 
     wanted = field.columns if lack.columns else field.dataset
     if not isinstance(wanted, tuple):
-        return _absent(field, str(lack))
+        return absent(field, str(lack))
     if lack.columns:
         lacking = set(lack.columns)
         places = [place for place, name in enumerate(wanted) if name not in lacking]
@@ -48,7 +48,7 @@ def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -
             if _exists(examiner, path, group, name)
         ]
     if not places:
-        return _absent(field, str(lack))
+        return absent(field, str(lack))
     present = tuple(wanted[place] for place in places)
     narrowed = field._with(columns=present) if lack.columns else field._with(dataset=present)
     try:
@@ -114,7 +114,7 @@ def _has_on_last_axis(scanned: ScannedField, n_entries: int) -> bool:
     return scanned.stacked or not picks_indices or len(scanned.row) == 1
 
 
-def _absent(field: Field, lack: str) -> ScannedField:
+def absent(field: Field, lack: str) -> ScannedField:
     """The type and the shape are guesses, until those of the other parts are known.
 
     So are the lengths.

@@ -1,11 +1,17 @@
 """`Examiner`: finds and describes the datasets of one part, each once."""
 
+from collections.abc import Mapping
+
 from dataprovider.errors import ConfigError, nearest
 from dataprovider.files.stamps import Stamp
 from dataprovider.formats.info import DatasetInfo, Description
 from dataprovider.formats.nodes import Dataset, Group, Node
 from dataprovider.samples.conventions import cf, placeholders
+from dataprovider.samples.field import Field
 from dataprovider.samples.origins.context import ReadContext
+from dataprovider.samples.outside.column import Column
+from dataprovider.samples.outside.dataset import OutsideDataset
+from dataprovider.samples.outside.given import OutsideValues
 from dataprovider.samples.stand_ins import LackingError
 from dataprovider.sizes import format_size
 
@@ -13,12 +19,21 @@ _MAX_SUGGESTIONS = 2000
 _ENOUGH_SUGGESTIONS = 200  # from here on, no further group is looked into
 _GROUPS_LOOKED_INTO = 32  # below each group
 
+Shares = Mapping[OutsideValues, Column | None]
+"""What one part gets of each array and mapping."""
+
 
 class Examiner:
-    """The planner's way to the files, while it scans one part."""
+    """The planner's way to the files, while it scans one part.
 
-    def __init__(self, context: ReadContext) -> None:
+    Args:
+        shares: What the part gets of the arrays and mappings that come from outside the files.
+    """
+
+    def __init__(self, context: ReadContext, shares: Shares | None = None) -> None:
         self.context = context
+        self._shares = shares or {}
+        self._results: dict[object, Column] = {}  # of the user's functions
         self.format = context.format
         self._roots: dict[str, Group] = {}
         self._descriptions: dict[tuple[str, str], Description] = {}
@@ -48,7 +63,30 @@ class Examiner:
             )
         return node
 
+    def outside_dataset(self, field: Field, path: str, group: str | None) -> OutsideDataset:
+        """Return the part's share of a field's `values`, as if it were one of its datasets."""
+        given = field.values
+        assert given
+        name = path if group is None else f"{path}::{group}"
+        has_default = given.has_default
+        share: Column | None
+        if given.function:
+            key = (given, name, field.sample_axis is None)
+            if key not in self._results:
+                node = self.find(path, group or "/").native
+                self._results[key] = given.call(node, name, is_whole=field.sample_axis is None)
+            share = self._results[key]
+        else:
+            # The rows of a joined array are its own, so every part has all of them.
+            share = self._shares.get(given, given.column)
+
+        if share is None or (has_default and share.is_whole and share.is_missing[0]):
+            raise LackingError(f"{given} has no value for {name}.")
+        return OutsideDataset(self.format, name, share, has_default=has_default)
+
     def describe(self, dataset: Dataset) -> Description:
+        if isinstance(dataset, OutsideDataset):
+            return dataset.describe()  # All of these have the same name.
         key = (dataset.path, dataset.name)
         if key not in self._descriptions:
             self._descriptions[key] = _describe(dataset)

@@ -135,6 +135,8 @@ def find_stored_field(
     examiner: Examiner, field: Field, path: str, group: str | None
 ) -> ScannedField:
     """Describe a field in one file or group, without regard to its default."""
+    if field.values:
+        return _of_outside_values(examiner, field, path, group)
     nodes = [
         examiner.find(path, posixpath.normpath(posixpath.join(group or "", name)))
         for name in field.datasets
@@ -159,6 +161,20 @@ def find_stored_field(
         terms += terms_of_node
         is_stacked |= has_many_columns
     return _of_terms(examiner, field, terms, is_stacked)
+
+
+def _of_outside_values(
+    examiner: Examiner, field: Field, path: str, group: str | None
+) -> ScannedField:
+    dataset = examiner.outside_dataset(field, path, group)
+    if dataset.is_whole and field.moves:
+        raise ConfigError(f"{field.values} has one value for {dataset.path}, and so no window.")
+    if dataset.is_whole:
+        field = field._with(sample_axis=None)
+    elif field.sample_axis is None:  # A mapping by segments has become a value for each row.
+        field = field._with(sample_axis=0)
+    terms, _ = terms_of(examiner, field, dataset)
+    return _of_terms(examiner, field, terms, is_stacked=False)
 
 
 def _of_terms(

@@ -73,11 +73,22 @@ def from_array(given: Array, categories: list[ClassName], parts: list[Part]) -> 
     return labelled
 
 
-def for_samples(part: Part) -> Part:
+def with_categories(categories: list[ClassName], parts: list[Part]) -> list[Part]:
+    """Give the categories to the first part with labels. There may be very many parts."""
+    for number, part in enumerate(parts):
+        if part.labels:
+            changed = replace(part, labels=part.labels.with_categories(categories))
+            return [*parts[:number], changed, *parts[number + 1 :]]
+    return parts
+
+
+def for_samples(part: Part, *, is_stratified: bool) -> Part:
     """Return a part on a grid with its samples for rows. A sample has the label at its start."""
     grid = part.grid
     assert grid
     labels = part.labels
+    if is_stratified:
+        part = replace(part, stored_labels=labels)
     if labels is not None and labels.codes is not None:
         labels = replace(
             labels, codes=grid.for_samples(grid.as_positions(labels.codes), by_start=False)

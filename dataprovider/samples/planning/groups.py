@@ -54,21 +54,13 @@ def without_linked_repeats(parts: list[Part]) -> list[Part]:
     return [part for number, part in enumerate(parts) if number not in repeats]
 
 
-def _names_in(field: Field) -> list[str]:
-    return [
-        name
-        for name in (*field.datasets, field.row_splits, field.row_lengths)
-        if isinstance(name, str)
-    ]
-
-
 def has_key(field: Field) -> bool:
-    return any(KEY in name for name in _names_in(field))
+    return any(KEY in name for name in field.names_in_file)
 
 
 def check_keys(fields: Sequence[Field], patterns: Sequence[str]) -> None:
     """Raise unless a name has one `{}` for each `*`, or any number of them for a single `*`."""
-    keyed_names = [name for field in fields for name in _names_in(field) if KEY in name]
+    keyed_names = [name for field in fields for name in field.names_in_file if KEY in name]
     for name, pattern in itertools.product(keyed_names, patterns):
         n_stars = len(re.findall(r"\*+", pattern))
         if n_stars not in (1, name.count(KEY)):

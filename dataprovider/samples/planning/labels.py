@@ -19,7 +19,6 @@ from dataprovider.samples.origins import read as origins
 from dataprovider.samples.origins.context import ReadContext
 from dataprovider.samples.part import FieldInfo, Part
 from dataprovider.samples.planning import order_sizes
-from dataprovider.samples.planning.defaults import find_field
 from dataprovider.samples.planning.examiner import Examiner
 from dataprovider.samples.planning.fields import ScannedField
 from dataprovider.samples.planning.sampling import PartShape
@@ -32,9 +31,9 @@ Coded = TypeVar("Coded", Labels, SplitKeys)
 
 
 def labels_of(
-    examiner: Examiner, part: Part, scanned: ScannedField, path: str, group: str | None
+    examiner: Examiner, part: Part, scanned: ScannedField, as_type: Callable[[Any], ScannedField]
 ) -> Labels:
-    """Read the class of each stored row."""
+    """Read the class of each stored row. `as_type` finds the same field with another `dtype`."""
     label = scanned.field
     info = scanned.info
     if -1 in info.shape or info.nbytes > MIB or scanned.bounds:
@@ -50,13 +49,13 @@ def labels_of(
         ]
         return labels.with_categories(categories)
 
-    read = _reader(examiner.context, part, scanned)
+    read = field_reader(examiner.context, scanned)
     markers = _missing_markers(scanned)
     is_cast = label.dtype is not None and label.dtype.kind in "biu"
     if is_cast:
-        uncast = find_field(examiner, label._with(dtype=np.dtype(np.float64)), path, group)
+        uncast = as_type(np.dtype(np.float64))
         read = _checking_cast(
-            read, _reader(examiner.context, part, uncast), _missing_markers(uncast)
+            read, field_reader(examiner.context, uncast), _missing_markers(uncast)
         )
     elif markers.size and info.dtype.kind in "iuf":
         read = _masking(read, markers)
@@ -78,7 +77,7 @@ def _missing_markers(scanned: ScannedField) -> Array:
     if len(scanned.real.terms) != 1:
         return np.empty(0)
     term = scanned.real.terms[0]
-    if term.packing or term.mask:
+    if term.packing or term.mask or term.field.values:
         return np.array([np.nan])
     markers: list[Any] = []
     for attribute in ("_FillValue", "missing_value"):
@@ -135,7 +134,7 @@ def keys_of(context: ReadContext, part: Part, scanned: ScannedField) -> SplitKey
         return keys_from_names(list(map(str, named.names)), named.codes)
     # A key decides a row's side, and so must never change. pandas' text counts as it is stored.
     scanned = replace(scanned, terms=[replace(term, text=None) for term in scanned.terms])
-    return _for_every_row(part, scanned, _reader(context, part, scanned), read_keys)
+    return _for_every_row(part, scanned, field_reader(context, scanned), read_keys)
 
 
 def _for_every_row(
@@ -175,7 +174,7 @@ def _of_categorical(
         term, categories=None, category_numbers=None, field=term.field._with(dtype=None)
     )
     codes = replace(scanned, terms=[plain], info=FieldInfo(dtype, scanned.info.shape))
-    labels = _for_every_row(part, codes, _reader(context, part, codes), read_labels)
+    labels = _for_every_row(part, codes, field_reader(context, codes), read_labels)
     if as_codes:
         return Labels([str(code) for code in labels.names], labels.codes)
     categories: list[str | int | NoClass] = []
@@ -189,12 +188,13 @@ def _of_categorical(
     return Labels(categories, labels.codes)
 
 
-def _reader(context: ReadContext, part: Part, scanned: ScannedField) -> Read:
+def field_reader(context: ReadContext, scanned: ScannedField) -> Read:
     """Return a function that gives some entries of a field, while the part is being scanned."""
     # One part's rows have one shape.
     scanned = replace(scanned, field=scanned.field._with(ragged=None))
+    stamps = [stamp for description in scanned.descriptions for stamp in description.stamps]
     arrays = StoredArrays(
-        context.format, {"": scanned}, part.stamps, PartShape(on_grid=len(scanned.axes) > 1)
+        context.format, {"": scanned}, stamps, PartShape(on_grid=len(scanned.axes) > 1)
     )
     term = arrays.layout.views[""].terms[0]
     array = arrays.layout.arrays[term.array]

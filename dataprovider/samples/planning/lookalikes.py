@@ -21,7 +21,7 @@ from dataprovider.samples.origins.context import ReadContext
 from dataprovider.samples.origins.origin import Origin, decode_origins
 from dataprovider.samples.part import Part
 from dataprovider.samples.planning.examiner import Examiner
-from dataprovider.samples.planning.parts import Wanted, checksum_of, scan_part
+from dataprovider.samples.planning.parts import Site, Wanted, checksum_of, scan_part
 from dataprovider.samples.stored import Storage
 
 
@@ -37,47 +37,36 @@ class Lookalikes:
     """Scans the groups of one file."""
 
     def __init__(self, context: ReadContext, path: str, wanted: Wanted) -> None:
-        self._context = context
         self._path = path
         self._wanted = wanted
         self._fields = [wanted.fields[output] for output in sorted(wanted.fields)]
         self._models: dict[Hashable, _Model | None] = {}
         is_remote = context.format.stamp_of(path).is_remote
-        needs_values = bool(wanted.label or wanted.split_by)
+        needs_values = bool(wanted.label or wanted.split_by or wanted.segments)
         self._applies = all(map(_is_plain, self._fields)) and not (needs_values or is_remote)
 
-    def scan(
-        self,
-        group: str | None,
-        for_group: Callable[[Field], Field] | None,
-        parallel: dict[Field, str],
-    ) -> Part:
+    def scan(self, site: Site) -> Part:
         """Return what `scan_part` would."""
-        examiner = Examiner(self._context)
         glances = None
-        if self._applies and group:
-            dataset_names = self._dataset_names(group, for_group)
-            glances = self._glance_at(examiner, dataset_names)
+        if self._applies and site.group:
+            dataset_names = self._dataset_names(site.group, site.with_keys)
+            glances = self._glance_at(site.examiner, dataset_names)
         if glances is None:
-            return scan_part(
-                examiner, self._path, group, self._wanted, parallel=parallel, for_group=for_group
-            )
+            return scan_part(site, self._wanted)
 
         # Two names of the fields may lead to one dataset in one group, and to two in another.
         sameness = tuple(map(dataset_names.index, dataset_names))
         likeness = (sameness, *(glance.likeness for glance in glances))
         model = self._models.get(likeness)
         if model:
-            return _copy(model, f"{self._path}::{group}", glances)
-        part = scan_part(
-            examiner, self._path, group, self._wanted, parallel=parallel, for_group=for_group
-        )
+            return _copy(model, site.name, glances)
+        part = scan_part(site, self._wanted)
         if likeness not in self._models:
             self._models[likeness] = _model_of(part, glances)
         return part
 
-    def _dataset_names(self, group: str, for_group: Callable[[Field], Field] | None) -> list[str]:
-        fields = map(for_group, self._fields) if for_group else self._fields
+    def _dataset_names(self, group: str, with_keys: Callable[[Field], Field]) -> list[str]:
+        fields = map(with_keys, self._fields)
         return [
             posixpath.normpath(posixpath.join(group, name))
             for field in fields
@@ -101,7 +90,8 @@ class Lookalikes:
 
 
 def _is_plain(field: Field) -> bool:
-    return not (field.attribute or field.file or field.is_flat or field.unpack)
+    is_elsewhere = field.attribute or field.file or field.values or field.index
+    return not (is_elsewhere or field.is_flat or field.unpack)
 
 
 def _model_of(part: Part, glances: list[Glance]) -> _Model | None:

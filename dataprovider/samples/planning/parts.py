@@ -5,14 +5,18 @@ The steps are these:
 1. `defaults.find_field` finds the datasets of each field, and checks that they can be read.
 2. `sampling` works out how many rows the part has, and where samples can start.
 3. `part_storage` makes the stored arrays, and each field's view of them.
-4. The labels, the split keys, the meanings and the times are read.
+4. The labels, the split keys, the meanings, the times and the segments are read.
+
+Of a join, only the index counts here, as one more dataset. `joins.py` adds the rest afterwards.
 """
 
+import dataclasses
 import itertools
 import posixpath
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,11 +28,13 @@ from dataprovider.memory import records
 from dataprovider.samples import overlaps
 from dataprovider.samples.conventions import categories, cf
 from dataprovider.samples.field import Field
+from dataprovider.samples.outside.shares import Recipient
 from dataprovider.samples.part import FieldInfo, Part
 from dataprovider.samples.planning import defaults, labels, meanings, sampling
 from dataprovider.samples.planning.examiner import Examiner, declared
 from dataprovider.samples.planning.fields import ScannedField
 from dataprovider.samples.planning.part_storage import add_storage
+from dataprovider.samples.planning.segments import Segments, read_segments
 from dataprovider.samples.stored import View, mask_of
 from dataprovider.samples.times import Times, TimeUnits
 from dataprovider.sizes import MIB, TIB, format_size
@@ -48,37 +54,66 @@ class Wanted:
     label: Field | None = None
     split_by: Field | None = None
     stride: int | tuple[int, ...] = 1
+    segments: Segments | None = None
+
+    @property
+    def _given(self) -> list[Field]:
+        return [field for field in (*self.fields.values(), self.label, self.split_by) if field]
 
     @property
     def every_field(self) -> list[Field]:
-        """The distinct ones among the fields, the label and `split_by`."""
-        distinct = dict.fromkeys([*self.fields.values(), self.label, self.split_by])
-        return [field for field in distinct if field]
+        """The distinct ones among the fields, the label, `split_by` and their indices."""
+        return list({level: None for field in self._given for level in field.with_indices})
+
+    @property
+    def own_fields(self) -> list[Field]:
+        """Those of `every_field` that have the part's own rows, which a joined one has not."""
+        return [field for field in self.every_field if field.index is None]
+
+    def without_joins(self) -> "Wanted":
+        fields = {name: field for name, field in self.fields.items() if field.index is None}
+        label = self.label if self.label and self.label.index is None else None
+        split_by = self.split_by if self.split_by and self.split_by.index is None else None
+        return dataclasses.replace(self, fields=fields, label=label, split_by=split_by)
 
 
-def scan_part(
-    examiner: Examiner,
-    path: str,
-    group: str | None,
-    wanted: Wanted,
-    *,
-    parallel: Mapping[Field, str] | None = None,
-    for_group: Callable[[Field], Field] | None = None,
-) -> Part:
-    """Describe one file or group. On a grid, `n_rows` is still the length of the first sample axis.
+class Site(NamedTuple):
+    """A file or group that is being scanned.
 
-    Args:
+    Attributes:
         parallel: The file of each field that is not in `path`.
-        for_group: Puts this group's key into a field's names.
+        with_keys: Puts this group's key into a field's names.
     """
-    name = path if group is None else f"{path}::{group}"
-    parallel = parallel or {}
-    files = list(dict.fromkeys([path, *parallel.values()]))
+
+    examiner: Examiner
+    path: str
+    group: str | None = None
+    parallel: Mapping[Field, str] = {}
+    with_keys: Callable[[Field], Field] = lambda field: field
+
+    @property
+    def name(self) -> str:
+        return self.path if self.group is None else f"{self.path}::{self.group}"
+
+    def find(self, field: Field, **changes: object) -> ScannedField:
+        """Describe one of the source's fields here, with some of its arguments changed."""
+        path = self.parallel.get(field, self.path)
+        changed = self.with_keys(field._with(**changes) if changes else field)
+        return defaults.find_field(self.examiner, changed, path, self.group)
+
+
+def scan_part(site: Site, wanted: Wanted) -> Part:
+    """Describe one file or group. On a grid, `n_rows` is still the length of the first axis."""
+    examiner = site.examiner
+    name = site.name
+    own_fields = wanted.own_fields
+    wanted = wanted.without_joins()
+    files = _files_of(site, own_fields)
     stamps = [examiner.stamp_of(file) for file in files]
-    if group is None and all(examiner.root(file).is_empty() for file in files):
+    if _is_empty(site, files):
         return Part(name, 0, {}, records.encode({}), stamps=tuple(stamps))
 
-    fields = _find_fields(examiner, path, group, wanted, parallel, for_group)
+    fields = _find_fields(site, own_fields)
     _refuse_unpacking_twice(list(fields.values()))
     fields = defaults.with_lengths_of_others(name, fields)
     shape, starts = sampling.shape_of_part(name, list(fields.values()))
@@ -94,6 +129,9 @@ def scan_part(
         for output in sorted(outputs)
         for description in outputs[output].descriptions
     ]
+    for subject in (wanted.label, wanted.split_by):
+        if subject and subject.values:  # No stamp or path would tell other values from these.
+            checksums += [description.checksum for description in fields[subject].descriptions]
     absent: list[str] = []
     for scanned in fields.values():
         for description in scanned.descriptions:
@@ -102,7 +140,7 @@ def scan_part(
     part = Part(
         name,
         n_rows,
-        _field_infos(outputs),
+        field_infos(outputs),
         key=records.encode({}),
         samples=(starts[0].start, starts[0].stop),
         checksum=checksum_of(checksums),
@@ -116,13 +154,61 @@ def scan_part(
     add_storage(examiner.context, part, outputs, shape, starts, wanted.stride)
     if label := wanted.label:
         part.labels = labels.labels_of(
-            examiner, part, fields[label], parallel.get(label, path), group
+            examiner, part, fields[label], lambda dtype: site.find(label, dtype=dtype)
         )
     if wanted.split_by:
         part.split_keys = labels.keys_of(examiner.context, part, fields[wanted.split_by])
     _add_what_the_catalog_checks(part, wanted, fields)
     _add_times(part, list(outputs.values()))
+    if wanted.segments is not None:
+        _add_segments(site, part, wanted.segments, list(fields.values()))
     return part
+
+
+def count_rows(site: Site, wanted: Wanted) -> Recipient:
+    """Find out how many stored rows a part will have, from all but the outside values."""
+    recipient = Recipient(site.path, site.group)
+    known = [field for field in wanted.own_fields if not field.values or field.values.function]
+    if _is_empty(site, _files_of(site, known)):
+        return recipient._replace(n_rows=0)
+    present = [scanned for scanned in _find_fields(site, known).values() if not scanned.is_absent]
+    lengths = [scanned.n_rows for scanned in present if scanned.axes]
+    if not lengths:
+        return recipient
+    recipient = recipient._replace(n_rows=max(lengths), n_needed=min(lengths))
+    if wanted.segments is None or not recipient.n_rows:
+        return recipient
+    edges, _ = read_segments(site.examiner, site.path, site.group, wanted.segments, max(lengths))
+    return recipient._replace(segments=edges)
+
+
+def _files_of(site: Site, fields: list[Field]) -> list[str]:
+    parallel = [site.parallel[field] for field in fields if field in site.parallel]
+    return list(dict.fromkeys([site.path, *parallel]))
+
+
+def _is_empty(site: Site, files: list[str]) -> bool:
+    return site.group is None and all(site.examiner.root(file).is_empty() for file in files)
+
+
+def _add_segments(site: Site, part: Part, given: Segments, fields: list[ScannedField]) -> None:
+    with_rows = [scanned for scanned in fields if scanned.axes]
+    if not with_rows:
+        raise ConfigError(
+            f"{part.name}: segments cuts rows into episodes, and no field has rows. For one sample "
+            "for each episode, leave segments out, and use Field(row_splits=...)."
+        )
+    for scanned in with_rows:
+        if scanned.n_rows != part.n_rows:
+            raise DataError(
+                f"{part.name}: {scanned.name!r} has {scanned.n_rows:,} rows, and other datasets "
+                f"{part.n_rows:,}. With segments, all fields need the same rows."
+            )
+    edges, descriptions = read_segments(site.examiner, site.path, site.group, given, part.n_rows)
+    part.segments = edges
+    part.checksum = checksum_of([part.checksum, zlib.crc32(edges.tobytes())])
+    for description in descriptions:
+        part.stamps = tuple(dict.fromkeys([*part.stamps, *description.stamps]))
 
 
 def checksum_of(checksums: list[int]) -> int:
@@ -130,23 +216,13 @@ def checksum_of(checksums: list[int]) -> int:
     return zlib.crc32(repr(checksums).encode())
 
 
-def _find_fields(
-    examiner: Examiner,
-    path: str,
-    group: str | None,
-    wanted: Wanted,
-    parallel: Mapping[Field, str],
-    for_group: Callable[[Field], Field] | None,
-) -> dict[Field, ScannedField]:
+def _find_fields(site: Site, wanted: list[Field]) -> dict[Field, ScannedField]:
     """Raise the errors of all fields together, so that a user can mend them in one go."""
     fields = {}
     errors: list[DataProviderError] = []
-    for field in wanted.every_field:
-        with_key = for_group(field) if for_group else field
+    for field in wanted:
         try:
-            fields[field] = defaults.find_field(
-                examiner, with_key, parallel.get(field, path), group
-            )
+            fields[field] = site.find(field)
         except DataProviderError as error:
             errors.append(error)
     if errors:
@@ -180,7 +256,7 @@ def _refuse_if_hollow(scanned: ScannedField, n_rows: int, is_label: bool) -> Non
             )
 
 
-def _field_infos(outputs: Mapping[str, ScannedField]) -> dict[str, FieldInfo]:
+def field_infos(outputs: Mapping[str, ScannedField]) -> dict[str, FieldInfo]:
     """Return `Part.fields`, which also has the masks that `pad` and `default` add."""
     infos = {}
     for output, scanned in outputs.items():

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from dataprovider.errors import ConfigError
 from dataprovider.samples.field import Field
 from dataprovider.samples.planning.fields import ScannedField, unequal_lengths
+from dataprovider.samples.stored import Reach
 
 
 class PartShape(NamedTuple):
@@ -123,5 +124,5 @@ def strides_of(stride: int | tuple[int, ...], n_axes: int) -> tuple[int, ...]:
 
 def reach_of(fields: Iterable[Field]) -> tuple[int, int]:
     """Return the first and the last stored row that a sample has, counted from its start."""
-    reaches = [field.reaches[0] for field in fields]
+    reaches = [field.reaches[0] for field in fields] or [Reach()]
     return min(reach.offset for reach in reaches), max(reach.last for reach in reaches)

@@ -18,7 +18,7 @@ from dataprovider.samples import disagreement, rounding, times
 from dataprovider.samples.field import Field
 from dataprovider.samples.labels import join_labels
 from dataprovider.samples.origins.origin import Derived, Member, Origin, decode_origins
-from dataprovider.samples.part import FieldInfo, Part
+from dataprovider.samples.part import FieldInfo, Join, Part
 from dataprovider.samples.planning import sampling, tiles
 from dataprovider.samples.planning.parts import Wanted
 from dataprovider.samples.planning.stored_arrays import add_presence, derived_array
@@ -88,6 +88,9 @@ def concatenated(parts: Sequence[Part], wanted: Wanted) -> Part:
         unwritten=tuple(unwritten),
         reach=first.reach,
         stride=first.stride,
+        joins={
+            name: _joined_in_turn([part.joins[name] for part in filled]) for name in first.joins
+        },
         members=tuple((part.name, start) for part, start in zip(parts, edges, strict=False)),
     )
     layout, origins = _add_storage(series, files, wanted)
@@ -116,7 +119,7 @@ def _files_with_rows(parts: Sequence[Part], edges: list[int]) -> list[_File]:
 
 def _starts(wanted: Wanted, n_rows: int) -> range:
     """Return the rows of the series at which samples can start."""
-    with_rows = [(field, n_rows) for field in wanted.every_field if field.has_rows]
+    with_rows = [(field, n_rows) for field in wanted.own_fields if field.has_rows]
     if not with_rows:
         return range(n_rows)
     return sampling.starts_along(0, with_rows)
@@ -126,7 +129,7 @@ def _n_entries(part: Part, field: Field | None) -> int:
     """Return how many labels or split keys a field gives a part."""
     if not part.grid:
         return part.n_rows
-    n_axes = len(field.reaches) if field else 1
+    n_axes = len(field.with_indices[-1].reaches) if field else 1
     return math.prod(part.grid.shape[:n_axes])
 
 
@@ -137,7 +140,7 @@ def _misfits(part: Part, layout: StoredLayout, first: Part) -> Iterator[str]:
         yield f"{start} its grid's shape is {part.grid.shape}, and the other's {first.grid.shape}."
     if any(array.short[0] for array in layout.arrays.values()):
         yield f"{start} its datasets differ in length, so their rows would drift apart."
-    for name in layout.views:
+    for name in part.fields:
         here = part.fields[name]
         there = first.fields[name]
         is_like_type = here.dtype == there.dtype or here.dtype.kind + there.dtype.kind in (
@@ -157,6 +160,24 @@ def _misfits(part: Part, layout: StoredLayout, first: Part) -> Iterator[str]:
             )
 
 
+def _joined_in_turn(joins: Sequence[Join]) -> Join:
+    """Each file's index goes on leading to that file's table."""
+    first_rows: dict[int, int] = {}  # by the `id` of each table, since files may share one
+    tables = []
+    n_rows = 0
+    pieces = []
+    for join in joins:
+        rows = join.rows.astype(np.int64)
+        for table in join.tables:
+            if id(table) not in first_rows:
+                first_rows[id(table)] = n_rows
+                tables.append(table)
+                n_rows += table.n_rows
+            rows[rows >= 0] += first_rows[id(table)]
+        pieces.append(rows)
+    return Join(np.concatenate(pieces), tuple(tables), joins[0].default)
+
+
 def _widest(infos: Sequence[FieldInfo]) -> FieldInfo:
     return max(infos, key=lambda info: info.dtype.itemsize)
 
@@ -172,7 +193,9 @@ def _add_storage(
     series: Part, files: list[_File], wanted: Wanted
 ) -> tuple[StoredLayout, dict[str, Origin]]:
     with_default = {
-        name: field for name, field in wanted.fields.items() if field.default is not None
+        name: field
+        for name, field in wanted.without_joins().fields.items()
+        if field.default is not None
     }
     presences = {f"{name}_present" for name in with_default}
     joiner = _Joiner(series, files)

@@ -126,7 +126,7 @@ class StoredArrays:
         name.
         """
         derived = Derived(
-            f"{self._stamps[0].path}: {output!r}",
+            f"{self._stamps[0].path}: {output!r}" if self._stamps else repr(output),
             None,
             {},
             {},

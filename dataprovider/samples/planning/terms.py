@@ -22,6 +22,7 @@ from dataprovider.samples.origins.origin import TextCoding
 from dataprovider.samples.packing import Packing, as_unsigned, is_unsigned
 from dataprovider.samples.planning.examiner import Examiner
 from dataprovider.samples.planning.row_types import RowType, as_tuple, row_type
+from dataprovider.samples.rounding import fit_floats
 from dataprovider.samples.stand_ins import LackingError
 
 
@@ -151,7 +152,7 @@ def _with_categories(
     # The codes are only read here if they decide the type, or whether the cast is possible.
     if (cast_kind or stored_categories.dtype.kind) in "biu":
         term.has_missing_numbers = categories.has_missing_codes(term.dataset, member)
-    term.may_become_floats = categories.fit_floats(stored_categories)
+    term.may_become_floats = fit_floats(stored_categories)
     if term.has_missing_numbers and not term.may_become_floats:
         categories.refuse_rounding(term.where, term.field)
     term.category_numbers = categories.numbers_by_code(
@@ -170,7 +171,7 @@ def _of_nullable(examiner: Examiner, field: Field, group: Group) -> ScannedTerm:
         )
     is_numeric = term.stored.dtype.kind in "biuf"
     if is_numeric and field.dtype is None:
-        term.may_become_floats = all(map(categories.fit_floats, categories.slabs_of(term.dataset)))
+        term.may_become_floats = all(map(fit_floats, categories.slabs_of(term.dataset)))
     if not any(slab.any() for slab in categories.slabs_of(group["mask"])):
         return term
     if is_numeric and not term.may_become_floats:

@@ -13,6 +13,7 @@ from dataprovider.array_types import Rows
 from dataprovider.errors import DataError
 from dataprovider.formats import reads
 from dataprovider.formats.format import Format
+from dataprovider.formats.inline import reader_of
 from dataprovider.plan.ranges import edges_of
 from dataprovider.samples.origins import varying
 from dataprovider.samples.origins.origin import Flat, Origin
@@ -41,7 +42,7 @@ def measure(
     n_references = math.prod(stored.shape)
     if not n_references or n_references > _MAX_REFERENCES:
         return None
-    has_lengths = format.measure_varying(stored, range(0)) is not None
+    has_lengths = reader_of(format, stored).measure_varying(stored, range(0)) is not None
     if not has_lengths and n_rows * (usual_bytes + _ENTRY_BYTES) > _MAX_READ_BYTES:
         return None
     row_bytes = n_references * _ENTRY_BYTES // n_rows if has_lengths else usual_bytes
@@ -87,7 +88,8 @@ def _sizes(format: Format, origin: Origin, rows: range) -> Rows:
     """Return the bytes of each value of some rows."""
     assert origin.dataset is not None
     with reads.naming_rows(format, origin.dataset, rows):
-        sizes = format.measure_varying(origin.dataset, varying.rows_of_dataset(origin, rows))
+        reader = reader_of(format, origin.dataset)
+        sizes = reader.measure_varying(origin.dataset, varying.rows_of_dataset(origin, rows))
     if sizes is None:
         return varying.read_flat(format, origin, rows).sizes
     return sizes

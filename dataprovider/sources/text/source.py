@@ -72,9 +72,12 @@ class TextSource(Source):
         label: str | None = None,
         split: Sequence[Any] | None = None,
         split_by: str | Field | None = None,
+        stratify: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(class_name=class_name, label=label, split=split, split_by=split_by)
+        super().__init__(
+            class_name=class_name, label=label, split=split, split_by=split_by, stratify=stratify
+        )
         if parse is not None and not callable(parse):
             raise ConfigError(f"parse must be a function, not {shown(parse)}.")
         if not isinstance(header, bool) or not isinstance(label, str | None):

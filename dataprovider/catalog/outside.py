@@ -1,0 +1,72 @@
+"""Share the outside values of sources out among their parts. See `samples/outside`."""
+
+import itertools
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from dataprovider.errors import ConfigError
+from dataprovider.samples.outside.given import OutsideValues
+from dataprovider.samples.outside.shares import Recipient, share_out
+from dataprovider.samples.part import Part
+from dataprovider.samples.planning.groups import without_linked_repeats
+from dataprovider.samples.planning.pieces import Piece
+from dataprovider.samples.split_keys import read_keys
+from dataprovider.sources.format_source import FormatSource
+from dataprovider.sources.source import LiveSource, Source
+
+
+def values_to_share(source: Source) -> list[OutsideValues]:
+    """Return the arrays and mappings of which each part needs its share before it is scanned."""
+    if not isinstance(source, FormatSource):
+        return []
+    given = [field.values for field in source._wanted.own_fields if field.values]
+    return [values for values in dict.fromkeys(given) if not values.function]
+
+
+def with_shares(
+    source: FormatSource, pieces: Sequence[Piece], surveys: Sequence[Sequence[Recipient]]
+) -> list[Piece]:
+    """Return all pieces of a source with their shares, given the survey of each."""
+    recipients = list(itertools.chain(*surveys))
+    addresses = [address for piece in pieces for _, address in piece.groups]
+    is_counted = [True] * len(recipients)
+    if any(addresses):
+        # A group that several files lead to is one part, and so gets one share.
+        parts = []
+        for recipient, address in zip(recipients, addresses, strict=True):
+            stamps = (source._format.stamp_of(recipient.path),)
+            parts.append(Part(recipient.name, 0, {}, stamps=stamps, group_address=address))
+        counted = set(map(id, without_linked_repeats(parts)))
+        is_counted = [id(part) in counted for part in parts]
+    recipients = list(itertools.compress(recipients, is_counted))
+    if not recipients:
+        return list(pieces)
+
+    every_values = values_to_share(source)
+    shares = zip(*(share_out(values, recipients) for values in every_values), strict=True)
+    remaining = iter(is_counted)
+    completed = []
+    for piece in pieces:
+        groups = [group for group in piece.groups if next(remaining)]
+        of_groups = [dict(zip(every_values, next(shares), strict=True)) for _ in groups]
+        completed.append(piece._replace(groups=groups, shares=of_groups))
+    return completed
+
+
+def with_split_keys(source: Source, values: OutsideValues, parts: list[Part]) -> list[Part]:
+    """Carry out `split_by=Field(values=...)` for a source that only offers its fields."""
+    if values.function or values.has_default or isinstance(source, LiveSource):
+        raise ConfigError(
+            f"{values} cannot split a {type(source).__name__}. That takes an array or a mapping "
+            "without a default, and a source whose rows stay the same."
+        )
+    recipients = [Recipient(part.name, n_rows=part.n_rows) for part in parts]
+    completed = []
+    for part, share in zip(parts, share_out(values, recipients), strict=True):
+        if share and part.n_rows:
+            entries = share.entries
+            keys = read_keys(lambda rows: entries[rows.start : rows.stop], len(entries), part.name)  # noqa: B023
+            part = replace(part, split_keys=keys)
+        completed.append(part)
+    return completed

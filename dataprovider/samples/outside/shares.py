@@ -1,0 +1,182 @@
+"""Give each part its share of an array or a mapping. That takes a look at all parts together."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dataprovider.array_types import Rows
+from dataprovider.errors import ConfigError, nearest, some
+from dataprovider.files.urls import is_url, plain_path
+from dataprovider.plan.ranges import edges_of
+from dataprovider.samples.class_names import tidied
+from dataprovider.samples.outside.column import Column
+from dataprovider.samples.outside.given import OutsideValues
+
+
+class Recipient(NamedTuple):
+    """One file or group of a source.
+
+    Attributes:
+        n_rows: Its stored rows. None if no dataset has rows, or if they were not counted.
+        n_needed: The rows of its shortest dataset, if that is shorter.
+        segments: As in `Part`.
+    """
+
+    path: str
+    group: str | None = None
+    n_rows: int | None = None
+    n_needed: int | None = None
+    segments: Rows | None = None
+
+    @property
+    def name(self) -> str:
+        return self.path if self.group is None else f"{self.path}::{self.group}"
+
+
+def share_out(given: OutsideValues, parts: Sequence[Recipient]) -> list[Column | None]:
+    """Return each part's share. It is None where a mapping has no key and a default stands in."""
+    if given.keys is None:
+        return [*_by_rows(given, parts)]
+    return _by_names(given, given.keys, parts)
+
+
+def _by_rows(given: OutsideValues, parts: Sequence[Recipient]) -> list[Column]:
+    n_entries = len(given.column.entries)
+    if len(parts) == 1 and parts[0].n_rows is None:
+        return [given.column]  # The values themselves tell how many rows there are.
+
+    stored = [1 if part.n_rows is None else part.n_rows for part in parts]
+    sizes = stored
+    if n_entries != sum(stored):
+        sizes = [part.n_needed or n_rows for part, n_rows in zip(parts, stored, strict=True)]
+    if n_entries != sum(sizes):
+        raise ConfigError(
+            f"{given} has {n_entries:,} entries, but the source of {parts[0].name} has "
+            f"{sum(stored):,} stored rows. An array needs an entry for each row, in the order of "
+            "the files. For one for each file or group, give a mapping by their names, or a pandas "
+            "column with text for its index, as from read_csv(..., dtype={'id': str})."
+        )
+    _refuse_numbers_for_names(given, parts)
+    edges = edges_of(sizes).tolist()
+    return [given.column.at(slice(*edges[number : number + 2])) for number in range(len(parts))]
+
+
+def _refuse_numbers_for_names(given: OutsideValues, parts: Sequence[Recipient]) -> None:
+    """pandas reads the names 007 and 012 as numbers, and the entries then count by position."""
+    if given.numbered_by is None or len(given.numbered_by) != len(parts):
+        return
+    names = [_stem(posixpath.basename(part.group or _path_of(part))) for part in parts]
+    if not all(name.isdecimal() for name in names):
+        return
+    numbers = [float(name) for name in names]
+    index = given.numbered_by.tolist()
+    if numbers != index and set(numbers) == set(index):
+        raise ConfigError(
+            f"{given} has numbers for its index, which seem to name the files or groups, but in "
+            "another order. To match them by name, read them as text, as with "
+            "read_csv(..., dtype={'id': str}). To take them by position, give to_numpy()."
+        )
+
+
+def _by_names(
+    given: OutsideValues, keys: dict[str, int], parts: Sequence[Recipient]
+) -> list[Column | None]:
+    shares: list[Column | None] = []
+    lacking = []
+    file_of_key: dict[str, str] = {}
+    for part in parts:
+        key = _key_for(given, part, file_of_key)
+        of_segments = _places_of_segments(keys, part)
+        if of_segments is not None:
+            assert part.segments is not None
+            lacking += [f"segment {number}" for number in np.flatnonzero(of_segments < 0)]
+            share = given.column.at(of_segments.repeat(np.diff(part.segments)))
+            share.is_missing[(of_segments < 0).repeat(np.diff(part.segments))] = True
+            shares.append(share)
+        elif key is None:
+            lacking.append(part.group or _stem(posixpath.basename(_path_of(part))))
+            shares.append(None)
+        else:
+            share = given.column.at(slice(keys[key], keys[key] + 1))
+            shares.append(share._replace(is_whole=True))
+
+    has_none = all(share is None for share in shares)
+    if lacking and (has_none or not given.has_default):
+        cure = "If some have no value, give Field(default=...)."
+        if has_none:
+            cure = "For an entry for each row, give an array, as from to_numpy()."
+        raise ConfigError(
+            f"{given} has no key for {len(lacking):,} of the source's files or groups: "
+            f"{some([repr(name) for name in lacking], 5)}. {nearest(lacking[0], keys)} {cure}"
+        )
+    return shares
+
+
+def _key_for(given: OutsideValues, part: Recipient, file_of_key: dict[str, str]) -> str | None:
+    """Return the key that names a group, or else its file. The longest name goes first.
+
+    Args:
+        file_of_key: The file that each key has named so far.
+    """
+    assert given.keys is not None
+    if part.group is not None:
+        in_file = [f"{name}::{part.group}" for name in _names_of_file(part)]
+        for name in map(tidied, [*in_file, *_endings(part.group)]):
+            if name in given.keys:
+                return name
+
+    found = [name for name in _names_of_file(part) if name in given.keys]
+    if not found:
+        return None
+    key = found[0]
+    if len(found) > 1 and found[1] == _stem(key):
+        raise ConfigError(f"{given} has two keys for {part.path}: {found[:2]}. Keep one.")
+    other_file = file_of_key.setdefault(key, part.path)
+    if other_file != part.path:
+        raise ConfigError(
+            f"{given} has the key {key!r}, which names both {other_file} and {part.path}. Give "
+            "each a key of its own, with its folder or its suffix, such as 'train/a.h5'."
+        )
+    return key
+
+
+def _places_of_segments(keys: dict[str, int], part: Recipient) -> Rows | None:
+    """Return the place of each segment's entry or -1, unless no key names a segment."""
+    if part.segments is None:
+        return None
+    owners = list(_names_of_file(part))
+    if part.group is not None:
+        owners = [*(f"{name}::{part.group}" for name in owners), *_endings(part.group)]
+    prefixes = [*(f"{owner}::" for owner in owners), ""]
+    places = np.full(len(part.segments) - 1, -1)
+    for number in range(len(places)):
+        names = (f"{prefix}segment {number}" for prefix in prefixes)
+        places[number] = next((keys[name] for name in names if name in keys), -1)
+    if (places < 0).all():
+        return None
+    return places
+
+
+def _names_of_file(part: Recipient) -> Iterator[str]:
+    """Yield `a/b.h5`, `a/b`, `b.h5` and `b`."""
+    for name in _endings(_path_of(part)):
+        yield tidied(name)
+        if _stem(name) != name:
+            yield tidied(_stem(name))
+
+
+def _endings(path: str) -> Iterator[str]:
+    pieces = path.split("/")
+    for start in range(len(pieces)):
+        yield "/".join(pieces[start:])
+
+
+def _path_of(part: Recipient) -> str:
+    path = plain_path(part.path) if is_url(part.path) else part.path
+    return path.rstrip("/")
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(name)[0]
