@@ -63,13 +63,16 @@ def test_a_lasting_fault_is_an_error_and_the_stream_can_go_on(web, url, impatien
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [(403, "403 Forbidden"), (404, "404 Not Found"), ("whole", "Range")]
+    ("fault", "cause", "n_reads"),
+    [(403, "403 Forbidden", 0), (404, "404 Not Found", 0), ("whole", "Range", 1)],
 )
-def test_what_cannot_pass_is_not_tried_again(web, url, fault, cause):
+def test_what_cannot_pass_is_not_tried_again(web, url, fault, cause, n_reads):
+    """A server without ranges passes the first look, since it will do for Zarr's whole chunks."""
     web.fault = lambda request: fault
     with pytest.raises(dp.DataError, match=f"{url} .*{cause}"):
         everything([[url, "x"]], n_readers=1)
-    assert [each.name for each in web.asked].count("a.h5") == 1
+    is_first_look = [each.stop == 1 for each in web.asked if each.name == "a.h5"]
+    assert is_first_look == [True] + [False] * n_reads
 
 
 def test_a_failure_that_a_filter_swallows_is_still_an_error(web, url):

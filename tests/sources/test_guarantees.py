@@ -88,6 +88,7 @@ def test_ranks_share_a_service(make):
     )
 
 
+@pytest.mark.filterwarnings("ignore:The split leaves")  # Each row is a class of its own.
 def test_all_kinds_mix_in_one_provider_with_splits_and_labels(tmp_path):
     kinds = ["store", "hdf5", "array", "dataset", "text", "own"]
 

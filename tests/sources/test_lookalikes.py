@@ -10,7 +10,7 @@ from msgspec.structs import replace
 import dataprovider as dp
 from dataprovider.samples.planning import lookalikes
 from dataprovider.samples.planning.examiner import Examiner
-from dataprovider.samples.planning.parts import scan_part
+from dataprovider.samples.planning.parts import Site, scan_part
 from tests.support import draws, everything
 
 STORAGES = [
@@ -48,7 +48,7 @@ def test_a_copy_equals_a_full_scan(tmp_path_factory, kinds, fields, user_block):
     (piece,) = source.divide(source.locate()[0])
     assert source.scan(piece) == [
         replace(
-            scan_part(Examiner(source._context), str(path), name, source._wanted),
+            scan_part(Site(Examiner(source._context), str(path), name), source._wanted),
             group_address=address,
         )
         for name, address in piece.groups

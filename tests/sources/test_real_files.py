@@ -332,7 +332,7 @@ def test_the_index_spares_a_second_scan_until_a_file_changes(tmp_path, monkeypat
     monkeypatch.setattr(
         lookalikes,
         "scan_part",
-        lambda *given, **more: scanned.append(given[1]) or real(*given, **more),
+        lambda site, wanted: scanned.append(site.path) or real(site, wanted),
     )
     with h5py.File(tmp_path / "7.h5", "a") as file:
         file["y"][0] = b"c"
