@@ -211,6 +211,9 @@ class _Reader:
             table["index"] = self._field(table["index"])
         for key in table.keys() & {"sample_axis", "window"}:
             table[key] = _none_or(table[key])
+        columns = table.get("columns")
+        if isinstance(columns, list) and len(set(map(type, columns))) > 1:
+            table["columns"] = tuple(columns)  # TOML has no tuple for a name such as ("pt", 1).
         row_splits = table.get("row_splits")
         if isinstance(row_splits, str) and self._names_a_function(row_splits):
             table["row_splits"] = self._named("row_splits", row_splits)

@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -36,7 +36,8 @@ class Field:
         index: Makes a join. It is a dataset's name or a `Field`, and has the stored row of this
             field for each sample. Windows count from that row. A negative row takes the `default`.
         columns: Members of a compound type or columns by name, stacked on a new last axis, or
-            indices on a row's first axis. A single name or index adds no axis.
+            indices on a row's first axis. A single name or index adds no axis. A column of a pandas
+            frame with several levels is named by its tuple.
         dtype: A type to cast to. `bytes` leaves strings undecoded.
         file: A parallel file to read from. Several pair up with the source's files in order.
         attribute: Deliver this attribute of the dataset or group, the same for all its rows.
@@ -92,7 +93,7 @@ class Field:
         *,
         values: Any = None,
         index: "str | Field | None" = None,
-        columns: str | int | Sequence[str] | Sequence[int] | None = None,
+        columns: str | int | Sequence[Any] | None = None,
         dtype: DTypeLike | None = None,
         file: paths.Paths | None = None,
         attribute: str | None = None,
@@ -116,17 +117,12 @@ class Field:
         if isinstance(index, str | bytes):
             index = Field(index)
         names = _one_or_more(dataset, str)
-        chosen = (
-            None
-            if columns is None
-            else _one_or_more(columns, str) or _one_or_more(columns, numbers.Integral)
-        )
-        is_single = chosen and isinstance(columns, str | bytes | numbers.Integral)
         vars(self).update(
             dataset=names[0] if isinstance(dataset, str | bytes) else names,
             values=outside,
             index=index,
-            columns=chosen[0] if chosen and is_single else chosen,
+            columns=None if columns is None else _as_columns(columns),
+            _columns_were_a_tuple=isinstance(columns, tuple),
             dtype=None if dtype is None else _as_dtype(dtype),
             file=None if file is None else paths.absolute(file, "file"),
             attribute=attribute,
@@ -160,7 +156,7 @@ class Field:
         rules = {
             "dataset": (self.datasets and all(self.datasets), "a name or a list of names"),
             "index": (isinstance(self.index, Field | None), "a dataset's name or a Field"),
-            "columns": (self.columns != (), "member names or indices"),
+            "columns": (self.columns != (), "member names or indices, or tuples of levels"),
             "dtype": (
                 self.dtype is None or not (self.dtype.hasobject or self.dtype.subdtype),
                 "a type to cast to",
@@ -268,6 +264,11 @@ class Field:
         return [self, *self.index.with_indices]
 
     @property
+    def has_tuple_for_columns(self) -> bool:
+        """Whether `columns` was given as a tuple, and not as a list."""
+        return bool(vars(self)["_columns_were_a_tuple"])
+
+    @property
     def has_rows(self) -> bool:
         """Whether the field has a value for each row, and not one for its whole file or group."""
         return self.attribute is None and self.sample_axis is not None
@@ -316,6 +317,34 @@ def _as_outside_values(dataset: object, given: Any, *, has_default: bool) -> Out
         return OutsideValues(given, has_default=has_default)
     except ValueError as error:
         raise ConfigError(f"Field(values=...): {error}.") from None
+
+
+def _as_columns(given: Any) -> str | int | tuple[Any, ...]:
+    """Return one column or a tuple of them, which is empty if `given` names none.
+
+    A name on several levels becomes the text of its tuple, which is how the scan spells it. But a
+    tuple of text alone or of integers alone may also be a list, and only a frame can tell.
+    """
+    if isinstance(given, str | bytes | numbers.Integral):
+        return next(iter(_one_or_more(given, str) or _one_or_more(given, numbers.Integral)), ())
+    if not isinstance(given, Iterable) or isinstance(given, set | dict):
+        return ()
+    entries = list(given)
+    if plain := _one_or_more(entries, str) or _one_or_more(entries, numbers.Integral):
+        return plain
+    if isinstance(given, tuple) and (name := _name_on_levels(given)):
+        return name
+    return _one_or_more([_name_on_levels(entry) or entry for entry in entries], str)
+
+
+def _name_on_levels(levels: Any) -> str | None:
+    """Return the text of a tuple or list of strings and numbers. For anything else, None."""
+    if not isinstance(levels, tuple | list) or len(levels) < 2:
+        return None
+    plain = [level.item() if isinstance(level, np.generic) else level for level in levels]
+    if not all(isinstance(level, str | int | float) for level in plain):
+        return None
+    return str(tuple(plain))
 
 
 def _as_default(dataset: Any, given: Any) -> Default:

@@ -130,6 +130,103 @@ def test_names_of_other_types(tmp_path, form, names):
     )
 
 
+LEVELS = pd.DataFrame(
+    {("jet", "pt"): [1.0, 2, 3], ("n", "hits"): [5, 6, 5], ("jet", "η's"): [3.0, 4, 9]},
+    pd.Index([7, 8, 9], name="run"),
+)
+
+
+@both_formats
+@pytest.mark.parametrize(
+    "names",
+    [
+        LEVELS.columns,
+        [("pt", 1), ("pt", 2), ("eta", 1)],
+        [(2020, 1), (2020, 2), (2021, 1)],
+        [("a", 0.5, "x"), ("a", 1.5, "x"), ("b", 0.5, "")],
+    ],
+    ids=["text", "mixed", "integers", "three levels"],
+)
+def test_columns_by_tuple(tmp_path, form, names):
+    path = tmp_path / "a.h5"
+    read = saved(path, LEVELS.set_axis(pd.MultiIndex.from_tuples(names), axis=1), form)
+    first, second, third = read.columns
+    for wanted in (first, second, [second], [third, first], read.columns[::-1]):
+        np.testing.assert_array_equal(column(path, wanted), read[wanted].to_numpy(), strict=True)
+    assert np.array_equal(column(path, (third, first)), read[[third, first]])
+    assert np.array_equal(column(path, ["run", first]), np.c_[read.index, read[first]])
+
+
+@both_formats
+def test_a_tuple_is_still_a_list_of_names_on_one_level(tmp_path, form):
+    read = saved(tmp_path / "a.h5", EVENTS, form)
+    assert np.array_equal(column(tmp_path / "a.h5", ("n", "e")), read[["n", "e"]])
+
+
+@both_formats
+def test_a_tuple_that_could_be_positions_is_refused(tmp_path, form):
+    path = tmp_path / "a.h5"
+    names = pd.MultiIndex.from_tuples([(0, 0), (1, 0), (0, 1)])
+    read = saved(path, LEVELS.set_axis(names, axis=1), form)
+    with pytest.raises(dp.ConfigError, match=r"columns='\(0, 1\)'.*columns=\[0, 1\]"):
+        column(path, (0, 1))
+    assert np.array_equal(column(path, "(0, 1)"), read[0, 1])
+    assert np.array_equal(column(path, [(0, 1)]), read[[(0, 1)]])
+    assert np.array_equal(column(path, [0, 1]), read.iloc[:, [0, 1]])
+    assert np.array_equal(column(path, (2, 1)), read.iloc[:, [2, 1]])
+
+
+@both_formats
+def test_a_misspelt_tuple_is_explained(tmp_path, form):
+    saved(tmp_path / "a.h5", LEVELS, form)
+    for wanted in (("jet", "pT"), [("n", "hits"), ("jet", "pT")]):
+        with pytest.raises(dp.ConfigError, match=r"no column .*'pT'.*Did you mean .*'pt'"):
+            column(tmp_path / "a.h5", wanted)
+
+
+@pytest.mark.parametrize(("concatenate", "n_readers"), [(False, 0), (True, 2)])
+def test_tuples_are_looked_up_in_each_file(tmp_path, concatenate, n_readers):
+    pt, hits, eta = LEVELS.columns
+    frames = [
+        saved(tmp_path / "0.h5", LEVELS, "fixed"),
+        saved(tmp_path / "1.h5", 2 * LEVELS[[eta, hits, pt]], "table"),
+        saved(tmp_path / "2.h5", 3 * LEVELS[[hits, eta]], "fixed"),
+    ]
+    fields = {
+        "pt": dp.Field("df", columns=pt, default=-1),
+        "both": dp.Field("df", columns=[pt, eta], default=-1),
+        "joined": dp.Field("df", columns=eta, index=dp.Field(values=[2, 1, 0] * 3)),
+    }
+    label = dp.Field("df", columns=hits)
+    source = dp.H5Source(tmp_path, fields, label=label, concatenate=concatenate)
+    batch = everything(source, n_readers=n_readers)
+    read = pd.concat(frames)
+    assert np.array_equal(batch.pt, read[pt].fillna(-1))
+    assert np.array_equal(batch.pt_present, read[pt].notna())
+    assert np.array_equal(batch.both, read[[pt, eta]].fillna(-1))
+    assert np.array_equal(batch.joined, pd.concat(frame[::-1] for frame in frames)[eta])
+    assert np.array_equal(batch.class_index, read[hits])
+
+
+def test_tuples_in_a_config(tmp_path):
+    read = saved(tmp_path / "a.h5", LEVELS)
+    numbered = saved(tmp_path / "b.h5", pd.DataFrame({("pt", 1): [1, 2, 3], ("pt", 2): [4, 5, 6]}))
+    (tmp_path / "a.toml").write_text(
+        """
+        batch_size = 3
+        [[sources]]
+        path = "a.h5"
+        fields.one = { dataset = "df", columns = ["jet", "pt"] }
+        fields.two = { dataset = "df", columns = [["n", "hits"], ["jet", "pt"]] }
+        fields.mixed = { dataset = "df", columns = ["pt", 2], file = "b.h5" }
+        """
+    )
+    with dp.DataProvider.from_config(tmp_path / "a.toml", shuffle=False, n_readers=0) as provider:
+        one, two, mixed = provider[0]
+    assert np.array_equal(one, read["jet", "pt"]) and np.array_equal(mixed, numbered["pt", 2])
+    assert np.array_equal(two, read[[("n", "hits"), ("jet", "pt")]])
+
+
 def test_two_levels_as_python_2_pickled_them(tmp_path):
     frame = pd.DataFrame(
         [[1.0, 2.5], [3, 4]], columns=pd.MultiIndex.from_product([["power"], ["a", "b"]])

@@ -35,6 +35,8 @@ def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -
     if field.default is None:
         raise ConfigError(f"{lack} If only some files lack it, give Field(default=...).")
 
+    if lack.columns == (str(field.columns),):  # A frame has taken the tuple for one name.
+        field = field._with(columns=lack.columns[0])
     wanted = field.columns if lack.columns else field.dataset
     if not isinstance(wanted, tuple):
         return absent(field, str(lack))

@@ -124,10 +124,12 @@ def terms_of(examiner: Examiner, field: Field, node: Node) -> tuple[list[Scanned
     if not isinstance(node, Group):
         raise ConfigError(f"{node.where} is not a dataset.")
     if frames.is_frame(node):
+        frame = frames.frame_of(node.where, node)
+        field = _with_levels_as_one_name(node.where, field, frame)
         is_one_column = isinstance(field.columns, str | int) or (
             field.columns is None and frames.is_series(node)
         )
-        return _of_frame(examiner, field, node), not is_one_column
+        return _of_frame(examiner, field, node, frame), not is_one_column
     stored_categories = cells.values_of(node.child("categories"))
     if isinstance(node.child("codes"), Dataset) and stored_categories is not None:
         term = _of_dataset(examiner, field, node["codes"])
@@ -265,9 +267,34 @@ def places_of(where: str, field: Field, every: Sequence[str]) -> int | tuple[int
     return indices if isinstance(field.columns, tuple) else indices[0]
 
 
-def _of_frame(examiner: Examiner, field: Field, group: Group) -> list[ScannedTerm]:
+def _with_levels_as_one_name(where: str, field: Field, frame: frames.Frame) -> Field:
+    """Take `columns=("jet", "pt")` for one column, if the frame's names have so many levels."""
+    levels = field.columns
+    if not isinstance(levels, tuple) or not 1 < len(levels) == frame.n_levels:
+        return field
+    name = str(levels)
+    if has_names(field):
+        # Such a list can also have whole names, or those of the index.
+        is_list = any(level in frame.columns or str(level).startswith("(") for level in levels)
+        if is_list and name not in frame.columns:
+            return field
+        return field._with(columns=name)
+
+    n_columns = len(frame.order)
+    if not all(-n_columns <= int(level) < n_columns for level in levels):
+        return field._with(columns=name)
+    if field.has_tuple_for_columns and name in frame.columns:
+        raise ConfigError(
+            f"{where} has a column named {name}, and columns at those positions too. Write "
+            f"columns={name!r} for that one column, or columns={list(levels)} for the positions."
+        )
+    return field
+
+
+def _of_frame(
+    examiner: Examiner, field: Field, group: Group, frame: frames.Frame
+) -> list[ScannedTerm]:
     where = group.where
-    frame = frames.frame_of(where, group)
     try:
         wanted = _wanted_columns(where, field, frame)
     except DataProviderError:
@@ -305,6 +332,15 @@ def _of_frame(examiner: Examiner, field: Field, group: Group) -> list[ScannedTer
     return terms
 
 
+def _refuse_names_on_one_level(where: str, given: list[str], frame: frames.Frame) -> None:
+    for name in given:
+        if name not in frame.columns and not name.startswith("("):
+            raise DataError(
+                f"{where} has its column names on {frame.n_levels} levels, and {name!r} is on one "
+                f"level. Give whole tuples or positions, among {some(frame.order, 8)}."
+            )
+
+
 def _wanted_columns(
     where: str, field: Field, frame: frames.Frame
 ) -> list[tuple[str, frames.Column]]:
@@ -325,11 +361,7 @@ def _wanted_columns(
                 )
             given = [order[position] for position in given]
         elif frame.n_levels > 1:
-            raise DataError(
-                f"{where} has its column names on {frame.n_levels} levels, "
-                "and columns= takes names on one level. "
-                f"Give the positions of the columns, among {some(order, 8)}."
-            )
+            _refuse_names_on_one_level(where, given, frame)
     places_of(where, field._with(columns=tuple(given)), list(frame.columns))
 
     counts = Counter(order)
