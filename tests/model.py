@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import h5py
 import numpy as np
 
+SPARSE_ENTRY = ("index", "value")
+
 
 @dataclass
 class Part:
@@ -73,6 +75,8 @@ def read_field(group, field):
     if isinstance(field["dataset"], list):
         layers = [read_field(group, field | {"dataset": name}) for name in field["dataset"]]
         return np.stack(layers, axis=-1)
+    if field.get("ragged") == "concat" and isinstance(group[field["dataset"]], h5py.Group):
+        return read_sparse_rows(group[field["dataset"]], field)
     values = read_values(group[field["dataset"]], field)
     axis = field.get("sample_axis", 0)
     rows = values[None] if axis is None else np.moveaxis(values, axis, 0)
@@ -95,6 +99,18 @@ def read_values(node, field):
     return np.where(values == node.attrs["_FillValue"], np.nan, exact).astype(
         field.get("dtype", smallest)
     )
+
+
+def read_sparse_rows(node, field):
+    """Each row as records of an index and a value. A stored zero is an entry too."""
+    dense = convert(pick_columns(read_values(node, field), field), field)
+    is_stored = np.zeros(node.attrs["shape"], bool)
+    stored_rows = np.repeat(np.arange(len(dense)), np.diff(node["indptr"][...]))
+    is_stored[stored_rows, node["indices"][...]] = True
+    rows = np.empty(len(dense), object)
+    for row, mask in enumerate(pick_columns(is_stored, field)):
+        rows[row] = np.rec.fromarrays([np.flatnonzero(mask), dense[row, mask]], names=SPARSE_ENTRY)
+    return rows
 
 
 def cut_rows(group, field):
@@ -226,6 +242,13 @@ class Model:
         if ragged is None or not rows[0].ndim:
             return {name: np.stack(rows)}
         shapes = np.array([row.shape for row in rows], np.int64)
+        if rows[0].dtype.names == SPARSE_ENTRY:
+            entries = np.concatenate(rows)
+            return {
+                name: entries["value"],
+                f"{name}_length": shapes[:, 0],
+                f"{name}_indices": entries["index"],
+            }
         if ragged == "concat":
             return {name: np.concatenate(rows), f"{name}_length": shapes[:, 0]}
         inner_axes_differ = len({each.shape[2:] for each in everywhere}) > 1

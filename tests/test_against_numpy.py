@@ -197,6 +197,8 @@ def draw_field(random, names, dataset, beside):
             and field["columns"] is None
         )
         field["ragged"] = pick(random, "pad", "list", *["concat"] * joinable)
+    if dataset.kind == "sparse" and not isinstance(field["columns"], int) and one_in(random, 2):
+        field["ragged"] = "concat"
     if dataset.parallel:
         field["file"] = "parallel/*.h5"
 

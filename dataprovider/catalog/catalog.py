@@ -184,7 +184,8 @@ def _check_names(fields: list[schema.BatchField], extras: list[str]) -> None:
     """Raise if a field of the sources has the name of one that a batch adds."""
     taken = {field.name for field in fields}
     lengths = [f"{field.name}_length" for field in fields if field.has_lengths]
-    for name in extras + lengths:
+    indices = [f"{field.name}_indices" for field in fields if field.is_sparse]
+    for name in extras + lengths + indices:
         if name in taken:
             cure = "Rename yours with fields={'name': 'dataset'}."
             raise ConfigError(f"A batch would have two fields named {name!r}. {cure}")

@@ -126,7 +126,7 @@ def _widen(
     name: str, dtype: np.dtype[Any], fields: dict[str, FieldInfo], layout: StoredLayout
 ) -> None:
     fields[name] = replace(fields[name], dtype=dtype)
-    view = replace(layout.views[name], dtype=dtype)
+    view = replace(layout.views[name], dtype=fields[name].element)
     layout.views[name] = view
     for term in view.terms:
         array = layout.arrays[term.array]
@@ -164,15 +164,16 @@ def _copy_model(
     default.check(where, dtype, row)
     dtype = default.widened(dtype)
 
-    view = replace(view, dtype=dtype, shape=row, window_axes=window_axes)
+    info = replace(fields[name], dtype=dtype, n_columns=model.info.n_columns)
+    view = replace(view, dtype=info.element, shape=row, window_axes=window_axes)
     array = replace(array, dtype=dtype, shape=row)
     if model.info.varies:
         view = replace(view, window_axes=None)
-        stored_type = TEXT if dtype.kind in "US" else dtype
+        stored_type = TEXT if dtype.kind in "US" else info.element
         array = replace(array, dtype=stored_type, rows="varying", access="direct", axes=())
     layout.views[name] = view
     layout.arrays[view.terms[0].array] = array
-    fields[name] = replace(fields[name], dtype=dtype, shape=view.sample_shape)
+    fields[name] = replace(info, shape=view.sample_shape)
     if view.pad:
         mask = mask_of(view)
         layout.views[f"{name}_mask"] = mask

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dataprovider.errors import ConfigError, DataError, DataProviderError
-from dataprovider.samples.part import BYTES, TEXT, FieldInfo, Part, Ragged
+from dataprovider.samples.part import BYTES, TEXT, FieldInfo, Part, Ragged, sparse_difference
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class BatchField:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]  # -1 where rows differ
     ragged: Ragged | None
+    is_sparse: bool = False  # Then a batch has `<name>_indices` too.
 
     @property
     def type_name(self) -> str:
@@ -84,6 +85,8 @@ def _by_fields(parts: Sequence[Part]) -> list[list[Part]]:
 
 def _difference(info: FieldInfo, usual: FieldInfo, usual_part: str) -> str | None:
     """Return the rest of a sentence about a field, if it cannot share a batch with the usual."""
+    if difference := sparse_difference(info, usual, usual_part):
+        return difference
     differ_in_width_only = info.dtype.kind == usual.dtype.kind and info.dtype.kind in "US"
     if info.dtype != usual.dtype and not differ_in_width_only:
         cure = "Choose one with Field(dtype=...)."
@@ -126,4 +129,4 @@ def _merge(name: str, infos: list[FieldInfo]) -> BatchField:
         ragged = min(asked_for)  # "concat" goes before "list", and that before "pad".
     elif -1 in shape:
         ragged = "pad"
-    return BatchField(name, dtype, tuple(shape), ragged)
+    return BatchField(name, dtype, tuple(shape), ragged, is_sparse=infos[0].n_columns is not None)

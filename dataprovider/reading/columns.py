@@ -101,6 +101,8 @@ def _by_batch(
 
     `VaryingRows` still lie in a file or in the cache, and are best copied straight from there.
     """
+    if field.is_sparse:
+        return _join_sparse(field, rows, batches, allocate)
     if field.ragged == "list":
         listed = _as_list(field, rows)
         return {field.name: [listed[batch] for batch in batches]}
@@ -163,6 +165,37 @@ def _pad_or_join_listed(
             np.concatenate([row for row in rows[batch] if len(row)], out=out)
         arrays.append(out)
     return _with_lengths(field, arrays, shapes)
+
+
+def _join_sparse(
+    field: BatchField,
+    rows: list[Array] | VaryingRows,
+    batches: list[slice],
+    allocate: Allocate,
+) -> BatchColumns:
+    """Part the records of sparse rows into their values and `<name>_indices`."""
+    values_of_batches = []
+    indices_of_batches = []
+    if isinstance(rows, VaryingRows):
+        lengths = rows.sizes // rows.stored.itemsize
+    else:
+        lengths = np.array([len(row) for row in rows], np.int64)
+    for batch in batches:
+        shape = (int(lengths[batch].sum()),)
+        values, indices = allocate([(field.dtype, shape), (np.dtype(np.int64), shape)])
+        if isinstance(rows, VaryingRows):
+            pieces = [rows.joined(batch)]
+        else:
+            pieces = rows[batch]
+        np.concatenate([piece["value"] for piece in pieces], out=values, casting="unsafe")
+        np.concatenate([piece["index"] for piece in pieces], out=indices, casting="unsafe")
+        values_of_batches.append(values)
+        indices_of_batches.append(indices)
+    return {
+        field.name: values_of_batches,
+        f"{field.name}_length": [lengths],
+        f"{field.name}_indices": indices_of_batches,
+    }
 
 
 def _batch_shapes(field: BatchField, shapes: Rows, batches: list[slice]) -> list[tuple[int, ...]]:

@@ -51,7 +51,8 @@ class Field:
         pad: `"edge"` or `"zero"` keeps samples that cross the edge of their file, and adds
             `<name>_mask`.
         ragged: `"pad"` pads rows to the batch's longest, and `"concat"` joins them; both add
-            `<name>_length`. `"list"` hands them to `process_function` as a list.
+            `<name>_length`. `"list"` hands them to `process_function` as a list. A sparse matrix
+            stays sparse with `"concat"`, which then adds `<name>_indices` too.
         row_splits: Cut rows from a flat array: a dataset of N + 1 boundaries, or `f(h5py file or
             group)` that gives those, or (N, 2) starts and stops.
         row_lengths: The same, from a dataset of N lengths.

@@ -60,7 +60,7 @@ def gather_joined(
     if output in out.arrays:
         out.arrays[output][empty_places] = default.as_type(out.arrays[output].dtype)
         return
-    row = default.as_varying_row(info.dtype, info.shape)
+    row = default.as_varying_row(info.element, info.shape)
     if info.dtype == BYTES:
         row = values.encoded(row)
     # Each sample gets a row of its own, since a `process_function` may change it.

@@ -32,13 +32,22 @@ class FieldInfo(Struct, frozen=True, array_like=True):
     ragged: Ragged | None = None
     # Reading it row by row is costly, so blocks of it are decoded into the shared cache.
     blockwise: bool = False
+    # Of a sparse matrix that stays sparse. Its rows are then read as `element` says.
+    n_columns: int | None = None
 
     def normalised(self) -> "FieldInfo":
         """Return it with a tuple for its shape, and a true dtype in native byte order."""
         dtype = np.dtype(self.dtype)
         if not dtype.isnative:
             dtype = dtype.newbyteorder("=")
-        return FieldInfo(dtype, tuple(self.shape), self.ragged, self.blockwise)
+        return FieldInfo(dtype, tuple(self.shape), self.ragged, self.blockwise, self.n_columns)
+
+    @property
+    def element(self) -> np.dtype[Any]:
+        """The type that rows are gathered in. A sparse row has records of an index and a value."""
+        if self.n_columns is None:
+            return self.dtype
+        return np.dtype([("index", np.int64), ("value", self.dtype)])
 
     @property
     def varies(self) -> bool:
@@ -47,6 +56,21 @@ class FieldInfo(Struct, frozen=True, array_like=True):
     @property
     def nbytes(self) -> int:
         return 0 if self.varies else math.prod(self.shape) * self.dtype.itemsize
+
+
+def sparse_difference(info: FieldInfo, other: FieldInfo, other_part: str) -> str | None:
+    """Return the rest of a sentence about a field, if its indices cannot go with another part's."""
+    if info.n_columns == other.n_columns:
+        return None
+    if info.n_columns is None or other.n_columns is None:
+        return (
+            f"stays sparse either here or in {other_part}, but not in both. Leave ragged='concat' "
+            "out for dense rows, or store both as sparse matrices and give it to both."
+        )
+    return (
+        f"has {info.n_columns:,} columns, but {other.n_columns:,} in {other_part}. Pick those "
+        "that all have with Field(columns=...)."
+    )
 
 
 class Join(Struct, array_like=True, gc=False):

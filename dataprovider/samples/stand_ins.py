@@ -117,6 +117,8 @@ class Default(Struct, frozen=True, array_like=True):
 
         A single value gives a row of length 0, and text is a `str`.
         """
+        if dtype.names and row_shape == (-1,) and not self.shape:
+            return np.empty(0, dtype)  # The value need not fit the index of a sparse row's records.
         value = self.as_type(np.dtype(str) if dtype.kind in "US" else dtype)
         if not row_shape:
             return value.item()

@@ -204,10 +204,13 @@ class VaryingRows:
             return strings
         return values.decoded(strings)
 
+    def joined(self, chosen: slice) -> Array:
+        """Return the values of some rows end to end, flat and in their stored type."""
+        return join_rows(self.addresses[chosen], self.sizes[chosen]).view(self.stored)
+
     def join_into(self, chosen: slice, out: Array) -> None:
         if out.size:
-            joined = join_rows(self.addresses[chosen], self.sizes[chosen])
-            values.convert(joined.view(self.stored).reshape(out.shape), out)
+            values.convert(self.joined(chosen).reshape(out.shape), out)
 
     def densify_into(self, out: Array, places: Rows | None) -> None:
         """Make dense rows of records that each have an index and a value.
@@ -225,7 +228,7 @@ class VaryingRows:
                 dense = out[chosen]
             else:
                 dense = np.empty((len(sizes), *out.shape[1:]), out.dtype)
-            records = join_rows(self.addresses[chosen], sizes).view(self.stored)
+            records = self.joined(chosen)
             values.densify(records, sizes // self.stored.itemsize, dense, zeroed_rows)
             if places is not None:
                 out[places[chosen]] = dense

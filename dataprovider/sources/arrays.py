@@ -17,7 +17,7 @@ from dataprovider.files.pairs import check_pairs
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.formats import reads
 from dataprovider.formats.arrays.array_file import ArrayFile, check_it_can_be_mapped
-from dataprovider.formats.arrays.format import ArraysFormat
+from dataprovider.formats.arrays.format import SPARSE_MEMBERS, ArraysFormat
 from dataprovider.formats.nodes import Dataset, Group
 from dataprovider.samples import values
 from dataprovider.samples.field import Field
@@ -32,7 +32,13 @@ from dataprovider.samples.planning.segments import Segments
 from dataprovider.sources import label_fields
 from dataprovider.sources.arguments import Fields
 from dataprovider.sources.format_source import FormatSource
-from dataprovider.sources.given_arrays import Files, GivenArray, given_array, is_paths
+from dataprovider.sources.given_arrays import (
+    Files,
+    GivenArray,
+    given_array,
+    is_paths,
+    with_sparse_matrices_apart,
+)
 
 _SAMPLED_ROWS = 8  # of each array, for the checksum
 _NAME_WITHOUT_FILES = "<arrays>"
@@ -47,7 +53,7 @@ class ArraySource(FormatSource):
     Args:
         arrays: `{name: array}`. In the place of an array, give the path of a .npy file, or for a
             raw file `{"path": ..., "dtype": ..., "row_shape": ...}`. Paths may be URLs, and globs
-            whose matches pair up in order.
+            whose matches pair up in order. A SciPy sparse matrix is read as one in a file is.
         fields: As for `H5Source`, over the names in `arrays`. By default, each array is a field.
         stride: Samples start only at multiples of this: a number, or one for each sample axis.
         concatenate: The matches of the globs are one series, so that windows cross between them.
@@ -93,7 +99,7 @@ class ArraySource(FormatSource):
         self._given_arrays: dict[str, GivenArray] = {}
         # A map's file may be removed or replaced until the provider starts. See `__getstate__`.
         self._users_memmaps: dict[str, Any] = {}
-        for name, value in arrays.items():
+        for name, value in with_sparse_matrices_apart(arrays).items():
             given = self._given_arrays[name] = given_array(name, value)
             if isinstance(given, HeldArray):
                 if fields is None and not given.values.ndim:
@@ -122,11 +128,22 @@ class ArraySource(FormatSource):
                 raise ConfigError(
                     f"{field}: an ArraySource takes no file=. Give that file a name in its arrays."
                 )
-            for name in field.names_in_file:
+            for name in self._arrays_of(field):
                 if name not in self._given_arrays and field.default is None:
                     raise ConfigError(
                         f"ArraySource has no array {name!r}. {nearest(name, self._given_arrays)}"
                     )
+
+    def _arrays_of(self, field: Field) -> list[str]:
+        """Return the name of each array that a field reads. A sparse matrix has several."""
+        names = []
+        for name in field.names_in_file:
+            members = [f"{name}/{member}" for member in SPARSE_MEMBERS]
+            if name not in self._given_arrays and set(members) <= self._given_arrays.keys():
+                names += members
+            else:
+                names.append(name)
+        return names
 
     # What the source is
 
@@ -232,7 +249,7 @@ class ArraySource(FormatSource):
 
     def _is_constant(self, name: str) -> bool:
         """Return whether an array is only taken whole or joined, so that one may serve all."""
-        fields = [field for field in self._every_field if name in field.names_in_file]
+        fields = [field for field in self._every_field if name in self._arrays_of(field)]
         return bool(fields) and all(field.sample_axis is None or field.index for field in fields)
 
     def divide(self, item: tuple[str, ...]) -> list[Piece]:
@@ -263,7 +280,7 @@ class ArraySource(FormatSource):
     def _serves_all(self, field: Field) -> bool:
         if field.values:
             return field.values.is_array
-        files = [self._files[name] for name in field.names_in_file if name in self._files]
+        files = [self._files[name] for name in self._arrays_of(field) if name in self._files]
         return all(len(given.list_files(self._access)) == 1 for given in files)
 
     def _examiner_of(self, part: Part) -> Examiner:
@@ -316,7 +333,7 @@ class ArraySource(FormatSource):
         """
         checksum = 0
         for name in sorted(
-            {name for field in self.fields.values() for name in field.names_in_file}
+            {name for field in self.fields.values() for name in self._arrays_of(field)}
         ):
             dataset = root.child(name)
             if isinstance(dataset, Dataset):

@@ -16,6 +16,7 @@ from dataprovider.files.held import HeldArray
 from dataprovider.files.urls import plain_path
 from dataprovider.formats.arrays import array_file, memmaps
 from dataprovider.formats.arrays.array_file import ArrayFile, is_npy
+from dataprovider.formats.arrays.format import SPARSE_MEMBERS
 from dataprovider.samples import values
 from dataprovider.samples.label_arrays import missing_among
 
@@ -83,6 +84,26 @@ def _suffix_of(path: str) -> str:
 
 GivenArray = Files | ArrayFile | HeldArray
 """Files by their names, a piece of a file that the user has mapped, or an array in memory."""
+
+
+def with_sparse_matrices_apart(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `arrays` with the members of each SciPy sparse matrix in its place."""
+    apart = {}
+    for name, value in arrays.items():
+        if not hasattr(value, "tocsr"):
+            apart[name] = value
+            continue
+        if value.ndim != 2:
+            raise ConfigError(f"ArraySource: {name!r} is sparse, and so needs two axes.")
+        matrix = value.tocsr()
+        for member in SPARSE_MEMBERS:
+            if f"{name}/{member}" in arrays:
+                raise ConfigError(
+                    f"ArraySource: '{name}/{member}' also names a part of the sparse matrix "
+                    f"{name!r}. Rename one."
+                )
+            apart[f"{name}/{member}"] = np.asarray(getattr(matrix, member))
+    return apart
 
 
 def given_array(name: str, value: Any) -> GivenArray:

@@ -423,7 +423,7 @@ def _as_declared(rows: Any, part: Part, name: str) -> Any:
     info = part.fields[name]
     refuse_masked(rows, part, name)
     try:
-        return as_declared(rows, info.dtype, info.shape)
+        return as_declared(rows, info.element, info.shape)
     except ValueError as error:
         cure = "Declare what `read` gives, or convert it there."
         raise DataError(f"{part.name}: {name!r} is unlike its FieldInfo: {error}. {cure}") from None

@@ -46,7 +46,12 @@ class Table:
             lengths: Any = fields.get(f"{name}_length")
             if self._is_joined(name, rows, lengths):
                 self._joined_fields.add(name)
-                fields[name] = np.split(rows, np.cumsum(lengths)[:-1])
+                cuts = np.cumsum(lengths)[:-1]
+                fields[name] = np.split(rows, cuts)
+                indices = fields.get(f"{name}_indices")  # of a sparse matrix
+                if isinstance(indices, np.ndarray) and indices.shape == np.shape(rows):
+                    if f"{name}_indices_length" not in fields:
+                        fields[f"{name}_indices"] = np.split(indices, cuts)
 
         counts = {name: len(rows) for name, rows in fields.items()}
         if len(set(counts.values())) != 1:

@@ -17,6 +17,9 @@ from dataprovider.formats.nodes import Node
 
 _MAX_HINTED_SPREAD = 4  # A strided box is read ahead if it lies within so many times its bytes.
 
+SPARSE_MEMBERS = ("data", "indices", "indptr", "shape")
+"""A sparse matrix `X` is the arrays `X/data` and so on, as SciPy's CSR format has them."""
+
 
 class ArraysFormat(Format):
     """Arrays that each have a file or some memory of their own, and count as one file together.
@@ -77,7 +80,7 @@ class ArraysFormat(Format):
 
 
 class ArrayGroup(Group):
-    """Arrays side by side. A slash in a name means nothing here."""
+    """Arrays side by side. A slash in a name means nothing here, except for `SPARSE_MEMBERS`."""
 
     def __init__(self, format: ArraysFormat, path: str, arrays: Mapping[str, ArrayFile]) -> None:
         super().__init__(format, path)
@@ -96,7 +99,15 @@ class ArrayGroup(Group):
             )
         if not name.strip("/."):
             return self
-        return None
+        return self._sparse_matrix(posixpath.normpath(name))
+
+    def _sparse_matrix(self, name: str) -> Group | None:
+        member_names = [f"{name}/{member}" for member in SPARSE_MEMBERS]
+        if not all(member in self._names for member in member_names):
+            return None
+        *members, shape = (self[member] for member in member_names)
+        attributes = {"encoding-type": "csr_matrix", "shape": shape.read()}
+        return Group(self.format, self.path, name, members, attributes)
 
     @property
     def native(self) -> Mapping[str, Array]:

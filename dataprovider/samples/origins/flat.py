@@ -99,6 +99,11 @@ def _as_records(flat: Flat, indices: Array, values: Array, counts: Rows) -> tupl
         indices, values, counts = _pick_columns(
             indices, values, counts, flat.n_columns, flat.columns
         )
+    if flat.stays_sparse and not _are_in_order(indices, counts, np.greater):
+        row_of_entry = np.repeat(np.arange(len(counts)), counts)
+        order = np.lexsort((indices, row_of_entry))
+        indices = indices[order]
+        values = values[order]
     records = np.empty(len(indices), flat.element)
     records["index"] = indices
     records["value"] = values
@@ -107,14 +112,16 @@ def _as_records(flat: Flat, indices: Array, values: Array, counts: Rows) -> tupl
 
 def _are_sorted(indices: Array, counts: Rows) -> bool:
     """Return whether the indices rise within every row, or fall within every row."""
+    return _are_in_order(indices, counts, np.greater) or _are_in_order(indices, counts, np.less)
+
+
+def _are_in_order(indices: Array, counts: Rows, compare: np.ufunc) -> bool:
+    """Return whether `compare` holds between each index and the one before it in its row."""
     row_starts = counts.cumsum()
     row_starts = row_starts[(row_starts > 0) & (row_starts < len(indices))]
-    for compare in (np.greater, np.less):
-        is_in_order = compare(indices[1:], indices[:-1])
-        is_in_order[row_starts - 1] = True
-        if is_in_order.all():
-            return True
-    return False
+    is_in_order = compare(indices[1:], indices[:-1])
+    is_in_order[row_starts - 1] = True
+    return bool(is_in_order.all())
 
 
 def _sum_duplicates(

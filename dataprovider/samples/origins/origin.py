@@ -38,6 +38,7 @@ class Flat(Struct, array_like=True, gc=False):
     origins: "dict[str, Origin]"
     n_columns: int | None = None  # of a sparse matrix
     columns: tuple[int, ...] | None = None  # that are wanted of those
+    stays_sparse: bool = False  # Then the entries are delivered, and so their order matters.
 
     def ranges(self, rows: Rows | slice) -> tuple[Rows, Rows]:
         """Return the starts and the stops of some rows in the flat arrays."""

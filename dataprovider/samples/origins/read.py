@@ -99,7 +99,10 @@ def read_varying(context: ReadContext, origin: Origin, rows: Rows | range) -> li
         starts, stops = origin.flat.ranges(np.asarray(rows))
         counts = stops - starts
         value_shape = origin.flat.layout.views["values"].shape
-        values = read_flat(context, origin, rows).values.view(origin.flat.element)
+        flat_rows = read_flat(context, origin, rows)
+        if origin.flat.stays_sparse:  # Some of its entries may have been summed or left out.
+            counts = flat_rows.sizes // origin.flat.element.itemsize
+        values = flat_rows.values.view(origin.flat.element)
         values = values.reshape(int(counts.sum()), *value_shape)
         return [row.copy() for row in np.split(values, counts.cumsum()[:-1])]
     if origin.series:

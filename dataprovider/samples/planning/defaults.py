@@ -57,6 +57,8 @@ def find_field(examiner: Examiner, field: Field, path: str, group: str | None) -
         real = find_stored_field(examiner, narrowed, path, group)
     except LackingError as error:
         raise ConfigError(str(error)) from None
+    if real.info.n_columns is not None:
+        return _with_default_in_holes(_with_empty_columns(real, places, len(wanted), lack))
     if all(real.lengths) and not _has_on_last_axis(real, len(places)):
         raise ConfigError(
             f"{lack} A default stands in only for a whole field, or for entries of its last axis."
@@ -103,6 +105,21 @@ def _exists(examiner: Examiner, path: str, group: str | None, name: str) -> bool
     except LackingError:
         return False
     return True
+
+
+def _with_empty_columns(
+    real: ScannedField, places: list[int], width: int, lack: LackingError
+) -> ScannedField:
+    """Give a matrix that stays sparse the columns that it lacks. It has those at `places`."""
+    assert real.field.default is not None and real.sparse_columns and real.n_columns
+    if real.field.default.array != 0:
+        raise ConfigError(
+            f"{lack} A matrix that stays sparse has no entries in such a column. Give default=0."
+        )
+    columns = real.n_columns + np.arange(width)  # No entry has an index beyond the stored columns.
+    columns[places] = real.sparse_columns
+    info = replace(real.info, n_columns=width)
+    return replace(real, info=info, sparse_columns=tuple(columns.tolist()))
 
 
 def _has_on_last_axis(scanned: ScannedField, n_entries: int) -> bool:

@@ -327,10 +327,12 @@ def _sparse(examiner: Examiner, field: Field, node: Node, shape: tuple[int, int]
     n_rows, n_columns = shape
     plain = Field(field.dataset, columns=field.columns, dtype=field.dtype)
     plain = plain._with(file=field.file, unpack=field.unpack, default=field.default)
+    if field.ragged == "concat":
+        plain = plain._with(ragged="concat")
     if not isinstance(field.dataset, str) or field not in (plain, plain._with(sample_axis=0)):
         raise ConfigError(
             f"{where} is a sparse matrix, whose rows are its samples. "
-            "It takes only columns and dtype."
+            "It takes only columns and dtype, and ragged='concat' to stay sparse."
         )
     flat_fields = {
         "values": Field("data", unpack=field.unpack),
@@ -353,10 +355,13 @@ def _sparse(examiner: Examiner, field: Field, node: Node, shape: tuple[int, int]
         field = field._with(columns=places_of(where, field, column_names))
     dtype, row = row_type(where, field, inner["values"].info.dtype, (n_columns,))
     columns = columns_of(field, dtype, (n_columns,))
+    info = FieldInfo(dtype, row)
+    if field.ragged:
+        info = _staying_sparse(where, field, info)
     return ScannedField(
         field,
-        FieldInfo(dtype, row),
-        row=row,
+        info,
+        row=info.shape,
         axes=(0,),
         name=name,
         lengths=(n_rows,),
@@ -366,6 +371,17 @@ def _sparse(examiner: Examiner, field: Field, node: Node, shape: tuple[int, int]
         sparse_columns=None if columns is None else tuple(np.atleast_1d(columns).tolist()),
         node=node,
     )
+
+
+def _staying_sparse(where: str, field: Field, dense: FieldInfo) -> FieldInfo:
+    if not dense.shape:
+        raise ConfigError(
+            f"{where}: a single column has one value in each row, so ragged='concat' has no axis "
+            "to join. Give the column in a list."
+        )
+    if field.default is not None and field.default.shape:
+        raise ConfigError(f"{where} stays sparse, so its default is an empty row. Give default=0.")
+    return FieldInfo(dense.dtype, (-1,), "concat", n_columns=dense.shape[0])
 
 
 def _sample_axes(term: ScannedTerm) -> tuple[int, ...]:

@@ -65,6 +65,8 @@ def _named_columns(scanned: ScannedField) -> tuple[str, list[str]] | None:
         return None
     if scanned.sparse_columns is None:
         return named
+    if max(scanned.sparse_columns) >= len(column_names):
+        return None  # It lacks some columns, and the others were found by their names.
     return kind, [column_names[index] for index in scanned.sparse_columns]
 
 

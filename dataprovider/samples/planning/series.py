@@ -18,7 +18,7 @@ from dataprovider.samples import disagreement, rounding, times
 from dataprovider.samples.field import Field
 from dataprovider.samples.labels import join_labels
 from dataprovider.samples.origins.origin import Derived, Member, Origin, decode_origins
-from dataprovider.samples.part import FieldInfo, Join, Part
+from dataprovider.samples.part import FieldInfo, Join, Part, sparse_difference
 from dataprovider.samples.planning import sampling, tiles
 from dataprovider.samples.planning.parts import Wanted
 from dataprovider.samples.planning.stored_arrays import add_presence, derived_array
@@ -147,7 +147,9 @@ def _misfits(part: Part, layout: StoredLayout, first: Part) -> Iterator[str]:
             "UU",
             "SS",
         )
-        if here.shape != there.shape or not is_like_type or here.varies != there.varies:
+        if difference := sparse_difference(here, there, first.name):
+            yield f"{start} {name!r} {difference}"
+        elif here.shape != there.shape or not is_like_type or here.varies != there.varies:
             cure = (
                 "Choose one type with Field(dtype=...)."
                 if here.shape == there.shape
@@ -234,7 +236,7 @@ class _Joiner:
 
     def add_field(self, name: str) -> None:
         info = self._series.fields[name]
-        view = replace(self._files[0].layout.views[name], dtype=info.dtype)
+        view = replace(self._files[0].layout.views[name], dtype=info.element)
         if _is_stored_alike(name, [file.layout for file in self._files]):
             terms = []
             for slot, term in enumerate(view.terms):

@@ -290,14 +290,14 @@ class StoredArrays:
         array = self.layout.arrays[terms[0].array]
         view = View(
             terms,
-            scanned.info.dtype,
+            scanned.info.element,
             array.shape if array.rows == "by part" else scanned.row,
             stacked=scanned.stacked,
             reaches=field.reaches,
             pad=field.pad,
             short=array.short,
             window_axes=scanned.window_axes if array.rows == "grid" else None,
-            dense=scanned.n_columns is not None,
+            dense=scanned.n_columns is not None and scanned.info.n_columns is None,
         )
         self.layout.views[output] = view
         if field.pad:
@@ -329,7 +329,7 @@ def derived_array(
         computed=True,
     )
     if info.varies:
-        dtype = TEXT if info.dtype.kind in "US" else info.dtype
+        dtype = TEXT if info.dtype.kind in "US" else info.element
         return replace(array, dtype=dtype, rows="varying", access="direct", computed=False)
     if like.rows == "grid":
         return replace(array, rows="grid", axes=tuple(range(len(like.axes))))
@@ -411,6 +411,7 @@ def varying_origin(format: Format, scanned: ScannedField) -> Origin:
             inner.origins,
             scanned.n_columns,
             scanned.sparse_columns,
+            stays_sparse=scanned.info.n_columns is not None,
         )
         return Origin(flat=flat)
     term = scanned.terms[0]
