@@ -72,6 +72,17 @@ def test_loss_weights(run):
     assert ran["loss_weights"] == pytest.approx(80 / counts)
 
 
+@pytest.mark.filterwarnings("ignore:.*stratify")
+def test_the_loss_weight_of_a_class_without_rows(run):
+    held_row = rows(dp.H5Source("scans.h5", "images", split=(0.8, 1)))[0]
+    diagnoses = DIAGNOSES.astype("S")
+    diagnoses[held_row] = "rare"
+    write("scans.h5", images=IMAGES, diagnosis=diagnoses)
+    ran = run("Loss")
+    assert ran["counts"][3] == 0
+    assert ran["loss_weights"] == pytest.approx([*(80 / ran["counts"][:3]), 1])
+
+
 def test_a_curriculum(run):
     assert (
         run("A curriculum")["seen"] == [[15, 15, 0]] * 10 + [[12, 12, 6]] * 10 + [[10, 10, 10]] * 10

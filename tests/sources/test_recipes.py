@@ -10,7 +10,8 @@ import imagecodecs
 import numpy as np
 import pytest
 
-from tests.support import doc_blocks, joined, write
+import dataprovider as dp
+from tests.support import doc_blocks, everything, joined, write, write_zarr
 
 (_, PREAMBLE), *RECIPES = doc_blocks("docs/recipes.md")
 
@@ -415,21 +416,147 @@ def nanogpt(rng):
     assert same_rows(columns(ran["provider"], "x", "y"), x, y)
 
 
-def csv(rng):
+def clam(rng):
+    pd = pytest.importorskip("pandas")
     os.mkdir("slides")
-    features = rng.random((3, 20, 4))
-    for name, each in zip("abc", features, strict=True):
-        write(f"slides/{name}.h5", features=each)
-    with open("slides.csv", "w", encoding="utf-8-sig") as table:
-        table.write("slide,diagnosis\nc,tumour\na,tumour\nb,normal\n")
+    table = pd.DataFrame({"slide": [f"{number:03}" for number in range(40)]})
+    table["patient"] = np.arange(40) // 2
+    table["diagnosis"] = np.where(table.patient < 5, "tumour", "normal")
+    table["age"] = rng.integers(30, 90, 40)
+    table.sample(frac=1, random_state=0).to_csv("clinical.csv", index=False)
+    bags = [rng.random((rng.integers(1, 9), 4)) for _ in range(40)]
+    for name, bag in zip(table.slide, bags, strict=True):
+        write(f"slides/{name}.h5", features=bag)
+    ran = yield
+    held_out = []
+    for k in range(5):
+        sides = []
+        for source in ran["fold"](k):
+            batch = everything(source, make_file_index=True)
+            lines = table.iloc[batch.file_index[:, 0]]
+            assert np.array_equal(batch.age, lines.age)
+            assert np.array_equal(batch.class_index, lines.diagnosis == "tumour")
+            for number, padded, length in zip(lines.index, *batch[:2], strict=True):
+                assert np.array_equal(padded[:length], bags[number])
+            sides.append(lines)
+        train, held = sides
+        assert len(train) == 32 and not set(train.patient) & set(held.patient)
+        assert held.diagnosis.value_counts().to_dict() == {"normal": 6, "tumour": 2}
+        held_out += list(held.index)
+    assert sorted(held_out) == list(range(40))
+    assert len(columns(ran["validation"], "age")[0]) == 8
+
+
+def coco(rng):
+    images = rng.integers(256, size=(20, 6, 6, 3), dtype="u1")
+    image_row = rng.permutation(np.arange(100) // 5)
+    captions = np.array([f"{number} cafés" for number in range(100)], h5py.string_dtype())
+    write(
+        "coco.h5", dict(compression="gzip"), images=images, image_row=image_row, captions=captions
+    )
+    ran = yield
+    sides = []
+    for provider in (ran["train"], ran["validation"]):
+        texts, got = columns(provider, "text", "image")
+        numbers = [captions.tolist().index(text) for text in texts]
+        assert np.array_equal(got, images[image_row[numbers]])
+        sides.append(numbers)
+    train, held = sides
+    assert len(held) == 10 and sorted(train + held) == list(range(100))
+    assert not set(image_row[train]) & set(image_row[held])
+
+
+def replay(rng):
+    pytest.importorskip("zarr")
+    ends = np.cumsum([5, 30, 1, 17, 12])
+    steps = np.arange(ends[-1])
+    actions = rng.random((len(steps), 2))
+    write_zarr(
+        "pusht.zarr", **{"data/state": steps, "data/action": actions, "meta/episode_ends": ends}
+    )
+    seen = rng.random((len(steps), 3))
+    terminals = np.isin(steps, ends[[0, 2]] - 1)
+    timeouts = np.isin(steps, ends[[1, 3]] - 1)  # The file ends in the middle of an episode.
+    write(
+        "hopper.hdf5",
+        observations=seen,
+        actions=actions,
+        rewards=steps / 2,
+        terminals=terminals,
+        timeouts=timeouts,
+    )
+    ran = yield
+    states, *got = columns(ran["provider"], "states", "actions", "actions_mask")
+    episodes = [rows for rows in np.split(steps, ends[:-1]) if rows[0] in states]
+    expected = []
+    for rows in episodes:
+        pairs = np.stack([np.maximum(rows - 1, rows[0]), rows], axis=1)
+        expected.append([pairs, *windows(actions[rows], 16, "edge")])
+    assert len(episodes) == 4
+    assert same_rows([states, *got], *map(np.concatenate, zip(*expected, strict=True)))
+
+    kept = steps[:-1][~timeouts[:-1]]
+    following = np.where(terminals[kept], kept, kept + 1)
+    got = columns(ran["transitions"], "observation", "action", "reward", "done", "next_observation")
+    assert same_rows(got, seen[kept], actions[kept], kept / 2, terminals[kept], seen[following])
+
+
+def optional(rng):
+    os.mkdir("recordings")
+    rgb = rng.random((2, 10, 4, 5, 3))
+    depth = rng.random((10, 4, 5), "f4")
+    write("recordings/a.h5", rgb=rgb[0])
+    with h5py.File(write("recordings/b.h5", rgb=rgb[1], depth=depth), "a") as file:
+        file.attrs["weight"] = 0.5
     ran = yield
     assert same_rows(
-        columns(ran["provider"], "features", "class_index"),
-        np.concatenate(features),
-        np.repeat([1, 0, 1], 20),
+        columns(ran["provider"], "rgb", "depth", "depth_present", "weight"),
+        np.concatenate(rgb),
+        np.concatenate([np.zeros_like(depth), depth]),
+        np.repeat([False, True], 10),
+        np.repeat([1, 0.5], 10),
     )
+    assert np.array_equal(ran["losses"] > 0, ran["batch"].depth_present)
 
 
+def sparse(rng):
+    anndata = pytest.importorskip("anndata")
+    pytest.importorskip("torch")
+    counts = rng.poisson(0.01, (300, 2000))
+    anndata.AnnData(pytest.importorskip("scipy.sparse").csr_matrix(counts)).write_h5ad("atlas.h5ad")
+    ran = yield
+    torch = ran["torch"]
+    with torch.sparse.check_sparse_tensor_invariants():
+        dense = [ran["as_sparse_tensor"](batch).to_dense() for batch in ran["provider"].torch()]
+    assert same_rows([torch.cat(dense).numpy()], counts.astype("f4"))
+    expected = ran["as_sparse_tensor"](ran["batch"]).to_dense() @ ran["weights"]
+    assert torch.allclose(ran["hidden"], expected, atol=1e-4)
+
+
+def foreground(rng):
+    os.mkdir("volumes")
+    raw = np.arange(1, 1 + 2 * 12 * 30 * 25, dtype="f4").reshape(2, 12, 30, 25)
+    mask = np.zeros(raw.shape, "u1")
+    mask[0, :2, 3:6, 20:] = 1
+    mask[1, 5:8, 10:13, 10:13] = 1
+    for number in range(2):
+        write(f"volumes/{number}.h5", dict(compression="gzip"), raw=raw[number], mask=mask[number])
+    ran = yield
+    batches = list(ran["provider"])
+    assert len(batches) == 50
+    margins = [(0, 0), (4, 4), (8, 8), (8, 8)]
+    padded = {"raw": np.pad(raw, margins), "mask": np.pad(mask, margins)}
+    for batch in batches:
+        assert batch.mask[:, 4, 8, 8].sum() == 2
+        for row, centre in enumerate(batch.raw[:, 4, 8, 8]):
+            file, z, y, x = np.unravel_index(int(centre) - 1, raw.shape)
+            for name, volumes in padded.items():
+                assert np.array_equal(
+                    batch[name][row], volumes[file, z : z + 8, y : y + 16, x : x + 16]
+                )
+
+
+@pytest.mark.filterwarnings("ignore:Sparse (CSR tensor support|invariant checks)")
 @pytest.mark.parametrize(("heading", "code"), RECIPES, ids=[heading for heading, _ in RECIPES])
 def test_recipe(heading, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -458,8 +585,13 @@ def test_recipe(heading, code, tmp_path, monkeypatch):
         minari,
         robotwin,
         nanogpt,
-        csv,
         weatherbench,
+        clam,
+        coco,
+        replay,
+        optional,
+        sparse,
+        foreground,
     )
     (look_alike,) = (
         each(np.random.default_rng(0)) for each in known if each.__name__ in heading.lower()
@@ -468,3 +600,67 @@ def test_recipe(heading, code, tmp_path, monkeypatch):
     exec(PREAMBLE + code, ran := {})
     with pytest.raises(StopIteration):
         look_alike.send(ran)
+
+
+CLINICAL = """slide,patient,diagnosis,age
+012,NA,None,48.5
+007,7,bénin,61
+003,07,NA,
+001,7,bénin,61
+"""
+
+
+def slides_of(text, encoding="utf-8"):
+    """Run the recipe on a table. Returns the names that it defines."""
+    pytest.importorskip("pandas")
+    os.makedirs("slides")
+    for name in ("001", "003", "007", "012"):
+        write(f"slides/{name}.h5", features=np.ones((2, 3)))
+    with open("clinical.csv", "w", encoding=encoding, newline="") as file:
+        file.write(text)
+    (code,) = [code for heading, code in RECIPES if "CLAM" in heading]
+    exec(PREAMBLE + code, ran := {})
+    return ran
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLINICAL,
+        "\ufeff" + CLINICAL.replace("\n", "\r\n"),
+        CLINICAL.replace(",", ";"),
+        CLINICAL.replace(",", "\t"),
+        CLINICAL.replace(",", ", "),
+        CLINICAL.replace("001,7,", " 001 ,7 ,").replace("age", "age "),
+        CLINICAL.replace("NA,\n", "NA,NA\n"),
+        CLINICAL + "\n\n",
+        CLINICAL + ",,,\n,,,\n",
+        CLINICAL + "099,9,bénin,50\n",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*without a row")
+def test_a_clinical_table_as_people_save_it(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ran = slides_of(text)
+    with dp.DataProvider(ran["slides"]((0, 1)), batch_size=4, shuffle=False, n_readers=0) as whole:
+        batch = whole[0]
+        assert [whole.classes[n] for n in batch.class_index] == ["bénin", "NA", "bénin", "None"]
+    np.testing.assert_array_equal(batch.age, [61, np.nan, 61, 48.5])
+    assert ran["table"].patient[["001", "003", "007", "012"]].tolist() == ["7", "07", "7", "NA"]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "words"),
+    [
+        (CLINICAL, "utf-16", "can't decode"),
+        (CLINICAL, "cp1252", "can't decode"),
+        (CLINICAL + "007,8,NA,1\n", "utf-8", "come again: .*'007'"),
+        (CLINICAL.replace("007", ""), "utf-8", "no key for 1 .*'007'"),
+        (CLINICAL.replace("007", "7"), "utf-8", "no key for 1 .*'007'"),
+        (CLINICAL.replace("48.5", "old"), "utf-8", 'parse string "old"'),
+    ],
+)
+def test_a_faulty_clinical_table_is_refused(text, encoding, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=words):
+        everything(slides_of(text, encoding)["slides"]((0, 1)))
