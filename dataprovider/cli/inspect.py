@@ -6,6 +6,7 @@ import click
 
 from dataprovider.cli.output import table
 from dataprovider.errors import DataProviderError, combined
+from dataprovider.formats.format import Format
 from dataprovider.text import printable
 
 _HEADINGS = ["dataset", "shape", "type", "chunks", "filters", "read path"]
@@ -16,36 +17,44 @@ _HEADINGS = ["dataset", "shape", "type", "chunks", "filters", "read path"]
 @click.option("--config", is_flag=True, help="Print a TOML config for these files instead.")
 def inspect(given: Sequence[str], config: bool) -> None:
     """Show each dataset of HDF5 files or Zarr stores, and how it would be read."""
-    from dataprovider.inspection import conventions, inspection, outline, suggestion
+    from dataprovider.inspection.files import find_files
+    from dataprovider.inspection.suggestion import suggest
 
-    files = inspection.find_files(given)
+    files = find_files(given)
     if config:
-        # TOML is UTF-8, whatever the terminal is
-        click.echo(suggestion.suggest(files).as_toml().encode(), nl=False)
+        suggestion, _ = suggest(files)
+        # TOML is UTF-8, whatever the terminal is.
+        click.echo(suggestion.as_toml().encode(), nl=False)
         return
-    format = files.format
     errors = []
     for path in files.paths:
         try:
-            with format.checked():
-                tree = outline.tree_of(format, path)
-                entries = inspection.entries(format, path, tree)
-                convention = conventions.format_of(format, path, tree)
+            click.echo(_description(files.format, path))
         except DataProviderError as error:
             errors.append(error)
-            continue
-        rows = [
-            [e.name, e.shape, e.dtype, e.chunks, e.filters, f"{e.read_path}: {e.reason}"]
-            for e in entries
-        ]
-        click.echo(
-            printable(path)
-            + (f" ({convention}; --config shows how to read its samples)" if convention else "")
-        )
-        click.echo(table([_HEADINGS, *rows], left=len(_HEADINGS)))
-        for entry in entries:
-            for warning in entry.warnings:
-                click.echo(printable(f"Warning: {entry.name}: {warning}"))
-        click.echo()
     if errors:
         raise combined(errors)
+
+
+def _description(format: Format, path: str) -> str:
+    """Return a file's name, a table of its datasets, and the warnings about those."""
+    from dataprovider.inspection import outline
+    from dataprovider.inspection.conventions.known import convention_of
+    from dataprovider.inspection.entries import entries
+
+    with format.checked():
+        tree = outline.tree_of(format, path)
+        root = format.open(path)
+        all_entries = entries(root, tree)
+        convention = convention_of(root, tree)
+
+    title = printable(path)
+    if convention:
+        title += f" ({convention.name}; --config shows how to read its samples)"
+    rows = [_HEADINGS]
+    warnings = []
+    for entry in all_entries:
+        how = f"{entry.read_path}: {entry.reason}"
+        rows.append([entry.name, entry.shape, entry.dtype, entry.chunks, entry.filters, how])
+        warnings += [printable(f"Warning: {entry.name}: {text}") for text in entry.warnings]
+    return "\n".join([title, table(rows, left=len(_HEADINGS)), *warnings, ""])

@@ -1,194 +1,222 @@
-"""A first config for some files.
+"""A first config for some files. It says what it took for a sample, and asks where that is open."""
 
-It says what it took for a sample, and does not guess where that is open.
-"""
-
-import fnmatch
-import math
 import posixpath
-import textwrap
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
-
-import tomli_w
 
 from dataprovider.errors import ConfigError, DataProviderError, some
 from dataprovider.files.paths import as_given
 from dataprovider.files.remote import collector
 from dataprovider.files.urls import Url
-from dataprovider.formats.netcdf import RENAMED_PREFIX
-from dataprovider.inspection import conventions, outline, patterns
+from dataprovider.inspection import bookkeeping, held_out, labels, left_out, outline
 from dataprovider.inspection.choices import Choice
-from dataprovider.inspection.inspection import Files
+from dataprovider.inspection.config_text import config_text
+from dataprovider.inspection.conventions import cells, known, netcdf
+from dataprovider.inspection.files import Files
+from dataprovider.inspection.outline import Tree
+from dataprovider.inspection.patterns import layouts
+from dataprovider.inspection.trial import Trial, try_out
 from dataprovider.samples.field import Field
-from dataprovider.samples.part import Part
-from dataprovider.samples.stand_ins import Default
-from dataprovider.sizes import MIB
 from dataprovider.sources.format_source import FormatSource
-from dataprovider.text import printable
 
-_BATCH_ROWS, _BATCH_BYTES = 256, 64 * MIB  # a suggested batch is no larger than either
-_MOST_CHOICES = 4
-_DEFAULTS = {"f": math.nan, "U": "", "S": ""}  # by the kind of a field's type; 0 for any other
+_MOST_TRIED = 16
+_MOST_SHOWN = 4
 
 
 @dataclass
 class Suggestion:
-    """A choice that has been tried on the first file."""
+    """A choice that works, and all that its config says.
 
-    choice: Choice
+    Attributes:
+        files: The files that it reads.
+        trial: The choice, as it was tried on the first of those.
+        left_out: The datasets that it does not read.
+        held_out: The files and datasets that it leaves for validation.
+    """
+
     files: Files
-    batch_size: int
+    trial: Trial
     left_out: list[str]
-    # the fields that were given a default, since some of their rows were never written
-    unwritten: list[str]
+    held_out: list[str]
 
     @property
-    def source(self) -> FormatSource:
-        return _source(self.choice, self.files, self.files.given)
+    def choice(self) -> Choice:
+        return self.trial.choice
+
+    @cached_property
+    def labelling(self) -> labels.Labelling:
+        """This reads the labels of all files, and so is put off until a choice is shown."""
+        with collector.paused():
+            return labels.labelling_of(self.files, self.choice)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments of the provider."""
+        options: dict[str, Any] = {"batch_size": self.trial.batch_size}
+        if self.choice.groups_are_classes:
+            options["make_class_index"] = True
+        if self.labelling.classes:
+            options["class_index_map"] = self.labelling.classes
+        return options
+
+    @property
+    def sources(self) -> list[FormatSource]:
+        source_type = self.files.source_type
+        return [source_type(self.files.given, **table) for table in self._source_tables()]
 
     def as_toml(self) -> str:
+        path = as_given(self.files.paths)
+        sources = [{"path": path, **table} for table in self._source_tables()]
+        return config_text(self._notes(), self.options, sources)
+
+    def _source_tables(self) -> list[dict[str, Any]]:
+        """Return the arguments of each source, apart from its path."""
         choice = self.choice
-        source: dict[str, Any] = {"path": as_given(self.files.paths)}
-        source |= {"groups": choice.groups} if choice.groups else {}
-        source |= {"stride": choice.stride} if choice.stride > 1 else {}
-        source["fields"] = {name: _as_table(field) for name, field in choice.fields.items()}
-        notes = [f"A sample is {choice.sample}.", *choice.notes]
+        table = choice.arguments()
+        if label := self.labelling.label:
+            fields = {name: _without(field, label) for name, field in choice.fields.items()}
+            table |= {"fields": fields, "label": label}
+        if not choice.groups_are_classes:
+            return [table]
+        return [
+            table | {"groups": group, "class_name": posixpath.basename(group)}
+            for group in choice.groups or ()
+        ]
+
+    def _notes(self) -> list[str]:
+        notes = [f"A sample is {self.choice.sample}.", *self.choice.notes, *self.labelling.notes]
         if any(isinstance(path, Url) and path != path.secret for path in self.files.given):
             notes.append("URLs are shown without their query or password. Put those back.")
-        if self.unwritten:
+        if self.trial.unwritten:
             notes.append(
-                f"Some rows of {some(self.unwritten)} were never written. "
-                "A default stands in for them, and the "
-                "field NAME_present is false there. To leave them out instead, set filter_function."
+                f"Some rows of {some(self.trial.unwritten)} were never written. "
+                "A default stands in for them, and the field NAME_present is false there. "
+                "To leave them out instead, set filter_function."
             )
-        if self.left_out:
+        label = self.labelling.label
+        left_out = [name for name in self.left_out if not (label and _lies_in(name, label))]
+        if left_out:
             notes.append(
-                f"Left out: {some(self.left_out, 12)}. "
+                f"Left out: {some(left_out, 12)}. "
                 'sample_axis = "none" repeats a dataset in every row.'
             )
-        comments = "".join(
-            f"# {line}\n" for note in notes for line in textwrap.wrap(printable(note), 110)
-        )
-        return comments + tomli_w.dumps(
-            {"version": 1, "batch_size": self.batch_size, "sources": [source]}
-        )
+        if self.held_out:
+            notes.append(
+                f"This is only the training data. Held out: {some(self.held_out)}. "
+                "To read that, copy this config and change the names."
+            )
+        return notes
+
+
+def _without(field: Field, label: Field) -> Field:
+    """Take the label out of a stack of columns, where a model would see it as a feature."""
+    if field.dataset != label.dataset or not isinstance(field.columns, tuple):
+        return field
+    others = tuple(column for column in field.columns if column != label.columns)
+    return field._with(columns=others or field.columns)
+
+
+def _lies_in(name: str, field: Field) -> bool:
+    return f"{name}/".startswith(f"{field.dataset}/")
 
 
 @collector.paused()
-def suggest(files: Files) -> Suggestion:
-    format = files.format
-    paths = files.paths
-    with format.checked():
-        tree = outline.tree_of(format, paths[0])
-        # These hold the contents of cells and objects.
-        if conventions.format_of(format, paths[0], tree) == "MATLAB":
-            tree = {name: branch for name, branch in tree.items() if not name.startswith("#")}
-        choices = conventions.choices_of(format, paths, tree) or patterns.choices_of(
-            format, paths, tree
+def suggest(given: Files, takes_the_usual: bool = False) -> tuple[Suggestion, bool]:
+    """Return the one way to read some files, and whether it is only the usual one among several.
+
+    Args:
+        given: The files.
+        takes_the_usual: Where one choice is clearly the usual one, take it and do not ask.
+
+    Raises:
+        ConfigError: The files leave the sample open. The message has a config for each choice.
+    """
+    suggestions = _suggestions(given)
+    first = suggestions[0]
+    is_open = len(suggestions) > 1 or bool(first.choice.doubt)
+    if is_open and not (takes_the_usual and first.choice.is_usual):
+        raise _question(given, suggestions)
+    if first.trial.unwritten:
+        raise ConfigError(
+            f"{some(given.paths, 1)} has rows that were never written. If they should come all "
+            f"the same, save this as a .toml file, and use that.\n\n{first.as_toml()}"
         )
-        bare_dimensions = conventions.bare_dimensions(format, paths[0], tree)
-    found, errors = [], []
-    for choice in choices[:16]:
-        left_out = [name for name in _left_out(choice, tree) if name not in bare_dimensions]
+    return first, is_open
+
+
+def _suggestions(given: Files) -> list[Suggestion]:
+    """Return each choice that works, with the usual one first. Raise if there is none."""
+    files, held_out_files = held_out.training_files(given)
+    with files.format.checked():
+        choices, tree, read_tree = _choices_of(files)
+        bare_dimensions = netcdf.bare_dimensions(files.first, tree)
+    read_names = set(outline.leaves(read_tree))
+    held_out_names = [
+        form for form, names in outline.summary(tree).items() if names[0] not in read_names
+    ]
+
+    suggestions = []
+    errors = []
+    for choice in sorted(choices, key=lambda choice: not choice.is_usual)[:_MOST_TRIED]:
         try:
-            parts = _first_parts(choice, files)
-            unwritten = (
-                _add_defaults(choice, files) if any(part.unwritten for part in parts) else []
-            )
-            found.append(Suggestion(choice, files, _batch_size(choice, parts), left_out, unwritten))
+            trial = try_out(files, choice)
         except DataProviderError as error:
-            errors.append(error)
-    if len(found) > 1:
-        configs = "\n".join(each.as_toml() for each in found[:_MOST_CHOICES])
-        shown = (
-            f"the first {_MOST_CHOICES} of {len(found)}" if len(found) > _MOST_CHOICES else "the"
-        )
+            errors.append((choice, error))
+            continue
+        unread = [name for name in left_out.forms_of(choice, tree) if name not in bare_dimensions]
+        # If the fields name the other files, `path` has only the first.
+        has_parallel_files = any(field.file for field in choice.fields.values())
+        main_files = files.only_first() if has_parallel_files else files
+        suggestions.append(Suggestion(main_files, trial, unread, held_out_files + held_out_names))
+
+    if errors and not suggestions:
+        raise errors[0][1]
+    if not suggestions:
         raise ConfigError(
-            f"{some(paths, 1)} does not say what a sample is. "
-            f"Here are {shown} choices; save the one that you mean as "
-            f"a .toml file, and use that.\n\n{configs}"
+            f"No dataset has rows that can be read from all of {some(files.paths)}. "
+            "See `dataprovider inspect`."
         )
-    if found and found[0].unwritten:
-        raise ConfigError(
-            f"{some(paths, 1)} has rows that were never written. "
-            "If they should come all the same, save this as a "
-            f".toml file, and use that.\n\n{found[0].as_toml()}"
+    if errors and len(suggestions) == 1:
+        # The choice that is left may be the wrong one, so it must not win by default.
+        failed, cause = errors[0]
+        doubt = f"It may also be {failed.sample}, but that cannot be read: {cause}"
+        trial = suggestions[0].trial
+        suggestions[0].trial = trial._replace(choice=replace(trial.choice, doubt=doubt))
+    return suggestions
+
+
+def _choices_of(files: Files) -> tuple[list[Choice], Tree, Tree]:
+    """Return the choices, all names in the files, and those names that are not held out."""
+    tree = bookkeeping.without_hidden_groups(outline.tree_of(files.format, files.paths[0]))
+    training = held_out.training_tree(tree)
+    if convention := known.convention_of(files.first, tree):
+        offered = training if convention.has_pairs else tree
+        if choices := convention.choices_of(files, offered):
+            return choices, tree, offered
+    if choices := cells.of_sparse_matrices(files, training):
+        return choices, tree, training
+
+    if len(files.given) > 1:  # Other files may have more blocks or episodes than the first.
+        paths = outline.spread(files.paths, outline.MANY)
+        tree = bookkeeping.without_hidden_groups(outline.tree_of(files.format, *paths))
+        training = held_out.training_tree(tree)
+    return layouts.choices_of(files, training), tree, training
+
+
+def _question(files: Files, suggestions: list[Suggestion]) -> ConfigError:
+    sentences = [f"{some(files.paths, 1)} does not say what a sample is."]
+    sentences += dict.fromkeys(filter(None, (each.choice.doubt for each in suggestions)))
+    if len(suggestions) == 1:
+        sentences.append("If you mean this all the same, save it as a .toml file, and use that.")
+    else:
+        shown = "the"
+        if len(suggestions) > _MOST_SHOWN:
+            shown = f"the first {_MOST_SHOWN} of {len(suggestions)}"
+        sentences.append(
+            f"Here are {shown} choices; save the one that you mean as a .toml file, and use that."
         )
-    if found:
-        return found[0]
-    unread = ConfigError(
-        f"No dataset has rows that can be read from all of {some(paths)}. "
-        "See `dataprovider inspect`."
-    )
-    raise errors[0] if errors else unread
-
-
-def _source(choice: Choice, files: Files, paths: Sequence[str]) -> FormatSource:
-    return files.source_type(paths, choice.fields, groups=choice.groups, stride=choice.stride)
-
-
-def _first_parts(choice: Choice, files: Files) -> list[Part]:
-    source = _source(choice, files, files.given[:1])
-    return [part for piece in source.divide((files.paths[0],))[:1] for part in source.scan(piece)]
-
-
-def _add_defaults(choice: Choice, files: Files) -> list[str]:
-    """Give a default to each field with rows that were never written, and return their names."""
-    changed = []
-    for name, field in choice.fields.items():
-        for part in _first_parts(replace(choice, fields={name: field}), files):
-            if part.unwritten:
-                default = _DEFAULTS.get(part.fields[name].dtype.kind, 0)
-                choice.fields[name] = field._with(default=Default.of(default))
-                changed.append(name)
-                break
-    return changed
-
-
-def _batch_size(choice: Choice, parts: list[Part]) -> int:
-    padded = {
-        f"{name}_length": name
-        for part in parts
-        for name, info in part.fields.items()
-        if info.varies
-    }
-    for name in padded.keys() & {name for part in parts for name in part.fields}:
-        choice.fields[f"{name}_stored"] = choice.fields.pop(name)
-    sizes = [
-        max(part.row_bytes or 0, sum(info.nbytes for info in part.fields.values()))
-        for part in parts
-    ]
-    return max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(1, *sizes, 1)))
-
-
-def _left_out(choice: Choice, tree: outline.Tree) -> Iterator[str]:
-    given = [
-        name
-        for each in choice.fields.values()
-        for name in (*each.datasets, each.row_splits, each.row_lengths)
-    ]
-    used = {
-        posixpath.normpath(posixpath.join("/", choice.groups or "", name)).replace("{}", "*")
-        for name in given
-        if isinstance(name, str)
-    }
-    globs = [each for each in used if "*" in each]
-    for form, (name, *_) in outline.summary(tree).items():
-        name = name.replace(RENAMED_PREFIX, "")
-        above = {"/" + name.rsplit("/", depth)[0] for depth in range(name.count("/") + 1)}
-        if not above & used and not any(fnmatch.fnmatchcase(f"/{name}", each) for each in globs):
-            yield form.replace(RENAMED_PREFIX, "")
-
-
-def _as_table(field: Field) -> str | dict[str, Any]:
-    plain = Field(field.dataset)
-    given = {each.name: getattr(field, each.name) for each in fields(field)}
-    options = {
-        name: value for name, value in given.items() if repr(value) != repr(getattr(plain, name))
-    }
-    options |= {"dtype": field.dtype.name} if field.dtype is not None else {}
-    options |= {"default": field.default.array.tolist()} if field.default is not None else {}
-    options = {name: "none" if value is None else value for name, value in options.items()}
-    return {"dataset": field.dataset} | options if options else str(field.dataset)
+        if suggestions[0].choice.is_usual:
+            sentences.append("The first is the usual one.")
+    configs = [suggestion.as_toml() for suggestion in suggestions[:_MOST_SHOWN]]
+    return ConfigError(" ".join(sentences) + "\n\n" + "\n".join(configs))

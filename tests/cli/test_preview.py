@@ -4,8 +4,10 @@ import sys
 
 import imagecodecs
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
+from matplotlib.text import Text
 
 import dataprovider as dp
 from dataprovider.cli import main
@@ -76,3 +78,46 @@ def test_refusals(tmp_path, monkeypatch, out, words):
         monkeypatch.setitem(sys.modules, "matplotlib", None)
     result = CliRunner().invoke(main, ["preview", "a.h5", "--out", str(tmp_path / out)])
     assert result.exit_code == 1 and words in result.output and not list(tmp_path.iterdir())
+
+
+def test_a_logarithmic_axis_has_plain_numbers():
+    _, panels = drawn({"x": np.r_[np.zeros(380), np.arange(20.0)]})
+    texts = [text.get_text() for text in panels[0].findobj(Text)]
+    assert panels[0].get_yscale() == "log" and "100" in texts
+    assert not [text for text in texts if "$" in text or "\\" in text]
+
+
+@pytest.mark.parametrize(
+    ("field", "titles"),
+    [
+        (dp.Field(["b", "a"]), ["b", "a"]),
+        (dp.Field("frame"), ["pt", "$eta"]),
+        (dp.Field("frame", columns=["$eta"]), ["$eta"]),
+        (dp.Field("records", dtype="f4"), ["u", "v"]),
+        (dp.Field("named/x"), ["p", "q", "r"]),
+        (dp.Field("named/x", columns=[2, 0]), ["r", "p"]),
+        (dp.Field("x", columns=[2, 0]), ["column 2", "column 0"]),
+    ],
+)
+def test_columns_have_their_names(tmp_path, field, titles):
+    values = np.arange(6.0).reshape(2, 3)
+    named = {"named/x": values, "named/feature_names": ["p", "q", "r"]}
+    records = np.zeros(2, [("u", "f4"), ("v", "i2")])
+    path = write(tmp_path / "a.h5", a=[1, 2], b=[3, 4], x=values, records=records, **named)
+    pd.DataFrame({"pt": [1.0, 2], "$eta": [3, 4]}).to_hdf(path, key="frame")
+    with dp.DataProvider(dp.H5Source(path, {"f": field}), batch_size=2, n_readers=0) as provider:
+        picture = figure.draw(sample.take(provider), "title")
+    assert [axes.get_title() for axes in picture.subfigs[0].axes] == titles
+
+
+@pytest.mark.parametrize("command", [["preview", "--out", "a.png"], ["bench", "--seconds", "0.1"]])
+def test_the_usual_choice_is_taken_and_named(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    write("image.h5", image=np.zeros((64, 48, 3), "u1"))
+    result = CliRunner().invoke(main, [*command, "image.h5"], catch_exceptions=False)
+    assert result.exit_code == 0
+    assert "A sample is a patch of image." in result.stderr and "usual choice" in result.stderr
+
+    write("open.h5", a=np.zeros((10, 3)), b=np.zeros((11, 4)))
+    result = CliRunner().invoke(main, [*command, "open.h5"])
+    assert result.exit_code == 1 and "does not say what a sample is" in result.stderr

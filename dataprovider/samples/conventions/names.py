@@ -44,6 +44,12 @@ def attribute(node: Node, name: str) -> Any:
     return value
 
 
+def holds_stops(dataset: Dataset) -> bool:
+    """Return whether a dataset is the index of one of NWB's ragged columns: each row's stop."""
+    kinds = [attribute(dataset, name) for name in ("neurodata_type", "data_type")]
+    return any(isinstance(kind, str) and kind == "VectorIndex" for kind in kinds)
+
+
 def as_names(entries: Array) -> list[str]:
     """Return the entries of an array as text."""
     return [str(values.text(entry)) for entry in np.ravel(entries).tolist()]

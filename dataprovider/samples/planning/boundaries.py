@@ -11,6 +11,7 @@ from dataprovider.errors import ConfigError, DataError, blame
 from dataprovider.formats.info import Description
 from dataprovider.formats.nodes import Dataset
 from dataprovider.plan.ranges import edges_of
+from dataprovider.samples.conventions import names
 from dataprovider.samples.field import Field
 from dataprovider.samples.planning.examiner import Examiner
 from dataprovider.samples.stand_ins import LackingError
@@ -36,7 +37,8 @@ def bounds_of(
     if callable(given):
         bounds = Bounds(_call(given, examiner, path, group), "row_splits", [])
     else:
-        bounds = _read(examiner, path, posixpath.normpath(posixpath.join(group or "", str(given))))
+        name = posixpath.normpath(posixpath.join(group or "", str(given)))
+        bounds = _read(examiner, path, name, are_splits=field.row_splits is not None)
 
     where = f"{path}: {bounds.name!r}"
     numbers = _whole_numbers(where, bounds.numbers, may_be_pairs=field.row_splits is not None)
@@ -59,7 +61,7 @@ def _call(
         raise blame(f"row_splits, on {name},", error) from None
 
 
-def _read(examiner: Examiner, path: str, name: str) -> Bounds:
+def _read(examiner: Examiner, path: str, name: str, are_splits: bool) -> Bounds:
     try:
         dataset = examiner.find(path, name)
     except LackingError as error:  # No default can stand in for boundaries.
@@ -68,6 +70,8 @@ def _read(examiner: Examiner, path: str, name: str) -> Bounds:
         raise ConfigError(f"{dataset.where} is not a dataset.")
     description = examiner.describe(dataset)
     numbers = dataset.read() if description.info.nbytes else np.zeros(0, np.int64)
+    if are_splits and numbers.ndim == 1 and names.holds_stops(dataset):
+        numbers = np.insert(numbers, 0, 0)
     return Bounds(numbers, dataset.name, [description])
 
 
@@ -102,7 +106,7 @@ def _whole_numbers(where: str, numbers: Any, may_be_pairs: bool) -> Rows:
 
 
 def _refuse_if_not_boundaries(where: str, numbers: Rows, n_values: int) -> None:
-    """N stops, as in NWB, would shift every row by one."""
+    """N stops that nothing marks as such would shift every row by one."""
     if numbers[0] > 0 and numbers[-1] == n_values and (np.diff(numbers) >= 0).all():
         raise DataError(
             f"{where} begins with {numbers[0]:,}, "

@@ -1,0 +1,1 @@
+"""What a sample is in the formats that say so. `known` lists them, and each has a file here."""

@@ -1,0 +1,182 @@
+"""Find the label of a choice, where both its name and its values make it plain."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dataprovider.errors import DataProviderError, some
+from dataprovider.formats.nodes import Dataset
+from dataprovider.formats.reads import READ_ERRORS
+from dataprovider.inspection import words
+from dataprovider.inspection.choices import Choice
+from dataprovider.inspection.files import Files
+from dataprovider.inspection.surveys import Place, node_at, places_of
+from dataprovider.samples.class_names import ClassName, look_of, whole_number
+from dataprovider.samples.field import Field
+from dataprovider.samples.labels import Labels, NoClass
+
+_MOST_CANDIDATES = 8
+_MOST_CLASSES = 1 << 15
+_MOST_TEXT_CLASSES = 1000
+_MOST_CLASSES_OF_A_TARGET = 100  # A `y` with more values is likely to be a count or a position.
+_ATTRIBUTES_OF_FORMATS = ("CLASS", "MATLAB_class", "NX_class", "canSAS_class")
+_SHOWN = 12
+
+
+@dataclass
+class Labelling:
+    """What a config says about classes.
+
+    Attributes:
+        label: The source's `label`, if one is plain.
+        classes: The provider's `class_index_map`, unless the labels are their own indices.
+        notes: Whole sentences, for the comments of the config.
+    """
+
+    label: Field | None = None
+    classes: list[ClassName] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def labelling_of(files: Files, choice: Choice) -> Labelling:
+    """Return the label if there is exactly one, and else a note on what could be one."""
+    if choice.groups_are_classes:
+        return Labelling()
+    candidates = _candidates(files, choice)
+    promising = [name for name in candidates if words.says_target(name)]
+    classes_of = {}
+    if len(promising) <= _MOST_CANDIDATES:
+        for name in promising:
+            if classes := _classes_of(files, choice, name, candidates[name]):
+                classes_of[name] = classes
+    # `label` is plainer than `y`, and the first of `obs/label` and `mod/rna/obs/label` will do.
+    plain = list(filter(words.says_label, classes_of)) or list(classes_of)
+    if len({tuple(words.last_words_of(name)) for name in plain}) == 1 and _is_one(plain, choice):
+        return _labelling(plain[0], candidates[plain[0]], classes_of[plain[0]])
+    return Labelling(
+        notes=_hints({name: candidates[name] for name in plain} or choice.label_candidates)
+    )
+
+
+def _is_one(names: list[str], choice: Choice) -> bool:
+    """`label` and `label2` are two labels. A column that several `obs` frames have is one."""
+    return len(names) == 1 or all("obs/" in name and name not in choice.fields for name in names)
+
+
+def _candidates(files: Files, choice: Choice) -> dict[str, Field]:
+    """Return all that has one value for each sample, and so could be the label."""
+    candidates = dict(choice.label_candidates)
+    first_file = files.only_first()
+    places = places_of(first_file, choice.groups)[:1]
+    for name, own in choice.fields.items():
+        if not (own.moves or own.is_flat or own.ragged or own.on_grid):
+            candidates[name] = own
+            if not own.file:
+                for place in places:
+                    candidates.update(_members(files, place, own))
+    if choice.groups or len(files.given) > 1:
+        for place in places:
+            candidates.update(_attributes(files, place))
+    if "z" in choice.fields or _is_paired_with_x(files, places, choice):
+        candidates.pop("y", None)  # It is a coordinate.
+    return candidates
+
+
+def _is_paired_with_x(files: Files, places: list[Place], choice: Choice) -> bool:
+    if not places or not {"x", "y"} <= choice.fields.keys():
+        return False
+    x, y = (node_at(files, places[0], name) for name in "xy")
+    if not (isinstance(x, Dataset) and isinstance(y, Dataset)):
+        return False
+    return x.shape == y.shape and x.dtype == y.dtype
+
+
+def _members(files: Files, place: Place, records: Field) -> Iterator[tuple[str, Field]]:
+    dataset = node_at(files, place, str(records.dataset))
+    if isinstance(dataset, Dataset) and records.columns is None:
+        for member in dataset.dtype.names or ():
+            if member != "y" or "x" not in (dataset.dtype.names or ()):
+                yield f"{records.dataset}/{member}", records._with(columns=member)
+
+
+def _attributes(files: Files, place: Place) -> Iterator[tuple[str, Field]]:
+    node = node_at(files, place, "." if place.group else "/")
+    for name in node.attrs if node else ():
+        if name not in _ATTRIBUTES_OF_FORMATS:
+            yield f"the attribute/{name}", Field("." if place.group else "/", attribute=name)
+
+
+def _classes_of(files: Files, choice: Choice, name: str, label: Field) -> list[ClassName] | None:
+    """Return the sorted classes of all files, or None unless the values are plainly classes."""
+    most = _MOST_CLASSES if words.says_label(name) else _MOST_CLASSES_OF_A_TARGET
+    counts = Counter[ClassName]()
+    source = choice.source(files, label)
+    try:
+        for item in source.locate():
+            for piece in source.divide(item):
+                for part in source.scan(piece):
+                    if part.labels and not _count(part.labels, part.n_rows, counts, most):
+                        return None
+    except (DataProviderError, *READ_ERRORS):
+        return None
+    # Values that never repeat are the names of the samples.
+    if sum(count > 0 for count in counts.values()) < 2 or max(counts.values()) == 1:
+        return None
+
+    numbers = sorted(name for name in counts if isinstance(name, int))
+    texts = sorted(name for name in counts if isinstance(name, str))
+    if texts:
+        are_distinct = len(set(map(look_of, texts))) == len(texts)
+        is_usable = are_distinct and not numbers and len(texts) <= _MOST_TEXT_CLASSES
+        return list(texts) if is_usable else None
+    if numbers == [-1, 1]:
+        return list(numbers)
+    # Other negative numbers often mean "no label", and a sparse `y` is likely to be a measure.
+    largest = _MOST_CLASSES if words.says_label(name) else 2 * len(numbers)
+    return list(numbers) if numbers[0] >= 0 and numbers[-1] <= largest else None
+
+
+def _count(labels: Labels, n_rows: int, counts: Counter[ClassName], most: int) -> bool:
+    """Add the rows of each class in one part. Return False if they cannot all be classes."""
+    if len(labels.names) > most:
+        return False
+    rows_by_code = [n_rows]
+    if labels.codes is not None:
+        rows_by_code = np.bincount(labels.codes, minlength=len(labels.names)).tolist()
+    for name, rows in zip(labels.names, rows_by_code, strict=False):
+        if not isinstance(name, NoClass):
+            counts[name] += rows
+        elif rows:  # A label would then leave these rows out.
+            return False
+    counts.update(dict.fromkeys(labels.categories, 0))
+    return len(counts) <= most
+
+
+def _labelling(name: str, label: Field, classes: list[ClassName]) -> Labelling:
+    shown = name.replace("the attribute/", "the attribute ")
+    notes = [f"The label is {shown}, with {len(classes):,} classes."]
+    numbers = list(map(whole_number, classes))
+    if all(number is not None and number >= 0 for number in numbers):
+        return Labelling(label, None, notes)
+    notes.append("Give validation data the same class_index_map, so that the indices agree.")
+    return Labelling(label, classes, notes)
+
+
+def _hints(candidates: dict[str, Field]) -> list[str]:
+    """Return notes that say how to make one of some fields the label."""
+    datasets = []
+    members: dict[str, list[str]] = {}
+    for candidate in candidates.values():
+        if isinstance(candidate.columns, str):
+            members.setdefault(str(candidate.dataset), []).append(candidate.columns)
+        elif candidate.attribute is None:
+            datasets.append(candidate.dataset)
+    notes = [f"For classes, set label to one of {some(datasets, _SHOWN)}."] if datasets else []
+    for dataset, columns in members.items():
+        notes.append(
+            f'For classes, set label = {{ dataset = "{dataset}", columns = "NAME" }} with one of '
+            f"{some(columns, _SHOWN)}."
+        )
+    return notes

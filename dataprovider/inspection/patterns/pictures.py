@@ -1,0 +1,90 @@
+"""Datasets that are one image or volume, so that their rows would be lines of pixels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dataprovider.inspection import words
+from dataprovider.inspection.choices import Choice, named
+from dataprovider.inspection.surveys import Survey
+from dataprovider.samples.field import Field
+
+_MIN_SIDE = 16
+_LARGE_SIDE = 128
+_MOST_CHANNELS = 4
+_PATCH_SIDE = 64
+_IMAGE = frozenset(
+    {"image", "img", "picture", "photo", "slice", "frame", "mask", "depth", "rgb", "dem", "raster"}
+)
+_VOLUME = frozenset({"volume", "vol", "ct", "mri", "tomogram"})
+_TABLE = frozenset({"x", "y", "embedding", "feature", "table", "matrix", "train", "spectra"})
+
+
+def is_picture(survey: Survey, name: str, others: Sequence[Survey] = ()) -> bool:
+    """Return whether a dataset looks like one image or volume.
+
+    Args:
+        survey: The dataset.
+        name: What it is called.
+        others: The datasets beside it. If one has a value for each row, the rows are likely to be
+            samples, and only the plainest shapes count as pictures.
+    """
+    if survey.is_marked_as_image or _has_a_plain_shape(survey):
+        return True
+    if has_value_for_each_row(survey, others) or not survey.has_kind("biuf"):
+        return False
+
+    shape = survey.shapes[0]
+    name_words = set(words.last_words_of(name))
+    sides = [length for length in shape if length > _MOST_CHANNELS]
+    if len(shape) == 3 and len(sides) == 3 and name_words & _VOLUME:
+        return True
+    # With a first axis of length 1, its only row is the whole picture.
+    if len(sides) != 2 or len(shape) > 3 or min(sides) < _MIN_SIDE or shape[0] == 1:
+        return False
+    aspect = max(sides) / min(sides)
+    if name_words & (_IMAGE | _VOLUME):
+        return aspect <= 8
+    if len(shape) == 3:
+        return shape[1] > _MOST_CHANNELS and aspect == 1
+    is_named_as_table = name_words & _TABLE or any(word.endswith("s") for word in name_words)
+    return min(sides) >= _LARGE_SIDE and aspect <= 2 and not is_named_as_table
+
+
+def _has_a_plain_shape(survey: Survey) -> bool:
+    """Return whether it is a square or a cube, or has the type and the shape of a photograph."""
+    shape = survey.shapes[0]
+    is_bytes = survey.dtypes == {np.dtype("u1")}
+    is_colour = len(shape) == 3 and is_bytes and min(shape[0], shape[2]) in (3, 4)
+    sides = sorted(shape)[is_colour:]
+    if len(sides) not in (2, 3) or sides[0] < _MIN_SIDE:
+        return False
+    if is_colour:
+        return sides[-1] <= 4 * sides[0]
+    is_grey = len(shape) == 2 and survey.dtypes <= {np.dtype("u1"), np.dtype("u2")}
+    if is_grey and sides[0] >= _LARGE_SIDE:
+        return sides[-1] <= 2 * sides[0]
+    return sides[-1] == sides[0]
+
+
+def has_value_for_each_row(survey: Survey, others: Sequence[Survey]) -> bool:
+    """Return whether another dataset has one value, or a few, for each row of this one."""
+    for other in others:
+        is_narrow = other.rank == 1 or (other.rank == 2 and other.shapes[0][-1] < _MIN_SIDE)
+        if other is not survey and is_narrow and other.rows() == survey.rows():
+            return True
+    return False
+
+
+def patches(picture: Survey, surveys: Sequence[Survey]) -> Choice:
+    """Return the choice of patches that tile a picture, and all datasets of the same shape."""
+    shape = picture.shapes[0]
+    axes = tuple(axis for axis, length in enumerate(shape) if length > _MOST_CHANNELS)
+    halves = [shape[axis] // 2 for shape in picture.shapes if all(shape) for axis in axes]
+    side = max(1, min([_PATCH_SIDE, *halves]))
+    fields = [
+        Field(survey.name, sample_axis=axes or (0,), window=side)
+        for survey in surveys
+        if survey.shapes == picture.shapes
+    ]
+    return Choice(f"a patch of {picture.name}", named(fields), stride=side)

@@ -1,0 +1,56 @@
+"""Which datasets belong to the same rows, and along which axis those run."""
+
+import re
+
+from dataprovider.inspection import outline, words
+from dataprovider.inspection.choices import Choice, named, usual_first
+from dataprovider.inspection.files import Files
+from dataprovider.inspection.patterns import episodes, flat
+from dataprovider.inspection.surveys import Lengths, Place, Survey, largest_of
+
+# Such a list is as long as the samples only by chance.
+_LIST_OF_NAMES = re.compile(r"(^|/)(class|feature|column|channel)_?names$", re.I)
+
+
+def choices_of(files: Files, places: list[Place], surveys: list[Survey]) -> list[Choice]:
+    """Return the datasets of one length that hold most of the bytes, and any that rival them."""
+    with_rows = [survey for survey in surveys if any(survey.rows())]
+    with_rows = [s for s in with_rows if not _LIST_OF_NAMES.search(s.name)] or with_rows
+    by_length = outline.grouped(with_rows, Survey.rows)
+    if not by_length:
+        return []
+    sizes = {rows: sum(survey.nbytes for survey in by_length[rows]) for rows in by_length}
+    best, *others = sorted(sizes, key=sizes.__getitem__, reverse=True)
+
+    if transitions := episodes.transitions(by_length, best):
+        return [transitions]
+    plain = _plain(by_length, best)
+    if segmented := episodes.segmented(files, places, by_length, best, plain):
+        return [segmented]
+    if pieces := flat.choices_of(files, places, by_length, best, plain):
+        return pieces
+    if transposed := _along_the_last_axis(with_rows):
+        return usual_first([transposed, plain])
+    rivals = [_plain(by_length, rows) for rows in others if 2 * sizes[rows] > sizes[best]]
+    return [plain, *rivals]
+
+
+def _plain(by_length: dict[Lengths, list[Survey]], rows: Lengths) -> Choice:
+    fields = named(survey.as_field() for survey in by_length[rows])
+    return Choice(f"one of the {sum(rows):,} rows", fields)
+
+
+def _along_the_last_axis(surveys: list[Survey]) -> Choice | None:
+    """Return the choice for data from a column-major program, if the labels point to that."""
+    largest = largest_of(surveys)
+    targets = [survey for survey in surveys if words.says_target(survey.name)]
+    if largest.rank < 2 or any(survey.rows() == largest.rows() for survey in targets):
+        return None
+    count = largest.rows(-1)
+    for survey in targets:
+        # A `y` of floats is likely to be a coordinate, and few labels to be the columns' names.
+        is_for_samples = survey.has_kind("biu") or survey.rank == 2 or words.says_label(survey.name)
+        if is_for_samples and survey.rows(-1) == count and sum(count) >= outline.MANY:
+            fields = named(other.as_field(-1) for other in surveys if other.rows(-1) == count)
+            return Choice(f"one of {sum(count):,} along the last axis", fields)
+    return None
