@@ -28,8 +28,7 @@ def _test_for(choice: Choice) -> Callable[[str], bool]:
     """Return a function that tells whether a choice reads a dataset, or a group above it."""
     names = [choice.segments]
     for field in choice.fields.values():
-        names += field.datasets
-        names += [name for name in (field.row_splits, field.row_lengths) if isinstance(name, str)]
+        names += field.names_in_file
     groups = choice.groups if isinstance(choice.groups, list) else [choice.groups or ""]
     read = {
         posixpath.normpath(posixpath.join("/", group, name)).replace("{}", "*")

@@ -1,6 +1,7 @@
 """A first config for some files. It says what it took for a sample, and asks where that is open."""
 
 import posixpath
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -80,7 +81,7 @@ class Suggestion:
         if not choice.groups_are_classes:
             return [table]
         return [
-            table | {"groups": group, "class_name": posixpath.basename(group)}
+            table | {"groups": group, "class_name": _class_name(group)}
             for group in choice.groups or ()
         ]
 
@@ -107,6 +108,11 @@ class Suggestion:
                 "To read that, copy this config and change the names."
             )
         return notes
+
+
+def _class_name(group: str) -> str:
+    """Return `cat` for `images/cat`, and for the globs `cat/*` and `cat_*`."""
+    return posixpath.basename(re.split(r"[*[]", group)[0].rstrip("_./")) or group
 
 
 def _without(field: Field, label: Field) -> Field:

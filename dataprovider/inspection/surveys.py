@@ -18,7 +18,7 @@ from dataprovider.samples.field import Field
 from dataprovider.samples.origins.context import ReadContext
 from dataprovider.samples.planning.examiner import Examiner
 from dataprovider.samples.planning.group_matches import match_groups
-from dataprovider.samples.planning.parts import Wanted, scan_part
+from dataprovider.samples.planning.parts import Site, Wanted, scan_part
 
 Shape = tuple[int, ...]
 
@@ -163,9 +163,9 @@ def type_and_shape_of(node: Node | None) -> tuple[np.dtype[Any], Shape] | None:
 
 def can_read(files: Files, place: Place, field: Field) -> bool:
     """Try a field in one place. A dataset of which nothing was ever written does not count."""
-    examiner = Examiner(ReadContext(files.format))
+    site = Site(Examiner(ReadContext(files.format)), place.path, place.group)
     try:
-        part = scan_part(examiner, place.path, place.group, Wanted(fields={"x": field}))
+        part = scan_part(site, Wanted(fields={"x": field}))
     except (DataProviderError, *READ_ERRORS):
         return False
     return not any(unwritten.rows.is_uniform for unwritten in part.unwritten)

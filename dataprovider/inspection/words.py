@@ -31,7 +31,8 @@ COLUMN = _set_of(
 
 PAIRED = _set_of(
     "left right input inputs output outputs source target targets obs next lr hr low high noisy "
-    "clean real imag before after pre post x y raw"
+    "clean real imag before after pre post x y raw rgb depth ir vis image images img mask masks "
+    "label labels seg gt flow"
 )
 """One of two sides of the same sample."""
 

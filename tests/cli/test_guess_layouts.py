@@ -1,5 +1,7 @@
 """`inspect --config` on files of no convention: it gives the right rows, or it asks."""
 
+import tomllib
+
 import numpy as np
 import pytest
 
@@ -61,7 +63,55 @@ class TestNumberedBlocks:
         assert shapes_of(folder.guess(datasets).taken) == dict.fromkeys(datasets, (6, 4))
 
 
+class TestADatasetForEachSample:
+    def test_another_dataset_beside_them_is_no_sample(self, folder):
+        datasets = {str(number): counted(5, start=number) for number in range(16)}
+        assert folder.guess(datasets | {"mean": Z(3)}).taken["x"][:, 0].tolist() == list(range(16))
+
+    def test_three_groups_with_the_same_keys(self, folder):
+        datasets = {
+            f"{kind}/{n}": Z((4, 5)) for kind in ("rgb", "depth", "mask") for n in range(16)
+        }
+        shapes = shapes_of(folder.guess(datasets).taken)
+        assert shapes == dict.fromkeys(["depth", "mask", "rgb"], (16, 4, 5))
+
+    @pytest.mark.parametrize("n_dogs", [16, 17])
+    def test_classes_are_not_paired_by_their_keys(self, folder, n_dogs):
+        counts = {"cat": 16, "dog": n_dogs}
+        answer = folder.guess({f"{k}/{n}": Z((4, 5)) for k in counts for n in range(counts[k])})
+        assert answer.asks and answer.provider().class_counts == counts
+
+
+class TestEpisodes:
+    def test_a_dataset_of_ends(self, folder):
+        answer = folder.guess({"data/action": counted(9, 2), "meta/episode_ends": [2, 5, 9]})
+        assert np.array_equal(answer.taken["data/action"], counted(9, 2))
+        assert len(answer.provider().files) == 3
+
+    @pytest.mark.parametrize(
+        ("terminals", "timeouts", "segments"),
+        [
+            ([], [2, 5], "timeouts"),
+            ([1, 4], [8], "terminals"),
+            ([1], [1, 5], "timeouts"),
+            ([1], [5], None),
+            ([3, 4, 5], [], None),
+            ([8], [], None),
+        ],
+    )
+    def test_marks_count_only_if_one_dataset_has_all(self, folder, terminals, timeouts, segments):
+        marks = {"terminals": terminals, "timeouts": timeouts}
+        datasets = {name: np.isin(range(9), rows) for name, rows in marks.items()}
+        answer = folder.guess(datasets | {"observations": counted(9, 2)})
+        assert np.array_equal(answer.taken["observations"], counted(9, 2))
+        assert tomllib.loads(answer.text)["sources"][0].get("segments") == segments
+
+
 class TestLikeGroups:
+    def test_folds_beside_the_data_are_no_samples(self, folder):
+        folds = {f"fold{number}/rows": np.arange(8) for number in range(3)}
+        assert list(folder.guess(folds | {"x": Z((10, 30))}).taken) == ["x"]
+
     def test_groups_within_groups(self, folder):
         trials = ["subject1/trial1", "subject1/trial2", "subject2/trial1"]
         answer = folder.guess({f"{name}/emg": Z((n + 2, 4)) for n, name in enumerate(trials)})

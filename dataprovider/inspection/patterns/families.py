@@ -5,18 +5,21 @@ Families with the same keys, such as `x_*` and `y_*`, belong together.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from dataprovider.errors import some
 from dataprovider.inspection import outline, words
-from dataprovider.inspection.choices import Choice, usual_first
+from dataprovider.inspection.choices import Choice, named, usual_first
 from dataprovider.inspection.files import Files
 from dataprovider.inspection.outline import MANY, Tree
 from dataprovider.inspection.patterns import pictures, samples
-from dataprovider.inspection.surveys import Survey, largest_of, places_of, surveys_of
+from dataprovider.inspection.surveys import Survey, places_of, surveys_of
 
+_MOST_FAMILIES = 64
 _ONE_SAMPLE = frozenset(
     {"sample", "image", "img", "video", "clip", "volume", "scan", "case", "patient", "subject"}
 )
+_RUN = words.EPISODE | {"run", "day", "year", "session"}
 _MANY_SAMPLES = frozenset({"data", "x", "images", "samples", "events", "features", "traces"})
 
 
@@ -26,11 +29,13 @@ class Family:
 
     Attributes:
         surveys: By the form of each family, such as `x_*`. Each member counts as a place.
+        patterns: The glob that matches the members, by the same forms.
         names: The members of all those families.
     """
 
-    surveys: dict[str, Survey]
-    names: list[str]
+    surveys: dict[str, Survey] = field(default_factory=dict)
+    patterns: dict[str, str] = field(default_factory=dict)
+    names: list[str] = field(default_factory=list)
 
     @property
     def form(self) -> str:
@@ -52,7 +57,7 @@ class Family:
             fields[name] = survey.as_field(axis)._with(dataset=dataset)
         if len(fields) == 1:
             fields = {"x": fields.popitem()[1]}
-        return Choice(sample, fields, outline.as_glob(self.form))
+        return Choice(sample, fields, self.patterns[self.form])
 
     def whole(self) -> Choice:
         others = ", with the others of its key" if len(self.surveys) > 1 else ""
@@ -66,24 +71,31 @@ def choices_of(files: Files, tree: Tree) -> list[Choice]:
     """Return the ways to read families of datasets, or none if the data lies elsewhere."""
     names = list(outline.leaves(tree))
     large = {form: group for form, group in outline.summary(tree).items() if len(group) >= MANY}
-    choices = []
     if 2 * sum(map(len, large.values())) > len(names):
-        for family in _by_keys(files, large):
-            choices += _of_many(files, family, _beside(files, names, large))
-    if choices:
-        return choices
+        families = _by_keys(files, large)
+        beside = _beside(files, names, large)
+        if families and not _is_outweighed(families, beside):
+            choices = [choice for family in families for choice in _of_many(files, family, beside)]
+            return [*_as_classes(files, families), *choices]
 
-    numbered = _by_keys(files, outline.numbered_families(names))
-    if not numbered:
+    numbered = outline.numbered_families(names)
+    most_members_first = sorted(numbered.items(), key=lambda pair: len(pair[1]), reverse=True)
+    families = _by_keys(files, dict(most_members_first[:_MOST_FAMILIES]))
+    if not families:
         return []
-    family = max(numbered, key=lambda family: family.main.nbytes)
+    family = max(families, key=lambda family: family.main.nbytes)
     beside = _beside(files, names, {family.form: family.names})
-    if beside and largest_of(beside).nbytes > family.main.nbytes:
-        return []
-    return _of_few(files, family, beside)
+    return [] if _is_outweighed([family], beside) else _of_few(files, family, beside)
+
+
+def _is_outweighed(families: list[Family], beside: list[Survey]) -> bool:
+    nbytes = max(family.main.nbytes for family in families)
+    return any(survey.nbytes > nbytes for survey in beside)
 
 
 def _by_keys(files: Files, members_by_form: dict[str, list[str]]) -> list[Family]:
+    """Survey some families, and join those that have the same keys."""
+
     def keys_of(form: str) -> frozenset[tuple[str, ...]]:
         regex = re.compile("([^/]*)".join(map(re.escape, form.split("*"))), re.S)
         matches = map(regex.fullmatch, members_by_form[form])
@@ -91,24 +103,44 @@ def _by_keys(files: Files, members_by_form: dict[str, list[str]]) -> list[Family
 
     families = []
     for forms in outline.grouped(members_by_form, keys_of).values():
-        family = Family({}, [])
+        family = Family()
         for form in forms:
-            members = set(members_by_form[form])
-            if survey := _survey_of(files, form, members):
-                family.surveys[form] = survey
-                family.names += members_by_form[form]
+            patterns = [outline.as_glob(form)]
+            if len(forms) == 1:  # This one matches less, but its `*` is no longer the whole key.
+                patterns.append(patterns[0].replace("*", "[0-9]*"))
+            for pattern in patterns:
+                if survey := _survey_of(files, pattern, set(members_by_form[form])):
+                    family.surveys[form] = survey
+                    family.patterns[form] = pattern
+                    family.names += members_by_form[form]
+                    break
         if family.surveys:
             families.append(family)
     return families
 
 
-def _survey_of(files: Files, form: str, members: set[str]) -> Survey | None:
-    """Survey a family in all files. Return None if its glob matches strangers too."""
-    places = places_of(files, outline.as_glob(form))
-    if any(place.group not in members for place in places if place.path == places[0].path):
+def _survey_of(files: Files, pattern: str, members: set[str]) -> Survey | None:
+    """Survey a family in all files. Return None unless a glob matches just its members."""
+    places = places_of(files, pattern)
+    in_first_file = {place.group for place in places if place.path == places[0].path}
+    if not in_first_file <= members or (len(files.given) == 1 and in_first_file != members):
         return None
     surveys = surveys_of(files, places, ["."])
     return surveys[0] if surveys else None
+
+
+def _as_classes(files: Files, families: list[Family]) -> list[Choice]:
+    """Offer like families as classes. The keys of `cat/*` and `dog/*` may agree by chance."""
+    patterns = [pattern for family in families for pattern in family.patterns.values()]
+    surveys = [survey for family in families for survey in family.surveys.values()]
+    kinds = {(frozenset(survey.row_shapes()), frozenset(survey.dtypes)) for survey in surveys}
+    if len(patterns) == 1 or len(kinds) > 1:
+        return []
+    if any(words.has_any(pattern, words.PAIRED) for pattern in patterns):
+        return []
+    together = surveys_of(files, places_of(files, patterns), ["."])
+    fields = named(survey.as_field(None) for survey in together)
+    return [Choice(f"a dataset of {some(patterns, 4)}", fields, patterns, groups_are_classes=True)]
 
 
 def _beside(files: Files, names: list[str], members_by_form: dict[str, list[str]]) -> list[Survey]:
@@ -120,17 +152,19 @@ def _beside(files: Files, names: list[str], members_by_form: dict[str, list[str]
 def _of_many(files: Files, family: Family, beside: list[Survey]) -> list[Choice]:
     """Many members are mostly a sample each."""
     main = family.main
-    if _can_be_joined(main) and _is_named_as_blocks(family):
+    may_be_blocks = _can_be_joined(main)
+    if may_be_blocks and _is_named_as_blocks(family):
         return [family.blocks()]
     if _has_as_many_rows(family, beside):
         return [family.whole(), *_as_columns(files, family, beside)]
-    lengths = main.rows()
-    if _can_be_joined(main) and len(set(lengths)) > 1 and not _is_named_as_samples(family):
-        if len(set(lengths[:-1])) == 1 and lengths[-1] < lengths[0]:  # The last has the remainder.
-            return usual_first([family.blocks(), family.whole()])
-        if main.rank > 2 or _has_label_for_each_row(family):
-            return [family.blocks(), family.whole()]
-    elif _can_be_joined(main) and main.rank > 1 and _has_label_for_each_row(family):
+    if not may_be_blocks or _is_named_as_samples(family):
+        return [family.whole()]
+
+    *lengths, last_length = main.rows()
+    if len(set(lengths)) == 1 and last_length < lengths[0]:  # The last block has the remainder.
+        return usual_first([family.blocks(), family.whole()])
+    are_stacks = main.rank > 2 and len(set(main.rows())) > 1
+    if are_stacks or (main.rank > 1 and _has_label_for_each_row(family)):
         return [family.blocks(), family.whole()]
     return [family.whole()]
 
@@ -154,9 +188,8 @@ def _of_few(files: Files, family: Family, beside: list[Survey]) -> list[Choice]:
         return usual_first([family.whole(), family.blocks(), *columns])
     if columns:
         return [family.blocks(), *columns, family.whole()]
-    if _has_label_for_each_row(family) or (
-        main.rank > 1 and set(words.last_words_of(family.form)) & _MANY_SAMPLES
-    ):
+    is_named_as_rows = not _MANY_SAMPLES.isdisjoint(words.last_words_of(family.form))
+    if _has_label_for_each_row(family) or (main.rank > 1 and is_named_as_rows):
         return [family.blocks()]
     return [family.blocks(), family.whole()]
 
@@ -177,11 +210,9 @@ def _is_named_as_samples(family: Family) -> bool:
 
 
 def _is_counted(family: Family) -> bool:
-    """Return whether the keys count up, unlike those of `u10` and `u100`, or `int8` and `int16`."""
-    numbers = sorted({int(number) for name in family.names for number in re.findall(r"\d+", name)})
-    return any(number + 1 in numbers for number in numbers[:MANY]) or words.has_any(
-        family.form, words.EPISODE | {"run", "day", "year", "session"}
-    )
+    """Return whether the keys count something, unlike those of `u10` and `u100`."""
+    numbers = {int(number) for name in family.names for number in re.findall(r"\d+", name)}
+    return any(number + 1 in numbers for number in numbers) or words.has_any(family.form, _RUN)
 
 
 def _has_label_for_each_row(family: Family) -> bool:
@@ -199,12 +230,12 @@ def _has_as_many_rows(family: Family, beside: list[Survey]) -> bool:
 
 
 def _is_equally_long_in_each_file(files: Files, family: Family) -> bool:
-    places = places_of(files, outline.as_glob(family.form))
+    """Return whether every file has all members, with one length, as it would have columns."""
+    places = places_of(files, family.patterns[family.form])
+    n_files = len({place.path for place in places})
+    n_members = len({place.group for place in places})
     lengths = {(place.path, rows) for place, rows in zip(places, family.main.rows(), strict=True)}
-    paths = {place.path for place in places}
-    return len(lengths) == len(paths) and len(places) == len(paths) * len(
-        {place.group for place in places}
-    )
+    return len(lengths) == n_files and len(places) == n_files * n_members
 
 
 def _as_columns(files: Files, family: Family, beside: list[Survey]) -> list[Choice]:

@@ -11,7 +11,9 @@ from dataprovider.inspection.choices import Choice
 from dataprovider.inspection.files import Files
 from dataprovider.inspection.outline import MANY, Tree
 from dataprovider.inspection.patterns import samples
-from dataprovider.inspection.surveys import places_of, surveys_of
+from dataprovider.inspection.surveys import largest_of, places_of, surveys_of
+
+_LOOKED_AT = 256  # of the datasets outside the groups
 
 
 class LikeGroups(NamedTuple):
@@ -33,12 +35,28 @@ def choices_of(files: Files, tree: Tree) -> list[Choice]:
         inner_names: dict[str, None] = {}
         for branch in outline.spread(list(members.values()), MANY):
             inner_names.update(dict.fromkeys(outline.leaves(branch)))
+        if _is_outweighed(files, pattern, list(inner_names), outside):
+            continue
         choices = samples.choices_of(files, pattern, list(inner_names))
         if choices and _may_be_columns(files, pattern, list(inner_names), outside):
             return samples.choices_of(files, None, all_names) + choices
         if choices:
             return choices
     return []
+
+
+def _is_outweighed(
+    files: Files, pattern: str | list[str], inner_names: list[str], outside: list[str]
+) -> bool:
+    """Return whether a dataset outside some groups, such as folds, is larger than all of them."""
+    first_file = files.only_first()
+    beside = surveys_of(files, places_of(first_file), outline.spread(outside, _LOOKED_AT))
+    if not beside:
+        return False
+    places = places_of(first_file, pattern)
+    looked_at = outline.spread(places, MANY)
+    nbytes = sum(survey.nbytes for survey in surveys_of(files, looked_at, inner_names))
+    return largest_of(beside).nbytes * len(looked_at) > nbytes * len(places)
 
 
 def _are_pieces(pattern: str | list[str]) -> bool:
@@ -52,15 +70,26 @@ def _like_groups(files: Files, tree: Tree, prefix: str = "") -> Iterator[LikeGro
     # Numbered groups are alike even if some of them lack a dataset.
     candidates = list(outline.numbered_families(groups).values())
     for names in outline.grouped(groups, lambda name: frozenset(tree[name])).values():
-        is_numbered = all(re.search(r"\d", name) for name in names)
-        is_split = len(names) < MANY and any(words.has_any(name, words.HELD_OUT) for name in names)
-        if len(names) >= (2 if is_numbered else 3) and not is_split and names not in candidates:
+        if _are_alike(names, tree[names[0]]):
             candidates.append(names)
-    for names in sorted(candidates, key=len, reverse=True):
+    distinct = map(list, dict.fromkeys(map(tuple, candidates)))
+    for names in sorted(distinct, key=len, reverse=True)[:MANY]:
         members = {prefix + name: tree[name] for name in names}
         yield LikeGroups(_pattern_for(files, prefix, names, tree), members)
     for name in groups[:MANY]:
         yield from _like_groups(files, tree[name], f"{prefix}{name}/")
+
+
+def _are_alike(names: list[str], contents: Tree) -> bool:
+    """Return whether some groups that all have the same `contents` hold like data."""
+    if len(names) < MANY and any(words.has_any(name, words.HELD_OUT) for name in names):
+        return False
+    if all(re.search(r"\d", name) for name in names):
+        return len(names) >= 2
+    # In `rgb/0`, `depth/0` and `mask/0`, the datasets are the samples, and the groups are not.
+    keyed = outline.numbered_families(name for name, branch in contents.items() if not branch)
+    n_keys = max(map(len, keyed.values()), default=0)
+    return len(names) >= 3 and n_keys < max(MANY, len(names))
 
 
 def _pattern_for(files: Files, prefix: str, names: list[str], tree: Tree) -> str | list[str]:

@@ -107,8 +107,9 @@ def _as_classes(files: Files, like_names: list[str], used_names: list[str]) -> C
     else:
         groups = like_names
         inner_names = ["."]
-    is_named = all(len(posixpath.basename(group)) > 1 for group in groups)
-    if not is_named or len(groups) > MANY:
+    class_names = {posixpath.basename(group) for group in groups}
+    are_named = len(class_names) == len(groups) and min(map(len, class_names)) > 1
+    if not are_named or len(groups) > MANY:
         return None
     surveys = surveys_of(files, places_of(files, groups), inner_names)
     if not surveys:
