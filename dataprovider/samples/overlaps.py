@@ -1,7 +1,6 @@
 """Samples that share stored values. A split by row would put those values on both of its sides."""
 
 import posixpath
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -31,25 +30,34 @@ def samples_overlap(part: Part, fields: Sequence[Field]) -> bool:
 
 def shared_join(parts: Sequence[Part], fields: Mapping[str, Field]) -> str | None:
     """Return a joined field in which two samples may have a stored row in common, if any."""
-    uses = Counter(name for field in fields.values() for name in _stored_names(field))
     for output, field in fields.items():
         if not field.index:
             continue
-        if any(uses[name] > 1 for name in _stored_names(field)):
+        if is_reached_otherwise(output, fields):
             return output
-        rows_by_tables: dict[tuple[int, ...], list[Rows]] = {}
+        rows_by_tables: dict[tuple[bytes, ...], list[Rows]] = {}
         for part in parts:
             if output in part.joins:
                 join = part.joins[output]
                 if part.grid and (join.rows >= 0).any():
                     return output  # All samples of a stored row have the same index.
-                key = tuple(map(id, join.tables))
+                key = tuple(table.key for table in join.tables)  # It tells where the values lie.
                 rows_by_tables.setdefault(key, []).append(join.rows[join.rows >= 0])
         reach = field.reaches[0]
         for pieces in rows_by_tables.values():
             if (np.diff(np.sort(np.concatenate(pieces))) <= reach.last - reach.offset).any():
                 return output
     return None
+
+
+def is_reached_otherwise(output: str, fields: Mapping[str, Field]) -> bool:
+    """Return whether another field takes other rows of a dataset that a field joins."""
+    joined = fields[output]
+    for field in fields.values():
+        takes_same_rows = field.index == joined.index and field.reaches == joined.reaches
+        if not takes_same_rows and _stored_names(field) & _stored_names(joined):
+            return True
+    return False
 
 
 def _stored_names(field: Field) -> set[tuple[object, str]]:

@@ -36,6 +36,7 @@ from dataprovider.samples.origins.origin import Origin
 from dataprovider.samples.origins.read_ahead import read_ahead
 from dataprovider.samples.outputs import Outputs
 from dataprovider.samples.outside.shares import Recipient
+from dataprovider.samples.outside.table_index import levels_of, refuse_other_order
 from dataprovider.samples.part import JOINED, Part
 from dataprovider.samples.planning import given_labels
 from dataprovider.samples.planning.examiner import Examiner, names_near
@@ -131,6 +132,7 @@ class FormatSource(Source):
         """Take all arguments but the files, which `ArraySource` names in a way of its own."""
         super().__init__(label=checked_label(label), **of_any_source)
         self._label_categories = categories_of(label)
+        self._label_index = [level for level in levels_of(label) if level.is_text]
         if isinstance(label, Field) and label.values:
             self._label_categories = label.values.categories
         self.storage_options = StorageOptions.checked(storage_options)
@@ -147,7 +149,7 @@ class FormatSource(Source):
         self.segments = segments
         check_segments(segments, self._wanted.own_fields, concatenate)
         if self.groups:
-            check_keys(self._every_field, self.groups)
+            check_keys(self._wanted.named_datasets, self.groups)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what belongs to this process. The copy makes its own on first use."""
@@ -340,6 +342,9 @@ class FormatSource(Source):
         vars(self).pop("_joiner", None)  # It keeps nodes of the files.
         if isinstance(self.label, np.ndarray):
             parts = given_labels.from_array(self.label, self._label_categories, parts)
+            sizes = [part.n_rows for part in parts]
+            if sum(sizes) == len(self.label):
+                refuse_other_order("label", self._label_index, [part.name for part in parts], sizes)
         elif self._label_categories:
             parts = given_labels.with_categories(self._label_categories, parts)
         if self.concatenate and len(parts) > 1 and any(part.n_rows for part in parts):
@@ -378,11 +383,13 @@ class FormatSource(Source):
             index = self.fields[output].index
             assert index
             by_index = "Field(values=...) of the index" if index.values else repr(index)
+            cure = f"split_by={by_index} to keep samples with one index together"
+            if overlaps.is_reached_otherwise(output, self.fields):
+                cure = "a Field for split_by that is equal for a row and all that lead to it"
             raise ConfigError(
                 f"Samples share the rows that {output!r} joins, so a split by row would put the "
-                f"same stored values on both of its sides. Add split_by={by_index} "
-                "to keep samples with one index together, or split_by='file' for whole files or "
-                "groups. split_by='row' accepts the overlap."
+                f"same stored values on both of its sides. Add {cure}, or split_by='file' for "
+                "whole files or groups. split_by='row' accepts the overlap."
             )
         fields = self._every_field
         for part in parts:

@@ -246,3 +246,39 @@ def test_the_scan_cache_and_a_killed_reader_change_nothing(tmp_path):
         first = next(batches)
         workers_of(provider, "reader")[0].send_signal(signal.SIGKILL)
         assert frozen([first, *batches]) == expected
+
+
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_a_default_may_be_longer_than_the_tables_text(tmp_path, is_subclass):
+    class Subclass(dp.H5Source):
+        def read(self, part, rows, fields):
+            return super().read(part, rows, fields)
+
+    path = write(tmp_path / "a.h5", row=[1, -1, 0], name=np.array([b"a", b"b"]))
+    kind = Subclass if is_subclass else dp.H5Source
+    batch = everything(kind(path, dp.Field("name", index="row", default="none")))
+    assert batch.name.tolist() == ["b", "none", "a"]
+
+
+def test_joined_values_may_be_a_plain_field_too(tmp_path):
+    write(tmp_path / "a.h5", row=[3, 0])
+    write(tmp_path / "b.h5", row=[1, 2])
+    values = [5, 6, 7, 8]
+    fields = {"own": dp.Field(values=values), "other": dp.Field(values=values, index="row")}
+    batch = everything(dp.H5Source(tmp_path, fields, label=fields["other"]))
+    assert batch.own.tolist() == values
+    assert batch.other.tolist() == batch.class_index.tolist() == [8, 5, 6, 7]
+
+
+def test_a_leak_is_judged_by_the_stored_rows_that_samples_reach(tmp_path):
+    datasets = {"table": np.arange(4), "a/row": [0, 1], "b/row": [1, 2], "row": [1, 0, 3, 2]}
+    path = write(tmp_path / "a.h5", **datasets)
+    of_groups = {"y": dp.Field("../table", index="row")}
+    with pytest.raises(dp.ConfigError, match=r"Add split_by=Field\('row'\)"):
+        everything(dp.H5Source(path, of_groups, groups=["a", "b"], split=(0, 0.5)))
+
+    joined_rows = dp.Field("table", index="row")
+    with pytest.raises(dp.ConfigError, match="equal for a row and all that lead to it"):
+        everything(dp.H5Source(path, {"x": "table", "y": joined_rows}, split=(0, 0.5)))
+    same_rows = {"x": dp.Field("table", index="row", dtype="f4"), "y": joined_rows}
+    assert len(everything(dp.H5Source(path, same_rows, split=(0, 0.5))).x) == 2

@@ -1,13 +1,14 @@
 """`Field(values=...)`. Drawn mixtures of it are in test_anywhere_against_numpy.py."""
 
 import io
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
 import dataprovider as dp
-from tests.support import cli, everything, numbered
+from tests.support import cli, everything, numbered, write
 
 pd = pytest.importorskip("pandas")
 
@@ -116,6 +117,7 @@ def test_other_sources_are_split_by_outside_values():
         ([1, "n/a", 2, 3, 4, 5], "mix text, such as 'n/a', with others"),
         ("table.csv", "no array, mapping or function"),
         (pd.Series([2**60 + 1, None] * 3, dtype="Int64"), "a float cannot hold"),
+        (pd.cut(range(6), 2), r"Interval.*astype\(str\)"),
     ],
 )
 def test_bad_values_are_refused(slides, values, message):
@@ -201,3 +203,124 @@ def test_values_joins_and_segments_in_a_config(slides, tmp_path):
     assert batch.age.tolist() == [40, 41, 42, 43, 44, 45]
     assert batch.x.ravel().tolist() == [1, 0, 3, 2, 5, 4]
     assert batch.class_index.tolist() == [0, 0, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["b", 12, "a"],
+        [Path("b.h5"), Path("12.h5"), Path("a.h5")],
+        ["./b.h5", "./12.h5", "./a.h5"],
+        ["b", 12.0, "a"],
+        pd.MultiIndex.from_arrays([["b", "12", "a"]]),
+    ],
+)
+def test_any_index_of_names_goes_by_name(tmp_path, monkeypatch, keys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("12", "a", "b"):
+        numbered(tmp_path / f"{name}.h5", 1)
+    assert values_of("*.h5", pd.Series([3, 1, 2], index=keys)).v.tolist() == [1, 2, 3]
+
+
+def test_an_xarray_goes_by_its_coordinate(slides):
+    xarray = pytest.importorskip("xarray")
+    values = xarray.DataArray([3, 1, 2], coords={"slide": ["s10", "s1", "s2"]})
+    assert values_of(slides, values).v[::2].tolist() == [1, 2, 3]
+
+
+def test_an_index_that_names_files_in_another_order_is_refused(slides):
+    def bags(**arguments):
+        return everything(dp.H5Source(slides, dp.Field("x", sample_axis=None), **arguments))
+
+    names = ["s1", "s10", "s2"]
+    indices = [
+        pd.MultiIndex.from_arrays([["p", "p", "q"], names]),
+        pd.Index([1, 10, 2], name="slide"),
+        pd.Index([2, 1, 77], name="slide"),
+    ]
+    for index in indices:
+        with pytest.raises(dp.ConfigError, match=r"another order: the entry of .* would go to"):
+            bags(label=dp.Field(values=pd.Series([0, 2, 1], index=index)))
+    by_rows = pd.concat({name: pd.Series([0, 1]) for name in names})
+    with pytest.raises(dp.ConfigError, match=r"entry of 's10' would go to .*s2\.h5"):
+        values_of(slides, by_rows)
+    with pytest.raises(dp.ConfigError, match=r"label counts by position.*Field\(values="):
+        bags(label=pd.Series([0, 2, 1], index=names))
+
+    # These are in the order of the files, or have only the line numbers of a sorted table.
+    assert bags(label=pd.Series([0, 1, 2], ["s1", "s2", "s10"])).class_index.tolist() == [0, 1, 2]
+    for index in (pd.Index([1, 2, 10], name="slide"), [2, 0, 1]):
+        label = dp.Field(values=pd.Series([0, 1, 2], index=index))
+        assert bags(label=label).class_index.tolist() == [0, 1, 2]
+
+
+def test_a_group_goes_by_h5pys_name_and_by_its_file_with_its_last_name(tmp_path):
+    for name in "ab":
+        write(tmp_path / f"{name}.h5", **{"data/demo_0/x": [0], "data/demo_1/x": [1]})
+    values = {"/data/demo_0": 5, "b::demo_1": 6}
+    assert values_of(tmp_path / "*.h5", values, "data/*", default=0).v.tolist() == [5, 0, 5, 6]
+
+
+def test_a_file_without_rows_needs_no_key(slides, tmp_path):
+    write(tmp_path / "s3.h5", x=np.zeros((0, 1), int))
+    write(tmp_path / "s4.h5")
+    assert values_of(slides, {"s1": 1, "s2": 2, "s10": 3}).v[::2].tolist() == [1, 2, 3]
+    with pytest.raises(dp.ConfigError, match=r"no key for 1 of .*: 's2'"):
+        values_of(slides, {"s1": 1, "s10": 3})
+
+
+def test_a_default_stands_in_for_an_empty_cell_in_every_form(slides):
+    table = pd.DataFrame({"age": [61, None, 48], "size": [None, None, 2]}, ["s1", "s2", "s10"])
+    ages = table["age"]
+    for given in (ages.to_dict(), ages.repeat(2).to_numpy(), ages.repeat(2).tolist()):
+        batch = values_of(slides, given, default=-1)
+        assert batch.v[::2].tolist() == [61, -1, 48]
+        assert batch.v_present[::2].tolist() == [True, False, True]
+    for default in (-1, [-1, -2]):
+        batch = values_of(slides, table, default=default)
+        expected = table.fillna(dict(zip(table, np.broadcast_to(default, 2), strict=True)))
+        assert np.array_equal(batch.v[::2], expected)
+        assert batch.v_present[::2].tolist() == [True, False, True]
+
+    def sites(file):
+        return ["lung", None] if file["x"][0, 0] else [None, None]
+
+    assert values_of(slides, sites, default="?").v.tolist() == ["?", "?", "lung", "?", "lung", "?"]
+
+
+def test_arrow_columns_keep_their_integers_text_and_nulls(slides):
+    pa = pytest.importorskip("pyarrow")
+    numbers = pa.chunked_array([[1, None, 3], [4, 5, 2**60 + 1]])
+    assert values_of(slides, numbers, default=-1).v.tolist() == [1, -1, 3, 4, 5, 2**60 + 1]
+    for words in (["a", None, "c"] * 2, ["a", "b", "c"] * 2):
+        for given in (pa.array(words), pa.array(words).dictionary_encode()):
+            assert values_of(slides, given).v.tolist() == [word or "" for word in words]
+    lists = values_of(slides, pa.array([[1], [2, 3], [], [4], [5], [6]]), ragged="concat")
+    assert lists.v.tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_categories_without_rows_count_wherever_the_categorical_comes_from(slides):
+    def kinds(n_files):
+        return pd.Categorical(["b", "c"] * n_files, categories=["a", "b", "c"])
+
+    labels = [
+        dp.Field(values=kinds(3)),
+        dp.Field(values=lambda _: kinds(1)),
+        dp.Field(values=kinds(3), index="x"),
+        dp.Field(values=lambda _: kinds(3), index="x"),
+    ]
+    for label in labels:
+        assert everything(dp.H5Source(slides, "x", label=label)).class_index.tolist() == [1, 2] * 3
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"a": 1.5, "b": 2.5}, {"columns": ["b"]}, r"Field\(values=table\[\['b'\]\]\)"),
+        ({"a": 1.5, "b": "lung"}, {}, "text in the column 'b', and numbers"),
+        ({"a": 1.5, "b": 2**60 + 1}, {}, "'b' has integers that .* would round"),
+    ],
+)
+def test_columns_that_make_no_field_are_refused(slides, columns, options, message):
+    with pytest.raises(dp.ConfigError, match=message):
+        values_of(slides, pd.DataFrame(columns, index=range(6)), **options)

@@ -78,6 +78,8 @@ def test_segments_share_their_chunks_in_the_cache(tmp_path):
         ([-1, 4], "goes backwards"),
         ([2, 7], "at row 7, but the fields have only 6 rows"),
         ([2, 2, 2], "seems to have the lengths"),
+        ([0, 0, 1, 1, 2, 2], "the number of each row's episode.*numpy.diff"),
+        ([0, 0, 0, 1, 1, 1], "the number of each row's episode"),
         ([True, False], "has 2 entries, but the fields have 6 rows"),
         ([1.5], "float64 values"),
         ([[0, 2], [2, 6]], r"shape \(2, 2\)"),
@@ -112,3 +114,30 @@ def test_a_state_knows_the_segments():
 
     with provider([5]) as first, provider([6]) as other, pytest.raises(dp.ConfigError):
         other.load_state_dict(first.state_dict())
+
+
+def test_a_segment_without_a_key_takes_that_of_its_file_and_an_empty_one_needs_none(tmp_path):
+    path = write(tmp_path / "a.h5", x=np.arange(5), ends=[2, 2, 3])
+
+    def values_of(mapping):
+        fields = {"x": "x", "v": dp.Field(values=mapping)}
+        return everything(dp.H5Source(path, fields, segments="ends")).v.tolist()
+
+    assert values_of({"segment 2": 1, "a": 9}) == [9, 9, 1, 9, 9]
+    assert values_of({"segment 0": 0, "segment 2": 2, "segment 3": 3}) == [0, 0, 2, 3, 3]
+
+
+def test_the_name_of_the_ends_may_have_a_groups_key(tmp_path):
+    datasets = {"runs/a/x": [0, 1, 2], "runs/b/x": [3, 4, 5], "ends/a": [1], "ends/b": [2]}
+    path = write(tmp_path / "a.h5", **datasets)
+    source = dp.H5Source(path, dp.Field("x", window=2), groups="runs/*", segments="/ends/{}")
+    assert everything(source).x.tolist() == [[1, 2], [3, 4]]
+
+
+def test_marks_on_first_rows_are_refused(tmp_path):
+    path = write(tmp_path / "a.h5", x=np.arange(6), is_first=np.arange(6) % 3 == 0)
+    field = dp.Field("x", window=3)
+    with pytest.raises(dp.DataError, match=r"first row.*numpy\.flatnonzero"):
+        everything(dp.H5Source(path, field, segments="is_first"))
+    source = dp.H5Source(path, field, segments=lambda file: np.flatnonzero(file["is_first"]))
+    assert everything(source).x.tolist() == [[0, 1, 2], [3, 4, 5]]

@@ -1,11 +1,14 @@
 """A user's list, array, tensor or pandas column, in the one form that the planner takes."""
 
+from collections.abc import ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dataprovider.array_types import Array, Mask, Rows
+from dataprovider.errors import shown
 from dataprovider.samples import values
+from dataprovider.samples.class_names import ClassName
 from dataprovider.samples.label_arrays import missing_among
 from dataprovider.samples.rounding import fit_floats
 
@@ -18,11 +21,13 @@ class Column(NamedTuple):
             empty, NaN or, among integers, 0.
         is_missing: For each entry.
         is_whole: Whether it has one entry, which stands for a whole file or group.
+        categories: If a function has returned a pandas categorical.
     """
 
     entries: Array
     is_missing: Mask
     is_whole: bool = False
+    categories: tuple[ClassName, ...] = ()
 
     def at(self, places: Rows | slice) -> "Column":
         return Column(self.entries[places], self.is_missing[places])
@@ -39,6 +44,18 @@ class Column(NamedTuple):
         floats[self.is_missing] = np.nan
         return self._replace(entries=floats)
 
+    def with_gaps_filled(self, default: Array) -> "Column":
+        """Put a default into the empty cells of entries that have several, if it fits them."""
+        entries = self.entries
+        if entries.ndim == 1 or entries.dtype.kind != "f" or default.dtype.kind not in "biuf":
+            return self
+        if default.shape not in ((), entries.shape[1:]):
+            return self
+        is_empty = np.isnan(entries)
+        if not is_empty.any():
+            return self
+        return self._replace(entries=np.where(is_empty, default.astype(entries.dtype), entries))
+
 
 def is_single(given: Any) -> bool:
     """Return whether a value is one number or string, or None."""
@@ -49,11 +66,22 @@ def is_single(given: Any) -> bool:
 
 def column_of(given: Any) -> Column:
     """Copy the entries of a sequence. Raise `ValueError` if they make no array."""
+    column = _as_given(given)
+    if column.entries.dtype.kind not in "fmM" or not column.entries.size:
+        return column
+    # NaN is all that is left of an empty cell after `to_numpy()` or `to_dict()`.
+    is_blank = np.isnan(column.entries).all(axis=tuple(range(1, column.entries.ndim)))
+    return column._replace(is_missing=column.is_missing | is_blank)
+
+
+def _as_given(given: Any) -> Column:
     if hasattr(given, "isna"):  # pandas knows its own missing values.
         return _of_pandas(given)
+    if hasattr(given, "null_count") and not hasattr(given, "columns"):
+        return _of_arrow(given)
     if isinstance(given, np.ndarray) and values.has_masked_values(given):
         return _of_array(np.ma.getdata(given), np.ma.getmaskarray(given))
-    if isinstance(given, list | tuple):
+    if isinstance(given, list | tuple | ValuesView):
         return _of_objects(list(given))
     array = given if isinstance(given, np.ndarray) else values.as_array(given)
     return _of_array(np.asarray(array), np.zeros(array.shape, bool))
@@ -61,11 +89,43 @@ def column_of(given: Any) -> Column:
 
 def _of_pandas(given: Any) -> Column:
     is_missing = np.asarray(given.isna())
+    if given.ndim == 2:
+        _check_frame(given)
     # NumPy would turn pandas' own integers into rounded floats, if some are missing.
     has_pandas_type = not isinstance(getattr(given, "dtype", np.dtype(float)), np.dtype)
     if has_pandas_type and is_missing.any():
         return _of_array(np.asarray(given.astype(object)), is_missing)
     return _of_array(np.asarray(given), is_missing)
+
+
+def _check_frame(frame: Any) -> None:
+    """Refuse columns that have no common type."""
+    if len(set(frame.dtypes)) == 1:
+        return
+    of_text = []
+    for name, series in frame.items():
+        entries = column_of(series).entries
+        if entries.dtype.hasobject:
+            of_text.append(name)
+        elif entries.dtype.kind in "iu" and not fit_floats(entries):
+            raise ValueError(
+                f"the column {name!r} has integers that the table's common type would round. Give "
+                "it a Field of its own"
+            )
+    if 0 < len(of_text) < frame.shape[1]:
+        raise ValueError(
+            f"the table has text in the column {of_text[0]!r}, and numbers in others. Choose "
+            "columns of one kind, as in Field(values=table[['age', 'weight']])"
+        )
+
+
+def _of_arrow(given: Any) -> Column:
+    """Take a column of pyarrow or polars. NumPy would round its integers if some are null."""
+    n_nulls = given.null_count() if callable(given.null_count) else given.null_count
+    if not n_nulls:
+        array = np.asarray(given)
+        return _of_array(array, np.zeros(array.shape, bool))
+    return _of_objects(given.to_pylist() if hasattr(given, "to_pylist") else given.to_list())
 
 
 def _of_array(array: Array, is_missing: Mask) -> Column:
@@ -107,6 +167,11 @@ def _of_objects(objects: list[Any]) -> Column:
         entries[~is_missing] = [str(values.text(entry)) for entry in present]
         return Column(entries, is_missing)
 
+    if present and is_single(present[0]) and not _is_number(present[0]):
+        raise ValueError(
+            f"they have a {type(present[0]).__name__}, {shown(present[0])}, which is no number, "
+            "text or datetime64. Convert them first, as with astype(float) or astype(str)"
+        )
     if len({len(entry) for entry in present if not is_single(entry)}) > 1:
         return Column(_uneven_entries(present, is_missing), is_missing)
     stacked = values.as_array(present)
@@ -115,11 +180,19 @@ def _of_objects(objects: list[Any]) -> Column:
     return Column(entries, is_missing)
 
 
+def _is_number(entry: Any) -> bool:
+    """NumPy's and torch's scalars have a `dtype`."""
+    return isinstance(entry, int | float | complex) or hasattr(entry, "dtype")
+
+
 def _uneven_entries(present: list[Any], is_missing: Mask) -> Array:
     """Return flat arrays of one type, as objects."""
     rows = [values.as_array(entry) for entry in present]
     if any(row.ndim != 1 or row.dtype.kind not in "biufc" for row in rows):
-        raise ValueError("entries that differ in size must be flat lists of numbers")
+        raise ValueError(
+            "entries that differ in size must be flat lists of numbers. For an array of any shape "
+            "for each file or group, give a function, with sample_axis=None and ragged"
+        )
     dtype = np.result_type(*{row.dtype for row in rows if row.size})
     remaining = iter(rows)
     entries = np.empty(len(is_missing), object)

@@ -12,6 +12,7 @@ from dataprovider.fingerprint import fingerprint_of
 from dataprovider.samples.class_names import ClassName, tidied
 from dataprovider.samples.label_arrays import categories_of
 from dataprovider.samples.outside.column import Column, column_of, is_single
+from dataprovider.samples.outside.table_index import IndexLevel, levels_of
 from dataprovider.samples.values import text
 
 
@@ -24,7 +25,7 @@ class OutsideValues:
     Attributes:
         function: If that is what was given. Otherwise there is a `column`.
         keys: Of a mapping: the place in `column` for the name of each file or group.
-        numbered_by: The index of a pandas column, if that has integers.
+        index_levels: Of a pandas column that counts by position.
         categories: Of a pandas categorical.
 
     Raises:
@@ -36,7 +37,7 @@ class OutsideValues:
         self.function: Callable[[Any], Any] | None = None
         self.column = column_of([])
         self.keys: dict[str, int] | None = None
-        self.numbered_by: np.ndarray | None = None
+        self.index_levels: list[IndexLevel] = []
         self.categories: list[ClassName] = []
         self._title = ""
         if callable(given):
@@ -44,12 +45,14 @@ class OutsideValues:
             self._title = shown(given)
             return
 
+        if hasattr(given, "coords") and getattr(given, "ndim", 0) in (1, 2):
+            given = given.to_pandas()  # xarray's coordinate becomes the index.
+        self.categories = categories_of(given)
         if isinstance(given, Mapping):
             self.keys = _places_by_name(list(given))
             given = list(given.values())
         elif hasattr(given, "iloc"):
-            self._note_index(given.index)
-            self.categories = categories_of(given)
+            self._note_index(given)
             if given.ndim == 1 and given.name is not None:
                 self._title = f"column {shown(given.name)}"
         elif is_single(given) or isinstance(given, set | frozenset):
@@ -61,14 +64,18 @@ class OutsideValues:
         self._title = self._title or f"{len(self.column.entries):,} entries"
         self._fingerprint = fingerprint_of([*self.column, self.keys, self.categories])
 
-    def _note_index(self, index: Any) -> None:
-        labels = index.dropna()
-        if len(labels) and all(isinstance(label, str | bytes) for label in labels):
+    def _note_index(self, table: Any) -> None:
+        index = table.index.get_level_values(0)
+        # A spreadsheet gives the names 12 and "12a" as a number and a string.
+        has_names = index.dtype.kind in "OSU" and any(
+            isinstance(label, str | bytes | os.PathLike) for label in index
+        )
+        if has_names and table.index.nlevels == 1:
             # A line of a table that has no name, such as an empty one at its end, serves no file.
-            names = [label if isinstance(label, str | bytes) else "" for label in index]
-            self.keys = _places_by_name(names)
-        elif labels.dtype.kind in "iuf":
-            self.numbered_by = np.asarray(index, np.float64)
+            names = np.where(index.isna(), "", np.asarray(index, object))
+            self.keys = _places_by_name(names.tolist())
+        else:
+            self.index_levels = levels_of(table)
 
     def _column_of(self, given: Any) -> Column:
         column = column_of(given)
@@ -95,7 +102,7 @@ class OutsideValues:
         try:
             if is_whole or is_single(result):
                 return self._column_of(_as_one_entry(result))._replace(is_whole=True)
-            return self._column_of(result)
+            return self._column_of(result)._replace(categories=tuple(categories_of(result)))
         except ValueError as error:
             raise DataError(f"{name}: the values of {self} make no array: {error}.") from None
 
@@ -143,4 +150,9 @@ def _places_by_name(keys: list[Any]) -> dict[str, int]:
 def _as_name(key: Any) -> str:
     if isinstance(key, os.PathLike):
         key = os.fspath(key)
-    return tidied(str(text(key)))
+    if isinstance(key, float) and key.is_integer():  # pandas' integers, beside an empty cell
+        key = int(key)
+    name = tidied(str(text(key)))
+    if name.startswith(("./", "../")):
+        return os.path.abspath(name)  # A source's paths are absolute too.
+    return name

@@ -13,6 +13,7 @@ from dataprovider.plan.ranges import edges_of
 from dataprovider.samples.class_names import tidied
 from dataprovider.samples.outside.column import Column
 from dataprovider.samples.outside.given import OutsideValues
+from dataprovider.samples.outside.table_index import refuse_other_order
 
 
 class Recipient(NamedTuple):
@@ -58,26 +59,17 @@ def _by_rows(given: OutsideValues, parts: Sequence[Recipient]) -> list[Column]:
             "the files. For one for each file or group, give a mapping by their names, or a pandas "
             "column with text for its index, as from read_csv(..., dtype={'id': str})."
         )
-    _refuse_numbers_for_names(given, parts)
+    refuse_other_order(str(given), given.index_levels, [part.name for part in parts], sizes)
     edges = edges_of(sizes).tolist()
     return [given.column.at(slice(*edges[number : number + 2])) for number in range(len(parts))]
 
 
-def _refuse_numbers_for_names(given: OutsideValues, parts: Sequence[Recipient]) -> None:
-    """pandas reads the names 007 and 012 as numbers, and the entries then count by position."""
-    if given.numbered_by is None or len(given.numbered_by) != len(parts):
-        return
-    names = [_stem(posixpath.basename(part.group or _path_of(part))) for part in parts]
-    if not all(name.isdecimal() for name in names):
-        return
-    numbers = [float(name) for name in names]
-    index = given.numbered_by.tolist()
-    if numbers != index and set(numbers) == set(index):
-        raise ConfigError(
-            f"{given} has numbers for its index, which seem to name the files or groups, but in "
-            "another order. To match them by name, read them as text, as with "
-            "read_csv(..., dtype={'id': str}). To take them by position, give to_numpy()."
-        )
+def lacks_key(given: OutsideValues, part: Recipient) -> bool:
+    """Return whether a mapping has no key for a part. It then matters whether that has rows."""
+    if given.keys is None:
+        return False
+    names = [*_names_of_group(part), *_names_of_file(part)]
+    return not any(name in given.keys for name in names)
 
 
 def _by_names(
@@ -91,18 +83,28 @@ def _by_names(
         of_segments = _places_of_segments(keys, part)
         if of_segments is not None:
             assert part.segments is not None
-            lacking += [f"segment {number}" for number in np.flatnonzero(of_segments < 0)]
-            share = given.column.at(of_segments.repeat(np.diff(part.segments)))
-            share.is_missing[(of_segments < 0).repeat(np.diff(part.segments))] = True
+            lengths = np.diff(part.segments)
+            if key is not None:
+                of_segments[of_segments < 0] = keys[key]
+            without_key = np.flatnonzero((of_segments < 0) & (lengths > 0))
+            lacking += [f"segment {number}" for number in without_key]
+            places = of_segments.repeat(lengths)
+            share = given.column.at(places)
+            share.is_missing[places < 0] = True
             shares.append(share)
-        elif key is None:
-            lacking.append(part.group or _stem(posixpath.basename(_path_of(part))))
-            shares.append(None)
-        else:
+        elif key is not None:
             share = given.column.at(slice(keys[key], keys[key] + 1))
             shares.append(share._replace(is_whole=True))
+        elif part.n_rows == 0 and keys:
+            # A part without rows needs no key. The entry that it gets is never delivered.
+            shares.append(given.column.at(slice(1))._replace(is_whole=True))
+        else:
+            lacking.append(part.group or _stem(posixpath.basename(_path_of(part))))
+            shares.append(None)
 
-    has_none = all(share is None for share in shares)
+    has_none = all(
+        share is None or part.n_rows == 0 for part, share in zip(parts, shares, strict=True)
+    )
     if lacking and (has_none or not given.has_default):
         cure = "If some have no value, give Field(default=...)."
         if has_none:
@@ -121,11 +123,9 @@ def _key_for(given: OutsideValues, part: Recipient, file_of_key: dict[str, str])
         file_of_key: The file that each key has named so far.
     """
     assert given.keys is not None
-    if part.group is not None:
-        in_file = [f"{name}::{part.group}" for name in _names_of_file(part)]
-        for name in map(tidied, [*in_file, *_endings(part.group)]):
-            if name in given.keys:
-                return name
+    for name in _names_of_group(part):
+        if name in given.keys:
+            return name
 
     found = [name for name in _names_of_file(part) if name in given.keys]
     if not found:
@@ -146,9 +146,7 @@ def _places_of_segments(keys: dict[str, int], part: Recipient) -> Rows | None:
     """Return the place of each segment's entry or -1, unless no key names a segment."""
     if part.segments is None:
         return None
-    owners = list(_names_of_file(part))
-    if part.group is not None:
-        owners = [*(f"{name}::{part.group}" for name in owners), *_endings(part.group)]
+    owners = _names_of_group(part) or _names_of_file(part)
     prefixes = [*(f"{owner}::" for owner in owners), ""]
     places = np.full(len(part.segments) - 1, -1)
     for number in range(len(places)):
@@ -157,6 +155,15 @@ def _places_of_segments(keys: dict[str, int], part: Recipient) -> Rows | None:
     if (places < 0).all():
         return None
     return places
+
+
+def _names_of_group(part: Recipient) -> list[str]:
+    """Return `b::/c/d`, `b::c/d`, `b::d` for each name of the file, then `/c/d`, `c/d` and `d`."""
+    if part.group is None:
+        return []
+    endings = [tidied(name) for name in _endings("/" + part.group.lstrip("/"))]
+    in_file = [f"{file}::{ending}" for file in _names_of_file(part) for ending in endings]
+    return [*in_file, *endings]
 
 
 def _names_of_file(part: Recipient) -> Iterator[str]:

@@ -12,7 +12,7 @@ from dataprovider.samples.origins.context import ReadContext
 from dataprovider.samples.outside.column import Column
 from dataprovider.samples.outside.dataset import OutsideDataset
 from dataprovider.samples.outside.given import OutsideValues
-from dataprovider.samples.stand_ins import LackingError
+from dataprovider.samples.stand_ins import Default, LackingError
 from dataprovider.sizes import format_size
 
 _MAX_SUGGESTIONS = 2000
@@ -63,26 +63,36 @@ class Examiner:
             )
         return node
 
+    def share_of(self, field: Field, path: str, group: str | None) -> Column | None:
+        """Return what a part gets of a field's `values`. None if a mapping has no key for it."""
+        given = field.values
+        assert given
+        if not given.function:
+            # The rows of a joined array are its own, so every part has all of them.
+            return self._shares.get(given, given.column)
+        name = path if group is None else f"{path}::{group}"
+        key = (given, name, field.sample_axis is None)
+        if key not in self._results:
+            node = self.find(path, group or "/").native
+            self._results[key] = given.call(node, name, is_whole=field.sample_axis is None)
+        return self._results[key]
+
     def outside_dataset(self, field: Field, path: str, group: str | None) -> OutsideDataset:
         """Return the part's share of a field's `values`, as if it were one of its datasets."""
         given = field.values
         assert given
         name = path if group is None else f"{path}::{group}"
-        has_default = given.has_default
-        share: Column | None
-        if given.function:
-            key = (given, name, field.sample_axis is None)
-            if key not in self._results:
-                node = self.find(path, group or "/").native
-                self._results[key] = given.call(node, name, is_whole=field.sample_axis is None)
-            share = self._results[key]
-        else:
-            # The rows of a joined array are its own, so every part has all of them.
-            share = self._shares.get(given, given.column)
-
-        if share is None or (has_default and share.is_whole and share.is_missing[0]):
+        share = self.share_of(field, path, group)
+        if share is None or (field.default is not None and _tells_nothing(share, field.default)):
             raise LackingError(f"{given} has no value for {name}.")
-        return OutsideDataset(self.format, name, share, has_default=has_default)
+        if _names_columns(field) and share.entries.dtype.names is None:
+            raise ConfigError(
+                f"{given} has no named columns. Those of a table are chosen before it is given, "
+                f"as in Field(values=table[{_as_written(field.columns)}])."
+            )
+        if field.default is not None:
+            share = share.with_gaps_filled(field.default.array)
+        return OutsideDataset(self.format, name, share, has_default=given.has_default)
 
     def describe(self, dataset: Dataset) -> Description:
         if isinstance(dataset, OutsideDataset):
@@ -98,6 +108,23 @@ class Examiner:
         if key not in self._misread_sources:
             self._misread_sources[key] = cf.misread_source(dataset)
         return self._misread_sources[key]
+
+
+def _tells_nothing(share: Column, default: Default) -> bool:
+    """Return whether all is missing. Entries that are all None do not even tell their type."""
+    if not share.is_missing.all():
+        return False
+    is_text_unknown = default.dtype.kind in "US" and not share.entries.dtype.hasobject
+    return share.is_whole or is_text_unknown
+
+
+def _names_columns(field: Field) -> bool:
+    columns = field.columns if isinstance(field.columns, tuple) else (field.columns,)
+    return isinstance(columns[0], str)
+
+
+def _as_written(columns: object) -> str:
+    return repr(list(columns) if isinstance(columns, tuple) else columns)
 
 
 def _describe(dataset: Dataset) -> Description:

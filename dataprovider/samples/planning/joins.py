@@ -83,6 +83,9 @@ class Joiner:
         place = self._place_of(site, field)
         table, scanned = self._table(site.examiner, field, place, as_role="field")
         rows = self._rows(site, part, field, table, scanned)
+        if field.default is not None:  # It may be longer than any text that the table has.
+            dtype = field.default.widened(scanned.info.dtype)
+            scanned = replace(scanned, info=replace(scanned.info, dtype=dtype))
         part.fields = part.fields | field_infos({output: scanned})
         if scanned.open_type:
             part.open_types = part.open_types | {output: scanned.open_type}
@@ -164,6 +167,9 @@ class Joiner:
         self, examiner: Examiner, field: Field, place: _Place, as_role: str
     ) -> tuple[Part | None, ScannedField]:
         """Return the table and its field. There is no table if the default stands in for all."""
+        if field.values and field.values.is_array:
+            # A plain field may have the same values. The table is all of them, and no share.
+            examiner = Examiner(examiner.context)
 
         def scan() -> tuple[Part | None, ScannedField]:
             scanned = defaults.find_field(examiner, place.field, place.path, place.group)

@@ -23,6 +23,7 @@ import numpy as np
 from dataprovider import machine
 from dataprovider.array_types import Rows
 from dataprovider.errors import ConfigError, DataError, DataProviderError, combined
+from dataprovider.formats.info import Description
 from dataprovider.formats.netcdf import SCALING_ATTRIBUTES
 from dataprovider.memory import records
 from dataprovider.samples import overlaps
@@ -69,6 +70,13 @@ class Wanted:
     def own_fields(self) -> list[Field]:
         """Those of `every_field` that have the part's own rows, which a joined one has not."""
         return [field for field in self.every_field if field.index is None]
+
+    @property
+    def named_datasets(self) -> list[Field]:
+        """`every_field`, and the dataset of the segments. Their names may have a group's key."""
+        if isinstance(self.segments, str):
+            return [*self.every_field, Field(self.segments)]
+        return self.every_field
 
     def without_joins(self) -> "Wanted":
         fields = {name: field for name, field in self.fields.items() if field.index is None}
@@ -156,6 +164,10 @@ def scan_part(site: Site, wanted: Wanted) -> Part:
         part.labels = labels.labels_of(
             examiner, part, fields[label], lambda dtype: site.find(label, dtype=dtype)
         )
+        if label.values and label.values.function:
+            share = examiner.share_of(label, site.path, site.group)
+            assert share
+            part.labels = part.labels.with_categories(share.categories)
     if wanted.split_by:
         part.split_keys = labels.keys_of(examiner.context, part, fields[wanted.split_by])
     _add_what_the_catalog_checks(part, wanted, fields)
@@ -178,7 +190,7 @@ def count_rows(site: Site, wanted: Wanted) -> Recipient:
     recipient = recipient._replace(n_rows=max(lengths), n_needed=min(lengths))
     if wanted.segments is None or not recipient.n_rows:
         return recipient
-    edges, _ = read_segments(site.examiner, site.path, site.group, wanted.segments, max(lengths))
+    edges, _ = _segments_at(site, wanted.segments, max(lengths))
     return recipient._replace(segments=edges)
 
 
@@ -189,6 +201,12 @@ def _files_of(site: Site, fields: list[Field]) -> list[str]:
 
 def _is_empty(site: Site, files: list[str]) -> bool:
     return site.group is None and all(site.examiner.root(file).is_empty() for file in files)
+
+
+def _segments_at(site: Site, given: Segments, n_rows: int) -> tuple[Rows, list[Description]]:
+    if isinstance(given, str):
+        (given,) = site.with_keys(Field(given)).datasets
+    return read_segments(site.examiner, site.path, site.group, given, n_rows)
 
 
 def _add_segments(site: Site, part: Part, given: Segments, fields: list[ScannedField]) -> None:
@@ -204,7 +222,7 @@ def _add_segments(site: Site, part: Part, given: Segments, fields: list[ScannedF
                 f"{part.name}: {scanned.name!r} has {scanned.n_rows:,} rows, and other datasets "
                 f"{part.n_rows:,}. With segments, all fields need the same rows."
             )
-    edges, descriptions = read_segments(site.examiner, site.path, site.group, given, part.n_rows)
+    edges, descriptions = _segments_at(site, given, part.n_rows)
     part.segments = edges
     part.checksum = checksum_of([part.checksum, zlib.crc32(edges.tobytes())])
     for description in descriptions:

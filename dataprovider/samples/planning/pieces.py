@@ -8,7 +8,7 @@ from dataprovider.formats.format import GroupAddress
 from dataprovider.formats.reads import READ_ERRORS
 from dataprovider.samples.field import Field
 from dataprovider.samples.origins.context import ReadContext
-from dataprovider.samples.outside.shares import Recipient
+from dataprovider.samples.outside.shares import Recipient, lacks_key
 from dataprovider.samples.part import Part
 from dataprovider.samples.planning.examiner import Examiner, Shares
 from dataprovider.samples.planning.groups import has_key, with_keys_of
@@ -60,10 +60,18 @@ class PieceScanner(NamedTuple):
 
     def survey(self) -> list[Recipient]:
         """Return as much of each group as it takes to give it its share of the outside values."""
-        has_arrays = any(field.values and field.values.is_array for field in self.wanted.own_fields)
-        if not has_arrays and self.wanted.segments is None:
-            return [Recipient(self.path, group) for group, _ in self.piece.groups]
-        return self._for_each_group(lambda site: count_rows(site, self.wanted))
+        every_values = [field.values for field in self.wanted.own_fields if field.values]
+        has_arrays = any(values.is_array for values in every_values)
+        without_default = [values for values in every_values if not values.has_default]
+
+        def survey_one(site: Site) -> Recipient:
+            recipient = Recipient(site.path, site.group)
+            is_unnamed = any(lacks_key(values, recipient) for values in without_default)
+            if has_arrays or is_unnamed or self.wanted.segments is not None:
+                return count_rows(site, self.wanted)
+            return recipient
+
+        return self._for_each_group(survey_one)
 
     def _for_each_group(self, work: Callable[[Site], T]) -> list[T]:
         format = self.context.format
@@ -82,7 +90,7 @@ class PieceScanner(NamedTuple):
         return results
 
     def _sites(self) -> Iterator[Site]:
-        has_keys = any(map(has_key, self.wanted.every_field))
+        has_keys = any(map(has_key, self.wanted.named_datasets))
         for number, (group, _) in enumerate(self.piece.groups):
             shares = self.piece.shares[number] if self.piece.shares else {}
             site = Site(Examiner(self.context, shares), self.path, group, self.parallel)

@@ -36,7 +36,20 @@ def read_segments(
         raise ConfigError(f"segments: {dataset.where} is not a dataset.")
     description = examiner.describe(dataset)
     numbers = dataset.read() if description.info.nbytes else np.zeros(0, np.int64)
+    _refuse_marks_on_first_rows(dataset, numbers, n_rows)
     return _edges(dataset.where, numbers, n_rows), [description]
+
+
+def _refuse_marks_on_first_rows(dataset: Dataset, numbers: Array, n_rows: int) -> None:
+    """Only a name, such as RLDS's `is_first`, tells these from a first segment of one row."""
+    name = posixpath.basename(dataset.name).lower()
+    if not ("first" in name or "start" in name) or numbers.size != n_rows:
+        return
+    if numbers.dtype.kind in "biuf" and numbers.flat[0] == 1 and np.isin(numbers, (0, 1)).all():
+        raise DataError(
+            f"{dataset.where} seems to mark the first row of each segment, and not the last. Give "
+            "segments a function that returns numpy.flatnonzero of it."
+        )
 
 
 def _edges(where: str, numbers: Array, n_rows: int) -> Rows:
@@ -63,6 +76,12 @@ def _ends(where: str, numbers: Array, n_rows: int) -> Rows:
         )
 
     numbers = numbers.ravel()
+    if _are_episode_numbers(numbers, n_rows):
+        raise DataError(
+            f"{where} seems to have the number of each row's episode, and not the ends. Give "
+            "segments a function that returns numpy.flatnonzero(numpy.diff(numbers)) + 1. If "
+            "these are marks on the last rows, return them as bool."
+        )
     # Marks are often stored as the numbers 0 and 1, which as ends would leave all segments empty.
     has_many = len(numbers) > 2 or len(numbers) == n_rows
     are_marks = numbers.dtype.kind == "b" or (has_many and np.isin(numbers, (0, 1)).all())
@@ -74,6 +93,16 @@ def _ends(where: str, numbers: Array, n_rows: int) -> Rows:
             f"fields have {n_rows:,} rows. It needs one for each."
         )
     return np.flatnonzero(numbers) + 1
+
+
+def _are_episode_numbers(numbers: Array, n_rows: int) -> bool:
+    """As ends or marks, those would make a few tiny segments, and one of all the other rows."""
+    if numbers.dtype.kind == "b" or len(numbers) != n_rows or n_rows <= 2:
+        return False
+    never_falls = (numbers[1:] >= numbers[:-1]).all()
+    above_zero = numbers[numbers > 0]
+    repeats = (above_zero[1:] == above_zero[:-1]).any()
+    return bool(never_falls and repeats and numbers[-1] != n_rows)
 
 
 def _check_ends(where: str, ends: Rows, n_rows: int) -> None:
