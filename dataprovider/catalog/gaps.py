@@ -60,8 +60,15 @@ def _unbroken_runs(part: Part) -> Rows:
     They are sorted runs, with the shape (runs, 2): a start and a stop.
     """
     gaps = np.array(part.gaps, np.int64)
-    starts = np.append(0, gaps - min(0, part.reach[0]))
-    stops = np.append(gaps - max(0, part.reach[1]), part.n_stored_rows)
+    after_gaps = gaps - min(0, part.reach[0])
+    before_gaps = gaps - max(0, part.reach[1])
+    if part.segments is not None:
+        # Only the samples of its own segment can cross a gap, and none crosses one at an edge.
+        edges = part.segments
+        after_gaps = np.minimum(after_gaps, edges[edges.searchsorted(gaps)])
+        before_gaps = np.maximum(before_gaps, edges[edges.searchsorted(gaps, "right") - 1])
+    starts = np.append(0, after_gaps)
+    stops = np.append(before_gaps, part.n_stored_rows)
     runs = np.stack([starts, stops], axis=1)
     if part.grid:
         runs = np.concatenate([part.grid.runs(start, stop) for start, stop in runs.tolist()])

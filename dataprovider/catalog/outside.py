@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from dataprovider.errors import ConfigError
+from dataprovider.samples.field import Field
 from dataprovider.samples.outside.given import OutsideValues
 from dataprovider.samples.outside.shares import Recipient, share_out
 from dataprovider.samples.part import Part
@@ -54,12 +55,19 @@ def with_shares(
     return completed
 
 
-def with_split_keys(source: Source, values: OutsideValues, parts: list[Part]) -> list[Part]:
+def with_split_keys(source: Source, field: Field, parts: list[Part]) -> list[Part]:
     """Carry out `split_by=Field(values=...)` for a source that only offers its fields."""
+    values = field.values
+    assert values
     if values.function or values.has_default or isinstance(source, LiveSource):
         raise ConfigError(
             f"{values} cannot split a {type(source).__name__}. That takes an array or a mapping "
             "without a default, and a source whose rows stay the same."
+        )
+    if field.index or field.columns is not None or field.dtype is not None:
+        raise ConfigError(
+            f"{values} takes no index, columns or dtype as the split_by of a "
+            f"{type(source).__name__}. Apply those to the values before you give them."
         )
     recipients = [Recipient(part.name, n_rows=part.n_rows) for part in parts]
     completed = []

@@ -307,7 +307,7 @@ def _joined(source: Source, parts: list[Part]) -> list[Part]:
     if not (isinstance(source.split_by, Field) and source.split):
         return parts
     if source.split_by.values and not isinstance(source, FormatSource):
-        return outside.with_split_keys(source, source.split_by.values, parts)
+        return outside.with_split_keys(source, source.split_by, parts)
     with_keys = []
     for part in parts:
         if part.n_rows:

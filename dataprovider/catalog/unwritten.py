@@ -29,7 +29,7 @@ def refuse_unwritten(
     errors = []
     for number, part in enumerate(parts):
         for unwritten in part.unwritten:
-            starts = _in_part(unwritten).reached_from(unwritten.reaches)
+            starts = _in_part(unwritten).reached_from(unwritten.reaches, part.segments)
             if _has_sample_in(starts, part, int(first_rows[number]), all_samples):
                 errors.append(_error(unwritten))
     if errors:

@@ -126,8 +126,15 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
         has_any = self.inside.reshape(len(self.inside), -1).any(axis=1) & (edges[:-1] < edges[1:])
         return np.stack([edges[:-1][has_any], edges[1:][has_any]], axis=1)
 
-    def reached_from(self, reaches: Sequence[Reach]) -> "Region":
-        """Return the starts of the samples that have at least one stored row inside."""
+    def reached_from(self, reaches: Sequence[Reach], segments: Rows | None = None) -> "Region":
+        """Return the starts of the samples that have at least one stored row inside.
+
+        Args:
+            segments: As in `Part`. No sample reaches out of its own.
+        """
+        if segments is not None and reaches[0].moves and not self.is_uniform:
+            is_inside = self.mask_of((np.arange(segments[-1]),))
+            return Region.of_mask(_reached_within(is_inside, reaches[0], segments))
         region = self
         for axis, reach in enumerate(reaches):
             region = region._shifted(axis, -reach.offset)
@@ -184,6 +191,30 @@ class Region(Struct, frozen=True, array_like=True, eq=False):
             inside = inside.take(np.append(0, changes + 1), axis=axis)
             needed_cuts.append(cuts[changes])
         return Region(tuple(needed_cuts), inside)
+
+
+def _reached_within(is_inside: Mask, reach: Reach, edges: Rows) -> Mask:
+    """Tell for each start whether it reaches a row inside, when each segment pads by itself."""
+    n_rows = len(is_inside)
+    lengths = np.diff(edges)
+    lowest = edges[:-1].repeat(lengths)
+    highest = edges[1:].repeat(lengths) - 1
+    firsts = np.arange(n_rows) + reach.offset
+    lasts = np.arange(n_rows) + reach.last
+
+    # A row beyond an edge is like the row at that edge.
+    does_reach: Mask = (firsts < lowest) & is_inside[lowest]
+    does_reach |= (lasts > highest) & is_inside[highest]
+
+    # The window's other rows are counted with a running total over every `step`th row.
+    step = reach.step
+    firsts = np.maximum(firsts, lowest + (firsts - lowest) % step)
+    lasts = np.minimum(lasts, highest - (highest - lasts) % step)
+    padded = np.pad(is_inside, (step, -n_rows % step))
+    totals_before = padded.reshape(-1, step).cumsum(axis=0).ravel()
+    has_rows = firsts <= lasts
+    does_reach[has_rows] |= totals_before[lasts[has_rows] + step] > totals_before[firsts[has_rows]]
+    return does_reach
 
 
 def _checked_shape(shape: list[int]) -> list[int]:

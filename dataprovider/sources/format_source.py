@@ -384,12 +384,13 @@ class FormatSource(Source):
             assert index
             by_index = "Field(values=...) of the index" if index.values else repr(index)
             cure = f"split_by={by_index} to keep samples with one index together"
-            if overlaps.is_reached_otherwise(output, self.fields):
-                cure = "a Field for split_by that is equal for a row and all that lead to it"
+            has_window = self.fields[output].reaches[0].length > 1
+            if has_window or overlaps.is_reached_otherwise(output, self.fields):
+                cure = "a Field for split_by that is equal for all samples that share a row"
             raise ConfigError(
                 f"Samples share the rows that {output!r} joins, so a split by row would put the "
-                f"same stored values on both of its sides. Add {cure}, or split_by='file' for "
-                "whole files or groups. split_by='row' accepts the overlap."
+                f"same stored values on both of its sides. Add {cure}, or split_by='file' if "
+                "different files or groups share none. split_by='row' accepts the overlap."
             )
         fields = self._every_field
         for part in parts:

@@ -278,7 +278,7 @@ def test_a_leak_is_judged_by_the_stored_rows_that_samples_reach(tmp_path):
         everything(dp.H5Source(path, of_groups, groups=["a", "b"], split=(0, 0.5)))
 
     joined_rows = dp.Field("table", index="row")
-    with pytest.raises(dp.ConfigError, match="equal for a row and all that lead to it"):
+    with pytest.raises(dp.ConfigError, match="equal for all samples that share a row"):
         everything(dp.H5Source(path, {"x": "table", "y": joined_rows}, split=(0, 0.5)))
     same_rows = {"x": dp.Field("table", index="row", dtype="f4"), "y": joined_rows}
     assert len(everything(dp.H5Source(path, same_rows, split=(0, 0.5))).x) == 2

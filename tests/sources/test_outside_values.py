@@ -104,6 +104,17 @@ def test_other_sources_are_split_by_outside_values():
     source = dp.DatasetSource(list(range(50)), split=(0, 0.8), split_by=patients)
     (rows,) = everything(source)
     assert len(rows) == 40 and len(set(rows // 5)) == 8
+    for options in ({"dtype": int}, {"index": dp.Field(values=[0] * 50)}):
+        changed = dp.Field(values=np.arange(50) / 5, **options)
+        with pytest.raises(dp.ConfigError, match="takes no index, columns or dtype"):
+            everything(dp.DatasetSource(list(range(50)), split=(0, 0.8), split_by=changed))
+
+
+def test_an_array_needs_a_dataset_that_counts_each_files_rows(slides, tmp_path):
+    write(tmp_path / "s3.h5", other=[0, 1])
+    fields = {"x": dp.Field("x", default=0), "v": dp.Field(values=range(8))}
+    with pytest.raises(dp.ConfigError, match=r"no dataset tells how many rows .*s3\.h5"):
+        everything(dp.H5Source(slides, fields))
 
 
 @pytest.mark.parametrize(

@@ -141,3 +141,53 @@ def test_marks_on_first_rows_are_refused(tmp_path):
         everything(dp.H5Source(path, field, segments="is_first"))
     source = dp.H5Source(path, field, segments=lambda file: np.flatnonzero(file["is_first"]))
     assert everything(source).x.tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_a_key_for_the_segments_of_two_files_is_refused(tmp_path):
+    for name in "ab":
+        write(tmp_path / f"{name}.h5", x=np.arange(2), ends=[1, 2])
+    fields = {"x": "x", "v": dp.Field(values={f"segment {number}": number for number in range(4)})}
+    with pytest.raises(dp.ConfigError, match="'segment 0', which names a segment of both"):
+        everything(dp.H5Source(tmp_path, fields, segments="ends"))
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        dict(window=3),
+        dict(window=2, offset=-3),
+        dict(window=4, offset=-4, step=3),
+        dict(window=2, offset=1, step=5),
+        dict(offset=2),
+    ],
+)
+def test_presence_goes_by_the_rows_of_a_samples_own_segment(window):
+    is_missing = np.random.default_rng(0).random(ENDS[-1]) < 0.6
+    values = np.ma.masked_array(np.ones(ENDS[-1], int), is_missing)
+    field = dp.Field(values=values, default=0, pad="edge", **window)
+    arrays = {"x": np.arange(ENDS[-1]), "ends": ENDS}
+    batch = everything(dp.ArraySource(arrays, {"x": "x", "v": field}, segments="ends"))
+    assert np.array_equal(batch.v_present, batch.v.reshape(ENDS[-1], -1).any(axis=1))
+
+
+def test_unwritten_rows_of_the_next_segment_are_no_obstacle(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (8,), "i8", chunks=(4,))[:4] = [1, 2, 3, 4]
+        file["ends"] = [4, 8]
+    source = dp.H5Source(tmp_path / "a.h5", dp.Field("x", window=2, pad="edge"), segments="ends")
+    batch = everything(source, filter_function=lambda *_: range(4))
+    assert batch.x.tolist() == [[1, 2], [2, 3], [3, 4], [4, 4]]
+    with pytest.raises(dp.DataError, match="never written"):
+        everything(source, filter_function=lambda *_: range(5))
+
+
+def test_a_gap_in_time_costs_only_samples_that_would_cross_it(tmp_path):
+    times = [0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 5, 20, 21, 22, 23, 24]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update(x=np.arange(16), time=times, ends=[5, 10])
+        file["time"].attrs["units"] = "s"
+        file["time"].make_scale("time")
+        file["x"].dims[0].attach_scale(file["time"])
+    fields = {"row": "x", "x": dp.Field("x", window=5, offset=-2, pad="edge")}
+    batch = everything(dp.H5Source(tmp_path / "a.h5", fields, segments="ends"))
+    assert batch.row.tolist() == [*range(10), 13, 14, 15]

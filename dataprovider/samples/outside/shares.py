@@ -23,6 +23,7 @@ class Recipient(NamedTuple):
         n_rows: Its stored rows. None if no dataset has rows, or if they were not counted.
         n_needed: The rows of its shortest dataset, if that is shorter.
         segments: As in `Part`.
+        lacks_datasets: Whether defaults stand in for all fields that would tell its rows.
     """
 
     path: str
@@ -30,6 +31,7 @@ class Recipient(NamedTuple):
     n_rows: int | None = None
     n_needed: int | None = None
     segments: Rows | None = None
+    lacks_datasets: bool = False
 
     @property
     def name(self) -> str:
@@ -52,6 +54,13 @@ def _by_rows(given: OutsideValues, parts: Sequence[Recipient]) -> list[Column]:
     sizes = stored
     if n_entries != sum(stored):
         sizes = [part.n_needed or n_rows for part, n_rows in zip(parts, stored, strict=True)]
+    uncounted = [part.name for part in parts if part.lacks_datasets]
+    if n_entries != sum(sizes) and uncounted:
+        raise ConfigError(
+            f"{given} cannot be shared out, since no dataset tells how many rows "
+            f"{some(uncounted, 3)} would get. Add a field that does, or give values a function of "
+            "the file or group."
+        )
     if n_entries != sum(sizes):
         raise ConfigError(
             f"{given} has {n_entries:,} entries, but the source of {parts[0].name} has "
@@ -78,9 +87,10 @@ def _by_names(
     shares: list[Column | None] = []
     lacking = []
     file_of_key: dict[str, str] = {}
+    owner_of_key: dict[str, str] = {}
     for part in parts:
         key = _key_for(given, part, file_of_key)
-        of_segments = _places_of_segments(keys, part)
+        of_segments = _places_of_segments(given, part, owner_of_key)
         if of_segments is not None:
             assert part.segments is not None
             lengths = np.diff(part.segments)
@@ -142,8 +152,15 @@ def _key_for(given: OutsideValues, part: Recipient, file_of_key: dict[str, str])
     return key
 
 
-def _places_of_segments(keys: dict[str, int], part: Recipient) -> Rows | None:
-    """Return the place of each segment's entry or -1, unless no key names a segment."""
+def _places_of_segments(
+    given: OutsideValues, part: Recipient, owner_of_key: dict[str, str]
+) -> Rows | None:
+    """Return the place of each segment's entry or -1, unless no key names a segment.
+
+    Args:
+        owner_of_key: The part whose segment each key has named so far.
+    """
+    assert given.keys is not None
     if part.segments is None:
         return None
     owners = _names_of_group(part) or _names_of_file(part)
@@ -151,7 +168,17 @@ def _places_of_segments(keys: dict[str, int], part: Recipient) -> Rows | None:
     places = np.full(len(part.segments) - 1, -1)
     for number in range(len(places)):
         names = (f"{prefix}segment {number}" for prefix in prefixes)
-        places[number] = next((keys[name] for name in names if name in keys), -1)
+        key = next((name for name in names if name in given.keys), None)
+        if key is None:
+            continue
+        places[number] = given.keys[key]
+        other_owner = owner_of_key.setdefault(key, part.name)
+        if other_owner != part.name:
+            raise ConfigError(
+                f"{given} has the key {key!r}, which names a segment of both {other_owner} and "
+                f"{part.name}. Segments count from 0 in each, so put the file or group before "
+                "the key, as in 'a.h5::segment 0'."
+            )
     if (places < 0).all():
         return None
     return places

@@ -56,6 +56,7 @@ def add_storage(
                 scanned.field,
                 _real_rows(scanned),
                 shape.on_grid,
+                part.segments,
             )
     cuts = add_flat_arrays(arrays.layout, arrays.origins, part.name)
     _look_for_rounding(context, arrays)

@@ -159,6 +159,8 @@ def scan_part(site: Site, wanted: Wanted) -> Part:
     if not n_rows:
         return part
 
+    if wanted.segments is not None:
+        _add_segments(site, part, wanted.segments, list(fields.values()))
     add_storage(examiner.context, part, outputs, shape, starts, wanted.stride)
     if label := wanted.label:
         part.labels = labels.labels_of(
@@ -172,8 +174,6 @@ def scan_part(site: Site, wanted: Wanted) -> Part:
         part.split_keys = labels.keys_of(examiner.context, part, fields[wanted.split_by])
     _add_what_the_catalog_checks(part, wanted, fields)
     _add_times(part, list(outputs.values()))
-    if wanted.segments is not None:
-        _add_segments(site, part, wanted.segments, list(fields.values()))
     return part
 
 
@@ -183,10 +183,10 @@ def count_rows(site: Site, wanted: Wanted) -> Recipient:
     known = [field for field in wanted.own_fields if not field.values or field.values.function]
     if _is_empty(site, _files_of(site, known)):
         return recipient._replace(n_rows=0)
-    present = [scanned for scanned in _find_fields(site, known).values() if not scanned.is_absent]
-    lengths = [scanned.n_rows for scanned in present if scanned.axes]
+    with_rows = [scanned for scanned in _find_fields(site, known).values() if scanned.axes]
+    lengths = [scanned.n_rows for scanned in with_rows if not scanned.is_absent]
     if not lengths:
-        return recipient
+        return recipient._replace(lacks_datasets=bool(with_rows))
     recipient = recipient._replace(n_rows=max(lengths), n_needed=min(lengths))
     if wanted.segments is None or not recipient.n_rows:
         return recipient

@@ -348,10 +348,11 @@ def add_presence(
     field: Field,
     stored_rows: Region,
     on_grid: bool,
+    segments: Rows | None = None,
 ) -> None:
     """Add the field `<output>_present`, from the rows of `field` that are not all stand-in."""
     name = f"{output}_present"
-    samples = stored_rows.reached_from(field.reaches)
+    samples = stored_rows.reached_from(field.reaches, segments)
     array = StoredArray(np.dtype(bool), (), "fixed", "by part")
     view = View((Term(name),), array.dtype, ())
     if samples.is_uniform:
