@@ -23,7 +23,7 @@ def column_names(source: FormatSource, field: Field) -> list[str]:
     picked = field.columns if isinstance(field.columns, tuple) else ()
     if picked and isinstance(picked[0], str):
         return list(map(str, picked))
-    if field.file or field.attribute or (field.columns is not None and not picked):
+    if field.values or field.file or field.attribute or (field.columns is not None and not picked):
         return []
 
     stored = [] if isinstance(source, ArraySource) else _stored_names(source, field)

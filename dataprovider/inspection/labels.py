@@ -16,11 +16,14 @@ from dataprovider.inspection.surveys import Place, node_at, places_of
 from dataprovider.samples.class_names import ClassName, look_of, whole_number
 from dataprovider.samples.field import Field
 from dataprovider.samples.labels import Labels, NoClass
+from dataprovider.sources.format_source import FormatSource
+from dataprovider.sources.text.pieces import Piece
 
 _MOST_CANDIDATES = 8
 _MOST_CLASSES = 1 << 15
 _MOST_TEXT_CLASSES = 1000
 _MOST_CLASSES_OF_A_TARGET = 100  # A `y` with more values is likely to be a count or a position.
+_MOST_GROUPS = 4096  # whose labels are read. Each takes about a millisecond.
 _ATTRIBUTES_OF_FORMATS = ("CLASS", "MATLAB_class", "NX_class", "canSAS_class")
 _SHOWN = 12
 
@@ -54,7 +57,8 @@ def labelling_of(files: Files, choice: Choice) -> Labelling:
     # `label` is plainer than `y`, and the first of `obs/label` and `mod/rna/obs/label` will do.
     plain = list(filter(words.says_label, classes_of)) or list(classes_of)
     if len({tuple(words.last_words_of(name)) for name in plain}) == 1 and _is_one(plain, choice):
-        return _labelling(plain[0], candidates[plain[0]], classes_of[plain[0]])
+        _, were_all_read = _pieces_to_scan(choice.source(files))
+        return _labelling(plain[0], candidates[plain[0]], classes_of[plain[0]], were_all_read)
     return Labelling(
         notes=_hints({name: candidates[name] for name in plain} or choice.label_candidates)
     )
@@ -109,16 +113,15 @@ def _attributes(files: Files, place: Place) -> Iterator[tuple[str, Field]]:
 
 
 def _classes_of(files: Files, choice: Choice, name: str, label: Field) -> list[ClassName] | None:
-    """Return the sorted classes of all files, or None unless the values are plainly classes."""
+    """Return the sorted classes, or None unless the values are plainly classes."""
     most = _MOST_CLASSES if words.says_label(name) else _MOST_CLASSES_OF_A_TARGET
     counts = Counter[ClassName]()
     source = choice.source(files, label)
     try:
-        for item in source.locate():
-            for piece in source.divide(item):
-                for part in source.scan(piece):
-                    if part.labels and not _count(part.labels, part.n_rows, counts, most):
-                        return None
+        for piece in _pieces_to_scan(source)[0]:
+            for part in source.scan(piece):
+                if part.labels and not _count(part.labels, part.n_rows, counts, most):
+                    return None
     except (DataProviderError, *READ_ERRORS):
         return None
     # Values that never repeat are the names of the samples.
@@ -138,6 +141,18 @@ def _classes_of(files: Files, choice: Choice, name: str, label: Field) -> list[C
     return list(numbers) if numbers[0] >= 0 and numbers[-1] <= largest else None
 
 
+def _pieces_to_scan(source: FormatSource) -> tuple[list[Piece], bool]:
+    """Return all files and groups, or evenly spread groups of very many, and whether it is all."""
+    pieces = [piece for item in source.locate() for piece in source.divide(item)]
+    step = -(-sum(len(piece.groups) for piece in pieces) // _MOST_GROUPS)
+    if step <= 1 or source.groups is None:
+        return pieces, True
+    # Each piece gives a run of neighbours, since a fixed step could meet only one class.
+    return [
+        piece._replace(groups=piece.groups[: -(-len(piece.groups) // step)]) for piece in pieces
+    ], False
+
+
 def _count(labels: Labels, n_rows: int, counts: Counter[ClassName], most: int) -> bool:
     """Add the rows of each class in one part. Return False if they cannot all be classes."""
     if len(labels.names) > most:
@@ -154,14 +169,18 @@ def _count(labels: Labels, n_rows: int, counts: Counter[ClassName], most: int) -
     return len(counts) <= most
 
 
-def _labelling(name: str, label: Field, classes: list[ClassName]) -> Labelling:
+def _labelling(name: str, label: Field, classes: list[ClassName], were_all_read: bool) -> Labelling:
     shown = name.replace("the attribute/", "the attribute ")
-    notes = [f"The label is {shown}, with {len(classes):,} classes."]
+    count = f"{len(classes):,}" if were_all_read else f"at least {len(classes):,}"
+    note = f"The label is {shown}, with {count} classes."
     numbers = list(map(whole_number, classes))
     if all(number is not None and number >= 0 for number in numbers):
-        return Labelling(label, None, notes)
-    notes.append("Give validation data the same class_index_map, so that the indices agree.")
-    return Labelling(label, classes, notes)
+        return Labelling(label, None, [note])
+    if not were_all_read and None in numbers:  # A list that lacked a class would be refused.
+        advice = f"Those seen are {some(classes, _SHOWN)}. List all in class_index_map."
+        return Labelling(label, None, [note, advice])
+    advice = "Give validation data the same class_index_map, so that the indices agree."
+    return Labelling(label, classes, [note, advice])
 
 
 def _hints(candidates: dict[str, Field]) -> list[str]:

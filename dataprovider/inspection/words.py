@@ -45,7 +45,7 @@ ABOUT_CLASSES = _set_of("class classes label labels category categories hist his
 
 STATISTIC = _set_of(
     "mean means std stds min max stats statistics center centers centre centres centroid centroids "
-    "basis components bounds limits range norm normalization"
+    "basis components bounds limits range norm normalization weight weights params"
 )
 
 _LABEL = _set_of("label labels class classes category categories diagnosis celltype")

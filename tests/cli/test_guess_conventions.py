@@ -227,6 +227,12 @@ class TestNetcdf:
         assert batch is None and text.split("# A sample is a step along ")[1].startswith(first)
 
 
+def test_one_map_in_netcdf_is_usually_cut_into_patches(tmp_path, suggested):
+    xarray.Dataset({"height": (("lat", "lon"), Z((32, 32)))}).to_netcdf(tmp_path / "a.nc")
+    text, batch = suggested(tmp_path / "a.nc")
+    assert batch is None and "usual one.\n\n# A sample is a patch of height." in text
+
+
 def test_bookkeeping_gets_no_warning(tmp_path):
     pd.DataFrame({"a": np.arange(50.0)}).to_hdf(tmp_path / "a.h5", key="frame", format="table")
     with h5py.File(tmp_path / "b.h5", "w") as file:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from dataprovider.inspection import labels
 from tests.cli.guessing import counted
 
 X = counted(4, 3)
@@ -62,6 +63,15 @@ def test_an_attribute_of_each_dataset(folder):
     kinds = ["noise", "quake"] * 8
     attrs = {name: {"trace_category": kind} for name, kind in zip(traces, kinds, strict=True)}
     assert folder.guess(traces, attrs).taken["class_index"].tolist() == [0, 1] * 8
+
+
+def test_classes_are_not_listed_unless_every_label_was_read(hdf5_folder, monkeypatch):
+    monkeypatch.setattr(labels, "_MOST_GROUPS", 8)
+    kinds = ["noise", "quake"] * 8 + ["blast"]
+    attrs = {f"t{number}": {"label": kind} for number, kind in enumerate(kinds)}
+    answer = hdf5_folder.guess(dict.fromkeys(attrs, X), attrs)
+    assert "at least 2 classes" in answer.text
+    assert answer.taken["class_index"].tolist() == [1, 2] * 8 + [0]
 
 
 def test_a_member_of_records(hdf5_folder):

@@ -39,6 +39,10 @@ class TestNumberedBlocks:
         assert np.array_equal(batch["images"], rows)
         assert batch["class_index"].tolist() == [0, 1, 1, 0, 2, 2]
 
+    @pytest.mark.parametrize("n_labels", [6, 12])
+    def test_a_label_beside_them_is_not_dropped_in_silence(self, folder, n_labels):
+        assert folder.guess(blocks("block{}", [6, 6], 4)[0] | {"label": Z(n_labels)}).asks
+
     def test_a_later_file_may_have_more_blocks(self, folder):
         folder.write({"block0": Z((2, 3))}, name="a")
         folder.write({"block0": Z((2, 3)), "block1": Z((5, 3))}, name="b")
@@ -153,7 +157,9 @@ class TestLikeData:
         assert answer.asks and "leave out b, with rows like those of a" in answer.text
 
     def test_statistics_and_two_sides_of_a_sample_raise_no_question(self, folder):
-        answer = folder.guess({"left/x": Z((9, 3)), "right/x": Z((9, 3)), "centers": Z((2, 3))})
+        answer = folder.guess(
+            {"left/x": Z((9, 3)), "right/x": Z((9, 3)), "stats/centers": Z((2, 3))}
+        )
         assert list(answer.taken) == ["left/x", "right/x"]
 
     def test_the_main_dataset_is_not_dropped_because_one_file_lacks_it(self, folder):
@@ -188,6 +194,7 @@ class TestFlatArrays:
         "beside",
         [
             {"counts": [5, 3, 2]},
+            {"n_kind": [5, 3, 2], "kind": np.repeat([0, 1, 2], [5, 3, 2])},
             {"shape": [6, 4]},
             {"split": [0, 8, 10]},
             {"sizes": [5, 3, 2], "names": ["a", "b", "c"]},
@@ -208,7 +215,14 @@ class TestFlatArrays:
         assert batch["positions_length"].tolist() == [2, 3, 4]
         assert batch["edges_length"].tolist() == [1, 4, 7]
 
-    @pytest.mark.parametrize("bounds", [{"times_index": [4, 9, 20]}, {"offsets": [0, 4, 15]}])
+    @pytest.mark.parametrize(
+        "bounds",
+        [
+            {"times_index": [4, 9, 20]},
+            {"times_index": [0, 9, 20], "id": [0, 1, 2]},
+            {"offsets": [0, 4, 15]},
+        ],
+    )
     def test_only_stops_or_only_starts_get_a_question(self, folder, bounds):
         answer = folder.guess({"times": counted(20)} | bounds)
         assert answer.asks and "N + 1 boundaries" in answer.text
@@ -235,9 +249,18 @@ class TestAFileForEachSample:
         answer = folder.guess()
         assert answer.asks and answer.rows(1)["class_index"].tolist() == [0] * 5 + [1] * 5
 
-    def test_without_a_label_it_is_only_the_usual_choice(self, folder):
+    @pytest.mark.parametrize(
+        "datasets",
+        [
+            {"ecg": Z((12, 500))},
+            {"audio": Z(500)},
+            {"image": Z((6, 20, 30)), "label": Z((6, 20, 30), "u1")},
+            {"positions": Z((9, 3)), "energy": -1.5},
+        ],
+    )
+    def test_without_a_label_it_is_only_the_usual_choice(self, folder, datasets):
         for number in range(16):
-            folder.write({"ecg": Z((12, 500))}, name=number)
+            folder.write(datasets, name=number)
         answer = folder.guess()
         assert answer.asks and answer.samples[0] == "a whole file" and "usual" in answer.text
 
@@ -270,8 +293,9 @@ def test_a_matrix_of_samples_is_no_image(folder, datasets):
     assert shapes_of(folder.guess(datasets).taken) == shapes_of(datasets)
 
 
-def test_labels_that_fit_only_the_last_axis_get_a_question(folder):
-    answer = folder.guess({"X": counted(5, 20), "y": [0, 1] * 10})
+@pytest.mark.parametrize("beside", [{"y": [0, 1] * 10}, {"channels": list("abcde")}])
+def test_samples_that_seem_to_lie_on_the_last_axis_get_a_question(folder, beside):
+    answer = folder.guess({"X": counted(5, 20)} | beside)
     assert answer.asks and np.array_equal(answer.rows()["X"], counted(5, 20).T)
 
 

@@ -9,7 +9,7 @@ from dataprovider.inspection import bookkeeping, held_out, outline, words
 from dataprovider.inspection.choices import Choice, named, usual_first
 from dataprovider.inspection.files import Files
 from dataprovider.inspection.outline import Tree
-from dataprovider.inspection.patterns import samples
+from dataprovider.inspection.patterns import pictures, samples
 from dataprovider.inspection.surveys import Survey, largest_of, places_of, surveys_of
 from dataprovider.samples.conventions import names
 from dataprovider.samples.field import Field
@@ -98,6 +98,10 @@ def choices_of(files: Files, tree: Tree) -> list[Choice]:
     rest = [choices[name] for name in dict.fromkeys([*likely, *choices])]
     if len(files.given) > 1 and len(rest) > 1 and not likely:
         return usual_first([samples.whole(variables), *rest])
+    if not likely and main.rank > 1 and min(main.shapes[0]) >= outline.MANY:  # It is one map.
+        patches = pictures.patches(main, variables)
+        is_plain = pictures.is_picture(main, main.name, variables)
+        return usual_first([patches, *rest]) if is_plain else [*rest, patches]
     return rest
 
 

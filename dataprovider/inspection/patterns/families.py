@@ -154,7 +154,7 @@ def _of_many(files: Files, family: Family, beside: list[Survey]) -> list[Choice]
     main = family.main
     may_be_blocks = _can_be_joined(main)
     if may_be_blocks and _is_named_as_blocks(family):
-        return [family.blocks()]
+        return _as_blocks(files, family, beside)
     if _has_as_many_rows(family, beside):
         return [family.whole(), *_as_columns(files, family, beside)]
     if not may_be_blocks or _is_named_as_samples(family):
@@ -176,7 +176,7 @@ def _of_few(files: Files, family: Family, beside: list[Survey]) -> list[Choice]:
     if not _can_be_joined(main):
         return [family.whole()] if is_picture and _is_named_as_samples(family) else []
     if _is_named_as_blocks(family) and not is_picture:
-        return [family.blocks()]
+        return _as_blocks(files, family, beside)
 
     columns = []
     if _is_equally_long_in_each_file(files, family):
@@ -190,8 +190,24 @@ def _of_few(files: Files, family: Family, beside: list[Survey]) -> list[Choice]:
         return [family.blocks(), *columns, family.whole()]
     is_named_as_rows = not _MANY_SAMPLES.isdisjoint(words.last_words_of(family.form))
     if _has_label_for_each_row(family) or (main.rank > 1 and is_named_as_rows):
-        return [family.blocks()]
+        return _as_blocks(files, family, beside)
     return [family.blocks(), family.whole()]
+
+
+def _as_blocks(files: Files, family: Family, beside: list[Survey]) -> list[Choice]:
+    """Take the members for blocks, and ask only if that would drop a label beside them."""
+    blocks = family.blocks()
+    targets = [survey for survey in beside if survey.rank and words.says_target(survey.name)]
+    if _has_as_many_rows(family, targets):
+        return [*_as_columns(files, family, beside), blocks]
+    for survey in targets:
+        if sum(survey.rows()) == sum(family.main.rows()):
+            blocks.doubt = (
+                f"{survey.name} seems to have a value for the rows of all {family.form}, and would "
+                "be left out. In Python, it can be given as Field(values=...)."
+            )
+            blocks.is_usual = True
+    return [blocks]
 
 
 def _can_be_joined(survey: Survey) -> bool:

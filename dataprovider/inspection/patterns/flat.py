@@ -22,6 +22,7 @@ _FEW = 8
 _LENGTH = frozenset({"len", "lens", "length", "lengths", "seqlen", "natoms"})
 _COUNT = frozenset({"n", "num", "number", "count", "counts", "size", "sizes"})
 _SAMPLES = frozenset({"samples", "examples", "rows", "events", "images", "files", "per", "split"})
+_SAMPLE_NUMBER = frozenset({"id", "ids", "idx", "index", "batch", "episode", "event", "graph"})
 _BOUNDARY = frozenset(
     {"offset", "offsets", "ptr", "indptr", "splits", "boundaries", "index", "idx", "cumsum"}
     | {"start", "starts", "end", "ends", "stop", "stops"}
@@ -58,7 +59,11 @@ def choices_of(
     ]
     usable = [cut for cut in cuts if cut.way in ("row_splits", "row_lengths")]
     for cut in usable:
-        if _is_beyond_doubt(cut, by_length, best):
+        # What it counts may be each row's sample, as in `event_id`, or a class of any name.
+        counted = _counted_by(files, places[0], cut, by_length[best])
+        may_be_classes = any(not words.has_any(name, _SAMPLE_NUMBER) for name in counted)
+        is_named_so = words.has_any(cut.survey.name, _LENGTH)
+        if is_named_so or (not may_be_classes and _is_beyond_doubt(cut, by_length, best)):
             return [_pieces(files, places, by_length, best, cut)]
     if usable:
         return [_pieces(files, places, by_length, best, usable[0]), plain]
@@ -88,8 +93,20 @@ def _cuts_of(
                 way_to_cut(values_at(files, place, survey.name), total)
                 for place, total in looked_at
             }
-            if len(ways) == 1 and (way := ways.pop()):
+            if ways <= {"row_splits", "stops"} and _has_an_entry_for_each_piece(survey, by_length):
+                yield Cut(survey, "stops")
+            elif len(ways) == 1 and (way := ways.pop()):
                 yield Cut(survey, way)
+
+
+def _has_an_entry_for_each_piece(survey: Survey, by_length: dict[Lengths, list[Survey]]) -> bool:
+    """Return whether the datasets beside some boundaries are as long as those, and not one shorter.
+
+    A first 0 is then the stop of an empty piece.
+    """
+    as_long = [other for other in by_length[survey.rows()] if other is not survey]
+    has_values = any(not words.has_any(other.name, _BOUNDARY) for other in as_long)
+    return has_values and tuple(rows - 1 for rows in survey.rows()) not in by_length
 
 
 def way_to_cut(numbers: Array, total: int) -> Way | None:
@@ -112,20 +129,27 @@ def way_to_cut(numbers: Array, total: int) -> Way | None:
 
 def _counts_classes(files: Files, place: Place, cut: Cut, flat: list[Survey]) -> bool:
     """Return whether the pieces would be the classes, and not samples."""
-    name = cut.survey.name
-    if words.has_any(name, _LENGTH):
+    if words.has_any(cut.survey.name, _LENGTH):
         return False
-    if words.has_any(name, words.ABOUT_CLASSES):
+    if words.has_any(cut.survey.name, words.ABOUT_CLASSES):
         return True
-    sizes = values_at(files, place, name).astype(np.int64)
+    return any(map(words.says_target, _counted_by(files, place, cut, flat)))
+
+
+def _counted_by(files: Files, place: Place, cut: Cut, flat: list[Survey]) -> list[str]:
+    """Return the flat datasets that have each of their values as often as a piece has rows."""
+    sizes = values_at(files, place, cut.survey.name).astype(np.int64)
     if cut.way == "row_splits":
         sizes = np.diff(sizes)
+    names = []
     for survey in flat:
-        if words.says_target(survey.name) and survey.rank == 1 and survey.has_kind("biufS"):
+        is_discrete = survey.has_kind("biuSUT") or words.says_target(survey.name)
+        is_small = sum(survey.rows()) < _MOST_BOUNDARIES
+        if is_discrete and is_small and survey.rank == 1 and not survey.has_kind("OV"):
             _, counts = np.unique(values_at(files, place, survey.name), return_counts=True)
-            if sorted(counts.tolist()) == sorted(sizes[sizes > 0].tolist()):
-                return True
-    return False
+            if np.array_equal(np.sort(counts), np.sort(sizes[sizes > 0])):
+                names.append(survey.name)
+    return names
 
 
 def _is_beyond_doubt(cut: Cut, by_length: dict[Lengths, list[Survey]], best: Lengths) -> bool:
@@ -133,12 +157,10 @@ def _is_beyond_doubt(cut: Cut, by_length: dict[Lengths, list[Survey]], best: Len
     name_words = set(words.last_words_of(cut.survey.name))
     beside = [survey for survey in by_length.get(cut.n_pieces, []) if survey is not cut.survey]
     if any(words.has_any(survey.name, frozenset({"names", "classes"})) for survey in beside):
-        if sum(cut.n_pieces) < outline.MANY and not name_words & _LENGTH:
+        if sum(cut.n_pieces) < outline.MANY:
             return False
     if cut.way == "row_splits":
         return bool(beside or name_words & _BOUNDARY - {"splits"} or sum(cut.n_pieces) > _FEW)
-    if name_words & _LENGTH:
-        return True
     if name_words & _SAMPLES:
         return False
     if name_words & {"n", "num"} and name_words - _COUNT:  # It says what it counts: `n_atoms`.

@@ -35,9 +35,15 @@ def reconsidered(files: Files, tree: Tree, choices: list[Choice]) -> list[Choice
     is_plain = choice.groups is None and all(f.has_rows for f in choice.fields.values())
     if like:
         doubt = choice.doubt or doubt_about(like, main_name)
-        choices = [replace(choice, doubt=doubt, is_usual=False), *choices[1:]]
+        like_rows = sum(sum(other.rows()) for other in candidates if other.name in like)
+        is_usual = len(choices) == 1 and 10 * like_rows < sum(main.rows()) and not choice.doubt
+        choices = [replace(choice, doubt=doubt, is_usual=is_usual), *choices[1:]]
         if is_plain and (together := _as_classes(files, [main.name, *like], names)):
-            return usual_first([together, *choices])
+            # Groups with the same contents leave little doubt, and so do names such as `signal`.
+            members = together.groups or ()
+            if main.name not in members or all(map(_is_named_as_a_class, members)):
+                return usual_first([together, *choices])
+            return [together, *choices]
     elif is_plain and len(choices) == 1 and (twins := _twins_by_chance(main, used)):
         if together := _as_classes(files, twins, names):
             return [together, choice]
@@ -56,12 +62,18 @@ def is_like(other: Survey, main: Survey, main_name: str, axis: int = 0) -> bool:
         return False
     if _stem_of(other.name) == _stem_of(main_name):
         return True
-    if words.has_any(other.name, words.CLASS_NAME) and words.has_any(main_name, words.CLASS_NAME):
+    if _is_named_as_a_class(other.name) and _is_named_as_a_class(main_name):
         return True
+    if other.name.count("/") != main_name.count("/"):
+        return False
     # Any two lists of numbers have like rows, and a single row is likely to be a constant.
     is_wide = any(math.prod(shape) > 1 for shape in other.row_shapes(axis))
     has_members = isinstance(_kind_of(other), tuple)
     return (is_wide or has_members) and max(other.rows(axis)) > 1
+
+
+def _is_named_as_a_class(name: str) -> bool:
+    return words.has_any(name, words.CLASS_NAME)
 
 
 def _kind_of(survey: Survey) -> str | tuple[str, ...]:

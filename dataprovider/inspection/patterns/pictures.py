@@ -17,6 +17,7 @@ _IMAGE = frozenset(
     {"image", "img", "picture", "photo", "slice", "frame", "mask", "depth", "rgb", "dem", "raster"}
 )
 _VOLUME = frozenset({"volume", "vol", "ct", "mri", "tomogram"})
+_MASK = frozenset({"label", "mask", "seg", "segmentation", "gt"})
 _TABLE = frozenset({"x", "y", "embedding", "feature", "table", "matrix", "train", "spectra"})
 
 
@@ -37,7 +38,7 @@ def is_picture(survey: Survey, name: str, others: Sequence[Survey] = ()) -> bool
     shape = survey.shapes[0]
     name_words = set(words.last_words_of(name))
     sides = [length for length in shape if length > _MOST_CHANNELS]
-    if len(shape) == 3 and len(sides) == 3 and name_words & _VOLUME:
+    if len(shape) == 3 and len(sides) == 3 and name_words & (_VOLUME | {"raw"}):
         return True
     # With a first axis of length 1, its only row is the whole picture.
     if len(sides) != 2 or len(shape) > 3 or min(sides) < _MIN_SIDE or shape[0] == 1:
@@ -49,6 +50,15 @@ def is_picture(survey: Survey, name: str, others: Sequence[Survey] = ()) -> bool
         return shape[1] > _MOST_CHANNELS and aspect == 1
     is_named_as_table = name_words & _TABLE or any(word.endswith("s") for word in name_words)
     return min(sides) >= _LARGE_SIDE and aspect <= 2 and not is_named_as_table
+
+
+def is_segmented_volume(survey: Survey, others: Sequence[Survey]) -> bool:
+    """Return whether a dataset is called one image, and has three axes and a mask of its shape."""
+    if survey.rank != 3 or has_value_for_each_row(survey, others):
+        return False
+    twins = [other.name for other in others if other.shapes == survey.shapes]
+    has_image = any(words.has_any(name, frozenset({"image", "img"})) for name in twins)
+    return has_image and any(words.has_any(name, _MASK) for name in twins)
 
 
 def _has_a_plain_shape(survey: Survey) -> bool:

@@ -10,13 +10,14 @@ from dataprovider.inspection.surveys import Lengths, Place, Survey, largest_of
 
 # Such a list is as long as the samples only by chance.
 _LIST_OF_NAMES = re.compile(r"(^|/)(class|feature|column|channel)_?names$", re.I)
+_LIST_OF_COLUMNS = re.compile(r"(^|/)(channels|genes|(ch|channel|gene|feature)_?names)$", re.I)
 
 
 def choices_of(files: Files, places: list[Place], surveys: list[Survey]) -> list[Choice]:
     """Return the datasets of one length that hold most of the bytes, and any that rival them."""
     with_rows = [survey for survey in surveys if any(survey.rows())]
-    with_rows = [s for s in with_rows if not _LIST_OF_NAMES.search(s.name)] or with_rows
-    by_length = outline.grouped(with_rows, Survey.rows)
+    with_values = [survey for survey in with_rows if not _LIST_OF_NAMES.search(survey.name)]
+    by_length = outline.grouped(with_values or with_rows, Survey.rows)
     if not by_length:
         return []
     sizes = {rows: sum(survey.nbytes for survey in by_length[rows]) for rows in by_length}
@@ -41,16 +42,25 @@ def _plain(by_length: dict[Lengths, list[Survey]], rows: Lengths) -> Choice:
 
 
 def _along_the_last_axis(surveys: list[Survey]) -> Choice | None:
-    """Return the choice for data from a column-major program, if the labels point to that."""
+    """Return that choice if the labels fit the last axis, or the channels' names the first."""
     largest = largest_of(surveys)
     targets = [survey for survey in surveys if words.says_target(survey.name)]
-    if largest.rank < 2 or any(survey.rows() == largest.rows() for survey in targets):
-        return None
     count = largest.rows(-1)
-    for survey in targets:
-        # A `y` of floats is likely to be a coordinate, and few labels to be the columns' names.
-        is_for_samples = survey.has_kind("biu") or survey.rank == 2 or words.says_label(survey.name)
-        if is_for_samples and survey.rows(-1) == count and sum(count) >= outline.MANY:
-            fields = named(other.as_field(-1) for other in surveys if other.rows(-1) == count)
-            return Choice(f"one of {sum(count):,} along the last axis", fields)
-    return None
+    if largest.rank < 2 or count == largest.rows() or sum(count) < outline.MANY:
+        return None
+    if any(survey.rows() == largest.rows() for survey in targets):
+        return None
+    labels_fit = any(_is_for_samples(survey) and survey.rows(-1) == count for survey in targets)
+    names_fit = largest.rank == 2 and any(
+        _LIST_OF_COLUMNS.search(survey.name) and survey.shapes[0] == largest.shapes[0][:1]
+        for survey in surveys
+    )
+    if not (labels_fit or names_fit):
+        return None
+    fields = named(survey.as_field(-1) for survey in surveys if survey.rows(-1) == count)
+    return Choice(f"one of {sum(count):,} along the last axis", fields)
+
+
+def _is_for_samples(target: Survey) -> bool:
+    """A list of floats that is called `y` is as likely to be a coordinate."""
+    return target.has_kind("biu") or target.rank == 2 or words.says_label(target.name)

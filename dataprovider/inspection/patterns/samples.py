@@ -20,6 +20,8 @@ from dataprovider.inspection.surveys import (
 )
 
 _MOST_CHANNELS = 32
+# What models predict of a whole sample.
+_PROPERTIES = frozenset({"energy", "age", "score", "grade", "survival", "outcome", "rating"})
 
 
 def choices_of(files: Files, groups: str | list[str] | None, names: list[str]) -> list[Choice]:
@@ -109,9 +111,29 @@ def of_files(files: Files, surveys: list[Survey], by_rows: list[Choice]) -> list
         return [whole(surveys), *by_rows]
     if is_one_sample and largest.rank <= 2 and len(largest.row_shapes(None)) == 1:
         return [whole(surveys)]
-    if is_one_sample or (n_files >= MANY and not has_rows and _has_channels_first(largest)):
+    if is_one_sample or (not has_rows and _may_be_one_sample_each(surveys)):
         return usual_first([whole(surveys), *by_rows])
     return by_rows
+
+
+def _may_be_one_sample_each(surveys: list[Survey]) -> bool:
+    """Return whether files without a label look more like samples than like shards."""
+    largest = largest_of(surveys)
+    n_files = len(largest.shapes)
+    if n_files == 1:
+        return False
+    if pictures.is_segmented_volume(largest, surveys):
+        return True
+    if any(survey.is_single_value and _is_named_as_a_property(survey) for survey in surveys):
+        return True
+    if n_files < (4 if largest.rank == 2 else MANY):
+        return False
+    is_one_curve = largest.rank == 1 and sum(survey.rank > 0 for survey in surveys) == 1
+    return is_one_curve or _has_channels_first(largest)
+
+
+def _is_named_as_a_property(survey: Survey) -> bool:
+    return survey.has_kind("biuf") and not _PROPERTIES.isdisjoint(words.last_words_of(survey.name))
 
 
 def _has_target_for_each_row(surveys: list[Survey]) -> bool:
