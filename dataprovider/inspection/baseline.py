@@ -1,15 +1,14 @@
-"""The format's own library, such as h5py, on a user's data, as most loaders use it: one shuffled
-sample at a time.
+"""How fast the format's own library, such as h5py, reads a user's data.
+
+It is used as most loaders use it: one shuffled sample at a time.
 """
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataprovider.formats.format import Format
-from dataprovider.formats.info import DatasetInfo
 from dataprovider.samples.origins.origin import Origin
 from dataprovider.samples.part import Part
 from dataprovider.samples.stored import Reach
@@ -18,62 +17,74 @@ from dataprovider.sources.format_source import FormatSource
 _FILES = 8  # of each source; they are opened beforehand, which favours the library
 
 
+class _Read(NamedTuple):
+    """What one sample needs of one stored array."""
+
+    origin: Origin
+    reaches: tuple[Reach, ...]
+    datasets: list[Any]  # the library's own objects
+
+
 def rate(sources: Sequence[FormatSource], seconds: float) -> tuple[int, int, float] | None:
-    """Samples, stored bytes and seconds."""
+    """Read random samples, and return how many, their stored bytes, and the seconds that it took.
+
+    The result is None if there are no rows, or if joins or outside values are a part of a sample.
+    The library has no plain way to read those.
+    """
+    if any(field.values or field.index for source in sources for field in source.fields.values()):
+        return None
     parts = [
-        (
-            part.grid.shape if part.grid else (part.n_rows,),
-            source._resources.network,
-            _reads_of(source, part),
-        )
+        (source, part, _reads_of(source, part))
         for source in sources[:_FILES]
-        for item in source.locate()[:_FILES]
-        for piece in source.divide(item)[:1]
-        for part in source.scan(piece)
-        if part.n_rows
+        for part in _first_parts(source)
     ]
-    rng, rows, nbytes, started = np.random.default_rng(0), 0, 0, time.perf_counter()
-    while parts:
-        for part, places in zip(
-            rng.integers(len(parts), size=256).tolist(), rng.random((256, 8)).tolist(), strict=True
-        ):
-            lengths, network, reads = parts[part]
+    if not parts:
+        return None
+
+    rng = np.random.default_rng(0)
+    n_rows = 0
+    nbytes = 0
+    started = time.perf_counter()
+    while True:
+        # Drawing many numbers at once keeps the generator's time out of the result.
+        part_numbers = rng.integers(len(parts), size=256).tolist()
+        for number, shares in zip(part_numbers, rng.random((256, 8)).tolist(), strict=True):
+            source, part, reads = parts[number]
+            lengths = part.grid.shape if part.grid else (part.n_rows,)
             for origin, reaches, datasets in reads:
-                index = _index(origin, reaches, lengths, places)
+                index = _index(origin, reaches, lengths, shares)
                 nbytes += sum(np.asarray(dataset[index]).nbytes for dataset in datasets)
-            rows += 1
-            network.end_task()
-            if (elapsed := time.perf_counter() - started) > seconds:
-                return rows, nbytes, elapsed
-    return None
+            n_rows += 1
+            source._resources.network.end_task()
+            elapsed = time.perf_counter() - started
+            if elapsed > seconds:
+                return n_rows, nbytes, elapsed
 
 
-def _reads_of(
-    source: FormatSource, part: Part
-) -> list[tuple[Origin, tuple[Reach, ...], list[Any]]]:
-    format = source._format
+def _first_parts(source: FormatSource) -> Iterator[Part]:
+    for item in source.locate()[:_FILES]:
+        for piece in source.divide(item)[:1]:
+            yield from (part for part in source.scan(piece) if part.n_rows)
+
+
+def _reads_of(source: FormatSource, part: Part) -> list[_Read]:
     origins = source._context.origins(part.key)
     views = source.layout_of(part).views.values()
-    return [
-        (
-            origins[array],
-            reaches,
-            [_opened(format, dataset) for dataset in origins[array].datasets()],
-        )
-        for array, reaches in {(term.array, view.reaches) for view in views for term in view.terms}
-    ]
-
-
-def _opened(format: Format, dataset: DatasetInfo) -> Any:
-    return format.open(dataset.path)[dataset.name].native
+    reads = []
+    for array, reaches in {(term.array, view.reaches) for view in views for term in view.terms}:
+        infos = origins[array].datasets()
+        datasets = [source._format.open(info.path)[info.name].native for info in infos]
+        reads.append(_Read(origins[array], reaches, datasets))
+    return reads
 
 
 def _index(
     origin: Origin, reaches: Sequence[Reach], lengths: Sequence[int], places: Sequence[float]
 ) -> Any:
-    """Of the sample that lies at these shares of the sample axes."""
+    """Return the index of the sample that lies at these shares of the sample axes."""
     if origin.flat:
-        starts, stops = origin.flat.ranges(slice(row := int(places[0] * (lengths[0] - 1)), row + 1))
+        row = int(places[0] * (lengths[0] - 1))
+        starts, stops = origin.flat.ranges(slice(row, row + 1))
         return slice(int(starts[0]), int(stops[0]))
     axes = origin.axes or (() if origin.axis is None else (origin.axis,))
     index: list[int | slice] = [slice(None)] * (max(axes, default=-1) + 1)

@@ -16,8 +16,8 @@ from dataprovider.inspection.surveys import Place, node_at, places_of
 from dataprovider.samples.class_names import ClassName, look_of, whole_number
 from dataprovider.samples.field import Field
 from dataprovider.samples.labels import Labels, NoClass
+from dataprovider.samples.planning.pieces import Piece
 from dataprovider.sources.format_source import FormatSource
-from dataprovider.sources.text.pieces import Piece
 
 _MOST_CANDIDATES = 8
 _MOST_CLASSES = 1 << 15

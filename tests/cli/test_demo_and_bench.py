@@ -1,6 +1,8 @@
 import json
 import re
 
+import numpy as np
+
 from tests.support import cli, numbered
 
 
@@ -29,6 +31,15 @@ def test_bench_measures_a_file_and_a_config(tmp_path):
         and figures["peak_memory_bytes"] > 0
         and figures["start_up_seconds"] > 0
     )
+
+
+def test_bench_has_no_plain_rate_for_outside_values(tmp_path):
+    numbered(tmp_path / "a.h5", 20)
+    np.save(tmp_path / "w.npy", np.arange(20))
+    fields = 'fields = { x = "x", w = { values = "w.npy" } }'
+    (tmp_path / "c.toml").write_text(f'batch_size = 10\n[[sources]]\npath = "a.h5"\n{fields}')
+    figures = json.loads(cli("bench", tmp_path / "c.toml", "--json", "--seconds", 0.1).stdout)
+    assert figures["rows"] == 20 and figures["h5py"] is None
 
 
 def test_an_error_is_one_plain_message(tmp_path):
