@@ -6,6 +6,7 @@ from dataprovider.errors import ConfigError, DataError, DataProviderError, Servi
 from dataprovider.generator.batch import Batch
 from dataprovider.handle import GeneratorHandle
 from dataprovider.provider import DataProvider
+from dataprovider.samplers import GroupSampler, LengthSampler, WeightedSampler
 from dataprovider.samples.field import Field
 from dataprovider.samples.part import FieldInfo, Part
 from dataprovider.service import connect
@@ -34,14 +35,17 @@ __all__ = [
     "FieldInfo",
     "FormatSource",
     "GeneratorHandle",
+    "GroupSampler",
     "H5Source",
     "H5Writer",
+    "LengthSampler",
     "Part",
     "SampleStore",
     "ServiceError",
     "Source",
     "Statistics",
     "TextSource",
+    "WeightedSampler",
     "WorkerError",
     "ZarrSource",
     "__version__",

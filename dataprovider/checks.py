@@ -13,10 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from dataprovider import own_sampler
 from dataprovider.comm import drivers
 from dataprovider.comm.driver import CommDriver
 from dataprovider.errors import ConfigError, shown
 from dataprovider.files import paths
+from dataprovider.samplers import BuiltInSampler
 from dataprovider.samples.class_names import ClassName, tidied
 from dataprovider.sizes import parse_size
 from dataprovider.writing.writer import H5Writer
@@ -223,6 +225,12 @@ def function_or_one_by_class(name: str, value: Any) -> Any:
     if isinstance(value, Mapping):
         return _by_class(name, value, function)
     return function(name, value)
+
+
+def sampler(name: str, value: Any) -> Any:
+    if value is not None and not isinstance(value, BuiltInSampler):
+        own_sampler.check(value)
+    return value
 
 
 def comm_driver(name: str, value: Any) -> Any:

@@ -20,6 +20,7 @@ from dataprovider.generator.batch import Batch
 from dataprovider.generator.position import Loop, Position, Relay
 from dataprovider.integrations.lightning import Sampler
 from dataprovider.options import OPTIONS
+from dataprovider.samplers import BuiltInSampler
 
 NOT_SET_YET = object()
 """Stands for an option of a provider whose `__init__` has not run, as a subclass's may not have."""
@@ -130,13 +131,13 @@ class GeneratorHandle:
                 yield self._take(position)
             else:
                 position.start_epoch(cursor.epoch + 1)
-                if not position.usual_length:
+                if not position.whole_length(cursor.epoch - 1):
                     return
 
     def __len__(self) -> int:
-        """Return the batches in an epoch."""
+        """Return the batches in the current epoch."""
         self._position.update_sizes()
-        return self._position.usual_length
+        return self._position.whole_length(self.epoch)
 
     def __bool__(self) -> bool:
         return True  # Otherwise `if handle` would ask `__len__`, which starts a provider.
@@ -322,7 +323,9 @@ class GeneratorHandle:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuse to change an option, since the change would have no effect."""
-        if name in OPTIONS or name == "sources":
+        # The attribute `sampler` is not the option, but where trainers look for `set_epoch`.
+        is_for_trainers = name == "sampler" and not isinstance(value, BuiltInSampler)
+        if (name in OPTIONS or name == "sources") and not is_for_trainers:
             current = self._option_in_force(name)
             if current is not NOT_SET_YET and not _is_same_option(value, current):
                 raise ConfigError(

@@ -177,9 +177,9 @@ def _spawn(
     pickles = {
         "comm_driver": config,
         "The sources": recipe.sources,
-        "filter_function": recipe.options.filter_function,
+        "filter_function or the sampler": (recipe.options.filter_function, recipe.options.sampler),
         "process_function, worker_init_function or a writer": recipe.options.without(
-            "filter_function", "delivery_function"
+            "filter_function", "delivery_function", "sampler"
         ),
     }
     with ExitStack() as stack:

@@ -18,6 +18,7 @@ from dataprovider.comm.driver import CommDriver
 from dataprovider.errors import ConfigError, nearest
 from dataprovider.files.remote.disk_cache import DiskCache
 from dataprovider.plan.layout import ShuffleWindow
+from dataprovider.samplers import WeightedSampler
 from dataprovider.samples.class_names import ClassName
 from dataprovider.sources.source import Source
 from dataprovider.writing.writer import H5Writer
@@ -75,6 +76,8 @@ class Options:
     class_index_map: Mapping[ClassName, int | None] | None = _option(
         None, optional(checks.class_index_map), decides_batches=True
     )
+    # A built-in one counts as code too, since its `Field` may have a function.
+    sampler: Any = _option(None, checks.sampler, decides_batches=True, is_code=True)
     epoch_size: int | None = _option(None, optional(checks.integer), decides_batches=True)
     wrap_examples: bool = _option(True, checks.flag, decides_batches=True)
     max_batches: int | None = _option(None, optional(checks.integer_from(0)), decides_batches=True)
@@ -156,9 +159,25 @@ class Options:
                 f"n_readers=0 starts no process, so it cannot serve {others}. "
                 "Leave one of the two out."
             )
+        if self.sampler is not None:
+            self._check_beside_sampler()
         if self.disk_cache_size and not self.disk_cache:
             raise ConfigError(
                 "disk_cache_size is the bound of disk_cache, so give that folder too."
+            )
+
+    def _check_beside_sampler(self) -> None:
+        if self.class_weights is not None:
+            raise ConfigError(
+                "A sampler and class_weights each decide which rows come. Leave one out. A "
+                "WeightedSampler can give each row the weight of its class."
+            )
+        if not self.shuffle:
+            raise ConfigError("A sampler decides the order, so leave shuffle=False out.")
+        if self.epoch_size and not isinstance(self.sampler, WeightedSampler):
+            raise ConfigError(
+                "This sampler decides how long an epoch is, so leave epoch_size out. Only a "
+                "WeightedSampler takes it."
             )
 
     def without(self, *names: str) -> Self:

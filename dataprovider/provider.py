@@ -56,6 +56,8 @@ class DataProvider(GeneratorHandle):
         class_weights: Each class's share of a batch, as `{class: weight}` or `"balanced"`.
         class_index_map: The classes in index order, or `{class: index}`. An index of None leaves
             a class out.
+        sampler: Decides which rows make each batch: a `WeightedSampler`, a `GroupSampler`, a
+            `LengthSampler`, one of torch's, or `f(rng, epoch)`.
         epoch_size: The rows in an epoch, over all ranks. By default, all of them.
         wrap_examples: Whether rows may come round again.
         max_batches: Each handle ends for good after this many batches.
@@ -101,6 +103,7 @@ class DataProvider(GeneratorHandle):
         drop_last: bool = False,
         class_weights: Mapping[Any, float] | Literal["balanced"] | None = None,
         class_index_map: Mapping[Any, int | None] | Sequence[Any] | None = None,
+        sampler: Any = None,
         epoch_size: int | None = None,
         wrap_examples: bool = True,
         max_batches: int | None = None,

@@ -64,6 +64,10 @@ def joined(batches, name):
     return np.concatenate([batch[name] for batch in batches])
 
 
+def chained(lists):
+    return [entry for entries in lists for entry in entries]
+
+
 def frozen(batches):
     """Batches as values that are equal only if the batches are, byte for byte."""
     return [

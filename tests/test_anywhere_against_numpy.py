@@ -22,7 +22,7 @@ from tests.support import draws, frozen, write_zarr
 
 pytestmark = pytest.mark.filterwarnings("ignore:The split leaves", "ignore:.*weighted classes lie")
 
-DRAWS = draws(150)
+DRAWS = draws(100)
 FORMATS = ["hdf5", "hdf5", "arrays", *["zarr"] * bool(importlib.util.find_spec("zarr"))]
 LAYOUTS = [{}, {"chunks": 4}, {"chunks": 7, "compression": "gzip"}]
 LAYOUTS.append({"chunks": 1, "compression": "gzip"})

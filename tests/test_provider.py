@@ -40,6 +40,9 @@ def test_the_public_names_are_these():
         *(
             "FieldInfo",
             "GeneratorHandle",
+            "GroupSampler",
+            "LengthSampler",
+            "WeightedSampler",
             "H5Source",
             "Part",
             "ServiceError",

@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dataprovider.array_types import Mask
-from dataprovider.catalog import clumping, schema, start_warnings
+from dataprovider.catalog import clumping, sampling, schema, start_warnings
 from dataprovider.catalog.class_indices import number_classes
 from dataprovider.catalog.contents import Contents, Overlay
 from dataprovider.catalog.part_table import PartTable
@@ -14,6 +15,7 @@ from dataprovider.catalog.shared_rows import refuse_rows_in_two_classes
 from dataprovider.comm.messages import Traffic
 from dataprovider.errors import ConfigError, DataError, combined, some
 from dataprovider.options import Options
+from dataprovider.samplers import GroupSampler
 from dataprovider.samples.part import Part
 from dataprovider.sources.source import LiveSource, Source
 
@@ -30,6 +32,7 @@ class ScanResult:
     # the rows that are kept, by part
     filters: dict[int, Mask] = dataclasses.field(default_factory=dict)
     traffic: Traffic = dataclasses.field(default_factory=Traffic)
+    sampler: Any = None
 
 
 class Catalog:
@@ -63,6 +66,8 @@ class Catalog:
         with_rows = _parts_with_rows(sources, scan)
         self.row_bytes = max(1, *(_row_bytes(part) for _, part in with_rows))
         self.extras = _extras(options, sources, with_rows)
+        if isinstance(scan.sampler, GroupSampler) and scan.sampler.by == "class":
+            _require_classes("GroupSampler('class')", with_rows)
         # This must come before the table, which takes the labels away from the parts.
         label_warnings = list(start_warnings.of_missing_labels(scan.parts))
 
@@ -88,7 +93,9 @@ class Catalog:
         self._mixing_sizes = clumping.choose_sizes(
             self.fixed, self.classes, options, self.row_bytes
         )
-        self.at_start = self.contents(self.overlay(sources, (), live_parts))
+        first_overlay = self.overlay(sources, (), live_parts)
+        self.sampling = sampling.sampling_of(scan.sampler, first_overlay.fields)
+        self.at_start = self.contents(first_overlay)
         self.n_rows = self.at_start.rules.n_rows
 
         self.placement = place(
@@ -125,9 +132,18 @@ class Catalog:
         return Overlay(snapshot, live, fields)
 
     def contents(self, overlay: Overlay) -> Contents:
-        return Contents(
-            self.fixed, overlay, self.classes, self.options, self.row_bytes, self._mixing_sizes
+        contents = Contents(
+            self.fixed,
+            overlay,
+            self.classes,
+            self.options,
+            self.row_bytes,
+            self._mixing_sizes,
+            self.sampling,
         )
+        if self.sampling:
+            sampling.check(contents)
+        return contents
 
 
 def _parts_with_rows(sources: Sequence[Source], scan: ScanResult) -> list[tuple[Source, Part]]:

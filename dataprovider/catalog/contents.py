@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from dataprovider.array_types import Kind, Rows
+from dataprovider.array_types import Array, Kind, Rows
+from dataprovider.catalog import sampling
 from dataprovider.catalog.classes import Classes, weigh
 from dataprovider.catalog.clumping import MixingSizes
 from dataprovider.catalog.part_table import PartTable
@@ -16,8 +17,11 @@ from dataprovider.errors import ConfigError, some
 from dataprovider.options import Options
 from dataprovider.plan.layout import Layout, Pool, block_bytes
 from dataprovider.plan.order import Order
+from dataprovider.plan.permutation import join
 from dataprovider.plan.ranges import Locator, edges_of, split_by
-from dataprovider.plan.stream import ClassMode, Rules, Stream, drawn_classes
+from dataprovider.plan.sampled.epochs import Plans
+from dataprovider.plan.sampled.order import SampledOrder
+from dataprovider.plan.stream import ClassMode, Rules, Sampling, Stream, drawn_classes
 from dataprovider.samples.grid import starts_of
 from dataprovider.samples.part import Part
 
@@ -57,7 +61,9 @@ class Contents:
         options: Options,
         row_bytes: int,
         mixing_sizes: MixingSizes | None,
+        sampling: Sampling | None = None,
     ) -> None:
+        self._sampling = sampling
         self._fixed = fixed
         self._classes = classes
         self._options = options
@@ -229,7 +235,7 @@ class Contents:
         window = self._options.shuffle_window
         if self._mixing_sizes:
             window = self._mixing_sizes.window_bytes
-        sweep_rows = self._options.epoch_size if self._on_grid else None
+        sweep_rows = self._options.epoch_size if self._on_grid and not self._sampling else None
         return Layout(
             self._block_of,
             pools,
@@ -254,7 +260,13 @@ class Contents:
     @cached_property
     def _before_order_3(self) -> "Contents":
         return Contents(
-            self._fixed, self.overlay, self._classes, self._options, self._row_bytes, None
+            self._fixed,
+            self.overlay,
+            self._classes,
+            self._options,
+            self._row_bytes,
+            None,
+            self._sampling,
         )
 
     def layout_in(self, order_version: int) -> Layout:
@@ -305,14 +317,31 @@ class Contents:
             class_modes=self._class_modes(),
             sweep_rows=self.layout.sweep_rows,
             windowed_before_order_3=self._mixing_sizes is not None,
+            sampling=self._sampling,
         )
 
+    @property
+    def sampler_keys(self) -> Array:
+        """What the sampler goes by, for each sample."""
+        tables = (self._fixed, self.overlay.live)
+        return join([table.sampler_keys for table in tables if table.sampler_keys is not None])
+
     @cached_property
-    def order_of(self) -> Callable[[Stream], Order]:
+    def plans(self) -> Plans:
+        """The sampler's plans. Only the process that plans reads asks for them."""
+        return Plans(self.layout, self.rules, partial(sampling.keys_of, self))
+
+    @cached_property
+    def order_of(self) -> Callable[[Stream], Order | SampledOrder]:
         """Takes a stream, and gives its order. The latest orders are kept."""
         layout_of = lru_cache(_KEPT_LAYOUTS)(self._layout_of)
 
-        def order(stream: Stream) -> Order:
+        def order(stream: Stream) -> Order | SampledOrder:
+            if self._sampling:
+                is_fixed = not self.overlay.live.parts
+                return SampledOrder(
+                    self.layout, self.rules, stream, self.plans, has_later_epochs=is_fixed
+                )
             if stream.detour.progress is not None:
                 return Order(self.layout, self.rules, stream, self.widest_layout)
             if stream.mix:  # In a state of version 2, a mix has a layout of its own.

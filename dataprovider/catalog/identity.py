@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dataprovider.array_types import Rows
+from dataprovider.catalog import sampling
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.plan.ranges import Joined, Runs
 from dataprovider.plan.state import CHOICE_OF_ROWS, MAP_COUNTS_BY_PLACE, Identity
@@ -35,6 +36,8 @@ def identity_of(catalog: Catalog, order_version: int) -> Identity:
         "rows in the files": _digest([part.n_rows for part in fixed]),
         "content of the data": _digest([part.checksum for part in fixed]),
     }
+    if catalog.sampling:
+        identity["sampler"] = sampling.identity_of(contents, has_live_sources=bool(catalog.live))
     if has_map and catalog.classes.counts_by_place:
         identity[MAP_COUNTS_BY_PLACE] = True
     grids = [part.grid for part in fixed if part.grid]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from dataprovider.array_types import Array
 from dataprovider.errors import ConfigError
 from dataprovider.samples.field import Field
 from dataprovider.samples.outside.given import OutsideValues
@@ -12,7 +13,7 @@ from dataprovider.samples.outside.shares import Recipient, share_out
 from dataprovider.samples.part import Part
 from dataprovider.samples.planning.groups import without_linked_repeats
 from dataprovider.samples.planning.pieces import Piece
-from dataprovider.samples.split_keys import read_keys
+from dataprovider.samples.split_keys import SplitKeys, keys_of_field
 from dataprovider.sources.format_source import FormatSource
 from dataprovider.sources.source import LiveSource, Source
 
@@ -73,8 +74,10 @@ def with_split_keys(source: Source, field: Field, parts: list[Part]) -> list[Par
     completed = []
     for part, share in zip(parts, share_out(values, recipients), strict=True):
         if share and part.n_rows:
-            entries = share.entries
-            keys = read_keys(lambda rows: entries[rows.start : rows.stop], len(entries), part.name)  # noqa: B023
-            part = replace(part, split_keys=keys)
+            part = replace(part, split_keys=_keys_of(share.entries, source.split_by, part.name))
         completed.append(part)
     return completed
+
+
+def _keys_of(entries: Array, field: Field, where: str) -> SplitKeys:
+    return keys_of_field(field)(lambda rows: entries[rows.start : rows.stop], len(entries), where)

@@ -9,6 +9,7 @@ from msgspec.structs import astuple
 
 from dataprovider import machine
 from dataprovider.array_types import Array, Mask, Rows
+from dataprovider.catalog import sampler_keys
 from dataprovider.catalog.classes import Classes
 from dataprovider.catalog.gaps import without_crossings
 from dataprovider.catalog.one_sided import warnings_of_split
@@ -62,6 +63,7 @@ class PartTable:
     Attributes:
         samples: The rows that are samples, in ascending order.
         class_counts: How many samples each class has.
+        sampler_keys: What a sampler goes by, for each sample.
         warnings: About classes that a split leaves on one side.
     """
 
@@ -98,7 +100,12 @@ class PartTable:
         self.samples = self._find_samples(splits, filters or {}, n_classes if weighted else None)
         refuse_unwritten(parts, first_row + self._part_of.edges, self.samples)
         self.class_counts = self._count_classes(n_classes, weighted)
+        self.sampler_keys = None
+        if any(part.sampler_keys is not None for part in parts):
+            first_rows = first_row + self._part_of.edges
+            self.sampler_keys = sampler_keys.of_samples(parts, first_rows, self.samples[0])
         for part in parts:
+            part.sampler_keys = None
             part.labels = None
             part.stored_labels = None
             part.split_keys = None

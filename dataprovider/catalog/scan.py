@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from dataprovider import machine
 from dataprovider.array_types import Mask
-from dataprovider.catalog import outside, schema
+from dataprovider.catalog import outside, sampler_keys, schema
 from dataprovider.catalog.catalog import Catalog, ScanResult
 from dataprovider.catalog.class_indices import settle_spellings
 from dataprovider.catalog.classes import match_names
@@ -71,6 +71,7 @@ class Scan:
         self,
         options: Options,
         filters: Filter | None = None,
+        sampler: Any = None,
         *,
         memory: int | None = None,
         worker_init: Callable[[], Callable[[int], object] | None] = lambda: None,
@@ -79,11 +80,12 @@ class Scan:
 
         Args:
             filters: The user's `filter_function`.
+            sampler: The user's `sampler`.
             memory: This provider's share of the machine's memory.
             worker_init: Loads the user's `worker_init_function`.
         """
         try:
-            return self._catalog(options, filters, memory)
+            return self._catalog(options, filters, sampler, memory)
         except WorkerError:
             # A dataset's items may depend on worker_init_function, which otherwise runs only in
             # readers. So call it, and try once more.
@@ -94,15 +96,19 @@ class Scan:
                 raise
         initialise(0)
         self._errors.clear()
-        return self._catalog(options, filters, memory)
+        return self._catalog(options, filters, sampler, memory)
 
-    def _catalog(self, options: Options, filters: Filter | None, memory: int | None) -> Catalog:
+    def _catalog(
+        self, options: Options, filters: Filter | None, sampler: Any, memory: int | None
+    ) -> Catalog:
         try:
             # A filter may remove the rows whose labels are at fault.
             result = self._find_parts(check_labels=filters is None)
             settle_spellings(result.parts, options)
             if filters is not None:
                 result.filters = self._filter_masks(result, filters, options)
+            result.sampler = sampler
+            self._add_sampler_keys(result)
         finally:
             self._resources.close_files()
         self._traffic.add(self._resources.network.end_task())
@@ -228,6 +234,42 @@ class Scan:
             result.source_of += [number] * len(parts)
         return result
 
+    def _add_sampler_keys(self, result: ScanResult) -> None:
+        """Give each part what a built-in sampler needs of its rows."""
+        sampler = result.sampler
+        field = sampler_keys.field_of(sampler)
+        jobs = []
+        for number, part in zip(result.source_of, result.parts, strict=True):
+            jobs.append((self._sources[number], part))
+        if field:
+            for number, source in enumerate(self._sources):
+                parts = [
+                    part
+                    for of, part in zip(result.source_of, result.parts, strict=True)
+                    if of == number
+                ]
+                twins = self._with_keys(source, parts, field)
+                _take_keys(parts, twins, field)
+        elif sampler_keys.needs_shapes(sampler):
+            jobs = [(source, part) for source, part in jobs if part.n_rows]
+            all_keys = self._run(
+                lambda source, part: [sampler_keys.keys_from_shapes(sampler, source, part)], jobs
+            )
+            if self._errors:
+                raise combined(self._errors)
+            for (_, part), (keys,) in zip(jobs, all_keys, strict=True):
+                part.sampler_keys = keys
+
+    def _with_keys(self, source: Source, parts: list[Part], field: Field) -> list[Part]:
+        """Return the same parts of a source, with a field for their split keys."""
+        twin = sampler_keys.split_by_field(source, field)
+        if not isinstance(source, FormatSource):
+            return _with_split_keys(twin, [replace(part, split_keys=None) for part in parts])
+        scan = Scan([twin], self._resources)
+        scan._run_all = self._run_all
+        scan._traffic = self._traffic
+        return scan._find_parts(check_labels=False).parts
+
     def _filter_masks(
         self, result: ScanResult, filters: Filter, options: Options
     ) -> dict[int, Mask]:
@@ -303,7 +345,16 @@ def scan_piece(source: Source, piece: Any) -> Sequence[Part]:
 
 def _joined(source: Source, parts: list[Part]) -> list[Part]:
     """Return a source's joined parts, with the keys that a split by a field needs."""
-    parts = source.join(parts)
+    return _with_split_keys(source, source.join(parts))
+
+
+def _take_keys(parts: list[Part], twins: list[Part], field: Field) -> None:
+    for part, twin in zip(parts, twins, strict=True):
+        if part.n_rows:
+            part.sampler_keys = sampler_keys.keys_from_twin(part, twin, field)
+
+
+def _with_split_keys(source: Source, parts: list[Part]) -> list[Part]:
     if not (isinstance(source.split_by, Field) and source.split):
         return parts
     if source.split_by.values and not isinstance(source, FormatSource):
@@ -355,13 +406,22 @@ def _attempt(work: Callable[..., T], source: Source, *arguments: Any) -> T | Dat
 
 
 def scan_snapshot(
-    sources: Sequence[Source], catalog: Catalog, snapshot: tuple[int, ...]
+    sources: Sequence[Source], catalog: Catalog, snapshot: tuple[int, ...], sampler: Any
 ) -> Overlay:
     """Scan the live sources at the versions in a snapshot."""
     parts = []
     for number, version in zip(catalog.live, snapshot, strict=True):
         source = sources[number]
-        parts += _joined(source, list(scan_piece(source, version)))
+        of_source = _joined(source, list(scan_piece(source, version)))
+        if field := sampler_keys.field_of(sampler):
+            twin = sampler_keys.split_by_field(source, field)
+            without_keys = [replace(part, split_keys=None) for part in of_source]
+            _take_keys(of_source, _with_split_keys(twin, without_keys), field)
+        elif sampler_keys.needs_shapes(sampler):
+            for part in of_source:
+                if part.n_rows:
+                    part.sampler_keys = sampler_keys.keys_from_shapes(sampler, source, part)
+        parts += of_source
     settle_spellings(parts, catalog.options)
     return catalog.overlay(sources, snapshot, parts)
 

@@ -26,7 +26,7 @@ def pack(config: str, out: str, compression: str | None, overwrite: bool) -> Non
     writer = H5Writer(out, compression=compression, overwrite=overwrite)
     writer.check([])
     with DataProvider.from_config(config, delivery_function=None, writers=()) as provider:
-        writer.check(name.partition("::")[0] for name in provider.files)
+        writer.check([*provider.files, *provider._position.info.other_files])
         most = provider._recipe.options.max_batches
         total = len(provider) if most is None else most
         rows = writer.write(

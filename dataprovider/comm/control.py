@@ -50,6 +50,7 @@ class ServiceInfo(Struct, kw_only=True):
     identity: Identity
     identity_before_order_3: Identity
     files: list[str]
+    other_files: list[str]  # that are read too: parallel and joined ones, and targets of links
     classes: list[str | int | None]  # by index
     class_places: list[tuple[str | int, int]]  # each class that the data mentions, and its index
     left_out: list[str | int]  # these are no classes

@@ -102,7 +102,29 @@ class Refresh(Message):
     seat: Seat | None = None
 
 
+class CountBatches(Message):
+    """Ask how many batches a sampler makes of an epoch. The answer is a `Counted`.
+
+    The coordinator passes this on to a filler.
+    """
+
+    token: Count
+    stream: Stream
+    epoch: Count
+    slot: int | None = None  # as in `Plan`; the coordinator fills this in
+
+
 # To a generator
+
+
+class Counted(Message):
+    """The batches of all ranks together, in what the stream has left of the epoch."""
+
+    token: int
+    n_batches: int = 0
+    is_lasting: bool = False  # whether every whole epoch has equally many
+    seconds: float = 0  # that the filler took
+    failure: Failure | None = None
 
 
 class Ready(Message):
@@ -170,7 +192,7 @@ class Snap(Message):
     seat: Seat | None = None
 
 
-Task = Plan | Decode | Read | Snap
+Task = Plan | Decode | Read | Snap | CountBatches
 
 
 # From a worker
@@ -214,10 +236,11 @@ class Done(Message):
     # the part of `seconds` in which the reader neither ran nor waited for a CPU
     blocked_seconds: float = 0
     n_blocks: int = 0  # that a planned read needs of the cache
+    rows_past_the_cache: int = 0  # that a sampler has scattered too widely for it
 
 
 encode = msgspec.msgpack.Encoder().encode
-from_generator = msgspec.msgpack.Decoder(Attach | Seek | Advance | Refresh).decode
-to_generator = msgspec.msgpack.Decoder(Ready | Refreshed).decode
+from_generator = msgspec.msgpack.Decoder(Attach | Seek | Advance | Refresh | CountBatches).decode
+to_generator = msgspec.msgpack.Decoder(Ready | Refreshed | Counted).decode
 to_worker = msgspec.msgpack.Decoder(Task).decode
-from_worker = msgspec.msgpack.Decoder(Attach | Working | Done | Refreshed).decode
+from_worker = msgspec.msgpack.Decoder(Attach | Working | Done | Refreshed | Counted).decode

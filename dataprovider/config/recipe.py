@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.options import OPTIONS, Options
+from dataprovider.samplers import BuiltInSampler
 from dataprovider.sources.source import Source
 
 
@@ -34,7 +35,7 @@ class Recipe:
         """Whether the workers may run any of the user's code."""
         options = self.options.without("delivery_function")  # That runs in the training job.
         for name, info in OPTIONS.items():
-            if info.is_code and getattr(options, name) != info.default:
+            if info.is_code and getattr(options, name) is not None and getattr(options, name) != ():
                 return True
         # Only a source that runs no such code lets its scan be cached.
         return not all(source.scan_cached for source in self.sources)
@@ -45,7 +46,8 @@ class Recipe:
         for name, info in OPTIONS.items():
             if info.decides_batches:
                 value = _in_key_order(getattr(self.options, name))
-                summary[name] = fingerprint_of(value) if info.is_code else repr(value)
+                is_code = info.is_code and not isinstance(value, BuiltInSampler)
+                summary[name] = fingerprint_of(value) if is_code else repr(value)
 
         summary["number of sources"] = str(len(self.sources))
         for number, source in enumerate(self.sources, 1):

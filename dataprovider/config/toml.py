@@ -21,6 +21,7 @@ from dataprovider.errors import ConfigError, nearest, shown
 from dataprovider.files.paths import PathLike, absolute
 from dataprovider.files.urls import is_url
 from dataprovider.options import OPTIONS
+from dataprovider.samplers import GroupSampler, LengthSampler, WeightedSampler
 from dataprovider.samples.field import Field
 from dataprovider.samples.labels import ClassName
 from dataprovider.sources.arrays import ArraySource
@@ -58,6 +59,7 @@ _KINDS: dict[str, Callable[..., Source]] = {
     "text": TextSource,
     "store": _stored,
 }
+_SAMPLERS = {"weighted": WeightedSampler, "group": GroupSampler, "length": LengthSampler}
 _TELLING_KEYS = {"arrays": "array", "dataset": "dataset", "folder": "store", "parse": "text"}
 
 
@@ -135,6 +137,8 @@ class _Reader:
             return [self._build(H5Writer, table) for table in value]
         if name == "filter_function" and isinstance(value, dict):
             return {key: self._named(name, function) for key, function in value.items()}
+        if name == "sampler" and isinstance(value, dict):
+            return self._sampler(value)
         if OPTIONS[name].is_code:
             return self._named(name, value)
         if name == "comm_driver" and ":" in str(value):
@@ -144,6 +148,14 @@ class _Reader:
         if name == "class_index_map" and isinstance(value, dict):
             return {key: _none_or(index) for key, index in value.items()}
         return value
+
+    def _sampler(self, table: dict[str, Any]) -> Any:
+        kind = table.pop("kind", None)
+        if not isinstance(kind, str) or kind not in _SAMPLERS:
+            raise ConfigError(f"sampler: there is no kind {kind!r}. {nearest(kind, _SAMPLERS)}")
+        for key in table.keys() & {"weights", "by"}:
+            table[key] = self._field(table[key])
+        return self._build(_SAMPLERS[kind], table, ["kind"])
 
     def _override(self, name: str, value: Any) -> Any:
         """A keyword is a Python value already, unless it is the name of some code."""

@@ -53,6 +53,8 @@ def _slow_stage(recent: RecentWork, totals: Totals, sizing: Sizing, catalog: Cat
         return (
             "a slower consumer of the same stream: to let one go ahead, give it a seed of its own"
         )
+    if seconds_per_filler > seconds_per_reader and catalog.sampling:
+        return "the sampler's planning of each epoch: make the sampler cheaper, or epochs longer"
     if seconds_per_filler > seconds_per_reader:
         return f"planning: raise n_fillers (now {sizing.n_fillers}) or read_multiplier"
     if work.network_seconds > max(our_seconds, work.user_function_seconds):
@@ -63,6 +65,12 @@ def _slow_stage(recent: RecentWork, totals: Totals, sizing: Sizing, catalog: Cat
         add_cpus += " and give the job more CPUs"
     if work.user_function_seconds > our_seconds:
         return f"process_function, or the source's own code: make it cheaper, or {add_cpus}"
+    if 2 * work.rows_past_the_cache > work.rows_read:
+        return (
+            "the sampler, whose rows lie all over data that is larger than the cache, so that each "
+            "is decoded with its whole chunk: raise cache_size until it holds all of the data, or "
+            "use a built-in sampler and a shuffle_window that holds whole batches of each group"
+        )
     if work.disk_seconds > our_seconds / 3:
         return f"the disk: move the files to a faster one, or on network storage {raise_readers}"
     if work.decoding_seconds > work.reading_seconds:

@@ -59,7 +59,9 @@ class CoordinatorConfig:
                     "longest_first sorts a batch's rows, which ragged='concat' has joined. "
                     "Leave one out."
                 )
-        needs_repeats = (options.epoch_size or 0) > catalog.n_rows and not contents.rules.weights
+        needs_repeats = (options.epoch_size or 0) > catalog.n_rows and not (
+            contents.rules.weights or catalog.sampling
+        )
         if needs_repeats and not options.wrap_examples:
             raise ConfigError(
                 f"epoch_size is {options.epoch_size:,}, but there are {catalog.n_rows:,} rows, and "
@@ -75,6 +77,7 @@ class CoordinatorConfig:
             identity=identity,
             identity_before_order_3=identity_of(catalog, 2) if has_other_sizes else identity,
             files=catalog.at_start.files,
+            other_files=_other_files(catalog),
             classes=catalog.classes.by_index,
             class_places=list(zip(catalog.classes.names, catalog.classes.indices, strict=True)),
             left_out=list(catalog.classes.left_out),
@@ -94,3 +97,11 @@ class CoordinatorConfig:
             config=self.config_file,
             delivery=self.delivery,
         )
+
+
+def _other_files(catalog: Catalog) -> list[str]:
+    """Return the local files that the parts depend on, beside those that they are named after."""
+    stamp_sets = {id(part.stamps): part.stamps for part in catalog.fixed.parts}
+    stamps = [stamp for stamp_set in stamp_sets.values() for stamp in stamp_set]
+    paths = {stamp.path for stamp in stamps if not (stamp.is_remote or stamp.is_in_memory)}
+    return sorted(paths.difference(catalog.at_start.files))

@@ -9,7 +9,7 @@ import cloudpickle
 from dataprovider.comm import control, messages
 from dataprovider.comm.control import ServiceInfo
 from dataprovider.comm.driver import CommDriver
-from dataprovider.comm.messages import Advance, Attach, Refresh, Seek
+from dataprovider.comm.messages import Advance, Attach, CountBatches, Refresh, Seek
 from dataprovider.coordinator.channels import Channels
 from dataprovider.coordinator.listener import MALFORMED, Caller, Listener, not_understood
 from dataprovider.coordinator.sizing import check_batch
@@ -101,7 +101,10 @@ class Consumers:
             self.drop(consumer.caller, not_understood(error))
 
     def _handle(
-        self, peer: int, consumer: Consumer, message: Advance | Seek | Attach | Refresh
+        self,
+        peer: int,
+        consumer: Consumer,
+        message: Advance | Seek | Attach | Refresh | CountBatches,
     ) -> None:
         if isinstance(message, Advance):
             self._scheduler.positions.advance(peer, message)
@@ -117,6 +120,8 @@ class Consumers:
             consumer.stream, consumer.epoch, consumer.batch = message.cursor.place
         elif isinstance(message, Attach):
             self._channels.remove_files(peer)
+        elif isinstance(message, CountBatches):
+            self._scheduler.count_batches(peer, message)
         else:
             self._scheduler.snapshots.ask(peer, message)
 

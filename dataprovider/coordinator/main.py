@@ -83,9 +83,7 @@ class _Process:
         scratch_fd = scratch.create()
         inputs = ScanInputs(sources_fd, filters_fd, functions_fd, scratch_fd)
         catalog = scan_in_child(loop, config, inputs, tell_owner=self._owner.send)
-        self._server = Server(
-            loop, listener, home, config, catalog, sources_fd, functions_fd, scratch_fd
-        )
+        self._server = Server(loop, listener, home, config, catalog, inputs)
         self._server.start()
         self._has_started = True
         for warning in catalog.warnings:

@@ -119,7 +119,7 @@ def _scan(
         scan = Scan(sources, resources, cpus=n_processes, progress=tell_progress)
         result = scan.catalog(
             config.options,
-            load(inputs.filters, "filter_function"),
+            *load(inputs.filters, "filter_function or the sampler"),
             memory=memory_share(config),
             worker_init=lambda: load(inputs.functions, "the functions").worker_init_function,
         )

@@ -15,6 +15,7 @@ from dataprovider.coordinator.config import CoordinatorConfig
 from dataprovider.coordinator.consumers import Consumers
 from dataprovider.coordinator.listener import Caller, Listener
 from dataprovider.coordinator.loop import Line, Loop
+from dataprovider.coordinator.scan_process import ScanInputs
 from dataprovider.coordinator.supervisor import Supervisor
 from dataprovider.coordinator.writers import Writers
 from dataprovider.errors import DataProviderError, ServiceError, combined
@@ -37,9 +38,7 @@ class Server:
         home: runtime.Home,
         config: CoordinatorConfig,
         catalog: Catalog,
-        sources_fd: int,
-        functions_fd: int,
-        scratch_fd: int | None,
+        inputs: ScanInputs,
     ) -> None:
         self._loop = loop
         self._listener = listener
@@ -54,14 +53,15 @@ class Server:
         config.check(catalog)
         sizes = sizing.size(config, catalog)
         self._segments = Segments(
-            sources=sources_fd,
-            functions=functions_fd,
+            sources=inputs.sources,
+            functions=inputs.functions,
+            filters=inputs.filters,
             buckets=buckets.create_segment("buckets"),
             requests=buckets.create_segment("requests"),
             overlays=buckets.create_segment("overlays"),
             streams=buckets.create_segment("streams"),
             cache=segment.create("cache", sizes.cache.most),
-            scratch=scratch_fd,
+            scratch=inputs.scratch,
         )
 
         placement = catalog.placement

@@ -47,6 +47,8 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
 
     n_readers = options.n_readers or _n_readers(config, catalog, only_copies=plain and not decodes)
     n_fillers = options.n_fillers or _n_fillers(n_readers, plain, row_bytes)
+    if catalog.sampling and not options.n_fillers:
+        n_fillers = 1  # Each would plan the whole epoch, and then has little left to do.
 
     n_rows = options.epoch_size or catalog.n_rows
     budget = memory // _BUCKETS_SHARE_OF_MEMORY

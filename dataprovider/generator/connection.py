@@ -17,7 +17,7 @@ from pathlib import Path
 from dataprovider.comm import control, drivers, messages, runtime
 from dataprovider.comm.control import Lifeline
 from dataprovider.comm.driver import Channel
-from dataprovider.comm.messages import Attach, Message, Ready, Refreshed
+from dataprovider.comm.messages import Attach, Counted, Message, Ready, Refreshed
 from dataprovider.comm.statistics import Statistics
 from dataprovider.errors import DataProviderError, ServiceError
 from dataprovider.generator.loans import Loans
@@ -81,13 +81,13 @@ class Connection:
         while not self._channel.write(data, timeout=_WRITE_SECONDS):
             self.check()
 
-    def receive(self, block: bool) -> Ready | Refreshed | None:
+    def receive(self, block: bool) -> Ready | Refreshed | Counted | None:
         assert self._channel
         while (data := self._channel.try_read()) is None:
             if not block:
                 return None
             self.check(wait=True)
-        message: Ready | Refreshed = messages.to_generator(data)
+        message: Ready | Refreshed | Counted = messages.to_generator(data)
         return message
 
     def check(self, wait: bool = False) -> None:

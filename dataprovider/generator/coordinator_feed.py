@@ -13,7 +13,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from dataprovider.comm.messages import Advance, Ready, Refresh, Refreshed, Seat, Seek
+from dataprovider.comm.messages import (
+    Advance,
+    CountBatches,
+    Counted,
+    Ready,
+    Refresh,
+    Refreshed,
+    Seat,
+    Seek,
+)
 from dataprovider.comm.statistics import Statistics
 from dataprovider.errors import ServiceError
 from dataprovider.generator.batch import Batch
@@ -22,6 +31,7 @@ from dataprovider.generator.feed import ProviderFeed, Snapshot
 from dataprovider.generator.unpack import unpack
 from dataprovider.memory import overlays
 from dataprovider.plan.cursor import Cursor
+from dataprovider.plan.stream import Stream
 
 # Within a long bucket, the feed reports this often, and checks that the coordinator lives.
 _REPORT_SECONDS = 0.25
@@ -120,7 +130,7 @@ class CoordinatorFeed(ProviderFeed):
             if isinstance(message, Ready) and message.token == self._token:
                 return message
 
-    def _wait_for_message(self) -> Ready | Refreshed | None:
+    def _wait_for_message(self) -> Ready | Refreshed | Counted | None:
         started = time.monotonic()
         if self.info.shared:  # Then a slower consumer may be the cause, and can be left behind.
             self._report(waiting=True)
@@ -172,6 +182,23 @@ class CoordinatorFeed(ProviderFeed):
                 return None
             rules = overlays.read_rules(self._connection.overlays_fd, answer.slot)
             return Snapshot(answer.snapshot, rules)
+
+    def count_batches(self, stream: Stream, epoch: int) -> tuple[int, bool]:
+        with self._lock:
+            self._check_open()
+            self.must_seek = True  # Buckets that are announced meanwhile are passed over.
+            self._token += 1
+            self._connection.send(CountBatches(self._token, stream, epoch))
+            started = time.monotonic()
+            while True:
+                answer = self._connection.receive(block=True)
+                if isinstance(answer, Counted) and answer.token == self._token:
+                    break
+            if self._first_asked_at:
+                self._seconds_waited += time.monotonic() - started
+            if answer.failure:
+                raise answer.failure.error()
+            return answer.n_batches, answer.is_lasting
 
     def statistics(self) -> Statistics:
         # If the lock is taken, another thread is waiting for a batch. Its last report must do.

@@ -33,8 +33,10 @@ def as_html(title: str, position: Position) -> str:
 
 
 def _size_table(position: Position) -> str:
-    sizes = [position.rules.n_rows, len(position.info.files), position.usual_length]
-    return _table(["rows", "files", "batches in an epoch"], [[f"{size:,}" for size in sizes]])
+    sizes = {"rows": position.rules.n_rows, "files": len(position.info.files)}
+    if not position.rules.sampling:  # A sampler's epoch would have to be planned first.
+        sizes["batches in an epoch"] = position.whole_length(position.epoch)
+    return _table(list(sizes), [[f"{size:,}" for size in sizes.values()]])
 
 
 def _field_table(position: Position) -> str:

@@ -13,7 +13,7 @@ from dataprovider.comm.messages import Seat
 from dataprovider.comm.statistics import Statistics
 from dataprovider.generator.batch import Batch
 from dataprovider.plan.cursor import Cursor
-from dataprovider.plan.stream import Rules
+from dataprovider.plan.stream import Rules, Stream
 
 
 class Snapshot(NamedTuple):
@@ -83,6 +83,13 @@ class ProviderFeed(Feed):
             versions: Those of an earlier snapshot, or None for the sources as they are now.
             binding: Whether the epoch is starting. Otherwise only its sizes are wanted.
             seat: With this, "now" is when the job's first rank started the epoch.
+        """
+
+    @abstractmethod
+    def count_batches(self, stream: Stream, epoch: int) -> tuple[int, bool]:
+        """Return the batches that the sampler makes for all ranks, of what is left of an epoch.
+
+        Also return whether every whole epoch has equally many.
         """
 
     @abstractmethod

@@ -24,6 +24,7 @@ from dataprovider.generator.local_reader import LocalReader
 from dataprovider.generator.unpack import unpack
 from dataprovider.plan.cursor import Cursor
 from dataprovider.plan.stream import Stream
+from dataprovider.reading.plan import count_batches
 from dataprovider.scheduler.sizing import FIELD_BYTES
 from dataprovider.sizes import MIB
 
@@ -130,6 +131,9 @@ class LocalFeed(ProviderFeed):
         if contents is None:
             return None
         return Snapshot(contents.overlay.snapshot, contents.rules)
+
+    def count_batches(self, stream: Stream, epoch: int) -> tuple[int, bool]:
+        return count_batches(self.contents_of(stream), stream, epoch)
 
     def contents_of(self, stream: Stream) -> Contents:
         return self._open_reader().contents_at(stream.snapshot)

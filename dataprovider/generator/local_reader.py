@@ -22,12 +22,13 @@ from dataprovider.memory import buckets, segment
 from dataprovider.memory.cache import BlockCache
 from dataprovider.memory.requests import ReadRequest
 from dataprovider.reading.gather import Gatherer
-from dataprovider.reading.plan import plan_span
-from dataprovider.reading.process import Process, initialise, keeping_globals
+from dataprovider.reading.plan import plan_span, use_sampler
+from dataprovider.reading.process import Process, initialise
 from dataprovider.reading.read import Tools, decode_blocks, read_span
 from dataprovider.reading.read_ahead import ReadAhead
 from dataprovider.scheduler.cache_table import CacheTable
 from dataprovider.scheduler.totals import Totals
+from dataprovider.seeding import keeping_globals
 from dataprovider.sources.source import LiveSource
 from dataprovider.workers.context import samples_gone
 
@@ -44,6 +45,7 @@ class LocalReader:
         self.totals = Totals()
         self._is_initialised = False
         self._worker_init_function = recipe.options.worker_init_function
+        self._sampler = recipe.options.sampler
         self._snapshots: dict[bool, Contents] = {}  # by whether an epoch is bound to it
         with ExitStack() as stack, keeping_globals():
             scratch_fd = scratch.create()
@@ -79,6 +81,7 @@ class LocalReader:
         catalog = Scan(self._sources, self._resources).catalog(
             recipe.options,
             recipe.options.filter_function,
+            recipe.options.sampler,
             memory=sizing.memory_share(self.config),
             worker_init=lambda: self._initialise if self._worker_init_function else None,
         )
@@ -111,7 +114,9 @@ class LocalReader:
             return None
         contents = known.get(snapshot)
         if contents is None:
-            contents = self.catalog.contents(scan_snapshot(self._sources, self.catalog, snapshot))
+            contents = self.catalog.contents(
+                scan_snapshot(self._sources, self.catalog, snapshot, self._sampler)
+            )
         self._snapshots[binding] = contents
         return contents
 
@@ -142,6 +147,12 @@ class LocalReader:
         return self._buckets.map(0, done.size).array(), done, error
 
     def contents_at(self, snapshot: tuple[int, ...]) -> Contents:
+        contents = self._find_contents(snapshot)
+        if contents.rules.sampling:
+            use_sampler(contents, lambda: self._sampler, background=None)
+        return contents
+
+    def _find_contents(self, snapshot: tuple[int, ...]) -> Contents:
         if not self.catalog.live:
             return self.catalog.at_start
         for contents in self._snapshots.values():

@@ -18,6 +18,7 @@ from dataprovider.comm.messages import Seat
 from dataprovider.config import launcher
 from dataprovider.errors import ConfigError, ServiceError
 from dataprovider.generator.batch import Batch
+from dataprovider.generator.epoch_lengths import EpochLengths
 from dataprovider.generator.feed import Feed, ProviderFeed
 from dataprovider.options import Shard, ShardOption
 from dataprovider.plan import state
@@ -35,6 +36,7 @@ _PICKLED = (
     "_loaded_state",
     "info",
     "rules",
+    "_sampled_lengths",
     "closed_because",
     "n_yielded",
     "resumed",
@@ -99,6 +101,7 @@ class Position:
         self.cursor = Cursor()
         """The place of the next batch. It is changed in place, and never replaced."""
 
+        self._sampled_lengths = EpochLengths()
         self.n_yielded = 0
         self.resumed = False
         """A state has been loaded, and no batch has been taken since."""
@@ -144,9 +147,21 @@ class Position:
         return bool(self.batch or (detour.history and detour.epoch == self.epoch))
 
     @property
-    def usual_length(self) -> int:
-        """The batches of a whole epoch, for this rank."""
-        return self.schedule.usual.batches(self.stream.rank)
+    def length(self) -> int:
+        """This rank's batches in this epoch, counted from the latest change of sizes or weights."""
+        if self.rules.sampling and not self.cursor.length:
+            self._sampled_lengths.find(self.stream, self.epoch, self._connected_feed)
+            self._note_lengths()
+        return self.cursor.length
+
+    def whole_length(self, epoch: int, rank: int | None = None) -> int:
+        """Return the batches of a whole epoch, for this rank or another."""
+        if rank is None:
+            rank = self.stream.rank
+        if not self.rules.sampling:
+            return self.schedule.usual.batches(rank)
+        stream = replace(self.stream, detour=Detour(), rank=rank)
+        return self._sampled_lengths.find(stream, epoch, self._connected_feed)
 
     @property
     def batches_left(self) -> int | None:
@@ -174,7 +189,7 @@ class Position:
         self._loaded_state = None
         if self.stream.detour != Detour():
             self._follow(self.schedule.at_start_of(epoch), self.rules)
-        self.cursor.length = self.schedule.length(epoch)
+        self._note_lengths()
 
     def set_epoch(self, epoch: int) -> None:
         """Start an epoch, unless it is that of a state which has just been loaded."""
@@ -204,7 +219,7 @@ class Position:
 
     def skip(self, count: int) -> None:
         """Move from an epoch's start past `count` batches, as if a state had been loaded there."""
-        if count >= self.cursor.length:
+        if count >= self.length:
             self.start_epoch(self.epoch + 1)
         else:
             self.cursor.batch = count
@@ -219,7 +234,7 @@ class Position:
                 return False
             if not self.under_way:
                 self._follow_snapshot(self.epoch, None)
-        return self.cursor.batch < self.cursor.length
+        return self.cursor.batch < (self.cursor.length or self.length)
 
     # Changing the stream
 
@@ -228,11 +243,28 @@ class Position:
         self.schedule = schedule_of(rules, stream)
         self.rules = rules
         self.cursor.stream = stream
-        self.cursor.length = self.schedule.length(self.epoch)
+        self._note_lengths()
+
+    def _note_lengths(self) -> None:
+        """Tell the cursor what is known without asking. A sampler's length may stay 0 for now."""
+        cursor = self.cursor
+        if self.rules.sampling:
+            cursor.length = self._sampled_lengths.known(self.stream, self.epoch) or 0
+            cursor.later_length = self._sampled_lengths.of_later_epochs(self.stream)
+            return
+        cursor.length = self.schedule.length(self.epoch)
         # The length of a live source's epoch is known only once that has its snapshot.
-        self.cursor.later_length = 0 if self.info.live else self.usual_length
+        cursor.later_length = 0 if self.info.live else self.whole_length(self.epoch)
 
     def _refuse_empty_epochs(self) -> None:
+        if self.rules.sampling:
+            if not self.info.live and not self.whole_length(self.epoch, rank=0):
+                raise ConfigError(
+                    "drop_last=True leaves no batch: the sampler makes no full one for each of "
+                    f"{self.stream.world_size} ranks. Lower batch_size, or set drop_last=False."
+                )
+            self._note_lengths()
+            return
         split = self.schedule.usual
         if not split.batches(0) and not self.info.live:
             raise ConfigError(
@@ -271,7 +303,7 @@ class Position:
             self.load(self._loaded_state)
         else:
             self._follow(stream, self.rules)
-            if self.batch and self.batch >= self.cursor.length:
+            if self.batch and self.batch >= self.length:
                 self.start_epoch(self.epoch + 1)
         self._refuse_empty_epochs()
 
@@ -336,7 +368,7 @@ class Position:
         """Let the feed start to read at the position."""
         if not self.prefetches or self.info.live:
             return
-        if self.cursor.wants_more and self.batches_left != 0:
+        if self.batch < self.length and self.batches_left != 0:
             self._feed_at_position(None)
 
     def fetch(self, relay: Relay = None) -> Batch:
@@ -373,7 +405,7 @@ class Position:
         if relay:
             feed = relay(feed)
         stream = self.schedule.at_start_of(epoch)
-        cursor = Cursor(stream, epoch, number, length=self.usual_length)
+        cursor = Cursor(stream, epoch, number, length=self.whole_length(epoch))
         if not feed.stands_at(cursor):
             feed.seek(replace(cursor, limit=1))
         elif not feed.cursor.wants_more:
@@ -407,6 +439,11 @@ class Position:
 
         stream, epoch, batch = state.resume(saved, self.rules, self.stream)
         _refuse_uneven_rest(self.rules, stream, epoch)
+        has_data = stream.snapshot or not self.info.live
+        if self.rules.sampling and has_data and not self.closed_because:
+            first_rank = replace(stream, rank=0)
+            if batch > self._sampled_lengths.find(first_rank, epoch, self._connected_feed):
+                raise state.damaged(saved)
         self.cursor.epoch = epoch
         self.cursor.batch = batch
         self.resumed = True

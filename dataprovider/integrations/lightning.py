@@ -129,7 +129,7 @@ def _correct_batch_count(trainer: Any, epoch_is_over: bool) -> None:
         for loader in _training_loaders(trainer):
             position = getattr(loader, "_position", None)
             if isinstance(position, Position) and len(loader) == n_steps and position.under_way:
-                remainders.append(position.cursor.length - position.batch)
+                remainders.append(position.length - position.batch)
         if not remainders:
             return
         n_remaining = max(remainders)

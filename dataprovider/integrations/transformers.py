@@ -87,8 +87,8 @@ def _refuse_uneven_batches(handle: Handle) -> None:
     """Raise on every rank if some would wait for ever for a rank that has finished."""
     position = handle._position
     position.update_sizes()
-    epoch = position.schedule.usual
-    if epoch.batches(0) != epoch.batches(position.stream.world_size - 1):
+    last_rank = position.stream.world_size - 1
+    if position.whole_length(position.epoch, 0) != position.whole_length(position.epoch, last_rank):
         raise ConfigError(
             "The Trainer gathers the results of each batch from all processes, and these have "
             "different numbers of batches. Leave even_batches=False out of the provider that it "

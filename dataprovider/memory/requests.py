@@ -17,9 +17,11 @@ class ReadRequest(NamedTuple):
     blocks: Rows  # those that must be decoded for it
     addresses: Rows  # where the cache holds each of them, or -1; the coordinator fills this in
     ahead: Rows  # blocks that later requests will need
+    skips_cache: bool = False  # Its rows are read from their sources, so it has no blocks.
 
 
-_ARRAYS = len(ReadRequest._fields)
+_ARRAYS = len(ReadRequest._fields) - 1
+_HEADER_WORDS = _ARRAYS + 1
 _WORD = np.dtype(np.int64).itemsize
 
 
@@ -43,26 +45,27 @@ class Requests:
         return self._settled.blocks, self._settled.addresses
 
     def write(self, bucket: int, request: ReadRequest) -> None:
-        """Store the length of each array of a request, and then the arrays."""
-        lengths = [len(array) for array in request]
-        size = _WORD * (_ARRAYS + sum(lengths))
-        np.concatenate(
-            [lengths, *request], out=self._words(bucket, size, write=True)[: size // _WORD]
-        )
+        """Store `skips_cache`, the length of each array of a request, and then the arrays."""
+        arrays = [request.rows, request.sizes, request.blocks, request.addresses, request.ahead]
+        lengths = [len(array) for array in arrays]
+        n_words = _HEADER_WORDS + sum(lengths)
+        words = self._words(bucket, _WORD * n_words, write=True)
+        np.concatenate([[int(request.skips_cache)], lengths, *arrays], out=words[:n_words])
 
     def read(self, bucket: int) -> ReadRequest:
         """Return views of a request, which are good until its bucket is freed."""
-        words = self._words(bucket, _WORD * _ARRAYS)
-        lengths = words[:_ARRAYS].tolist()
-        n_words = _ARRAYS + sum(lengths)
+        words = self._words(bucket, _WORD * _HEADER_WORDS)
+        skips_cache, *lengths = words[:_HEADER_WORDS].tolist()
+        n_words = _HEADER_WORDS + sum(lengths)
         if len(words) < n_words:
             words = self._words(bucket, _WORD * n_words)
         arrays = []
-        start = _ARRAYS
+        start = _HEADER_WORDS
         for length in lengths:
             arrays.append(words[start : start + length])
             start += length
-        return ReadRequest(*arrays)
+        rows, sizes, blocks, addresses, ahead = arrays
+        return ReadRequest(rows, sizes, blocks, addresses, ahead, bool(skips_cache))
 
     def _words(self, bucket: int, size: int, write: bool = False) -> Rows:
         """Return at least `size` bytes of a bucket's place, as int64."""

@@ -24,6 +24,8 @@ class Batches(NamedTuple):
     rows: Rows
     sizes: list[int]
     ahead: Rows  # blocks that later batches will need, soonest first
+    # Under a sampler: the stored rows of all blocks that the present shuffle window draws on.
+    n_stored_rows: int = 0
 
 
 class Order:

@@ -18,6 +18,10 @@ class Schedule(ABC):
     def __init__(self, rules: Rules, stream: Stream) -> None:
         self.rules, self.stream = rules, stream
         self.epoch_rows = self._epoch_rows()
+        self._split_epochs()
+
+    def _split_epochs(self) -> None:
+        stream = self.stream
         self.usual = self._deal(self.epoch_rows, stream.world_size, stream.batch_size)
         self._rest = self._deal(self._rows_left(), stream.world_size, stream.batch_size)
 
@@ -56,6 +60,20 @@ class Schedule(ABC):
         detour, stream = self.stream.detour, self.stream
         before = detour.history if epoch == detour.epoch else ()
         return (*before, (stream.world_size, stream.batch_size, steps)) if steps else before
+
+
+class Sampled(Schedule):
+    """Under a sampler. Only an epoch's plan can tell its length, so `deal` and `length` cannot."""
+
+    def _split_epochs(self) -> None:
+        """There is nothing to work out here."""
+
+    def at_start_of(self, epoch: int) -> Stream:
+        return replace(self.stream, detour=Detour())
+
+    def changed(self, epoch: int, steps: int, world_size: int) -> Detour:
+        history = self._history(epoch, steps)
+        return Detour(epoch, history) if history else Detour()
 
 
 class Plain(Schedule):

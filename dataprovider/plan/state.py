@@ -159,6 +159,8 @@ def check(state: State, identity: Identity, seed: int) -> None:
         # a checkpoint library has loaded only the keys that a state has today
         entries.pop("grids", None)
 
+    if state.order.get("sampler"):
+        entries.setdefault("sampler", None)
     changed = [name for name, value in entries.items() if state.order.get(name) != value]
     if not changed:
         return
@@ -185,6 +187,10 @@ def check(state: State, identity: Identity, seed: int) -> None:
     raise ConfigError(" ".join(sentences))
 
 
+def damaged(state: State) -> ConfigError:
+    return ConfigError(f"The state is damaged: epoch {state.epoch} has no batch {state.batch:,}.")
+
+
 def resume(state: State, rules: Rules, consumer: Stream) -> tuple[Stream, int, int]:
     """Return the stream, epoch and batch at which the consumer of a stream goes on."""
     if state.mix and len(state.mix.weights) != len(rules.class_counts):
@@ -203,9 +209,15 @@ def resume(state: State, rules: Rules, consumer: Stream) -> tuple[Stream, int, i
     before = schedule_of(
         rules, replace(stream, batch_size=state.batch_size, rank=0, world_size=state.world_size)
     )
-    if state.batch > before.length(state.epoch) or state.epoch < state.detour.epoch:
+    is_beyond = not rules.sampling and state.batch > before.length(state.epoch)
+    if is_beyond or state.epoch < state.detour.epoch:
+        raise damaged(state)
+    is_under_way = state.batch or before.stream.detour.steps_before(state.epoch)
+    if rules.sampling and is_under_way and state.batch_size != consumer.batch_size:
         raise ConfigError(
-            f"The state is damaged: epoch {state.epoch} has no batch {state.batch:,}."
+            f"The state is from the middle of epoch {state.epoch}, whose batches the sampler made "
+            f"for batch_size={state.batch_size}. Resume with that size, or call "
+            f"set_epoch({state.epoch + 1}) to leave the rest of the epoch out."
         )
     batch = state.batch
     if (state.world_size, state.batch_size) != (consumer.world_size, consumer.batch_size):

@@ -20,6 +20,17 @@ ClassMode = Literal["whole", "tape", "paced"]
 """How a weighted class is shuffled. `progress.py` describes the three ways."""
 
 
+class Sampling(Struct, frozen=True):
+    """A sampler, without any of the user's code or values."""
+
+    kind: Literal["weighted", "group", "length", "own"]
+    title: str  # for a saved state
+    by: str | None = None  # of groups: "class", "file", "shape" or "field"
+    size: int | None = None  # the rows of each group in a batch, if that has several groups
+    budget: int | None = None
+    is_sum: bool = False  # whether the budget counts the sum of the lengths, or the padded size
+
+
 class Rules(Struct, frozen=True):
     """The options and sizes that all consumers of a provider share."""
 
@@ -39,6 +50,7 @@ class Rules(Struct, frozen=True):
     sweep_rows: int | None = None  # as in `Layout`
     # though a larger shuffle window now holds all of the data
     windowed_before_order_3: bool = False
+    sampling: Sampling | None = None
 
     def mode_of(self, place: int) -> ClassMode:
         return self.class_modes[place] if self.class_modes else "whole"

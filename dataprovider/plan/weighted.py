@@ -14,7 +14,7 @@ from dataprovider.plan import progress
 from dataprovider.plan.dealing import Deal
 from dataprovider.plan.mixing import ClassCounts, Comb, ShuffledComb
 from dataprovider.plan.permutation import derive
-from dataprovider.plan.schedule import Plain, Schedule
+from dataprovider.plan.schedule import Plain, Sampled, Schedule
 from dataprovider.plan.stream import Detour, Mix, Progress, Rules, Stream, Track, drawn_classes
 
 _Combs = Callable[[int], ClassCounts]
@@ -22,6 +22,8 @@ _Combs = Callable[[int], ClassCounts]
 
 
 def schedule_of(rules: Rules, stream: Stream) -> Schedule:
+    if rules.sampling:
+        return Sampled(rules, stream)
     return Weighted(rules, stream) if rules.weights else Plain(rules, stream)
 
 

@@ -1,5 +1,7 @@
 """The first half of reading a span: which rows, and which blocks of the cache."""
 
+from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +11,12 @@ from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
 from dataprovider.comm.messages import Span
 from dataprovider.memory.requests import ReadRequest
+from dataprovider.own_sampler import OwnSampler
+from dataprovider.plan.stream import Stream
 
 # With more rows than this for each block, it is not worth finding out which blocks they touch.
 _ROWS_THAT_MISS_NO_BLOCK = 16
+_SCATTERED = 1.25  # times the rows that can be kept at hand
 
 
 class Planned(NamedTuple):
@@ -26,16 +31,53 @@ def plan_span(
 ) -> Planned:
     """Work out a span's request. `fresh` says that the batches before it were not asked for."""
     order = contents.order_of(span.stream)
-    rows, sizes, ahead = order.batches(span.epoch, span.first, span.count, fresh)
-    if not look_ahead:
+    rows, sizes, ahead, n_stored_rows = order.batches(span.epoch, span.first, span.count, fresh)
+    is_scattered = _is_scattered(catalog, contents, n_stored_rows)
+    if is_scattered or not look_ahead:
         ahead = ahead[:0]
     starts = order.block_edges[ahead]
     stops = order.block_edges[ahead + 1]
-    blocks = _cache_blocks(catalog, contents, rows, reweighed=span.stream.mix is not None)
+    skips_cache = is_scattered and bool(catalog.placement.total_bytes)
+    blocks = rows[:0]
+    if not skips_cache:
+        blocks = _cache_blocks(catalog, contents, rows, reweighed=span.stream.mix is not None)
     addresses = np.full(len(blocks), -1)
     blocks_ahead = _blocks_in_order(catalog, starts, stops)
-    request = ReadRequest(rows, np.array(sizes), blocks, addresses, blocks_ahead)
+    request = ReadRequest(rows, np.array(sizes), blocks, addresses, blocks_ahead, skips_cache)
     return Planned(request, (starts, stops))
+
+
+def _is_scattered(catalog: Catalog, contents: Contents, n_stored_rows: int) -> bool:
+    """Return whether a sampler's window draws on far more blocks than can be kept at hand.
+
+    Decoding a whole block for one of its rows is then slower than decoding only that row's chunk.
+    """
+    if not n_stored_rows:
+        return False
+    layout = contents.layout
+    placement = catalog.placement
+    rows_at_hand = 2 * layout.working_rows
+    if catalog.options.cache_size and placement.total_bytes:
+        cached_rows = layout.stored * catalog.options.cache_size // placement.total_bytes
+        rows_at_hand = max(rows_at_hand, cached_rows)
+    return n_stored_rows > _SCATTERED * rows_at_hand
+
+
+def use_sampler(
+    contents: Contents, sampler: Callable[[], object], background: Executor | None
+) -> None:
+    """Give the plans what only this process has. `sampler` is called if it is the user's own."""
+    plans = contents.plans
+    plans.background = background
+    sampling = contents.rules.sampling
+    if sampling and sampling.kind == "own" and plans.own_sampler is None:
+        plans.own_sampler = OwnSampler(sampler())
+
+
+def count_batches(contents: Contents, stream: Stream, epoch: int) -> tuple[int, bool]:
+    """Return a sampler's batches for all ranks, and whether all whole epochs have equally many."""
+    is_lasting = contents.plans.all_are_equally_long and not contents.overlay.live.parts
+    return contents.plans.of(stream, epoch).batches.n_batches, is_lasting
 
 
 def _cache_blocks(catalog: Catalog, contents: Contents, rows: Rows, *, reweighed: bool) -> Rows:

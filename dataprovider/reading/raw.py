@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from dataprovider.array_types import Array
-from dataprovider.reading.process import Process, globals_state, seed_globals, set_globals
+from dataprovider.reading.process import Process
+from dataprovider.seeding import globals_state, seed_globals, set_globals
 
 _REST = "\0"  # No field has this name.
 

@@ -21,7 +21,8 @@ from dataprovider.plan.tape import lane_bounds
 from dataprovider.reading import raw
 from dataprovider.reading.columns import Allocate, BatchColumns, in_private_memory, read_columns
 from dataprovider.reading.gather import Gatherer
-from dataprovider.reading.process import Process, batch_key, seed_globals
+from dataprovider.reading.process import Process, batch_key
+from dataprovider.seeding import seed_globals
 
 Announce = Callable[[int, Rows], None]
 """Is told each batch's place in its span, and its rows, before any of them is read."""
@@ -101,6 +102,8 @@ def read_span(
     error = None
     try:
         gatherer.cache.use(blocks, addresses, needed=request.blocks)
+        if request.skips_cache:
+            gatherer.cache.has_all = False
         with tools.task():
             if tools.works_by_batch or not reader.read_at_once(share):
                 reader.read_batch_by_batch()
@@ -109,6 +112,7 @@ def read_span(
 
     done = reader.done
     done.size = packer.seal() if done.good else 0
+    done.rows_past_the_cache = done.rows if request.skips_cache else 0
     done.rows_decoded = gatherer.rows_decoded
     done.decoding_seconds = gatherer.decoding_seconds
     done.traffic = tools.end_task()

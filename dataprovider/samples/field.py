@@ -156,7 +156,10 @@ class Field:
         per_axis = ", or with several sample axes one for each"
         rules = {
             "dataset": (self.datasets and all(self.datasets), "a name or a list of names"),
-            "index": (isinstance(self.index, Field | None), "a dataset's name or a Field"),
+            "index": (
+                isinstance(self.index, Field | None),
+                "a dataset's name or a Field, such as Field(values=rows)",
+            ),
             "columns": (self.columns != (), "member names or indices, or tuples of levels"),
             "dtype": (
                 self.dtype is None or not (self.dtype.hasobject or self.dtype.subdtype),
@@ -209,6 +212,8 @@ class Field:
                     "sample_axis, give a function of the file or group"
                 )
         if self.index:
+            if self.values and self.values.keys is not None:
+                return "a mapping has no rows to join. Give an array, as from to_numpy()"
             if not self.has_rows or self.on_grid:
                 return "index picks stored rows, so the field needs one sample axis"
             if self.index.moves or self.index.on_grid or self.index.is_flat or self.index.ragged:

@@ -129,6 +129,8 @@ class Part(Struct, array_like=True, gc=False):
     segments: np.ndarray | None = None  # the first stored row of each, and last their number
     # On a grid whose split is stratified: the labels of its positions, which no stride changes.
     stored_labels: Labels | None = None
+    # What a sampler goes by: for each row, or one entry for all. It is added after the scan.
+    sampler_keys: np.ndarray | None = None
 
     @property
     def n_stored_rows(self) -> int:

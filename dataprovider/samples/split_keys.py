@@ -14,6 +14,7 @@ from dataprovider.array_types import Array
 from dataprovider.errors import DataError
 from dataprovider.plan.permutation import derive
 from dataprovider.samples.class_names import tidied
+from dataprovider.samples.field import Field
 from dataprovider.samples.labels import slabs_of, storable
 from dataprovider.samples.values import text
 
@@ -30,6 +31,41 @@ class SplitKeys(Struct, array_like=True, gc=False):
     untidy: np.ndarray
 
 
+class NumberField(Field):
+    """A field whose keys are its numbers themselves: each "hash" is the bits of a float64.
+
+    A sampler's weights are read in this way.
+    """
+
+    @classmethod
+    def of(cls, field: Field) -> "NumberField":
+        twin = object.__new__(cls)
+        vars(twin).update(vars(field))
+        return twin
+
+    def __repr__(self) -> str:
+        return f"numbers of {super().__repr__()}"
+
+
+def keys_of_field(field: Field) -> Callable[..., SplitKeys]:
+    """Return `read_keys`, or for a `NumberField` a function like it."""
+    return _read_numbers if isinstance(field, NumberField) else read_keys
+
+
+def _read_numbers(
+    read: Callable[[range], Any], n_rows: int, where: str, chunk_rows: int = 1
+) -> SplitKeys:
+    numbers = np.empty(n_rows, np.float64)
+    for rows, values in slabs_of(read, n_rows, chunk_rows):
+        if values.size != len(values) or values.dtype.kind not in "biuf":
+            given = f"{values.dtype} {values.shape[1:]}"
+            raise DataError(f"{where}: weights need one number for each row, not {given}.")
+        numbers[rows.start : rows.stop] = values.ravel()
+    # No number is looked for, so they need not be distinct or in order.
+    codes = np.arange(n_rows, dtype=np.min_scalar_type(n_rows)) if n_rows > 1 else None
+    return SplitKeys(numbers.view(np.uint64), codes, _as_pairs({}))
+
+
 def read_keys(
     read: Callable[[range], Any], n_rows: int, where: str, chunk_rows: int = 1
 ) -> SplitKeys:
@@ -40,7 +76,8 @@ def read_keys(
         if values.size != len(values) or values.dtype.kind not in "biufSUMO":
             given = f"{values.dtype} {values.shape[1:]}"
             raise DataError(
-                f"{where}: split_by needs one number or string for each row, not {given}."
+                f"{where}: split_by and GroupSampler need one number or string for each row, "
+                f"not {given}."
             )
         distinct, places = np.unique(values.ravel(), return_inverse=True)
         hash_of_row[rows.start : rows.stop] = _hashes(_spellings(distinct), untidy)[places]

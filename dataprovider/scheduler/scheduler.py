@@ -19,6 +19,8 @@ from msgspec.structs import replace
 
 from dataprovider.array_types import Rows
 from dataprovider.comm.messages import (
+    CountBatches,
+    Counted,
     Decode,
     Done,
     Failure,
@@ -106,7 +108,7 @@ class Scheduler:
         self.largest_bucket = 0
         self.now = 0.0
         self._queues: dict[Role, deque[Assignment]] = {"filler": deque(), "reader": deque()}
-        self._snapshot_answers: list[Send] = []
+        self._answers: list[Send] = []
         # What a row has lately cost to read. With the user's code, only measuring can tell.
         self._row_seconds: float | None = None
         self._row_bytes = 0.0
@@ -139,6 +141,10 @@ class Scheduler:
         if self.cache_policy:
             self.cache_policy.stop_decoding_ahead(peer)
 
+    def count_batches(self, peer: int, question: CountBatches) -> None:
+        task = replace(question, slot=self.snapshots.slots.get(question.stream.snapshot))
+        self._queues["filler"].append(Assignment(task, asked_by=peer))
+
     def leave(self, peer: int) -> None:
         self.positions.leave(peer)
         self.snapshots.leave(peer, self.positions.all)
@@ -157,7 +163,10 @@ class Scheduler:
         self.tasks.note_progress(peer, working, self.now)
 
     def done(
-        self, peer: int, answer: Done | Refreshed, request_of: Callable[[int], BlocksWanted]
+        self,
+        peer: int,
+        answer: Done | Refreshed | Counted,
+        request_of: Callable[[int], BlocksWanted],
     ) -> None:
         """Take a worker's answer to its oldest task. `request_of` reads a bucket's request."""
         assignment = self.tasks.take_back(peer, self.now)
@@ -166,6 +175,10 @@ class Scheduler:
         if isinstance(answer, Refreshed):
             assert isinstance(task, Snap)
             self._snapshot_taken(task, answer)
+        elif isinstance(answer, Counted):
+            assert assignment.asked_by is not None
+            self.totals.planning_seconds += answer.seconds
+            self._answers.append(Send(assignment.asked_by, answer))
         elif isinstance(task, Decode):
             assert self.cache_policy
             self.cache_policy.decoded(task, answer.failed_blocks)
@@ -182,7 +195,7 @@ class Scheduler:
 
     def _snapshot_taken(self, task: Snap, answer: Refreshed) -> None:
         peer, answer = self.snapshots.answered(task, answer, self.positions.all)
-        self._snapshot_answers.append(Send(peer, answer))
+        self._answers.append(Send(peer, answer))
 
     def _planning_failed(self, bucket: Bucket, failure: Failure) -> None:
         bucket.fail(failure, n_good=0)
@@ -283,6 +296,11 @@ class Scheduler:
             self._snapshot_taken(task, Refreshed(task.token, failure=failure))
             return
 
+        if isinstance(task, CountBatches):
+            assert assignment.asked_by is not None
+            self._answers.append(Send(assignment.asked_by, Counted(task.token, failure=failure)))
+            return
+
         bucket = assignment.bucket
         assert bucket
         if isinstance(task, Plan):
@@ -304,7 +322,7 @@ class Scheduler:
         self.positions.leave_failed_buckets()
         commands += [Discard(number) for number in self.watcher.take_surplus()]
         commands += [Kill(worker.peer) for worker in self.tasks.newly_hung(self.now)]
-        commands += self._serve_snapshots()
+        commands += self._answer_generators()
         self._queue_plans()
         if self.cache_policy:
             commands += self._supply_blocks(self.cache_policy)
@@ -313,9 +331,9 @@ class Scheduler:
         commands += [Send(peer, ready) for peer, ready in self.positions.announce()]
         return commands
 
-    def _serve_snapshots(self) -> list[Send]:
-        answers = self._snapshot_answers
-        self._snapshot_answers = []
+    def _answer_generators(self) -> list[Send]:
+        answers = self._answers
+        self._answers = []
         for peer, message in self.snapshots.next(self._snapshots_being_read):
             if isinstance(message, Snap):
                 self._queues["filler"].append(Assignment(message))

@@ -22,6 +22,7 @@ class Assignment:
 
     task: Task
     bucket: Bucket | None = None
+    asked_by: int | None = None  # the generator that gets the answer to a `CountBatches`
     working: Working | None = None  # what a careful read has announced last
     n_deaths: int = 0
     fatal_batch: int = 0  # the batch of the latest death, counted within the task

@@ -23,9 +23,13 @@ class Totals:
     requests: int = 0
     retries: int = 0
     disk_seconds: float = 0  # the part of reading and decoding that was spent waiting
+    rows_past_the_cache: int = 0  # as in `Done`
 
     def for_statistics(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "disk_seconds"}
+        only_for_the_bottleneck = ("disk_seconds", "rows_past_the_cache")
+        return {
+            name: value for name, value in vars(self).items() if name not in only_for_the_bottleneck
+        }
 
     def since(self, earlier: "Totals") -> "Totals":
         return Totals(
@@ -50,3 +54,4 @@ class Totals:
         self.user_function_seconds += done.user_seconds
         self.rows_read += done.rows
         self.rows_decoded += done.rows_decoded
+        self.rows_past_the_cache += done.rows_past_the_cache

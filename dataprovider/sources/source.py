@@ -26,7 +26,7 @@ from dataprovider.samples.label_arrays import categories_of, label_array
 from dataprovider.samples.labels import ClassName, Labels, read_labels
 from dataprovider.samples.part import Part
 from dataprovider.samples.split import Split, checked_split
-from dataprovider.samples.split_keys import SplitKeys, read_keys
+from dataprovider.samples.split_keys import SplitKeys, keys_of_field
 from dataprovider.samples.values import MASKED, has_masked_values
 from dataprovider.sizes import MIB
 from dataprovider.text import printable
@@ -282,7 +282,7 @@ class Source(ABC):
             raise ConfigError(f"A {type(self).__name__} has no datasets for split_by to join.")
         name = self.split_by.dataset
         columns = self.split_by.columns
-        _require_field(part, name, "split_by")
+        _require_field(part, name, "split_by or the sampler")
         read_field = self._field_reader(part, name, self.read)
 
         def read(rows: range) -> Array:
@@ -293,7 +293,7 @@ class Source(ABC):
                 return values[columns]
             return values[:, columns]
 
-        return read_keys(read, part.n_rows, f"{part.name}: {name!r}")
+        return keys_of_field(self.split_by)(read, part.n_rows, f"{part.name}: {name!r}")
 
     def _field_reader(
         self,

@@ -23,6 +23,7 @@ class Segments:
 
     sources: int
     functions: int
+    filters: int  # `filter_function` and the sampler
     buckets: int
     requests: int
     overlays: int
@@ -59,6 +60,13 @@ class Context:
         """The options, with the user's code that runs in readers and writers."""
         options: Options = load(self.segments.functions, "the functions")
         return options
+
+    @cached_property
+    def sampler(self) -> Any:
+        if not self.catalog.sampling:
+            return None
+        _, sampler = load(self.segments.filters, "the sampler")
+        return sampler
 
     def contents_at(self, snapshot: tuple[int, ...], slot: int | None) -> Contents:
         """Return the data as of a snapshot. One is kept for each slot, so old ones are let go."""

@@ -54,7 +54,7 @@ def batches(order, epoch, first=0):
     count = order.schedule.length(epoch) - first
     if count <= 0:
         return []
-    rows, sizes, _ = order.batches(epoch, first, count)
+    rows, sizes, *_ = order.batches(epoch, first, count)
     return np.split(rows, np.cumsum(sizes)[:-1])
 
 

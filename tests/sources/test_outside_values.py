@@ -126,6 +126,7 @@ def test_an_array_needs_a_dataset_that_counts_each_files_rows(slides, tmp_path):
         ({"s1": 1, "s1.h5": 2, "s2": 2, "s10": 3}, "two keys for"),
         (pd.Series([1, 2, 3, 4], index=["s1", "s1 ", "s2", "s2"]), "2 come again: 's1', 's2'"),
         ([1, "n/a", 2, 3, 4, 5], "mix text, such as 'n/a', with others"),
+        ([], "Is the table empty"),
         ("table.csv", "no array, mapping or function"),
         (pd.Series([2**60 + 1, None] * 3, dtype="Int64"), "a float cannot hold"),
         (pd.cut(range(6), 2), r"Interval.*astype\(str\)"),

@@ -167,6 +167,17 @@ def test_pack_repairs_a_layout(tmp_path):
     assert "being read" in cli("pack", "c.toml", "a.h5", "--overwrite", cwd=tmp_path).stderr
 
 
+def test_pack_keeps_a_file_that_is_only_joined(tmp_path):
+    numbered(tmp_path / "table.h5", 5)
+    numbered(tmp_path / "a.h5", 3, width=1)
+    (tmp_path / "c.toml").write_text(
+        'batch_size = 64\nn_readers = 0\n[[sources]]\npath = "a.h5"\n'
+        'fields.y = { dataset = "x", file = "table.h5", index = "x" }'
+    )
+    assert "being read" in cli("pack", "c.toml", "table.h5", "--overwrite", cwd=tmp_path).stderr
+    assert row_numbers(read_back(tmp_path / "table.h5", "x", 9)) == list(range(5))
+
+
 def test_a_list_of_arrays_is_a_batch_as_a_data_loader_yields_it(tmp_path):
     assert dp.H5Writer(tmp_path / "a.h5").write([[np.ones((4, 2)), {"y": np.zeros((4, 2))}]]) == 4
     with h5py.File(tmp_path / "a.h5") as file:

@@ -61,6 +61,8 @@ class OutsideValues:
                 "pandas.read_csv or numpy.load"
             )
         self.column = self._column_of(given)
+        if not len(self.column.entries):
+            raise ValueError("there are none. Is the table empty?")
         self._title = self._title or f"{len(self.column.entries):,} entries"
         self._fingerprint = fingerprint_of([*self.column, self.keys, self.categories])
 

@@ -22,7 +22,7 @@ from dataprovider.samples.planning.fields import ScannedField
 from dataprovider.samples.planning.groups import has_key
 from dataprovider.samples.planning.labels import field_reader
 from dataprovider.samples.planning.parts import Site, Wanted, checksum_of, field_infos, scan_part
-from dataprovider.samples.split_keys import SplitKeys, join_keys, keys_at, read_keys
+from dataprovider.samples.split_keys import SplitKeys, join_keys, keys_at, keys_of_field
 
 T = TypeVar("T")
 
@@ -136,7 +136,7 @@ class Joiner:
             _take_over(part, table, field, "split_by")
             pieces.append((keys_at(table.split_keys, rows[rows >= 0]), int((rows >= 0).sum())))
         if field.default is not None:
-            pieces.append((read_keys(lambda _: _default_row(field), 1, part.name), 1))
+            pieces.append((keys_of_field(field)(lambda _: _default_row(field), 1, part.name), 1))
         keys = join_keys(pieces)
         assert keys
         return keys_at(keys, np.where(rows < 0, -1, (rows >= 0).cumsum() - 1))

@@ -23,7 +23,7 @@ from dataprovider.samples.planning.examiner import Examiner
 from dataprovider.samples.planning.fields import ScannedField
 from dataprovider.samples.planning.sampling import PartShape
 from dataprovider.samples.planning.stored_arrays import StoredArrays
-from dataprovider.samples.split_keys import SplitKeys, keys_from_names, read_keys
+from dataprovider.samples.split_keys import SplitKeys, keys_from_names, keys_of_field, read_keys
 from dataprovider.sizes import MIB
 
 Read = Callable[[range], Any]
@@ -129,12 +129,14 @@ def keys_of(context: ReadContext, part: Part, scanned: ScannedField) -> SplitKey
         raise DataError(
             f"{part.name}: split_by needs one value for each row, and {scanned.field} has many."
         )
-    if scanned.terms and scanned.terms[0].categories is not None and not scanned.stacked:
+    classify = keys_of_field(scanned.field)
+    is_categorical = scanned.terms and scanned.terms[0].categories is not None
+    if is_categorical and not scanned.stacked and classify is read_keys:
         named = _of_categorical(context, part, scanned, as_codes=scanned.terms[0].counts_as_codes)
         return keys_from_names(list(map(str, named.names)), named.codes)
     # A key decides a row's side, and so must never change. pandas' text counts as it is stored.
     scanned = replace(scanned, terms=[replace(term, text=None) for term in scanned.terms])
-    return _for_every_row(part, scanned, field_reader(context, scanned), read_keys)
+    return _for_every_row(part, scanned, field_reader(context, scanned), classify)
 
 
 def _for_every_row(

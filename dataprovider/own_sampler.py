@@ -1,0 +1,179 @@
+"""A sampler of the user's own: one of torch's, any other iterable, or a function."""
+
+import inspect
+import itertools
+import random
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from dataprovider.array_types import Array, Rows
+from dataprovider.errors import ConfigError, blame, shown
+from dataprovider.plan.permutation import derive
+from dataprovider.plan.sampled.windows import MAX_ROWS
+from dataprovider.seeding import keeping_globals, seed_globals
+
+_COMPARED_ENTRIES = 1000
+_ENTRIES_AT_A_TIME = 1 << 14  # that are Python objects together
+
+
+def check(sampler: Any) -> None:
+    """Refuse what cannot be a sampler, without running it."""
+    if inspect.isclass(sampler):
+        raise ConfigError(f"sampler is the class {sampler.__name__}. Give an object of it.")
+    if isinstance(sampler, Iterator):
+        raise ConfigError(
+            "sampler is an iterator, which would be used up by the first epoch. Give a function "
+            "f(rng, epoch) that makes one."
+        )
+    if isinstance(sampler, str | dict) or not (callable(sampler) or isinstance(sampler, Iterable)):
+        raise ConfigError(
+            "sampler must be a WeightedSampler, a GroupSampler, a LengthSampler, one of torch's, "
+            f"or f(rng, epoch), not {shown(sampler)}."
+        )
+    for inner in _with_inner(sampler):
+        n_shards = getattr(inner, "num_replicas", None) or getattr(inner, "world_size", None)
+        if isinstance(n_shards, int) and n_shards > 1:
+            raise ConfigError(
+                f"The {type(inner).__name__} is already sharded for {n_shards} ranks, and the "
+                "provider would shard it again. Give a sampler of the whole epoch, and give the "
+                "provider world_size='auto'."
+            )
+
+
+class OwnSampler:
+    """Runs a fresh copy of the sampler for each epoch, so that no epoch depends on earlier ones."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._name = getattr(sampler, "__qualname__", type(sampler).__qualname__)
+        try:
+            self._pickled = cloudpickle.dumps(sampler)
+        except Exception as error:
+            raise ConfigError(
+                f"The sampler cannot be copied: {error}. Each epoch runs a copy of it, so it must "
+                "not hold open files or locks."
+            ) from error
+
+    def __call__(self, key: int, epoch: int, n_rows: int) -> tuple[Array, Rows | None]:
+        """Return the rows of an epoch, and the sizes of its batches if the sampler makes those."""
+        rows, sizes = self._run(key, epoch, most_entries=None)
+        if not len(rows):
+            raise ConfigError(f"The sampler {self._name} gave no rows for epoch {epoch}.")
+        if rows.min() < 0 or rows.max() >= n_rows:
+            outside = rows[(rows < 0) | (rows >= n_rows)]
+            raise ConfigError(
+                f"The sampler {self._name} gave {len(outside):,} row numbers that are out of "
+                f"range, such as {outside[0]:,}. There are {n_rows:,} rows, after splits and "
+                "filters, and they count from 0 as shuffle=False delivers them."
+            )
+        return rows.astype(np.int32), sizes
+
+    def signature(self) -> str:
+        """Return text by which a saved state knows the sampler. Refuse one that we cannot seed."""
+        rows, sizes = self._run(0, 0, _COMPARED_ENTRIES)
+        again, sizes_again = self._run(0, 0, _COMPARED_ENTRIES)
+        if not np.array_equal(rows, again) or not np.array_equal(sizes, sizes_again):  # type: ignore[arg-type]
+            raise ConfigError(
+                f"The sampler {self._name} gives other rows each time, although it was seeded "
+                "alike. Ranks and resumes would then repeat and miss rows. Let it draw only from "
+                "the rng that a function gets, or from the global generators of random, NumPy or "
+                "torch."
+            )
+        checksum = zlib.crc32(rows.astype("<i8").tobytes())
+        if sizes is not None:
+            checksum = zlib.crc32(sizes.astype("<i8").tobytes(), checksum)
+        return f"one's own ({checksum:08x})"
+
+    def _run(self, key: int, epoch: int, most_entries: int | None) -> tuple[Rows, Rows | None]:
+        try:
+            sampler = cloudpickle.loads(self._pickled)
+            with keeping_globals():
+                seed_globals(key)
+                return _collect(_entries_of(sampler, key, epoch), most_entries, self._name)
+        except (Exception, SystemExit) as error:
+            raise blame(f"The sampler {self._name}, in epoch {epoch},", error) from error
+
+
+def _with_inner(sampler: Any) -> list[Any]:
+    """Return a sampler and those that it wraps, as torch's `BatchSampler` does."""
+    samplers = [sampler]
+    for outer in samplers:
+        for name in ("sampler", "batch_sampler"):
+            inner = getattr(outer, name, None)
+            if inner is not None and all(inner is not known for known in samplers):
+                samplers.append(inner)
+    return samplers
+
+
+def _entries_of(sampler: Any, key: int, epoch: int) -> Any:
+    for inner in _with_inner(sampler):
+        for name, value in list(getattr(inner, "__dict__", {}).items()):
+            _seed_if_generator(value, derive(key, name))
+        if hasattr(inner, "set_epoch"):
+            inner.set_epoch(epoch)
+    if isinstance(sampler, Iterable):
+        return sampler
+    return sampler(np.random.default_rng(key), epoch)
+
+
+def _seed_if_generator(value: Any, key: int) -> None:
+    """A copy's generator would otherwise give every epoch the same order."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Generator):
+        value.manual_seed(key)
+    elif isinstance(value, np.random.Generator):
+        value.bit_generator.state = type(value.bit_generator)(key).state
+    elif isinstance(value, random.Random | np.random.RandomState):
+        value.seed(key % 2**32)
+
+
+def _collect(entries: Any, most_entries: int | None, name: str) -> tuple[Rows, Rows | None]:
+    """Return row numbers, and if they came in lists, the length of each."""
+    if hasattr(entries, "ndim") and entries.ndim in (1, 2) and np.asarray(entries).dtype != object:
+        array = np.asarray(entries)[:most_entries]
+        sizes = np.full(len(array), array.shape[1]) if array.ndim == 2 else None
+        return _as_row_numbers(array.ravel(), name), sizes
+    if not isinstance(entries, Iterable):
+        raise ConfigError(
+            f"The sampler {name} must give row numbers or lists of them, not {shown(entries)}."
+        )
+
+    remaining = itertools.islice(entries, most_entries)
+    pieces = [np.empty(0, np.int64)]
+    lengths: list[int] = []
+    n_entries = 0
+    n_rows = 0
+    while some := list(itertools.islice(remaining, _ENTRIES_AT_A_TIME)):
+        n_entries += len(some)
+        if np.ndim(some[0]):
+            batches = [_as_row_numbers(batch, name) for batch in some]
+            lengths += map(len, batches)
+            pieces.append(np.concatenate(batches))
+        else:
+            pieces.append(_as_row_numbers(some, name))
+        n_rows += len(pieces[-1])
+        if n_rows > MAX_ROWS // 4:
+            raise ConfigError(
+                f"The sampler {name} gave over {MAX_ROWS // 4:,} rows for one epoch. It must end."
+            )
+    if not lengths:
+        return np.concatenate(pieces), None
+    if len(lengths) != n_entries or 0 in lengths:
+        raise ConfigError(f"The sampler {name} gave an empty batch, or single rows among batches.")
+    return np.concatenate(pieces), np.array(lengths)
+
+
+def _as_row_numbers(given: Any, name: str) -> Rows:
+    try:
+        numbers = np.asarray(given)
+    except ValueError:
+        numbers = np.empty((0, 0))
+    if numbers.ndim != 1 or (len(numbers) and numbers.dtype.kind not in "iu"):
+        raise ConfigError(
+            f"The sampler {name} must give row numbers or lists of them, not {shown(given)}."
+        )
+    return numbers.astype(np.int64)

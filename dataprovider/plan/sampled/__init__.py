@@ -1,0 +1,15 @@
+"""The order under a sampler: all batches of an epoch are planned at once, and then dealt to ranks.
+
+A plan is a pure function of the data, the seed, the epoch and the sizes, as the plain order is. It
+counts samples by their place in the pool, which is the order of `shuffle=False`.
+
+Each built-in sampler works in the same three steps:
+
+1. It lays the samples along a tape of shuffled blocks (`windows.py`).
+2. It makes batches of samples that lie in one shuffle window, so that each block is decoded about
+   once (`weights.py`, `groups.py`, `mixed_groups.py`, `lengths.py`).
+3. It deals them out, with the same number for each rank (`dealing.py`).
+
+Saved states depend on every number here, and tests pin the results. So only integers are used, and
+no sort whose result depends on how it breaks ties.
+"""
