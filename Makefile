@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet
 TORCH ?= torch==2.13.0
 # Installs the S3 server for `make test-all`. mamba and conda will do too.
 CONDA ?= micromamba
-BENCHMARKS := compare layouts shapes joins remote ray_actors overheads other_sources sharing scale endurance
+BENCHMARKS := compare layouts shapes joins samplers remote ray_actors overheads other_sources sharing scale endurance
 SOAK_SECONDS ?= 240
 
 .PHONY: demo test test-all test-tensorflow test-oldest lint bench clean

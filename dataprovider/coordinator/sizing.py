@@ -52,7 +52,9 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
 
     n_rows = options.epoch_size or catalog.n_rows
     budget = memory // _BUCKETS_SHARE_OF_MEMORY
-    least_rows = min(n_rows, options.batch_size * (options.read_multiplier or 1))
+    rows_in_budget = _rows_in_budget(catalog)
+    batch_rows = min(options.batch_size, rows_in_budget or options.batch_size)
+    least_rows = min(n_rows, batch_rows * (options.read_multiplier or 1))
     n_buckets = options.n_buckets or _n_buckets(n_readers, least_rows * row_bytes, budget)
 
     largest = max(_USUAL_BUCKET_BYTES, n_readers * _BUCKET_BYTES_PER_READER)
@@ -80,10 +82,18 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
         worker_timeout=options.worker_timeout,
         cached_rows=min(cached_rows, contents.layout.stored),
         is_remote=catalog.has_urls,
+        rows_in_budget=rows_in_budget,
         n_weights=len(contents.rules.weights),
     )
     check_batch(sizing, options.batch_size, n_rows)
     return sizing
+
+
+def _rows_in_budget(catalog: Catalog) -> int | None:
+    if not (catalog.sampling and catalog.sampling.budget):
+        return None
+    mean_length = float(catalog.at_start.sampler_keys.mean())
+    return max(1, int(catalog.sampling.budget / max(1.0, mean_length)))
 
 
 def memory_share(config: CoordinatorConfig) -> int:
@@ -144,7 +154,7 @@ def _cache_sizes(placement: Placement, cache_size: int | None, memory: int) -> C
 def check_batch(sizing: Sizing, batch_size: int, n_rows: int) -> None:
     """Refuse a consumer whose buckets cannot fit beside the cache. An epoch has `n_rows`."""
     n_batches = sizing.batches_in_bucket(batch_size, row_seconds=0, row_bytes=0, rows_read=math.inf)
-    bucket_bytes = min(n_rows, batch_size * n_batches) * sizing.row_bytes
+    bucket_bytes = min(n_rows, sizing.usual_rows(batch_size) * n_batches) * sizing.row_bytes
     if bucket_bytes > BUCKET_LIMIT:
         raise ConfigError(
             f"A bucket would take {format_size(bucket_bytes)}, and the limit is "

@@ -362,7 +362,7 @@ class Scheduler:
         )
 
     def _batch_seconds(self, batch_size: int) -> float:
-        return batch_size * (self._row_seconds or 0) / self.sizing.n_readers
+        return self.sizing.usual_rows(batch_size) * (self._row_seconds or 0) / self.sizing.n_readers
 
     def _supply_blocks(self, policy: CachePolicy) -> Iterator[Command]:
         """Queue the reads whose blocks have arrived in the cache."""

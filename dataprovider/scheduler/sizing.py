@@ -43,6 +43,11 @@ class Sizing:
     cached_rows: int = 0  # About so many rows fill the cache.
     n_weights: int = 0
     is_remote: bool = False  # Blocks come over a network.
+    rows_in_budget: int | None = None  # A sampler's budget holds about so many rows.
+
+    def usual_rows(self, batch_size: int) -> int:
+        """Return the rows that a batch usually has. Under a budget, `batch_size` is only a cap."""
+        return min(batch_size, self.rows_in_budget or batch_size)
 
     def batches_in_bucket(
         self, batch_size: int, row_seconds: float | None, row_bytes: float, rows_read: float
@@ -63,7 +68,7 @@ class Sizing:
                 return 1
             n_rows = min(n_rows, _BUCKET_SECONDS / max(row_seconds, 1e-12))
         most = _MAX_CLASS_COUNTS // max(1, self.n_weights)
-        return max(1, min(int(n_rows // batch_size), most))
+        return max(1, min(int(n_rows // self.usual_rows(batch_size)), most))
 
     def _bucket_bytes_after(self, bytes_read: float) -> int:
         """Return the size of a bucket, which doubles a few times as more is read."""

@@ -10,6 +10,11 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
+from dataprovider.catalog.scan import Scan
+from dataprovider.coordinator import sizing
+from dataprovider.coordinator.config import CoordinatorConfig
+from dataprovider.files.resources import Resources
+from dataprovider.options import Options
 from tests.support import chained, cli, frozen, joined, numbered, row_numbers, workers_of, write
 
 N_ROWS = 60
@@ -175,6 +180,15 @@ def test_rows_from_all_over_large_data_pass_the_cache_by(tmp_path):
         not past_the_cache.cache_misses and "the sampler, whose rows" in past_the_cache.bottleneck
     )
     assert totals(scattered, cache_size="2MiB").cache_misses
+
+
+def test_buckets_are_sized_by_the_budget_and_not_by_its_cap(tmp_path):
+    source = source_of("hdf5", tmp_path)
+    options = Options(batch_size=1 << 30)
+    catalog = Scan([source], Resources()).catalog(options, None, dp.LengthSampler("x", budget=22))
+    sizes = sizing.size(CoordinatorConfig(options=options, processed=False), catalog)
+    assert sizes.usual_rows(1 << 30) == 4
+    assert sizes.batches_in_bucket(1 << 30, row_seconds=1e-6, row_bytes=0, rows_read=0) > 100
 
 
 class Stateful:
