@@ -89,7 +89,7 @@ def later_epoch(source, **options):
 
 
 def beyond_the_window():
-    """Gzip data of ten shuffle windows. Each figure is a median of three, beside the plain order."""
+    """Gzip data of ten shuffle windows, beside the plain order. Medians of three."""
     images = dp.H5Source(gzip_file(), "images")
     text = documents(gzip_file())
     contenders = {
