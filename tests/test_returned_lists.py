@@ -2,6 +2,7 @@
 
 import pickle
 
+import h5py
 import numpy as np
 import pytest
 
@@ -158,3 +159,56 @@ def test_the_writer_takes_a_last_batch_of_one_row(tmp_path):
         dp.H5Writer(tmp_path / "a.h5").write(provider)
     written = everything(dp.H5Source(tmp_path / "a.h5", ["x", "n"]))
     assert frozen([written]) == frozen([everything(source_of("arrays", None, "pad"))])
+
+
+def written_from(path, rows, batch_size, compression=None):
+    """Have a function return these rows, and save its batches."""
+    options = dict(batch_size=batch_size, shuffle=False, n_readers=0)
+    options["process_function"] = lambda batch: {"x": [rows[row] for row in batch["row"]]}
+    with dp.DataProvider(dp.ArraySource({"row": np.arange(len(rows))}), **options) as provider:
+        dp.H5Writer(path, compression=compression).write(provider)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(3,), (3,), (1,), (4,), (3,), (3,)],
+        [(3, 2), (3, 2), (5, 2), (5, 2)],
+        [(3, 2), (3, 2), (1, 4), (2, 2), (3, 3), (3, 3)],
+        [(3, 2), (1, 2), (3, 4), (3, 4), (2, 1), (4, 1)],
+        [(3, 2), (1, 4), (2, 2), (2, 2)],
+        [(0,), (0,), (2,), (1,)],
+    ],
+    ids=str,
+)
+def test_the_writer_takes_rows_that_are_equal_in_some_batches(tmp_path, shapes, batch_size):
+    rows = [np.random.default_rng(n).random(shape, "f4") for n, shape in enumerate(shapes)]
+    written_from(tmp_path / "a.h5", rows, batch_size)
+    read = everything(dp.H5Source(tmp_path / "a.h5", "x"))
+    np.testing.assert_array_equal(read.x, model.pad(rows, np.max(shapes, axis=0)), strict=True)
+    lengths = read.x_length.reshape(len(rows), -1)
+    assert np.array_equal(lengths, np.array(shapes)[:, : lengths.shape[1]])
+
+
+def test_the_writer_takes_lists_of_words_that_are_equally_long_at_first(tmp_path):
+    written_from(tmp_path / "a.h5", [["a", "é"], ["c", "dd"], ["e"], ["f", "g"]], 2)
+    words, lengths = everything(dp.H5Source(tmp_path / "a.h5", "x"))
+    assert words.tolist() == [["a", "é"], ["c", "dd"], ["e", ""], ["f", "g"]]
+    assert lengths.tolist() == [2, 2, 1, 2]
+
+
+@pytest.mark.parametrize("compression", [None, "gzip", "lzf", "zstd"])
+def test_many_chunks_of_equal_rows_may_come_first(tmp_path, compression):
+    rows = [np.arange(row, row + 10_000 - row // 15) for row in range(16)]
+    written_from(tmp_path / "a.h5", rows, 2, compression)
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert file["x_length"][:].tolist() == list(map(len, rows))
+        assert all(map(np.array_equal, file["x"], rows))
+
+
+def test_rows_that_are_always_equal_are_written_as_one_array(tmp_path):
+    rows = np.arange(24).reshape(4, 3, 2)
+    written_from(tmp_path / "a.h5", rows, 2)
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert list(file) == ["x"] and np.array_equal(file["x"], rows)

@@ -1,7 +1,9 @@
 """The datasets of a file that is being written: one column for each field."""
 
+import itertools
 import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
@@ -22,6 +24,11 @@ _COMPRESSORS = {
     "lzf": lambda data: imagecodecs.lzf_encode(data, out=len(data) + len(data) // 16 + 64),
     "zstd": lambda data: imagecodecs.zstd_encode(data, level=3),
 }
+_DECOMPRESSORS: dict[str, Any] = {
+    "gzip": imagecodecs.deflate_decode,
+    "lzf": imagecodecs.lzf_decode,
+    "zstd": imagecodecs.zstd_decode,
+}
 
 
 class FixedColumn:
@@ -34,13 +41,13 @@ class FixedColumn:
     def __init__(self, file: Any, name: str, first_rows: Array, compression: str | None) -> None:
         self._name = name
         self._given_type = first_rows.dtype
-        self._row_shape = first_rows.shape[1:]
+        self.row_shape = first_rows.shape[1:]
         dtype = _storable(first_rows.dtype)
         if dtype.kind in "mM":
             dtype = h5py.opaque_dtype(dtype)
-        row_bytes = math.prod(self._row_shape) * dtype.itemsize
+        row_bytes = math.prod(self.row_shape) * dtype.itemsize
         chunk_rows = max(1, _CHUNK_BYTES // max(1, row_bytes))
-        self._buffer = np.zeros((chunk_rows, *self._row_shape), dtype)
+        self._buffer = np.zeros((chunk_rows, *self.row_shape), dtype)
         self._n_buffered = 0
         self._n_written = 0
         self._capacity = 0  # The dataset grows ahead of its rows, because resizing is slow.
@@ -49,12 +56,13 @@ class FixedColumn:
         if compression == "zstd" and not self._writes_chunks:
             compression = "gzip"  # HDF5 must compress these rows itself, and may lack zstd.
         self._compress = _COMPRESSORS.get(compression or "")
+        self._decompress = _DECOMPRESSORS.get(compression or "")
         self._shuffles = bool(compression) and 1 < dtype.itemsize <= 16
         self._dataset = file.create_dataset(
             name,
-            (0, *self._row_shape),
+            (0, *self.row_shape),
             dtype,
-            maxshape=(None, *(length or None for length in self._row_shape)),
+            maxshape=(None, *(length or None for length in self.row_shape)),
             chunks=self._buffer.shape if self._writes_chunks else True,
             compression=_ZSTD if compression == "zstd" else compression,
             shuffle=self._shuffles,
@@ -82,18 +90,18 @@ class FixedColumn:
             rows = np.stack(rows)
         if isinstance(rows, list):
             given = "differing shapes"
-        elif rows.shape[1:] != self._row_shape or rows.dtype != self._given_type:
+        elif rows.shape[1:] != self.row_shape or rows.dtype != self._given_type:
             given = f"{rows.dtype} {rows.shape[1:]}"
         else:
             return rows
         raise ValueError(
             f"the rows of {self._name!r} have {given}, but at first they had {self._given_type} "
-            f"{self._row_shape}. Cast them to one type; give ragged rows as a list of arrays, or "
+            f"{self.row_shape}. Cast them to one type; give ragged rows as a list of arrays, or "
             f"padded with a field '{self._name}_length'"
         )
 
     def _corner_at(self, row: int) -> tuple[int, ...]:
-        return (row,) + (0,) * len(self._row_shape)
+        return (row,) + (0,) * len(self.row_shape)
 
     def _write(self, chunk: Array) -> None:
         start = self._n_written
@@ -110,6 +118,25 @@ class FixedColumn:
         if self._compress:
             data = self._compress(data)
         self._dataset.id.write_direct_chunk(self._corner_at(start), data)
+
+    def remove(self) -> Iterator[Array]:
+        """Take the dataset out of its file, and return its rows, a chunk at a time."""
+        del self._dataset.file[self._name]  # HDF5 keeps the values while the dataset is open.
+        starts = range(0, self._n_written, len(self._buffer))
+        return itertools.chain(map(self._read, starts), [self._buffer[: self._n_buffered]])
+
+    def _read(self, start: int) -> Array:
+        """Undo `_write` for the chunk that starts at a row."""
+        like = self._buffer
+        if not self._writes_chunks:
+            return np.asarray(self._dataset[start : start + len(like)])
+        _, stored = self._dataset.id.read_direct_chunk(self._corner_at(start))
+        if self._decompress:
+            stored = self._decompress(stored, out=like.nbytes)
+        data = np.frombuffer(stored, np.uint8)
+        if self._shuffles:
+            data = data.reshape(like.itemsize, -1).T.ravel()
+        return data.view(like.dtype).reshape(like.shape)
 
     def finish(self) -> None:
         """Write the last rows, and cut the dataset to its true length."""
@@ -171,8 +198,8 @@ class VaryingColumn:
     ) -> None:
         self._name = name
         self._dtype = dtype
-        self._row_shape = row_shape
-        self._is_padded = is_padded
+        self.row_shape = row_shape
+        self.is_padded = is_padded
         self._is_ragged = -1 in row_shape
         self._is_text = dtype.kind == "U"
         stored_shape = () if self._is_ragged else row_shape
@@ -187,7 +214,7 @@ class VaryingColumn:
             self._dataset.attrs[SHAPE_ATTRIBUTE] = row_shape
 
     def append(self, rows: Any, lengths: Any) -> None:
-        if self._is_padded and not isinstance(rows, list):
+        if self.is_padded and not isinstance(rows, list):
             rows = unpadded(rows, lengths)
             if rows is None:
                 cure = "if that is no length, rename it"
@@ -202,21 +229,33 @@ class VaryingColumn:
         selection.select_hyperslab((start,) + (0,) * (objects.ndim - 1), objects.shape)
         self._dataset.id.write(h5py.h5s.create_simple(objects.shape), selection, objects)
 
+    def remove(self) -> Iterator[Array]:
+        """Take a dataset of text that is not ragged out of its file, and return its rows."""
+        del self._dataset.file[self._name]
+        text = self._dataset.asstr(errors="surrogateescape")
+        starts = range(0, len(text), _REFERENCES_IN_CHUNK)
+        return (text[start : start + _REFERENCES_IN_CHUNK].astype(str) for start in starts)
+
+    def let_all_axes_vary(self) -> None:
+        """The rows so far are stored flat, and so stay as they are."""
+        self.row_shape = (-1,) * len(self.row_shape)
+        self._dataset.attrs[SHAPE_ATTRIBUTE] = self.row_shape
+
     def _check(self, rows: Any) -> None:
         """Raise if a row with values is unlike the first."""
         kinds = {(row.dtype, row.shape) for row in map(np.asarray, rows) if row.size}
         for dtype, shape in kinds:
             has_same_type = dtype == self._dtype or (self._is_text and dtype.kind == "U")
             if not (has_same_type and self._fits(shape)):
-                first = f"{self._dtype} {self._row_shape}"
+                first = f"{self._dtype} {self.row_shape}"
                 raise ValueError(
                     f"a row of {self._name!r} has {dtype} {shape}, but the first had {first}"
                 )
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
-        if len(shape) != len(self._row_shape):
+        if len(shape) != len(self.row_shape):
             return False
-        lengths = zip(self._row_shape, shape, strict=True)
+        lengths = zip(self.row_shape, shape, strict=True)
         return all(expected in (-1, given) for expected, given in lengths)
 
     def _as_objects(self, rows: Any) -> Array:

@@ -43,7 +43,7 @@ class Draft:
         n_before = self._table.n_rows
         try:
             if batch is not None:
-                self._table.append(_fields_of(batch) | self._implied_lengths(batch))
+                self._table.append(_fields_of(batch), getattr(batch, "_implied_lengths", ()))
             self._file.check()
         except BaseException as error:
             self._failure = f"{self._path} was not written. In batch {self._n_batches:,}, {error}."
@@ -53,11 +53,6 @@ class Draft:
             raise
         self._n_batches += 1
         return self._table.n_rows - n_before
-
-    def _implied_lengths(self, batch: Any) -> dict[str, Any]:
-        """Return the lengths that the file has columns for, and that a batch gives only by name."""
-        names = getattr(batch, "_implied_lengths", ())
-        return {name: batch[name] for name in names if self._table.has_column(name)}
 
     def finish(self) -> int:
         """Make the file appear, and return how many rows it has."""

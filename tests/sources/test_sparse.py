@@ -229,3 +229,18 @@ def test_files_whose_indices_would_mean_other_columns_are_refused(tmp_path, conc
     write(tmp_path / "1.h5", X=np.ones((3, 6), "f4"))
     with pytest.raises(dp.DataError, match="stays sparse either here or in"):
         everything(source)
+
+
+@pytest.mark.parametrize("later", [[2, 3], [0, 2]], ids=str)
+def test_the_writer_takes_a_first_batch_with_one_entry_in_each_row(tmp_path, later):
+    lengths = np.array([1, 1, *later, 1, 1])
+    values = np.arange(1.0, lengths.sum() + 1)
+    indices = np.concatenate([np.arange(length) + row for row, length in enumerate(lengths)])
+    matrix = sparse.csr_matrix((values, indices, np.cumsum([0, *lengths])))
+    source = dp.ArraySource({"m": matrix}, {"x": dp.Field("m", ragged="concat")})
+    with dp.DataProvider(source, batch_size=2, shuffle=False, n_readers=0) as provider:
+        dp.H5Writer(tmp_path / "a.h5").write(provider)
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert list(map(len, file["x"])) == file["x_length"][:].tolist() == lengths.tolist()
+        assert np.array_equal(np.concatenate(file["x"][:]), values)
+        assert np.array_equal(np.concatenate(file["x_indices"][:]), indices)
