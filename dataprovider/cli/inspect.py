@@ -49,8 +49,10 @@ def _description(format: Format, path: str) -> str:
         convention = convention_of(root, tree)
 
     title = printable(path)
-    if convention:
+    if convention and convention.has_samples:
         title += f" ({convention.name}; --config shows how to read its samples)"
+    elif convention:
+        title += f" ({convention.name}; it has no samples)"
     rows = [_HEADINGS]
     warnings = []
     for entry in all_entries:

@@ -1,10 +1,13 @@
 """Tell test and validation data from training data, by the names of files, groups and datasets."""
 
+import posixpath
 from collections.abc import Sequence
 
 from dataprovider.inspection import outline, words
+from dataprovider.inspection.choices import Choice
 from dataprovider.inspection.files import Files
 from dataprovider.inspection.outline import Tree
+from dataprovider.inspection.surveys import largest_of, places_of, surveys_of
 
 # Among so many names, "train" and "test" are words like any other, as in a group for each word.
 _VOCABULARY = 256
@@ -58,13 +61,34 @@ def among(names: Sequence[str], has_training: bool = False) -> set[str]:
     plain = {tuple(words.words_of(name)) for name in names if name not in candidates}
     paired = set()
     for name in candidates:
-        stem = tuple(word for word in words.words_of(name) if word not in words.HELD_OUT)
+        stem = _stem_of(name)
         if stem and stem in plain:
             paired.add(name)
     # By itself, "key_val" is more likely a value, and "std_dev" a deviation.
     if len(paired) == 1 and words.has_any(min(paired), frozenset({"val", "valid", "dev"})):
         return set()
     return paired
+
+
+def only_mark_rows(files: Files, choice: Choice, held_out: Sequence[str]) -> bool:
+    """Return whether some held-out datasets only say which rows are held out, as `test_idx` does.
+
+    The choice then still has those rows. That is so unless its main dataset is named as training
+    data, or has a held-out twin.
+    """
+    if not held_out or isinstance(choice.groups, list):
+        return False
+    places = places_of(files.only_first(), choice.groups)[:1]
+    names = [str(field.dataset) for field in choice.fields.values() if not field.file]
+    surveys = surveys_of(files, places, names)
+    if not surveys:
+        return False
+    main_name = posixpath.join(places[0].group or "", largest_of(surveys).name)
+    return not _is_training(main_name) and _stem_of(main_name) not in map(_stem_of, held_out)
+
+
+def _stem_of(name: str) -> tuple[str, ...]:
+    return tuple(word for word in words.words_of(name) if word not in words.HELD_OUT)
 
 
 def _is_training(name: str) -> bool:

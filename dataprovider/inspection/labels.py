@@ -48,7 +48,7 @@ def labelling_of(files: Files, choice: Choice) -> Labelling:
     if choice.groups_are_classes:
         return Labelling()
     candidates = _candidates(files, choice)
-    promising = [name for name in candidates if words.says_target(name)]
+    promising = [name for name in candidates if words.says_true_target(name)]
     classes_of = {}
     if len(promising) <= _MOST_CANDIDATES:
         for name in promising:

@@ -174,7 +174,11 @@ def _suggestions(given: Files) -> list[Suggestion]:
         # If the fields name the other files, `path` has only the first.
         has_parallel_files = any(field.file for field in choice.fields.values())
         main_files = files.only_first() if has_parallel_files else files
-        suggestions.append(Suggestion(main_files, trial, unread, held_out_files + held_out_names))
+        set_aside = held_out_files + held_out_names
+        if held_out.only_mark_rows(files, choice, held_out_names):
+            trial = _with_held_out_rows(trial, held_out_names, is_alone=len(choices) == 1)
+            set_aside = held_out_files
+        suggestions.append(Suggestion(main_files, trial, unread, set_aside))
 
     if errors and not suggestions:
         raise errors[0][1]
@@ -190,6 +194,19 @@ def _suggestions(given: Files) -> list[Suggestion]:
         trial = suggestions[0].trial
         suggestions[0].trial = trial._replace(choice=replace(trial.choice, doubt=doubt))
     return suggestions
+
+
+def _with_held_out_rows(trial: Trial, marks: list[str], is_alone: bool) -> Trial:
+    """Say that a choice has the held-out rows too, and have the user asked about it."""
+    choice = trial.choice
+    note = "This has all rows, also any that are held out. To leave those out, set filter_function"
+    note += ", or list the others in groups." if choice.groups else "."
+    doubt = f"{some(marks, 4)} may say which samples are held out, and those would come too."
+    is_usual = choice.is_usual or (is_alone and not choice.doubt)
+    choice = replace(
+        choice, notes=[*choice.notes, note], doubt=choice.doubt or doubt, is_usual=is_usual
+    )
+    return trial._replace(choice=choice)
 
 
 def _choices_of(files: Files) -> tuple[list[Choice], Tree, Tree]:

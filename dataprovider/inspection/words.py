@@ -11,8 +11,8 @@ def _set_of(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-TRAINING = _set_of("train training trainval")
-HELD_OUT = _set_of("val valid validation dev test testing eval holdout heldout")
+TRAINING = _set_of("train training trainval trn")
+HELD_OUT = _set_of("val valid validation dev test testing tst eval holdout heldout")
 
 BLOCK = _set_of(
     "block blocks batch batches chunk chunks part parts shard shards bucket buckets partition fold"
@@ -53,9 +53,15 @@ _TARGET = _set_of("target targets")
 _FILLERS = (
     TRAINING | HELD_OUT | _set_of("set data true all id ids idx index indices onehot one hot")
 )
+_NOT_THE_TRUTH = _set_of(
+    "pred predicted prediction pseudo cluster kmeans leiden louvain split fold batch domain"
+)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # Such as "Xtrain" and "testset", in which nothing marks where a word ends.
 _RUN_TOGETHER = re.compile(r"(x|y)?(train|test|valid|val)(x|y|set|data|labels?|images?)?")
+# In `X_tr` and `Xte`. By themselves, `TR` and `TE` are the times of an MRI sequence.
+_SHORT_SPLITS = {"tr": "train", "va": "val", "te": "test"}
+_SHORT_SPLIT = re.compile(r"\b([xy]|data|images?|labels?)_?(tr|va|te)\b", re.I)
 
 
 def words_of(name: str) -> list[str]:
@@ -64,6 +70,7 @@ def words_of(name: str) -> list[str]:
     >>> words_of("data/Xtrain_2/imageSet")
     ['data', 'x', 'train', 'image', 'set']
     """
+    name = _SHORT_SPLIT.sub(lambda match: f"{match[1]}_{_SHORT_SPLITS[match[2].lower()]}", name)
     words: list[str] = []
     for word in map(str.lower, _WORD.findall(name)):
         if pieces := _RUN_TOGETHER.fullmatch(word):
@@ -94,6 +101,11 @@ def says_target(name: str) -> bool:
     """Return whether a name promises what a model should predict, be it classes or numbers."""
     words = _telling_words(name)
     return says_label(name) or words == ["y"] or (len(words) == 1 and words[0] in _TARGET)
+
+
+def says_true_target(name: str) -> bool:
+    """Return whether a name promises a target, unlike `predicted_label` or `split_label`."""
+    return says_target(name) and _NOT_THE_TRUTH.isdisjoint(last_words_of(name))
 
 
 def _telling_words(name: str) -> list[str]:

@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 from dataprovider.formats.nodes import Group
 from dataprovider.inspection.choices import Choice
-from dataprovider.inspection.conventions import cells, frames, matlab, netcdf, nexus, nwb
+from dataprovider.inspection.conventions import (
+    cells,
+    frames,
+    matlab,
+    multiscales,
+    netcdf,
+    nexus,
+    nwb,
+    weights,
+)
 from dataprovider.inspection.files import Files
 from dataprovider.inspection.outline import Tree
 
@@ -20,16 +29,20 @@ class Convention(NamedTuple):
             files are treated like those of no convention.
         has_pairs: Whether one file may hold both training data and held-out data, told apart by
             their names. `choices_of` then gets only the names of the training data.
+        has_samples: Whether such files hold samples at all. If not, `choices_of` raises.
     """
 
     name: str
     recognises: Callable[[Group, Tree], bool]
     choices_of: Callable[[Files, Tree], list[Choice]]
     has_pairs: bool = False
+    has_samples: bool = True
 
 
 _CONVENTIONS = (
     Convention("MATLAB", matlab.is_matlab, matlab.choices_of, has_pairs=True),
+    Convention("a model's weights", weights.is_weights, weights.choices_of, has_samples=False),
+    Convention("OME-Zarr", multiscales.is_multiscale, multiscales.choices_of),
     Convention("NWB", nwb.is_nwb, nwb.choices_of),
     Convention("MuData", cells.is_mudata, cells.of_mudata),
     Convention("AnnData", cells.is_anndata, cells.of_anndata),

@@ -4,6 +4,7 @@ Each member of such a family may be a sample, a block of samples, or a column of
 Families with the same keys, such as `x_*` and `y_*`, belong together.
 """
 
+import posixpath
 import re
 from dataclasses import dataclass, field
 
@@ -16,6 +17,16 @@ from dataprovider.inspection.patterns import pictures, samples
 from dataprovider.inspection.surveys import Survey, places_of, surveys_of
 
 _MOST_FAMILIES = 64
+_MOST_COLUMNS = 256
+_FEWEST_IDENTIFIERS = 4
+_IDENTIFIER = re.compile(
+    r"""
+    .*\d{5}.*                           # a long number
+    | (?=.*\d)[A-Z\d.-]{4,}             # capitals and digits
+    | (?=.*\d)[a-f\d-]{8,}              # a hash
+    """,
+    re.VERBOSE,
+)
 _ONE_SAMPLE = frozenset(
     {"sample", "image", "img", "video", "clip", "volume", "scan", "case", "patient", "subject"}
 )
@@ -70,6 +81,9 @@ class Family:
 def choices_of(files: Files, tree: Tree) -> list[Choice]:
     """Return the ways to read families of datasets, or none if the data lies elsewhere."""
     names = list(outline.leaves(tree))
+    if choices := _of_identifiers(files, names):
+        return choices
+
     large = {form: group for form, group in outline.summary(tree).items() if len(group) >= MANY}
     if 2 * sum(map(len, large.values())) > len(names):
         families = _by_keys(files, large)
@@ -86,6 +100,37 @@ def choices_of(files: Files, tree: Tree) -> list[Choice]:
     family = max(families, key=lambda family: family.main.nbytes)
     beside = _beside(files, names, {family.form: family.names})
     return [] if _is_outweighed([family], beside) else _of_few(files, family, beside)
+
+
+def _of_identifiers(files: Files, names: list[str]) -> list[Choice]:
+    """Return the choices if most datasets lie in one group, under names that share no form.
+
+    Such names are those of seismic traces, the accessions of proteins, or hashes.
+    """
+    by_folder = outline.grouped(names, posixpath.dirname)
+    folder = max(by_folder, key=lambda folder: len(by_folder[folder]), default="")
+    members = by_folder.get(folder, [])
+    last_names = list(map(posixpath.basename, members))
+    n_identifiers = sum(bool(_IDENTIFIER.fullmatch(name)) for name in last_names)
+    if n_identifiers < _FEWEST_IDENTIFIERS or 4 * n_identifiers <= 3 * len(names):
+        return []
+    # Names of one form make a family anyway, and so do a few forms with the same keys.
+    numbers = {tuple(re.findall(r"\d+", name)) for name in last_names}
+    forms = {re.sub(r"\d+", "", name) for name in last_names}
+    if len(forms) == 1 or len(numbers) * len(forms) == len(members):
+        return []
+
+    families = _by_keys(files, {posixpath.join(folder, "*"): members})
+    if not families:
+        return []
+    family = families[0]
+    beside = _beside(files, names, {family.form: family.names})
+    if _is_outweighed(families, beside):
+        return []
+    if family.main.rank == 1 and (columns := _as_columns(files, family, beside)):
+        if len(members) < _MOST_COLUMNS:
+            return usual_first([family.whole(), *columns])
+    return _of_many(files, family, beside)
 
 
 def _is_outweighed(families: list[Family], beside: list[Survey]) -> bool:
@@ -153,7 +198,7 @@ def _of_many(files: Files, family: Family, beside: list[Survey]) -> list[Choice]
     """Many members are mostly a sample each."""
     main = family.main
     may_be_blocks = _can_be_joined(main)
-    if may_be_blocks and _is_named_as_blocks(family):
+    if (may_be_blocks or _can_be_padded(main)) and _is_named_as_blocks(family):
         return _as_blocks(files, family, beside)
     if _has_as_many_rows(family, beside):
         return [family.whole(), *_as_columns(files, family, beside)]
@@ -174,6 +219,8 @@ def _of_few(files: Files, family: Family, beside: list[Survey]) -> list[Choice]:
     main = family.main
     is_picture = pictures.is_picture(main, family.form)
     if not _can_be_joined(main):
+        if _can_be_padded(main) and _is_named_as_blocks(family) and not is_picture:
+            return _as_blocks(files, family, beside)
         return [family.whole()] if is_picture and _is_named_as_samples(family) else []
     if _is_named_as_blocks(family) and not is_picture:
         return _as_blocks(files, family, beside)
@@ -212,6 +259,11 @@ def _as_blocks(files: Files, family: Family, beside: list[Survey]) -> list[Choic
 
 def _can_be_joined(survey: Survey) -> bool:
     return survey.rank > 0 and len(survey.row_shapes()) == 1
+
+
+def _can_be_padded(survey: Survey) -> bool:
+    """Return whether the rows differ on one axis only, as traces of several lengths do."""
+    return sum(len(set(lengths)) > 1 for lengths in zip(*survey.row_shapes(), strict=True)) == 1
 
 
 def _is_named_as_blocks(family: Family) -> bool:

@@ -1,5 +1,7 @@
 """Try each usual layout in turn."""
 
+from dataclasses import replace
+
 from dataprovider.inspection import outline
 from dataprovider.inspection.choices import Choice
 from dataprovider.inspection.files import Files
@@ -13,6 +15,11 @@ def choices_of(files: Files, tree: Tree) -> list[Choice]:
         groups.choices_of(files, tree)
         or families.choices_of(files, tree)
         or samples.choices_of(files, None, list(outline.leaves(tree)))
-        or parallel.choices_of(files)
     )
+    if not choices:
+        choices = parallel.choices_of(files)
+    elif roles := parallel.roles_of(files):
+        doubt = parallel.doubt_about(roles)
+        one_after_another = [replace(choice, doubt=doubt, is_usual=False) for choice in choices]
+        choices = [*parallel.choices_of(files), *one_after_another]
     return like_data.reconsidered(files, tree, choices)

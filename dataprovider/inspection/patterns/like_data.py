@@ -32,6 +32,9 @@ def reconsidered(files: Files, tree: Tree, choices: list[Choice]) -> list[Choice
     others = outline.spread(left_out.datasets_of(choice, tree), _LOOKED_AT)
     candidates = surveys_of(files, places_of(first_file), others)
     like = [other.name for other in candidates if is_like(other, main, main_name)]
+    if not like and not choice.doubt and (kin := _kin(candidates, main, main_name, choice)):
+        doubt = f"It would leave out {some(kin, 4)}, which may be more data like {main_name}."
+        return [replace(choice, doubt=doubt, is_usual=len(choices) == 1), *choices[1:]]
     is_plain = choice.groups is None and all(f.has_rows for f in choice.fields.values())
     if like:
         doubt = choice.doubt or doubt_about(like, main_name)
@@ -48,6 +51,22 @@ def reconsidered(files: Files, tree: Tree, choices: list[Choice]) -> list[Choice
         if together := _as_classes(files, twins, names):
             return [together, choice]
     return choices
+
+
+def _kin(candidates: list[Survey], main: Survey, main_name: str, choice: Choice) -> list[str]:
+    """Return the datasets beside `main` that may hold like samples, though in another shape."""
+    folder = posixpath.dirname(main_name)
+    kin = []
+    for other in candidates:
+        if posixpath.dirname(other.name) != folder or _kind_of(other) != _kind_of(main):
+            continue
+        is_namesake = other.rank == main.rank and _stem_of(other.name) == _stem_of(main_name)
+        # A sample that fits into no block is stored by itself, among the blocks.
+        is_among_blocks = bool(folder) and main.name == "." and choice.groups is not None
+        is_one_sample = is_among_blocks and 1 < other.rank == main.rank - 1
+        if (is_namesake or is_one_sample) and not words.has_any(other.name, words.STATISTIC):
+            kin.append(other.name)
+    return kin
 
 
 def doubt_about(like_names: list[str], main_name: str) -> str:

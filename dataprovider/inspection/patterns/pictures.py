@@ -13,10 +13,12 @@ _MIN_SIDE = 16
 _LARGE_SIDE = 128
 _MOST_CHANNELS = 4
 _PATCH_SIDE = 64
+_MIN_SIDE_OF_A_MAP = 8
 _IMAGE = frozenset(
     {"image", "img", "picture", "photo", "slice", "frame", "mask", "depth", "rgb", "dem", "raster"}
 )
-_VOLUME = frozenset({"volume", "vol", "ct", "mri", "tomogram"})
+_VOLUME = frozenset({"volume", "vol", "ct", "mri", "tomogram", "cube"})
+_CLOUD = frozenset({"points", "xyz", "vertices", "cloud", "pointcloud"})
 _MASK = frozenset({"label", "mask", "seg", "segmentation", "gt"})
 _TABLE = frozenset({"x", "y", "embedding", "feature", "table", "matrix", "train", "spectra"})
 
@@ -36,7 +38,13 @@ def is_picture(survey: Survey, name: str, others: Sequence[Survey] = ()) -> bool
         return False
 
     shape = survey.shapes[0]
+    # A mask of a wide type holds more bytes than its image, so the name of either counts.
     name_words = set(words.last_words_of(name))
+    for other in others:
+        if other.shapes == survey.shapes:
+            name_words |= set(words.last_words_of(other.name)) & (_IMAGE | _VOLUME) - _MASK
+    if _is_channels_over_a_mask(survey, others):
+        return True
     sides = [length for length in shape if length > _MOST_CHANNELS]
     if len(shape) == 3 and len(sides) == 3 and name_words & (_VOLUME | {"raw"}):
         return True
@@ -48,17 +56,53 @@ def is_picture(survey: Survey, name: str, others: Sequence[Survey] = ()) -> bool
         return aspect <= 8
     if len(shape) == 3:
         return shape[1] > _MOST_CHANNELS and aspect == 1
-    is_named_as_table = name_words & _TABLE or any(word.endswith("s") for word in name_words)
-    return min(sides) >= _LARGE_SIDE and aspect <= 2 and not is_named_as_table
+    return min(sides) >= _LARGE_SIDE and aspect <= 2 and not _is_named_as_table(name)
+
+
+def _is_named_as_table(name: str) -> bool:
+    """Return whether a name promises several samples, as `x` and any plural do."""
+    return any(word in _TABLE or word.endswith("s") for word in words.last_words_of(name))
+
+
+def _is_channels_over_a_mask(survey: Survey, others: Sequence[Survey]) -> bool:
+    """Return whether a dataset has a few channels first, and one mask lies over all of them."""
+    if survey.rank < 3 or max(survey.rows()) > _MOST_CHANNELS or max(survey.rows()) == 1:
+        return False
+    one_channel = [shape[1:] for shape in survey.shapes]
+    return any(other.shapes == one_channel and words.says_label(other.name) for other in others)
+
+
+def may_be_one_sample(survey: Survey, others: Sequence[Survey]) -> bool:
+    """Return whether the matrix of each file may be a map, a spectrogram or a cloud of points.
+
+    It may as well be a table of samples, so this is only a reason to ask.
+    """
+    if survey.rank != 2 or not survey.has_kind("biufc"):
+        return False
+    shapes = survey.row_shapes(None)
+    twins = [other.name for other in others if other.shapes == survey.shapes]
+    is_cloud = any(not _CLOUD.isdisjoint(words.last_words_of(name)) for name in twins)
+    if is_cloud and survey.row_shapes() == {(3,)}:
+        return True
+    if has_value_for_each_row(survey, [other for other in others if other.shapes != survey.shapes]):
+        return False
+    if any(min(shape) < _MIN_SIDE_OF_A_MAP for shape in shapes):
+        return False
+    if len(survey.row_shapes()) > 1:  # The files of one table would agree on its columns.
+        return True
+    if _is_named_as_table(survey.name):
+        return False
+    return all(max(shape) <= 8 * min(shape) for shape in shapes)
 
 
 def is_segmented_volume(survey: Survey, others: Sequence[Survey]) -> bool:
-    """Return whether a dataset is called one image, and has three axes and a mask of its shape."""
+    """Return whether a dataset has three axes and a mask of its shape, and no name is a plural."""
     if survey.rank != 3 or has_value_for_each_row(survey, others):
         return False
     twins = [other.name for other in others if other.shapes == survey.shapes]
     has_image = any(words.has_any(name, frozenset({"image", "img"})) for name in twins)
-    return has_image and any(words.has_any(name, _MASK) for name in twins)
+    has_mask = len(twins) > 1 and any(words.has_any(name, _MASK) for name in twins)
+    return has_mask and (has_image or not any(map(_is_named_as_table, twins)))
 
 
 def _has_a_plain_shape(survey: Survey) -> bool:

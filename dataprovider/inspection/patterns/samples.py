@@ -74,12 +74,14 @@ def _of_groups(
     has_scalars = any(not survey.rank and survey.has_kind("biuf") for survey in surveys)
     has_scalars |= _has_target_for_the_whole(surveys)
     if len(set(largest.rows())) > 1:
-        if not has_scalars:
+        if not has_scalars and not pictures.may_be_one_sample(largest, surveys):
             return by_rows
         if _has_target_for_the_whole(surveys):
             return usual_first([as_whole, *by_rows])
         return [*by_rows, as_whole]
     if len(largest.shapes) < MANY and not has_scalars:
+        if pictures.may_be_one_sample(largest, surveys):
+            return [*by_rows, as_whole]
         return by_rows
     if _has_target_for_each_row(surveys):
         return usual_first([*by_rows, as_whole])
@@ -124,11 +126,14 @@ def _may_be_one_sample_each(surveys: list[Survey]) -> bool:
         return False
     if pictures.is_segmented_volume(largest, surveys):
         return True
+    if pictures.may_be_one_sample(largest, surveys):
+        return True
     if any(survey.is_single_value and _is_named_as_a_property(survey) for survey in surveys):
         return True
     if n_files < (4 if largest.rank == 2 else MANY):
         return False
-    is_one_curve = largest.rank == 1 and sum(survey.rank > 0 for survey in surveys) == 1
+    n_as_long = sum(survey.rows() == largest.rows() for survey in surveys)
+    is_one_curve = largest.rank == 1 and n_as_long == 1 and largest.has_kind("biufc")
     return is_one_curve or _has_channels_first(largest)
 
 
