@@ -121,3 +121,16 @@ def test_the_usual_choice_is_taken_and_named(tmp_path, monkeypatch, command):
     write("open.h5", a=np.zeros((10, 3)), b=np.zeros((11, 4)))
     result = CliRunner().invoke(main, [*command, "open.h5"])
     assert result.exit_code == 1 and "does not say what a sample is" in result.stderr
+
+
+def test_numbers_are_in_order_and_a_single_value_shows():
+    from matplotlib.figure import Figure
+
+    from dataprovider.cli.picture import plots
+
+    of_bars, of_line = Figure().subplots(2)
+    plots._bars(np.array([12, np.nan, 3, -1]), of_bars)
+    labels = [label.get_text() for label in of_bars.get_yticklabels()]
+    assert labels == ["-1.0", "3.0", "12.0", "nan"]
+    plots.lines(np.array([0.5]), of_line)
+    assert of_line.lines[0].get_marker() == "o"

@@ -38,6 +38,8 @@ def _bars(values: Array, axes: Any) -> None:
     else:
         counts = Counter(map(repr, values.tolist()))
     commonest = sorted(counts.most_common(_MAX_BARS)) or [("", 0)]
+    if values.size and values.dtype.kind in "iuf":
+        commonest.sort(key=lambda pair: (pair[0] == "nan", float(pair[0])))
     labels = [printable(clipped(text, 24)) for text, _ in commonest]
     axes.barh(range(len(labels)), [count for _, count in commonest], tick_label=labels)
     axes.invert_yaxis()
@@ -73,7 +75,8 @@ def lines(row: Array, axes: Any) -> None:
     step = -(-len(series) // _MAX_POINTS)
     positions = np.arange(0, len(series), step)
     channels = series[::step].reshape(len(positions), -1)
-    axes.plot(positions, _real(channels[:, :_MAX_LINES]), linewidth=0.8)
+    marker = "o" if len(positions) == 1 else None  # One value makes no line.
+    axes.plot(positions, _real(channels[:, :_MAX_LINES]), linewidth=0.8, marker=marker)
 
 
 def image(row: Array, axes: Any) -> None:

@@ -54,7 +54,8 @@ def take(provider: DataProvider) -> Sample:
         for name in rows.keys() & batch.keys():
             rows[name] += _rows(batch, name)
     classes = [str(name) for name in provider.classes]
-    sizes = f"{provider.n_rows:,} rows, {len(provider):,} batches in an epoch"
+    noun = "batch" if len(provider) == 1 else "batches"
+    sizes = f"{provider.n_rows:,} rows, {len(provider):,} {noun} in an epoch"
     return Sample(
         summary=f"{sizes}; drawn from the first {len(batches):,}",
         first=batches[0],
