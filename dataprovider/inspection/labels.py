@@ -23,7 +23,7 @@ _MOST_CANDIDATES = 8
 _MOST_CLASSES = 1 << 15
 _MOST_TEXT_CLASSES = 1000
 _MOST_CLASSES_OF_A_TARGET = 100  # A `y` with more values is likely to be a count or a position.
-_MOST_GROUPS = 4096  # whose labels are read. Each takes about a millisecond.
+_MOST_GROUPS = 4096  # whose labels are read
 _ATTRIBUTES_OF_FORMATS = ("CLASS", "MATLAB_class", "NX_class", "canSAS_class")
 _SHOWN = 12
 
@@ -118,7 +118,7 @@ def _classes_of(files: Files, choice: Choice, name: str, label: Field) -> list[C
     counts = Counter[ClassName]()
     source = choice.source(files, label)
     try:
-        for piece in _pieces_to_scan(source)[0]:
+        for piece in _without_repeats(files, _pieces_to_scan(source)[0], label):
             for part in source.scan(piece):
                 if part.labels and not _count(part.labels, part.n_rows, counts, most):
                     return None
@@ -151,6 +151,39 @@ def _pieces_to_scan(source: FormatSource) -> tuple[list[Piece], bool]:
     return [
         piece._replace(groups=piece.groups[: -(-len(piece.groups) // step)]) for piece in pieces
     ], False
+
+
+def _without_repeats(files: Files, pieces: list[Piece], label: Field) -> Iterator[Piece]:
+    """Keep only two groups for each stored label. Those show its class, and that it repeats.
+
+    To scan a group takes several times as long as to read its one label.
+    """
+    n_seen = Counter[str]()
+    for piece in pieces:
+        kept = []
+        for group, address in piece.groups:
+            stored = _stored_label(files, Place(piece.paths[0], group), label) if group else None
+            if stored is not None:
+                n_seen[stored] += 1
+            if stored is None or n_seen[stored] <= 2:
+                kept.append((group, address))
+        if kept:
+            yield piece._replace(groups=kept)
+
+
+def _stored_label(files: Files, place: Place, label: Field) -> str | None:
+    """Return the text of a group's only label. None means that only a scan can tell."""
+    if label.attribute is None and label.sample_axis is not None:
+        return None
+    with files.format.checked():
+        node = node_at(files, place, str(label.dataset))
+        if node is not None and label.attribute is not None:
+            value = node.attrs.get(label.attribute)
+        elif isinstance(node, Dataset) and node.size == 1:
+            value = node.read()
+        else:
+            return None
+    return None if value is None else repr(np.asarray(value).tolist())
 
 
 def _count(labels: Labels, n_rows: int, counts: Counter[ClassName], most: int) -> bool:

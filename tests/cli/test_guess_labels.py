@@ -84,3 +84,13 @@ def test_a_column_of_a_frame_is_no_feature_any_more(tmp_path, suggested):
     frame.to_hdf(tmp_path / "a.h5", key="df")
     _, batch = suggested(tmp_path / "a.h5")
     assert np.array_equal(batch.df, frame[["a", "b"]]) and batch.class_index.tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize(("last", "classes"), [("rare", ["a", "b", "rare"]), ("", None)])
+def test_the_label_of_the_last_of_many_groups_counts(folder, last, classes):
+    kinds = ["a", "b"] * 10 + [last]
+    datasets = {f"g{number}/x": X for number in range(len(kinds))}
+    attrs = {f"g{number}": {"label": kind} for number, kind in enumerate(kinds)}
+    answer = folder.guess(datasets, attrs)
+    config = tomllib.loads("version" + answer.text.split("\nversion")[1])
+    assert config.get("class_index_map") == classes

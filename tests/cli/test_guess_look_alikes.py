@@ -43,7 +43,13 @@ def test_nor_are_those_of_each_groups_map(folder):
 
 
 @pytest.mark.parametrize(
-    "shapes", [{"features": (24, 32)}, {"data": (200, 10)}, {"data": (24, 32), "t": (24,)}]
+    "shapes",
+    [
+        {"features": (24, 32)},
+        {"data": (200, 10)},
+        {"data": (600, 128)},
+        {"data": (24, 32), "t": (24,)},
+    ],
 )
 def test_the_files_of_a_table_stay_rows(folder, shapes):
     for number in range(3):
@@ -184,3 +190,24 @@ def test_nor_are_folders_of_images_and_masks(folder):
         folder.write({"data": Z((6, 3))}, name=f"masks/{number}")
     answer = folder.guess()
     assert answer.asks and "parts of the same samples: images, masks" in answer.text
+
+
+@pytest.mark.parametrize("lengths", [[3, 3, 3], [3, 3, 1]])
+def test_a_nexus_signal_that_is_the_first_of_a_detectors_blocks(folder, lengths):
+    frames = counted(sum(lengths), 4, 5)
+    blocks = np.split(frames, np.cumsum(lengths)[:-1])
+    datasets = {f"entry/data/data_{n + 1:06}": block for n, block in enumerate(blocks)}
+    attrs = {
+        "entry": {"NX_class": "NXentry"},
+        "entry/data": {"NX_class": "NXdata", "signal": "data_000001"},
+    }
+    assert np.array_equal(folder.guess(datasets, attrs).taken["x"], frames)
+
+
+def test_an_nwb_recording_that_some_files_lack_is_not_dropped_in_silence(folder):
+    for probe in "AB":
+        datasets = {f"acquisition/{name}/data": Z((9, 2)) for name in (f"probe{probe}", "speed")}
+        datasets |= {name.replace("data", "timestamps"): Z(9) for name in datasets}
+        folder.write(datasets, {"/": {"nwb_version": "2.5"}}, name=probe)
+    answer = folder.guess()
+    assert answer.asks and "have acquisition/probeA, acquisition/probeB" in answer.text

@@ -5,6 +5,7 @@ the points of a scan, and so the samples. The attribute `default` leads from the
 that the file's author would show first.
 """
 
+import glob
 import posixpath
 import re
 from dataclasses import replace
@@ -130,6 +131,8 @@ def _of_signal(files: Files, tree: Tree, plots: list[Plot]) -> list[Choice]:
     """Return the choices for the same `NXdata` group of one entry or of several."""
     plot = plots[0]
     group = files.first[plot.name]
+    if len(plots) == 1 and (blocks := _of_blocks(files, plot)):
+        return [blocks]
     groups = _groups_for(files, tree, [each.entry for each in plots])
     folder = plot.name if groups is None else plot.folder
     member_names = [f"{folder}/{name}" for name in sorted(group.names())]
@@ -159,6 +162,21 @@ def _of_signal(files: Files, tree: Tree, plots: list[Plot]) -> list[Choice]:
     whole = samples.whole([survey for survey in surveys if survey.rank] or surveys, groups)
     whole.sample = f"the whole signal {signal.name}"
     return _by_rank(group[plot.signal], signal, values, rows, whole)
+
+
+def _of_blocks(files: Files, plot: Plot) -> Choice | None:
+    """Return the choice of all frames, if the signal is only the first of numbered blocks.
+
+    Detectors write `data_000001`, `data_000002` and so on, and `signal` can name only one.
+    """
+    if not (numbered := re.fullmatch(r"(.*\D)0{3,}[01]", plot.signal)):
+        return None
+    groups = glob.escape(f"{plot.name}/{numbered[1]}") + "[0-9]*"
+    surveys = surveys_of(files, places_of(files, groups), ["."])
+    if not surveys or surveys[0].rank < 3:
+        return None
+    sample = f"a frame of all {plot.name}/{numbered[1]}*"
+    return Choice(sample, named([surveys[0].as_field()]), groups)
 
 
 def _by_rank(

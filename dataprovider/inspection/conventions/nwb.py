@@ -5,6 +5,9 @@ such as the spike times of each unit, is a flat dataset `NAME` and each row's st
 A time series is a group with `data`, whose first axis is time, and `timestamps` or `starting_time`.
 """
 
+import re
+from dataclasses import replace
+
 from dataprovider.errors import some
 from dataprovider.formats.nodes import Group
 from dataprovider.inspection import outline
@@ -37,7 +40,7 @@ def choices_of(files: Files, tree: Tree) -> list[Choice]:
             continue
         if "id" in branch and ("colnames" in root[name].attrs or name == "units"):
             tables.append(name)
-        elif "data" in branch and not {"timestamps", "starting_time"}.isdisjoint(branch):
+        elif _is_series(branch):
             series.append(name)
 
     of_tables = {name: _of_table(files, name, list(root[name].names())) for name in tables}
@@ -50,9 +53,28 @@ def choices_of(files: Files, tree: Tree) -> list[Choice]:
     of_series += filter(None, (_of_series(files, name) for name in series))
 
     choices = list(filter(None, [of_units, *of_series, *of_tables.values()]))
+    if not of_units and (lacking := _series_in_only_some(files)):
+        doubt = f"Only some of the files have {some(lacking, 4)}."
+        choices = [replace(choice, doubt=choice.doubt or doubt) for choice in choices]
     if of_units or len(of_series) == 1:
         return usual_first(choices)
     return choices
+
+
+def _is_series(branch: Tree) -> bool:
+    return "data" in branch and not {"timestamps", "starting_time"}.isdisjoint(branch)
+
+
+def _series_in_only_some(files: Files) -> list[str]:
+    """Return the series that some files lack. Numbered sweeps may differ in their count."""
+    if len(files.given) == 1:
+        return []
+    forms_by_file = []
+    for path in outline.spread(files.paths, outline.MANY):
+        branches = outline.branches(outline.tree_of(files.format, path))
+        series = [name for name, branch in branches if _is_series(branch)]
+        forms_by_file.append({re.sub(r"\d+", "*", name) for name in series})
+    return sorted(set.union(*forms_by_file) - set.intersection(*forms_by_file))
 
 
 def _of_table(files: Files, table: str, members: list[str]) -> Choice | None:

@@ -14,6 +14,7 @@ _LARGE_SIDE = 128
 _MOST_CHANNELS = 4
 _PATCH_SIDE = 64
 _MIN_SIDE_OF_A_MAP = 8
+_MOST_LINES_OF_A_MAP = 512  # A longer matrix must have the name or the shape of a picture.
 _IMAGE = frozenset(
     {"image", "img", "picture", "photo", "slice", "frame", "mask", "depth", "rgb", "dem", "raster"}
 )
@@ -90,7 +91,7 @@ def may_be_one_sample(survey: Survey, others: Sequence[Survey]) -> bool:
         return False
     if len(survey.row_shapes()) > 1:  # The files of one table would agree on its columns.
         return True
-    if _is_named_as_table(survey.name):
+    if _is_named_as_table(survey.name) or min(survey.rows()) > _MOST_LINES_OF_A_MAP:
         return False
     return all(max(shape) <= 8 * min(shape) for shape in shapes)
 
