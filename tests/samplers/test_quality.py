@@ -143,6 +143,24 @@ def test_epochs_differ_in_their_batches_and_not_in_their_number():
     assert len(first & second) < 0.02 * len(first)
 
 
+@pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.parametrize(
+    "sampling", [BUDGET, SUM, Sampling("length", "", budget=4096)], ids=["pad", "sum", "tight"]
+)
+def test_small_windows_give_every_epoch_as_many_batches(sampling, world_size):
+    lengths = LOG_NORMAL[:12_000]
+    counts = set()
+    for epoch in range(12):
+        of_ranks, _ = planned(sampling, lengths, 8, 1024, world_size, epoch)
+        counts.update(map(len, of_ranks))
+        batches = list(itertools.chain(*of_ranks))
+        assert np.array_equal(np.sort(np.concatenate(batches)), np.arange(len(lengths)))
+        for batch in batches:
+            cost = lengths[batch].sum() if sampling.is_sum else len(batch) * lengths[batch].max()
+            assert cost <= sampling.budget
+    assert len(counts) == 1
+
+
 PINNED = {
     "weighted": (WEIGHTED, (4250179871, 939384340)),
     "one group": (ONE_GROUP, (1952514898, 2459249496)),

@@ -4,6 +4,8 @@ Lengths within about 2% of each other make a *band*, and the rows of a band come
 the batches differ from epoch to epoch, while their number depends only on the bands' sizes.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -31,6 +33,8 @@ from dataprovider.plan.sampled.windows import (
 _BAND_WIDTH = 48  # A band's lengths differ by one part in so many.
 _WHOLE_BATCH = 1 << 24  # A row counts as a fraction of this, by how many like it make a batch.
 _MOST_SPARE = 50  # To keep all epochs equally long, one batch in so many may be halved.
+_TRIAL_TAPES = 3
+_MOST_ATTEMPTS = 8
 
 
 class Bands(NamedTuple):
@@ -63,6 +67,46 @@ def plan_by_budget(
     bands: Bands, budget: int, is_sum: bool, layout: Layout, job: Job
 ) -> tuple[Array, BatchList]:
     """Return batches of as many rows as fit the budget: by their sum, or else padded."""
+    cut_for = partial(_cut, bands, budget, is_sum, layout)
+    cut = cut_for(job)
+    if not cut.is_steady:
+        cut = _of_the_usual_length(cut, cut_for, job)
+
+    samples = _sorted_in_windows(cut.tape, cut.edges, bands, job)
+    by_window = []
+    for window, sizes in enumerate(cut.sizes):
+        batches = BatchList.end_to_end(sizes)
+        batches = BatchList(cut.edges[window] + batches.starts, sizes, batches.windows + window)
+        # All ranks go from one window to the next at the same step.
+        by_window.append(with_more(batches, int(cut.steps[window % len(cut.steps)]) - len(sizes)))
+    batches = BatchList(*map(np.concatenate, zip(*by_window, strict=True)))
+    if layout.windowed:
+        # A window may have had too few rows for its steps.
+        batches = with_more(batches, cut.n_steps * job.world_size - batches.n_batches)
+    return samples, _dealt(samples, evened(batches, job, drops_any=True), bands, layout, job)
+
+
+class _Cut(NamedTuple):
+    """A tape that is cut into windows.
+
+    Attributes:
+        sizes: Of the batches of each window.
+        steps: For each window of a lane, the batches that every rank is to have there.
+        is_steady: Whether every other tape would take as many steps.
+    """
+
+    tape: Array
+    edges: Rows
+    sizes: list[Rows]
+    steps: Rows
+    is_steady: bool
+
+    @property
+    def n_steps(self) -> int:
+        return int(self.steps.sum())
+
+
+def _cut(bands: Bands, budget: int, is_sum: bool, layout: Layout, job: Job) -> _Cut:
     tape = tape_of(layout, job)
     n_in_a_lane = windows_in_a_lane(layout, job)
     rows_that_fit = np.minimum(job.batch_size, budget // np.maximum(bands.lengths, 1))
@@ -76,24 +120,31 @@ def plan_by_budget(
         wanted = [number * int(totals[-1]) // n_windows for number in range(n_windows + 1)]
         edges = totals.searchsorted(wanted, "right")
         n_steady = _steady_count(int(totals[-1]) // n_windows, rows_that_fit)
-        del totals
 
-    samples = _sorted_in_windows(tape, edges, bands, job)
-    by_window = []
-    for window, (start, stop) in enumerate(pairwise(edges.tolist())):
-        counts = np.bincount(bands.of_sample.take(samples[start:stop]))
-        sizes = _sizes_within(budget, is_sum, job.batch_size, bands.lengths, counts)
-        batches = BatchList.end_to_end(sizes)
-        by_window.append(BatchList(start + batches.starts, sizes, batches.windows + window))
-    for turn in range(n_in_a_lane):
-        # All ranks go from one window to the next at the same step.
-        n_wanted = max(n_steady, *(batches.n_batches for batches in by_window[turn::n_in_a_lane]))
-        by_window[turn::n_in_a_lane] = [
-            with_more(batches, n_wanted - batches.n_batches)
-            for batches in by_window[turn::n_in_a_lane]
-        ]
-    batches = BatchList(*map(np.concatenate, zip(*by_window, strict=True)))
-    return samples, _dealt(samples, evened(batches, job, drops_any=True), bands, layout, job)
+    sizes = []
+    for start, stop in pairwise(edges.tolist()):
+        counts = np.bincount(bands.of_sample.take(tape[start:stop]))
+        sizes.append(_sizes_within(budget, is_sum, job.batch_size, bands.lengths, counts))
+    by_rank = np.array([*map(len, sizes)]).reshape(-1, max(1, n_in_a_lane))
+    steps = by_rank.max(axis=0).clip(n_steady)
+    return _Cut(tape, edges, sizes, steps, is_steady=bool(n_steady) or not n_in_a_lane)
+
+
+def _of_the_usual_length(cut: _Cut, cut_for: Callable[[Job], _Cut], job: Job) -> _Cut:
+    """Return a cut with as many steps as every other epoch has.
+
+    That number is the most that a few fixed tapes take. A tape that takes more is drawn again, and
+    one that takes fewer has some of its batches halved.
+    """
+    trials = [job._replace(key=derive(0, "trial", number)) for number in range(_TRIAL_TAPES)]
+    n_steps = max(cut_for(trial).n_steps for trial in trials)
+    attempts = [job._replace(key=derive(job.key, "again", n)) for n in range(_MOST_ATTEMPTS)]
+    others = iter([*attempts, *trials])  # The trials are sure to fit.
+    while cut.n_steps > n_steps:
+        cut = cut_for(next(others))
+    n_windows = len(cut.steps)
+    spare_before = np.arange(n_windows + 1) * (n_steps - cut.n_steps) // n_windows
+    return cut._replace(steps=cut.steps + np.diff(spare_before))
 
 
 def _steady_count(share_of_window: int, rows_that_fit: Rows) -> int:
