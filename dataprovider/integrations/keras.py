@@ -10,6 +10,7 @@ import numpy as np
 from dataprovider.errors import ConfigError
 from dataprovider.generator.batch import Batch
 from dataprovider.integrations.keras_read_ahead import ReadAhead, variables_of_running_fit
+from dataprovider.integrations.lengths import refuse_another_length
 from dataprovider.integrations.protocol import Handle
 
 _MAX_PEEK = 3  # Keras may take so many batches to build a model, and then start again.
@@ -184,7 +185,7 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         position = handle._position
         start = self._pass_start
         is_untouched = start is not None and self._place == position.step_in_epoch
-        was_complete = is_untouched and self._n_taken >= len(self)
+        was_complete = is_untouched and self._n_taken >= self._pass_length
         is_used_up = position.batches_left == 0
         # A short pass was a peek unless it was trained on or covered the epoch. At `max_batches`,
         # going back is the only way to have any batches.
@@ -198,6 +199,8 @@ class KerasDataset(keras.utils.PyDataset):  # type: ignore[misc]
         position.after_last_batch = False  # A pass of Keras cannot be empty.
         self._read_ahead.forget()
         self._pass_length = len(self)
+        # A look at the second epoch finds most such samplers before any training.
+        refuse_another_length(handle, max(1, position.epoch), "Keras")
         self._pass_start = _PassStart(position.save(), position.n_yielded)
         self._n_taken = 0
         self._has_trained = False

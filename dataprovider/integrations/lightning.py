@@ -5,7 +5,8 @@ beside a longer one makes several passes in each. So a handle goes on from where
 Lightning's count only places a handle that has no position of its own yet.
 
 Lightning also counts the batches of an epoch, and ends the epoch by that count. After a resume
-with other sizes the count is in the old units, so it is corrected here.
+with other sizes the count is in the old units, so it is corrected here. And it asks for a
+loader's length only once, so it is told when a sampler of the user's gives an epoch another one.
 
 This module does not import Lightning, which has two package names.
 """
@@ -18,6 +19,7 @@ from typing import Any
 from dataprovider.errors import ConfigError
 from dataprovider.generator.position import Position
 from dataprovider.integrations.callers import running_methods
+from dataprovider.integrations.lengths import lengths_may_differ
 from dataprovider.integrations.protocol import Handle
 
 
@@ -37,6 +39,8 @@ class Sampler:
             _begin_epoch(trainer, self._handle, epoch)
         else:
             self._handle.set_epoch(epoch)
+            if trainer is not None:
+                _renew_validation_length(trainer, self._handle)
 
 
 def _running_trainer() -> Any:
@@ -62,6 +66,8 @@ def _begin_epoch(trainer: Any, handle: Handle, trainers_epoch: int) -> None:
     position = handle._position
     batch_progress = trainer.fit_loop.epoch_loop.batch_progress
     was_saved_between_epochs = _load_state_of_finished_epoch(trainer, handle)
+    if position.resumed:
+        _renew_training_length(trainer, handle)
 
     if position.resumed and not was_saved_between_epochs:
         if trainer.ckpt_path is None:
@@ -78,6 +84,39 @@ def _begin_epoch(trainer: Any, handle: Handle, trainers_epoch: int) -> None:
         passes_in_an_epoch = math.ceil(_steps_in_an_epoch(trainer, handle) / max(1, len(handle)))
         epoch = max(epoch, trainers_epoch * passes_in_an_epoch)
     handle.set_epoch(epoch)
+    _renew_training_length(trainer, handle)
+
+
+def _renew_training_length(trainer: Any, handle: Handle) -> None:
+    """Set again all that Lightning has worked out from a training loader's length."""
+    if not lengths_may_differ(handle):
+        return
+    loop = trainer.fit_loop
+    for index, loader in enumerate(_training_loaders(trainer)):
+        if loader is handle:
+            loop._combined_loader.limits[index] = _limited(len(handle), trainer.limit_train_batches)
+    if math.isinf(loop.max_batches):
+        return
+    loop.max_batches = len(loop._combined_loader)
+    loop._data_fetcher.length = loop.max_batches
+    if trainer.val_check_batch is not None and isinstance(trainer.val_check_interval, float):
+        trainer.val_check_batch = max(1, int(loop.max_batches * trainer.val_check_interval))
+
+
+def _renew_validation_length(trainer: Any, handle: Handle) -> None:
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    if loop._combined_loader is None or not lengths_may_differ(handle):
+        return
+    for index, loader in enumerate(loop._combined_loader.flattened):
+        if loader is handle:
+            loop._max_batches[index] = _limited(len(handle), trainer.limit_val_batches)
+
+
+def _limited(n_batches: int, limit: float) -> int:
+    """Lightning's limit is a number of batches, or as a float a share of them."""
+    if isinstance(limit, int):
+        return min(n_batches, limit)
+    return max(1, int(n_batches * limit))
 
 
 def _training_loaders(trainer: Any) -> list[Any]:

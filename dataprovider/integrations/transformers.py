@@ -17,6 +17,7 @@ import torch
 
 from dataprovider.errors import ConfigError
 from dataprovider.integrations.callers import running_methods
+from dataprovider.integrations.lengths import lengths_may_differ, refuse_another_length
 from dataprovider.integrations.protocol import Handle
 
 
@@ -50,8 +51,21 @@ def with_exact_evaluation(handle: Handle, batches: Iterator[Any]) -> Iterator[An
     """Return one epoch of a handle's batches. If a Trainer is evaluating on it, gather exactly."""
     trainer = _evaluating_trainer(handle)
     if trainer is None:
+        _refuse_training_on_other_lengths(handle)
         return batches
     return _gathered_exactly(trainer, handle, batches)
+
+
+def _refuse_training_on_other_lengths(handle: Handle) -> None:
+    """Raise if a Trainer is beginning an epoch of the handle, and would miscount it or the next."""
+    module = sys.modules.get("transformers.trainer")
+    if module is None or not lengths_may_differ(handle):
+        return
+    for frame in running_methods(module.Trainer):
+        if frame.f_locals["self"].callback_handler.train_dataloader is handle:
+            # A look at the second epoch finds most such samplers before any training.
+            refuse_another_length(handle, max(1, handle._position.epoch), "The Trainer")
+        return
 
 
 def _evaluating_trainer(handle: Handle) -> Any:

@@ -87,6 +87,17 @@ def test_skip_first_batches_with_and_without_a_loaded_state():
             for _ in whole:  # validation in between
                 pass
         assert syncs == [False, False, False, True, False, True]
+
+        def growing(rng, epoch):
+            return range(10 + 15 * epoch)
+
+        source = dp.ArraySource({"x": range(50)})
+        provider = dp.DataProvider(source, batch_size=5, sampler=growing, n_readers=0)
+        own = accelerator.prepare(provider.torch())
+        for n_batches in (2, 5):
+            ends = [accelerator.gradient_state.end_of_dataloader for _ in own]
+            assert ends == [False] * (n_batches - 1) + [True]
+        assert sum(rows(accelerator.skip_first_batches(own, 6)), []) == list(range(30, 40))
     """
     output_of(python(code))
 

@@ -29,7 +29,7 @@ BACKENDS = [
 def test_keras_gets_every_row_once_and_in_order(monkeypatch, backend):
     monkeypatch.setenv("KERAS_BACKEND", backend)
     code = """
-        import itertools, keras, numpy as np, dataprovider as dp
+        import itertools, keras, numpy as np, pytest, dataprovider as dp
 
         class Seen(keras.metrics.Metric):
             def __init__(self):
@@ -92,6 +92,14 @@ def test_keras_gets_every_row_once_and_in_order(monkeypatch, backend):
                 net.fit(data, steps_per_epoch=1, verbose=0).history["seen"][0] for _ in range(2)
             ]
             assert short[0] == digest(stream[:1]) != short[1]
+
+        def sampled(sampler):
+            provider = dp.DataProvider(source, batch_size=10, sampler=sampler, n_readers=0)
+            return net.fit(provider.keras(["n", "n"], "n"), epochs=3, verbose=0).history["seen"]
+
+        assert sampled(dp.GroupSampler(np.arange(95) % 3)) == [everything] * 3
+        with pytest.raises(Exception, match="2 batches in epoch 0 and 3 in epoch 2"):
+            sampled(lambda rng, epoch: range(19 + epoch))
     """
     output_of(python(code))
 

@@ -38,7 +38,7 @@ PREAMBLE = """
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), 0.1)
 
-        def fit(loaders, checkpoint=None, save_to=None, model=None, **options):
+        def fit(loaders, checkpoint=None, save_to=None, model=None, held=None, **options):
             savers = []
             if save_to:
                 savers = [
@@ -67,7 +67,7 @@ PREAMBLE = """
             )
             model = model or Model()
             trainer = lightning.Trainer(callbacks=savers, **quiet, **options)
-            trainer.fit(model, loaders, loader(4, world_size=1), ckpt_path=checkpoint)
+            trainer.fit(model, loaders, held or loader(4, world_size=1), ckpt_path=checkpoint)
             return model
 
         def checkpoints(folder, steps):
@@ -137,6 +137,22 @@ def test_every_kind_of_checkpoint_resumes_exactly():
                 assert set(ranks[0].validated_after) - {0} == {n_rest, len(ranks[0].steps)} - {0}, (
                     path
                 )
+
+        # A sampler may give each epoch another length.
+        def varying():
+            return loader(40, sampler=lambda rng, epoch: rng.permutation([8, 20, 12][epoch % 3]))
+
+        plain = varying()
+        expected = [[epoch, batch.x.tolist()] for epoch in range(3) for batch in plain]
+        model = fit([varying()], save_to="varying", held=varying())
+        assert model.steps == expected
+        assert model.validated_after == [2] * 2 + [7] * 5 + [10] * 3
+        for path, step in checkpoints("varying", (1, 2, 4, 6, 7, 8)):
+            resumed = fit([varying()], path)
+            assert resumed.steps == expected[step:], path
+            assert resumed.validated_after[-1] == 10 - step, path
+        limited = fit([varying()], limit_train_batches=4).steps
+        assert limited == expected[:6] + expected[7:]
     """
     output_of(python(PREAMBLE + code))
 

@@ -52,7 +52,7 @@ def test_the_bytes_and_states_are_those_of_a_local_run(local_ray):
         def story(handle):
             seen = [*handle, handle[2], *itertools.islice(handle.generate(), 3)]
             state = handle.state_dict()
-            if handle.classes:
+            if handle.classes and 'sampler' not in more:
                 handle.set_class_weights({0: 1, 1: 5})
             seen += itertools.islice(handle.generate(), 20)
             handle.load_state_dict(state)
@@ -64,6 +64,7 @@ def test_the_bytes_and_states_are_those_of_a_local_run(local_ray):
             (rows, dict(class_weights="balanced", rank=1, world_size=2)),
             (dp.DatasetSource(Noisy(), ragged="list"), dict(n_readers=0)),
             (store.source("games"), dict(max_batches=33)),
+            (rows, dict(sampler=lambda rng, epoch: rng.permutation(50 + 20 * epoch % 50))),
         ]:
             local, remote = (
                 dp.DataProvider(source, batch_size=8, process_function=process, **more)

@@ -29,7 +29,7 @@ def test_the_trainer_resumes_on_the_very_next_batch_and_refuses_a_handle_as_a_da
                 seen.append(x.tolist())
                 return {"loss": (self.weight * x).mean()}
 
-        def trainer(kind, batch_size=4, **more):
+        def trainer(kind, batch_size=4, sampler=None, **more):
             seen.clear()
             options = dict(
                 num_train_epochs=3,
@@ -40,7 +40,7 @@ def test_the_trainer_resumes_on_the_very_next_batch_and_refuses_a_handle_as_a_da
             )
             source = dp.ArraySource({"x": range(19)})
             provider = dp.DataProvider(
-                source, batch_size=batch_size, n_readers=0, delivery_function=dict
+                source, batch_size=batch_size, sampler=sampler, n_readers=0, delivery_function=dict
             )
             arguments = transformers.TrainingArguments("out", **options, **more)
             return kind(Model(1, 1), arguments, train_dataset=provider.torch())
@@ -69,6 +69,16 @@ def test_the_trainer_resumes_on_the_very_next_batch_and_refuses_a_handle_as_a_da
             "out/checkpoint-5"
         )
         assert seen[0] == sum(whole[10:], [])[:5]
+
+        by_parity = dp.GroupSampler([row % 2 for row in range(19)])
+        trainer(example.ProviderTrainer, sampler=by_parity).train()
+        whole = list(seen)
+        assert sorted(sum(whole, [])) == sorted([*range(19)] * 3) and len(whole) == 18
+        trainer(example.ProviderTrainer, sampler=by_parity).train("out/checkpoint-4")
+        assert seen == whole[8:]
+        with pytest.raises(dp.ConfigError, match="2 batches in epoch 0 and 3 in epoch 1"):
+            trainer(example.ProviderTrainer, sampler=lambda _, epoch: range(8 + epoch)).train()
+        assert not seen
     """
     output_of(python(code))
 

@@ -1,0 +1,25 @@
+"""Trainers ask for the length of an epoch once, and a sampler of the user's may change it."""
+
+from dataprovider.errors import ConfigError
+from dataprovider.integrations.protocol import Handle
+
+
+def lengths_may_differ(handle: Handle) -> bool:
+    """Return whether the same data may make epochs of different lengths."""
+    position = handle._position
+    sampling = position.rules.sampling
+    return sampling is not None and sampling.kind == "own" and not position.info.live
+
+
+def refuse_another_length(handle: Handle, epoch: int, trainer: str) -> None:
+    """Raise on every rank if an epoch is not as long as the first one."""
+    if not lengths_may_differ(handle):
+        return
+    n_first = handle._position.whole_length(0, rank=0)
+    n_batches = handle._position.whole_length(epoch, rank=0)
+    if n_batches != n_first:
+        raise ConfigError(
+            f"The sampler gives {n_first:,} batches in epoch 0 and {n_batches:,} in epoch {epoch}. "
+            f"{trainer} takes all epochs to be equally long, so rows would be lost or repeated. "
+            "Let the sampler give each epoch as many batches, or write the loop yourself."
+        )
