@@ -1,11 +1,15 @@
 """A sampler of the user's own: one of torch's, any other iterable, or a function."""
 
 import inspect
+import io
 import itertools
+import math
+import pickle
 import random
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
@@ -19,6 +23,12 @@ from dataprovider.seeding import keeping_globals, seed_globals
 
 _COMPARED_ENTRIES = 1000
 _ENTRIES_AT_A_TIME = 1 << 14  # that are Python objects together
+_TIMES_ITS_LENGTH = 4  # A sampler's length may be only an estimate.
+# as in torch, in others, in Detectron and in Accelerate
+_NAMES_OF_SHARD_COUNTS = ("num_replicas", "world_size", "_world_size", "num_processes")
+
+_Epoch = tuple[Rows, Rows | None]
+"""Row numbers, and if they came in lists, the length of each."""
 
 
 def check(sampler: Any) -> None:
@@ -36,13 +46,30 @@ def check(sampler: Any) -> None:
             f"or f(rng, epoch), not {shown(sampler)}."
         )
     for inner in _with_inner(sampler):
-        n_shards = getattr(inner, "num_replicas", None) or getattr(inner, "world_size", None)
-        if isinstance(n_shards, int) and n_shards > 1:
-            raise ConfigError(
-                f"The {type(inner).__name__} is already sharded for {n_shards} ranks, and the "
-                "provider would shard it again. Give a sampler of the whole epoch, and give the "
-                "provider world_size='auto'."
-            )
+        for name in _NAMES_OF_SHARD_COUNTS:
+            n_shards = getattr(inner, name, None)
+            if isinstance(n_shards, int) and n_shards > 1:
+                raise ConfigError(
+                    f"The {type(inner).__name__} is already sharded for {n_shards} ranks, and the "
+                    "provider would shard it again. Give a sampler of the whole epoch, and give "
+                    "the provider world_size='auto'."
+                )
+
+
+class _GeneratorFinder(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes the random generators that it pickles, wherever a sampler or a function keeps them."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.generators: list[Any] = []
+        self._types: tuple[type, ...] = (np.random.Generator, np.random.RandomState, random.Random)
+        if torch := sys.modules.get("torch"):
+            self._types += (torch.Generator,)
+
+    def reducer_override(self, value: Any) -> Any:
+        if issubclass(type(value), self._types):
+            self.generators.append(value)
+        return super().reducer_override(value)
 
 
 class OwnSampler:
@@ -50,13 +77,18 @@ class OwnSampler:
 
     def __init__(self, sampler: Any) -> None:
         self._name = getattr(sampler, "__qualname__", type(sampler).__qualname__)
+        file = io.BytesIO()
+        pickler = _GeneratorFinder(file)
         try:
-            self._pickled = cloudpickle.dumps(sampler)
+            pickler.dump(sampler)
+            pickler.dump(list(pickler.generators))  # One unpickler gives the same objects again.
         except Exception as error:
             raise ConfigError(
                 f"The sampler cannot be copied: {error}. Each epoch runs a copy of it, so it must "
-                "not hold open files or locks."
+                "not hold open files or locks. Where it needs only the length of a dataset, give "
+                "it range(len(dataset))."
             ) from error
+        self._pickled = file.getvalue()
 
     def __call__(self, key: int, epoch: int, n_rows: int) -> tuple[Array, Rows | None]:
         """Return the rows of an epoch, and the sizes of its batches if the sampler makes those."""
@@ -74,28 +106,53 @@ class OwnSampler:
 
     def signature(self) -> str:
         """Return text by which a saved state knows the sampler. Refuse one that we cannot seed."""
-        rows, sizes = self._run(0, 0, _COMPARED_ENTRIES)
-        again, sizes_again = self._run(0, 0, _COMPARED_ENTRIES)
-        if not np.array_equal(rows, again) or not np.array_equal(sizes, sizes_again):  # type: ignore[arg-type]
+        first = self._run(0, 0, _COMPARED_ENTRIES)
+        if not _are_equal(first, self._run(0, 0, _COMPARED_ENTRIES)):
             raise ConfigError(
                 f"The sampler {self._name} gives other rows each time, although it was seeded "
                 "alike. Ranks and resumes would then repeat and miss rows. Let it draw only from "
                 "the rng that a function gets, or from the global generators of random, NumPy or "
                 "torch."
             )
+        if _are_equal(first, self._run(1, 1, _COMPARED_ENTRIES)):
+            self._refuse_memory_of_epochs(first)
+
+        rows, sizes = first
         checksum = zlib.crc32(rows.astype("<i8").tobytes())
         if sizes is not None:
             checksum = zlib.crc32(sizes.astype("<i8").tobytes(), checksum)
         return f"one's own ({checksum:08x})"
 
-    def _run(self, key: int, epoch: int, most_entries: int | None) -> tuple[Rows, Rows | None]:
+    def _refuse_memory_of_epochs(self, first: _Epoch) -> None:
+        """Raise if epochs begin alike only because each has a fresh copy of the sampler."""
+        second = self._run(1, 1, _COMPARED_ENTRIES, is_second_run=True)
+        if len(second[0]) and not _are_equal(first, second):
+            raise ConfigError(
+                f"The sampler {self._name} goes on from where its last epoch ended. Each epoch "
+                "runs a fresh copy of it, so that a job can resume, and all epochs would be the "
+                "same. Give it a method set_epoch(epoch), or give a function f(rng, epoch)."
+            )
+
+    def _run(
+        self, key: int, epoch: int, most_entries: int | None, is_second_run: bool = False
+    ) -> _Epoch:
         try:
-            sampler = cloudpickle.loads(self._pickled)
+            unpickler = pickle.Unpickler(io.BytesIO(self._pickled))
+            sampler = unpickler.load()
+            generators = unpickler.load()
             with keeping_globals():
                 seed_globals(key)
+                for number, generator in enumerate(generators):
+                    _seed(generator, derive(key, "generator", number))
+                if is_second_run:
+                    _collect(_entries_of(sampler, key, epoch), None, self._name)
                 return _collect(_entries_of(sampler, key, epoch), most_entries, self._name)
         except (Exception, SystemExit) as error:
             raise blame(f"The sampler {self._name}, in epoch {epoch},", error) from error
+
+
+def _are_equal(first: _Epoch, second: _Epoch) -> bool:
+    return all(map(np.array_equal, first, second))  # type: ignore[arg-type]
 
 
 def _with_inner(sampler: Any) -> list[Any]:
@@ -111,8 +168,6 @@ def _with_inner(sampler: Any) -> list[Any]:
 
 def _entries_of(sampler: Any, key: int, epoch: int) -> Any:
     for inner in _with_inner(sampler):
-        for name, value in list(getattr(inner, "__dict__", {}).items()):
-            _seed_if_generator(value, derive(key, name))
         if hasattr(inner, "set_epoch"):
             inner.set_epoch(epoch)
     if isinstance(sampler, Iterable):
@@ -120,19 +175,24 @@ def _entries_of(sampler: Any, key: int, epoch: int) -> Any:
     return sampler(np.random.default_rng(key), epoch)
 
 
-def _seed_if_generator(value: Any, key: int) -> None:
+def _seed(generator: Any, key: int) -> None:
     """A copy's generator would otherwise give every epoch the same order."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Generator):
-        value.manual_seed(key)
-    elif isinstance(value, np.random.Generator):
-        value.bit_generator.state = type(value.bit_generator)(key).state
-    elif isinstance(value, random.Random | np.random.RandomState):
-        value.seed(key % 2**32)
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(key).state
+    elif isinstance(generator, random.Random | np.random.RandomState):
+        generator.seed(key % 2**32)
+    else:
+        generator.manual_seed(key)
 
 
-def _collect(entries: Any, most_entries: int | None, name: str) -> tuple[Rows, Rows | None]:
-    """Return row numbers, and if they came in lists, the length of each."""
+def _most_entries_if_it_ends(entries: Any) -> float:
+    """An endless sampler often has a length all the same, which tells it long before `MAX_ROWS`."""
+    with suppress(TypeError, NotImplementedError):
+        return max(_TIMES_ITS_LENGTH * len(entries), _ENTRIES_AT_A_TIME * 64)
+    return math.inf
+
+
+def _collect(entries: Any, most_entries: int | None, name: str) -> _Epoch:
     if hasattr(entries, "ndim") and entries.ndim in (1, 2) and np.asarray(entries).dtype != object:
         array = np.asarray(entries)[:most_entries]
         sizes = np.full(len(array), array.shape[1]) if array.ndim == 2 else None
@@ -142,6 +202,7 @@ def _collect(entries: Any, most_entries: int | None, name: str) -> tuple[Rows, R
             f"The sampler {name} must give row numbers or lists of them, not {shown(entries)}."
         )
 
+    most_if_it_ends = _most_entries_if_it_ends(entries)
     remaining = itertools.islice(entries, most_entries)
     pieces = [np.empty(0, np.int64)]
     lengths: list[int] = []
@@ -156,9 +217,10 @@ def _collect(entries: Any, most_entries: int | None, name: str) -> tuple[Rows, R
         else:
             pieces.append(_as_row_numbers(some, name))
         n_rows += len(pieces[-1])
-        if n_rows > MAX_ROWS // 4:
+        if n_rows > MAX_ROWS // 4 or n_entries > most_if_it_ends:
             raise ConfigError(
-                f"The sampler {name} gave over {MAX_ROWS // 4:,} rows for one epoch. It must end."
+                f"The sampler {name} gave {n_rows:,} rows for one epoch, and has not ended. Let it "
+                "give one epoch, as with itertools.islice. For endless batches, use generate()."
             )
     if not lengths:
         return np.concatenate(pieces), None

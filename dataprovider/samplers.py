@@ -72,7 +72,7 @@ class LengthSampler:
     Every row comes once.
 
     Args:
-        field: The name that a ragged field has in a batch. Its first axis counts.
+        field: The name that a ragged field has in a batch. The first axis that varies counts.
         budget: A batch has as many rows as fit it, up to `batch_size`. It counts the padded size,
             or for a field that is not padded the sum. A longer row is refused.
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dataprovider.array_types import Array, Kind, Rows
-from dataprovider.catalog import sampling
+from dataprovider.catalog import sampler_keys, sampling
 from dataprovider.catalog.classes import Classes, weigh
 from dataprovider.catalog.clumping import MixingSizes
 from dataprovider.catalog.part_table import PartTable
@@ -324,7 +324,10 @@ class Contents:
     def sampler_keys(self) -> Array:
         """What the sampler goes by, for each sample."""
         tables = (self._fixed, self.overlay.live)
-        return join([table.sampler_keys for table in tables if table.sampler_keys is not None])
+        keys = join([table.sampler_keys for table in tables if table.sampler_keys is not None])
+        if keys.ndim == 2:
+            return sampler_keys.lengths_in(keys)
+        return keys
 
     @cached_property
     def plans(self) -> Plans:

@@ -1,5 +1,6 @@
 """Share the outside values of sources out among their parts. See `samples/outside`."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 
@@ -26,10 +27,10 @@ def values_to_share(source: Source) -> list[OutsideValues]:
     return [values for values in dict.fromkeys(given) if not values.function]
 
 
-def with_shares(
+def counted_once(
     source: FormatSource, pieces: Sequence[Piece], surveys: Sequence[Sequence[Recipient]]
-) -> list[Piece]:
-    """Return all pieces of a source with their shares, given the survey of each."""
+) -> tuple[list[Recipient], list[bool]]:
+    """Return the files or groups that get a share, and whether each surveyed one is among them."""
     recipients = list(itertools.chain(*surveys))
     addresses = [address for piece in pieces for _, address in piece.groups]
     is_counted = [True] * len(recipients)
@@ -41,7 +42,29 @@ def with_shares(
             parts.append(Part(recipient.name, 0, {}, stamps=stamps, group_address=address))
         counted = set(map(id, without_linked_repeats(parts)))
         is_counted = [id(part) in counted for part in parts]
-    recipients = list(itertools.compress(recipients, is_counted))
+    return list(itertools.compress(recipients, is_counted)), is_counted
+
+
+def for_each_source(field: Field, of_sources: Sequence[Sequence[Recipient]]) -> list[Field]:
+    """Cut a field whose array has an entry for each row of several sources into one for each."""
+    assert field.values
+    shares = iter(share_out(field.values, list(itertools.chain(*of_sources)), len(of_sources)))
+    fields = []
+    start = 0
+    for recipients in of_sources:
+        of_source = itertools.islice(shares, len(recipients))
+        stop = start + sum(len(share.entries) for share in of_source if share)
+        fields.append(copy.copy(field))
+        vars(fields[-1])["values"] = field.values.between(start, stop)
+        start = stop
+    return fields
+
+
+def with_shares(
+    source: FormatSource, pieces: Sequence[Piece], surveys: Sequence[Sequence[Recipient]]
+) -> list[Piece]:
+    """Return all pieces of a source with their shares, given the survey of each."""
+    recipients, is_counted = counted_once(source, pieces, surveys)
     if not recipients:
         return list(pieces)
 

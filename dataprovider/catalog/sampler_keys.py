@@ -49,7 +49,10 @@ def keys_from_twin(part: Part, twin: Part, field: Field) -> Array:
     """Return a key for each row of a part, or one for all, from the same part of such a copy."""
     keys = twin.split_keys
     if keys is None or twin.n_rows != part.n_rows:
-        raise ConfigError(f"{part.name}: the sampler's {field} needs one value for each row.")
+        raise ConfigError(
+            f"{part.name}: the sampler's {field.dataset!r} has {twin.n_rows:,} values, and needs "
+            f"one for each row, of which there are {part.n_rows:,}."
+        )
     values = keys.hashes
     if isinstance(field, NumberField):
         values = values.view(np.float64)
@@ -68,11 +71,14 @@ def needs_shapes(sampler: object) -> bool:
 
 
 def keys_from_shapes(sampler: BuiltInSampler, source: Source, part: Part) -> Array:
-    """Return each row's length, or a hash of its shapes. There may be one entry for all rows."""
+    """Return each row's shape as (rows, axes), or a hash of all its shapes as (rows,).
+
+    There may be one entry for all rows.
+    """
     if isinstance(sampler, LengthSampler):
         _check_has_lengths(sampler.field, part)
-        lengths = row_shapes.of_field(source, part, sampler.field)[:, 0]
-        return lengths.astype(np.min_scalar_type(lengths.max()))
+        shapes = row_shapes.of_field(source, part, sampler.field)
+        return shapes.astype(np.min_scalar_type(shapes.max()))
 
     mixed = np.zeros(1, np.uint64)
     for name, info in sorted(part.fields.items()):
@@ -80,6 +86,14 @@ def keys_from_shapes(sampler: BuiltInSampler, source: Source, part: Part) -> Arr
             for axis_lengths in row_shapes.of_field(source, part, name).T:
                 mixed = (mixed ^ (mixed >> np.uint64(29))) * _MIXER + axis_lengths.astype(np.uint64)
     return mixed
+
+
+def lengths_in(shapes: Array) -> Array:
+    """Return the lengths along the first axis on which (rows, axes) differ, or else the first."""
+    for lengths in shapes.T:
+        if (lengths != lengths[0]).any():
+            return np.ascontiguousarray(lengths)
+    return np.ascontiguousarray(shapes[:, 0])
 
 
 def _check_has_lengths(name: str, part: Part) -> None:
@@ -103,7 +117,7 @@ def of_samples(parts: Sequence[Part], first_rows: Array, samples: Runs | Array) 
         if keys is None or start == stop:
             continue
         if len(keys) == 1:
-            pieces.append(keys.repeat(stop - start))
+            pieces.append(keys.repeat(stop - start, axis=0))
         elif stop - start == len(keys):
             pieces.append(keys)
         else:

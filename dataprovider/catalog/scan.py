@@ -27,6 +27,7 @@ from dataprovider.options import Options
 from dataprovider.samples import disagreement, times
 from dataprovider.samples.field import Field
 from dataprovider.samples.labels import ClassName
+from dataprovider.samples.outside.shares import Recipient
 from dataprovider.samples.part import Part
 from dataprovider.sources.fields_as_arrays import measure_fields
 from dataprovider.sources.format_source import FormatSource
@@ -242,14 +243,12 @@ class Scan:
         for number, part in zip(result.source_of, result.parts, strict=True):
             jobs.append((self._sources[number], part))
         if field:
-            for number, source in enumerate(self._sources):
-                parts = [
-                    part
-                    for of, part in zip(result.source_of, result.parts, strict=True)
-                    if of == number
-                ]
-                twins = self._with_keys(source, parts, field)
-                _take_keys(parts, twins, field)
+            of_sources: list[list[Part]] = [[] for _ in self._sources]
+            for number, part in zip(result.source_of, result.parts, strict=True):
+                of_sources[number].append(part)
+            shares = self._for_each_source(field, of_sources)
+            for source, parts, share in zip(self._sources, of_sources, shares, strict=True):
+                _take_keys(parts, self._with_keys(source, parts, share), field)
         elif sampler_keys.needs_shapes(sampler):
             jobs = [(source, part) for source, part in jobs if part.n_rows]
             all_keys = self._run(
@@ -259,6 +258,29 @@ class Scan:
                 raise combined(self._errors)
             for (_, part), (keys,) in zip(jobs, all_keys, strict=True):
                 part.sampler_keys = keys
+
+    def _for_each_source(self, field: Field, of_sources: list[list[Part]]) -> list[Field]:
+        """Return a sampler's field for each source. An array runs through all of them in turn."""
+        has_entries_for_rows = field.values and field.values.is_array and not field.index
+        if len(self._sources) == 1 or not has_entries_for_rows:
+            return [field] * len(self._sources)
+        recipients = []
+        for source, parts in zip(self._sources, of_sources, strict=True):
+            if isinstance(source, FormatSource):
+                twin = sampler_keys.split_by_field(source, field)
+                recipients.append(self._recipients_in(twin))
+            else:
+                recipients.append([Recipient(part.name, n_rows=part.n_rows) for part in parts])
+        return outside.for_each_source(field, recipients)
+
+    def _recipients_in(self, source: Source) -> list[Recipient]:
+        assert isinstance(source, FormatSource)
+        item_jobs = [(source, item) for item in source.locate()]
+        pieces = list(itertools.chain(*self._run(type(source).divide, item_jobs)))
+        surveys = self._run(type(source).survey, [(source, piece) for piece in pieces])
+        if self._errors:
+            raise combined(self._errors)
+        return outside.counted_once(source, pieces, surveys)[0]
 
     def _with_keys(self, source: Source, parts: list[Part], field: Field) -> list[Part]:
         """Return the same parts of a source, with a field for their split keys."""

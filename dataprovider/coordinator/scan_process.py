@@ -91,7 +91,8 @@ def _wait_for_exit(loop: Loop, child: processes.Fork, timeout: float | None) -> 
         if timeout is not None and loop.now >= heard_at + timeout:
             raise WorkerError(
                 f"The scan of the sources has made no progress for {timeout:g} s. If the storage, "
-                "filter_function or parse is that slow and does not hang, raise worker_timeout."
+                "filter_function, sampler or parse is that slow and does not hang, raise "
+                "worker_timeout."
             )
     return status
 

@@ -59,7 +59,10 @@ def _read_numbers(
     for rows, values in slabs_of(read, n_rows, chunk_rows):
         if values.size != len(values) or values.dtype.kind not in "biuf":
             given = f"{values.dtype} {values.shape[1:]}"
-            raise DataError(f"{where}: weights need one number for each row, not {given}.")
+            raise DataError(
+                f"{where}: weights need one number for each row, not {given}. On a grid, give a "
+                "Field with the grid's sample_axis. For one of several numbers, give its columns."
+            )
         numbers[rows.start : rows.stop] = values.ravel()
     # No number is looked for, so they need not be distinct or in order.
     codes = np.arange(n_rows, dtype=np.min_scalar_type(n_rows)) if n_rows > 1 else None

@@ -290,6 +290,8 @@ class Scheduler:
 
         if assignment.working:
             what_happened += f" on {assignment.working.what}"
+        elif isinstance(task, CountBatches):
+            what_happened += f" while it ran the sampler for epoch {task.epoch}"
         text = f"{what_happened}. That work was tried {assignment.n_deaths} times, and is given up."
         failure = Failure("WorkerError", text).clipped()
         if isinstance(task, Snap):

@@ -1,6 +1,7 @@
 """Samplers with each kind of source, with the service, and with bad input."""
 
 import itertools
+import os
 import pickle
 import random
 import signal
@@ -87,6 +88,42 @@ def test_files_classes_and_shapes_that_differ_by_file(tmp_path):
         frozenset([1]),
     }
     assert all(len(set(batch.x_length)) == 1 for batch in epoch("shape"))
+
+
+def test_an_array_runs_through_all_sources(tmp_path):
+    for first in (0, 10, 20):
+        write(tmp_path / f"{first:02}.h5", id=np.arange(first, first + 10))
+    sources = [
+        dp.H5Source(tmp_path / "[01]0.h5", {"id": dp.Field("id", window=2)}),
+        dp.DatasetSource([{"id": np.array([row, row])} for row in range(100, 105)]),
+        dp.H5Source(tmp_path / "20.h5", {"id": dp.Field("id", window=2)}, stride=2),
+    ]
+    stored = np.r_[0:20, 100:105, 20:30]
+    samples = np.r_[0:9, 10:19, 100:105, 20:30:2]
+
+    def epoch(sampler):
+        provider = dp.DataProvider(sources, batch_size=99, sampler=sampler, n_readers=0)
+        return [batch.id[:, 0] for batch in provider]
+
+    (drawn,) = epoch(dp.WeightedSampler(np.isin(stored, [3, 12, 104, 22, 23])))
+    assert set(drawn) == {3, 12, 104, 22}
+    assert sorted(map(sorted, epoch(dp.GroupSampler(stored % 3)))) == [
+        sorted(samples[samples % 3 == group]) for group in range(3)
+    ]
+    with pytest.raises(dp.ConfigError, match="20 entries, but the 3 sources together have 35"):
+        epoch(dp.WeightedSampler(np.ones(20)))
+
+
+def test_a_length_is_that_of_the_first_axis_that_varies(tmp_path):
+    """As for recordings of (channels, time)."""
+    for length in (1, 50, 2, 49):
+        write(tmp_path / f"{length}.h5", x=np.ones((4, length)))
+    files = dp.H5Source(tmp_path, dp.Field("x", sample_axis=None, ragged="pad"))
+    items = dp.DatasetSource([{"x": np.ones((4, n))} for n in (1, 50, 2, 49)], ragged="pad")
+    for source in (files, items):
+        sampler = dp.LengthSampler("x", budget=60)
+        provider = dp.DataProvider(source, batch_size=4, sampler=sampler, n_readers=0)
+        assert sorted(batch.x.shape for batch in provider) == [(1, 4, 49), (1, 4, 50), (2, 4, 2)]
 
 
 def test_weights_on_a_grid_count_at_each_start(tmp_path):
@@ -223,6 +260,42 @@ def test_a_sampler_is_seeded_and_told_its_epoch():
     assert frozen(once) == frozen(once)
 
 
+def test_generators_are_seeded_wherever_a_sampler_keeps_them():
+    outside = np.random.default_rng(0)
+    nested = {"inner": [random.Random(0)]}
+    shuffle = np.random.permutation
+    source = dp.ArraySource({"x": range(20)})
+    for sampler in (
+        lambda *_: outside.permutation(20),
+        lambda *_: nested["inner"][0].sample(range(20), 20),
+        lambda *_: shuffle(20),
+    ):
+        provider = dp.DataProvider(source, batch_size=20, sampler=sampler, n_readers=0)
+        epochs = [joined(provider, "x").tolist() for _ in range(3)]
+        assert len(set(map(tuple, epochs))) == 3 and sorted(epochs[2]) == list(range(20))
+        provider.set_epoch(1)
+        assert provider[0].x.tolist() == epochs[1]
+
+
+class CountsItsEpochs:
+    epoch = 0
+
+    def __iter__(self):
+        yield from np.random.default_rng(self.epoch).integers(60, size=2000)
+        self.epoch += 1
+
+
+class Endless:
+    def __init__(self, num_processes=1):
+        self.num_processes = num_processes
+
+    def __len__(self):
+        return 60
+
+    def __iter__(self):
+        return itertools.cycle(range(60))
+
+
 @pytest.mark.needs("torch")
 def test_torchs_samplers():
     import torch
@@ -284,6 +357,9 @@ def test_a_state_knows_the_sampler_and_its_batch_size(tmp_path):
         (dict(sampler=lambda rng, epoch: 3), "must give row numbers"),
         (dict(sampler=iter([1])), "used up by the first epoch"),
         (dict(sampler=Stateful), "Give an object of it"),
+        (dict(sampler=CountsItsEpochs()), "all epochs would be the same. Give it .*set_epoch"),
+        (dict(sampler=Endless()), "has not ended"),
+        (dict(sampler=Endless(num_processes=2)), "already sharded for 2 ranks"),
         (dict(sampler="length"), "must be a WeightedSampler"),
         (dict(sampler=lambda *_: np.random.default_rng().permutation(60)), "other rows each time"),
         (dict(sampler=lambda rng: [0]), "raised TypeError"),
@@ -317,3 +393,28 @@ def test_an_error_in_a_later_epoch_comes_at_its_place():
         assert [joined(provider, "x").tolist() for _ in range(3)] == [[0] * 4, [1] * 4, [2] * 4]
         with pytest.raises(dp.ConfigError, match="out of range"):
             list(provider)
+
+
+def test_a_sampler_that_kills_its_worker_is_named():
+    def sampler(rng, epoch):
+        return os._exit(1) if epoch == 2 else [epoch]
+
+    source = dp.ArraySource({"x": range(3)})
+    with dp.DataProvider(source, batch_size=2, sampler=sampler, n_readers=1) as provider:
+        assert [joined(provider, "x").tolist() for _ in range(2)] == [[0], [1]]
+        with pytest.raises(dp.WorkerError, match="while it ran the sampler for epoch 2"):
+            list(provider)
+
+
+def test_a_rest_that_is_too_short_for_more_ranks_names_the_cure():
+    def provider(**options):
+        source = dp.ArraySource({"x": range(9)})
+        return dp.DataProvider(source, batch_size=4, sampler=range(9), n_readers=0, **options)
+
+    alone = provider()
+    states = [alone.state_dict() for _ in alone]
+    second = provider(rank=1, world_size=2)
+    with pytest.raises(dp.ConfigError, match=r"world_size=1, or call set_epoch\(1\)"):
+        second.load_state_dict(states[1])
+    second.set_epoch(1)
+    assert len(list(second)) == 2

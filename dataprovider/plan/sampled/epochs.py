@@ -70,7 +70,15 @@ class Plans:
         batches = whole.batches
         for (before, _, n_steps), now in zip(history, world_sizes[1:], strict=True):
             job = self._job(stream, now, epoch)
-            batches = self._dealt_again(batches, before * n_steps, before, job)
+            try:
+                batches = self._dealt_again(batches, before * n_steps, before, job)
+            except ConfigError:
+                raise ConfigError(
+                    f"The rest of epoch {epoch} has too few rows to make the same number of "
+                    f"batches on each of {now} ranks, and rows are never repeated as padding. "
+                    f"Resume with world_size={before}, or call set_epoch({epoch + 1}) in place of "
+                    "load_state_dict to leave the rest out."
+                ) from None
         return Plan(whole.samples, batches)
 
     def prepare(self, stream: Stream, epoch: int) -> Plan | None:

@@ -1,5 +1,6 @@
 """The argument `values` of a `Field`: an array, a mapping or a function."""
 
+import copy
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -87,6 +88,14 @@ class OutsideValues:
     def is_array(self) -> bool:
         """Whether it has an entry for each stored row of the whole source."""
         return self.function is None and self.keys is None
+
+    def between(self, start: int, stop: int) -> "OutsideValues":
+        """Return some entries of an array whose index has been checked as a whole."""
+        some_values = copy.copy(self)
+        some_values.column = self.column.at(slice(start, stop))
+        some_values.index_levels = []
+        some_values._fingerprint = f"{self._fingerprint}[{start}:{stop}]"
+        return some_values
 
     def call(self, node: Any, name: str, *, is_whole: bool) -> Column:
         """Call the function on a file or group.

@@ -38,14 +38,16 @@ class Recipient(NamedTuple):
         return self.path if self.group is None else f"{self.path}::{self.group}"
 
 
-def share_out(given: OutsideValues, parts: Sequence[Recipient]) -> list[Column | None]:
+def share_out(
+    given: OutsideValues, parts: Sequence[Recipient], n_sources: int = 1
+) -> list[Column | None]:
     """Return each part's share. It is None where a mapping has no key and a default stands in."""
     if given.keys is None:
-        return [*_by_rows(given, parts)]
+        return [*_by_rows(given, parts, n_sources)]
     return _by_names(given, given.keys, parts)
 
 
-def _by_rows(given: OutsideValues, parts: Sequence[Recipient]) -> list[Column]:
+def _by_rows(given: OutsideValues, parts: Sequence[Recipient], n_sources: int) -> list[Column]:
     n_entries = len(given.column.entries)
     if len(parts) == 1 and parts[0].n_rows is None:
         return [given.column]  # The values themselves tell how many rows there are.
@@ -62,8 +64,11 @@ def _by_rows(given: OutsideValues, parts: Sequence[Recipient]) -> list[Column]:
             "the file or group."
         )
     if n_entries != sum(sizes):
+        owner = f"the source of {parts[0].name} has"
+        if n_sources > 1:
+            owner = f"the {n_sources} sources together have"
         raise ConfigError(
-            f"{given} has {n_entries:,} entries, but the source of {parts[0].name} has "
+            f"{given} has {n_entries:,} entries, but {owner} "
             f"{sum(stored):,} stored rows. An array needs an entry for each row, in the order of "
             "the files. For one for each file or group, give a mapping by their names, or a pandas "
             "column with text for its index, as from read_csv(..., dtype={'id': str})."
