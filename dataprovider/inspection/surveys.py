@@ -73,7 +73,7 @@ class Survey:
         shapes = {shape for shape in self.shapes if all(shape)}
         if axis is None:
             return shapes
-        return {tuple(np.delete(shape, axis).tolist()) for shape in shapes}
+        return {tuple(np.delete(shape, axis).tolist()) for shape in shapes if shape}
 
     def as_field(self, axis: int | None = 0, **options: Any) -> Field:
         """Return a field with the cast and the padding that make it alike in all places."""

@@ -211,3 +211,15 @@ def test_an_nwb_recording_that_some_files_lack_is_not_dropped_in_silence(folder)
         folder.write(datasets, {"/": {"nwb_version": "2.5"}}, name=probe)
     answer = folder.guess()
     assert answer.asks and "have acquisition/probeA, acquisition/probeB" in answer.text
+
+
+@pytest.mark.parametrize("count", [2, 16])
+def test_numbered_scalars(folder, count):
+    batch = folder.guess({f"block{number}": number for number in range(count)}).taken
+    assert np.concatenate(list(batch.values())).tolist() == list(range(count))
+
+
+def test_a_scalar_that_is_an_empty_matrix_in_another_file(hdf5_folder):
+    hdf5_folder.write({"x": counted(4, 3), "note": 1.0}, name="a")
+    hdf5_folder.write({"x": counted(4, 3), "note": Z((4, 0))}, name="b")
+    assert shapes_of(hdf5_folder.guess().taken) == {"x": (8, 3)}

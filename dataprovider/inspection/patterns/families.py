@@ -263,6 +263,8 @@ def _can_be_joined(survey: Survey) -> bool:
 
 def _can_be_padded(survey: Survey) -> bool:
     """Return whether the rows differ on one axis only, as traces of several lengths do."""
+    if survey.rank < 2:
+        return False
     return sum(len(set(lengths)) > 1 for lengths in zip(*survey.row_shapes(), strict=True)) == 1
 
 

@@ -1,5 +1,6 @@
 """Datasets that are one image or volume, so that their rows would be lines of pixels."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -125,7 +126,8 @@ def _has_a_plain_shape(survey: Survey) -> bool:
 def has_value_for_each_row(survey: Survey, others: Sequence[Survey]) -> bool:
     """Return whether another dataset has one value, or a few, for each row of this one."""
     for other in others:
-        is_narrow = other.rank == 1 or (other.rank == 2 and other.shapes[0][-1] < _MIN_SIDE)
+        width = math.prod(other.shapes[0][1:])
+        is_narrow = other.rank == 1 or (other.rank == 2 and width < _MIN_SIDE)
         if other is not survey and is_narrow and other.rows() == survey.rows():
             return True
     return False
