@@ -85,8 +85,9 @@ def with_split_keys(source: Source, field: Field, parts: list[Part]) -> list[Par
     assert values
     if values.function or values.has_default or isinstance(source, LiveSource):
         raise ConfigError(
-            f"{values} cannot split a {type(source).__name__}. That takes an array or a mapping "
-            "without a default, and a source whose rows stay the same."
+            f"{values} cannot split a {type(source).__name__}, or serve as its sampler's field. "
+            "That takes an array or a mapping without a default, and a source whose rows stay the "
+            "same. Otherwise, name one of the source's own fields."
         )
     if field.index or field.columns is not None or field.dtype is not None:
         raise ConfigError(

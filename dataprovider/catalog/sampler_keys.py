@@ -77,12 +77,15 @@ def keys_from_shapes(sampler: BuiltInSampler, source: Source, part: Part) -> Arr
     """
     if isinstance(sampler, LengthSampler):
         _check_has_lengths(sampler.field, part)
+        if sampler.budget:
+            _refuse_random_shapes(source, part, sampler.field, "A batch would exceed the budget")
         shapes = row_shapes.of_field(source, part, sampler.field)
         return shapes.astype(np.min_scalar_type(shapes.max()))
 
     mixed = np.zeros(1, np.uint64)
     for name, info in sorted(part.fields.items()):
         if info.shape:
+            _refuse_random_shapes(source, part, name, "A batch would have several shapes")
             for axis_lengths in row_shapes.of_field(source, part, name).T:
                 mixed = (mixed ^ (mixed >> np.uint64(29))) * _MIXER + axis_lengths.astype(np.uint64)
     return mixed
@@ -94,6 +97,15 @@ def lengths_in(shapes: Array) -> Array:
         if (lengths != lengths[0]).any():
             return np.ascontiguousarray(lengths)
     return np.ascontiguousarray(shapes[:, 0])
+
+
+def _refuse_random_shapes(source: Source, part: Part, name: str, consequence: str) -> None:
+    if row_shapes.are_random(source, part, name):
+        raise ConfigError(
+            f"The rows of {name!r} in {part.name} have another shape each time that they are read, "
+            f"and the sampler measures them once. {consequence}. Move the step that changes the "
+            "shape, such as a random crop, into process_function."
+        )
 
 
 def _check_has_lengths(name: str, part: Part) -> None:

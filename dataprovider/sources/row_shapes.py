@@ -13,6 +13,7 @@ from dataprovider.sources.format_source import FormatSource
 from dataprovider.sources.source import Source
 
 _READ_AT_A_TIME = 256
+_COMPARED_ROWS = 32
 _MEASURED_AT_A_TIME = 1 << 18
 
 
@@ -27,15 +28,24 @@ def of_field(source: Source, part: Part, name: str) -> Rows:
             shapes = np.tile(shape, (len(lengths), 1))
             shapes[:, 0] = lengths
             return shapes
-    return _by_reading(source, part, name)
+    return _by_reading(source, part, name, part.n_rows)
 
 
-def _by_reading(source: Source, part: Part, name: str) -> Rows:
+def are_random(source: Source, part: Part, name: str) -> bool:
+    """Return whether a field's first rows have other shapes when they are read again."""
+    if not source.seeded or -1 not in part.fields[name].shape:
+        return False
+    n_rows = min(part.n_rows, _COMPARED_ROWS)
+    first, second = (_by_reading(source, part, name, n_rows, seed) for seed in (0, 1))
+    return not np.array_equal(first, second)
+
+
+def _by_reading(source: Source, part: Part, name: str, n_rows: int, seed: int = 0) -> Rows:
     pieces = []
     with keeping_globals():
-        seed_globals(0)  # A dataset's items may be random, and all ranks must measure the same.
-        for start in range(0, part.n_rows, _READ_AT_A_TIME):
-            rows = np.arange(start, min(part.n_rows, start + _READ_AT_A_TIME))
+        seed_globals(seed)  # A dataset's items may be random, and all ranks must measure the same.
+        for start in range(0, n_rows, _READ_AT_A_TIME):
+            rows = np.arange(start, min(n_rows, start + _READ_AT_A_TIME))
             values = source._read_as_declared(part, rows, [name])[name]
             pieces.append(np.array([np.shape(row) for row in values], np.int64))
     return np.concatenate(pieces)

@@ -126,6 +126,25 @@ def test_a_length_is_that_of_the_first_axis_that_varies(tmp_path):
         assert sorted(batch.x.shape for batch in provider) == [(1, 4, 49), (1, 4, 50), (2, 4, 2)]
 
 
+class RandomCrops:
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return {"x": np.ones(np.random.randint(1, 30))}
+
+
+def test_shapes_that_are_random_are_refused_where_a_promise_rests_on_them():
+    def epoch(sampler):
+        source = dp.DatasetSource(RandomCrops(), ragged="pad")
+        return list(dp.DataProvider(source, batch_size=5, sampler=sampler, n_readers=0))
+
+    for sampler in (dp.LengthSampler("x", budget=40), dp.GroupSampler("shape")):
+        with pytest.raises(dp.ConfigError, match=r"another shape each time.*process_function"):
+            epoch(sampler)
+    assert len(epoch(dp.LengthSampler("x"))) == 4
+
+
 def test_weights_on_a_grid_count_at_each_start(tmp_path):
     x = np.arange(400).reshape(20, 20)
     path = write(tmp_path / "a.h5", x=x, foreground=np.isin(x, [42, 130, 399]))
