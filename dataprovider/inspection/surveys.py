@@ -172,7 +172,9 @@ def can_read(files: Files, place: Place, field: Field) -> bool:
 
 
 def _is_alike_everywhere(survey: Survey) -> bool:
-    if len({len(shape) for shape in survey.shapes if all(shape)}) != 1:
+    # A dataset without rows may have any number of axes.
+    ranks = {len(shape) for shape in survey.shapes if shape[:1] != (0,)}
+    if len(ranks) != 1 or not survey.dtypes:
         return False
     if len(survey.dtypes) == 1 or survey.has_kind("biufc") or survey.has_kind("SO"):
         return True

@@ -221,5 +221,11 @@ def test_numbered_scalars(folder, count):
 
 def test_a_scalar_that_is_an_empty_matrix_in_another_file(hdf5_folder):
     hdf5_folder.write({"x": counted(4, 3), "note": 1.0}, name="a")
-    hdf5_folder.write({"x": counted(4, 3), "note": Z((4, 0))}, name="b")
+    hdf5_folder.write({"x": counted(4, 3), "note": Z((0, 4))}, name="b")
     assert shapes_of(hdf5_folder.guess().taken) == {"x": (8, 3)}
+
+
+def test_files_with_next_to_nothing_in_them(hdf5_folder):
+    hdf5_folder.write({"grid": Z((4, 0))}, name="a")
+    hdf5_folder.write({"grid": 1.0}, name="b")
+    assert "No dataset has rows that can be read" in hdf5_folder.guess().text
