@@ -47,6 +47,7 @@ class DataProviderError(Exception):
     """The base of every error that this package raises."""
 
     _problems: Sequence[str] = ()  # of one that `combined` has made
+    _may_be_of_rows = False  # See `of_rows`.
 
 
 class ConfigError(DataProviderError, ValueError):
@@ -135,6 +136,21 @@ def _examples(alike: list[str]) -> list[str]:
             f"  and {len(rest):,} more like that" + (f", in {some(list(paths))}" if paths else ".")
         )
     return lines
+
+
+def of_rows(error: DataProviderError) -> DataProviderError:
+    """Mark an error as one that the rows being read may have caused, and return it.
+
+    `max_bad_rows` passes over no other errors. `reading/faults.py` has the last word.
+    """
+    error._may_be_of_rows = True
+    return error
+
+
+def add_sentence(error: DataProviderError, sentence: str) -> DataProviderError:
+    """Add a line to an error's message, and return that error."""
+    error.args = (f"{error}\n{sentence}",)
+    return error
 
 
 def blame(what: str, error: BaseException) -> DataProviderError:

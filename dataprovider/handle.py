@@ -20,6 +20,7 @@ from dataprovider.generator.batch import Batch
 from dataprovider.generator.position import Loop, Position, Relay
 from dataprovider.integrations.lightning import Sampler
 from dataprovider.options import OPTIONS
+from dataprovider.plan.state import BadRow
 from dataprovider.samplers import BuiltInSampler
 
 NOT_SET_YET = object()
@@ -231,6 +232,22 @@ class GeneratorHandle:
         position = self._position
         position.update_sizes()
         return class_mix.class_counts(position.info, position.rules)
+
+    @property
+    def bad_rows(self) -> list[BadRow]:
+        """The rows that `max_bad_rows` has left out of this epoch so far, as (file, row, message).
+
+        After an epoch, its rows stay listed until the next batch is yielded. `file` is one of
+        `files`, and `row` is as in `file_index`.
+
+        Example:
+            >>> for file, row, message in provider.bad_rows:
+            ...     print(f"Left out row {row} of {file}: {message}")
+        """
+        position = self._position
+        if position.tally_in_training is not None:
+            return position.tally_in_training().rows
+        return position.tally.rows
 
     def set_class_weights(self, weights: Mapping[Any, float] | Literal["balanced"]) -> None:
         """Mix the classes in another way from the next batch on, for this handle alone.

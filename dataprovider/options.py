@@ -98,6 +98,8 @@ class Options:
     worker_init_function: Function | None = _option(
         None, checks.function, decides_batches=True, is_code=True
     )
+    # It changes no order, so a saved state does not depend on it.
+    max_bad_rows: int = _option(0, checks.integer_from(0), decides_batches=True)
 
     # What each consumer of a service has for itself
 

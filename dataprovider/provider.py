@@ -69,6 +69,8 @@ class DataProvider(GeneratorHandle):
         make_file_index: Whether batches have a `file_index`: each row's file, and its row there.
         filter_function: `f(file, dataset_names)` returns the rows to keep. Or `{class: f}`.
         process_function: Runs in the readers, once for each batch, and returns its arrays.
+        max_bad_rows: So many rows in an epoch are left out of their batches, if they cannot be
+            read or `process_function` raises on them. `bad_rows` lists them.
         delivery_function: Runs in the consumer, and what it returns for a batch is yielded.
         n_readers: The processes that read rows. With 0, the caller reads them itself.
         n_fillers: The processes that work out which rows come next.
@@ -115,6 +117,7 @@ class DataProvider(GeneratorHandle):
         make_file_index: bool = False,
         filter_function: Function | Mapping[Any, Function] | None = None,
         process_function: Function | None = None,
+        max_bad_rows: int = 0,
         delivery_function: Function | None = None,
         n_readers: int | Auto = "auto",
         n_fillers: int | Auto = "auto",

@@ -85,6 +85,7 @@ class Scan:
             memory: This provider's share of the machine's memory.
             worker_init: Loads the user's `worker_init_function`.
         """
+        self._resources.allows_bad_rows = options.max_bad_rows > 0
         try:
             return self._catalog(options, filters, sampler, memory)
         except WorkerError:

@@ -63,6 +63,7 @@ class ServiceInfo(Struct, kw_only=True):
     batch_size: int
     shard: tuple[int, int] | Literal["auto"] | None
     max_batches: int | None
+    max_bad_rows: int
     n_buckets: int
     live: bool  # whether the data changes between epochs
     shared: bool  # whether other generators are expected

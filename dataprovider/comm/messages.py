@@ -237,6 +237,8 @@ class Done(Message):
     blocked_seconds: float = 0
     n_blocks: int = 0  # that a planned read needs of the cache
     rows_past_the_cache: int = 0  # that a sampler has scattered too widely for it
+    # A share of a batch has failed, and its bad rows must be left out. That changes the layout.
+    needs_one_reader: bool = False
 
 
 encode = msgspec.msgpack.Encoder().encode

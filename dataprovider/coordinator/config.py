@@ -89,6 +89,7 @@ class CoordinatorConfig:
             batch_size=self.options.batch_size,
             shard=self.options.shard,
             max_batches=self.options.max_batches,
+            max_bad_rows=self.options.max_bad_rows,
             n_buckets=n_buckets,
             live=bool(catalog.live),
             shared=self.expects_company,

@@ -42,6 +42,8 @@ class Resources:
         self._accesses: list[tuple[set[str], FileAccess]] = []
         self.n_files = 1
         """How many files the scan has found, which share what it may keep of them."""
+        self.allows_bad_rows = False
+        """Whether the scan may pass over a row that fails, since `max_bad_rows` is set."""
         self._pools: dict[Any, Any] = {}
 
     def access(self, options: StorageOptions, paths: Iterable[str]) -> FileAccess:

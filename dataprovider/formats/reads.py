@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.array_types import Array, Rows
-from dataprovider.errors import DataError, some
+from dataprovider.errors import DataError, of_rows, some
 from dataprovider.files.access import FileAccess
 from dataprovider.files.contiguous import Contiguous
 from dataprovider.files.stamps import Stamp
@@ -57,10 +57,11 @@ def naming_rows(format: "Format", dataset: DatasetInfo, rows: Rows | range) -> I
             which = f"{rows.start} to {rows.stop - 1}"
         else:
             which = some(sorted(set(rows.tolist())))
-        raise DataError(
+        problem = (
             f"{dataset.where}, rows {which}, cannot be read: {format.explain(error)} "
             "filter_function can leave these rows out."
-        ) from None
+        )
+        raise of_rows(DataError(problem)) from None
 
 
 def read_box(format: "Format", dataset: DatasetInfo, box: Box, out: Array) -> None:

@@ -14,12 +14,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from dataprovider.comm.control import ServiceInfo
+from dataprovider.comm.left_out import LeftOut
 from dataprovider.comm.messages import Seat
 from dataprovider.config import launcher
 from dataprovider.errors import ConfigError, ServiceError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.epoch_lengths import EpochLengths
 from dataprovider.generator.feed import Feed, ProviderFeed
+from dataprovider.generator.tally import Tally, loaded_tally, name_of, without_note
 from dataprovider.options import Shard, ShardOption
 from dataprovider.plan import state
 from dataprovider.plan.cursor import Cursor
@@ -45,6 +47,8 @@ _PICKLED = (
     "shard_was_given",
     "shard_is_unset",
     "prefetches",
+    "tally",
+    "_has_warned_of_bad_rows",
 )
 
 
@@ -76,6 +80,11 @@ class Position:
     state_in_training: Callable[[], dict[str, Any]] | None = None
     """A framework that reads ahead sets this. It gives the state after the last trained batch."""
 
+    tally_in_training: Callable[[], Tally] | None = None
+    """The same framework sets this. It gives the bad rows up to the last trained batch."""
+
+    _tally_after_step: Tally | None = None  # with the bad rows of the batch that has been fetched
+    _has_warned_of_bad_rows = False
     _loaded_state: object = None
     _weights_changed_at: int | None = None  # what `n_yielded` was then
     _next_seek_limit: int | None = None
@@ -102,6 +111,7 @@ class Position:
         """The place of the next batch. It is changed in place, and never replaced."""
 
         self._sampled_lengths = EpochLengths()
+        self.tally = Tally([])
         self.n_yielded = 0
         self.resumed = False
         """A state has been loaded, and no batch has been taken since."""
@@ -177,6 +187,8 @@ class Position:
         self.cursor.advance()
         self.n_yielded += 1
         self.resumed = False
+        if self._tally_after_step is not None:
+            self.tally = self._tally_after_step
         if self.cursor.batch == 0:
             self.start_epoch(self.cursor.epoch)
 
@@ -187,6 +199,7 @@ class Position:
         self.after_last_batch = False
         self._samples_are_lost = False
         self._loaded_state = None
+        self.tally = self.tally._replace(is_over=True)
         if self.stream.detour != Detour():
             self._follow(self.schedule.at_start_of(epoch), self.rules)
         self._note_lengths()
@@ -379,14 +392,44 @@ class Position:
         else:
             batch = self._feed_at_position(relay).next()
         assert batch is not None
+        if self.info.max_bad_rows:
+            batch, left_out = without_note(batch)
+            self.admit(left_out)
         return batch
 
-    def fetch_if_ready(self, relay: Relay) -> Batch | None:
-        """Return the batch at the position, if that takes no waiting and no new snapshot."""
+    def admit(self, left_out: LeftOut | None) -> None:
+        """Take the bad rows of the batch at the position, or raise if they are too many.
+
+        They count only once `step` has moved past that batch.
+        """
+        if not self.info.max_bad_rows:
+            return
+        self._tally_after_step = self.tally.after(left_out, self.info.max_bad_rows)
+        if left_out:
+            self._warn_of_bad_rows(left_out)
+
+    def _warn_of_bad_rows(self, left_out: LeftOut) -> None:
+        if self._has_warned_of_bad_rows:
+            return
+        self._has_warned_of_bad_rows = True
+        first = left_out.rows[0]
+        warn(
+            f"max_bad_rows leaves out {name_of(first)}. No other bad row gets a warning, but "
+            f"bad_rows lists those of each epoch. The error: {first.message}"
+        )
+
+    def fetch_if_ready(self, relay: Relay) -> tuple[Batch, LeftOut | None] | None:
+        """Return the batch at the position, if that takes no waiting and no new snapshot.
+
+        Also return its bad rows, which the caller must `admit` when that batch's turn comes.
+        """
         needs_snapshot = self.info.live and not self.under_way
         if needs_snapshot or self.batches_left == 0 or not self.cursor.wants_more:
             return None
-        return self._feed_at_position(relay).next(block=False)
+        batch = self._feed_at_position(relay).next(block=False)
+        if batch is None:
+            return None
+        return without_note(batch)
 
     def _feed_at_position(self, relay: Relay) -> Feed:
         feed: Feed = self._connected_feed()
@@ -400,7 +443,7 @@ class Position:
         return feed
 
     def fetch_at(self, epoch: int, number: int, relay: Relay) -> Batch:
-        """Return any batch of a whole epoch. The position does not move."""
+        """Return any batch of a whole epoch. The position does not move, and no bad row counts."""
         feed: Feed = self._connected_feed()
         if relay:
             feed = relay(feed)
@@ -413,6 +456,9 @@ class Position:
             feed.seek(replace(cursor, limit=cursor.length - number))
         batch = feed.next()
         assert batch is not None
+        batch, left_out = without_note(batch)
+        if left_out:
+            self._warn_of_bad_rows(left_out)
         return batch
 
     # Saved states
@@ -422,7 +468,7 @@ class Position:
         if not self.under_way:
             stream = replace(stream, snapshot=())  # The epoch will take its own.
         identity = self.info.identity_in(stream.order_version)
-        return state.save(identity, stream, self.epoch, self.batch)
+        return state.save(identity, stream, self.epoch, self.batch, self.tally.saved(stream.rank))
 
     def load(self, state_dict: object) -> None:
         saved = state.parse(state_dict)
@@ -449,6 +495,7 @@ class Position:
         self.resumed = True
         self._samples_are_lost = False
         self._loaded_state = state_dict
+        self.tally = loaded_tally(saved.bad_rows if self.info.max_bad_rows else None, stream.rank)
         self._follow(stream, self.rules)
         if not self.closed_because:
             self.prefetch()
@@ -507,6 +554,7 @@ class Position:
         return members
 
     def __setstate__(self, members: dict[str, Any]) -> None:
+        self.tally = Tally([])  # Pickles that users have saved may have none.
         vars(self).update(members, _feed=None, _keep_alive=None, on_close=[])
         self._follow(self.stream, self.rules)
 

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 import keras
 
+from dataprovider.generator.tally import Tally
 from dataprovider.integrations.callers import running_methods
 from dataprovider.integrations.protocol import Handle
 
 
 class _WaitingBatch(NamedTuple):
     state_before: dict[str, Any]
+    tally_before: Tally
     ends_pass: bool
 
 
@@ -77,10 +79,12 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
             return
         position = self._handle._position
         state_before = position.save()
+        tally_before = position.tally
         yield
-        self._waiting.append(_WaitingBatch(state_before, ends_pass))
+        self._waiting.append(_WaitingBatch(state_before, tally_before, ends_pass))
         self._place = position.step_in_epoch
         position.state_in_training = self._state
+        position.tally_in_training = self._tally
         self._release_begun_batches()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -116,6 +120,12 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
                 return copy.deepcopy(self._waiting[0].state_before)
             return self._handle._position.save()
 
+    def _tally(self) -> Tally:
+        with self._lock:
+            if self._is_ahead():
+                return self._waiting[0].tally_before
+            return self._handle._position.tally
+
     def give_back(self) -> int:
         """Move the handle back to the first waiting batch. Returns how many were waiting."""
         n_unused = 0
@@ -124,6 +134,7 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
             position = self._handle._position
             position.n_yielded -= n_unused
             self._handle.load_state_dict(self._waiting[0].state_before)
+            position.tally = self._waiting[0].tally_before  # A state lists only the first rows.
             # After training, the handle stands as after a `break`. A mere look has begun nothing.
             position.resumed = not self._has_trained
         self.forget()
@@ -133,6 +144,7 @@ class ReadAhead(keras.callbacks.Callback):  # type: ignore[misc]
         """Keras has dropped the batches that were waiting."""
         self._waiting.clear()
         self._handle._position.state_in_training = None
+        self._handle._position.tally_in_training = None
 
 
 def variables_of_running_fit() -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dataprovider.comm.left_out import LeftOut
 from dataprovider.errors import ConfigError
 from dataprovider.generator.batch import Batch
 from dataprovider.generator.position import Position, Relay
@@ -18,6 +19,7 @@ from dataprovider.integrations.tensors import to_tensors
 class _MovingBatch(NamedTuple):
     place: object  # what `_place_of` gave when it was fetched
     result: "Future[Any]"
+    left_out: LeftOut | None
 
 
 class TensorDelivery:
@@ -62,16 +64,18 @@ class TensorDelivery:
         ahead = self._ahead
         self._ahead = None
         if ahead and ahead.place == _place_of(position):
+            position.admit(ahead.left_out)
             tensors = mover.finish(ahead.result)
         else:
             tensors = self.deliver(position.fetch(relay))
         position.step()
 
         with suppress(Exception):  # It is raised again when that batch's turn comes.
-            next_batch = position.fetch_if_ready(relay)
-            if next_batch is not None:
+            fetched = position.fetch_if_ready(relay)
+            if fetched is not None:
+                next_batch, left_out = fetched
                 on_host = to_tensors(self._deliver(next_batch))
-                self._ahead = _MovingBatch(_place_of(position), mover.begin(on_host))
+                self._ahead = _MovingBatch(_place_of(position), mover.begin(on_host), left_out)
         return tensors
 
     def _mover_of_this_process(self) -> Mover:

@@ -6,7 +6,7 @@ whatever varies in shape is JSON text. The keys are those of version 2, which le
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -48,6 +48,22 @@ should use.
 """
 
 
+class BadRow(NamedTuple):
+    """A row that `max_bad_rows` has left out."""
+
+    file: str  # as in a handle's `files`
+    row: int | tuple[int, ...]  # as in `file_index`: on a grid, its start on each sample axis
+    message: str
+
+
+class SavedBadRows(Struct, frozen=True):
+    """The bad rows that one rank has had in the epoch of a state."""
+
+    rank: Count
+    n_rows: Count
+    first_rows: list[BadRow]
+
+
 class State(Struct, frozen=True):
     """A state of any version, as it has been read.
 
@@ -64,16 +80,24 @@ class State(Struct, frozen=True):
     order: Identity
     order_version: Positive = 1  # this and the next are there from version 2 on
     mix: Mix | None = None
+    bad_rows: SavedBadRows | None = None  # from version 3 on
 
 
-class _Details(Struct):
+class _Details(Struct, omit_defaults=True):
     """The text under the key `detour`. A later version may add members that have defaults."""
 
     changes: Detour
     order: Identity  # the entries of the identity that have no key of their own
+    bad_rows: SavedBadRows | None = None
 
 
-def save(identity: Identity, stream: Stream, epoch: int, batch: int) -> dict[str, Any]:
+def save(
+    identity: Identity,
+    stream: Stream,
+    epoch: int,
+    batch: int,
+    bad_rows: SavedBadRows | None = None,
+) -> dict[str, Any]:
     entries: Identity = {"seed": stream.seed, **identity}
     order = {key: entries.pop(key, None) for key in _ORDER_KEYS}
     return {
@@ -82,7 +106,7 @@ def save(identity: Identity, stream: Stream, epoch: int, batch: int) -> dict[str
         "batch": batch,
         "world_size": stream.world_size,
         "batch_size": stream.batch_size,
-        "detour": _as_text(_Details(stream.detour, entries)),
+        "detour": _as_text(_Details(stream.detour, entries, bad_rows)),
         "snapshot": _as_text(stream.snapshot),
         "order": order,
         "order_version": stream.order_version,
@@ -135,6 +159,7 @@ def _with_texts_decoded(saved: Any) -> dict[str, Any]:
         "snapshot": msgspec.json.decode(texts.snapshot),
         "order": texts.order | details.order,
         "mix": msgspec.json.decode(texts.mix),
+        "bad_rows": details.bad_rows,
     }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from dataprovider.array_types import Array
 from dataprovider.checks import Function
-from dataprovider.errors import WorkerError, blame, shown
+from dataprovider.errors import WorkerError, blame, of_rows, shown
 from dataprovider.plan.permutation import derive
 from dataprovider.plan.stream import Stream
 from dataprovider.reading.returned import as_arrays
@@ -49,17 +49,7 @@ class Process:
         self, batch: dict[str, Any], key: int, epoch: int, number: int
     ) -> dict[str, Array]:
         """Process the batch with this number in an epoch. `key` is from `batch_key`."""
-        keywords: dict[str, Any] = {}
-        if self._takes_epoch:
-            keywords["epoch"] = epoch
-        if self._takes_rng:
-            keywords["rng"] = np.random.default_rng(key)
-        try:
-            result = self._function(batch, **keywords)
-        except (Exception, SystemExit) as error:
-            _add_hint(error, batch)
-            raise blame(f"process_function, on batch {number} of epoch {epoch},", error) from error
-
+        result = self.run(batch, key, epoch, number)
         if isinstance(result, np.ndarray):
             fields = items.members((result,))
         elif isinstance(result, list):
@@ -70,6 +60,20 @@ class Process:
             expected = "a dict or a sequence of arrays"
             raise WorkerError(f"process_function must return {expected}, not {shown(result)}.")
         return as_arrays(items.flatten(fields))
+
+    def run(self, batch: dict[str, Any], key: int, epoch: int, number: int) -> Any:
+        """Call the function, and return its result as it is."""
+        keywords: dict[str, Any] = {}
+        if self._takes_epoch:
+            keywords["epoch"] = epoch
+        if self._takes_rng:
+            keywords["rng"] = np.random.default_rng(key)
+        try:
+            return self._function(batch, **keywords)
+        except (Exception, SystemExit) as error:
+            _add_hint(error, batch)
+            culprit = f"process_function, on batch {number} of epoch {epoch},"
+            raise of_rows(blame(culprit, error)) from error
 
 
 def _add_hint(error: BaseException, batch: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
+from dataprovider.comm.left_out import with_note
 from dataprovider.comm.messages import Decode, Done, Span, Traffic
 from dataprovider.errors import DataProviderError, blame
 from dataprovider.files.remote import collector
@@ -19,6 +21,7 @@ from dataprovider.memory.buckets import Packer
 from dataprovider.memory.requests import ReadRequest
 from dataprovider.plan.tape import lane_bounds
 from dataprovider.reading import raw
+from dataprovider.reading.bad_rows import BadRowSearch, Description
 from dataprovider.reading.columns import Allocate, BatchColumns, in_private_memory, read_columns
 from dataprovider.reading.gather import Gatherer
 from dataprovider.reading.process import Process, batch_key
@@ -137,6 +140,7 @@ class _SpanReader:
         self._span = span
         self._packer = packer
         self._announce = announce
+        self._max_bad_rows = tools.catalog.options.max_bad_rows
         self._sizes: list[int] = request.sizes[: span.count].tolist()
         self._rows = request.rows[: sum(self._sizes)]
         self.done = Done()
@@ -144,9 +148,9 @@ class _SpanReader:
     def read_at_once(self, share: tuple[int, int]) -> bool:
         """Gather all batches straight into the bucket. Return False if they must go one by one.
 
-        Readers that share a bucket all work out the same layout, and each fills its own rows.
+        Readers that share a bucket all work out the same layout, and each fills its own rows. One
+        that meets bad rows fills nothing, and asks that a single reader do the batch again.
         """
-        is_one_batch = len(self._sizes) == 1
         if self._announce:
             if len(self._sizes) > 1:
                 return False
@@ -157,50 +161,89 @@ class _SpanReader:
             columns = self._read(
                 self._rows, self._sizes, self._packer.allocate, slice(start, start + length)
             )
-        except DataProviderError:
-            if is_one_batch:
-                raise
-            self._packer.clear()
+        except DataProviderError as raised:
+            error = raised
+        else:
+            self._packer.add(columns, self._sizes)
+            self.done.good = len(self._sizes)
+            self.done.rows = length
+            return True
+
+        self._packer.clear()
+        if len(self._sizes) > 1:
             return False  # Going batch by batch finds the first that fails.
-        self._packer.add(columns, self._sizes)
-        self.done.good = len(self._sizes)
-        self.done.rows = length
-        return True
+        BadRowSearch(self._max_bad_rows).refuse_hopeless(error)
+        self.done.needs_one_reader = n_readers > 1
+        return self.done.needs_one_reader
 
     def read_batch_by_batch(self) -> None:
         """Take each batch through private memory, and through any function of the user's."""
-        tools = self._tools
-        span = self._span
-        is_seeded = tools.catalog.seeded
         together = self._read_together()
         for index, (start, stop) in enumerate(pairwise(accumulate(self._sizes, initial=0))):
             rows = self._rows[start:stop]
             if self._announce:
                 self._announce(index, rows)
-            number = span.first + index
-            key = batch_key(span.stream, span.epoch, number)
-            if tools.process or is_seeded:
-                seed_globals(key)
-
-            started = time.perf_counter()
-            if together is None:
-                columns = self._read(rows, [len(rows)], in_private_memory)
-                batch = {name: entry for name, (entry,) in columns.items()}
-            else:
+            batch = None
+            if together is not None:
                 batch = _batch_of(together, index, slice(start, stop))
-            if tools.catalog.longest_first:
-                batch = _longest_first(self._contents, batch)
-            if not is_seeded:  # A seeded source is the user's code, so reading counts as that too.
-                started = time.perf_counter()
-            if span.stream.raw:
-                batch = raw.pack(batch, seeded=is_seeded)
-            elif tools.process:
-                batch = tools.process(batch, key, span.epoch, number)
-            self.done.user_seconds += time.perf_counter() - started
+            self._add_batch(self._span.first + index, rows, batch)
 
-            self._packer.add({name: [array] for name, array in batch.items()}, None)
-            self.done.good += 1
-            self.done.rows += len(rows)
+    def _add_batch(self, number: int, rows: Rows, batch: dict[str, Any] | None) -> None:
+        """Put one batch into the bucket. It is read here, unless it is given."""
+        tools = self._tools
+        span = self._span
+        is_seeded = tools.catalog.seeded
+        key = batch_key(span.stream, span.epoch, number)
+        search = BadRowSearch(self._max_bad_rows)
+
+        started = time.perf_counter()
+        if batch is None:
+            batch, rows = self._read_good_rows(key, rows, search)
+        elif tools.process:
+            seed_globals(key)
+        batch, rows_in_batch = self._in_final_order(batch, rows)
+        if not is_seeded:  # A seeded source is the user's code, so reading counts as that too.
+            started = time.perf_counter()
+
+        def once_more() -> tuple[dict[str, Any], Description]:
+            fresh_batch, _ = self._in_final_order(self._read_batch(key, rows), rows)
+            return fresh_batch, Description.of(self._contents, rows_in_batch)
+
+        if span.stream.raw:
+            description = Description.of(self._contents, rows_in_batch) if search.limit else None
+            batch = raw.pack(batch, search, description, seeded=is_seeded)
+        else:
+            if tools.process:
+                batch = search.process(tools.process, batch, (key, span.epoch, number), once_more)
+            batch = with_note(batch, search.left_out)
+        self.done.user_seconds += time.perf_counter() - started
+
+        self._packer.add({name: [array] for name, array in batch.items()}, None)
+        self.done.good += 1
+        self.done.rows += len(rows)
+
+    def _read_good_rows(
+        self, key: int, rows: Rows, search: BadRowSearch
+    ) -> tuple[dict[str, Any], Rows]:
+        """Return a batch of those rows that can be read, and which they are."""
+        try:
+            return self._read_batch(key, rows), rows
+        except DataProviderError as raised:
+            error = raised
+        rows = search.readable_rows(error, self._contents, rows, partial(self._read_batch, key))
+        return self._read_batch(key, rows), rows
+
+    def _read_batch(self, key: int, rows: Rows) -> dict[str, Any]:
+        """Seed the global generators for a batch, and read some rows into private memory."""
+        if self._tools.process or self._tools.catalog.seeded:
+            seed_globals(key)
+        columns = self._read(rows, [len(rows)], in_private_memory)
+        return {name: entry for name, (entry,) in columns.items()}
+
+    def _in_final_order(self, batch: dict[str, Any], rows: Rows) -> tuple[dict[str, Any], Rows]:
+        if self._tools.catalog.longest_first:
+            return _longest_first(self._contents, batch, rows)
+        return batch, rows
 
     def _read_together(self) -> BatchColumns | None:
         """Gather the rows of all batches in one go, which is quicker, where that is allowed."""
@@ -233,11 +276,13 @@ def _batch_of(columns: BatchColumns, index: int, rows: slice) -> dict[str, Any]:
     return batch
 
 
-def _longest_first(contents: Contents, batch: dict[str, Any]) -> dict[str, Any]:
-    """Sort a batch by the lengths of its first ragged field."""
+def _longest_first(
+    contents: Contents, batch: dict[str, Any], row_numbers: Rows
+) -> tuple[dict[str, Any], Rows]:
+    """Sort a batch and the numbers of its rows by the lengths of its first ragged field."""
     ragged_fields = [field for field in contents.fields if field.ragged]
     if not ragged_fields:
-        return batch
+        return batch, row_numbers
     field = ragged_fields[0]
     if field.has_lengths:
         lengths = batch[f"{field.name}_length"].reshape(len(batch[field.name]), -1)[:, 0]
@@ -250,4 +295,4 @@ def _longest_first(contents: Contents, batch: dict[str, Any]) -> dict[str, Any]:
             in_order[name] = [rows[place] for place in order]
         else:
             in_order[name] = rows[order]
-    return in_order
+    return in_order, row_numbers[order]

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from dataprovider.array_types import Array, Rows
-from dataprovider.errors import DataProviderError, blame, some
+from dataprovider.errors import DataProviderError, blame, of_rows, some
 from dataprovider.files import stamps
 from dataprovider.memory.copying import STAGE_BYTES, address_of, scatter
 from dataprovider.plan.ranges import split_by
@@ -47,7 +47,7 @@ def checked_read(part: Part, rows: Rows | range) -> Iterator[None]:
         if isinstance(error, DataProviderError):
             raise
         named = some(rows if isinstance(rows, range) else rows.tolist())
-        raise blame(f"Reading {part.name}, rows {named},", error) from error
+        raise of_rows(blame(f"Reading {part.name}, rows {named},", error)) from error
     if not part.members:  # A series checks those of its files that it reads.
         stamps.check(part.stamps)
 

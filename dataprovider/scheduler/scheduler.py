@@ -186,7 +186,7 @@ class Scheduler:
         else:
             assert bucket
             if isinstance(task, Read):
-                self._filled(bucket, answer)
+                self._filled(bucket, task, answer)
             elif answer.failure:
                 self._planning_failed(bucket, answer.failure)
             else:
@@ -226,7 +226,7 @@ class Scheduler:
     def _slot_of(self, bucket: Bucket) -> int | None:
         return self.snapshots.slots.get(bucket.span.stream.snapshot)
 
-    def _filled(self, bucket: Bucket, done: Done) -> None:
+    def _filled(self, bucket: Bucket, task: Read, done: Done) -> None:
         self.totals.add(done)
         if done.failure:
             bucket.fail(done.failure, done.good)
@@ -235,10 +235,18 @@ class Scheduler:
         if done.rows:
             self._measure_rows(done)
         bucket.n_reads_left -= 1
-        if not bucket.n_reads_left:
-            bucket.state = State.READY
-            self.totals.buckets_filled += 1
-            self._unpin_blocks(bucket)
+        bucket.needs_one_reader |= done.needs_one_reader
+        if bucket.n_reads_left:
+            return
+        if bucket.needs_one_reader and not bucket.failure:
+            bucket.needs_one_reader = False
+            bucket.n_reads_left = 1
+            whole_task = replace(task, share=0, shares=1)
+            self._queues["reader"].appendleft(Assignment(whole_task, bucket))
+            return
+        bucket.state = State.READY
+        self.totals.buckets_filled += 1
+        self._unpin_blocks(bucket)
 
     def _measure_rows(self, done: Done) -> None:
         row_seconds = done.seconds / done.rows
@@ -313,7 +321,7 @@ class Scheduler:
             shorter_task = replace(task, span=replace(task.span, count=n_good))
             self._queues["reader"].appendleft(Assignment(shorter_task, bucket))
         else:
-            self._filled(bucket, Done(failure=failure))
+            self._filled(bucket, task, Done(failure=failure))
         self.watcher.end_task(bucket)
 
     # Commands

@@ -31,6 +31,7 @@ class Bucket:
     n_finished: int = 0  # generators that are done with it
     n_tasks: int = 0  # that workers hold for it
     n_reads_left: int = 0  # Several readers share a very large batch.
+    needs_one_reader: bool = False  # since one of those has met bad rows
     lent: bool = False  # Its receiver may write to it, so nobody else can have it.
     size: int = 0  # in bytes
     failure: Failure | None = None

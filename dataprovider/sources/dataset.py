@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from dataprovider.array_types import Rows
-from dataprovider.errors import ConfigError, DataError, shown, some
+from dataprovider.errors import ConfigError, DataError, of_rows, shown, some
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.samples.field import Field
 from dataprovider.samples.labels import ClassName
@@ -73,6 +74,8 @@ class DatasetSource(Source):
         part = Part(f"<{type(self.dataset).__name__}>", len(self.dataset), {}, row_bytes=0)
         count = min(part.n_rows, _SAMPLED_ITEMS if self.ragged in ("pad", "concat") else 1)
         sample = [index * part.n_rows // count for index in range(count)]
+        if self._resources.allows_bad_rows:
+            sample = self._without_bad_items(part, sample)
         for name, column in self._columns(part, sample).items() if sample else ():
             if isinstance(self.label, str) and name == self.label:
                 column = self._present_labels(part, column)
@@ -89,6 +92,18 @@ class DatasetSource(Source):
                 else info
             )
         return [part]
+
+    def _without_bad_items(self, part: Part, sample: list[int]) -> list[int]:
+        """Return as many items that can be fetched, or else `sample`, whose error is then told."""
+        first_items = range(min(part.n_rows, _SAMPLED_ITEMS))
+        good: list[int] = []
+        for number in dict.fromkeys([*sample, *first_items]):
+            if len(good) == len(sample):
+                break
+            with suppress(Exception):  # The batch that has this item will meet its error again.
+                self._fetch(part, [number])
+                good.append(number)
+        return good or sample
 
     def _present_labels(self, part: Part, sampled: Sequence[Any]) -> Sequence[Any]:
         """Return labels that show the field's type.
@@ -109,9 +124,13 @@ class DatasetSource(Source):
         fetch = getattr(dataset, "__getitems__", None)
         # Each is copied before the next is asked for, since a dataset may fill one buffer again and
         # again.
-        fetched = list(
-            map(items.copied, fetch(numbers) if fetch else map(dataset.__getitem__, numbers))
-        )
+        try:
+            fetched = list(
+                map(items.copied, fetch(numbers) if fetch else map(dataset.__getitem__, numbers))
+            )
+        except DataError as error:  # A dataset may raise this package's error for a bad item.
+            of_rows(error)
+            raise
         if len(fetched) != len(numbers):
             raise DataError(
                 f"{part.name}: __getitems__ gave {len(fetched):,} items for {len(numbers):,} "
@@ -119,10 +138,8 @@ class DatasetSource(Source):
             )
         for number, item in zip(numbers, fetched, strict=True):
             if item is None:
-                raise DataError(
-                    f"{part.name}: item {number} is None. "
-                    "Return a sample for it, or leave it out with filter_function."
-                )
+                cure = "Return a sample for it, or leave it out with filter_function."
+                raise of_rows(DataError(f"{part.name}: item {number} is None. {cure}"))
         return fetched
 
     def _columns(self, part: Part, numbers: list[int]) -> dict[str, Sequence[Any]]:
@@ -157,12 +174,13 @@ class DatasetSource(Source):
             except ValueError:
                 culprit = f"item {number}"
                 break
-        raise DataError(
+        unlike = DataError(
             f"{part.name}: {culprit} is unlike item 0. "
             f"Among the items {some(numbers)}, {problem}. Give all items the "
             "same members and types; for shapes that differ, "
             "use DatasetSource(ragged='pad') or 'list'."
         )
+        raise of_rows(unlike)
 
     def filter(self, part: Part, function: Callable[..., Any]) -> Any:
         return function(self.dataset, list(part.fields))

@@ -60,6 +60,17 @@ def test_molecules(run):
     assert max(n_atoms) <= 512 and np.mean(n_atoms) > 0.95 * 512
 
 
+def test_getting_past_bad_rows(run, capsys):
+    traces = np.ones((500, 8))
+    traces[[3, 400]] = 0
+    write("traces.h5", trace=traces)
+    with pytest.warns(UserWarning, match="a trace is empty"):
+        names = run("Getting past")
+    assert names["n_rows"] == 498
+    assert sorted(row for _, row, _ in names["provider"].bad_rows) == [3, 400]
+    assert "traces.h5, row 400: process_function" in capsys.readouterr().out
+
+
 @pytest.mark.needs("torch")
 def test_samplers_of_ones_own(run):
     names = run("torch")

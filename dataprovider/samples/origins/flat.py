@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dataprovider.array_types import Array, Rows
-from dataprovider.errors import DataError
+from dataprovider.errors import DataError, of_rows
 from dataprovider.formats.info import DatasetInfo
 from dataprovider.plan.ranges import edges_of, expand
 from dataprovider.samples.origins.origin import Flat
@@ -38,13 +38,24 @@ def _read_ranges(flat: Flat, name: str, starts: Rows, stops: Rows, read: ReadStr
     """Return the values of some ranges end to end. They may overlap, and lie in any order."""
     if np.array_equal(starts[1:], stops[:-1]):
         return read(name, range(starts[0], stops[-1]))
+    try:
+        return _read_stretches(name, starts, stops, read, _largest_gap(_dataset_of(flat, name)))
+    except DataError as error:
+        if not error._may_be_of_rows:
+            raise
+    # The damage may lie in a gap between the ranges, which nobody has asked for.
+    return _read_stretches(name, starts, stops, read, largest_gap=0)
 
-    # Ranges that lie close together make one stretch, which is read in one call.
+
+def _read_stretches(
+    name: str, starts: Rows, stops: Rows, read: ReadStretch, largest_gap: int
+) -> Array:
+    """Return the values of some ranges. Those that lie close together are read in one call."""
     order = np.argsort(starts, kind="stable")
     sorted_starts = starts[order]
     furthest_stops = np.maximum.accumulate(stops[order])
     gaps = sorted_starts[1:] - furthest_stops[:-1]
-    begins_a_stretch = np.append(True, gaps > _largest_gap(_dataset_of(flat, name)))
+    begins_a_stretch = np.append(True, gaps > largest_gap)
     ends_a_stretch = np.append(begins_a_stretch[1:], True)
     stretch_starts = sorted_starts[begins_a_stretch]
     stretch_stops = furthest_stops[ends_a_stretch]
@@ -80,11 +91,12 @@ def _check_indices(flat: Flat, indices: Array, counts: Rows, rows: Rows | range)
     entry = int(((indices < 0) | (indices >= flat.n_columns)).argmax())
     row = rows[int(counts.cumsum().searchsorted(entry, "right"))]
     dataset = _dataset_of(flat, "indices")
-    raise DataError(
+    error = DataError(
         f"{dataset.path}: {dataset.name!r} has the index {indices[entry]:,} in row {row:,}, and "
         f"the matrix has {flat.n_columns:,} columns. Mend the file, or leave that row out with "
         "filter_function."
     )
+    raise of_rows(error)
 
 
 def _as_records(flat: Flat, indices: Array, values: Array, counts: Rows) -> tuple[Array, Rows]:

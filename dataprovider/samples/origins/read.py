@@ -15,7 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dataprovider.array_types import Array, Rows
-from dataprovider.errors import DataError
+from dataprovider.errors import DataError, of_rows
 from dataprovider.files import stamps
 from dataprovider.memory import records
 from dataprovider.plan.ranges import edges_of, expand, split_by
@@ -172,10 +172,11 @@ def _categories_of(origin: Origin, codes: Array) -> Array:
     assert origin.dataset is not None and origin.categories is not None
     n_categories = len(origin.categories) - 1
     if codes.size and not -1 <= codes.min() <= codes.max() < n_categories:
-        raise DataError(
+        error = DataError(
             f"{origin.dataset.path}: {origin.dataset.name!r} has codes from {codes.min()} to "
             f"{codes.max()}, but {n_categories:,} categories. Write the file again."
         )
+        raise of_rows(error)
     values: Array = origin.categories[codes]
     return values
 

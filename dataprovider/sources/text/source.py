@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dataprovider.array_types import Array, Rows
-from dataprovider.errors import ConfigError, DataError, nearest, shown
+from dataprovider.errors import ConfigError, DataError, nearest, of_rows, shown
 from dataprovider.files import maps, paths
 from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.urls import plain_path
@@ -251,7 +251,7 @@ class TextSource(Source):
                     each for each in lines.pieces if each.offset <= start < each.offset + each.size
                 )
                 earlier = piece.read(self._resources.scratch).count(b"\n", 0, start - piece.offset)
-                raise _bad_line(part.name, piece.first_line + earlier, error) from None
+                raise of_rows(_bad_line(part.name, piece.first_line + earlier, error)) from None
             found.append(items.copied(made[nth]))
         columns = items.columns(found)
         return {name: self._as_field(part, name, columns[name]) for name in fields}
