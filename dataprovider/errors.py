@@ -141,7 +141,7 @@ def _examples(alike: list[str]) -> list[str]:
 def of_rows(error: DataProviderError) -> DataProviderError:
     """Mark an error as one that the rows being read may have caused, and return it.
 
-    `max_bad_rows` passes over no other errors. `reading/faults.py` has the last word.
+    `max_bad_rows` passes over no other errors. `samples/faults.py` has the last word.
     """
     error._may_be_of_rows = True
     return error

@@ -125,6 +125,29 @@ def test_zarr(tmp_path):
         assert listed(provider) == [*range(35, 40)]
 
 
+@pytest.mark.parametrize("first", [0, 40, 96])
+def test_rows_of_variable_length_also_where_the_scan_measures_them(tmp_path, first):
+    words = np.array(["a" * length for length in range(100)], h5py.string_dtype())
+    path = damage(write(tmp_path / "a.h5", dict(GZIP, chunks=(4,)), x=words), "x", (first,))
+    lost = range(first, first + 4)
+    with local(dp.H5Source(path, "x")) as provider:
+        assert sorted(joined(provider, "x")) == np.delete(words, lost).tolist()
+        assert listed(provider) == list(lost)
+
+
+def test_a_store_that_sorts_its_batches_keeps_the_names_of_the_rows(tmp_path):
+    lengths = np.arange(30) * 7 % 11 + 1
+    store = dp.SampleStore(tmp_path / "store")
+    store.add("games", {"y": [np.ones(length) for length in lengths], "x": np.arange(30)})
+    source = store.source("games", longest_first=True)
+    with local(source, process_function=refusing(3, 17)) as provider:
+        for batch in provider:
+            in_order = sorted(batch.y_length, reverse=True)
+            assert batch.y_length.tolist() == lengths[batch.x].tolist() == in_order
+            assert batch.y.shape == (len(batch.x), in_order[0])
+        assert listed(provider) == [3, 17]
+
+
 def test_rows_of_a_series_with_windows_are_named_as_in_file_index(tmp_path):
     for number in range(2):
         numbered(tmp_path / f"{number}.h5", 40, start=40 * number, chunks=(4, 4), **GZIP)

@@ -18,9 +18,9 @@ from dataprovider.comm.left_out import LeftOut
 from dataprovider.comm.messages import Failure
 from dataprovider.errors import DataProviderError, add_sentence
 from dataprovider.plan.state import BadRow
-from dataprovider.reading.faults import in_one_line, is_fault_of_rows
 from dataprovider.reading.process import Process
 from dataprovider.reading.selection import select_rows
+from dataprovider.samples.faults import fault_of, in_one_line, is_fault_of_rows
 from dataprovider.seeding import globals_state, set_globals
 
 _NAME_OF_OPTION = "max_bad_rows lets a provider leave out the rows that fail, and go on."
@@ -49,19 +49,6 @@ class Description(NamedTuple):
         return BadRow(file, row, in_one_line(error))
 
 
-def _error_of(attempt: Callable[[], object]) -> DataProviderError | None:
-    """Make an attempt, and return its error if rows are to blame. Raise any other."""
-    try:
-        attempt()
-    except DataProviderError as raised:
-        error = raised
-    else:
-        return None
-    if not is_fault_of_rows(error):
-        raise error
-    return error
-
-
 @dataclass
 class BadRowSearch:
     """Gathers the bad rows of one batch: those that cannot be read, and then those that raise.
@@ -88,7 +75,7 @@ class BadRowSearch:
         def failing_rows(places: Rows) -> Iterator[tuple[int, DataProviderError]]:
             # Rows that can be read together can be read alone, so halving spares most of the reads.
             for half in np.array_split(places, min(2, len(places))):
-                error_of_half = _error_of(partial(read, rows[half]))
+                error_of_half = fault_of(partial(read, rows[half]))
                 if error_of_half and len(half) == 1:
                     yield int(half[0]), error_of_half
                 elif error_of_half:
@@ -127,7 +114,7 @@ class BadRowSearch:
             # A function may raise on a row alone and not among others, so each row is tried.
             for place in range(len(description.file_index)):
                 row = fresh_rows(np.array([place]))
-                error_of_row = _error_of(partial(process.run, row, *batch_id))
+                error_of_row = fault_of(partial(process.run, row, *batch_id))
                 if error_of_row:
                     yield place, error_of_row
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.integrations.test_keras_and_jax import BACKENDS
 from tests.integrations.test_ray import run
 from tests.support import output_of, python
 
@@ -34,9 +35,9 @@ def test_a_batch_that_moves_to_a_device_ahead_does_not_count_yet():
     output_of(python(COUNTING + code))
 
 
-@pytest.mark.needs("keras", "jax")
-def test_batches_that_keras_reads_ahead_do_not_count_yet(monkeypatch):
-    monkeypatch.setenv("KERAS_BACKEND", "jax")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_batches_that_keras_reads_ahead_do_not_count_yet(monkeypatch, backend):
+    monkeypatch.setenv("KERAS_BACKEND", backend)
     code = """
         import keras
 
@@ -44,11 +45,12 @@ def test_batches_that_keras_reads_ahead_do_not_count_yet(monkeypatch):
         model.compile("sgd", "mse")
         with provider(4) as handle:
             seen = []
-            note = keras.callbacks.LambdaCallback(
-                on_train_batch_end=lambda *_: seen.append(len(handle.bad_rows))
-            )
-            note.async_safe = False
-            model.fit(handle.keras("x", "x"), epochs=2, callbacks=[note], verbose=0)
+
+            class Note(keras.callbacks.Callback):
+                def on_train_batch_end(self, batch, logs=None):
+                    seen.append(len(handle.bad_rows))
+
+            model.fit(handle.keras("x", "x"), epochs=2, callbacks=[Note()], verbose=0)
             assert seen == [0, 1, 3, 3, 4, 4, 4, 4, 4, 4] * 2, seen
     """
     output_of(python(COUNTING + code))
@@ -89,7 +91,8 @@ def test_actors_find_the_same_bad_rows_as_readers(local_ray):
             assert len(next(batches).n) == 8 and len(handle.bad_rows) == 2
             with pytest.raises(dp.WorkerError, match="row 13 "):
                 next(batches)
-        with provider(0).ray(1) as handle:
+        plain = dp.ArraySource({"n": np.arange(50)})
+        with dp.DataProvider(plain, batch_size=50, process_function=process).ray(1) as handle:
             with pytest.raises(dp.WorkerError, match="(?s)no good.*max_bad_rows"):
-                handle[1]
+                handle[0]
     """)

@@ -8,6 +8,7 @@ from dataprovider.array_types import Array, Rows
 from dataprovider.errors import DataError, of_rows
 from dataprovider.formats.info import DatasetInfo
 from dataprovider.plan.ranges import edges_of, expand
+from dataprovider.samples.faults import is_fault_of_rows
 from dataprovider.samples.origins.origin import Flat
 from dataprovider.samples.stored import FlatRows
 from dataprovider.sizes import KIB
@@ -40,9 +41,10 @@ def _read_ranges(flat: Flat, name: str, starts: Rows, stops: Rows, read: ReadStr
         return read(name, range(starts[0], stops[-1]))
     try:
         return _read_stretches(name, starts, stops, read, _largest_gap(_dataset_of(flat, name)))
-    except DataError as error:
-        if not error._may_be_of_rows:
-            raise
+    except DataError as raised:
+        error = raised
+    if not is_fault_of_rows(error):
+        raise error
     # The damage may lie in a gap between the ranges, which nobody has asked for.
     return _read_stretches(name, starts, stops, read, largest_gap=0)
 

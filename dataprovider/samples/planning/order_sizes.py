@@ -6,12 +6,16 @@ Saved states depend on these numbers, so they must never change, even where they
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dataprovider.array_types import Rows
+from dataprovider.errors import DataError
 from dataprovider.formats.format import Format
 from dataprovider.samples import values
+from dataprovider.samples.faults import fault_of, is_fault_of_rows
 from dataprovider.samples.origins import varying
 from dataprovider.samples.planning.fields import ScannedField
 from dataprovider.samples.planning.sampling import PartShape
@@ -36,13 +40,29 @@ def sample_bytes(format: Format, scanned: ScannedField) -> int:
         return _counted_bytes(scanned)
 
     row_numbers = np.unique(np.linspace(0, n_rows - 1, _SIZE_SAMPLE).astype(np.int64))
+    rows = _undamaged_rows(format, scanned, row_numbers)
     total = 0
-    for row in varying.read_varying(format, varying_origin(format, scanned), row_numbers):
+    for row in rows:
         if isinstance(row, str):
             total += len(row)
         else:
             total += row.size * (scanned.info.dtype.itemsize or row.itemsize)
-    return total // len(row_numbers)
+    return total // len(rows)
+
+
+def _undamaged_rows(format: Format, scanned: ScannedField, row_numbers: Rows) -> list[Any]:
+    """Read those of some rows that can be read. The batch that has another reports its error."""
+    read = partial(varying.read_varying, format, varying_origin(format, scanned))
+    try:
+        return read(row_numbers)
+    except DataError as raised:
+        error = raised
+    if not is_fault_of_rows(error):
+        raise error
+    is_good = [not fault_of(partial(read, one_row)) for one_row in row_numbers[:, None]]
+    if not any(is_good):
+        raise error
+    return read(row_numbers[is_good])
 
 
 def _counted_bytes(scanned: ScannedField) -> int:

@@ -9,7 +9,7 @@ import re
 import socket
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from dataprovider.errors import DataProviderError, WorkerError, clipped, without_secrets
 from dataprovider.files.remote.failures import status_of
@@ -45,6 +45,19 @@ def is_fault_of_rows(error: DataProviderError) -> bool:
         elif _is_of_machine_or_network(cause):
             return False
     return True
+
+
+def fault_of(attempt: Callable[[], object]) -> DataProviderError | None:
+    """Make an attempt, and return its error if rows are to blame. Raise any other."""
+    try:
+        attempt()
+    except DataProviderError as raised:
+        error = raised
+    else:
+        return None
+    if not is_fault_of_rows(error):
+        raise error
+    return error
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
