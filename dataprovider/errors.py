@@ -148,8 +148,10 @@ def of_rows(error: DataProviderError) -> DataProviderError:
 
 
 def add_sentence(error: DataProviderError, sentence: str) -> DataProviderError:
-    """Add a line to an error's message, and return that error."""
-    error.args = (f"{error}\n{sentence}",)
+    """Add to an error's message, and return that error."""
+    message = str(error)
+    separator = "\n" if "\n" in message else " "  # After a traceback, it needs a line of its own.
+    error.args = (message + separator + sentence,)
     return error
 
 
