@@ -132,6 +132,7 @@ class GeneratorHandle:
                 yield self._take(position)
             else:
                 position.start_epoch(cursor.epoch + 1)
+                position.refuse_empty_epoch(cursor.epoch - 1)
                 if not position.whole_length(cursor.epoch - 1):
                     return
 

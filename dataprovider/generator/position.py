@@ -269,13 +269,18 @@ class Position:
         # The length of a live source's epoch is known only once that has its snapshot.
         cursor.later_length = 0 if self.info.live else self.whole_length(self.epoch)
 
+    def refuse_empty_epoch(self, epoch: int) -> None:
+        """Raise if a sampler leaves no batch for any rank. A store may still grow, so it passes."""
+        if self.rules.sampling and not self.info.live and not self.whole_length(epoch, rank=0):
+            raise ConfigError(
+                f"drop_last=True leaves no batch in epoch {epoch}: the sampler makes no full one "
+                f"for each of {self.stream.world_size} ranks. Lower batch_size, or set "
+                "drop_last=False."
+            )
+
     def _refuse_empty_epochs(self) -> None:
         if self.rules.sampling:
-            if not self.info.live and not self.whole_length(self.epoch, rank=0):
-                raise ConfigError(
-                    "drop_last=True leaves no batch: the sampler makes no full one for each of "
-                    f"{self.stream.world_size} ranks. Lower batch_size, or set drop_last=False."
-                )
+            self.refuse_empty_epoch(self.epoch)
             self._note_lengths()
             return
         split = self.schedule.usual

@@ -437,3 +437,15 @@ def test_a_rest_that_is_too_short_for_more_ranks_names_the_cure():
         second.load_state_dict(states[1])
     second.set_epoch(1)
     assert len(list(second)) == 2
+
+
+def test_an_empty_later_epoch_does_not_end_the_stream_silently():
+    def shrinking(rng, epoch):
+        return range(16 if epoch == 0 else 3)
+
+    options = dict(batch_size=8, drop_last=True, sampler=shrinking, n_readers=0)
+    with dp.DataProvider(dp.ArraySource({"x": range(16)}), **options) as provider:
+        batches = provider.generate()
+        assert joined(itertools.islice(batches, 2), "x").tolist() == list(range(16))
+        with pytest.raises(dp.ConfigError, match="no batch in epoch 1"):
+            next(batches)
