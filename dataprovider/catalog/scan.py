@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from dataprovider import machine
 from dataprovider.array_types import Mask
-from dataprovider.catalog import outside, sampler_keys, schema
+from dataprovider.catalog import outside, schema
 from dataprovider.catalog.catalog import Catalog, ScanResult
 from dataprovider.catalog.class_indices import settle_spellings
 from dataprovider.catalog.classes import match_names
 from dataprovider.catalog.contents import Overlay
+from dataprovider.catalog.key_finder import KeyFinder, with_split_keys
 from dataprovider.catalog.open_types import with_types_settled
 from dataprovider.catalog.parallel import Progress, run_all
 from dataprovider.catalog.placement.grouping import offers_arrays
@@ -25,9 +26,7 @@ from dataprovider.errors import DataProviderError, WorkerError, blame, combined
 from dataprovider.files.resources import Resources
 from dataprovider.options import Options
 from dataprovider.samples import disagreement, times
-from dataprovider.samples.field import Field
 from dataprovider.samples.labels import ClassName
-from dataprovider.samples.outside.shares import Recipient
 from dataprovider.samples.part import Part
 from dataprovider.sources.fields_as_arrays import measure_fields
 from dataprovider.sources.format_source import FormatSource
@@ -110,7 +109,8 @@ class Scan:
             if filters is not None:
                 result.filters = self._filter_masks(result, filters, options)
             result.sampler = sampler
-            self._add_sampler_keys(result)
+            finder = KeyFinder(sampler, self._run_or_raise, self._parts_of)
+            finder.add_keys(self._sources, result.parts, result.source_of)
         finally:
             self._resources.close_files()
         self._traffic.add(self._resources.network.end_task())
@@ -236,59 +236,17 @@ class Scan:
             result.source_of += [number] * len(parts)
         return result
 
-    def _add_sampler_keys(self, result: ScanResult) -> None:
-        """Give each part what a built-in sampler needs of its rows."""
-        sampler = result.sampler
-        field = sampler_keys.field_of(sampler)
-        jobs = []
-        for number, part in zip(result.source_of, result.parts, strict=True):
-            jobs.append((self._sources[number], part))
-        if field:
-            of_sources: list[list[Part]] = [[] for _ in self._sources]
-            for number, part in zip(result.source_of, result.parts, strict=True):
-                of_sources[number].append(part)
-            shares = self._for_each_source(field, of_sources)
-            for source, parts, share in zip(self._sources, of_sources, shares, strict=True):
-                _take_keys(parts, self._with_keys(source, parts, share), field)
-        elif sampler_keys.needs_shapes(sampler):
-            jobs = [(source, part) for source, part in jobs if part.n_rows]
-            all_keys = self._run(
-                lambda source, part: [sampler_keys.keys_from_shapes(sampler, source, part)], jobs
-            )
-            if self._errors:
-                raise combined(self._errors)
-            for (_, part), (keys,) in zip(jobs, all_keys, strict=True):
-                part.sampler_keys = keys
-
-    def _for_each_source(self, field: Field, of_sources: list[list[Part]]) -> list[Field]:
-        """Return a sampler's field for each source. An array runs through all of them in turn."""
-        has_entries_for_rows = field.values and field.values.is_array and not field.index
-        if len(self._sources) == 1 or not has_entries_for_rows:
-            return [field] * len(self._sources)
-        recipients = []
-        for source, parts in zip(self._sources, of_sources, strict=True):
-            if isinstance(source, FormatSource):
-                twin = sampler_keys.split_by_field(source, field)
-                recipients.append(self._recipients_in(twin))
-            else:
-                recipients.append([Recipient(part.name, n_rows=part.n_rows) for part in parts])
-        return outside.for_each_source(field, recipients)
-
-    def _recipients_in(self, source: Source) -> list[Recipient]:
-        assert isinstance(source, FormatSource)
-        item_jobs = [(source, item) for item in source.locate()]
-        pieces = list(itertools.chain(*self._run(type(source).divide, item_jobs)))
-        surveys = self._run(type(source).survey, [(source, piece) for piece in pieces])
+    def _run_or_raise(
+        self, work: Callable[..., Sequence[T]], jobs: Sequence[tuple[Any, ...]]
+    ) -> list[Sequence[T]]:
+        results = self._run(work, jobs)
         if self._errors:
             raise combined(self._errors)
-        return outside.counted_once(source, pieces, surveys)[0]
+        return results
 
-    def _with_keys(self, source: Source, parts: list[Part], field: Field) -> list[Part]:
-        """Return the same parts of a source, with a field for their split keys."""
-        twin = sampler_keys.split_by_field(source, field)
-        if not isinstance(source, FormatSource):
-            return _with_split_keys(twin, [replace(part, split_keys=None) for part in parts])
-        scan = Scan([twin], self._resources)
+    def _parts_of(self, source: Source) -> list[Part]:
+        """Scan one more source, in the same way."""
+        scan = Scan([source], self._resources)
         scan._run_all = self._run_all
         scan._traffic = self._traffic
         return scan._find_parts(check_labels=False).parts
@@ -368,26 +326,7 @@ def scan_piece(source: Source, piece: Any) -> Sequence[Part]:
 
 def _joined(source: Source, parts: list[Part]) -> list[Part]:
     """Return a source's joined parts, with the keys that a split by a field needs."""
-    return _with_split_keys(source, source.join(parts))
-
-
-def _take_keys(parts: list[Part], twins: list[Part], field: Field) -> None:
-    for part, twin in zip(parts, twins, strict=True):
-        if part.n_rows:
-            part.sampler_keys = sampler_keys.keys_from_twin(part, twin, field)
-
-
-def _with_split_keys(source: Source, parts: list[Part]) -> list[Part]:
-    if not (isinstance(source.split_by, Field) and source.split):
-        return parts
-    if source.split_by.values and not isinstance(source, FormatSource):
-        return outside.with_split_keys(source, source.split_by, parts)
-    with_keys = []
-    for part in parts:
-        if part.n_rows:
-            part = replace(part, split_keys=part.split_keys or source.split_keys(part))
-        with_keys.append(part)
-    return with_keys
+    return with_split_keys(source, source.join(parts))
 
 
 def _filter(source: Source, part: Part, filters: Filter) -> list[Mask]:
@@ -435,16 +374,9 @@ def scan_snapshot(
     parts = []
     for number, version in zip(catalog.live, snapshot, strict=True):
         source = sources[number]
-        of_source = _joined(source, list(scan_piece(source, version)))
-        if field := sampler_keys.field_of(sampler):
-            twin = sampler_keys.split_by_field(source, field)
-            without_keys = [replace(part, split_keys=None) for part in of_source]
-            _take_keys(of_source, _with_split_keys(twin, without_keys), field)
-        elif sampler_keys.needs_shapes(sampler):
-            for part in of_source:
-                if part.n_rows:
-                    part.sampler_keys = sampler_keys.keys_from_shapes(sampler, source, part)
-        parts += of_source
+        parts += _joined(source, list(scan_piece(source, version)))
+    live_sources = [sources[number] for number in catalog.live]
+    KeyFinder(sampler).add_keys(live_sources, parts, range(len(parts)))
     settle_spellings(parts, catalog.options)
     return catalog.overlay(sources, snapshot, parts)
 

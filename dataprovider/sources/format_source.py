@@ -1,7 +1,7 @@
 """`FormatSource`: rows of files in any format that describes arrays and reads boxes of them."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -21,23 +21,17 @@ from dataprovider.files.remote.options import StorageOptions
 from dataprovider.files.urls import is_url
 from dataprovider.fingerprint import fingerprint_of
 from dataprovider.formats.format import Format
-from dataprovider.plan.ranges import edges_of, split_by
 from dataprovider.samples import masks, overlaps
-from dataprovider.samples.fetches import FetchPlan
 from dataprovider.samples.field import Field
-from dataprovider.samples.gather import gather
-from dataprovider.samples.joined import gather_joined, renamed_fields
 from dataprovider.samples.label_arrays import categories_of
 from dataprovider.samples.labels import ClassName, Labels
-from dataprovider.samples.like_parts import LikeParts, Samples
 from dataprovider.samples.origins import read as origins
 from dataprovider.samples.origins.context import ReadContext
 from dataprovider.samples.origins.origin import Origin
 from dataprovider.samples.origins.read_ahead import read_ahead
-from dataprovider.samples.outputs import Outputs
 from dataprovider.samples.outside.shares import Recipient
 from dataprovider.samples.outside.table_index import levels_of, refuse_other_order
-from dataprovider.samples.part import JOINED, Part
+from dataprovider.samples.part import Part
 from dataprovider.samples.planning import given_labels
 from dataprovider.samples.planning.examiner import Examiner, names_near
 from dataprovider.samples.planning.group_matches import match_groups, refuse_if_it_has_data
@@ -51,7 +45,6 @@ from dataprovider.samples.planning.parts import Wanted
 from dataprovider.samples.planning.pieces import Piece, PieceScanner
 from dataprovider.samples.planning.segments import Segments
 from dataprovider.samples.planning.series import concatenated
-from dataprovider.samples.scratch import Scratch
 from dataprovider.samples.split import shares_of
 from dataprovider.samples.stored import Box, FlatRows, StoredLayout, decode_layout
 from dataprovider.sources.arguments import (
@@ -61,6 +54,7 @@ from dataprovider.sources.arguments import (
     checked_label,
     checked_stride,
 )
+from dataprovider.sources.plain_reading import read_fields
 from dataprovider.sources.source import Source, is_ours
 
 _GROUPS_AT_A_TIME = 256
@@ -489,59 +483,11 @@ class FormatSource(Source):
             if not info.varies:
                 arrays[name] = np.empty((len(rows), *info.shape), info.dtype)
         self.read_into(part, rows, arrays)
-        varying = self._gather(part, rows, [name for name in fields if name not in arrays], {})
+        varying = read_fields(self, part, rows, [name for name in fields if name not in arrays], {})
         return arrays | varying
 
     def read_into(self, part: Part, rows: Rows | range, out: Mapping[str, Array]) -> None:
-        self._gather(part, np.asarray(rows), list(out), out)
-
-    def _gather(
-        self, part: Part, rows: Rows, fields: Sequence[str], arrays: Mapping[str, Array]
-    ) -> dict[str, Any]:
-        """Fill `arrays`, and return the other fields."""
-        if not (len(rows) and fields):
-            return {name: [] for name in fields if name not in arrays}
-        if part.samples:
-            # A block also has rows that are no samples. Whatever stands for them is never
-            # delivered.
-            rows = rows.clip(part.samples[0], max(part.samples[0], part.samples[1] - 1))
-        out = Outputs(arrays, len(rows))
-        samples = self._gather_stored(part, rows, None, fields, out)
-        for output, join in part.joins.items():
-            if output in fields or f"{output}_mask" in fields or f"{output}_present" in fields:
-                self._gather_joined(part, output, join.rows[samples.starts[:, 0]], out)
-        return {name: rows for name, rows in out.varying.items() if name in fields}
-
-    def _gather_stored(
-        self, part: Part, rows: Rows, places: Rows | None, fields: Iterable[str], out: Outputs
-    ) -> Samples:
-        """Gather those of `fields` that are made of the part's own stored arrays."""
-        layout = self.layout_of(part)
-        edges = np.array([0, part.n_rows])
-        like_parts = LikeParts(layout, [part], edges[:1], edges, on_grid=part.grid is not None)
-        samples = Samples(like_parts, rows, places)
-        plan = FetchPlan.through_scratch(layout, [name for name in fields if name in layout.views])
-        gather(plan, samples, out, None, Scratch(plan, samples, lambda _: self))
-        return samples
-
-    def _gather_joined(self, part: Part, output: str, table_rows: Rows, out: Outputs) -> None:
-        join = part.joins[output]
-        field = self.fields[output]
-        names = renamed_fields(JOINED, output, field.default is not None, field.pad is not None)
-        starts = edges_of([table.n_rows for table in join.tables])
-
-        def gather_tables(rows: Rows, places: Rows | None) -> None:
-            numbers = starts.searchsorted(rows, "right") - 1
-            for number, chosen in split_by(numbers, len(join.tables)):
-                chosen_places = chosen if places is None else places[chosen]
-                in_table = rows[chosen] - starts[number]
-                self._gather_stored(
-                    join.tables[number], in_table, chosen_places, names, out.renamed(names)
-                )
-
-        info = part.fields[output]
-        rows = table_rows.astype(np.int64)
-        gather_joined(output, info, join.default, rows, None, out, gather_tables)
+        read_fields(self, part, np.asarray(rows), list(out), out)
 
     # Reading stored arrays
 
