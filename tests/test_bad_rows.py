@@ -252,6 +252,65 @@ def test_the_items_that_show_a_datasets_fields_may_be_bad_too(ragged):
         local(dp.DatasetSource(Items(bad=range(100)), ragged=ragged)).start()
 
 
+@pytest.mark.parametrize("ragged", [None, "pad"])
+@pytest.mark.parametrize("places", [[0], [1, 2, 3], [0, 25]], ids=str)
+@pytest.mark.parametrize(
+    "odd",
+    [{"x": 0}, {"x": 0, "y": None}, {"x": 0, "y": "text"}, {"x": 0, "y": np.ones((2, 2))}],
+    ids=["lacks a member", "None", "text", "another shape"],
+)
+def test_an_odd_item_does_not_decide_the_fields(odd, places, ragged):
+    items = [{"x": number, "y": np.full(2, number)} for number in range(100)]
+    for place in places:
+        items[place] = odd
+    with local(dp.DatasetSource(items, ragged=ragged), shuffle=False) as provider:
+        batches = list(provider)
+        assert listed(provider) == places
+        assert "item 0 is unlike item 0" not in str(provider.bad_rows)
+    good = np.delete(np.arange(100), places)
+    assert np.array_equal(joined(batches, "x"), good)
+    assert np.array_equal(joined(batches, "y"), np.c_[good, good])
+
+
+@pytest.mark.parametrize(
+    ("items", "options"),
+    [
+        ([{"x": 0.5}, *[{"x": 1}] * 9], {}),
+        ([*[{"x": []}] * 9, {"x": [[1, 2]]}], dict(ragged="pad")),
+        ([{"x": 1, "y": "a"}, *[{"x": 2, "y": None}] * 9], dict(label="y")),
+    ],
+    ids=["a wider type", "empty lists", "missing labels"],
+)
+@pytest.mark.filterwarnings("ignore:.*label")
+def test_the_option_changes_no_field_of_good_items(items, options):
+    source = dp.DatasetSource(items, **options)
+    with local(source) as lenient, local(source, max_bad_rows=0) as strict:
+        assert frozen(lenient) == frozen(strict)
+
+
+class Numbers(dp.Source):
+    def __init__(self, error, blockwise):
+        super().__init__()
+        self.error = error
+        self.blockwise = blockwise
+
+    def scan(self, item):
+        return [dp.Part("numbers", 30, {"x": dp.FieldInfo("int64", blockwise=self.blockwise)})]
+
+    def read(self, part, rows, fields):
+        if 7 in rows:
+            raise self.error("no good")
+        return {"x": np.asarray(rows)}
+
+
+@pytest.mark.parametrize("blockwise", [False, True])
+@pytest.mark.parametrize("error", [KeyError, dp.DataError])
+def test_a_source_of_ones_own_may_raise_any_error_for_a_row(error, blockwise):
+    with local(Numbers(error, blockwise)) as provider:
+        assert sorted(joined(provider, "x")) == [*range(7), *range(8, 30)]
+        assert listed(provider) == [7]
+
+
 def test_text(tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"{number}\n" for number in range(30)))
     lost = set()

@@ -60,6 +60,13 @@ def fault_of(attempt: Callable[[], object]) -> DataProviderError | None:
     return error
 
 
+def is_raised_by_user(error: BaseException) -> bool:
+    """Return whether the `raise` of a caught error stands outside this package."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = str(frame.f_globals.get("__name__"))
+    return module.partition(".")[0] != "dataprovider"
+
+
 def _causes(error: BaseException) -> Iterator[BaseException]:
     """Yield the errors that have led to this one.
 

@@ -9,11 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from dataprovider.array_types import Array, Rows
-from dataprovider.errors import DataProviderError, blame, of_rows, some
+from dataprovider.errors import DataError, DataProviderError, blame, of_rows, some
 from dataprovider.files import stamps
 from dataprovider.memory.copying import STAGE_BYTES, address_of, scatter
 from dataprovider.plan.ranges import split_by
 from dataprovider.samples import values
+from dataprovider.samples.faults import is_raised_by_user
 from dataprovider.samples.fetches import Fetch, FetchPlan
 from dataprovider.samples.in_memory import RowsInMemory, Runs
 from dataprovider.samples.like_parts import Samples
@@ -44,6 +45,8 @@ def checked_read(part: Part, rows: Rows | range) -> Iterator[None]:
         yield
     except Exception as error:
         stamps.check(part.stamps)
+        if isinstance(error, DataError) and is_raised_by_user(error):
+            of_rows(error)  # A source may raise this package's error for a bad row.
         if isinstance(error, DataProviderError):
             raise
         named = some(rows if isinstance(rows, range) else rows.tolist())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from dataprovider.samples.labels import ClassName
 from dataprovider.samples.part import FieldInfo, Part, Ragged
 from dataprovider.sources import items, label_fields
 from dataprovider.sources.source import Source
+from dataprovider.sources.usual_items import Outline, outline_of, spread, usual_items
 
 _SAMPLED_ITEMS = 32  # show which axes beyond the first need padding
 
@@ -72,10 +73,10 @@ class DatasetSource(Source):
         # Items have no known place on a disk, so there are no blocks to keep together: the shuffle
         # is always whole.
         part = Part(f"<{type(self.dataset).__name__}>", len(self.dataset), {}, row_bytes=0)
-        count = min(part.n_rows, _SAMPLED_ITEMS if self.ragged in ("pad", "concat") else 1)
-        sample = [index * part.n_rows // count for index in range(count)]
+        count = _SAMPLED_ITEMS if self.ragged in ("pad", "concat") else 1
+        sample = spread(count, part.n_rows)
         if self._resources.allows_bad_rows:
-            sample = self._without_bad_items(part, sample)
+            sample = usual_items(sample, part.n_rows, partial(self._outline_at, part))
         for name, column in self._columns(part, sample).items() if sample else ():
             if isinstance(self.label, str) and name == self.label:
                 column = self._present_labels(part, column)
@@ -93,17 +94,9 @@ class DatasetSource(Source):
             )
         return [part]
 
-    def _without_bad_items(self, part: Part, sample: list[int]) -> list[int]:
-        """Return as many items that can be fetched, or else `sample`, whose error is then told."""
-        first_items = range(min(part.n_rows, _SAMPLED_ITEMS))
-        good: list[int] = []
-        for number in dict.fromkeys([*sample, *first_items]):
-            if len(good) == len(sample):
-                break
-            with suppress(Exception):  # The batch that has this item will meet its error again.
-                self._fetch(part, [number])
-                good.append(number)
-        return good or sample
+    def _outline_at(self, part: Part, number: int) -> Outline:
+        (item,) = self._fetch(part, [number])
+        return outline_of(item, label=self.label, is_ragged=bool(self.ragged))
 
     def _present_labels(self, part: Part, sampled: Sequence[Any]) -> Sequence[Any]:
         """Return labels that show the field's type.
@@ -174,8 +167,9 @@ class DatasetSource(Source):
             except ValueError:
                 culprit = f"item {number}"
                 break
+        model = "the others" if culprit == "item 0" else "item 0"
         unlike = DataError(
-            f"{part.name}: {culprit} is unlike item 0. "
+            f"{part.name}: {culprit} is unlike {model}. "
             f"Among the items {some(numbers)}, {problem}. Give all items the "
             "same members and types; for shapes that differ, "
             "use DatasetSource(ragged='pad') or 'list'."
