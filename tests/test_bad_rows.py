@@ -172,6 +172,20 @@ def test_patches_of_a_grid(tmp_path):
     assert np.array_equal(joined(batches, "x"), [image[a : a + 2, b : b + 2] for a, b in corners])
 
 
+@pytest.mark.parametrize(("pad", "step"), [(None, (5, 4)), (None, (1, 5)), ("edge", (5, 4))])
+def test_damage_between_the_steps_of_a_patch_costs_no_sample(tmp_path, pad, step):
+    image = np.arange(256).reshape(16, 16)
+    path = write(tmp_path / "a.h5", dict(GZIP, chunks=(2, 2)), x=image)
+    source = dp.H5Source(path, dp.Field("x", sample_axis=(0, 1), window=(3, 3), step=step, pad=pad))
+    with local(source, batch_size=256, shuffle=False) as healthy:
+        patches = joined(healthy, "x")
+    is_bad = np.isin(patches, image[6:8, 6:8]).any(axis=(1, 2))
+    damage(path, "x", (6, 6))
+    with local(source, batch_size=256, shuffle=False, max_bad_rows=256) as provider:
+        assert np.array_equal(joined(provider, "x"), patches[~is_bad])
+        assert len(provider.bad_rows) == is_bad.sum() > 0
+
+
 def test_a_join_loses_the_samples_that_point_at_the_damage(tmp_path):
     index = np.arange(100) * 7 % 20
     path = write(tmp_path / "a.h5", dict(GZIP, chunks=(2,)), table=np.arange(20) * 10, index=index)

@@ -14,7 +14,7 @@ from dataprovider.files import stamps
 from dataprovider.memory.copying import STAGE_BYTES, address_of, scatter
 from dataprovider.plan.ranges import split_by
 from dataprovider.samples import values
-from dataprovider.samples.faults import is_raised_by_user
+from dataprovider.samples.faults import is_fault_of_rows, is_raised_by_user
 from dataprovider.samples.fetches import Fetch, FetchPlan
 from dataprovider.samples.in_memory import RowsInMemory, Runs
 from dataprovider.samples.like_parts import Samples
@@ -214,17 +214,40 @@ class Scratch:
                 reach.stored_rows(start[axis : axis + 1])[0].clip(0, last_rows[axis])
                 for axis, reach in enumerate(reaches)
             ]
-            box = tuple(range(axis_rows[0], axis_rows[-1] + 1) for axis_rows in rows)
-            shape = fetch.array.box_shape(list(map(len, box)), fetch.shape)
-            stored = np.empty(shape, fetch.dtype)
-            part = samples.like_parts.parts[member]
-            with checked_read(part, box[0]):
-                self._reader_of(member).read_box(part, box, fetch.name, stored)
-            patch = np.moveaxis(stored, fetch.array.axes, range(len(box)))
-            for axis, axis_rows in enumerate(rows):
-                if len(axis_rows) != len(box[axis]) or reaches[axis].step > 1:
-                    patch = patch.take(axis_rows - axis_rows[0], axis)
-            yield patch
+            yield self._patch(fetch, member, rows)
+
+    def _patch(self, fetch: Fetch, member: int, rows: list[Rows]) -> Array:
+        """Return the values at some ascending rows of each sample axis."""
+        try:
+            return self._patch_from_one_box(fetch, member, rows)
+        except DataError as raised:
+            error = raised
+        if not is_fault_of_rows(error):
+            raise error
+        # The damage may lie between the steps of a window, where nobody has asked for values.
+        for axis, axis_rows in enumerate(rows):
+            after_gaps = np.flatnonzero(np.diff(axis_rows) > 1) + 1
+            if len(after_gaps):
+                middle = after_gaps[len(after_gaps) // 2]
+                halves = []
+                for half in (axis_rows[:middle], axis_rows[middle:]):
+                    rows_of_half = [*rows[:axis], half, *rows[axis + 1 :]]
+                    halves.append(self._patch(fetch, member, rows_of_half))
+                return np.concatenate(halves, axis, dtype=fetch.dtype)
+        raise error
+
+    def _patch_from_one_box(self, fetch: Fetch, member: int, rows: list[Rows]) -> Array:
+        box = tuple(range(axis_rows[0], axis_rows[-1] + 1) for axis_rows in rows)
+        shape = fetch.array.box_shape(list(map(len, box)), fetch.shape)
+        stored = np.empty(shape, fetch.dtype)
+        part = self._samples.like_parts.parts[member]
+        with checked_read(part, box[0]):
+            self._reader_of(member).read_box(part, box, fetch.name, stored)
+        patch = np.moveaxis(stored, fetch.array.axes, range(len(box)))
+        for axis, axis_rows in enumerate(rows):
+            if len(axis_rows) != len(box[axis]) or fetch.view.reaches[axis].step > 1:
+                patch = patch.take(axis_rows - axis_rows[0], axis)
+        return patch
 
 
 def _as_delivered(view: View, rows: list[Any]) -> list[Any]:
