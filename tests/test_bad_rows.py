@@ -135,6 +135,20 @@ def test_rows_of_variable_length_also_where_the_scan_measures_them(tmp_path, fir
         assert listed(provider) == list(lost)
 
 
+@pytest.mark.parametrize("n_readers", [0, 1])
+def test_a_small_file_of_text_may_have_no_good_row(tmp_path, n_readers):
+    words = np.array(["a" * length for length in range(40)], h5py.string_dtype())
+    for number in range(10):
+        write(tmp_path / f"{number}.h5", dict(GZIP, chunks=(4,)), x=words[4 * number :][:4])
+    damage(tmp_path / "3.h5", "x", (0,))
+    source = dp.H5Source(tmp_path / "*.h5", "x")
+    with pytest.raises(dp.DataError, match="cannot be read"):
+        local(source, max_bad_rows=0).start()
+    with local(source, n_readers=n_readers) as provider:
+        assert sorted(joined(provider, "x")) == np.delete(words, range(12, 16)).tolist()
+        assert listed(provider) == [0, 1, 2, 3]
+
+
 def test_a_store_that_sorts_its_batches_keeps_the_names_of_the_rows(tmp_path):
     lengths = np.arange(30) * 7 % 11 + 1
     store = dp.SampleStore(tmp_path / "store")

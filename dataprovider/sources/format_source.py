@@ -308,6 +308,7 @@ class FormatSource(Source):
         path, *others = piece.paths
         parallel = dict(zip(self._parallel(), others, strict=True))
         self._format.n_parts = self._resources.n_files * piece.n_groups
+        self._context.allows_bad_rows = self._resources.allows_bad_rows
         return PieceScanner(self._context, piece, path, self._wanted, parallel, self.groups or ())
 
     @cached_property

@@ -20,11 +20,13 @@ class ReadContext:
     Attributes:
         format: Opens and reads the files.
         origins: Decodes a part's key into the origin of each stored array.
+        allows_bad_rows: As in `Resources`.
     """
 
     def __init__(self, format: Format) -> None:
         self.format = format
         self.origins: Callable[[bytes], dict[str, Origin]] = lru_cache(_MAX_PARTS)(decode_origins)
+        self.allows_bad_rows = False
         self._constants: OrderedDict[object, Array] = OrderedDict()
         self._constant_bytes = 0
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from dataprovider.array_types import Rows
 from dataprovider.errors import DataError
-from dataprovider.formats.format import Format
 from dataprovider.samples import values
 from dataprovider.samples.faults import fault_of, is_fault_of_rows
 from dataprovider.samples.origins import varying
+from dataprovider.samples.origins.context import ReadContext
 from dataprovider.samples.planning.fields import ScannedField
 from dataprovider.samples.planning.sampling import PartShape
 from dataprovider.samples.planning.stored_arrays import varying_origin
@@ -27,7 +27,7 @@ _CHUNKS_OF_FLAT_ARRAYS = 2  # in a block; its ends do not fall on theirs, so one
 _SIZE_SAMPLE = 16  # rows that give the size of a field whose rows vary
 
 
-def sample_bytes(format: Format, scanned: ScannedField) -> int:
+def sample_bytes(context: ReadContext, scanned: ScannedField) -> int:
     """Return the usual size of a field's sample, with its window. Text counts its characters."""
     if scanned.info.varies:
         scanned = scanned.real
@@ -40,18 +40,19 @@ def sample_bytes(format: Format, scanned: ScannedField) -> int:
         return _counted_bytes(scanned)
 
     row_numbers = np.unique(np.linspace(0, n_rows - 1, _SIZE_SAMPLE).astype(np.int64))
-    rows = _undamaged_rows(format, scanned, row_numbers)
+    rows = _undamaged_rows(context, scanned, row_numbers)
     total = 0
     for row in rows:
         if isinstance(row, str):
             total += len(row)
         else:
             total += row.size * (scanned.info.dtype.itemsize or row.itemsize)
-    return total // len(rows)
+    return total // max(1, len(rows))
 
 
-def _undamaged_rows(format: Format, scanned: ScannedField, row_numbers: Rows) -> list[Any]:
+def _undamaged_rows(context: ReadContext, scanned: ScannedField, row_numbers: Rows) -> list[Any]:
     """Read those of some rows that can be read. The batch that has another reports its error."""
+    format = context.format
     read = partial(varying.read_varying, format, varying_origin(format, scanned))
     try:
         return read(row_numbers)
@@ -60,9 +61,11 @@ def _undamaged_rows(format: Format, scanned: ScannedField, row_numbers: Rows) ->
     if not is_fault_of_rows(error):
         raise error
     is_good = [not fault_of(partial(read, one_row)) for one_row in row_numbers[:, None]]
-    if not any(is_good):
-        raise error
-    return read(row_numbers[is_good])
+    if any(is_good):
+        return read(row_numbers[is_good])
+    if context.allows_bad_rows:  # One chunk may hold all of a small file.
+        return []
+    raise error
 
 
 def _counted_bytes(scanned: ScannedField) -> int:

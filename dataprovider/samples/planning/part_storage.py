@@ -43,7 +43,7 @@ def add_storage(
     delivered = {output: scanned for output, scanned in outputs.items() if output in part.fields}
     arrays = StoredArrays(format, delivered, part.stamps, shape)
     sample_bytes = {
-        output: order_sizes.sample_bytes(format, scanned) for output, scanned in outputs.items()
+        output: order_sizes.sample_bytes(context, scanned) for output, scanned in outputs.items()
     }
 
     sizes = _measure_varying_arrays(format, arrays, delivered, sample_bytes)
