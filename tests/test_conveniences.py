@@ -137,7 +137,7 @@ HUGE = list(range(10**5))
         *(
             lambda name=name: dp.DataProvider(source(), **{"batch_size": 1, name: HUGE})
             for name in [*OPTIONS, "rank", "world_size"]
-            if name != "class_index_map"  # a long list is a good one
+            if name not in ("class_index_map", "sampler")  # For these, a long list is a good one.
         ),
         lambda: dp.DataProvider(source(), batch_size=1, class_index_map=[HUGE]),
         lambda: dp.DataProvider([HUGE], batch_size=1),

@@ -79,8 +79,8 @@ def read_keys(
         if values.size != len(values) or values.dtype.kind not in "biufSUMO":
             given = f"{values.dtype} {values.shape[1:]}"
             raise DataError(
-                f"{where}: split_by and GroupSampler need one number or string for each row, "
-                f"not {given}."
+                f"{where}: split_by needs one number or string for each row, not {given}. So does "
+                "a GroupSampler."
             )
         distinct, places = np.unique(values.ravel(), return_inverse=True)
         hash_of_row[rows.start : rows.stop] = _hashes(_spellings(distinct), untidy)[places]
