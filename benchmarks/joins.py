@@ -60,12 +60,12 @@ class Captions:
 
 
 def within_the_cache():
-    """Later epochs. The contenders take turns, and each figure is a median of five."""
+    """Later epochs. The contenders take turns, and each figure is a median of nine."""
     figures = {}
     for layout in LAYOUTS:
         path = captions_file(layout)
         rates = {"no join": [], "sorted": [], "scattered": []}
-        for _ in range(5):
+        for _ in range(9):
             for name, of_contender in rates.items():
                 source = source_of(path, None if name == "no join" else name)
                 with dp.DataProvider(source, batch_size=BATCH_SIZE) as provider:
