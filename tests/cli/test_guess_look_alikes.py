@@ -58,6 +58,27 @@ def test_the_files_of_a_table_stay_rows(folder, shapes):
         assert array.shape == (3 * shapes[name][0], *shapes[name][1:])
 
 
+@pytest.mark.parametrize("dtype", ["u2", "i4", "f4"])
+@pytest.mark.parametrize("times", ["time", "t", "RawDataTime"])
+def test_traces_with_a_list_of_times_are_no_picture(folder, dtype, times):
+    traces = counted(150, 200).astype(dtype)
+    answer = folder.guess({"strain": traces, times: np.arange(200)})
+    assert np.array_equal(answer.taken["strain"], traces)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"strain": (150, 200)},
+        {"strain": (150, 200), "time": (7,)},
+        {"strain": (200, 200), "time": (200,)},
+        {"image": (150, 200), "time": (200,)},
+    ],
+)
+def test_a_list_of_times_that_settles_nothing(folder, shapes):
+    assert folder.guess({name: Z(shape) for name, shape in shapes.items()}).asks
+
+
 def test_a_mask_of_a_wider_type_does_not_hide_its_image(folder):
     answer = folder.guess({"image": Z((30, 40), "f4"), "scribble": Z((30, 40), "i8")})
     assert answer.asks and answer.samples[0].startswith("a patch")

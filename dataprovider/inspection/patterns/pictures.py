@@ -22,6 +22,7 @@ _IMAGE = frozenset(
 _VOLUME = frozenset({"volume", "vol", "ct", "mri", "tomogram", "cube"})
 _CLOUD = frozenset({"points", "xyz", "vertices", "cloud", "pointcloud"})
 _MASK = frozenset({"label", "mask", "seg", "segmentation", "gt"})
+_TIME = frozenset({"t", "time", "times", "timestamp", "timestamps"})
 _TABLE = frozenset({"x", "y", "embedding", "feature", "table", "matrix", "train", "spectra"})
 
 
@@ -34,7 +35,11 @@ def is_picture(survey: Survey, name: str, others: Sequence[Survey] = ()) -> bool
         others: The datasets beside it. If one has a value for each row, the rows are likely to be
             samples, and only the plainest shapes count as pictures.
     """
-    if survey.is_marked_as_image or _has_a_plain_shape(survey):
+    if survey.is_marked_as_image:
+        return True
+    if _has_a_series_in_each_row(survey, name, others):
+        return False
+    if _has_a_plain_shape(survey):
         return True
     if has_value_for_each_row(survey, others) or not survey.has_kind("biuf"):
         return False
@@ -59,6 +64,16 @@ def is_picture(survey: Survey, name: str, others: Sequence[Survey] = ()) -> bool
     if len(shape) == 3:
         return shape[1] > _MOST_CHANNELS and aspect == 1
     return min(sides) >= _LARGE_SIDE and aspect <= 2 and not _is_named_as_table(name)
+
+
+def _has_a_series_in_each_row(survey: Survey, name: str, others: Sequence[Survey]) -> bool:
+    """Return whether a list of times fits the columns of a matrix, and does not fit its rows."""
+    if survey.rank != 2 or survey.rows(-1) == survey.rows():
+        return False
+    if not _IMAGE.isdisjoint(words.last_words_of(name)):
+        return False
+    times = [other for other in others if not _TIME.isdisjoint(words.last_words_of(other.name))]
+    return any(other.rank == 1 and other.rows() == survey.rows(-1) for other in times)
 
 
 def _is_named_as_table(name: str) -> bool:
