@@ -141,8 +141,7 @@ class Catalog:
             self._mixing_sizes,
             self.sampling,
         )
-        if self.sampling:
-            sampling.check(contents)
+        sampling.check(contents)
         return contents
 
 

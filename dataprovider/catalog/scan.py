@@ -215,9 +215,8 @@ class Scan:
             source = source_jobs[0][0]
             pieces = [piece for _, piece in source_jobs]
             if isinstance(source, FormatSource) and outside.values_to_share(source):
-                surveys = self._run(lambda source, piece: source.survey(piece), source_jobs)
-                if self._errors:  # Without all of the files, no share would be right.
-                    raise combined(self._errors)
+                # Without all of the files, no share would be right.
+                surveys = self._run_or_raise(type(source).survey, source_jobs)
                 pieces = outside.with_shares(source, pieces, surveys)
             completed += [(source, piece) for piece in pieces]
         return completed

@@ -34,6 +34,11 @@ class Choice:
     doubt: str = ""
     is_usual: bool = False
 
+    @property
+    def own_datasets(self) -> list[str]:
+        """The dataset of each field that does not lie in a parallel file."""
+        return [str(field.dataset) for field in self.fields.values() if not field.file]
+
     def arguments(self) -> dict[str, Any]:
         """Return the arguments of its source that differ from the defaults, but for the path."""
         arguments: dict[str, Any] = {}

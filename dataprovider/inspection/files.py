@@ -9,6 +9,7 @@ from dataprovider.files.access import FileAccess
 from dataprovider.files.urls import is_url
 from dataprovider.formats.format import Format
 from dataprovider.formats.nodes import Group
+from dataprovider.inspection import outline
 from dataprovider.sources.format_source import FormatSource
 from dataprovider.sources.hdf5 import H5Source
 from dataprovider.sources.zarr import ZarrSource, is_zarr
@@ -33,6 +34,13 @@ class Files(NamedTuple):
     def paths(self) -> list[str]:
         """The names of the files, which may be shown."""
         return list(map(str, self.given))
+
+    @property
+    def short_names(self) -> list[str]:
+        """The same without the folders that all share, which say nothing about any one file."""
+        paths = self.paths
+        n_shared = outline.shared_start(paths).rfind("/") + 1
+        return [path[n_shared:] for path in paths]
 
     @property
     def first(self) -> Group:

@@ -15,9 +15,7 @@ _VOCABULARY = 256
 
 def training_files(files: Files) -> tuple[Files, list[str]]:
     """Return the files to train on, and the names of those that are held out."""
-    # The folders that all files share say nothing about any one of them.
-    shared = outline.shared_start(files.paths).rfind("/") + 1
-    names = [path[shared:] for path in files.paths]
+    names = files.short_names
     held_out = among(names)
     kept = [path for path, name in zip(files.given, names, strict=True) if name not in held_out]
     return files._replace(given=kept), [name for name in names if name in held_out]
@@ -79,7 +77,7 @@ def only_mark_rows(files: Files, choice: Choice, held_out: Sequence[str]) -> boo
     if not held_out or isinstance(choice.groups, list):
         return False
     places = places_of(files.only_first(), choice.groups)[:1]
-    names = [str(field.dataset) for field in choice.fields.values() if not field.file]
+    names = choice.own_datasets
     surveys = surveys_of(files, places, names)
     if not surveys:
         return False

@@ -113,13 +113,6 @@ class Grid(Struct, frozen=True, array_like=True):
         """Return the number of each tile's first sample, and at the end that of all samples."""
         return edges_of(self._tile_sizes(0))
 
-    def slab_edges(self, thickness: int) -> Rows:
-        """Return such edges for slabs of tiles that are at least so many stored rows thick."""
-        rows_in_a_tile = self.tile[0] * self.strides[0]
-        step = self.tile[0] * max(1, -(-thickness // rows_in_a_tile))
-        edges: Rows = np.append(np.arange(0, self.counts[0], step), self.counts[0])
-        return edges * math.prod(self.counts[1:])
-
     def runs(self, low: int, high: int) -> Rows:
         """Return the samples that start from `low` to before `high` on the first axis.
 

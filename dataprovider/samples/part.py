@@ -24,6 +24,13 @@ JOINED = "joined"
 """The name of the one field of a join's table."""
 
 
+def name_of_part(path: str, group: str | None) -> str:
+    """Return what messages, and the keys of a mapping, call a file or a group in it."""
+    if group is None:
+        return path
+    return f"{path}::{group}"
+
+
 class FieldInfo(Struct, frozen=True, array_like=True):
     """What one row of a field looks like."""
 

@@ -22,7 +22,7 @@ def reconsidered(files: Files, tree: Tree, choices: list[Choice]) -> list[Choice
     choice = choices[0]
     first_file = files.only_first()
     places = places_of(first_file, choice.groups)[:1]
-    names = [str(field.dataset) for field in choice.fields.values() if not field.file]
+    names = choice.own_datasets
     used = surveys_of(files, places, names)
     if not used:
         return choices

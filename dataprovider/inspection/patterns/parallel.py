@@ -44,8 +44,9 @@ def choices_of(files: Files) -> list[Choice]:
 
 def roles_of(files: Files) -> dict[str, str]:
     """Return each file's role, if all names are like `images/1.h5` and `masks/1.h5`."""
-    shared = outline.shared_start(files.paths).rfind("/") + 1
-    words_by_path = {path: set(words.words_of(path[shared:])) for path in files.paths}
+    words_by_path = {}
+    for path, short_name in zip(files.paths, files.short_names, strict=True):
+        words_by_path[path] = set(words.words_of(short_name))
     in_all = set.intersection(*words_by_path.values())
     roles = {}
     for path, path_words in words_by_path.items():

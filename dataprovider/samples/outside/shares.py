@@ -14,6 +14,7 @@ from dataprovider.samples.class_names import tidied
 from dataprovider.samples.outside.column import Column
 from dataprovider.samples.outside.given import OutsideValues
 from dataprovider.samples.outside.table_index import refuse_other_order
+from dataprovider.samples.part import name_of_part
 
 
 class Recipient(NamedTuple):
@@ -35,7 +36,7 @@ class Recipient(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.path if self.group is None else f"{self.path}::{self.group}"
+        return name_of_part(self.path, self.group)
 
 
 def share_out(

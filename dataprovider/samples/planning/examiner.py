@@ -12,6 +12,7 @@ from dataprovider.samples.origins.context import ReadContext
 from dataprovider.samples.outside.column import Column
 from dataprovider.samples.outside.dataset import OutsideDataset
 from dataprovider.samples.outside.given import OutsideValues
+from dataprovider.samples.part import name_of_part
 from dataprovider.samples.stand_ins import Default, LackingError
 from dataprovider.sizes import format_size
 
@@ -70,7 +71,7 @@ class Examiner:
         if not given.function:
             # The rows of a joined array are its own, so every part has all of them.
             return self._shares.get(given, given.column)
-        name = path if group is None else f"{path}::{group}"
+        name = name_of_part(path, group)
         key = (given, name, field.sample_axis is None)
         if key not in self._results:
             node = self.find(path, group or "/").native
@@ -81,7 +82,7 @@ class Examiner:
         """Return the part's share of a field's `values`, as if it were one of its datasets."""
         given = field.values
         assert given
-        name = path if group is None else f"{path}::{group}"
+        name = name_of_part(path, group)
         share = self.share_of(field, path, group)
         if share is None or (field.default is not None and _tells_nothing(share, field.default)):
             raise LackingError(f"{given} has no value for {name}.")

@@ -30,7 +30,7 @@ from dataprovider.samples import overlaps
 from dataprovider.samples.conventions import categories, cf
 from dataprovider.samples.field import Field
 from dataprovider.samples.outside.shares import Recipient
-from dataprovider.samples.part import FieldInfo, Part
+from dataprovider.samples.part import FieldInfo, Part, name_of_part
 from dataprovider.samples.planning import defaults, labels, meanings, sampling
 from dataprovider.samples.planning.examiner import Examiner, declared
 from dataprovider.samples.planning.fields import ScannedField
@@ -101,7 +101,7 @@ class Site(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.path if self.group is None else f"{self.path}::{self.group}"
+        return name_of_part(self.path, self.group)
 
     def find(self, field: Field, **changes: object) -> ScannedField:
         """Describe one of the source's fields here, with some of its arguments changed."""

@@ -10,6 +10,7 @@ from dataprovider.array_types import Array, Rows
 from dataprovider.errors import ConfigError, DataError, blame
 from dataprovider.formats.info import Description
 from dataprovider.formats.nodes import Dataset
+from dataprovider.samples.part import name_of_part
 from dataprovider.samples.planning.examiner import Examiner
 from dataprovider.samples.stand_ins import LackingError
 
@@ -20,7 +21,7 @@ def read_segments(
     examiner: Examiner, path: str, group: str | None, given: Segments, n_rows: int
 ) -> tuple[Rows, list[Description]]:
     """Return `Part.segments`, and the description of their dataset if they have one."""
-    name = path if group is None else f"{path}::{group}"
+    name = name_of_part(path, group)
     if callable(given):
         try:
             numbers = np.asarray(given(examiner.find(path, group or "/").native))
