@@ -13,13 +13,17 @@ from dataprovider.samples.part import Part
 from dataprovider.sources.format_source import FormatSource
 from dataprovider.sources.source import Source
 
-Run = Callable[[Callable[..., Sequence[Any]], Sequence[tuple[Any, ...]]], list[Sequence[Any]]]
-"""Calls a function with each job's arguments, of which the first is a source."""
+Job = tuple[Any, ...]
+"""The arguments of one call. The first is a source."""
+
+Results = Sequence[Any]
+Work = Callable[..., Results]
+
+Run = Callable[[Work, Sequence[Job]], list[Results]]
+"""Does the same work for each job, and returns the results of each."""
 
 
-def _run_in_turn(
-    work: Callable[..., Sequence[Any]], jobs: Sequence[tuple[Any, ...]]
-) -> list[Sequence[Any]]:
+def _run_in_turn(work: Work, jobs: Sequence[Job]) -> list[Results]:
     return [work(*job) for job in jobs]
 
 

@@ -1,5 +1,6 @@
 """Find the label of a choice, where both its name and its values make it plain."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -57,8 +58,9 @@ def labelling_of(files: Files, choice: Choice) -> Labelling:
     # `label` is plainer than `y`, and the first of `obs/label` and `mod/rna/obs/label` will do.
     plain = list(filter(words.says_label, classes_of)) or list(classes_of)
     if len({tuple(words.last_words_of(name)) for name in plain}) == 1 and _is_one(plain, choice):
+        name = plain[0]
         _, were_all_read = _pieces_to_scan(choice.source(files))
-        return _labelling(plain[0], candidates[plain[0]], classes_of[plain[0]], were_all_read)
+        return _labelling(name, candidates[name], classes_of[name], were_all_read)
     return Labelling(
         notes=_hints({name: candidates[name] for name in plain} or choice.label_candidates)
     )
@@ -148,9 +150,11 @@ def _pieces_to_scan(source: FormatSource) -> tuple[list[Piece], bool]:
     if step <= 1 or source.groups is None:
         return pieces, True
     # Each piece gives a run of neighbours, since a fixed step could meet only one class.
-    return [
-        piece._replace(groups=piece.groups[: -(-len(piece.groups) // step)]) for piece in pieces
-    ], False
+    shortened = []
+    for piece in pieces:
+        n_kept = math.ceil(len(piece.groups) / step)
+        shortened.append(piece._replace(groups=piece.groups[:n_kept]))
+    return shortened, False
 
 
 def _without_repeats(files: Files, pieces: list[Piece], label: Field) -> Iterator[Piece]:

@@ -144,8 +144,8 @@ def glob_of(names: Sequence[str]) -> str:
     numbers_follow = all(name[len(start) :][:1].isdigit() for name in names)
     if not (numbers_follow or start.endswith("_")):
         start = ""
-    shared_end = shared_start([name[len(start) :][::-1] for name in names])[::-1]
-    end = re.search(r"[_.]\D*$", shared_end)
+    rests = [name.removeprefix(start) for name in names]
+    end = re.search(r"[_.]\D*$", _shared_end(rests))
     return glob.escape(start.rstrip("0123456789")) + "*" + glob.escape(end[0] if end else "")
 
 
@@ -164,3 +164,9 @@ def shared_start(names: Sequence[str]) -> str:
     while length < len(first) and first[length] == last[length]:
         length += 1
     return first[:length]
+
+
+def _shared_end(names: Sequence[str]) -> str:
+    """Return the longest text that all of some names end with."""
+    backwards = [name[::-1] for name in names]
+    return shared_start(backwards)[::-1]

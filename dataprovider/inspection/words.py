@@ -49,7 +49,7 @@ STATISTIC = _set_of(
 )
 
 _LABEL = _set_of("label labels class classes category categories diagnosis celltype")
-_TARGET = _set_of("target targets")
+_TARGET = _set_of("y target targets")
 _FILLERS = (
     TRAINING | HELD_OUT | _set_of("set data true all id ids idx index indices onehot one hot")
 )
@@ -99,8 +99,10 @@ def says_label(name: str) -> bool:
 
 def says_target(name: str) -> bool:
     """Return whether a name promises what a model should predict, be it classes or numbers."""
+    if says_label(name):
+        return True
     words = _telling_words(name)
-    return says_label(name) or words == ["y"] or (len(words) == 1 and words[0] in _TARGET)
+    return len(words) == 1 and words[0] in _TARGET
 
 
 def says_true_target(name: str) -> bool:

@@ -213,7 +213,9 @@ def _reached_within(is_inside: Mask, reach: Reach, edges: Rows) -> Mask:
     padded = np.pad(is_inside, (step, -n_rows % step))
     totals_before = padded.reshape(-1, step).cumsum(axis=0).ravel()
     has_rows = firsts <= lasts
-    does_reach[has_rows] |= totals_before[lasts[has_rows] + step] > totals_before[firsts[has_rows]]
+    n_before_window = totals_before[firsts[has_rows]]
+    n_up_to_its_end = totals_before[lasts[has_rows] + step]
+    does_reach[has_rows] |= n_up_to_its_end > n_before_window
     return does_reach
 
 

@@ -223,9 +223,12 @@ def _groups_for(files: Files, tree: Tree, entries: list[str]) -> str | list[str]
 def _axes_of(group: Group, signal: Dataset) -> list[str]:
     """Return the name of the dataset for each axis of the signal, or "." where it has none."""
     texts = _texts(group, "axes") or _texts(signal, "axes")
-    if len(texts) == 1:  # Older files have them in one text.
-        return [name.strip() for name in re.split("[:,]", texts[0].strip("[]"))]
-    return texts
+    if len(texts) != 1:
+        return texts
+    # Older files have them in one text, such as "x:y" or "[x, y]".
+    without_brackets = texts[0].strip("[]")
+    pieces = re.split("[:,]", without_brackets)
+    return [piece.strip() for piece in pieces]
 
 
 def _follows_first_axis(

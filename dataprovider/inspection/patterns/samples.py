@@ -155,10 +155,13 @@ def _has_target_for_the_whole(surveys: list[Survey]) -> bool:
             continue
         if survey.is_single_value:
             return True
-        # `classes` lists the classes, and a `y` as long as some axis is likely to be a coordinate.
         is_vector = survey.rank == 1 and survey.has_kind("biuf") and len(set(survey.shapes)) == 1
-        is_list = words.has_any(survey.name, frozenset({"classes", "categories"}))
-        if is_vector and not is_list and survey.shapes[0][0] not in largest.shapes[0]:
+        lists_the_classes = words.has_any(survey.name, frozenset({"classes", "categories"}))
+        if not is_vector or lists_the_classes:
+            continue
+        (length,) = survey.shapes[0]
+        may_be_a_coordinate = length in largest.shapes[0]
+        if not may_be_a_coordinate:
             return True
     return False
 

@@ -124,5 +124,7 @@ def strides_of(stride: int | tuple[int, ...], n_axes: int) -> tuple[int, ...]:
 
 def reach_of(fields: Iterable[Field]) -> tuple[int, int]:
     """Return the first and the last stored row that a sample has, counted from its start."""
-    reaches = [field.reaches[0] for field in fields] or [Reach()]
+    reaches = [field.reaches[0] for field in fields]
+    if not reaches:  # If all fields are joined, a sample has only the row of their indices.
+        reaches = [Reach()]
     return min(reach.offset for reach in reaches), max(reach.last for reach in reaches)
