@@ -495,7 +495,10 @@ def copy_as_zarr(path, rng):
 
     def copy(node, target):
         target.attrs.put({name: np.asarray(value).tolist() for name, value in node.attrs.items()})
-        for name, child in node.items() if isinstance(node, h5py.Group) else ():
+        # h5py holds its lock while `items()` is iterated. zarr's thread needs that lock if it
+        # collects an h5py object as garbage, and then each would wait for the other.
+        children = list(node.items()) if isinstance(node, h5py.Group) else []
+        for name, child in children:
             if name == "pieces":  # of virtual datasets
                 continue
             if isinstance(child, h5py.Group):
