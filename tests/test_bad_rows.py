@@ -598,11 +598,11 @@ FIELDS = [
 ]
 
 
-@settings(max_examples=draws(400))
-@given(st.data())
-def test_batches_are_those_of_their_good_rows(data):
+@pytest.mark.parametrize(("dataset", "field"), FIELDS)
+@settings(max_examples=draws(70))
+@given(data=st.data())
+def test_batches_are_those_of_their_good_rows(dataset, field, data):
     lengths = np.random.default_rng(data.draw(st.integers(0, 9))).integers(0, 9, N_ROWS)
-    dataset, field = data.draw(st.sampled_from(FIELDS))
     chunks = data.draw(st.sets(st.integers(0, N_ROWS // CHUNK - 1), max_size=2))
     refused = data.draw(st.sets(st.integers(0, N_ROWS - 1), max_size=4))
     is_processed = bool(refused) or field.ragged == "list"
