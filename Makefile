@@ -47,7 +47,7 @@ bench: .venv/torch .venv/bench
 clean:
 	rm -rf .venv build dist
 
-.venv/core: pyproject.toml
+.venv/core: pyproject.toml setup.py $(wildcard dataprovider/kernels/*.[ch])
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
 	$(BIN)/python -m compileall -q dataprovider

@@ -12,3 +12,5 @@ Rows = NDArray[np.int64]
 """Numbers of rows, and other counts and offsets."""
 Kind = tuple[np.dtype[Any], tuple[int, ...]]
 """The type and the shape of an array."""
+Bounds = tuple[int, int]
+"""The lowest address of some memory, and the one after its highest."""

@@ -93,9 +93,12 @@ class GeneratorHandle:
         position.loop = loop
         try:
             while position.loop is loop and cursor.epoch == loop.epoch:
-                if position.batches_left == 0:
+                info = position.info
+                if info.max_batches is not None and position.batches_left == 0:
                     return
-                if not position.has_next():
+                # The first test spares most batches a call.
+                is_within_epoch = cursor.batch < cursor.length and not info.live
+                if not is_within_epoch and not position.has_next():
                     position.start_epoch(loop.epoch + 1)
                     return
                 yield self._take(position)

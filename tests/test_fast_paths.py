@@ -14,8 +14,10 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
+from dataprovider import kernels
 from dataprovider.comm.messages import Done, Read, Seek
 from dataprovider.files import maps
+from dataprovider.kernels import plain
 from dataprovider.plan.cursor import Cursor
 from dataprovider.plan.stream import Stream
 from dataprovider.reading import read_ahead
@@ -25,6 +27,13 @@ from dataprovider.scheduler.sizing import CacheSizes, Sizing
 from tests.support import ROOT, joined, numbered, row_numbers, write
 
 GZIP = dict(compression="gzip", compression_opts=1)
+
+
+@pytest.fixture(autouse=True)
+def plain_kernels(monkeypatch):
+    """The arguments of a call can be seen only in Python, so the plain kernels run here."""
+    for name in ("copy_pieces", "take_rows", "pad_rows"):
+        monkeypatch.setattr(kernels, name, getattr(plain, name))
 
 
 @functools.cache
@@ -74,7 +83,13 @@ def an_epoch(source, **options):
 
 
 def copied_bytes(calls):
-    return sum(len(call["addresses"]) * call["width"] for call in calls["copy_rows"])
+    return sum(call["addresses"].size * call["width"] for call in calls["copy_rows"])
+
+
+def copied_pieces(calls):
+    """Return how many separate pieces were copied."""
+    n_pieces = sum(len(call["rows"]) for call in calls["take_rows"])
+    return n_pieces + sum(len(call["addresses"]) for call in calls["copy_pieces"])
 
 
 def statistics_once(provider, holds):
@@ -215,7 +230,9 @@ def test_whole_rows_of_each_field_come_with_a_single_take(tmp_path, storage):
     path = write(tmp_path / "a.h5", storage, x=values, y=values.astype("f4"), z=values.astype("u1"))
     batches, calls, statistics = an_epoch(dp.H5Source(path, ["x", "y", "z"]), shuffle_window="all")
     assert sorted(row_numbers(batches)) == list(range(20_000))
-    assert len(calls["RowRuns.take"]) == 3 * statistics.buckets_filled and not calls["copy_rows"]
+    assert (
+        len(calls["RowsInMemory.take"]) == 3 * statistics.buckets_filled and not calls["copy_rows"]
+    )
     assert not calls["fetch_windows"]
 
 
@@ -224,7 +241,9 @@ def test_blocks_anywhere_in_the_cache_still_allow_a_single_take(tmp_path):
     path = write(tmp_path / "a.h5", GZIP | dict(chunks=(333, 3)), x=values, y=values.astype("u1"))
     batches, calls, statistics = an_epoch(dp.H5Source(path, ["x", "y"]), shuffle_window="512KiB")
     assert np.array_equal(joined(batches, "x").astype("u1"), joined(batches, "y"))
-    assert len(calls["RowRuns.take"]) == 2 * statistics.buckets_filled and not calls["copy_rows"]
+    assert (
+        len(calls["RowsInMemory.take"]) == 2 * statistics.buckets_filled and not calls["copy_rows"]
+    )
 
 
 @pytest.mark.parametrize("columns", [3, [200, 7], "energy"], ids=str)
@@ -241,7 +260,7 @@ def test_a_few_columns_of_wide_rows_are_fetched_alone(tmp_path, columns):
 def test_a_window_is_copied_in_one_piece(tmp_path):
     source = dp.H5Source(write(tmp_path / "a.h5", x=np.arange(1063)), dp.Field("x", window=64))
     _, calls, _ = an_epoch(source)
-    assert sum(len(call["addresses"]) for call in calls["copy_rows"]) == 1000
+    assert copied_pieces(calls) == 1000
 
 
 @pytest.mark.parametrize(("n_files", "is_cached"), [(4, False), (40, True)])
@@ -262,7 +281,7 @@ def test_stacked_columns_are_cached_side_by_side(tmp_path, dtype):
     batches, calls, statistics = an_epoch(source)
     assert (np.diff(joined(batches, "x")) == 1).all()
     assert (
-        len(calls["RowRuns.take"]) == statistics.buckets_filled
+        len(calls["RowsInMemory.take"]) == statistics.buckets_filled
         and statistics.cache_bytes == 2000 * 8 * 4
     )
 
@@ -275,7 +294,7 @@ def test_rows_with_a_chunk_each_are_decoded_straight_into_the_batch(tmp_path):
     assert sorted(row_numbers(batches)) == list(range(200)) and statistics.rows_decoded == 200
     assert not (
         calls["copy_rows"]
-        or calls["RowRuns.take"]
+        or calls["RowsInMemory.take"]
         or calls["scatter"]
         or calls["ChunkReader._decode"]
     )
@@ -283,7 +302,7 @@ def test_rows_with_a_chunk_each_are_decoded_straight_into_the_batch(tmp_path):
 
 def test_rows_that_lie_in_one_run_need_no_search(tmp_path):
     _, calls, _ = an_epoch(dp.H5Source(numbered(tmp_path / "a.h5", 2000), "x"))
-    assert {call["runs"] is None for call in calls["RowRuns.take"]} == {True}
+    assert {call["runs"] is None for call in calls["take_rows"]} == {True}
 
 
 def test_cached_fields_share_one_search_for_their_blocks(tmp_path):
@@ -300,7 +319,7 @@ def test_cached_fields_share_one_search_for_their_blocks(tmp_path):
 def test_fields_of_one_dataset_share_one_copy_of_its_rows(tmp_path):
     fields = {f"c{number}": dp.Field("x", columns=number) for number in range(4)}
     _, calls, _ = an_epoch(dp.H5Source(numbered(tmp_path / "a.h5", 2000), fields))
-    assert sum(len(call["rows"]) for call in calls["RowRuns.take"]) == 2000
+    assert sum(len(call["rows"]) for call in calls["RowsInMemory.take"]) == 2000
 
 
 def test_rows_are_cached_in_the_type_that_they_are_delivered_in(tmp_path):
@@ -368,9 +387,8 @@ def test_a_window_takes_a_piece_for_each_block_and_not_for_each_row(tmp_path, sh
     batches, calls, _ = an_epoch(source, shuffle_window=shuffle_window, max_batches=2)
     windows = joined(batches, "x")
     assert np.array_equal(windows, windows[:, :1] + np.arange(256))
-    pieces = [call["addresses"] for call in calls["copy_rows"] + calls["copy_pieces"]]
     most_pieces = 1.1 if shuffle_window == "all" else 4
-    assert len(windows) <= sum(map(len, pieces)) <= most_pieces * len(windows)
+    assert len(windows) <= copied_pieces(calls) <= most_pieces * len(windows)
 
 
 @pytest.mark.parametrize("storage", [{}, GZIP | dict(chunks=(8, 8))], ids=["mapped", "cached"])

@@ -43,8 +43,7 @@ def verdict(
 def _slow_stage(recent: RecentWork, totals: Totals, sizing: Sizing, catalog: Catalog) -> str:
     work = recent.totals
     our_seconds = work.reading_seconds + work.decoding_seconds
-    all_seconds = our_seconds + work.user_function_seconds + work.network_seconds
-    seconds_per_reader = all_seconds / sizing.n_readers
+    seconds_per_reader = work.readers_seconds / sizing.n_readers
     seconds_per_filler = work.planning_seconds / sizing.n_fillers
     raise_readers = f"raise n_readers (now {sizing.n_readers})"
 

@@ -13,12 +13,13 @@ from dataprovider.reading.columns import fixed_kinds
 from dataprovider.scheduler.sizing import FIELD_BYTES, MIN_BUCKET_BYTES, CacheSizes, Sizing
 from dataprovider.sizes import MIB, format_size
 
-# A bucket costs the coordinator, a filler and the consumer about a millisecond together, whatever
-# its size, since each of them wakes with cold caches. So buckets are large.
+# Buckets can grow to this size. `scheduler/growth.py` decides whether they do.
 _USUAL_BUCKET_BYTES = 64 * MIB
 _BUCKET_BYTES_PER_READER = 2 * MIB  # With less, the coordinator would hold many readers back.
 _BUCKETS_IN_A_SHUFFLE_WINDOW = 8
 _BUCKETS_SHARE_OF_MEMORY = 8  # They aim at an eighth of it.
+_FIRST_READ_AHEAD_BYTES = 32 * MIB
+_MIN_DEPTH = 3  # One bucket is in use, one is ready, and one is being filled.
 
 _MAX_READERS = 64
 _MAX_COPYING_READERS = 16  # Plain copying saturates the memory bus with fewer.
@@ -76,6 +77,8 @@ def size(config: CoordinatorConfig, catalog: Catalog) -> Sizing:
         read_multiplier=options.read_multiplier,
         bucket_bytes=min(limit, max(smallest, largest)),
         smallest_bucket=min(limit, smallest),
+        first_depth=options.n_buckets
+        or _first_depth(n_buckets, max(smallest, least_rows * row_bytes)),
         row_bytes=row_bytes,
         plain=plain,
         cache=cache,
@@ -127,6 +130,10 @@ def _n_buckets(n_readers: int, least_bucket_bytes: int, budget: int) -> int:
     return max(2, min(wanted, affordable))
 
 
+def _first_depth(n_buckets: int, bucket_bytes: int) -> int:
+    return min(n_buckets, max(_MIN_DEPTH, _FIRST_READ_AHEAD_BYTES // bucket_bytes))
+
+
 def _cache_sizes(placement: Placement, cache_size: int | None, memory: int) -> CacheSizes:
     total = placement.total_bytes
     working = placement.working_bytes
@@ -153,7 +160,9 @@ def _cache_sizes(placement: Placement, cache_size: int | None, memory: int) -> C
 
 def check_batch(sizing: Sizing, batch_size: int, n_rows: int) -> None:
     """Refuse a consumer whose buckets cannot fit beside the cache. An epoch has `n_rows`."""
-    n_batches = sizing.batches_in_bucket(batch_size, row_seconds=0, row_bytes=0, rows_read=math.inf)
+    n_batches = sizing.batches_in_bucket(
+        batch_size, row_seconds=0, row_bytes=0, bucket_bytes=sizing.bucket_bytes
+    )
     bucket_bytes = min(n_rows, sizing.usual_rows(batch_size) * n_batches) * sizing.row_bytes
     if bucket_bytes > BUCKET_LIMIT:
         raise ConfigError(

@@ -92,12 +92,8 @@ class Contiguous(NamedTuple):
         """Rows of the width that `out` has, which is C-contiguous."""
         width = out.nbytes // len(out)
         if not self.file.is_remote:
-            stop = self.offset + self.nbytes
-            take_rows(
-                access.maps.bytes_of(self.file, out.nbytes)[self.offset : stop].reshape(-1, width),
-                rows,
-                out,
-            )
+            file = access.maps.bytes_of(self.file, out.nbytes)
+            take_rows(file[self.offset : self.offset + self.nbytes], rows, out)
             return
         heads = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
         starts, counts = self.offset + rows[heads] * width, np.diff(heads, append=len(rows))

@@ -11,6 +11,8 @@ import numpy as np
 from dataprovider.errors import nearest
 from dataprovider.memory.buckets import EQUAL_ROWS
 
+_item_of_tuple = tuple.__getitem__  # Looking this up takes as long as calling it.
+
 
 class Batch(tuple[Any, ...]):
     """One array for each field, in the order of the fields. Handles yield these.
@@ -33,13 +35,13 @@ class Batch(tuple[Any, ...]):
     _implied_lengths: dict[str, int]
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str):
+        if type(key) is not int and isinstance(key, str):
             if key not in self._index_of:
                 if key in self._implied_lengths:
                     return _lengths_of_equal_rows(self._implied_lengths[key], self)
                 raise KeyError(f"The batch has no field {key!r}. {nearest(key, self._index_of)}")
             key = self._index_of[key]
-        return tuple.__getitem__(self, key)
+        return _item_of_tuple(self, key)
 
     def __contains__(self, key: object) -> bool:
         if isinstance(key, str):

@@ -49,7 +49,7 @@ class CoordinatorFeed(ProviderFeed):
         self._token = 0
         self._has_sought = False
         self._bucket: Ready | None = None  # the one that batches are being taken from
-        self._batches: Iterator[Batch] | None = None  # that are left in it
+        self._batches: Iterator[tuple[Batch, int]] | None = None  # that are left in it
         self._n_finished = 0  # buckets, since the seek
         self._first_asked_at = 0.0
         self._seconds_waited = 0.0
@@ -94,8 +94,8 @@ class CoordinatorFeed(ProviderFeed):
                 self._check_alive()
                 self._report()
 
-            batch = next(self._batches)
-            self._count_rows(batch)
+            batch, n_rows = next(self._batches)
+            self.rows += n_rows or self.cursor.stream.batch_size
             self.cursor.advance()
             if n_left_in_bucket == 1 and not bucket.failure:
                 self._drop_bucket()

@@ -45,7 +45,7 @@ class Feed(ABC):
         return (
             here.batch == cursor.batch
             and here.epoch == cursor.epoch
-            and here.stream == cursor.stream
+            and (here.stream is cursor.stream or here.stream == cursor.stream)
             and here.batch < here.length
             and here.limit != 0
             and not self.must_seek
@@ -102,10 +102,3 @@ class ProviderFeed(Feed):
 
     @abstractmethod
     def close(self) -> None: ...
-
-    def _count_rows(self, batch: Batch) -> None:
-        """A `process_function` may return any shapes, so the count is good only for statistics."""
-        if batch and (last_array := tuple.__getitem__(batch, -1)).ndim:
-            self.rows += len(last_array)
-        else:
-            self.rows += self.cursor.stream.batch_size

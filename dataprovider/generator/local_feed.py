@@ -59,7 +59,7 @@ class LocalFeed(ProviderFeed):
         self._started_at = time.monotonic()
         self._reader: LocalReader | None = LocalReader(recipe)
         self.info = self._reader.config.service_info(self._reader.catalog, n_buckets=1)
-        self._batches: Iterator[Batch] = iter(())  # that are left of the last read
+        self._batches: Iterator[tuple[Batch, int]] = iter(())  # that are left of the last read
         self._error: DataProviderError | None = None  # of the batch after those
         self._is_first_read = True  # since the seek
         self._is_random_access = False
@@ -80,18 +80,18 @@ class LocalFeed(ProviderFeed):
         started = time.monotonic()
         self._first_asked_at = self._first_asked_at or started
         self.must_seek = True
-        batch = next(self._batches, None)
+        batch, n_rows = next(self._batches, (None, 0))
         if batch is None and block:
-            batch = self._read_on()
+            batch, n_rows = self._read_on()
         if batch is not None:
             self.cursor.advance()
-            self._count_rows(batch)
+            self.rows += n_rows or self.cursor.stream.batch_size
             self._seconds_waited += time.monotonic() - started
         self.must_seek = False
         return batch
 
-    def _read_on(self) -> Batch:
-        """Read a span from the cursor on, and return its first batch."""
+    def _read_on(self) -> tuple[Batch, int]:
+        """Read a span from the cursor on, and return its first batch as `unpack` gives it."""
         if self._error:
             raise self._error
         cursor = self.cursor

@@ -20,6 +20,7 @@ from dataprovider import machine
 from dataprovider.array_types import Array, Bytes, Kind
 from dataprovider.errors import ConfigError
 from dataprovider.memory import dtypes, segment
+from dataprovider.memory.copying import copy_array
 from dataprovider.memory.mapping import PAGE, MemoryMap
 from dataprovider.sizes import GIB, format_size
 
@@ -161,7 +162,7 @@ class Packer:
                 (arrays[index].dtype.newbyteorder("="), arrays[index].shape) for index in elsewhere
             ]
             for index, copy in zip(elsewhere, self.allocate(kinds), strict=True):
-                copy[...] = arrays[index]
+                copy_array(arrays[index], copy)
                 places[index] = self._places[id(copy)]
         counts = list(map(len, fields.values()))
         self._sections.append(

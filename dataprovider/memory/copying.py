@@ -1,25 +1,28 @@
 """Copy rows that lie anywhere in this process's memory: in the map of a file, or in the cache.
 
-Nothing here checks an address. The caller keeps the memory alive, and gives only addresses in it.
-NumPy copies fastest when a whole row is one element, of the type `V<width>`.
+The caller keeps that memory alive, and gives its `bounds`. The kernels refuse an address outside
+them. The bounds of several maps also take in whatever lies between those.
 """
-
-from types import SimpleNamespace
 
 import numpy as np
 
-from dataprovider.array_types import Array, Bytes, Rows
-from dataprovider.sizes import KIB
+from dataprovider import kernels
+from dataprovider.array_types import Array, Bounds, Bytes, Rows
+from dataprovider.kernels.plain import memory_between
+from dataprovider.sizes import KIB, MIB
 
 STAGE_BYTES = 256 * KIB
 """Rows that cannot go straight to their place pass through a buffer that fits the CPU's cache."""
 
-# From this width on, a turn of a Python loop costs less than a second copy.
-_LOOPED_FROM = 4 * KIB
-# From this average width on, a slice for each row is quicker than an index for each value.
-_JOINED_FROM = 256
-# With so many rows of each width on average, a call for each width beats a loop over the rows.
-_MIN_ROWS_OF_A_LENGTH = 12
+# NumPy assigns a stretch below this size far quicker if it takes the stretch for one element.
+_SHORT_STRETCH_BYTES = 256
+_SMALL_ARRAY_BYTES = 4 * KIB
+_SHORTEST_LINE = 32  # bytes that are worth an address of their own
+_MANY_LINES = 1024  # in a box, from which a call for each box costs less than their addresses
+_LINES_AT_A_TIME = 16_384
+_PIECE_BYTES = 64 * KIB  # into which a large array is cut, since several are copied side by side
+_LARGE_ARRAY_BYTES = MIB
+_AT_ADDRESS_ZERO = np.zeros(1, np.int64)
 
 
 def as_bytes(rows: Array) -> Bytes:
@@ -33,86 +36,53 @@ def address_of(array: Array) -> int:
     return address
 
 
-def take_rows(source: Bytes, rows: Rows, out: Array) -> None:
-    """Copy rows as bytes. Of a typed array that is unaligned, NumPy would first copy all."""
-    # The rows have been checked, and the default mode would buffer the output.
-    source.take(rows, 0, as_bytes(out), "clip")
+def bounds_of(array: Array) -> Bounds:
+    """Return the bounds of a C-contiguous array."""
+    address = address_of(array)
+    return address, address + array.nbytes
+
+
+def take_rows(source: Array, rows: Rows, out: Array) -> None:
+    """Fill `out` with rows of its own width, from a C-contiguous array of any type."""
+    bounds = bounds_of(source)
+    kernels.take_rows(bounds, np.array(bounds[:1]), None, flat(rows), out[:1].nbytes, out)
 
 
 def scatter(values: Array, places: Rows, out: Array) -> None:
-    """Do `out[places] = values`, with each row moved as one element."""
+    """Do `out[places] = values`, for C-contiguous arrays of one type."""
     width = values.nbytes // len(values)
-    if width:
-        _elements(as_bytes(out), width).put(places, _elements(as_bytes(values), width), mode="clip")
+    addresses = address_of(values) + np.arange(len(values)) * width
+    copy_rows(bounds_of(values), addresses, width, out, places)
 
 
-def assign(out: Array, values: Array) -> None:
-    """Do `out[...] = values`. A short stretch that is contiguous in both moves as one element."""
-    # Take the last axes into the element, for as long as they are contiguous.
-    width = out.itemsize
-    n_axes = out.ndim
-    while n_axes and out.strides[n_axes - 1] == values.strides[n_axes - 1] == width:
-        n_axes -= 1
-        width *= out.shape[n_axes]
-    is_worth_it = out.itemsize < width < _JOINED_FROM and out.nbytes >= _LOOPED_FROM
-    if out.dtype != values.dtype or not is_worth_it:
+def copy_array(values: Array, out: Array) -> None:
+    """Do `out[...] = values`, for a C-contiguous `out` of the same shape."""
+    is_as_it_lies = values.dtype == out.dtype and values.flags.c_contiguous
+    if out.nbytes < _LARGE_ARRAY_BYTES or not is_as_it_lies:
         out[...] = values
         return
-    shape = (*out.shape[:n_axes], -1)
-    out.reshape(shape).view(f"V{width}")[...] = values.reshape(shape).view(f"V{width}")
+    starts = np.arange(0, out.nbytes, _PIECE_BYTES)
+    sizes = np.diff(starts, append=out.nbytes)
+    kernels.copy_pieces(bounds_of(values), address_of(values) + starts, sizes, out, starts)
 
 
-def copy_rows(addresses: Rows, width: int, out: Bytes, places: Rows | None = None) -> None:
-    """Copy `width` bytes from each address to the start of a row of `out`, which is (rows, bytes).
+def copy_rows(
+    bounds: Bounds, addresses: Rows, width: int, out: Array, places: Rows | None = None
+) -> None:
+    """Copy `width` bytes from each address into `out`, which is taken as rows of that width.
 
-    The rows are those in `places`, or else the first ones.
+    The rows are those in `places`, or else all of them.
     """
-    if not (width and len(addresses)):
+    if places is None:
+        kernels.take_rows(bounds, _AT_ADDRESS_ZERO, None, flat(addresses), 1, out)
         return
-    if width >= _LOOPED_FROM:
-        _copy_one_by_one(addresses, np.full(len(addresses), width), out, places)
-        return
-    low = int(addresses.min())
-    memory = memory_between(low, int(addresses.max()) + width)
-    # One element starts at every byte, so NumPy's indexing reaches a row wherever it lies.
-    rows = np.ndarray((len(memory) - width + 1,), f"V{width}", memory, 0, (1,))
-    targets = _elements(out, width)
-    step = STAGE_BYTES // width
-    for start in range(0, len(addresses), step):
-        stage = slice(start, start + step)
-        in_out = stage if places is None else places[stage]
-        targets[in_out] = rows[addresses[stage] - low]
+    sizes = np.full(addresses.size, width)
+    kernels.copy_pieces(bounds, flat(addresses), sizes, out, flat(places * width))
 
 
-def copy_uneven_rows(addresses: Rows, widths: Rows, out: Bytes) -> None:
-    """Copy rows that differ in width to the starts of the rows of `out`."""
-    if widths.min() == widths.max():
-        copy_rows(addresses, int(widths[0]), out)
-        return
-    order = np.argsort(widths)
-    cuts = np.flatnonzero(np.diff(widths.take(order))) + 1
-    if len(cuts) * _MIN_ROWS_OF_A_LENGTH > len(widths):
-        _copy_one_by_one(addresses, widths, out, None)
-        return
-    for places in np.split(order, cuts):
-        copy_rows(addresses.take(places), int(widths[places[0]]), out, places)
-
-
-def join_rows(addresses: Rows, widths: Rows) -> Bytes:
-    """Return rows that differ in width, end to end."""
-    total = int(widths.sum())
-    if total >= _JOINED_FROM * len(widths) or not total:
-        return np.frombuffer(b"".join(views_of(addresses, widths)), np.uint8)
-    # Short rows are gathered in elements of the largest size that divides all widths.
-    unit = int(np.gcd.reduce(widths))
-    low = int(addresses.min())
-    memory = memory_between(low, int((addresses + widths).max()))
-    elements = np.ndarray((len(memory) - unit + 1,), f"V{unit}", memory, 0, (1,))
-    starts_in_result = widths.cumsum() - widths
-    places = np.repeat(addresses - low - starts_in_result, widths // unit)
-    places += np.arange(0, total, unit)
-    joined: Bytes = elements[places].view(np.uint8)
-    return joined
+def flat(numbers: Rows) -> Rows:
+    """Return numbers in the form that the kernels take."""
+    return np.ascontiguousarray(numbers, np.int64).ravel()
 
 
 def views_of(addresses: Rows, widths: Rows) -> list[memoryview]:
@@ -124,72 +94,67 @@ def views_of(addresses: Rows, widths: Rows) -> list[memoryview]:
     return [memory[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 
-class RowRuns:
-    """Runs of equally wide rows, all between the addresses `low` and `high`.
+def assign(out: Array, values: Array) -> None:
+    """Do `out[...] = values`. A short stretch that is contiguous in both moves as one element."""
+    n_axes, width = common_stretch(out, values)
+    is_worth_it = out.itemsize < width < _SHORT_STRETCH_BYTES and out.nbytes >= _SMALL_ARRAY_BYTES
+    if out.dtype != values.dtype or not is_worth_it:
+        out[...] = values
+        return
+    shape = (*out.shape[:n_axes], -1)
+    out.reshape(shape).view(f"V{width}")[...] = values.reshape(shape).view(f"V{width}")
 
-    Row `r` of run `k` starts at `origins[k] + r * width`. If all origins are a whole number of rows
-    apart, the runs are one array for NumPy's `take`, which is up to twice as fast as `copy_rows`.
+
+def common_stretch(first: Array, second: Array) -> tuple[int, int]:
+    """Find the last axes that are contiguous in two arrays of one shape.
+
+    Returns:
+        How many axes come before those, and the bytes that those span.
     """
-
-    def __init__(self, origins: Rows, width: int, low: int, high: int) -> None:
-        low += (int(origins[0]) - low) % width
-        high -= (high - low) % width
-        # A run's shift is the place of its row 0 in the one array.
-        self._shifts, off_grid = np.divmod(origins - low, width)
-        self._first_shift = int(self._shifts[0])
-        self._element = np.dtype(f"V{width}")
-        self._rows: Array | None = None
-        self._from_first: Array | None = None
-        if not off_grid.any():
-            self._rows = memory_between(low, high).view(self._element)
-            self._from_first = self._rows[max(0, self._first_shift) :]
-
-    def can_take_into(self, out: Array) -> bool:
-        """Return whether `take` applies. NumPy would copy `out` twice if it lay between runs."""
-        if self._rows is None:
-            return False
-        return out.nbytes <= STAGE_BYTES or not np.may_share_memory(out, self._rows)
-
-    def take(self, runs: Rows | None, rows: Rows, out: Array) -> None:
-        """Fill a C-contiguous array. `runs` has each row's run, or is None for equal origins."""
-        source = self._rows
-        if runs is not None:
-            places = self._shifts.take(runs, mode="clip")
-            rows = np.add(places, rows, out=places)
-        elif self._first_shift >= 0:
-            source = self._from_first
-        else:
-            rows = rows + self._first_shift
-        assert source is not None
-        source.take(rows, 0, np.ndarray(len(rows), self._element, out), "clip")
+    width = first.itemsize
+    n_axes = first.ndim
+    while n_axes and first.strides[n_axes - 1] == second.strides[n_axes - 1] == width:
+        n_axes -= 1
+        width *= first.shape[n_axes]
+    return n_axes, width
 
 
-def _copy_one_by_one(addresses: Rows, widths: Rows, out: Bytes, places: Rows | None) -> None:
-    if places is None:
-        places = np.arange(len(addresses))
-    copy_pieces(addresses, widths, out.reshape(-1), places * out.shape[1])
+def copy_boxes(bounds: Bounds, addresses: Rows, like: Array, out: Array, places: Rows) -> bool:
+    """Copy boxes line by line. Return False, and copy nothing, if their lines are too short.
 
+    A *line* is as much of a box as is contiguous both where it lies and where it goes.
 
-def copy_pieces(addresses: Rows, widths: Rows, out: Bytes, begins: Rows) -> None:
-    """Copy each piece to where it `begins` in `out`, which is flat."""
-    low = int(addresses.min())
-    starts = addresses - low
-    stops = starts + widths
-    source = memory_between(low, low + int(stops.max())).data
-    target = out.data
-    ends = begins + widths
-    for begin, end, start, stop in zip(
-        begins.data, ends.data, starts.data, stops.data, strict=True
-    ):
-        target[begin:end] = source[start:stop]
+    Args:
+        addresses: Of the first value of each box.
+        like: Has the type, the shape and the strides of a box.
+        out: As (rows, axes of a box). It is C-contiguous but for the order of its later axes.
+        places: The row of `out` that each box goes to.
+    """
+    target = out[:1].squeeze()
+    if not target.ndim:
+        return False
+    in_memory_order = np.argsort(target.strides)[::-1]
+    target = target.transpose(in_memory_order)
+    source = like.squeeze().transpose(in_memory_order)
+    n_axes, line_bytes = common_stretch(source, target)
+    if line_bytes < _SHORTEST_LINE:
+        return False
 
-
-def _elements(rows: Bytes, width: int) -> Array:
-    """View the first `width` bytes of each row as one element."""
-    return np.ndarray((len(rows),), f"V{width}", rows, 0, (rows.shape[1],))
-
-
-def memory_between(low: int, high: int) -> Bytes:
-    """Return a read-only array over this process's memory between two addresses."""
-    interface = {"version": 3, "shape": (high - low,), "typestr": "|u1", "data": (low, True)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    line_offsets = np.zeros(1, np.int64)
+    for length, stride in zip(source.shape[:n_axes], source.strides, strict=False):
+        line_offsets = (line_offsets[:, None] + np.arange(length) * stride).ravel()
+    n_lines = len(line_offsets)
+    contiguous_out = out.transpose(np.argsort(out.strides)[::-1])
+    if n_lines >= _MANY_LINES:
+        rows_of_out = as_bytes(contiguous_out.reshape(len(out), -1))
+        for box, place in enumerate(places.tolist()):
+            origin = addresses[box : box + 1]
+            kernels.take_rows(bounds, origin, None, line_offsets, 1, rows_of_out[place])
+        return True
+    step = max(1, _LINES_AT_A_TIME // n_lines)
+    for start in range(0, len(addresses), step):
+        some = slice(start, start + step)
+        line_addresses = addresses[some, None] + line_offsets
+        line_places = places[some, None] * n_lines + np.arange(n_lines)
+        copy_rows(bounds, line_addresses, line_bytes, contiguous_out, line_places)
+    return True

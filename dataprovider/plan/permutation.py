@@ -9,6 +9,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
+from dataprovider import kernels
 from dataprovider.array_types import Rows
 
 # Up to this size a permutation is a sort of random numbers, which is exactly uniform. A Feistel
@@ -16,7 +17,6 @@ from dataprovider.array_types import Rows
 _SORTED_UP_TO = 4096
 # Four rounds are not enough: they fail the statistical tests of the order.
 _DOUBLE_ROUNDS = 3
-_AT_A_TIME = 16_384  # positions, so that the rounds work within the CPU's cache
 
 
 def derive(*words: int | str) -> int:
@@ -49,46 +49,26 @@ def shuffles(key: int, size: int, first: int = 0, count: int = 1) -> Rows:
 
 
 class Feistel:
-    """A permutation of `range(size)` in O(sqrt(size)) memory: a Feistel network whose round
-    functions are tables.
+    """A permutation of `range(size)`, in memory that grows with the square root of the size.
+
+    It is a Feistel network whose round functions are tables. `kernels.permute` runs it.
     """
 
     def __init__(self, size: int, key: int) -> None:
         self._size = size
-        self._bits = size.bit_length() // 2
-        lows = 1 << self._bits
-        highs = -(-size // lows)
-        noise = (hashes(key, 0, _DOUBLE_ROUNDS * (lows + highs)) >> np.uint64(1)).astype(np.int64)
-        # The high half is added to without being reduced, so the tables that it indexes repeat.
-        self._rounds = [
-            (np.tile(tables[:highs] % lows, index + 1), tables[highs:] % highs)
-            for index, tables in enumerate(noise.reshape(_DOUBLE_ROUNDS, -1))
-        ]
-        self._reduced = np.tile(np.arange(highs) << self._bits, _DOUBLE_ROUNDS + 1)
+        n_lows = 1 << (size.bit_length() // 2)
+        n_highs = -(-size // n_lows)
+        noise = hashes(key, 0, _DOUBLE_ROUNDS * (n_lows + n_highs)) >> np.uint64(1)
+        signed_noise = noise.astype(np.int64).reshape(_DOUBLE_ROUNDS, -1)
+        self._tables = np.zeros((_DOUBLE_ROUNDS, 2, 2 * n_lows), np.int64)
+        self._tables[:, 0, :n_highs] = signed_noise[:, :n_highs] % n_lows
+        self._tables[:, 1, :n_lows] = signed_noise[:, n_highs:] % n_highs
 
     def __call__(self, positions: Rows) -> Rows:
-        values = join(
-            [
-                self._encrypt(positions[at : at + _AT_A_TIME])
-                for at in range(0, len(positions), _AT_A_TIME)
-            ]
-        )
-        # The network's domain is slightly larger than `size`. Following the cycle leads back
-        # inside.
-        outside = np.flatnonzero(values >= self._size)
-        while len(outside):
-            values[outside] = again = self._encrypt(values[outside])
-            outside = outside[again >= self._size]
+        positions = np.ascontiguousarray(positions, np.int64)
+        values = np.empty_like(positions)
+        kernels.permute(self._tables, self._size, positions, values)
         return values
-
-    def _encrypt(self, values: Rows) -> Rows:
-        high, low = values >> self._bits, values & ((1 << self._bits) - 1)
-        looked_up = np.empty_like(low)
-        for from_high, from_low in self._rounds:
-            low ^= from_high.take(high, out=looked_up, mode="clip")
-            high += from_low.take(low, out=looked_up, mode="clip")
-        low |= self._reduced.take(high, out=looked_up, mode="clip")
-        return low
 
 
 class Cycle:

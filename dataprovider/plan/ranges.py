@@ -4,10 +4,11 @@ from functools import cached_property
 
 import numpy as np
 
+from dataprovider import kernels
 from dataprovider.array_types import Rows
 
 _MAX_CELLS = 1 << 18  # keeps a look-up table within 2 MiB
-_AT_A_TIME = 32_768  # numbers, so that the arrays on the way stay in the CPU's cache
+_SEARCHED_BELOW = 1024  # Fewer numbers are not worth making that table.
 
 
 def edges_of(lengths: Rows | list[int]) -> Rows:
@@ -30,7 +31,7 @@ class Locator:
     """
 
     def __init__(self, edges: Rows) -> None:
-        self.edges = edges
+        self.edges = np.ascontiguousarray(edges, np.int64)
         cells = min(64 * len(edges), _MAX_CELLS)
         self._shift = (int(edges[-1]) // cells).bit_length()
 
@@ -39,23 +40,13 @@ class Locator:
         first_cells = -(-self.edges >> self._shift)
         return np.repeat(np.arange(-1, len(self.edges) - 1), np.diff(first_cells, prepend=0))
 
-    def _search(self, numbers: Rows) -> Rows:
-        return np.searchsorted(self.edges, numbers, "right") - 1
-
     def __call__(self, numbers: Rows) -> Rows:
-        if len(numbers) < 1024:
-            return self._search(numbers)
-        found = np.empty(len(numbers), np.int64)
-        for start in range(0, len(numbers), _AT_A_TIME):
-            self._look_up(numbers[start : start + _AT_A_TIME], found[start : start + _AT_A_TIME])
-        return found
-
-    def _look_up(self, numbers: Rows, found: Rows) -> None:
-        self._range_of_cell.take(numbers >> self._shift, out=found, mode="clip")
-        beyond = np.flatnonzero(numbers >= self.edges[1:].take(found, mode="clip"))
-        found[beyond] += 1
-        beyond = beyond[numbers[beyond] >= self.edges[1:].take(found[beyond], mode="clip")]
-        found[beyond] = self._search(numbers[beyond])
+        if len(numbers) < _SEARCHED_BELOW or self.edges[-1] == 0:
+            return np.searchsorted(self.edges, numbers, "right") - 1
+        ranges = np.empty(numbers.shape, np.int64)
+        flat_numbers = np.ascontiguousarray(numbers, np.int64).ravel()
+        kernels.locate(self.edges, self._range_of_cell, self._shift, flat_numbers, ranges.ravel())
+        return ranges
 
 
 class Runs:
@@ -85,7 +76,9 @@ class Runs:
     def take(self, positions: Rows) -> Rows:
         if len(self._shifts) == 1:
             return positions + int(self._shifts[0]) if self._shifts[0] else positions
-        return positions + self._shifts.take(self._locate(positions), mode="clip")
+        numbers = self._shifts.take(self._locate(positions), mode="clip")
+        numbers += positions
+        return numbers
 
 
 class Joined:

@@ -5,6 +5,7 @@ import numpy as np
 from dataprovider.array_types import Rows
 from dataprovider.catalog.placement.cache_blocks import BundleBlocks, CacheBlocks
 from dataprovider.memory.cache import BlockCache
+from dataprovider.memory.copying import bounds_of
 from dataprovider.samples.in_memory import BoxesInMemory, RowsInMemory, Runs, remembering_last
 
 _ABSENT = -1
@@ -82,7 +83,7 @@ class CachedBundle:
     ) -> None:
         self._partition = partition = bundle_blocks.bundle.partition
         self._place_of_box = place_of_box
-        self._limits = (cache.address, cache.address + len(cache.memory))
+        self._bounds = bounds_of(cache.memory)
         room = bundle_blocks.room(blocks, addresses)
         self._first_rows = room.boxes.corners[:, 0]
         self._stops = self._first_rows + room.boxes.lengths[:, 0]
@@ -97,9 +98,13 @@ class CachedBundle:
             widths = np.ascontiguousarray(self._row_bytes[name])
             origins = self._addresses[name] - self._first_rows * widths
             runs = Runs(origins, widths, self._stops)
-            self._rows[name] = RowsInMemory(self._run_of, runs, self._limits)
+            self._rows[name] = RowsInMemory(self._run_of, runs, self._bounds)
         return self._rows[name]
 
     def boxes(self, name: str) -> BoxesInMemory:
         addresses = self._addresses[name]
-        return BoxesInMemory(self._partition, lambda boxes: addresses[self._place_of_box[boxes]])
+        return BoxesInMemory(
+            self._partition,
+            lambda boxes: addresses[self._place_of_box[boxes]],
+            lambda: self._bounds,
+        )

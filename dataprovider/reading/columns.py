@@ -108,7 +108,7 @@ def _by_batch(
         return {field.name: [listed[batch] for batch in batches]}
     if isinstance(rows, VaryingRows):
         if rows.shapes is None and not field.has_lengths:
-            return {field.name: [rows.as_text(batch) for batch in batches]}
+            return {field.name: rows.as_texts(batches)}
         if rows.shapes is not None and not field.has_any_width:
             return _pad_or_join_in_place(field, rows, batches, allocate)
         rows = rows.as_list()

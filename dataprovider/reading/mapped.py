@@ -4,10 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
-from dataprovider.array_types import Array, Rows
+from dataprovider.array_types import Array, Bounds, Rows
 from dataprovider.catalog.placement.extents import Extents
 from dataprovider.files.maps import FileMaps
-from dataprovider.memory.copying import address_of
+from dataprovider.memory.copying import address_of, copy_rows
 from dataprovider.samples.in_memory import BoxesInMemory, RowsInMemory, Runs
 
 _MAX_MAPPED_AT_ONCE = 32  # More files than this are mapped as their rows are wanted.
@@ -20,6 +20,7 @@ class MappedArray:
         self.extents = extents
         self._maps = maps
         self._file_addresses = np.zeros(len(extents.files), np.int64)  # 0 until a file is mapped
+        self._file_sizes = np.array([stamp.size for stamp in extents.files], np.int64)
         self._held: list[Array] = []
 
     @property
@@ -37,9 +38,18 @@ class MappedArray:
         addresses: Rows = self._file_addresses.take(files) + self.extents.offsets.take(boxes)
         return addresses
 
+    def bounds(self) -> Bounds:
+        """Return the bounds of the files that have been mapped so far."""
+        is_mapped = self._file_addresses > 0
+        starts = self._file_addresses[is_mapped]
+        stops = starts + self._file_sizes[is_mapped]
+        if not len(starts):
+            return 0, 0
+        return int(starts.min()), int(stops.max())
+
     @cached_property
     def boxes(self) -> BoxesInMemory:
-        return BoxesInMemory(self.extents.partition, self.addresses)
+        return BoxesInMemory(self.extents.partition, self.addresses, self.bounds)
 
     @property
     def rows(self) -> RowsInMemory:
@@ -52,9 +62,8 @@ class MappedArray:
         extents = self.extents
         (axis,) = extents.partition.axes
         origins = self.addresses(np.arange(len(axis.starts))) - axis.starts * extents.row_bytes
-        ends = self._file_addresses + [stamp.size for stamp in extents.files]
-        limits = (int(self._file_addresses.min()), int(ends.max()))
-        return RowsInMemory(axis.slice_of, Runs(origins, extents.row_bytes, axis.stops), limits)
+        runs = Runs(origins, extents.row_bytes, axis.stops)
+        return RowsInMemory(axis.slice_of, runs, self.bounds())
 
 
 class _RowsMappedOnDemand(RowsInMemory):
@@ -65,13 +74,17 @@ class _RowsMappedOnDemand(RowsInMemory):
         self._array = array
         self._run_of = self._axis.slice_of
         self._is_one_run = False
+        self._width = int(array.extents.row_bytes[0])
+        self.bounds = array.bounds()
         self.runs = Runs(self._axis.starts[:0], array.extents.row_bytes, self._axis.stops)
 
     def addresses(self, rows: Rows) -> Rows:
         runs = self.run_of(rows)
         within_run = (rows - self._axis.starts.take(runs)) * self.runs.widths.take(runs)
         addresses: Rows = self._array.addresses(runs) + within_run
+        self.bounds = self._array.bounds()
         return addresses
 
-    def take(self, rows: Rows, out: Array) -> bool:
-        return False
+    def take(self, rows: Rows, out: Array) -> None:
+        addresses = self.addresses(rows)
+        copy_rows(self.bounds, addresses, out.nbytes // len(rows), out)

@@ -101,7 +101,8 @@ def _take(fetch: Fetch, rows: RowsInMemory, samples: Samples, out: Outputs) -> b
     array = out.arrays.get(fetch.targets[0].field)
     if array is None or array.dtype != fetch.dtype:
         return False
-    return rows.take(samples.rows_in(fetch.array), array)
+    rows.take(samples.rows_in(fetch.array), array)
+    return True
 
 
 def _varying_rows(
@@ -115,8 +116,10 @@ def _varying_rows(
     if fetch.array.rows == "varying":
         return VaryingRows.in_blocks(fetch.array, in_memory, rows, delivered)
     shapes = samples.like_parts.row_shapes[fetch.name].take(samples.members, axis=0)
+    addresses = in_memory.addresses(rows)
     return VaryingRows(
-        addresses=in_memory.addresses(rows),
+        bounds=in_memory.bounds,
+        addresses=addresses,
         sizes=shapes.prod(axis=1) * fetch.dtype.itemsize,
         shapes=shapes,
         stored=fetch.dtype,

@@ -1,17 +1,17 @@
 """Where the stored rows of one array lie in this process's memory.
 
 That is the map of a file, the cache, or scratch memory. Whoever makes one of these objects keeps
-the memory alive while it is in use, since nothing checks an address.
+the memory alive while it is in use.
 """
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from dataprovider.array_types import Array, Bytes, Mask, Rows
-from dataprovider.memory.copying import RowRuns, copy_pieces
+from dataprovider import kernels
+from dataprovider.array_types import Array, Bounds, Bytes, Mask, Rows
+from dataprovider.memory.copying import flat
 from dataprovider.samples.partition import Partition
 
 FindRuns = Callable[[Rows], Rows]
@@ -30,13 +30,15 @@ class RowsInMemory:
     """The rows of an array that has one sample axis.
 
     Args:
-        limits: The lowest address of the memory that has all runs, and the one after its highest.
+        bounds: Of the memory that has all runs.
     """
 
-    def __init__(self, run_of: FindRuns, runs: Runs, limits: tuple[int, int]) -> None:
+    def __init__(self, run_of: FindRuns, runs: Runs, bounds: Bounds) -> None:
         self._run_of = run_of
         self.runs = runs
-        self._limits = limits
+        self.bounds = bounds
+        self._origins = flat(runs.origins)
+        self._width = int(runs.widths[0])
         self._has_one_width = bool((runs.widths == runs.widths[0]).all())
         # Data that fits the cache often lies there in file order, and then no run need be found.
         self._is_one_run = self._has_one_width and bool((runs.origins == runs.origins[0]).all())
@@ -76,33 +78,26 @@ class RowsInMemory:
             out: Flat bytes.
             places: Where in `out` each range begins.
         """
-        width = int(self.runs.widths[0])
         stops = firsts + lengths
         while len(firsts):
             piece_stops = np.minimum(stops, self.runs.stops.take(self._run_of(firsts)))
-            piece_bytes = (piece_stops - firsts) * width
-            copy_pieces(self.addresses(firsts), piece_bytes, out, places)
+            piece_bytes = (piece_stops - firsts) * self._width
+            addresses = self.addresses(firsts)
+            kernels.copy_pieces(self.bounds, addresses, piece_bytes, out, flat(places))
             goes_on = piece_stops < stops
             firsts = piece_stops[goes_on]
             stops = stops[goes_on]
             places = (places + piece_bytes)[goes_on]
 
-    def take(self, rows: Rows, out: Array) -> bool:
-        """Copy whole rows with one call of NumPy's `take`, and return whether that was possible."""
-        aligned_runs = self._aligned_runs
-        if aligned_runs is None or not aligned_runs.can_take_into(out):
-            return False
-        if self._is_one_run:
-            aligned_runs.take(None, rows, out)
-        else:
-            aligned_runs.take(self._run_of(rows), rows, out)
-        return True
+    def take(self, rows: Rows, out: Array) -> None:
+        """Fill a C-contiguous array with equally many bytes from each of `rows` on.
 
-    @cached_property
-    def _aligned_runs(self) -> RowRuns | None:
-        if not (self._has_one_width and self.runs.widths[0]):
-            return None
-        return RowRuns(self.runs.origins, int(self.runs.widths[0]), *self._limits)
+        The rows of all runs must be equally wide.
+        """
+        runs = None
+        if not self._is_one_run:
+            runs = self._run_of(rows)
+        kernels.take_rows(self.bounds, self._origins, runs, flat(rows), self._width, out)
 
 
 class BoxesInMemory(NamedTuple):
@@ -110,6 +105,7 @@ class BoxesInMemory(NamedTuple):
 
     partition: Partition
     addresses: Callable[[Rows], Rows]  # of boxes, by their numbers
+    bounds: Callable[[], Bounds]  # of all boxes whose addresses have been asked for
 
 
 def remembering_last(run_of: FindRuns) -> FindRuns:

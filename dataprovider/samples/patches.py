@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataprovider.array_types import Array, Rows
-from dataprovider.memory.copying import STAGE_BYTES, as_bytes, copy_rows, memory_between
+from dataprovider.array_types import Array, Bounds, Rows
+from dataprovider.kernels.plain import memory_between
+from dataprovider.memory.copying import STAGE_BYTES, copy_boxes, copy_rows
 from dataprovider.samples import values
 from dataprovider.samples.fetches import Fetch
 from dataprovider.samples.in_memory import BoxesInMemory
@@ -54,7 +55,9 @@ def fetch_patches(
     if len(chosen):
         addresses = memory.addresses(box_numbers[chosen])
         within_box = firsts[chosen] - boxes.corners[chosen]
-        _deliver_views(fetch, addresses, boxes.lengths[chosen], within_box, chosen, delivery)
+        _deliver_views(
+            fetch, memory.bounds(), addresses, boxes.lengths[chosen], within_box, chosen, delivery
+        )
 
     chosen = np.flatnonzero(~is_in_one_box)
     members = samples.members[chosen]
@@ -99,6 +102,7 @@ def _box_at(fetch: Fetch, memory: Array, offset: int, lengths: Sequence[int]) ->
 
 def _deliver_views(
     fetch: Fetch,
+    bounds: Bounds,
     addresses: Rows,
     box_lengths: Rows,
     within_box: Rows,
@@ -124,11 +128,13 @@ def _deliver_views(
         box = _box_at(fetch, memory, 0, lengths)
         patch = box[at_corner]
         offsets = addresses[alike] - low + within_box[alike] @ box.strides[: len(reaches)]
+        samples = chosen[alike]
+        if delivery.copy_as_stored(bounds, low + offsets, patch, samples):
+            continue
+
         # A patch starts at every byte, so that NumPy's indexing reaches each wherever it lies.
         shape = (int(offsets.max()) + 1, *patch.shape)
         every_patch = np.ndarray(shape, fetch.dtype, memory, 0, (1, *patch.strides))
-
-        samples = chosen[alike]
         if patch.nbytes >= _LOOPED_BYTES:
             for offset, sample in zip(offsets.tolist(), samples.tolist(), strict=True):
                 delivery.put_piece(every_patch[offset], sample, ())
@@ -218,7 +224,7 @@ def _cell_by_cell(
     boxes = memory.partition.box_at(members, [slices[number] for number in range(len(rows))])
     addresses = memory.addresses(boxes) + cells_before * cell_bytes
     patches = np.empty((len(members), *patch_shape), fetch.dtype)
-    copy_rows(addresses.ravel(), cell_bytes, as_bytes(patches).reshape(-1, cell_bytes))
+    copy_rows(memory.bounds(), addresses, cell_bytes, patches)
     return np.moveaxis(patches, [1 + axis for axis in sample_axes], range(1, 1 + len(rows)))
 
 
@@ -237,6 +243,7 @@ class _Delivery:
         self, fetch: Fetch, views: Mapping[str, View], out: Mapping[str, Destination]
     ) -> None:
         self._n_axes = len(fetch.view.reaches)
+        self._takes_all = len(fetch.targets) == 1 and fetch.targets[0].takes_all
         self._targets = []
         for target in fetch.targets:
             array, places = out[target.field]
@@ -244,6 +251,18 @@ class _Delivery:
             if target.slot is not None:
                 array = array[..., target.slot]
             self._targets.append((target.columns, array, places))
+
+    def copy_as_stored(self, bounds: Bounds, addresses: Rows, like: Array, samples: Rows) -> bool:
+        """Copy patches that need no conversion, and return whether that was possible.
+
+        `like` has the type, the shape and the strides that all of them have.
+        """
+        _, array, places = self._targets[0]
+        if not self._takes_all or array.dtype != like.dtype:
+            return False
+        if places is not None:
+            samples = places[samples]
+        return copy_boxes(bounds, addresses, like, array, samples)
 
     def put_piece(self, piece: Array, sample: int, box: tuple[slice, ...]) -> None:
         """Put all or some of one patch into its place."""

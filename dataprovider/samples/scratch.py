@@ -11,7 +11,7 @@ import numpy as np
 from dataprovider.array_types import Array, Rows
 from dataprovider.errors import DataError, DataProviderError, blame, of_rows, some
 from dataprovider.files import stamps
-from dataprovider.memory.copying import STAGE_BYTES, address_of, scatter
+from dataprovider.memory.copying import STAGE_BYTES, address_of, bounds_of, scatter
 from dataprovider.plan.ranges import split_by
 from dataprovider.samples import values
 from dataprovider.samples.faults import is_fault_of_rows, is_raised_by_user
@@ -193,8 +193,8 @@ class Scratch:
             widths=np.full(len(heads), array.nbytes),
             stops=starts + np.diff(heads, append=len(rows)),
         )
-        limits = (address, address + buffer.nbytes)
-        memory = RowsInMemory(lambda rows: starts.searchsorted(rows, "right") - 1, runs, limits)
+        bounds = bounds_of(buffer)
+        memory = RowsInMemory(lambda rows: starts.searchsorted(rows, "right") - 1, runs, bounds)
         self._in_memory[name] = memory
         return memory
 

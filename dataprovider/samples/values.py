@@ -1,13 +1,11 @@
 """From stored values to delivered ones: members, text, byte order and casts."""
 
 import sys
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from dataprovider.array_types import Array, Rows
-from dataprovider.memory.copying import as_bytes
+from dataprovider.array_types import Array
 
 _MASKED_CURE = "Use its filled(), and give the mask as a field of its own"
 MASKED = f"it has masked values, and a batch keeps no mask. {_MASKED_CURE}"
@@ -45,27 +43,6 @@ def select(
         earlier_axes = (slice(None),) * axis
         picked = columns if isinstance(columns, int) else np.asarray(columns)
         convert(rows[(*earlier_axes, picked)], out)
-
-
-def densify(records: Array, counts: Rows, out: Array, step: int | None = None) -> None:
-    """Write sparse rows into a C-contiguous array, with zeros where they have no entry.
-
-    Args:
-        records: The entries of all rows end to end, each an "index" and a "value".
-        counts: How many entries each row has.
-        step: So many rows are zeroed and filled at a time, while they are in the CPU's cache.
-    """
-    step = step or len(out)
-    width = out.size // len(out)
-    flat_out = out.reshape(-1)
-    row_starts = np.arange(0, len(out) * width, width or 1)
-    places = np.repeat(row_starts, counts)
-    places += records["index"]
-    values = records["value"].copy()  # NumPy scatters aligned values five times as fast.
-    entry_edges = [0, *counts.cumsum()[step - 1 : -1 : step].tolist(), len(values)]
-    for row, (start, stop) in zip(range(0, len(out), step), pairwise(entry_edges), strict=True):
-        as_bytes(out[row : row + step]).fill(0)
-        flat_out[places[start:stop]] = values[start:stop]
 
 
 def convert(values: Array, out: Array) -> None:

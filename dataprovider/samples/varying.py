@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from dataprovider.array_types import Array, Bytes, Rows
+from dataprovider import kernels
+from dataprovider.array_types import Array, Bounds, Bytes, Rows
 from dataprovider.memory.copying import (
     STAGE_BYTES,
     address_of,
     as_bytes,
-    copy_rows,
-    copy_uneven_rows,
-    join_rows,
+    bounds_of,
+    flat,
+    scatter,
     views_of,
 )
 from dataprovider.plan.ranges import edges_of
@@ -28,7 +29,6 @@ from dataprovider.samples.part import BYTES, TEXT
 from dataprovider.samples.stored import FlatRows, StoredArray
 
 TABLE_NUMBER = np.dtype(np.uint32)
-_MAX_STEPS = 16
 
 
 def n_values_in_row(array: StoredArray) -> int:
@@ -81,6 +81,7 @@ def _shapes_from_sizes(array: StoredArray, sizes: Rows) -> Rows:
 class VaryingRows:
     """Arrays, or strings in UTF-8, that still lie in a map, in the cache or in scratch memory."""
 
+    bounds: Bounds  # of the memory that has them
     addresses: Rows  # of each row; for text, of each string of each row
     sizes: Rows  # in bytes
     shapes: Rows | None  # of each row; None for text
@@ -96,11 +97,12 @@ class VaryingRows:
         entry_bytes = table_row_bytes(array)
         # The number after an entry is the end of its last value.
         entries = np.empty((len(rows), entry_bytes // TABLE_NUMBER.itemsize + 1), TABLE_NUMBER)
-        copy_rows(memory.addresses(rows), entries[0].nbytes, as_bytes(entries))
-        numbers = entries.astype(np.int64)
+        memory.take(rows, entries)
         n_values = n_values_in_row(array)
-        starts = numbers[:, :n_values]
-        sizes = np.diff(starts, append=numbers[:, -1:])
+        starts = entries[:, :n_values]
+        sizes = np.empty(starts.shape, np.int64)
+        np.subtract(entries[:, 1:n_values], starts[:, :-1], out=sizes[:, :-1])
+        np.subtract(entries[:, -1], starts[:, -1], out=sizes[:, -1])
 
         origins, _, stops = memory.runs
         first_values = origins + stops * entry_bytes + TABLE_NUMBER.itemsize
@@ -113,11 +115,16 @@ class VaryingRows:
             addresses = addresses[:, 0]
             sizes = sizes[:, 0]
             if array.shape.count(-1) > 1:
-                shapes = numbers[:, n_values:-1]
+                shapes = entries[:, n_values:-1].astype(np.int64)
             else:
                 shapes = _shapes_from_sizes(array, sizes)
         return cls(
-            addresses=addresses, sizes=sizes, shapes=shapes, stored=array.dtype, delivered=delivered
+            bounds=memory.bounds,
+            addresses=addresses,
+            sizes=sizes,
+            shapes=shapes,
+            stored=array.dtype,
+            delivered=delivered,
         )
 
     @classmethod
@@ -126,6 +133,7 @@ class VaryingRows:
     ) -> "VaryingRows":
         """Describe rows of numbers that a source has just read."""
         return cls(
+            bounds=bounds_of(rows.values),
             addresses=address_of(rows.values) + edges_of(rows.sizes)[:-1],
             sizes=rows.sizes,
             shapes=_shapes_from_sizes(array, rows.sizes),
@@ -137,7 +145,7 @@ class VaryingRows:
     @classmethod
     def cut(
         cls,
-        flat: StoredArray,
+        array: StoredArray,
         memory: RowsInMemory,
         starts: Rows,
         stops: Rows,
@@ -145,7 +153,7 @@ class VaryingRows:
     ) -> "VaryingRows":
         """Cut rows from a flat array. Those in several blocks are joined in scratch memory."""
         lengths = stops - starts
-        sizes = lengths * flat.nbytes
+        sizes = lengths * array.nbytes
         filled = np.flatnonzero(lengths)
         broken = filled[~memory.are_unbroken(starts[filled], lengths[filled])]
         places = edges_of(sizes[broken])
@@ -155,14 +163,16 @@ class VaryingRows:
         addresses = np.full(len(starts), address_of(scratch))
         addresses[filled] = memory.addresses(starts[filled])
         addresses[broken] = address_of(scratch) + places[:-1]
-        shapes = np.empty((len(starts), 1 + len(flat.shape)), np.int64)
+        shapes = np.empty((len(starts), 1 + len(array.shape)), np.int64)
         shapes[:, 0] = lengths
-        shapes[:, 1:] = flat.shape
+        shapes[:, 1:] = array.shape
+        edges = (*memory.bounds, *bounds_of(scratch))
         return cls(
+            bounds=(min(edges), max(edges)),
             addresses=addresses,
             sizes=sizes,
             shapes=shapes,
-            stored=flat.dtype,
+            stored=array.dtype,
             delivered=delivered,
             scratch=scratch,
         )
@@ -194,44 +204,58 @@ class VaryingRows:
             for first in range(0, len(strings), in_row)
         ]
 
-    def as_text(self, chosen: slice) -> Array:
-        """Return an array of strings that is as wide as the longest."""
-        sizes = self.sizes[chosen]
-        codes = np.zeros((sizes.size, max(1, sizes.max())), np.uint8)
-        copy_uneven_rows(self.addresses[chosen].ravel(), sizes.ravel(), codes)
-        strings = codes.view(f"S{codes.shape[1]}").reshape(sizes.shape)
+    def as_texts(self, batches: list[slice]) -> list[Array]:
+        """Return an array of strings for each batch, which is as wide as its longest."""
+        longest_of_rows = self.sizes.reshape(len(self.sizes), -1).max(axis=1)
+        widths = np.maximum.reduceat(longest_of_rows, [batch.start for batch in batches])
+        texts = []
+        for batch, width in zip(batches, widths.tolist(), strict=True):
+            sizes = self.sizes[batch]
+            strings = np.empty(sizes.shape, f"S{max(1, width)}")
+            kernels.pad_rows(self.bounds, flat(self.addresses[batch]), flat(sizes), strings)
+            texts.append(strings)
         if self.delivered == BYTES:
-            return strings
-        return values.decoded(strings)
+            return texts
+        return list(map(values.decoded, texts))
 
     def joined(self, chosen: slice) -> Array:
         """Return the values of some rows end to end, flat and in their stored type."""
-        return join_rows(self.addresses[chosen], self.sizes[chosen]).view(self.stored)
+        joined = np.empty(self.sizes[chosen].sum() // self.stored.itemsize, self.stored)
+        self._copy_end_to_end(chosen, joined)
+        return joined
 
     def join_into(self, chosen: slice, out: Array) -> None:
-        if out.size:
+        if out.dtype == self.stored:
+            self._copy_end_to_end(chosen, out)
+        elif out.size:
             values.convert(self.joined(chosen).reshape(out.shape), out)
 
-    def densify_into(self, out: Array, places: Rows | None) -> None:
-        """Make dense rows of records that each have an index and a value.
+    def _copy_end_to_end(self, chosen: slice, out: Array) -> None:
+        sizes = flat(self.sizes[chosen])
+        starts = edges_of(sizes)[:-1]
+        kernels.copy_pieces(self.bounds, flat(self.addresses[chosen]), sizes, out, starts)
 
-        A few rows are zeroed at a time, so that they are still in the CPU's cache when their values
-        follow. The records of several such steps are joined at once.
-        """
-        zeroed_rows = max(1, STAGE_BYTES // out[:1].nbytes)
-        record_bytes = max(1, int(self.sizes.mean()) * zeroed_rows)
-        joined_rows = zeroed_rows * min(_MAX_STEPS, max(1, STAGE_BYTES // record_bytes))
-        for start in range(0, len(self.sizes), joined_rows):
-            chosen = slice(start, start + joined_rows)
-            sizes = self.sizes[chosen]
+    def densify_into(self, out: Array, places: Rows | None) -> None:
+        """Make dense rows of records that each have an index and a value."""
+        value_type = self.stored["value"]
+        if places is None and out.dtype == value_type:
+            self._densify(slice(None), out)
+            return
+        step = max(1, STAGE_BYTES // max(1, out[:1].nbytes))
+        for start in range(0, len(self.sizes), step):
+            chosen = slice(start, start + step)
+            dense = np.empty((len(self.sizes[chosen]), *out.shape[1:]), value_type)
+            self._densify(chosen, dense)
             if places is None:
-                dense = out[chosen]
+                out[chosen] = dense
             else:
-                dense = np.empty((len(sizes), *out.shape[1:]), out.dtype)
-            records = self.joined(chosen)
-            values.densify(records, sizes // self.stored.itemsize, dense, zeroed_rows)
-            if places is not None:
-                out[places[chosen]] = dense
+                scatter(dense.astype(out.dtype, copy=False), places[chosen], out)
+
+    def _densify(self, chosen: slice, out: Array) -> None:
+        addresses = flat(self.addresses[chosen])
+        sizes = flat(self.sizes[chosen])
+        index_bytes = self.stored["index"].itemsize
+        kernels.densify(self.bounds, addresses, sizes, index_bytes, out.itemsize, out)
 
     def pad_into(self, chosen: slice, out: Array) -> None:
         assert self.shapes is not None
@@ -243,8 +267,8 @@ class VaryingRows:
         padded = out
         if out.dtype != self.stored:
             padded = np.empty(out.shape, self.stored)
-        as_bytes(padded)[:, self.sizes[chosen].min() :] = 0
-        copy_uneven_rows(self.addresses[chosen], self.sizes[chosen], as_bytes(padded))
+        addresses = flat(self.addresses[chosen])
+        kernels.pad_rows(self.bounds, addresses, flat(self.sizes[chosen]), padded)
         if padded is not out:
             values.convert(padded, out)
 

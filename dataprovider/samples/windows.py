@@ -96,16 +96,14 @@ class _Stretches:
 
     def copy(self, chosen: slice, out: Array, places: Rows | None = None) -> None:
         """Copy some of the samples to the rows of `out`, or to those at `places`."""
-        are_whole_rows = self._offsets is None and self._length == 1
-        if are_whole_rows and places is None:
-            if self._memory.take(self._firsts[chosen].ravel(), out):
-                return
+        if self._offsets is None and places is None:
+            self._memory.take(self._firsts[chosen].ravel(), out)
+            return
         addresses = self._addresses[chosen]
         n_pieces = addresses.shape[1]
         if places is not None and n_pieces > 1:
             places = (places[:, None] * n_pieces + np.arange(n_pieces)).ravel()
-        pieces = as_bytes(out).reshape(-1, self._piece_bytes)
-        copy_rows(addresses.ravel(), self._piece_bytes, pieces, places)
+        copy_rows(self._memory.bounds, addresses, self._piece_bytes, out, places)
 
 
 class _BrokenStretches(_Stretches):

@@ -1,7 +1,7 @@
 """Each generator's place in its stream, and how generators at the same place stay together.
 
-A generator claims the buckets ahead of it, `n_buckets` at most. Generators on the same stream are
-companions, and share their buckets, so that each batch is read once. To keep it so, no generator
+A generator claims the buckets ahead of it, as many as `Growth` allows. Generators on the same
+stream are companions, and share their buckets, so that each batch is read once. To keep it so, none
 asks for a new bucket while a companion has no room to claim it too.
 
 A companion that keeps others waiting uses up its patience, and is then left behind. From then on it
@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from dataprovider.comm.messages import Advance, Ready, Seek, Span
 from dataprovider.plan.cursor import Cursor
+from dataprovider.scheduler.growth import Growth
 from dataprovider.scheduler.watcher import Bucket, State, Watcher
 
 PATIENCE = 2.0  # The seconds for which one generator may keep others waiting.
@@ -38,6 +39,7 @@ class TrackedPosition:
     held: list[Bucket] = field(default_factory=list)  # finished, but their batches are still in use
     n_announced: int = 0  # buckets at the front of the queue
     n_finished: int = 0  # buckets, since the seek
+    last_finish: Advance | None = None  # the report of the latest of those
     is_waiting: bool = False
     patience: float = PATIENCE
     is_left_behind: bool = False
@@ -56,10 +58,13 @@ class TrackedPosition:
 class Positions:
     """Decides which buckets each generator gets, and when new ones are asked for."""
 
-    def __init__(self, watcher: Watcher, n_buckets: int, expect_company: bool) -> None:
+    def __init__(
+        self, watcher: Watcher, n_buckets: int, growth: Growth, expect_company: bool
+    ) -> None:
         self.all: dict[int, TrackedPosition] = {}  # by peer
         self._watcher = watcher
         self._n_buckets = n_buckets
+        self._growth = growth
         self._expect_company = expect_company
         self._delaying: set[TrackedPosition] = set()  # those that keep another waiting right now
         self._now = 0.0
@@ -87,6 +92,7 @@ class Positions:
         position.cursor = seek.cursor.copy()
         position.cursor.advance(0)  # The end of an epoch is the start of the next.
         position.n_finished = 0
+        position.last_finish = None  # The wait for the first bucket says nothing about the sizes.
         position.is_left_behind = False
         position.is_waiting = False
 
@@ -98,6 +104,11 @@ class Positions:
         self._finish_buckets(position, count, advance.held)
         position.n_finished = advance.finished
         position.is_waiting = advance.waiting
+        if count:
+            if last := position.last_finish:
+                seconds = advance.seconds - last.seconds
+                self._growth.note(count, seconds, advance.waited - last.waited)
+            position.last_finish = advance
 
     def _finish_buckets(self, position: TrackedPosition, count: int, held: list[int]) -> None:
         """Take `count` buckets off the queue. Let go of all finished ones but those in `held`."""
@@ -174,7 +185,8 @@ class Positions:
 
     def _has_room(self, position: TrackedPosition) -> bool:
         n_buckets = len(position.queue) + len(position.held)
-        return n_buckets < self._n_buckets and position.cursor.wants_more
+        has_room = len(position.queue) < self._growth.depth and n_buckets < self._n_buckets
+        return has_room and position.cursor.wants_more
 
     def _companions(self, position: TrackedPosition) -> Iterator[TrackedPosition]:
         for other in self.all.values():

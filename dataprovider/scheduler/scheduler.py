@@ -33,6 +33,7 @@ from dataprovider.comm.messages import (
     Working,
 )
 from dataprovider.scheduler.cache_policy import CachePolicy
+from dataprovider.scheduler.growth import Growth
 from dataprovider.scheduler.positions import Positions
 from dataprovider.scheduler.sizing import Sizing
 from dataprovider.scheduler.snapshots import Snapshots
@@ -101,10 +102,11 @@ class Scheduler:
         self.sizing = sizing
         self.cache_policy = cache_policy
         self.watcher = Watcher(sizing.n_buckets, on_free=self._unpin_blocks)
-        self.positions = Positions(self.watcher, sizing.n_buckets, expect_company)
+        self.totals = Totals()
+        self.growth = Growth(sizing, self.totals)
+        self.positions = Positions(self.watcher, sizing.n_buckets, self.growth, expect_company)
         self.tasks = Tasks(sizing.worker_timeout)
         self.snapshots = Snapshots()
-        self.totals = Totals()
         self.largest_bucket = 0
         self.now = 0.0
         self._queues: dict[Role, deque[Assignment]] = {"filler": deque(), "reader": deque()}
@@ -368,7 +370,7 @@ class Scheduler:
 
     def _batches_in_bucket(self, batch_size: int) -> int:
         return self.sizing.batches_in_bucket(
-            batch_size, self._row_seconds, self._row_bytes, self.totals.rows_read
+            batch_size, self._row_seconds, self._row_bytes, self.growth.bucket_bytes
         )
 
     def _batch_seconds(self, batch_size: int) -> float:

@@ -7,9 +7,6 @@ from dataprovider.sizes import KIB, MIB
 MIN_BUCKET_BYTES = 4 * MIB
 FIELD_BYTES = 32 * KIB  # With less in a bucket, a field's calls take longer than its rows.
 
-# Fresh memory costs as much as filling it several times. So buckets grow only to a size at which
-# what has been read so far would have filled them this often.
-_FILLS_TO_GROW = 4
 _MIN_ROW_BYTES = 64  # This bounds the lists of rows for very narrow data.
 _MAX_CLASS_COUNTS = 1 << 19  # A plan has a count for each weighted class in each batch.
 _BUCKET_SECONDS = 0.02  # of a reader's time, so that costly batches spread over the readers
@@ -34,12 +31,13 @@ class Sizing:
     n_fillers: int
     n_buckets: int  # for each consumer, or each group of them that moves together
     read_multiplier: int | None
-    bucket_bytes: int  # the size that buckets grow to
+    bucket_bytes: int  # the size that buckets can grow to
     row_bytes: int  # as delivered
     plain: bool  # A batch is only gathered, so its cost and size are known beforehand.
     cache: CacheSizes
     worker_timeout: float | None
     smallest_bucket: int = MIN_BUCKET_BYTES
+    first_depth: int | None = None  # buckets that are read ahead at first, if not `n_buckets`
     cached_rows: int = 0  # About so many rows fill the cache.
     n_weights: int = 0
     is_remote: bool = False  # Blocks come over a network.
@@ -50,32 +48,25 @@ class Sizing:
         return min(batch_size, self.rows_in_budget or batch_size)
 
     def batches_in_bucket(
-        self, batch_size: int, row_seconds: float | None, row_bytes: float, rows_read: float
+        self, batch_size: int, row_seconds: float | None, row_bytes: float, bucket_bytes: int
     ) -> int:
         """Return how many batches a new bucket should hold.
 
         Args:
             row_seconds: The time that a reader has lately taken for a row. None before any read.
             row_bytes: The size that rows have lately had, or 0 if that is not measured.
-            rows_read: The rows that have been read so far.
+            bucket_bytes: The size that buckets have grown to.
         """
         if self.read_multiplier:
             return self.read_multiplier
         row_bytes = max(_MIN_ROW_BYTES, self.row_bytes, row_bytes)
-        n_rows = self._bucket_bytes_after((rows_read - self.cached_rows) * row_bytes) / row_bytes
+        n_rows = bucket_bytes / row_bytes
         if not self.plain:
             if row_seconds is None:
                 return 1
             n_rows = min(n_rows, _BUCKET_SECONDS / max(row_seconds, 1e-12))
         most = _MAX_CLASS_COUNTS // max(1, self.n_weights)
         return max(1, min(int(n_rows // self.usual_rows(batch_size)), most))
-
-    def _bucket_bytes_after(self, bytes_read: float) -> int:
-        """Return the size of a bucket, which doubles a few times as more is read."""
-        size = self.bucket_bytes
-        while size > self.smallest_bucket and size * self.n_buckets * _FILLS_TO_GROW > bytes_read:
-            size = max(self.smallest_bucket, size // 2)
-        return size
 
     def shares(self, n_rows: int) -> int:
         """Return how many readers fill one batch of `n_rows` together."""

@@ -25,6 +25,12 @@ class Totals:
     disk_seconds: float = 0  # the part of reading and decoding that was spent waiting
     rows_past_the_cache: int = 0  # as in `Done`
 
+    @property
+    def readers_seconds(self) -> float:
+        """All the time that readers have spent on their tasks."""
+        ours = self.reading_seconds + self.decoding_seconds
+        return ours + self.user_function_seconds + self.network_seconds
+
     def for_statistics(self) -> dict[str, Any]:
         only_for_the_bottleneck = ("disk_seconds", "rows_past_the_cache")
         return {

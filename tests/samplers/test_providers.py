@@ -244,7 +244,9 @@ def test_buckets_are_sized_by_the_budget_and_not_by_its_cap(tmp_path):
     catalog = Scan([source], Resources()).catalog(options, None, dp.LengthSampler("x", budget=22))
     sizes = sizing.size(CoordinatorConfig(options=options, processed=False), catalog)
     assert sizes.usual_rows(1 << 30) == 4
-    assert sizes.batches_in_bucket(1 << 30, row_seconds=1e-6, row_bytes=0, rows_read=0) > 100
+    assert (
+        sizes.batches_in_bucket(1 << 30, row_seconds=1e-6, row_bytes=0, bucket_bytes=4 << 20) > 100
+    )
 
 
 class Stateful:

@@ -17,8 +17,6 @@ from dataprovider.samples.varying import TABLE_NUMBER, table_row_bytes
 MARKS = "marks of the rows on demand"
 """The last array of a block that has any on demand: for each row, 1 once it is there."""
 
-_MAX_ALIGNING = 1 / 20  # of the cache, which may go to letting one `take` gather from all blocks
-
 
 class Groups:
     """The sets of like parts, and the one that each sample is in.
@@ -93,16 +91,10 @@ class BundleBlocks:
                 row_bytes.append(table_row_bytes(array))
             else:
                 row_bytes.append(0 if array.rows == "by part" else array.nbytes)
-        multiples = [
-            array.nbytes if array.rows == "fixed" else 1 for array in bundle.arrays.values()
-        ]
         if bundle.on_demand:
             self.names.append(MARKS)
             row_bytes.append(1)
-            multiples.append(1)
         self.row_bytes = np.array(row_bytes)
-        self.multiples = np.array(multiples)
-        """What each array's place in the cache is a multiple of."""
         self._totals = {
             name: _ValueTotals(bundle.like_parts, name)
             for name, array in bundle.arrays.items()
@@ -110,7 +102,7 @@ class BundleBlocks:
         }
 
     def sizes(self) -> Rows:
-        """Return the bytes of every block, without the room for aligning its arrays."""
+        """Return the bytes of every block."""
         boxes = self.bundle.partition.describe(np.arange(len(self.bundle.partition)))
         sizes: Rows = boxes.lengths.prod(axis=1) * self.row_bytes.sum()
         for _, nbytes in self._uneven_bytes(boxes):
@@ -126,9 +118,8 @@ class BundleBlocks:
             nbytes[:, place] += more
             if self.bundle.arrays[self.names[place]].rows == "by part":
                 row_bytes[:, place] = more // boxes.lengths[:, 0]
-        with_spare = nbytes + self.multiples - 1
-        starts = addresses[:, None] + with_spare.cumsum(axis=1) - with_spare
-        return Room(boxes, starts + -starts % self.multiples, nbytes, row_bytes)
+        starts = addresses[:, None] + nbytes.cumsum(axis=1) - nbytes
+        return Room(boxes, starts, nbytes, row_bytes)
 
     def _uneven_bytes(self, boxes: Boxes) -> Iterator[tuple[int, Rows]]:
         """Yield the place of each array whose rows differ in size, and its bytes in each box."""
@@ -173,23 +164,6 @@ class CacheBlocks:
         """Whether neighbouring samples may need blocks that lie anywhere."""
         self.sizes = join([blocks.sizes() for blocks in self.bundles])
         """The bytes of each block."""
-        self._align()
-
-    def _align(self) -> None:
-        """Leave room to put each array at a multiple of its rows, unless that is much."""
-        spare = [int((blocks.multiples - 1).sum()) for blocks in self.bundles]
-        counts = [len(blocks.bundle.partition) for blocks in self.bundles]
-        kinds = {
-            (width, multiple)
-            for blocks in self.bundles
-            for width, multiple in zip(blocks.row_bytes, blocks.multiples, strict=True)
-        }
-        # Blocks that all have whole rows of one width lie at multiples of it by themselves.
-        if len(kinds) > 1 and np.dot(spare, counts) <= _MAX_ALIGNING * self.sizes.sum():
-            self.sizes = self.sizes + np.repeat(spare, counts)
-            return
-        for blocks in self.bundles:
-            blocks.multiples[:] = 1
 
     def by_bundle(self, blocks: Rows) -> list[tuple[BundleBlocks, Rows]]:
         """Return each bundle that some blocks are of, and their places among those."""

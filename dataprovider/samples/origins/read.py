@@ -26,7 +26,8 @@ from dataprovider.samples.origins.origin import Derived, Member, Origin
 from dataprovider.samples.origins.rows import read_kept, read_kept_box
 from dataprovider.samples.stand_ins import Default
 from dataprovider.samples.stored import Box, FlatRows, StoredLayout
-from dataprovider.samples.values import decoded, densify, select
+from dataprovider.samples.values import decoded, select
+from dataprovider.samples.varying import VaryingRows
 from dataprovider.samples.views import fill_views
 
 _START = attrgetter("start")
@@ -221,8 +222,7 @@ def _read_derived_rows(
     if view.dense:
         name = view.terms[0].array
         entries = read_flat(context, array.origins[name], rows)
-        record = array.arrays[name].dtype
-        densify(entries.values.view(record), entries.sizes // record.itemsize, out)
+        VaryingRows.end_to_end(array.arrays[name], entries, out.dtype).densify_into(out, None)
     elif out.size:
         layout = StoredLayout(array.arrays, {})
         fill_views(layout, [(view, out)], partial(_read_arrays, context, array.origins, rows))
