@@ -22,7 +22,7 @@ from dataprovider.samples.part import Part
 from dataprovider.sources.source import Source
 from dataprovider.version import __version__
 
-_FORMAT = 8
+_FORMAT = 9
 # A scan that is both quicker and smaller than this leaves nothing behind.
 _WORTH_SECONDS = 0.25
 _WORTH_PARTS = 100

@@ -138,6 +138,14 @@ class Format(ABC):
         """
         return None
 
+    def locate_varying(self, dataset: DatasetInfo, rows: range) -> tuple[Rows, Rows] | None:
+        """Say where each value of `read_end_to_end` lies in `dataset.file`, to be mapped.
+
+        Return the offset and the size of each, or None unless all lie there as they are. If the
+        result is None for no rows at all, this is not called again for the dataset.
+        """
+        return None
+
     def measure_varying(self, dataset: DatasetInfo, rows: range) -> Rows | None:
         """Return the size in bytes of each value of `read_varying`, without reading the values.
 

@@ -72,6 +72,9 @@ class InlineReader:
             entries[place] = piece if element is None else np.frombuffer(piece, element)
         return entries
 
+    def locate_varying(self, dataset: DatasetInfo, rows: range) -> tuple[Rows, Rows] | None:
+        return None
+
     def read_end_to_end(self, dataset: DatasetInfo, rows: range) -> tuple[Bytes, Rows]:
         edges, data = _edges_and_data(dataset)
         return data[edges[rows.start] : edges[rows.stop]], self.measure_varying(dataset, rows)

@@ -165,7 +165,7 @@ def _encrypt(tables: Rows, size: int, numbers: Rows) -> Rows:
     n_lows = tables.shape[2] // 2
     n_highs = np.uint64(-(-size // n_lows))
     low_bits = n_lows.bit_length() - 1
-    high = numbers >> low_bits
+    high: Rows = numbers >> low_bits
     low = numbers & (n_lows - 1)
     unsigned_high = high.view(np.uint64)
     for xored, added in tables:

@@ -195,6 +195,9 @@ class Decoder:
                 assert isinstance(reader, FormatSource)
                 shape = array.box_shape(list(map(len, block.box)), array.shape)
                 reader.read_box(part, block.box, name, np.ndarray(shape, array.dtype, memory))
+            elif array.rows == "located":
+                assert isinstance(reader, FormatSource)
+                reader.locate_rows(part, rows, name, np.ndarray((len(rows), 2), np.int64, memory))
             elif array.rows == "varying":
                 _decode_varying(reader, part, rows, name, array, memory)
             elif len(memory):

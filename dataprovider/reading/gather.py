@@ -3,12 +3,11 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from dataprovider.array_types import Array, Rows
+from dataprovider.array_types import Array, Bounds, Rows
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.contents import Contents
 from dataprovider.catalog.placement.cache_blocks import BundleBlocks
@@ -41,6 +40,7 @@ class _MapsAndCache:
         self, plan: GroupPlan, bundles: Sequence[BundleBlocks], maps: FileMaps, cache: CacheReader
     ) -> None:
         self._mapped = {name: MappedArray(extents, maps) for name, extents in plan.extents.items()}
+        self._located = {name: MappedArray(files, maps) for name, files in plan.located.items()}
         self._bundle_of = {name: blocks for blocks in bundles for name in blocks.names}
         self._cache = cache
 
@@ -53,6 +53,11 @@ class _MapsAndCache:
         if name in self._mapped:
             return self._mapped[name].boxes
         return self._cache.bundle(self._bundle_of[name]).boxes(name)
+
+    def files(self, name: str, members: Rows) -> tuple[Rows, Bounds]:
+        files = self._located[name]
+        addresses = files.addresses(members)
+        return addresses, files.bounds()
 
     def cuts(self, name: str) -> Cuts:
         cuts = self._bundle_of[name].bundle.cuts
@@ -82,6 +87,9 @@ class Gatherer:
     ) -> None:
         self._sources = sources
         self._maps = resources.maps
+        self._row_bytes = max(
+            catalog.row_bytes, sum(field.nbytes for field in catalog.at_start.fields)
+        )
         self._check_first = check_first
         parts = catalog.fixed.parts + catalog.placement.tables
         self.network = None
@@ -106,7 +114,7 @@ class Gatherer:
         self, contents: Contents, rows: Rows, arrays: Mapping[str, Array]
     ) -> dict[str, list[Any] | VaryingRows]:
         """Fill the fixed fields in `arrays`. Return the others, valid until the next call."""
-        self._maps.count(sum(map(attrgetter("nbytes"), arrays.values())))
+        self._maps.count(len(rows) * self._row_bytes)
         if self._maps_generation != self._maps.generation:
             self._maps_generation = self._maps.generation
             self._memories = {}
@@ -154,7 +162,7 @@ class Gatherer:
     def _gather_group(self, group: int, fetches: FetchPlan, samples: Samples, out: Outputs) -> None:
         plan = self._plans[group]
         bundles = self._blocks.of_group[group]
-        if plan.extents:
+        if plan.extents or plan.located:
             self._checks.mapped(samples)
         elif bundles:
             self._checks.cached()

@@ -131,7 +131,11 @@ def _wanted_of(plan: GroupPlan) -> tuple[list[tuple[Extents, Reach]], list[str]]
             continue
         if is_mapped and has_rows and fetch.offsets is None:
             mapped.append((plan.extents[fetch.name], fetch.view.reach))
-        elif fetch.name not in plan.form.cached or fetch.array.access == "by row":
+        elif (
+            fetch.name not in plan.form.cached
+            or fetch.name in plan.located
+            or fetch.array.access == "by row"
+        ):
             fields += [target.field for target in fetch.targets]
     return mapped, list(dict.fromkeys(fields))
 

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from dataprovider.array_types import Bounds, Rows
 from dataprovider.samples.fetches import Fetch, FetchPlan
 from dataprovider.samples.in_memory import BoxesInMemory, RowsInMemory
 from dataprovider.samples.like_parts import Cuts, Samples
@@ -22,6 +23,9 @@ class Memory(Protocol):
     def rows(self, name: str) -> RowsInMemory: ...
 
     def boxes(self, name: str) -> BoxesInMemory: ...
+
+    def files(self, name: str, members: Rows) -> tuple[Rows, Bounds]:
+        """Return where the files of a located array are mapped, and the bounds of those maps."""
 
     def cuts(self, name: str) -> Cuts:
         """Return the cuts of an array that lies in memory as a flat one."""
@@ -115,6 +119,9 @@ def _varying_rows(
     rows = samples.rows_in(fetch.array)
     if fetch.array.rows == "varying":
         return VaryingRows.in_blocks(fetch.array, in_memory, rows, delivered)
+    if fetch.array.rows == "located":
+        files = memory.files(fetch.name, samples.members)
+        return VaryingRows.located(fetch.array, in_memory, rows, files, delivered)
     shapes = samples.like_parts.row_shapes[fetch.name].take(samples.members, axis=0)
     addresses = in_memory.addresses(rows)
     return VaryingRows(

@@ -18,7 +18,7 @@ from dataprovider.memory import records
 Columns = int | str | tuple[int | str, ...] | None
 """Indices on a row's first axis, or members of a compound type. Only a tuple adds an axis."""
 
-RowKind = Literal["fixed", "by part", "varying", "grid", "flat"]
+RowKind = Literal["fixed", "by part", "varying", "grid", "flat", "located"]
 """What the rows of a stored array are like.
 
 - fixed: all have one shape.
@@ -26,6 +26,7 @@ RowKind = Literal["fixed", "by part", "varying", "grid", "flat"]
 - varying: each has its own shape.
 - grid: they have one shape, and lie along several sample axes.
 - flat: they have one shape, and the rows of a varying array are cut from them.
+- located: they vary, and stay in their file. The cache has the offset and the size of each.
 """
 
 Box = tuple[range, ...]
@@ -57,6 +58,7 @@ class StoredArray(Struct, frozen=True, array_like=True):
     # Of a varying array whose rows overlap or are out of order: the flat array that has them.
     cut_from: str | None = None
     chunk_rows: int = 1  # of a flat array: how many rows are decoded together
+    can_locate: bool = False  # Of a varying array: each row lies in one file as it is delivered.
 
     @property
     def nbytes(self) -> int:
@@ -171,7 +173,7 @@ class Storage(Struct, array_like=True, gc=False):
 
     layout: bytes  # a `StoredLayout`, which is equal for like parts
     # For each array that is in place, int64 triples: a run's first row, its file among
-    # `Part.stamps`, and its offset.
+    # `Part.stamps`, and its offset. An array that can be located has one run at the offset 0.
     extents: dict[str, bytes] = {}
     # For each varying array that can be cached, int64 pairs: some rows from 0 to the last, and the
     # bytes before each.

@@ -2,7 +2,7 @@
 
 In the cache, a block of such rows is a table, followed by the values. For each row, the table has
 the start of each of its values, and then its shape if several axes vary. The end of the last value
-closes the table.
+closes the table. A block of located rows has only their offsets in their file and their sizes.
 """
 
 import math
@@ -29,6 +29,7 @@ from dataprovider.samples.part import BYTES, TEXT
 from dataprovider.samples.stored import FlatRows, StoredArray
 
 TABLE_NUMBER = np.dtype(np.uint32)
+_LOCATION_BYTES = 16
 
 
 def n_values_in_row(array: StoredArray) -> int:
@@ -39,6 +40,8 @@ def n_values_in_row(array: StoredArray) -> int:
 
 
 def table_row_bytes(array: StoredArray) -> int:
+    if array.rows == "located":
+        return _LOCATION_BYTES
     n_numbers = n_values_in_row(array)
     if array.shape.count(-1) > 1:
         n_numbers += len(array.shape)
@@ -106,7 +109,7 @@ class VaryingRows:
 
         origins, _, stops = memory.runs
         first_values = origins + stops * entry_bytes + TABLE_NUMBER.itemsize
-        addresses = first_values.take(memory.run_of(rows))[:, None] + starts
+        addresses: Array = first_values.take(memory.run_of(rows))[:, None] + starts
         shapes: Rows | None = None
         if array.dtype == TEXT:
             addresses = addresses.reshape(len(rows), *array.shape)
@@ -123,6 +126,34 @@ class VaryingRows:
             addresses=addresses,
             sizes=sizes,
             shapes=shapes,
+            stored=array.dtype,
+            delivered=delivered,
+        )
+
+    @classmethod
+    def located(
+        cls,
+        array: StoredArray,
+        memory: RowsInMemory,
+        rows: Rows,
+        files: tuple[Rows, Bounds],
+        delivered: np.dtype[Any],
+    ) -> "VaryingRows":
+        """Look up rows that stay in their files.
+
+        Args:
+            memory: To it, a row is its offset and its size.
+            files: The address of each row's file, and the bounds of those files.
+        """
+        locations = np.empty((len(rows), 2), np.int64)
+        memory.take(rows, locations)
+        file_addresses, bounds = files
+        sizes = locations[:, 1]
+        return cls(
+            bounds=bounds,
+            addresses=file_addresses + locations[:, 0],
+            sizes=sizes,
+            shapes=None if array.dtype == TEXT else _shapes_from_sizes(array, sizes),
             stored=array.dtype,
             delivered=delivered,
         )

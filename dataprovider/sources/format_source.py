@@ -26,6 +26,7 @@ from dataprovider.samples.field import Field
 from dataprovider.samples.label_arrays import categories_of
 from dataprovider.samples.labels import ClassName, Labels
 from dataprovider.samples.origins import read as origins
+from dataprovider.samples.origins import varying
 from dataprovider.samples.origins.context import ReadContext
 from dataprovider.samples.origins.origin import Origin
 from dataprovider.samples.origins.read_ahead import read_ahead
@@ -511,6 +512,10 @@ class FormatSource(Source):
     def read_flat(self, part: Part, rows: Rows | range, array: str) -> FlatRows:
         """Return rows of a varying array, as the cache keeps them."""
         return origins.read_flat(self._context, self._origin(part, array), rows)
+
+    def locate_rows(self, part: Part, rows: range, array: str, out: Rows) -> None:
+        """Fill `out` with the offset and the size of rows of an array that can be located."""
+        varying.locate(self._format, self._origin(part, array), rows, out)
 
     def prefetch(self, part: Part, rows: range, fields: Sequence[str]) -> None:
         ends = np.array([rows[0], rows[-1]])

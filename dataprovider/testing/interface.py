@@ -421,6 +421,10 @@ class InterfaceChecks(Subject):
                 cure = "Count bytes, and not characters or numbers, or return None."
                 if (measured := format.measure_varying(info, rows)) is not None:
                     require_equal(measured, sizes, f"measure_varying of {rows}", cure)
+                if (located := format.locate_varying(info, rows)) is not None:
+                    places = zip(*(numbers.tolist() for numbers in located), strict=True)
+                    in_file = [bytes(format.access.read(info.file, *place)) for place in places]
+                    require(in_file == wanted, f"locate_varying of {rows} leads to other bytes.")
                 if (end_to_end := format.read_end_to_end(info, rows)) is not None:
                     require_equal(
                         end_to_end[1], sizes, f"read_end_to_end of {rows}, in its sizes,", cure

@@ -87,7 +87,7 @@ class BundleBlocks:
         self.names = list(bundle.arrays)
         row_bytes = []  # Those of rows that differ by part are filled in for each block.
         for array in bundle.arrays.values():
-            if array.rows == "varying":
+            if array.rows in ("varying", "located"):
                 row_bytes.append(table_row_bytes(array))
             else:
                 row_bytes.append(0 if array.rows == "by part" else array.nbytes)

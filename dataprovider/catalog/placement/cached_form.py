@@ -4,12 +4,13 @@ Each value is there once, and is converted as far as that costs no room.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
+from dataprovider.catalog.placement.routes import Route
 from dataprovider.samples.fetches import without_unwanted_columns
 from dataprovider.samples.stored import StoredLayout, Term, View
 
@@ -26,11 +27,13 @@ class CachedForm(NamedTuple):
     converted: dict[str, View]
 
 
-def cached_form(
-    stored: StoredLayout, cached: Collection[str], mapped: Collection[str]
-) -> CachedForm:
-    """Return the layout in which these arrays are cached, those mapped, and the rest in scratch."""
+def cached_form(stored: StoredLayout, routes: Mapping[str, Route]) -> CachedForm:
+    """Return the layout in which the arrays lie when they take these routes."""
+    mapped = {name for name, route in routes.items() if route == "map"}
+    cached = {name for name, route in routes.items() if route in ("cache", "located")}
     layout = without_unwanted_columns(stored, stored.arrays.keys() - mapped)
+    for located in (name for name, route in routes.items() if route == "located"):
+        layout.arrays[located] = replace(layout.arrays[located], rows="located")
     in_cache = set(cached)
     converted: dict[str, View] = {}
 

@@ -40,6 +40,7 @@ class GroupPlan:
     routes: dict[str, Route]  # of the stored arrays
     form: CachedForm
     extents: dict[str, Extents]  # of those that are mapped
+    located: dict[str, Extents]  # the files of those that are located
     joined_fields: list[JoinedField]
 
     @cached_property
@@ -159,14 +160,14 @@ def place(
     for number, group in enumerate(planner.groups.all):
         routes = trial.routes[number]
         is_table = number >= len(planner.joined_fields)
-        extents = {name: Extents(group, name) for name, route in routes.items() if route == "map"}
         plans.append(
             GroupPlan(
                 like_parts=group,
                 has_arrays=is_table or planner.with_arrays[number],
                 routes=routes,
                 form=trial.forms[number],
-                extents=extents,
+                extents=_extents_of(group, routes, "map"),
+                located=_extents_of(group, routes, "located"),
                 joined_fields=[] if is_table else planner.joined_fields[number],
             )
         )
@@ -184,6 +185,10 @@ def place(
         needed_rows=needed_rows,
         needed_bytes=demand.bytes_for(needed_rows),
     )
+
+
+def _extents_of(group: LikeParts, routes: dict[str, Route], wanted: Route) -> dict[str, Extents]:
+    return {name: Extents(group, name) for name, route in routes.items() if route == wanted}
 
 
 class _Planner:
@@ -243,9 +248,7 @@ class _Planner:
         for number, group in enumerate(self.groups.all):
             caching = way.caching if number in may_be_cached else Caching.NOTHING
             routes = self._router.routes(group, caching)
-            cached = {name for name, route in routes.items() if route == "cache"}
-            mapped = {name for name, route in routes.items() if route == "map"}
-            form = cached_form(group.layout, cached, mapped)
+            form = cached_form(group.layout, routes)
             all_routes.append(routes)
             forms.append(form)
             bundles.append(bundles_of(group, form, self._stretches[number], all_stay=way.all_stay))

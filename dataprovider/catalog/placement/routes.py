@@ -13,8 +13,9 @@ from dataprovider.samples.like_parts import LikeParts
 from dataprovider.samples.stored import Term, View
 from dataprovider.sizes import KIB
 
-Route = Literal["map", "cache", "scratch"]
-"""Where rows are gathered from. Scratch memory is filled by their source, for one read."""
+Route = Literal["map", "cache", "located", "scratch"]
+"""Where rows are gathered from. Scratch memory is filled by their source, for one read. Located
+rows come from the map, and the cache has only where each of them lies."""
 
 _WIDE_BYTES = 2 * KIB  # Copying so much takes far longer than finding it, wherever it lies.
 # Narrow rows in more places than this come quicker from the cache, where they lie side by side.
@@ -22,6 +23,7 @@ _MAX_PLACES = 32
 _MAX_STACKED = 2
 # Fewer rows take longer to put into the cache than they would gain there in many epochs.
 _MIN_ROWS_OF_A_BLOCK = 128
+_LOCATED_BYTES = 256  # in a varying row, from which its location takes far less room than it does
 _EXTENT_BYTES = 3 * 8
 
 
@@ -60,6 +62,7 @@ class Router:
             and len(file_sizes) <= _MAX_PLACES < len(parts)
             and sum(part.n_rows for part in parts) < _MIN_ROWS_OF_A_BLOCK * len(parts)
         )
+        self._located = {group: self._worth_locating(group) for group in groups}
         self._levels = {group: self._least_levels(group) for group in groups}
 
     def routes(self, group: LikeParts, caching: Caching) -> dict[str, Route]:
@@ -67,12 +70,20 @@ class Router:
         routes: dict[str, Route] = {}
         for name, least in self._levels[group].items():
             if least is not None and caching >= least:
-                routes[name] = "cache"
+                routes[name] = "located" if name in self._located[group] else "cache"
             elif group.layout.arrays[name].access == "in place" and self._all_stay_mapped:
                 routes[name] = "map"
             else:
                 routes[name] = "scratch"
         return routes
+
+    def _worth_locating(self, group: LikeParts) -> set[str]:
+        names = set()
+        for name, array in group.layout.arrays.items():
+            if array.can_locate and array.access == "by block" and self._all_stay_mapped:
+                if _bytes_of_values(group, name) >= _LOCATED_BYTES * group.shapes[:, 0].sum():
+                    names.add(name)
+        return names
 
     def _least_levels(self, group: LikeParts) -> dict[str, Caching | None]:
         """Return the level from which each array is cached. One field that wants it is enough."""
@@ -124,6 +135,12 @@ def _n_places(group: LikeParts, view: View) -> int:
     name = view.terms[0].array
     n_bytes = sum(len(part.storage.extents[name]) for part in group.parts if part.storage)
     return n_bytes // _EXTENT_BYTES
+
+
+def _bytes_of_values(group: LikeParts, name: str) -> int:
+    """Return the bytes of all rows of a varying array. Each part's sizes end with its total."""
+    totals = [part.storage.sizes[name][-8:] for part in group.parts if part.storage]
+    return int(np.frombuffer(b"".join(totals), np.int64).sum())
 
 
 def _is_in_place(group: LikeParts, view: View) -> bool:

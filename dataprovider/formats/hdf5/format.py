@@ -59,6 +59,9 @@ class Hdf5Format(Format):
     def read_end_to_end(self, dataset: DatasetInfo, rows: range) -> tuple[Bytes, Rows] | None:
         return self._varying(dataset).read_from_heap(rows)
 
+    def locate_varying(self, dataset: DatasetInfo, rows: range) -> tuple[Rows, Rows] | None:
+        return self._varying(dataset).locate_in_file(rows)
+
     def measure_varying(self, dataset: DatasetInfo, rows: range) -> Rows | None:
         if stored_of(dataset).references is None:
             return None

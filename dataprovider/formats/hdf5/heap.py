@@ -4,17 +4,21 @@ A dataset stores a *reference* for each value: its length, the address of a *col
 index in that collection. A collection is a header and then its objects, end to end. An object is a
 header and a value, padded to 8 bytes. Nothing in the file says where the object with an index lies.
 
-Values that were written together mostly follow each other. Such a *run* is cut out in one piece,
-so only its first object has to be found.
+Values that were written together mostly follow each other. Of such a *run*, only the first object
+has to be found.
 """
 
 import array
 import struct
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import numpy as np
 
-from dataprovider.array_types import Array, Bytes, Rows
+from dataprovider import kernels
+from dataprovider.array_types import Array, Bounds, Bytes, Rows
+from dataprovider.memory.copying import copy_rows
+from dataprovider.plan.ranges import edges_of
 from dataprovider.sizes import KIB, MIB
 
 REFERENCE = np.dtype([("length", "<u4"), ("address", "<i8"), ("index", "<u4")])
@@ -22,18 +26,15 @@ REFERENCE = np.dtype([("length", "<u4"), ("address", "<i8"), ("index", "<u4")])
 SIGNATURE = b"GCOL\x01"
 HEADER_BYTES = 16  # of a collection, and of an object too
 SMALLEST_COLLECTION = 4 * KIB
+USUAL_COLLECTION = 64 * KIB  # Only a collection with one large value grows beyond this.
 OBJECT_HEADER = struct.Struct("<H6xQ")  # the index, and the size of the value
 _COLLECTION_HEADER = struct.Struct("<5s3xQ")  # the signature, and the size with this header
 
 # After so many searches in one collection, it is cheaper to list all of its objects.
 _MAX_SEARCHES = 16
-# HDF5 lets only a collection with one large value grow beyond this.
-_MAX_SEARCHED_BYTES = 64 * KIB
 # A process keeps the offsets of about 16 million objects, and then starts anew.
 _MAX_REMEMBERED_BYTES = 64 * MIB
 _BYTES_PER_COLLECTION = 300  # what Python takes to remember one
-# From this average size of a value, a slice for each is quicker than a mask over all bytes.
-_SLICED_FROM_BYTES = 200
 # The arrays for so many values stay in the CPU's cache.
 _VALUES_AT_A_TIME = 32_768
 
@@ -48,12 +49,19 @@ def size_of_collection(header: memoryview) -> int:
     return int(size)
 
 
-def collection_in(file: memoryview, address: int) -> memoryview:
-    """Return the collection at an address, or no bytes. `file` starts at the superblock."""
-    if address <= 0:
-        return file[:0]
-    size = size_of_collection(file[address : address + HEADER_BYTES])
-    return file[address : address + size]
+class Collection(NamedTuple):
+    """A collection in this process's memory."""
+
+    data: memoryview  # with its header; empty if there is no collection
+    address: int
+
+
+def collection_in(file: Collection, address: int) -> Collection:
+    """Return the collection at an address of the file. `file` has all from the superblock on."""
+    size = 0
+    if address > 0:
+        size = size_of_collection(file.data[address : address + HEADER_BYTES])
+    return Collection(file.data[address : address + size], file.address + address)
 
 
 class ObjectFinder:
@@ -123,7 +131,7 @@ def _search_object(collection: memoryview, index: int) -> int | None:
     first_index, _ = OBJECT_HEADER.unpack_from(collection, HEADER_BYTES)
     if index == first_index:
         return HEADER_BYTES
-    if len(collection) > _MAX_SEARCHED_BYTES:
+    if len(collection) > USUAL_COLLECTION:
         return None
     words = np.frombuffer(collection, "<u8", len(collection) // 8)
     candidates = np.flatnonzero(words[:-1] == index)
@@ -155,114 +163,87 @@ class Heap:
 
     Args:
         file_key: Tells this version of the file from all other files and versions.
-        collection_at: Returns the collection at an address, or no bytes if there is none.
+        collection_at: Returns the collection at an address of the file.
+        bounds: Of the memory that has all collections. It must last as long as this object.
         finder: Shared by all reads of a process.
     """
 
     def __init__(
         self,
         file_key: Hashable,
-        collection_at: Callable[[int], memoryview],
+        collection_at: Callable[[int], Collection],
+        bounds: Bounds,
         finder: ObjectFinder,
     ) -> None:
         self._file_key = file_key
         self._collection_at = collection_at
+        self._bounds = bounds
         self._finder = finder
 
-    def read(self, references: Array, sizes: Rows) -> Bytes | None:
-        """Return the values end to end, or None if the heap is not as the references say.
+    def locate(self, references: Array, sizes: Rows) -> Rows | None:
+        """Return where each value lies in memory, or None if the heap is not as the references say.
 
         Both arrays have the shape (values,). `sizes` are in bytes.
         """
-        if not sizes.all():  # An empty value has no object.
-            references = references[sizes > 0]
-            sizes = sizes[sizes > 0]
-        pieces = []
+        addresses = np.full(len(sizes), self._bounds[0])
         for start in range(0, len(sizes), _VALUES_AT_A_TIME):
-            stop = start + _VALUES_AT_A_TIME
-            piece = self._read_some(references[start:stop], sizes[start:stop])
-            if piece is None:
+            # An empty value has no object.
+            filled = start + np.flatnonzero(sizes[start : start + _VALUES_AT_A_TIME])
+            if not len(filled):
+                continue
+            objects = self._locate_objects(references.take(filled), sizes.take(filled))
+            if objects is None:
                 return None
-            pieces.append(piece)
-        if len(pieces) == 1:
-            return pieces[0]
-        return np.concatenate([np.empty(0, np.uint8), *pieces])
+            addresses[filled] = objects + HEADER_BYTES
+        return addresses
 
-    def _read_some(self, references: Array, sizes: Rows) -> Bytes | None:
-        object_sizes = (sizes + (HEADER_BYTES + 7)) & -8
-        addresses = references["address"].copy()  # Contiguous arrays compare faster.
+    def join(self, addresses: Rows, sizes: Rows) -> Bytes:
+        """Return values that have been located, end to end."""
+        edges = edges_of(sizes)
+        values = np.empty(edges[-1], np.uint8)
+        kernels.copy_pieces(self._bounds, addresses, sizes, values, edges[:-1])
+        return values
+
+    def _locate_objects(self, references: Array, sizes: Rows) -> Rows | None:
+        collections = references["address"].copy()  # Contiguous arrays compare faster.
         indices = references["index"].copy()
         starts_a_run = np.ones(len(sizes), bool)
-        starts_a_run[1:] = (addresses[1:] != addresses[:-1]) | (indices[1:] - indices[:-1] != 1)
+        starts_a_run[1:] = (collections[1:] != collections[:-1]) | (np.diff(indices) != 1)
         firsts = np.flatnonzero(starts_a_run)
-        run_sizes = np.add.reduceat(object_sizes, firsts)
-        runs = self._cut_runs(
-            addresses[firsts].tolist(), indices[firsts].tolist(), run_sizes.tolist()
+        edges = edges_of((sizes + (HEADER_BYTES + 7)) & -8)  # if all objects lay end to end
+        run_edges = np.append(edges[firsts], edges[-1])
+        runs = self._locate_runs(
+            collections[firsts].tolist(), indices[firsts].tolist(), np.diff(run_edges).tolist()
         )
         if runs is None:
             return None
-        objects = np.frombuffer(bytearray().join(runs), np.uint8)
-        if len(objects) != run_sizes.sum():  # A run went past the end of its collection.
-            return None
-        if (sizes == sizes[0]).all():
-            return _equal_values_in(objects, indices, int(sizes[0]))
-        return _unequal_values_in(objects, indices, sizes, object_sizes)
+        run_lengths = np.diff(firsts, append=len(sizes))
+        objects: Rows = edges[:-1] + np.repeat(runs - run_edges[:-1], run_lengths)
 
-    def _cut_runs(
-        self,
-        addresses: list[int],
-        first_indices: list[int],
-        run_sizes: list[int],
-    ) -> list[memoryview] | None:
-        """Return the bytes of each run, in the order given. Each collection is visited once."""
+        # A run starts at a true object. So if each header has the index and the size that the
+        # references give, every next header is a true one too.
+        headers = np.empty((len(sizes), 2), "<i8")
+        copy_rows(self._bounds, objects, HEADER_BYTES, headers)
+        if (headers[:, 0].astype(np.uint16) != indices).any() or (headers[:, 1] != sizes).any():
+            return None
+        return objects
+
+    def _locate_runs(
+        self, collections: list[int], first_indices: list[int], run_sizes: list[int]
+    ) -> Rows | None:
+        """Return where each run starts in memory. Each collection is visited once."""
         runs_at: dict[int, list[int]] = {}
-        for run, address in enumerate(addresses):
+        for run, address in enumerate(collections):
             runs_at.setdefault(address, []).append(run)
-        pieces = [memoryview(b"")] * len(addresses)
+        starts = [0] * len(collections)
         for address, runs in runs_at.items():
             collection = self._collection_at(address)
             indices = [first_indices[run] for run in runs]
-            offsets = self._finder.find((self._file_key, address), collection, indices)
+            offsets = self._finder.find((self._file_key, address), collection.data, indices)
             if offsets is None:
                 return None
             for run, offset in zip(runs, offsets, strict=True):
-                pieces[run] = collection[offset : offset + run_sizes[run]]
-        return pieces
-
-
-# A run starts at a true object. So if each header has the index and the size that the references
-# give, every next header is a true one too. Both of these functions return None if not.
-
-
-def _equal_values_in(objects: Bytes, indices: Array, size: int) -> Bytes | None:
-    """Return the values in objects that lie end to end, and whose values all have `size` bytes."""
-    words = objects.view("<i8").reshape(len(indices), -1)
-    if (words[:, 0].astype(np.uint16) != indices).any() or (words[:, 1] != size).any():
-        return None
-    stride = len(objects) // len(indices)
-    values = np.ndarray(len(indices), f"V{size}", objects, HEADER_BYTES, (stride,))
-    return values.copy().view(np.uint8)
-
-
-def _unequal_values_in(
-    objects: Bytes, indices: Array, sizes: Rows, object_sizes: Rows
-) -> Bytes | None:
-    """Return the values in objects that lie end to end. The other arrays have one entry each."""
-    words = objects.view("<i8")
-    object_starts = object_sizes.cumsum() - object_sizes
-    first_words = object_starts >> 3
-    stated_indices = words.take(first_words).astype(np.uint16)
-    stated_sizes = words[1:].take(first_words)
-    if (stated_indices != indices).any() or (stated_sizes != sizes).any():
-        return None
-
-    starts = object_starts + HEADER_BYTES
-    stops = starts + sizes
-    if len(objects) >= _SLICED_FROM_BYTES * len(sizes):
-        bounds = zip(starts.tolist(), stops.tolist(), strict=True)
-        return np.concatenate([objects[start:stop] for start, stop in bounds])
-    # The stretches between these edges are in turn to be dropped and to be kept.
-    edges = np.concatenate([[0], np.stack([starts, stops], axis=1).ravel(), [len(objects)]])
-    is_value = (np.arange(len(edges) - 1) & 1).astype(bool)
-    values: Bytes = objects[np.repeat(is_value, np.diff(edges))]
-    return values
+                if offset + run_sizes[run] > len(collection.data):
+                    return None
+                starts[run] = collection.address + offset
+        return np.array(starts, np.int64)

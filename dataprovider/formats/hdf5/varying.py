@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from dataprovider.array_types import Array, Bytes, Rows
-from dataprovider.files.remote.fetched import Range
+from dataprovider.files.maps import SMALL_GAP, can_map
+from dataprovider.files.remote.fetched import Range, joined
 from dataprovider.formats import reads
 from dataprovider.formats.format import Format
 from dataprovider.formats.hdf5 import heap, through_h5py
@@ -17,7 +18,17 @@ from dataprovider.formats.hdf5.heap_guard import guarded
 from dataprovider.formats.hdf5.open_files import OpenFiles
 from dataprovider.formats.hdf5.stored import StoredDataset
 from dataprovider.formats.info import Box, element_of
+from dataprovider.memory.copying import address_of, bounds_of
 from dataprovider.plan.ranges import edges_of
+
+
+class _Located(NamedTuple):
+    """Where some values lie in this process."""
+
+    heap: heap.Heap
+    addresses: Rows
+    sizes: Rows
+    memory: list[Bytes]  # that has them: the file's map, or fetched collections
 
 
 class VaryingValues:
@@ -48,6 +59,35 @@ class VaryingValues:
 
     def read_from_heap(self, rows: Rows | range) -> tuple[Bytes, Rows] | None:
         """Return the values end to end and the bytes of each. None means that HDF5 must read."""
+        located = self._locate(rows)
+        if located is None:
+            return None
+        data = located.heap.join(located.addresses, located.sizes)
+        if self._ends_early(data):
+            return None
+        return data, located.sizes
+
+    def locate_in_file(self, rows: range) -> tuple[Rows, Rows] | None:
+        """Carry out `Format.locate_varying`."""
+        holder = self._stored.holder
+        if not can_map(holder) or self._stored.references is None:
+            return None
+        if not rows:
+            return np.empty(0, np.int64), np.empty(0, np.int64)
+        located = self._locate(rows)
+        if located is None:
+            return None
+        if self._element is None:
+            if self._ends_early(located.heap.join(located.addresses, located.sizes)):
+                return None
+        (file,) = located.memory
+        return located.addresses - address_of(file), located.sizes
+
+    def _ends_early(self, data: Bytes) -> bool:
+        """Return whether these are strings, of which one has a zero. h5py ends it there."""
+        return self._element is None and not data.min(initial=1)
+
+    def _locate(self, rows: Rows | range) -> _Located | None:
         stored = self._stored
         if stored.references is None:
             return None
@@ -55,19 +95,25 @@ class VaryingValues:
         total = int(sizes.sum())
         if total > stored.holder.size:
             return None
-        collection_at: Callable[[int], memoryview]
+
+        collection_at: Callable[[int], heap.Collection]
         if stored.holder.is_remote:
-            collection_at = self._fetch_collections(references, sizes).__getitem__
+            collections = self._fetch_collections(references, sizes)
+            memory = [np.frombuffer(data, np.uint8) for data, _ in collections.values()]
+            collection_at = collections.__getitem__
         else:
-            file = self._files.maps.bytes_of(stored.holder, total)[stored.heap_base :]
-            collection_at = partial(heap.collection_in, file.data)
-        file_heap = heap.Heap(stored.holder, collection_at, self._files.heap_objects)
-        data = file_heap.read(references, sizes)
-        if data is None:
+            memory = [self._files.maps.bytes_of(stored.holder, total)]
+            file = memory[0][stored.heap_base :]
+            collection_at = partial(
+                heap.collection_in, heap.Collection(file.data, address_of(file))
+            )
+        edges = [edge for array in memory for edge in bounds_of(array)]
+        bounds = (min(edges, default=0), max(edges, default=0))
+        file_heap = heap.Heap(stored.holder, collection_at, bounds, self._files.heap_objects)
+        addresses = file_heap.locate(references, sizes)
+        if addresses is None:
             return None
-        if self._element is None and not data.min(initial=1):
-            return None  # h5py ends a string at its first zero.
-        return data, sizes
+        return _Located(file_heap, addresses, sizes, memory)
 
     def read_references(self, rows: Rows | range) -> tuple[Array, Rows]:
         """Return the references into the heap as a flat array, and the bytes of each value."""
@@ -85,30 +131,39 @@ class VaryingValues:
         return references, sizes
 
     def announce(self, box: Box, keep: bool) -> None:
-        """Have the references of a box fetched, and of a remote file also the values."""
+        """Have the references of a box fetched, and then the values."""
         stored = self._stored
         assert stored.references is not None
         reads.will_read(self._format, stored.references, box, keep)
+        references, sizes = self.read_references(box[0] if box else range(1))
         if stored.holder.is_remote:
-            references, sizes = self.read_references(box[0] if box else range(1))
             self._announce_collections(references, sizes, keep)
+            return
+        # Other values may come first in a collection, but only in a small one.
+        starts, wanted_bytes = self._collections_of(references, sizes)
+        stops = starts + wanted_bytes + heap.USUAL_COLLECTION
+        ranges = zip(starts.tolist(), stops.tolist(), strict=True)
+        self._files.access.will_read(stored.holder, joined(ranges, lambda _: SMALL_GAP))
+
+    def _collections_of(self, references: Array, sizes: Rows) -> tuple[Rows, Rows]:
+        """Return the offsets of the collections that hold some values, and the bytes in each."""
+        has_object = sizes > 0
+        addresses, collection_of_value = np.unique(
+            references["address"][has_object], return_inverse=True
+        )
+        wanted_bytes = np.bincount(collection_of_value, sizes[has_object] + heap.HEADER_BYTES)
+        return addresses + self._stored.heap_base, wanted_bytes.astype(np.int64)
 
     def _announce_collections(self, references: Array, sizes: Rows, keep: bool) -> list[Range]:
         """Have the collections that hold these values fetched, and return their bytes' ranges."""
         access = self._files.access
         file = self._stored.holder
-        has_object = sizes > 0
-        addresses, collection_of_value = np.unique(
-            references["address"][has_object], return_inverse=True
-        )
-        starts = (addresses + self._stored.heap_base).tolist()
+        offsets, wanted_bytes = self._collections_of(references, sizes)
+        starts = offsets.tolist()
 
         # A collection's size is in its header. A guess lets most of it arrive in the same request.
-        wanted_bytes = np.bincount(collection_of_value, sizes[has_object] + heap.HEADER_BYTES)
-        guesses = np.maximum(
-            wanted_bytes.astype(np.int64) + heap.HEADER_BYTES, heap.SMALLEST_COLLECTION
-        )
-        stops = (addresses + self._stored.heap_base + guesses).tolist()
+        guesses = np.maximum(wanted_bytes + heap.HEADER_BYTES, heap.SMALLEST_COLLECTION)
+        stops = (offsets + guesses).tolist()
         access.will_read(file, zip(starts, stops, strict=True), keep=keep)
 
         def read_header(start: int) -> memoryview:
@@ -119,12 +174,13 @@ class VaryingValues:
         access.will_read(file, ranges, keep=keep)
         return ranges
 
-    def _fetch_collections(self, references: Array, sizes: Rows) -> dict[int, memoryview]:
+    def _fetch_collections(self, references: Array, sizes: Rows) -> dict[int, heap.Collection]:
         """Return the collections of a remote file that hold these values, by their addresses."""
         collections = {}
         for start, stop in self._announce_collections(references, sizes, keep=False):
             address = start - self._stored.heap_base
-            collections[address] = self._files.access.read(self._stored.holder, start, stop - start)
+            data = self._files.access.read(self._stored.holder, start, stop - start)
+            collections[address] = heap.Collection(data, address_of(np.frombuffer(data, np.uint8)))
         return collections
 
     def _read_through_h5py(self, rows: Rows | range) -> Array:

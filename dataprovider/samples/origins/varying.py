@@ -66,6 +66,30 @@ def read_flat(format: Format, origin: Origin, rows: range) -> FlatRows:
     return FlatRows(np.frombuffer(b"".join(pieces), np.uint8), sizes, shapes)
 
 
+def can_locate(format: Format, origin: Origin) -> bool:
+    """Return whether each row is one value, which lies in a file just as `read_flat` gives it."""
+    dataset = origin.dataset
+    if dataset is None or len(dataset.shape) != 1 or origin.axis != 0 or origin.repeated:
+        return False
+    if origin.mask is not None or origin.shapes is not None:
+        return False
+    element = element_of(dataset.dtype)
+    if element is not None and values.delivered(element) != element:
+        return False
+    return reader_of(format, dataset).locate_varying(dataset, range(0)) is not None
+
+
+def locate(format: Format, origin: Origin, rows: range, out: Rows) -> None:
+    """Fill `out`, which is (rows, 2), with the offset of each row in its file, and its size."""
+    dataset = origin.dataset
+    assert dataset is not None
+    with reads.naming_rows(format, dataset, rows):
+        located = reader_of(format, dataset).locate_varying(dataset, rows)
+        if located is None:
+            raise ValueError("the values do not lie in the file as they are")
+    out[:, 0], out[:, 1] = located
+
+
 def rows_of_dataset(origin: Origin, rows: range) -> range:
     """Return the rows to ask the format for. Without a sample axis, that is the whole dataset."""
     assert origin.dataset is not None

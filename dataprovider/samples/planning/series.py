@@ -321,7 +321,7 @@ class _Joiner:
         name = str(len(self.origins))
         access = _access(arrays, self.on_grid)
         self.layout.arrays[name] = replace(
-            arrays[0], dtype=dtype, access=access, constant=False, cut_from=None
+            arrays[0], dtype=dtype, access=access, constant=False, cut_from=None, can_locate=False
         )
         self.origins[name] = Origin(series=members)
         return name

@@ -13,6 +13,7 @@ from dataprovider.formats.format import Format
 from dataprovider.formats.info import DatasetInfo, element_of
 from dataprovider.samples import values
 from dataprovider.samples.field import Field
+from dataprovider.samples.origins import varying
 from dataprovider.samples.origins.origin import Derived, Flat, Origin, Presence
 from dataprovider.samples.part import TEXT, FieldInfo
 from dataprovider.samples.planning.fields import ScannedField, StandIn
@@ -102,7 +103,13 @@ class StoredArrays:
                     id(term.description), origin.axis, term.field.columns, origin.mask is not None
                 )
             self.origins[name] = origin
-            self.layout.arrays[name] = self._varying_array(scanned, origin)
+            array = self._varying_array(scanned, origin)
+            if array.access == "by block" and varying.can_locate(self._format, origin):
+                assert origin.dataset is not None
+                array = replace(array, can_locate=True)
+                run = [0, self._files[origin.dataset.file], 0]
+                self.extents[name] = np.array(run, np.int64).tobytes()
+            self.layout.arrays[name] = array
             return (Term(name),)
         terms = []
         for term in scanned.terms:
