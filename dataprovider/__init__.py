@@ -1,53 +1,19 @@
 """Shuffled, class-mixed training batches from HDF5 files, near the speed of the hardware."""
 
-from dataprovider.comm.driver import Channel, CommDriver
-from dataprovider.comm.statistics import Statistics
-from dataprovider.errors import ConfigError, DataError, DataProviderError, ServiceError, WorkerError
-from dataprovider.generator.batch import Batch
-from dataprovider.handle import GeneratorHandle
-from dataprovider.provider import DataProvider
-from dataprovider.samplers import GroupSampler, LengthSampler, WeightedSampler
-from dataprovider.samples.field import Field
-from dataprovider.samples.part import FieldInfo, Part
-from dataprovider.service import connect
-from dataprovider.sources.arrays import ArraySource
-from dataprovider.sources.dataset import DatasetSource
-from dataprovider.sources.format_source import FormatSource
-from dataprovider.sources.hdf5 import H5Source
-from dataprovider.sources.source import Source
-from dataprovider.sources.store.store import SampleStore
-from dataprovider.sources.text.source import TextSource
-from dataprovider.sources.zarr import ZarrSource
-from dataprovider.version import __version__
-from dataprovider.writing.writer import H5Writer
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "ArraySource",
-    "Batch",
-    "Channel",
-    "CommDriver",
-    "ConfigError",
-    "DataError",
-    "DataProvider",
-    "DataProviderError",
-    "DatasetSource",
-    "Field",
-    "FieldInfo",
-    "FormatSource",
-    "GeneratorHandle",
-    "GroupSampler",
-    "H5Source",
-    "H5Writer",
-    "LengthSampler",
-    "Part",
-    "SampleStore",
-    "ServiceError",
-    "Source",
-    "Statistics",
-    "TextSource",
-    "WeightedSampler",
-    "WorkerError",
-    "ZarrSource",
-    "__version__",
-    "connect",
-]
+# `interpreter.py` starts a coordinator with these arguments.
+_IS_COORDINATOR = sys.argv[:2] == ["-c", "dataprovider"]
+
+if TYPE_CHECKING or not _IS_COORDINATOR:
+    from dataprovider.public import *  # noqa: F403
+    from dataprovider.public import __all__ as __all__
+else:
+    # The first batch waits for a coordinator's imports, so these come only if users' code asks.
+
+    def __getattr__(name: str) -> Any:
+        if name[0].isupper() or name in ("connect", "__version__", "__all__"):
+            return getattr(importlib.import_module("dataprovider.public"), name)
+        raise AttributeError(f"module 'dataprovider' has no attribute {name!r}")

@@ -6,15 +6,14 @@ only the job. It ends when the job's end of their socket closes, however the job
 """
 
 import errno
-import json
 import os
 import socket
 import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,41 +24,17 @@ from dataprovider import nesting
 from dataprovider.comm import control, runtime
 from dataprovider.comm.control import Lifeline
 from dataprovider.config import launcher
-from dataprovider.config.recipe import Recipe, import_path
+from dataprovider.config.recipe import Recipe
 from dataprovider.coordinator.config import CoordinatorConfig, Lifetime
 from dataprovider.errors import ConfigError, DataProviderError, ServiceError
 from dataprovider.generator.coordinator_feed import CoordinatorFeed
 from dataprovider.generator.position import Position
 from dataprovider.handle import GeneratorHandle
-from dataprovider.memory import segment, shared_pickle
+from dataprovider.interpreter import Interpreter, take_spare
+from dataprovider.memory import shared_pickle
 from dataprovider.options import Shard
 from dataprovider.pickling import with_hdf5_plugins
 
-_BOOT = """
-import signal
-signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # until it has its handlers
-import gc, json, os, sys
-gc.disable()  # until the imports are over, which make no garbage
-path, detach, fds = json.loads(sys.argv[2])
-if detach and os.fork():
-    os._exit(0)
-sys.path[:] = path
-from dataprovider.coordinator.main import main
-main(*fds)
-"""
-
-# The job's own environment overrides these.
-_DEFAULT_ENVIRONMENT = {
-    # Readers are the parallelism. A pool of threads in each would only fight over the same cores.
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "BLOSC_NTHREADS": "1",
-    # Otherwise glibc hands each temporary array back to the system, and faulting it in again takes
-    # half of a filler's time.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(48 << 20),
-}
 _SECONDS_UNTIL_PROGRESS_BAR = 1.0
 _SECONDS_TO_EXIT = 10.0
 
@@ -77,19 +52,23 @@ class Coordinator:
         nesting.refuse_endless_start()
         self.folder = runtime.folder_of(name)
         config = _config_of(recipe, self.folder, name, lifetime)
-        ours, theirs = socket.socketpair()
-        ours.settimeout(None)  # whatever the job's default is
-        self._lifeline = Lifeline(ours)
-        _lifelines.add(self._lifeline)
+        interpreter = None
+        if name is None and lifetime == "owned":
+            interpreter = take_spare(recipe.import_path)
+        interpreter = interpreter or Interpreter(
+            recipe.import_path, is_detached=lifetime != "owned", is_quiet=name is not None
+        )
         try:
-            with theirs:
-                process = _spawn(recipe, config, theirs)
+            _write_pickles(recipe, config, interpreter.pickle_fds)
         except BaseException:
-            ours.close()
+            interpreter.kill()
             raise
 
+        self._lifeline = interpreter.lifeline
+        process = interpreter.process
         self._end = weakref.finalize(self, _end, process, self._lifeline, self.folder, os.getpid())
         try:
+            interpreter.go()
             started = self._await_start()
         except BaseException:
             self._end()
@@ -153,14 +132,16 @@ def _config_of(
     if name and options.delivery_function:  # A service hands it on to its consumers.
         with explaining_pickle_errors("delivery_function"):
             delivery = cloudpickle.dumps(options.delivery_function)
-    writers_shard = launcher.resolve(options.shard) if options.writers else (0, 1)
+    writers_batches: Callable[[], Iterable[object]] = tuple
+    if options.writers:  # To load this, the coordinator must import the job's side too.
+        writers_batches = partial(batches_to_write, folder, launcher.resolve(options.shard))
     return CoordinatorConfig(
         options=options.without_code(),
         processed=options.process_function is not None,
         folder=folder,
         lifetime=lifetime,
         n_writers=len(options.writers),
-        writers_batches=partial(batches_to_write, folder, writers_shard),
+        writers_batches=writers_batches,
         name=name,
         summary=recipe.summary() if name else {},
         config_file=recipe.config_file,
@@ -168,10 +149,8 @@ def _config_of(
     )
 
 
-def _spawn(
-    recipe: Recipe, config: CoordinatorConfig, owner_socket: socket.socket
-) -> "subprocess.Popen[bytes]":
-    """Run `coordinator.main.main`, with the socket and the pickles that it takes."""
+def _write_pickles(recipe: Recipe, config: CoordinatorConfig, fds: list[int]) -> None:
+    """Write what `coordinator.main.main` takes."""
     # Each process loads only the pickles that it needs, and the coordinator only the first. They
     # are listed by the name that an error gives them. Only a driver can make the first one fail.
     pickles = {
@@ -182,28 +161,11 @@ def _spawn(
             "filter_function", "delivery_function", "sampler"
         ),
     }
-    with ExitStack() as stack:
-        fds = [owner_socket.fileno()]
-        for what, value in pickles.items():
-            fd = segment.create("startup")
-            stack.callback(os.close, fd)
-            fds.append(fd)
-            with explaining_pickle_errors(what):
-                if value is not config and recipe.has_users_code:
-                    value = with_hdf5_plugins(value)
-                shared_pickle.pack(fd, value)
-
-        package_folder = str(Path(__file__).parents[1])
-        path = list(dict.fromkeys([*recipe.import_path, *import_path(), package_folder]))
-        arguments = json.dumps([path, config.lifetime != "owned", fds])
-        return subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT, "dataprovider", arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL if config.name else None,
-            pass_fds=fds,
-            env=_DEFAULT_ENVIRONMENT | dict(os.environ),
-            start_new_session=True,
-        )
+    for fd, (what, value) in zip(fds, pickles.items(), strict=True):
+        with explaining_pickle_errors(what):
+            if value is not config and recipe.has_users_code:
+                value = with_hdf5_plugins(value)
+            shared_pickle.pack(fd, value)
 
 
 def batches_to_write(folder: Path, shard: Shard) -> Iterator[Any]:
@@ -265,15 +227,3 @@ def _end(process: "subprocess.Popen[bytes]", lifeline: Lifeline, folder: Path, o
         process.kill()
         process.wait()
     runtime.claimed(folder)  # Asking removes the folder of a coordinator that was killed.
-
-
-_lifelines: "weakref.WeakSet[Lifeline]" = weakref.WeakSet()
-
-
-def _close_in_child() -> None:
-    """A forked child that kept these sockets open would hide its parent's death."""
-    for lifeline in list(_lifelines):
-        lifeline.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)

@@ -26,6 +26,11 @@ def loading() -> Iterator[None]:
         os.environ[_DEPTH] = depth
 
 
+def is_in_worker() -> bool:
+    """Return whether this is a worker that has begun to load the user's code, or a child of one."""
+    return _DEPTH in os.environ
+
+
 def refuse_endless_start() -> None:
     if int(os.environ.get(_DEPTH, "0")) > 1:
         raise ConfigError(

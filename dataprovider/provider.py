@@ -25,6 +25,7 @@ from dataprovider.generator.feed import ProviderFeed
 from dataprovider.generator.local_feed import LocalProvider
 from dataprovider.generator.position import Position
 from dataprovider.handle import NOT_SET_YET, GeneratorHandle, HandleView
+from dataprovider.interpreter import Interpreter, start_spare
 from dataprovider.launch import Coordinator, explaining_pickle_errors
 from dataprovider.options import OPTIONS, Options
 from dataprovider.sources.source import Source
@@ -144,6 +145,9 @@ class DataProvider(GeneratorHandle):
         self._handles: list[GeneratorHandle] = []
         self._pid = os.getpid()  # of the process that has started the provider
         self._lock = threading.RLock()
+        self._spare: Interpreter | None = None  # Keeping it lets `start` find it.
+        if self._recipe.options.n_readers != 0:
+            self._spare = start_spare(self._recipe.import_path)
 
     @classmethod
     def from_config(cls, path: PathLike, **overrides: Any) -> Self:
@@ -232,6 +236,7 @@ class DataProvider(GeneratorHandle):
     def _stop(self, wait_for_writers: bool) -> None:
         coordinator = self._coordinator
         self._coordinator = None
+        self._spare = None
         self._running = False
         running_providers.remove(self)
         try:
@@ -337,7 +342,7 @@ class DataProvider(GeneratorHandle):
         """Pickle a provider that has started as its first handle, and any other as itself."""
         if self._handles:
             return super().__reduce__()
-        members = vars(self) | {"_lock": None}
+        members = vars(self) | {"_lock": None, "_spare": None}
         return _restore, (type(self), cloudpickle.dumps(members))
 
 

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import re
-import secrets
 import stat
 import tempfile
 from collections.abc import Callable, Iterator
@@ -64,7 +63,7 @@ def folder_of(name: str | None) -> Path:
     A provider with no name gets a new folder each time.
     """
     return root() / (
-        (check_name(name) if name is not None else _UNNAMED + secrets.token_hex(6)) + _SUFFIX
+        (check_name(name) if name is not None else _UNNAMED + os.urandom(6).hex()) + _SUFFIX
     )
 
 

@@ -31,15 +31,19 @@ log = logging.getLogger("dataprovider")
 
 _LOG_BYTES = MIB  # in the log file, and as many in the one before it
 _MAX_DESCRIPTORS = 1 << 16
+# These are imported once, and not by each child. `np.unique` asks for the last one.
+_NEEDED_BY_CHILDREN = ("dataprovider.sources.hdf5", "dataprovider.formats.hdf5.format", "numpy.ma")
 
 
 def main(
     owner_fd: int, config_fd: int, sources_fd: int, filters_fd: int, functions_fd: int
 ) -> NoReturn:
-    """Run a coordinator. `launch.py` has made the owner's socket and the four pickles."""
+    """Run a coordinator. The owner sends one byte once `launch.py` has written the pickles."""
     _prepare_process()
     for fd in (owner_fd, config_fd, sources_fd, filters_fd, functions_fd):
         os.set_inheritable(fd, False)
+    if not _is_told_to_go(owner_fd):
+        processes.leave(0)
     process = _Process(socket.socket(fileno=owner_fd))
     failure: DataProviderError | None = None
     try:
@@ -52,6 +56,15 @@ def main(
         process.shut_down(failure)
     finally:
         processes.leave(1 if failure else 0)
+
+
+def _is_told_to_go(owner_fd: int) -> bool:
+    """Wait for the owner's first byte. Return False if it has hung up instead."""
+    os.set_blocking(owner_fd, True)
+    try:
+        return bool(os.read(owner_fd, 1))
+    except ConnectionError:
+        return False
 
 
 class _Process:
@@ -137,8 +150,8 @@ def _prepare_process() -> None:
     with suppress(ValueError, OSError):
         most = _MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MAX_DESCRIPTORS)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
-    for module in ("dataprovider.formats.hdf5.format", "numpy.random"):
-        importlib.import_module(module)  # once, for every child
+    for module in _NEEDED_BY_CHILDREN:
+        importlib.import_module(module)
     gc.freeze()
     gc.enable()
 

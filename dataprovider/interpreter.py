@@ -1,0 +1,187 @@
+"""The fresh interpreter in which a coordinator runs. It imports the package, and then waits.
+
+Those imports are most of the time until the first batch. So a provider starts an interpreter as
+soon as it is made, while the job goes on to build its model. A job has one such *spare* at most.
+"""
+
+import json
+import os
+import resource
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from dataprovider import nesting
+from dataprovider.comm.control import Lifeline
+from dataprovider.config.recipe import import_path
+from dataprovider.errors import DataProviderError
+from dataprovider.memory import segment
+
+_BOOT = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # until it has its handlers
+import gc, json, os, sys
+gc.disable()  # until the imports are over, which make no garbage
+path, detach, fds = json.loads(sys.argv[2])
+if detach and os.fork():
+    os._exit(0)
+sys.path[:] = path
+from dataprovider.coordinator.main import main
+main(*fds)
+"""
+
+# The job's own environment overrides these.
+_DEFAULT_ENVIRONMENT = {
+    # Readers are the parallelism. A pool of threads in each would only fight over the same cores.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "BLOSC_NTHREADS": "1",
+    # Otherwise glibc hands each temporary array back to the system, and faulting it in again takes
+    # half of a filler's time.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(48 << 20),
+}
+_N_PICKLES = 4
+_LIMITS = [limit for name, limit in vars(resource).items() if name.startswith("RLIMIT_")]
+
+
+class Interpreter:
+    """A process that runs `coordinator.main.main` once it is told to go.
+
+    Until then, it is killed when this object is dropped.
+
+    Args:
+        path: Where the user's code can be imported from, before the job's present `sys.path`.
+        is_detached: Whether it leaves the job's tree of processes.
+        is_quiet: Whether its standard output goes nowhere.
+
+    Attributes:
+        pickle_fds: Empty shared memory, for what the coordinator is started with.
+    """
+
+    def __init__(
+        self, path: Sequence[str], *, is_detached: bool = False, is_quiet: bool = False
+    ) -> None:
+        self.inherited = _inherited(path)
+        self.pickle_fds: list[int] = []
+        ours, theirs = socket.socketpair()
+        ours.settimeout(None)  # whatever the job's default is
+        self.lifeline = Lifeline(ours)
+        _lifelines.add(self.lifeline)
+        with theirs, ExitStack() as unless_started:
+            unless_started.callback(self.lifeline.close)
+            unless_started.callback(_close_all, self.pickle_fds)
+            for _ in range(_N_PICKLES):
+                self.pickle_fds.append(segment.create("startup"))
+            fds = [theirs.fileno(), *self.pickle_fds]
+            arguments = json.dumps([_whole_path(path), is_detached, fds])
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, "dataprovider", arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL if is_quiet else None,
+                pass_fds=fds,
+                env=_DEFAULT_ENVIRONMENT | dict(os.environ),
+                start_new_session=True,
+            )
+            unless_started.pop_all()
+        self.kill = weakref.finalize(
+            self, _kill, self.process, self.lifeline, self.pickle_fds, os.getpid()
+        )
+
+    def go(self) -> None:
+        """Let it load the pickles. From here on, the caller must see to its end."""
+        self.kill.detach()
+        _close_all(self.pickle_fds)
+        with suppress(OSError):  # If it has died, the wait for its start says so.
+            self.lifeline.socket.sendall(b"\1")
+
+
+_spare: "weakref.ref[Interpreter] | None" = None
+_spare_lock = threading.RLock()
+_lifelines: "weakref.WeakSet[Lifeline]" = weakref.WeakSet()
+
+
+def start_spare(path: Sequence[str]) -> Interpreter | None:
+    """Return the job's spare, which lasts while it is kept. None means that there will be none."""
+    global _spare
+    if nesting.is_in_worker():
+        return None  # Each worker may import a module that makes a provider, and never use it.
+    with _spare_lock, suppress(OSError, DataProviderError):  # The start will raise these.
+        interpreter = take_spare(path) or Interpreter(path)
+        _spare = weakref.ref(interpreter)
+        return interpreter
+    return None
+
+
+def take_spare(path: Sequence[str]) -> Interpreter | None:
+    """Return the spare, if an interpreter that was started now would be just the same."""
+    global _spare
+    with _spare_lock:
+        spare = _spare() if _spare else None
+        _spare = None
+    if spare is None:
+        return None
+    if spare.kill.alive and spare.inherited == _inherited(path) and spare.process.poll() is None:
+        return spare
+    spare.kill()
+    return None
+
+
+def _inherited(path: Sequence[str]) -> list[object]:
+    """Return what a new process would take over from this one, as far as a job changes it."""
+    file_mask = os.umask(0o077)
+    os.umask(file_mask)
+    inherited: list[object] = [os.getpid(), os.geteuid(), os.getegid(), os.nice(0), file_mask]
+    inherited += [sys.executable, _whole_path(path), dict(os.environ)]
+    inherited += map(resource.getrlimit, _LIMITS)
+    if hasattr(os, "sched_getaffinity"):
+        inherited.append(os.sched_getaffinity(0))
+    places: list[str | int] = [os.curdir, 1, 2]  # the working folder, and the two outputs
+    for place in places:
+        with suppress(OSError):
+            status = os.stat(place)
+            inherited.append((place, status.st_dev, status.st_ino))
+    return inherited
+
+
+def _whole_path(path: Sequence[str]) -> list[str]:
+    package_folder = str(Path(__file__).parents[1])
+    return list(dict.fromkeys([*path, *import_path(), package_folder]))
+
+
+def _close_all(fds: list[int]) -> None:
+    while fds:
+        os.close(fds.pop())
+
+
+def _kill(
+    process: "subprocess.Popen[bytes]", lifeline: Lifeline, fds: list[int], owner: int
+) -> None:
+    lifeline.close()
+    _close_all(fds)
+    if os.getpid() != owner:
+        process.returncode = 0  # This is a fork of the job, so the process is not its child.
+        return
+    process.kill()
+    process.wait()
+
+
+def _after_fork_in_child() -> None:
+    """A forked child that kept the sockets open would hide its parent's death."""
+    global _spare_lock
+    _spare_lock = threading.RLock()
+    for lifeline in list(_lifelines):
+        lifeline.close()
+    # Its copies of the descriptors would also keep the pickles in memory, once they are written.
+    spare = _spare() if _spare else None
+    if spare:
+        spare.kill()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
