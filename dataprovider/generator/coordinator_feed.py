@@ -85,7 +85,8 @@ class CoordinatorFeed(ProviderFeed):
                 self.must_seek = False
                 return None
 
-            n_left_in_bucket = bucket.first + bucket.count - self.cursor.batch
+            cursor = self.cursor
+            n_left_in_bucket = bucket.first + bucket.count - cursor.batch
             if self._batches is None or n_left_in_bucket <= 0:
                 # A bucket is kept past its last batch only if an error stands in the next's place.
                 assert bucket.failure
@@ -95,8 +96,8 @@ class CoordinatorFeed(ProviderFeed):
                 self._report()
 
             batch, n_rows = next(self._batches)
-            self.rows += n_rows or self.cursor.stream.batch_size
-            self.cursor.advance()
+            self.rows += n_rows or cursor.stream.batch_size
+            cursor.advance()
             if n_left_in_bucket == 1 and not bucket.failure:
                 self._drop_bucket()
                 self._n_finished += 1

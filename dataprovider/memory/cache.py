@@ -2,9 +2,12 @@
 
 import threading
 
+import numpy as np
+
+from dataprovider import kernels
 from dataprovider.array_types import Bytes, Rows
 from dataprovider.memory import segment
-from dataprovider.memory.copying import address_of
+from dataprovider.memory.copying import address_of, bounds_of
 from dataprovider.memory.mapping import HUGE_PAGE, MemoryMap
 
 
@@ -31,8 +34,10 @@ class BlockCache:
             self._mapping.populate(start, size, write=True)
 
     def put_rows(self, rows: Bytes, starts: Rows) -> None:
-        for row, start in zip(rows, starts.tolist(), strict=True):
-            self.memory[start : start + len(row)] = row
+        """Copy each row of a C-contiguous array to its start in the cache."""
+        sizes = np.full(len(rows), rows.shape[1])
+        addresses = address_of(rows) + np.arange(len(rows)) * sizes
+        kernels.copy_pieces(bounds_of(rows), addresses, sizes, self.memory, starts)
 
     def keep_order(self) -> None:
         """Make other CPUs see this one's earlier writes no later than its later ones."""

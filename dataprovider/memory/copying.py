@@ -147,9 +147,10 @@ def copy_boxes(bounds: Bounds, addresses: Rows, like: Array, out: Array, places:
     contiguous_out = out.transpose(np.argsort(out.strides)[::-1])
     if n_lines >= _MANY_LINES:
         rows_of_out = as_bytes(contiguous_out.reshape(len(out), -1))
-        for box, place in enumerate(places.tolist()):
+        # In this order, boxes that overlap find each other's lines in the CPU's cache.
+        for box in np.argsort(addresses).tolist():
             origin = addresses[box : box + 1]
-            kernels.take_rows(bounds, origin, None, line_offsets, 1, rows_of_out[place])
+            kernels.take_rows(bounds, origin, None, line_offsets, 1, rows_of_out[places[box]])
         return True
     step = max(1, _LINES_AT_A_TIME // n_lines)
     for start in range(0, len(addresses), step):
