@@ -16,6 +16,7 @@ from dataprovider.memory.cache import BlockCache
 from dataprovider.memory.copying import as_bytes
 from dataprovider.plan.ranges import split_by
 from dataprovider.reading.cached import CachedBundle
+from dataprovider.reading.thinning import Thinning
 from dataprovider.samples import varying
 from dataprovider.samples.like_parts import Samples
 from dataprovider.samples.part import Part
@@ -32,7 +33,7 @@ _STAGED_BYTES = 2 * MIB  # of rows that are decoded on demand
 
 
 class _Block(NamedTuple):
-    """One block to decode."""
+    """One block to decode, or a piece of one."""
 
     number: int
     address: int
@@ -59,6 +60,7 @@ class Decoder:
         self._network = network
         self._blocks = catalog.placement.blocks
         self._plans = {plan.like_parts: plan for plan in catalog.placement.plans}
+        self._thinning = Thinning(catalog.fixed)
         # The statistics must count each sample once, so only one bundle of each group counts. None
         # does where rows are decoded on demand, since `decode_rows` counts those.
         self._counted = set()
@@ -125,11 +127,15 @@ class Decoder:
         if self._network:
             self._network.fetched.prepare([partial(self._announce, block) for block in blocks])
         n_samples = 0
-        failed = []
+        failed: list[int] = []
+        last_number = None
         for block in blocks:
+            if block.number in failed:
+                continue
             try:
-                if block.address >= untouched:
+                if block.address >= untouched and block.number != last_number:
                     self._cache.prefault(block.address, int(self._blocks.sizes[block.number]))
+                last_number = block.number
                 with checked_read(block.plan.like_parts.parts[block.member], block.box[0]):
                     self._decode(block)
                 n_samples += block.n_samples
@@ -148,6 +154,7 @@ class Decoder:
             shares = (room.boxes.lengths / np.maximum(lengths[members], 1)).prod(axis=1)
             n_samples = np.rint(shares * bundle.like_parts.n_samples[members]).astype(np.int64)
             n_samples *= blocks in self._counted
+            thinned = self._thinning.arrays_of(bundle)
 
             for at, place in enumerate(places.tolist()):
                 memory = {}
@@ -156,7 +163,7 @@ class Decoder:
                 ):
                     if name not in bundle.on_demand:
                         memory[name] = self._cache.memory[start : start + nbytes]
-                yield _Block(
+                block = _Block(
                     number=int(numbers[place]),
                     address=int(addresses[place]),
                     plan=self._plans[bundle.like_parts],
@@ -165,6 +172,33 @@ class Decoder:
                     memory=memory,
                     n_samples=int(n_samples[at]),
                 )
+                if thinned:
+                    yield from self._pieces_of(block, thinned)
+                else:
+                    yield block
+
+    def _pieces_of(self, block: _Block, thinned: list[str]) -> Iterator[_Block]:
+        """Yield a block with the long gaps left out of some of its arrays."""
+        like_parts = block.plan.like_parts
+        (rows,) = block.box
+        by_row = {name: block.memory[name].reshape(len(rows), -1) for name in thinned}
+        pieces = self._thinning.pieces(
+            first_sample=int(like_parts.first_samples[block.member]),
+            rows=rows,
+            chunk_rows=like_parts.parts[block.member].chunk_rows,
+            row_bytes=sum(memory.shape[1] for memory in by_row.values()),
+        )
+        if pieces == [rows]:
+            yield block
+            return
+        others = {name: memory for name, memory in block.memory.items() if name not in thinned}
+        if others:
+            yield block._replace(memory=others, n_samples=0)
+        for piece in pieces:
+            within = slice(piece.start - rows.start, piece.stop - rows.start)
+            memory = {name: memory[within].reshape(-1) for name, memory in by_row.items()}
+            n_samples = block.n_samples * len(piece) // len(rows)
+            yield block._replace(box=(piece,), memory=memory, n_samples=n_samples)
 
     def _announce(self, block: _Block) -> None:
         reader = self.reader_of(block.plan, block.member)

@@ -82,9 +82,9 @@ class ChunkReader:
             The places in `numbers` of the chunks that need more care, and are still to be read.
         """
         stored = self._stored
-        if stored.chunk_list is None or stored.holder.is_remote or not self._has_whole_rows:
+        if stored.chunk_list is None or not self._has_whole_rows:
             return list(range(len(numbers)))
-        file = self._files.maps.bytes_of(stored.holder).data
+        read = _reader_of_bytes(self._files, stored, 0)
         decode = filters.decoder_for(stored.pipeline)
         target = out.reshape(-1).data
         chunk_bytes = self._chunk_bytes
@@ -98,10 +98,9 @@ class ChunkReader:
                 left.append(place)
                 continue
             start = place * chunk_bytes
+            data = read(offset, offset + size)
             try:
-                decoded = decode(
-                    file[offset : offset + size], out=target[start : start + chunk_bytes]
-                )
+                decoded = decode(data, out=target[start : start + chunk_bytes])
             except (ValueError, RuntimeError):
                 decoded = b""
             if len(decoded) != chunk_bytes:
@@ -258,20 +257,23 @@ def _overlaps(wanted: range, chunk_length: int) -> list[_Overlap]:
     return overlaps
 
 
+def _reader_of_bytes(
+    files: OpenFiles, stored: StoredDataset, wanted_bytes: int
+) -> Callable[[int, int], memoryview]:
+    """Return a function that gives the bytes of the dataset's file from a start to a stop."""
+    if stored.holder.is_remote:
+        return partial(files.access.network.fetched.read, files.access.remote(stored.holder))
+    file = files.maps.bytes_of(stored.holder, wanted_bytes).data
+    return lambda start, stop: file[start:stop]
+
+
 def _fetcher_of_listed_chunks(
     files: OpenFiles, stored: StoredDataset, wanted_bytes: int
 ) -> _ChunkFetcher:
     assert stored.chunks is not None
     table = stored.chunk_table()
     chunk_shape = stored.chunks[: stored.rank]
-    read: Callable[[int, int], memoryview]
-    if stored.holder.is_remote:
-        read = partial(files.access.network.fetched.read, files.access.remote(stored.holder))
-    else:
-        file = files.maps.bytes_of(stored.holder, wanted_bytes).data
-
-        def read(start: int, stop: int) -> memoryview:
-            return file[start:stop]
+    read = _reader_of_bytes(files, stored, wanted_bytes)
 
     def fetch(corner: Corner) -> tuple[int, memoryview | None]:
         on_grid = tuple(map(int.__floordiv__, corner, chunk_shape))

@@ -1,0 +1,69 @@
+"""Leaves the long gaps between samples out of a block, so that they are not fetched or decoded.
+
+A split or a filter can leave few samples among a block's stored rows. The gaps keep whatever the
+cache held before. So this applies only to arrays of which a sample reaches just its own row.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from dataprovider.array_types import Mask
+from dataprovider.catalog.part_table import PartTable
+from dataprovider.catalog.placement.bundles import Bundle
+from dataprovider.sizes import KIB
+
+_MIN_ROW_BYTES = KIB  # For narrower rows, a mark for each would take much memory.
+_MIN_GAP_BYTES = 128 * KIB  # Fetching and decoding less is quicker than making another request.
+
+
+class Thinning:
+    """Knows which stored rows are samples, of whichever class and whatever its weight."""
+
+    def __init__(self, table: PartTable) -> None:
+        self._table = table
+        self._has_gaps = sum(map(len, table.samples)) < table.n_rows
+
+    def arrays_of(self, bundle: Bundle) -> list[str]:
+        """Return the arrays of a bundle that may be read in pieces."""
+        like_parts = bundle.like_parts
+        is_joined_table = like_parts.first_samples[0] >= self._table.n_rows
+        reaches_own_row = bundle.spans == (((0, 0),),)
+        if not (self._has_gaps and reaches_own_row) or like_parts.on_grid or is_joined_table:
+            return []
+        names = []
+        for name, array in bundle.arrays.items():
+            has_row_for_each = array.rows == "fixed" and not array.constant and array.short == (0,)
+            if has_row_for_each and array.nbytes >= _MIN_ROW_BYTES and name not in bundle.on_demand:
+                names.append(name)
+        return names
+
+    def pieces(
+        self, first_sample: int, rows: range, chunk_rows: int, row_bytes: int
+    ) -> list[range]:
+        """Return the stretches of some rows of a part that have all their samples.
+
+        Args:
+            first_sample: The number that the part's first row has among all.
+            chunk_rows: Stretches end at multiples of this.
+        """
+        is_sample = self._is_sample[first_sample + rows.start : first_sample + rows.stop]
+        samples = rows.start + np.flatnonzero(is_sample)
+        if not len(samples):
+            return []
+        chunk_starts = samples - samples % chunk_rows
+        starts = np.maximum(chunk_starts, rows.start)
+        stops = np.minimum(chunk_starts + chunk_rows, rows.stop)
+        gap_starts = np.append(rows.start, stops)
+        gap_stops = np.append(starts, rows.stop)
+        is_long = (gap_stops - gap_starts) * row_bytes >= _MIN_GAP_BYTES
+        piece_starts = [rows.start, *gap_stops[is_long].tolist()]
+        piece_stops = [*gap_starts[is_long].tolist(), rows.stop]
+        return list(filter(None, map(range, piece_starts, piece_stops)))
+
+    @cached_property
+    def _is_sample(self) -> Mask:
+        is_sample = np.zeros(self._table.n_rows, bool)
+        for samples in self._table.samples:
+            is_sample[samples.take(np.arange(len(samples)))] = True
+        return is_sample
