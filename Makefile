@@ -9,7 +9,7 @@ CONDA ?= micromamba
 BENCHMARKS := compare layouts shapes joins samplers remote ray_actors overheads other_sources sharing scale endurance
 SOAK_SECONDS ?= 240
 
-.PHONY: demo test test-all test-tensorflow test-oldest lint bench clean
+.PHONY: demo test test-all test-plain test-sanitized test-install test-tensorflow test-oldest lint bench clean
 
 demo: .venv/core
 	$(BIN)/dataprovider demo
@@ -20,6 +20,37 @@ test: .venv/test
 
 test-all: .venv/test .venv/frameworks .venv/s3/bin/weed
 	REQUIRE_FRAMEWORKS=1 $(BIN)/pytest -n 3 --dist worksteal
+
+# These compare batches with NumPy and h5py, and with the streams of earlier releases.
+REFERENCE_TESTS := tests/test_against_numpy.py tests/test_grids_against_numpy.py \
+	tests/test_anywhere_against_numpy.py tests/test_stored.py tests/sources/test_heap.py
+
+# As where there is no compiler.
+test-plain: .venv/test
+	DATAPROVIDER_COMPILED=0 DRAWS=20 $(BIN)/pytest -n 2 --dist worksteal $(REFERENCE_TESTS)
+
+# A copy of the project, whose kernels are built with GCC's sanitizers.
+test-sanitized: .venv/test
+	rm -rf build/sanitized
+	mkdir -p build/sanitized
+	cp -r dataprovider tests pyproject.toml build/sanitized
+	gcc -shared -fPIC -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined \
+		-fno-sanitize-recover=all -o build/sanitized/dataprovider/kernels/compiled.abi3.so \
+		-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		dataprovider/kernels/compiled.c
+	cd build/sanitized && DRAWS=10 ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		../../$(BIN)/pytest -n 2 --dist worksteal tests/test_kernels.py \
+		tests/test_against_numpy.py tests/test_grids_against_numpy.py
+
+# The last commit, installed from git without a compiler, runs the demo.
+test-install: .venv/core
+	rm -rf build/installed
+	CC=false $(BIN)/pip install --quiet --no-deps --no-cache-dir --target build/installed \
+		"git+file://$(CURDIR)"
+	cd build/installed && ../../$(BIN)/python -c \
+		'from dataprovider import kernels; assert not kernels.IS_COMPILED'
+	cd build/installed && ../../$(BIN)/python -m dataprovider demo
 
 # These two have an environment of their own, since they need other versions of h5py.
 test-tensorflow:

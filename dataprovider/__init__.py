@@ -17,3 +17,6 @@ else:
         if name[0].isupper() or name in ("connect", "__version__", "__all__"):
             return getattr(importlib.import_module("dataprovider.public"), name)
         raise AttributeError(f"module 'dataprovider' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__getattr__("__all__")]

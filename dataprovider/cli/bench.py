@@ -9,6 +9,7 @@ from operator import attrgetter
 
 import click
 
+from dataprovider import kernels
 from dataprovider.cli.footprint import footprint
 from dataprovider.cli.given import provider_for
 from dataprovider.cli.output import table
@@ -18,6 +19,11 @@ from dataprovider.sizes import format_size
 from dataprovider.sources.hdf5 import H5Source
 from dataprovider.sources.zarr import ZarrSource
 
+_COMPILED = "Rows are copied by the compiled kernels."
+_NOT_COMPILED = (
+    "Rows are copied by NumPy. The compiled kernels are quicker: install dataprovider again where "
+    "there is a C compiler, and do not set DATAPROVIDER_COMPILED=0."
+)
 _SAMPLE_SECONDS = 0.5  # between looks at the memory, each of which costs a few milliseconds
 
 
@@ -72,6 +78,7 @@ def bench(
         "later_epochs": later,
         **libraries,
         "peak_memory_bytes": max(peak),
+        "compiled_kernels": kernels.IS_COMPILED,
         "bottleneck": bottleneck,
     }
     if as_json:
@@ -91,6 +98,7 @@ def bench(
     )
     click.echo(table([["", "rows/s", "MB/s"], *rows]))
     click.echo(f"\n{bottleneck}")
+    click.echo(_COMPILED if kernels.IS_COMPILED else _NOT_COMPILED)
 
 
 def _measure(provider: DataProvider, seconds: float, epochs: int | None) -> dict[str, float] | None:

@@ -19,7 +19,7 @@ _BUCKET_BYTES_PER_READER = 2 * MIB  # With less, the coordinator would hold many
 _BUCKETS_IN_A_SHUFFLE_WINDOW = 8
 _BUCKETS_SHARE_OF_MEMORY = 8  # They aim at an eighth of it.
 _FIRST_READ_AHEAD_BYTES = 32 * MIB
-_MIN_DEPTH = 3  # One bucket is in use, one is ready, and one is being filled.
+_MIN_DEPTH = 3  # One bucket is in use, and two are ready or being filled.
 
 _MAX_READERS = 64
 _MAX_COPYING_READERS = 16  # Plain copying saturates the memory bus with fewer.

@@ -105,6 +105,9 @@ def densify(
     entry = np.dtype([("index", f"u{index_bytes}"), ("value", f"V{value_bytes}")])
     if sizes.min() < 0 or (sizes % entry.itemsize).any():
         raise IndexError("A piece is not a series of whole entries.")
+    filled = np.flatnonzero(sizes)
+    if len(filled):
+        _check_pieces(addresses[filled], sizes[filled], *bounds)
     n_columns = out.nbytes // len(sizes) // value_bytes
     dense = _bytes_of(out).reshape(len(sizes), n_columns * value_bytes)
     step = max(1, _BYTES_AT_A_TIME // max(1, dense.shape[1]))

@@ -60,7 +60,7 @@ class Decoder:
         self._network = network
         self._blocks = catalog.placement.blocks
         self._plans = {plan.like_parts: plan for plan in catalog.placement.plans}
-        self._thinning = Thinning(catalog.fixed)
+        self._thinning = Thinning(catalog)
         # The statistics must count each sample once, so only one bundle of each group counts. None
         # does where rows are decoded on demand, since `decode_rows` counts those.
         self._counted = set()

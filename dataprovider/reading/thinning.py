@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from dataprovider.array_types import Mask
-from dataprovider.catalog.part_table import PartTable
+from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.placement.bundles import Bundle
 from dataprovider.sizes import KIB
 
@@ -20,9 +20,21 @@ _MIN_GAP_BYTES = 128 * KIB  # Fetching and decoding less is quicker than making 
 class Thinning:
     """Knows which stored rows are samples, of whichever class and whatever its weight."""
 
-    def __init__(self, table: PartTable) -> None:
-        self._table = table
-        self._has_gaps = sum(map(len, table.samples)) < table.n_rows
+    def __init__(self, catalog: Catalog) -> None:
+        self._table = catalog.fixed
+        self._plans = catalog.placement.plans
+
+    @cached_property
+    def _has_gaps(self) -> bool:
+        n_rows = self._table.n_rows
+        if sum(map(len, self._table.samples)) == n_rows:
+            return False
+        # A part can be the table of a join, which then reaches any of its rows.
+        for plan in self._plans:
+            for field in plan.joined_fields:
+                if ((field.targets >= 0) & (field.targets < n_rows)).any():
+                    return False
+        return True
 
     def arrays_of(self, bundle: Bundle) -> list[str]:
         """Return the arrays of a bundle that may be read in pieces."""

@@ -24,6 +24,8 @@ class Growth:
 
     def __init__(self, sizing: Sizing, totals: Totals) -> None:
         self.bucket_bytes = sizing.smallest_bucket
+        self.has_had_idle_readers = False
+        """The scheduler sets this. While all are busy, reading further ahead cannot help."""
         self._depth = float(sizing.first_depth or sizing.n_buckets)
         self._sizing = sizing
         self._totals = totals
@@ -37,11 +39,14 @@ class Growth:
 
     def note(self, n_buckets: int, seconds: float, seconds_waited: float) -> None:
         """Note that a consumer has finished some buckets, and how long that took."""
+        has_had_idle_readers = self.has_had_idle_readers
+        self.has_had_idle_readers = False
         if seconds_waited <= _NEGLIGIBLE_WAIT * seconds:
             self._n_waited_for = max(0, self._n_waited_for - _FORGOTTEN_SHARE * n_buckets)
             return
-        waiting_share = seconds_waited / max(seconds, seconds_waited)
-        self._depth = min(self._sizing.n_buckets, self._depth * (1 + waiting_share))
+        if has_had_idle_readers:
+            waiting_share = seconds_waited / max(seconds, seconds_waited)
+            self._depth = min(self._sizing.n_buckets, self._depth * (1 + waiting_share))
         self._n_waited_for += n_buckets
         if self._n_waited_for >= _FILLS_TO_GROW * self._sizing.n_buckets:
             if self._are_filled_quickly():

@@ -92,7 +92,7 @@ class Positions:
         position.cursor = seek.cursor.copy()
         position.cursor.advance(0)  # The end of an epoch is the start of the next.
         position.n_finished = 0
-        position.last_finish = None  # The wait for the first bucket says nothing about the sizes.
+        position.last_finish = None
         position.is_left_behind = False
         position.is_waiting = False
 
@@ -105,9 +105,9 @@ class Positions:
         position.n_finished = advance.finished
         position.is_waiting = advance.waiting
         if count:
-            if last := position.last_finish:
-                seconds = advance.seconds - last.seconds
-                self._growth.note(count, seconds, advance.waited - last.waited)
+            # The wait for the first bucket says nothing about the sizes.
+            last = position.last_finish or advance
+            self._growth.note(count, advance.seconds - last.seconds, advance.waited - last.waited)
             position.last_finish = advance
 
     def _finish_buckets(self, position: TrackedPosition, count: int, held: list[int]) -> None:

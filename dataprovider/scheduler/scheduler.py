@@ -339,6 +339,7 @@ class Scheduler:
         if self.cache_policy:
             commands += self._supply_blocks(self.cache_policy)
         commands += self._dispatch("reader")
+        self.growth.has_had_idle_readers |= self.tasks.has_idle("reader")
         commands += self._dispatch("filler")
         commands += [Send(peer, ready) for peer, ready in self.positions.announce()]
         return commands

@@ -1,7 +1,10 @@
 import json
+import os
 import re
+from importlib.util import find_spec
 
 import numpy as np
+import pytest
 
 from tests.support import cli, numbered
 
@@ -31,6 +34,15 @@ def test_bench_measures_a_file_and_a_config(tmp_path):
         and figures["peak_memory_bytes"] > 0
         and figures["start_up_seconds"] > 0
     )
+
+
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_bench_says_which_kernels_run(tmp_path, setting):
+    is_compiled = setting == "1" and find_spec("dataprovider.kernels.compiled") is not None
+    environment = os.environ | {"DATAPROVIDER_COMPILED": setting}
+    result = cli("bench", numbered(tmp_path / "a.h5", 1000), "--seconds", 0.1, env=environment)
+    copier = "the compiled kernels" if is_compiled else "NumPy"
+    assert f"Rows are copied by {copier}." in result.stdout
 
 
 def test_bench_has_no_plain_rate_for_outside_values(tmp_path):

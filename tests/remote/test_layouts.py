@@ -237,6 +237,19 @@ def test_only_the_wanted_dataset_and_the_ranks_share_are_fetched(web, tmp_path):
     assert 10 < statistics.requests <= len(web.asked) < 400 and not statistics.retries
 
 
+@pytest.mark.parametrize("options", [{}, dict(chunks=(1, 8192), compression="gzip")], ids=str)
+@pytest.mark.parametrize("window", ["all", "4MiB"])
+def test_a_small_split_fetches_little_more_than_its_rows(web, tmp_path, options, window):
+    values = np.random.default_rng(0).integers(1 << 31, size=(600, 8192), dtype="i4")
+    write(tmp_path / "a.h5", options, x=values)
+    source = dp.H5Source(f"{web.url}/a.h5", "x", split=(0, 0.1))
+    choices = dict(shuffle_window=window, make_file_index=True, n_readers=0)
+    with dp.DataProvider(source, batch_size=10, **choices) as provider:
+        batches = list(provider)
+    assert np.array_equal(joined(batches, "x"), values[joined(batches, "file_index")[:, 1]])
+    assert values.nbytes / 10 <= web.data_bytes() < values.nbytes / 5
+
+
 def test_a_second_start_only_looks_at_the_versions(web, tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for n in range(120):

@@ -199,3 +199,63 @@ def test_values_out_of_order_cost_a_few_passes_over_the_heap(
     assert got == expected
     assert 0 < passed_bytes["_list_objects"] <= path.stat().st_size
     assert passed_bytes["_search_object"] <= 16 * path.stat().st_size
+
+
+def blobs(count, element="u1"):
+    rng = np.random.default_rng(count)
+    rows = [rng.integers(1, 100, rng.integers(4000)).astype(element) for _ in range(count)]
+    rows[1] = rows[1][:0]
+    return np.array(rows, h5py.vlen_dtype(element))
+
+
+@pytest.mark.parametrize("n_files", [1, 40])
+@pytest.mark.parametrize("options", [{}, dict(chunks=(7,), compression="gzip")], ids=str)
+@pytest.mark.parametrize(("n_readers", "window"), [(0, "all"), (2, "64KiB")])
+def test_large_values_come_from_the_map(tmp_path, n_files, options, n_readers, window):
+    stored = []
+    for number in range(n_files):
+        values = blobs(400 // n_files + number, "i2")
+        with h5py.File(tmp_path / f"{number}.h5", "w", userblock_size=512 * (number % 2)) as file:
+            file.create_dataset("x", data=values, **options)
+        stored.append(values)
+    source = dp.H5Source(tmp_path, dp.Field("x", ragged="pad"))
+    choices = dict(n_readers=n_readers, shuffle_window=window, make_file_index=True)
+    with dp.DataProvider(source, batch_size=50, **choices) as provider:
+        for batch in provider:
+            for padded, length, (file, row) in zip(*batch, strict=True):
+                assert np.array_equal(padded[:length], stored[file][row])
+                assert not padded[length:].any()
+        assert 0 < provider.statistics().cache_bytes <= 16 * sum(map(len, stored))
+
+
+@pytest.mark.parametrize("has_zero", [False, True])
+def test_long_text_comes_from_the_map_as_h5py_gives_it(tmp_path, has_zero):
+    path = write(tmp_path / "a.h5", t=sentences(100, 3000))
+    if has_zero:
+        path.write_bytes(path.read_bytes().replace("50é..".encode(), "50é\0.".encode()))
+    with h5py.File(path) as file:
+        wanted = file["t"].asstr()[()].tolist()
+    assert (wanted[50] == "50é") == has_zero
+    with dp.DataProvider(dp.H5Source(path, "t"), batch_size=9, shuffle=False) as provider:
+        assert joined(provider, "t").tolist() == wanted
+        assert provider.statistics().cache_bytes == 16 * 100
+
+
+def test_large_values_in_another_byte_order_are_swapped(tmp_path):
+    values = blobs(20, ">i4")
+    source = dp.H5Source(write(tmp_path / "a.h5", x=values), dp.Field("x", ragged="concat"))
+    with dp.DataProvider(source, batch_size=20, shuffle=False, n_readers=0) as provider:
+        assert np.array_equal(provider[0].x, np.concatenate(list(values)))
+
+
+@pytest.mark.parametrize("n_readers", [0, 1])
+@pytest.mark.parametrize("new_size", [0, None])
+def test_no_value_comes_from_the_map_of_a_file_that_has_changed(tmp_path, n_readers, new_size):
+    path = write(tmp_path / "a.h5", x=blobs(100))
+    source = dp.H5Source(path, dp.Field("x", ragged="pad"))
+    with dp.DataProvider(source, batch_size=10, n_readers=n_readers) as provider:
+        list(provider)
+        path.write_bytes(bytes(path.stat().st_size + 1)[:new_size])
+        provider.set_epoch(1000)
+        with pytest.raises(dp.DataError, match="changed"):
+            list(provider)
