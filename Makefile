@@ -6,8 +6,10 @@ INSTALL := $(BIN)/pip install --quiet
 TORCH ?= torch==2.13.0
 # Installs the S3 server for `make test-all`. mamba and conda will do too.
 CONDA ?= micromamba
-BENCHMARKS := compare layouts shapes joins samplers remote ray_actors overheads other_sources sharing scale endurance
-SOAK_SECONDS ?= 240
+# The libraries of the other formats get an environment of their own, since one needs this Python.
+PEERS_PYTHON ?= python3.12
+BENCHMARKS := compare samplers remote ray_actors overheads scale endurance
+SOAK_SECONDS ?= 120
 
 .PHONY: demo test test-all test-plain test-sanitized test-install test-tensorflow test-oldest lint bench clean
 
@@ -72,7 +74,8 @@ lint: .venv/lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/torch .venv/bench
+bench: .venv/torch .venv/bench .venv/peers/ready
+	.venv/peers/bin/python -m benchmarks.converted
 	for name in $(BENCHMARKS); do SOAK_SECONDS=$(SOAK_SECONDS) $(BIN)/python -m benchmarks.$$name || exit; done
 
 clean:
@@ -91,6 +94,12 @@ clean:
 
 .venv/lint .venv/bench: .venv/core
 	$(INSTALL) --editable '.[$(@F)]'
+	touch $@
+
+.venv/peers/ready: pyproject.toml | .venv/core
+	$(PEERS_PYTHON) -m venv .venv/peers
+	.venv/peers/bin/pip install --quiet --editable '.[peers]'
+	.venv/peers/bin/python -m compileall -q dataprovider
 	touch $@
 
 .venv/torch: .venv/core

@@ -1,6 +1,7 @@
 """dataprovider on an HDF5 file, beside the formats that people convert such a file to.
 
-Run it as `.venv/peers/bin/python -m benchmarks.converted [WORKLOAD ...]`, after `make .venv/peers`.
+Run it as `.venv/peers/bin/python -m benchmarks.converted [WORKLOAD ...]`, once `make bench` or
+`make .venv/peers/ready` has made that environment.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import warnings
 
 import psutil
 
-from benchmarks import data, harness
+from benchmarks import chart, data, harness
 from benchmarks.conversions import WORKLOADS, Sparse, last_row_of, n_rows_of
 from benchmarks.other_formats import CONTENDERS, Dataprovider
 from dataprovider.cli.footprint import footprint
@@ -191,7 +192,7 @@ def main():
         print(workload_name)
         for name, of_contender in figures.items():
             print(f"  {name}: {of_contender}", flush=True)
-    # chart
+    chart.main()
 
 
 if __name__ == "__main__":

@@ -29,7 +29,6 @@ SETS = {  # name: (shape, files, how it is stored)
     "images": (IMAGES, 1, {}),
     "images-gzip": (IMAGES, 1, GZIP | dict(chunks=(1, 96, 96, 3))),
     "images-tiled": (IMAGES, 1, GZIP | dict(chunks=(750, 12, 12, 1))),
-    "images-chunked": (IMAGES, 1, dict(chunks=(1, 96, 96, 3))),
     "table-chunked": (TABLE, 1, dict(chunks=(1000, 32))),
 }
 

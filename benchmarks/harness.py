@@ -1,9 +1,7 @@
 """What every benchmark shares: its command line, its record, and a few measurements."""
 
 import argparse
-import functools
 import json
-import math
 import os
 import platform
 import statistics
@@ -13,7 +11,6 @@ from pathlib import Path
 
 import psutil
 
-import dataprovider as dp
 from dataprovider import machine
 from dataprovider.cli.footprint import footprint
 
@@ -95,41 +92,3 @@ def megabytes(handle):
 
 def median_of(count, measure):
     return statistics.median(measure() for _ in range(count))
-
-
-def side_by_side(source, options, peers, seconds=1.5):
-    """Samples a second, as medians of three turns.
-
-    Each peer is a function that starts an epoch of arrays.
-    """
-
-    def rate(batches, most):
-        times, sizes = [time.perf_counter()], []
-        for batch in batches():
-            times.append(time.perf_counter())
-            sizes.append(len(batch))
-            # the wait for the first is then left out
-            if len(sizes) > 4 and times[-1] - times[1] > most:
-                return sum(sizes[1:]) / (times[-1] - times[1])
-        return sum(sizes) / (times[-1] - times[0])
-
-    rates = {}
-    for _ in range(3):
-        with dp.DataProvider(source, **options) as provider:
-            turn = {"first epoch": rate(lambda: (batch[0] for batch in provider), math.inf)}
-            turn["later epochs"] = steady_rate(provider)
-        turn |= {name: rate(batches, seconds) for name, batches in peers.items()}
-        for name, each in turn.items():
-            rates.setdefault(name, []).append(each)
-    return {name: statistics.median(own) for name, own in rates.items()}
-
-
-def in_loaders(name, dataset, **options):
-    """The same dataset with no workers and with two."""
-    from torch.utils.data import DataLoader
-
-    def epoch(n_workers):
-        batches = DataLoader(dataset, num_workers=n_workers, **options)
-        return (batch[0] if isinstance(batch, list) else batch for batch in batches)
-
-    return {f"{name}, {n} workers": functools.partial(epoch, n) for n in (0, 2)}

@@ -1,17 +1,17 @@
-"""What the pipeline itself costs: latency, the coordinator's and fillers' CPU, and the choices of
-"auto".
-"""
+"""What the pipeline itself costs: latency, memory, and the coordinator's and fillers' CPU."""
 
 import itertools
+import os
 import statistics
 import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
+from unittest import mock
 
 import dataprovider as dp
-from benchmarks import data, harness, peers
-from benchmarks.workloads import Workload
+from benchmarks import data, harness
 
 
 def provider(name, batch_size, **options):
@@ -45,20 +45,30 @@ def ready_batch():
 
 
 def first_batch():
-    """Seconds in a fresh interpreter, for a small file."""
-    code = (
-        "from time import perf_counter as now; "
-        "a = now(); import sys, dataprovider as dp; b = now();"
-        "next(iter(dp.DataProvider([[sys.argv[1], 'x']], batch_size=10))); print(b - a, now() - b)"
-    )
-    runs = [
-        subprocess.check_output([sys.executable, "-c", code, *data.paths("tiny")]).split()
-        for _ in range(7)
-    ]
-    return {
-        name: statistics.median(float(run[at]) for run in runs)
-        for at, name in enumerate(["import", "first batch"])
-    }
+    """Seconds in a fresh interpreter, for a small file, beside those that any h5py program needs.
+
+    A busy job does something else for a second between making the provider and using it.
+    """
+    code = """if True:
+        import sys, time
+        started = time.perf_counter()
+        import dataprovider as dp
+        imported = time.perf_counter()
+        provider = dp.DataProvider(dp.H5Source(sys.argv[1], "x"), batch_size=10)
+        time.sleep(pause := float(sys.argv[2]))
+        next(iter(provider))
+        print(imported - started, time.perf_counter() - imported - pause)
+    """
+    runs = []
+    for _ in range(11):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import numpy, h5py"], check=True)
+        run = {"a process that imports NumPy and h5py": time.perf_counter() - started}
+        for name, pause in [("first batch", "0"), ("first batch of a busy job", "1")]:
+            command = [sys.executable, "-c", code, *data.paths("tiny"), pause]
+            run["import"], run[name] = map(float, subprocess.check_output(command).split())
+        runs.append(run)
+    return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
 
 
 def resume():
@@ -123,16 +133,15 @@ def cpu_by_role():
     could feed.
 
     A reader's cost is taken from a run with two, since 64 on few cores are slower than they would
-    be with a core each. Buckets have the sizes, in MiB, that they grow to with 24 GiB of memory and
-    with 80 GiB or more.
+    be with a core each. Buckets have the size, in MiB, that they can grow to with 24 GiB of memory.
     """
     figures = {}
-    for name, (files, batch_size, window, sizes) in {
-        "table": ("table", 2048, "auto", (40, 128)),
-        "images": ("images", 256, "auto", (40, 128)),
-        "gzip images, cached": ("images-gzip", 256, "auto", (40, 128)),
-        "gzip images, beyond the cache": ("images-gzip", 256, "128MiB", (40, 128)),
-        "gzip table, beyond the cache": ("table-gzip", 2048, "64MiB", (8,)),
+    for name, (files, batch_size, window, size) in {
+        "table": ("table", 2048, "auto", 40),
+        "images": ("images", 256, "auto", 40),
+        "gzip images, cached": ("images-gzip", 256, "auto", 40),
+        "gzip images, beyond the cache": ("images-gzip", 256, "128MiB", 40),
+        "gzip table, beyond the cache": ("table-gzip", 2048, "64MiB", 8),
     }.items():
         options = dict(shuffle_window=window, epoch_size=10**10)
         with provider(files, batch_size, n_readers=2, **options) as made:
@@ -140,80 +149,49 @@ def cpu_by_role():
             _drain_for(made, 4)
             reader = _cpu(made, 4)["reader"]["ns_per_row"]
         figures[name] = dict(reader_ns_per_row=reader)
-        for size in sizes:
-            buckets = dict(
-                read_multiplier=(size << 20) // batch_bytes, n_buckets=min(76, 3072 // size)
-            )
-            with provider(files, batch_size, n_readers=64, **buckets, **options) as made:
-                # until each has its memory
-                while made.statistics().buckets_filled < 2 * buckets["n_buckets"]:
-                    _drain_for(made, 2)
+        buckets = dict(read_multiplier=(size << 20) // batch_bytes, n_buckets=min(76, 3072 // size))
+        with provider(files, batch_size, n_readers=64, **buckets, **options) as made:
+            # until each has its memory
+            while made.statistics().buckets_filled < 2 * buckets["n_buckets"]:
                 _drain_for(made, 2)
-                costs, n_fillers = _cpu(made, 4), made.statistics().n_fillers
-            figures[name][f"{size} MiB"] = {
-                role: dict(
-                    processes=count,
-                    **costs[role],
-                    readers_fed=count * reader / costs[role]["ns_per_row"],
-                )
-                for role, count in [("coordinator", 1), ("filler", n_fillers)]
-            }
+            _drain_for(made, 2)
+            costs, n_fillers = _cpu(made, 4), made.statistics().n_fillers
+        figures[name] |= {
+            role: dict(
+                processes=count,
+                **costs[role],
+                readers_fed=count * reader / costs[role]["ns_per_row"],
+            )
+            for role, count in [("coordinator", 1), ("filler", n_fillers)]
+        }
     return figures
 
 
-def drivers():
-    """The table's rows a second with each comm driver."""
-    names = "queue", "zmq"
-    return dict(
-        zip(
-            names,
-            _median_rates([("table", dict(comm_driver=n)) for n in names], 2048, 3, 1),
-            strict=True,
-        )
-    )
-
-
-def automatic_options():
-    """The rate with "auto" over that of the best hand-set value, changing one option at a time.
-
-    The best of many noisy figures is too high, so the sweep's winner and "auto" are then timed
-    afresh.
-    """
+def buckets_behind_a_step():
+    """The MiB of all buckets after five seconds, with batches of 2 MB and a step of 10 ms."""
     figures = {}
-    for name, batch_size, multipliers in [
-        ("table", 2048, (4, 8, 32, 128)),
-        ("images", 256, (1, 2, 8)),
-    ]:
-        sweep = dict(
-            n_readers=(1, 3, 4), n_fillers=(2,), n_buckets=(4, 6, 16), read_multiplier=multipliers
-        )
-        settings = [{option: value} for option, values in sweep.items() for value in values]
-        rates = _median_rates(
-            [(name, options) for options in settings], batch_size, runs=1, seconds=0.7
-        )
-        best = settings[rates.index(max(rates))]
-        automatic, by_hand = _median_rates(
-            [(name, {}), (name, best)], batch_size, runs=7, seconds=0.5
-        )
-        figures[name] = dict(share_of_best=automatic / by_hand, best=str(best))
+    for n_readers in ("auto", 16):
+        with provider("images", 72, n_readers=n_readers) as made:
+            for _ in itertools.islice(made.generate(), 500):
+                time.sleep(0.01)
+            coordinator = Path(f"/proc/{made.statistics().pid}/fd")
+            (segment,) = (fd for fd in coordinator.iterdir() if "-buckets" in os.readlink(fd))
+            figures[f"n_readers={n_readers}"] = segment.stat().st_blocks * 512 / 2**20
     return figures
 
 
-def training_step():
-    """The share of time spent waiting for gzip images, when a step takes 5 ms on an accelerator."""
+def kernels():
+    """Rows a second with the compiled kernels and without. Workers follow the environment."""
     figures = {}
-    for batch_size in (32, 256):
-        workload = Workload("images-gzip", batch_size)
-        for name, make in [("dataprovider", peers.provider), ("DataLoader", peers.loader_by_row)]:
-            epoch, shares = make(workload, 2), []
-            for number in range(2):
-                started, stepping = time.perf_counter(), 0
-                for _ in epoch(number):
-                    stepping -= time.perf_counter()
-                    time.sleep(0.005)
-                    stepping += time.perf_counter()
-                shares.append(1 - stepping / (time.perf_counter() - started))
-            figures[f"{name}, batches of {batch_size}"] = dict(first=shares[0], later=shares[1])
+    for name, batch_size in [("table", 2048), ("table-chunked", 2048), ("images", 256)]:
+        rates = {"1": [], "0": []}
+        for _, (setting, of_setting) in itertools.product(range(3), rates.items()):
+            with mock.patch.dict(os.environ, DATAPROVIDER_COMPILED=setting):
+                with provider(name, batch_size, shuffle_window="64MiB") as made:
+                    of_setting.append(harness.steady_rate(made))
+        figures[name] = dict(
+            compiled=statistics.median(rates["1"]), plain=statistics.median(rates["0"])
+        )
     return figures
 
 
@@ -225,7 +203,6 @@ if __name__ == "__main__":
         resume,
         ten_times_the_rows,
         cpu_by_role,
-        drivers,
-        automatic_options,
-        training_step,
+        buckets_behind_a_step,
+        kernels,
     )

@@ -61,6 +61,19 @@ def _link(name):
         }
 
 
+def small_split():
+    """The bytes that one epoch of a tenth of the rows fetches, as a share of the file."""
+    figures = {}
+    for name in ("images", "images-gzip"):
+        (path,) = data.paths(name)
+        with _served() as (root, sent):
+            source = dp.H5Source(_url(root, path), "x", split=(0, 0.1))
+            with dp.DataProvider(source, batch_size=256) as provider:
+                harness.drain(provider)
+            figures[name] = sent.value / path.stat().st_size
+    return figures
+
+
 @functools.cache
 def _remote_dataset(url, library, pid):
     import fsspec
@@ -169,4 +182,4 @@ def many_files():
 
 
 if __name__ == "__main__":
-    harness.main("remote", link, other_ways, many_chunks, many_files)
+    harness.main("remote", link, small_split, other_ways, many_chunks, many_files)

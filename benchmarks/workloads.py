@@ -39,11 +39,9 @@ WORKLOADS = {
     "gzip images, beyond memory": Workload("images-gzip", 256, beyond=True),
     "gzip tiles, beyond memory": Workload("images-tiled", 256, beyond=True),
     "gzip table, beyond memory": Workload("table-gzip", 2048, beyond=True),
-    "gzip images": Workload("images-gzip", 256),
     "table": Workload("table", 2048),
     "table, batches of 32": Workload("table", 32),
     "table, weighted": Workload("table-3-files", 2048, weights=(1, 2, 10)),
-    "images": Workload("images", 256),
     "images, cold": Workload("images", 256, cold=True),
     "images, costly function": Workload("images", 64, costly=True),
 }

@@ -18,7 +18,7 @@ from tests.support import output_of, python
 
 seeds = st.integers(0, 2**32)
 # The longest pieces make outputs of over 1 MiB, which the compiled kernels write past the cache.
-longest_pieces = st.sampled_from([1, 4, 8, 70, 300, 5000, 70_000])
+longest_pieces = st.sampled_from([1, 2, 4, 8, 16, 70, 300, 5000, 70_000])
 counts = st.sampled_from([0, 1, 3, 31, 32, 33, 34, 35, 101, 700])
 often = settings(max_examples=150)
 HUGE = [2**62, 2**63 - 1, -(2**63), -1]
@@ -197,12 +197,13 @@ def test_a_piece_outside_its_memory_is_refused(version, offset, size, start):
 
 
 @pytest.mark.parametrize(("run", "row"), [(None, -1), (None, 4), (0, 4), (0, -1), (-1, 0), (1, 0)])
-def test_a_row_outside_its_memory_or_in_no_run_is_refused(version, run, row):
-    memory = np.ones((4, 8), np.uint8)
+@pytest.mark.parametrize("width", [8, 24])
+def test_a_row_outside_its_memory_or_in_no_run_is_refused(version, run, row, width):
+    memory = np.ones((4, width), np.uint8)
     bounds = bounds_of(memory)
     runs = None if run is None else numbers(run)
     with pytest.raises(IndexError):
-        version.take_rows(bounds, numbers(bounds[0]), runs, numbers(row), 8, np.empty(8, np.uint8))
+        version.take_rows(bounds, numbers(bounds[0]), runs, numbers(row), width, memory[0].copy())
 
 
 def test_an_entry_beyond_its_row_is_refused(version):

@@ -65,25 +65,76 @@ static PyObject *call_copy_pieces(PyObject *Py_UNUSED(module), PyObject *argumen
 
 /* take_rows */
 
-static const char *take_rows(Copier copier, Numbers origins, Numbers runs, Numbers rows,
-                             uint64_t step)
+static const char *const NO_RUN = "A row is in no run.";
+
+typedef struct {
+    Numbers origins;
+    Numbers runs;
+    Numbers rows;
+    uint64_t step;
+} Rows;
+
+/* Return false if the row is in no run. An origin may be negative, so the sum may wrap around. */
+static inline bool find_row(const Rows *rows, int64_t i, uint64_t *address)
 {
+    int64_t run = rows->runs.values == NULL ? 0 : rows->runs.values[i];
+    if ((uint64_t)run >= (uint64_t)rows->origins.count) {
+        return false;
+    }
+    *address = (uint64_t)rows->origins.values[run] + (uint64_t)rows->rows.values[i] * rows->step;
+    return true;
+}
+
+/* A row of one number takes one instruction if `width` is a constant. Passing it through the
+ * copier's ring would take several times as long.
+ */
+static inline const char *take_numbers(Copier memory, Rows rows, size_t width)
+{
+    if (!lies_within(memory.low, width, memory.low, memory.high)) {
+        return OUTSIDE;
+    }
+    uint64_t last_offset = memory.high - memory.low - width;
+    for (int64_t i = 0; i < rows.rows.count; i++) {
+        uint64_t address;
+        if (i + RING < rows.rows.count && find_row(&rows, i + RING, &address)) {
+            PREFETCH((uintptr_t)address);
+        }
+        if (!find_row(&rows, i, &address)) {
+            return NO_RUN;
+        }
+        if (address - memory.low > last_offset) {
+            return OUTSIDE;
+        }
+        memcpy(memory.out + i * width, (const char *)(uintptr_t)address, width);
+    }
+    return NULL;
+}
+
+static const char *take_rows(Copier copier, Rows rows)
+{
+    int64_t count = rows.rows.count;
     if (copier.out_size == 0) {
         return NULL;
     }
-    if (rows.count == 0 || (runs.values != NULL && runs.count != rows.count)) {
+    if (count == 0 || (rows.runs.values != NULL && rows.runs.count != count)) {
         return UNEQUAL;
     }
-    int64_t width = copier.out_size / rows.count;
+    int64_t width = copier.out_size / count;
+    switch (width) {
+    case 1: return take_numbers(copier, rows, 1);
+    case 2: return take_numbers(copier, rows, 2);
+    case 4: return take_numbers(copier, rows, 4);
+    case 8: return take_numbers(copier, rows, 8);
+    case 16: return take_numbers(copier, rows, 16);
+    }
+
     Piece ring[RING];
-    copier_begin(&copier, ring, rows.count, copier.out_size);
-    for (int64_t i = 0; i < rows.count; i++) {
-        int64_t run = runs.values == NULL ? 0 : runs.values[i];
-        if (run < 0 || run >= origins.count) {
-            return "A row is in no run.";
+    copier_begin(&copier, ring, count, copier.out_size);
+    for (int64_t i = 0; i < count; i++) {
+        uint64_t address;
+        if (!find_row(&rows, i, &address)) {
+            return NO_RUN;
         }
-        /* An origin may be negative. Unsigned numbers wrap around, and the result is checked. */
-        uint64_t address = (uint64_t)origins.values[run] + (uint64_t)rows.values[i] * step;
         if (!copier_add(&copier, (int64_t)address, width, i * width)) {
             return OUTSIDE;
         }
@@ -104,7 +155,7 @@ static PyObject *call_take_rows(PyObject *Py_UNUSED(module), PyObject *arguments
     Copier copier = copier_between(low, high, &out);
     const char *problem;
     Py_BEGIN_ALLOW_THREADS
-    problem = take_rows(copier, origins, runs, rows, step);
+    problem = take_rows(copier, (Rows){origins, runs, rows, step});
     Py_END_ALLOW_THREADS
     return finish(problem,
                   (Py_buffer *[]){&origins.buffer, &runs.buffer, &rows.buffer, &out, NULL});

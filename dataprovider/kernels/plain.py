@@ -13,6 +13,7 @@ from dataprovider.array_types import Array, Bounds, Bytes, Rows
 
 # NumPy's indexing makes a copy on the way. So much of it stays in the CPU's cache.
 _BYTES_AT_A_TIME = 256 * 1024
+_DENSE_BYTES_AT_A_TIME = 1024 * 1024
 _NUMBERS_AT_A_TIME = 16_384
 # Pieces of one size are copied with one call, unless a turn of a loop for each costs less.
 _LOOPED_FROM_BYTES = 4096
@@ -102,7 +103,9 @@ def densify(
     """
     if not len(sizes):
         return
-    entry = np.dtype([("index", f"u{index_bytes}"), ("value", f"V{value_bytes}")])
+    # NumPy moves integers far quicker than other values of their size.
+    value_kind = "u" if value_bytes in (1, 2, 4, 8) else "V"
+    entry = np.dtype([("index", f"u{index_bytes}"), ("value", f"{value_kind}{value_bytes}")])
     if sizes.min() < 0 or (sizes % entry.itemsize).any():
         raise IndexError("A piece is not a series of whole entries.")
     filled = np.flatnonzero(sizes)
@@ -110,19 +113,19 @@ def densify(
         _check_pieces(addresses[filled], sizes[filled], *bounds)
     n_columns = out.nbytes // len(sizes) // value_bytes
     dense = _bytes_of(out).reshape(len(sizes), n_columns * value_bytes)
-    step = max(1, _BYTES_AT_A_TIME // max(1, dense.shape[1]))
+    step = max(1, _DENSE_BYTES_AT_A_TIME // max(1, dense.shape[1]))
     for first in range(0, len(sizes), step):
         some = slice(first, first + step)
         counts = sizes[some] // entry.itemsize
         entries = np.empty(counts.sum(), entry)
         starts = sizes[some].cumsum() - sizes[some]
         copy_pieces(bounds, addresses[some], sizes[some], entries, starts)
-        if entries["index"].max(initial=0) >= n_columns and len(entries):
+        columns = entries["index"].astype(np.int64)
+        if len(columns) and not 0 <= columns.min() <= columns.max() < n_columns:
             raise IndexError("An entry lies beyond its row.")
-        places = np.repeat(np.arange(len(counts)) * n_columns, counts)
-        places += entries["index"].astype(np.int64)
-        dense[some] = 0
-        dense[some].reshape(-1).view(entry["value"]).put(places, entries["value"])
+        places = columns + np.repeat(np.arange(len(counts)) * n_columns, counts)
+        dense[some].fill(0)
+        dense[some].reshape(-1).view(entry["value"])[places] = entries["value"].copy()
 
 
 def locate(edges: Rows, guesses: Rows, shift: int, numbers: Rows, out: Rows) -> None:
