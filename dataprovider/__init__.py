@@ -1,6 +1,6 @@
 """Shuffled, class-mixed training batches from HDF5 files, near the speed of the hardware."""
 
-import importlib
+import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,15 @@ else:
     # The first batch waits for a coordinator's imports, so these come only if users' code asks.
 
     def __getattr__(name: str) -> Any:
-        if name[0].isupper() or name in ("connect", "__version__", "__all__"):
-            return getattr(importlib.import_module("dataprovider.public"), name)
+        if (
+            name.islower()
+            and not name.startswith("_")
+            and importlib.util.find_spec(f"dataprovider.{name}")
+        ):
+            return importlib.import_module(f"dataprovider.{name}")
+        public = importlib.import_module("dataprovider.public")
+        if name == "__all__" or name in public.__all__:
+            return getattr(public, name)
         raise AttributeError(f"module 'dataprovider' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

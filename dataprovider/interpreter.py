@@ -2,6 +2,7 @@
 
 Those imports are most of the time until the first batch. So a provider starts an interpreter as
 soon as it is made, while the job goes on to build its model. A job has one such *spare* at most.
+It ends by itself if it is not claimed soon, since a job that takes so long has little to gain.
 """
 
 import json
@@ -11,13 +12,15 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from dataprovider import nesting
-from dataprovider.comm.control import Lifeline
+from dataprovider.comm.control import SPARE_SECONDS, Lifeline
 from dataprovider.config.recipe import import_path
 from dataprovider.errors import DataProviderError
 from dataprovider.memory import segment
@@ -47,6 +50,7 @@ _DEFAULT_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(48 << 20),
 }
+_Files = dict[Any, tuple[int, int]]
 _N_PICKLES = 4
 _LIMITS = [limit for name, limit in vars(resource).items() if name.startswith("RLIMIT_")]
 
@@ -69,6 +73,7 @@ class Interpreter:
         self, path: Sequence[str], *, is_detached: bool = False, is_quiet: bool = False
     ) -> None:
         self.inherited = _inherited(path)
+        self.started_at = time.monotonic()
         self.pickle_fds: list[int] = []
         ours, theirs = socket.socketpair()
         ours.settimeout(None)  # whatever the job's default is
@@ -90,14 +95,28 @@ class Interpreter:
                 start_new_session=True,
             )
             unless_started.pop_all()
+        self._files = _files_of([ours.fileno(), *self.pickle_fds])
         self.kill = weakref.finalize(
-            self, _kill, self.process, self.lifeline, self.pickle_fds, os.getpid()
+            self, _kill, self.process, self.lifeline, self.pickle_fds, self._files, os.getpid()
         )
+
+    @property
+    def can_be_claimed(self) -> bool:
+        has_time = time.monotonic() - self.started_at < SPARE_SECONDS / 2
+        is_intact = self.kill.alive and _files_of(self._files) == self._files
+        return has_time and is_intact and self.process.poll() is None
+
+    def claim(self) -> None:
+        """Have it wait for `go`, however long the pickles take."""
+        self._send_byte()
 
     def go(self) -> None:
         """Let it load the pickles. From here on, the caller must see to its end."""
         self.kill.detach()
         _close_all(self.pickle_fds)
+        self._send_byte()
+
+    def _send_byte(self) -> None:
         with suppress(OSError):  # If it has died, the wait for its start says so.
             self.lifeline.socket.sendall(b"\1")
 
@@ -127,7 +146,7 @@ def take_spare(path: Sequence[str]) -> Interpreter | None:
         _spare = None
     if spare is None:
         return None
-    if spare.kill.alive and spare.inherited == _inherited(path) and spare.process.poll() is None:
+    if spare.inherited == _inherited(path) and spare.can_be_claimed:
         return spare
     spare.kill()
     return None
@@ -142,12 +161,18 @@ def _inherited(path: Sequence[str]) -> list[object]:
     inherited += map(resource.getrlimit, _LIMITS)
     if hasattr(os, "sched_getaffinity"):
         inherited.append(os.sched_getaffinity(0))
-    places: list[str | int] = [os.curdir, 1, 2]  # the working folder, and the two outputs
-    for place in places:
-        with suppress(OSError):
-            status = os.stat(place)
-            inherited.append((place, status.st_dev, status.st_ino))
+    inherited.append(_files_of([os.curdir, 1, 2]))  # the working folder, and the two outputs
     return inherited
+
+
+def _files_of(paths_or_fds: Iterable[Any]) -> _Files:
+    """Return the device and the inode of each that exists."""
+    files = {}
+    for path_or_fd in paths_or_fds:
+        with suppress(OSError):
+            status = os.stat(path_or_fd)
+            files[path_or_fd] = (status.st_dev, status.st_ino)
+    return files
 
 
 def _whole_path(path: Sequence[str]) -> list[str]:
@@ -161,8 +186,18 @@ def _close_all(fds: list[int]) -> None:
 
 
 def _kill(
-    process: "subprocess.Popen[bytes]", lifeline: Lifeline, fds: list[int], owner: int
+    process: "subprocess.Popen[bytes]",
+    lifeline: Lifeline,
+    fds: list[int],
+    files: _Files,
+    owner: int,
 ) -> None:
+    # A job that has closed all its descriptors may since have got their numbers for its own files.
+    files_now = _files_of(files)
+    lost = [fd for fd in files if files_now.get(fd) != files[fd]]
+    if lifeline.socket.fileno() in lost:
+        lifeline.socket.detach()
+    fds[:] = [fd for fd in fds if fd not in lost]
     lifeline.close()
     _close_all(fds)
     if os.getpid() != owner:
@@ -176,12 +211,12 @@ def _after_fork_in_child() -> None:
     """A forked child that kept the sockets open would hide its parent's death."""
     global _spare_lock
     _spare_lock = threading.RLock()
-    for lifeline in list(_lifelines):
-        lifeline.close()
-    # Its copies of the descriptors would also keep the pickles in memory, once they are written.
+    # Its copies of a spare's descriptors would also keep the pickles in memory.
     spare = _spare() if _spare else None
     if spare:
         spare.kill()
+    for lifeline in list(_lifelines):
+        lifeline.close()
 
 
 os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -59,6 +59,7 @@ class Coordinator:
             recipe.import_path, is_detached=lifetime != "owned", is_quiet=name is not None
         )
         try:
+            interpreter.claim()
             _write_pickles(recipe, config, interpreter.pickle_fds)
         except BaseException:
             interpreter.kill()

@@ -99,6 +99,48 @@ def test_workers_see_what_the_job_has_changed_since_the_provider_was_made(tmp_pa
     assert in_worker == in_job
 
 
+def test_workers_find_a_module_that_was_written_after_the_provider_was_made(tmp_path):
+    code = """
+        import importlib, pathlib, sys, dataprovider as dp
+        folder = pathlib.Path(sys.argv[2])
+        sys.path.insert(0, str(folder))
+        source = dp.H5Source(sys.argv[1], "x")
+
+        def process(batch):
+            return {"y": [importlib.import_module("late").VALUE]}
+
+        provider = dp.DataProvider(source, batch_size=4, process_function=process)
+        maps = pathlib.Path(f"/proc/{provider._spare.process.pid}/maps")
+        while "h5py" not in maps.read_text():
+            pass
+        folder.mkdir()
+        (folder / "late.py").write_text("VALUE = 7")
+        print(provider[0].y[0])
+    """
+    assert output_of(python(code, numbered(tmp_path / "a.h5", 8), tmp_path / "late")) == "7\n"
+
+
+@pytest.mark.parametrize("then", ["print(len(provider))", "del provider; print(2)"])
+def test_a_job_that_has_closed_all_descriptors_keeps_the_files_that_it_opens(tmp_path, then):
+    code = f"""
+        import os, sys, dataprovider as dp
+        provider = dp.DataProvider(dp.H5Source(sys.argv[1], "x"), batch_size=4)
+        os.closerange(3, 256)
+        logs = [open(f"{{sys.argv[1]}}.{{number}}.log", "wb", 0) for number in range(12)]
+        {then}
+        print(sum(log.write(b"a") + os.path.getsize(log.name) for log in logs))
+    """
+    assert output_of(python(code, numbered(tmp_path / "a.h5", 8))) == "2\n24\n"
+
+
+@pytest.mark.slow
+def test_a_spare_that_is_not_claimed_ends_by_itself(source):
+    provider = dp.DataProvider(source, batch_size=4)
+    assert gone([psutil.Process(provider._spare.process.pid)], timeout=90)
+    with provider:
+        assert sorted(row_numbers(provider)) == list(range(8))
+
+
 def test_a_forked_job_leaves_the_spare_to_its_parent(tmp_path):
     code = """
         import os, sys, dataprovider as dp
@@ -118,6 +160,8 @@ def test_a_coordinator_imports_the_public_names_only_for_users_code(source):
         was_imported = "dataprovider.provider" in sys.modules
         package = sys.modules["dataprovider"]
         missing = [name for name in package.__all__ if not hasattr(package, name)]
+        assert package.handle.GeneratorHandle is package.GeneratorHandle
+        assert not hasattr(package, "nothing")
         return {"found": [was_imported, bool(missing), "DataProvider" in dir(package)]}
 
     with dp.DataProvider(source, batch_size=8, process_function=look, n_readers=1) as provider:

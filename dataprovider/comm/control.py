@@ -21,6 +21,9 @@ from dataprovider.plan.state import Identity
 from dataprovider.plan.stream import Rules
 from dataprovider.version import __version__
 
+SPARE_SECONDS = 30.0
+"""An interpreter that was started ahead of its coordinator ends if it is not claimed so soon."""
+
 REQUEST_LIMIT = 1 << 16  # bytes in a message to the coordinator
 # that come with a `Welcome`: the buckets, the overlays, the streams, and a socket for asking
 N_DESCRIPTORS = 4

@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import resource
+import select
 import socket
 import sys
 import warnings
@@ -38,12 +39,13 @@ _NEEDED_BY_CHILDREN = ("dataprovider.sources.hdf5", "dataprovider.formats.hdf5.f
 def main(
     owner_fd: int, config_fd: int, sources_fd: int, filters_fd: int, functions_fd: int
 ) -> NoReturn:
-    """Run a coordinator. The owner sends one byte once `launch.py` has written the pickles."""
+    """Run a coordinator. It waits until `launch.py` has written the four pickles."""
     _prepare_process()
     for fd in (owner_fd, config_fd, sources_fd, filters_fd, functions_fd):
         os.set_inheritable(fd, False)
     if not _is_told_to_go(owner_fd):
         processes.leave(0)
+    importlib.invalidate_caches()  # The job may have written modules in the meantime.
     process = _Process(socket.socket(fileno=owner_fd))
     failure: DataProviderError | None = None
     try:
@@ -59,10 +61,17 @@ def main(
 
 
 def _is_told_to_go(owner_fd: int) -> bool:
-    """Wait for the owner's first byte. Return False if it has hung up instead."""
+    """Wait for the owner to claim this process, and then to say go. Each of those is one byte.
+
+    Return False if the owner hangs up, or makes no claim in time.
+    """
     os.set_blocking(owner_fd, True)
+    poll = select.poll()
+    poll.register(owner_fd, select.POLLIN)
+    if not poll.poll(1000 * control.SPARE_SECONDS):
+        return False
     try:
-        return bool(os.read(owner_fd, 1))
+        return bool(os.read(owner_fd, 1) and os.read(owner_fd, 1))
     except ConnectionError:
         return False
 
