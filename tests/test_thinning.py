@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import dataprovider as dp
-from tests.support import frozen, numbered, row_numbers, write
+from dataprovider.reading.thinning import Thinning
+from tests.support import catalog_of, frozen, numbered, row_numbers, write
 
 WIDTH = 4096  # values in a row of 32 KiB
 GZIP = dict(compression="gzip", compression_opts=1)
@@ -58,3 +59,11 @@ def test_batches_equal_those_of_a_mapped_file(tmp_path, fields, window):
     chunked = epochs("chunked.h5", GZIP | dict(chunks=(2, WIDTH)))
     mapped = epochs("mapped.h5", {})
     assert len(chunked) > 60 and chunked == mapped
+
+
+def test_only_the_samples_near_a_block_are_looked_at(tmp_path):
+    wide = numbered(tmp_path / "a.h5", 700_000, 1, chunks=(1000, 1), **GZIP)
+    catalog = catalog_of(dp.H5Source(wide, "x", split=(0.045, 0.048), split_by="range"))
+    thinning = Thinning(catalog)
+    assert thinning.pieces(0, range(31_000, 34_000), 10, 1024) == [range(31_500, 33_600)]
+    assert thinning._page_at.cache_info().currsize == 2

@@ -4,16 +4,18 @@ A split or a filter can leave few samples among a block's stored rows. The gaps 
 cache held before. So this applies only to arrays of which a sample reaches just its own row.
 """
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
-from dataprovider.array_types import Mask
+from dataprovider.array_types import Bytes
 from dataprovider.catalog.catalog import Catalog
 from dataprovider.catalog.placement.bundles import Bundle
 from dataprovider.sizes import KIB
 
-_MIN_ROW_BYTES = KIB  # For narrower rows, a mark for each would take much memory.
+_PAGE_ROWS = 1 << 15
+_REMEMBERED_PAGES = 4096  # They take 16 MiB.
+_MIN_ROW_BYTES = KIB  # For narrower rows, looking for gaps would be a good part of the work.
 _MIN_GAP_BYTES = 128 * KIB  # Fetching and decoding less is quicker than making another request.
 
 
@@ -23,6 +25,7 @@ class Thinning:
     def __init__(self, catalog: Catalog) -> None:
         self._table = catalog.fixed
         self._plans = catalog.placement.plans
+        self._page_at = lru_cache(_REMEMBERED_PAGES)(self._make_page)
 
     @cached_property
     def _has_gaps(self) -> bool:
@@ -59,7 +62,7 @@ class Thinning:
             first_sample: The number that the part's first row has among all.
             chunk_rows: Stretches end at multiples of this.
         """
-        is_sample = self._is_sample[first_sample + rows.start : first_sample + rows.stop]
+        is_sample = self._are_samples(first_sample + rows.start, first_sample + rows.stop)
         samples = rows.start + np.flatnonzero(is_sample)
         if not len(samples):
             return []
@@ -73,9 +76,20 @@ class Thinning:
         piece_stops = [*gap_starts[is_long].tolist(), rows.stop]
         return list(filter(None, map(range, piece_starts, piece_stops)))
 
-    @cached_property
-    def _is_sample(self) -> Mask:
-        is_sample = np.zeros(self._table.n_rows, bool)
+    def _are_samples(self, start: int, stop: int) -> Bytes:
+        """Return 1 or 0 for each of some stored rows, by their numbers among all."""
+        pieces = []
+        for page_start in range(start - start % _PAGE_ROWS, stop, _PAGE_ROWS):
+            page = np.unpackbits(self._page_at(page_start))
+            pieces.append(page[max(0, start - page_start) : stop - page_start])
+        return np.concatenate(pieces)
+
+    def _make_page(self, start: int) -> Bytes:
+        """Return a bit for each row. Asking thousands of classes about each block would be slow."""
+        is_sample = np.zeros(_PAGE_ROWS, bool)
+        edges = np.array([start, start + _PAGE_ROWS])
         for samples in self._table.samples:
-            is_sample[samples.take(np.arange(len(samples)))] = True
-        return is_sample
+            first, stop = samples.searchsorted(edges).tolist()
+            if first < stop:
+                is_sample[samples.take(np.arange(first, stop)) - start] = True
+        return np.packbits(is_sample)

@@ -238,7 +238,8 @@ def test_long_text_comes_from_the_map_as_h5py_gives_it(tmp_path, has_zero):
     assert (wanted[50] == "50é") == has_zero
     with dp.DataProvider(dp.H5Source(path, "t"), batch_size=9, shuffle=False) as provider:
         assert joined(provider, "t").tolist() == wanted
-        assert provider.statistics().cache_bytes == 16 * 100
+        statistics = provider.statistics()
+    assert (statistics.cache_bytes, statistics.rows_decoded) == (16 * 100, 100)
 
 
 def test_large_values_in_another_byte_order_are_swapped(tmp_path):

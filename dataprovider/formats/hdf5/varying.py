@@ -63,8 +63,8 @@ class VaryingValues:
         if located is None:
             return None
         data = located.heap.join(located.addresses, located.sizes)
-        if self._ends_early(data):
-            return None
+        if self._element is None and not data.min(initial=1):
+            return None  # h5py ends a string at its first zero.
         return data, located.sizes
 
     def locate_in_file(self, rows: range) -> tuple[Rows, Rows] | None:
@@ -77,15 +77,11 @@ class VaryingValues:
         located = self._locate(rows)
         if located is None:
             return None
+        sizes = located.sizes
         if self._element is None:
-            if self._ends_early(located.heap.join(located.addresses, located.sizes)):
-                return None
+            sizes = _up_to_first_zeros(located.heap.join(located.addresses, sizes), sizes)
         (file,) = located.memory
-        return located.addresses - address_of(file), located.sizes
-
-    def _ends_early(self, data: Bytes) -> bool:
-        """Return whether these are strings, of which one has a zero. h5py ends it there."""
-        return self._element is None and not data.min(initial=1)
+        return located.addresses - address_of(file), sizes
 
     def _locate(self, rows: Rows | range) -> _Located | None:
         stored = self._stored
@@ -210,6 +206,16 @@ class VaryingValues:
         else:
             objects = np.concatenate([reader[row : row + 1] for row in rows.tolist()])
         return objects
+
+
+def _up_to_first_zeros(strings: Bytes, sizes: Rows) -> Rows:
+    """Return the sizes that h5py gives strings, which lie end to end. It ends each at a zero."""
+    if strings.min(initial=1):
+        return sizes
+    starts = edges_of(sizes)[:-1]
+    zeros = np.append(np.flatnonzero(strings == 0), len(strings))
+    shortened: Rows = np.minimum(sizes, zeros[zeros.searchsorted(starts)] - starts)
+    return shortened
 
 
 def _read_points(dataset: Any, member: str | None, rows: Rows) -> Array:
