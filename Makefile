@@ -45,11 +45,15 @@ test-sanitized: .venv/test
 		../../$(BIN)/pytest -n 2 --dist worksteal tests/test_kernels.py \
 		tests/test_against_numpy.py tests/test_grids_against_numpy.py
 
-# The last commit, installed from git without a compiler, runs the demo.
+# The package, installed from a git URL without a compiler, runs the demo.
 test-install: .venv/core
-	rm -rf build/installed
+	rm -rf build/installed build/repository
+	mkdir -p build/repository
+	cp -r .gitignore README.md dataprovider pyproject.toml setup.py build/repository
+	cd build/repository && git init --quiet && git add . && \
+		git -c user.name=test -c user.email=test@localhost commit --quiet --message "A copy"
 	CC=false $(BIN)/pip install --quiet --no-deps --no-cache-dir --target build/installed \
-		"git+file://$(CURDIR)"
+		"git+file://$(CURDIR)/build/repository"
 	cd build/installed && ../../$(BIN)/python -c \
 		'from dataprovider import kernels; assert not kernels.IS_COMPILED'
 	cd build/installed && ../../$(BIN)/python -m dataprovider demo
